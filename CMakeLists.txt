@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(forerun LANGUAGES CXX)
+
+option(FORERUN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# Left alone, the compiler fuses a multiply and an add in one copy of a loop and not in another,
+# and a row's bits would depend on its tile. The kernels fuse by hand.
+add_compile_options(-ffp-contract=off -fno-fast-math)
+set(WARNINGS -Wall -Wextra -Wno-psabi)
+if(FORERUN_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DFORERUN_SANITIZE)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(runtime STATIC
+  csrc/runtime/device.cpp csrc/runtime/program.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp)
+target_compile_options(runtime PRIVATE ${WARNINGS})
+target_include_directories(runtime PUBLIC csrc)
+target_link_libraries(runtime PUBLIC Threads::Threads)
+
+# The same source for each instruction set; device.cpp chooses among them at run time.
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE FORERUN_ISA=${isa} FORERUN_${upper})
+  target_compile_options(kernels_${isa} PRIVATE ${WARNINGS} ${ARGN})
+  target_sources(runtime PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(portable)
+set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+endif()
+if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE runtime)
+  install(TARGETS _native LIBRARY DESTINATION forerun)
+else()
+  # Without Python, as when cross-compiling: a program that checks each instruction set.
+  add_executable(cross_check tests/native/cross_check.cpp)
+  target_link_libraries(cross_check PRIVATE runtime)
+endif()

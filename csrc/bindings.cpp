@@ -1,0 +1,128 @@
+// The Python module `forerun._native`. Arrays are never converted: a copy would take the writes.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/program.h"
+#include "runtime/sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace forerun;
+
+namespace {
+
+using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Ids = std::vector<int32_t>;
+using SpanFields = std::tuple<Ids, int, Ids, Ids, int>;
+using RuleFields = std::tuple<float, int, float, float, uint64_t, uint32_t, float, Ids, Ids, std::vector<float>>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % alignof(float) == 0; }
+
+Buffer buffer(const Floats& array, size_t dimensions = 2) {
+  require(array.ndim() == dimensions, dimensions == 2 ? "expected a matrix" : "expected a vector");
+  const size_t rows = dimensions == 2 ? array.shape(0) : 1, width = array.shape(dimensions - 1);
+  require(is_dimension(rows) && is_dimension(width), "an array is empty or too large");
+  require(is_aligned(array.data()), "an array is not aligned");
+  return {array.data(), int(rows), int(width), std::make_shared<Floats>(array)};
+}
+
+int vocabulary_of(const Logits& logits) {
+  require(is_dimension(logits.shape(0)) && is_aligned(logits.data()), "the logits are empty, too many or not aligned");
+  return int(logits.shape(0));
+}
+
+template <class Record, class Fields> Record record_from(Fields& fields) {
+  return std::apply([](auto&... field) { return Record{std::move(field)...}; }, fields);
+}
+
+void bind_program(nb::module_& module) {
+  const auto x = "x"_a.noconvert(), out = "out"_a.noconvert();
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
+      .def("embed", [](Program& self, std::shared_ptr<Matrix> table, Floats out) { self.embed(table, buffer(out)); }, "table"_a, out)
+      .def("linear",
+           [](Program& self, Floats x, std::shared_ptr<Matrix> weights, Floats out, std::optional<Floats> bias, bool accumulate) {
+             self.linear(buffer(x), weights, buffer(out), bias ? std::optional(buffer(*bias, 1)) : std::nullopt, accumulate);
+           },
+           x, "weights"_a, out, "bias"_a.noconvert().none(), "accumulate"_a)
+      .def("rms_norm",
+           [](Program& self, Floats x, Floats weight, float eps, Floats out) { self.rms_norm(buffer(x), buffer(weight, 1), eps, buffer(out)); },
+           x, "weight"_a.noconvert(), "eps"_a, out)
+      .def("rotations",
+           [](Program& self, Floats frequencies, float scale, Floats out) { self.rotations(buffer(frequencies, 1), scale, buffer(out)); },
+           "frequencies"_a.noconvert(), "scale"_a, out)
+      .def("rope", [](Program& self, Floats x, Floats rotations, int heads) { self.rope(buffer(x), buffer(rotations), heads); },
+           x, "rotations"_a.noconvert(), "heads"_a)
+      .def("attention",
+           [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer, float scale, Floats out) {
+             self.attention(buffer(x), store, layer, scale, buffer(out));
+           },
+           x, "store"_a, "layer"_a, "scale"_a, out)
+      .def("gate", [](Program& self, Floats x, Activation activation, Floats out) { self.gate(buffer(x), activation, buffer(out)); },
+           x, "activation"_a, out)
+      .def("copy", [](Program& self, Floats x, Floats out) { self.copy(buffer(x), buffer(out)); }, x, out)
+      .def("select_outputs", [](Program& self, Floats x, Floats out) { self.select_outputs(buffer(x), buffer(out)); }, x, out)
+      .def("run",
+           [](Program& self, std::vector<SpanFields> fields) {
+             std::vector<Span> spans;
+             for (SpanFields& span : fields) spans.push_back(record_from<Span>(span));
+             self.run(Batch(std::move(spans)));
+           },
+           "spans"_a, WithoutGil());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // a model that is still alive when Python exits is no leak
+  module.attr("PAGE_SLOTS") = kPageSlots;
+  module.attr("QUANT_GROUP") = kQuantGroup;
+  module.def("instruction_sets", &instruction_sets);
+
+  nb::enum_<Format>(module, "Format")
+      .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
+      .value("float32", Format::float32)
+      .value("int8", Format::int8);
+  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("rank",
+           [](Device& self, const Logits& logits, RuleFields rule, int count) {
+             return rank(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), count);
+           },
+           "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
+      .def("log_probabilities",
+           [](Device& self, const Logits& logits, int token, int count) {
+             return log_probabilities(self, logits.data(), vocabulary_of(logits), token, count);
+           },
+           "logits"_a.noconvert(), "token"_a, "count"_a, WithoutGil());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<std::shared_ptr<Device>, Format, int, int>(), "device"_a, "format"_a, "outputs"_a, "inputs"_a)
+      .def_ro("nbytes", &Matrix::bytes)
+      .def("fill",
+           [](Matrix& self, int first, const RawRows& rows, Format format) {
+             const size_t size = format == Format::float32 ? 4 : 2;
+             require(rows.shape(1) % size == 0, "a row is not a whole number of weights");
+             self.fill(first, rows.data(), format, rows.shape(0), rows.shape(1) / size);
+           },
+           "first"_a, "rows"_a.noconvert(), "format"_a, WithoutGil());
+
+  nb::class_<KVStore>(module, "KVStore")
+      .def(nb::init<std::shared_ptr<Device>, Format, int, int, int, int>(), "device"_a, "format"_a, "pages"_a, "layers"_a, "heads"_a, "dim"_a)
+      .def_static("page_bytes", &KVStore::page_bytes, "format"_a, "layers"_a, "heads"_a, "dim"_a)
+      .def("move", &KVStore::move, "sources"_a, "targets"_a, WithoutGil());
+
+  bind_program(module);
+}

@@ -1,0 +1,161 @@
+// Matrix products for few rows: weights stream from memory once, while a tile of rows sits in registers.
+#pragma once
+
+#include "packing.h"
+
+namespace forerun::FORERUN_ISA {
+
+// An int8 tile holds two sums for each output: an integer one for the group, and the float total.
+constexpr int kInt8TileRows = kTileRows >= 12 ? 6 : 4;
+constexpr int kPrefetchDistance = 2048;  // bytes ahead in each panel, when there is one tile
+
+// Rows are dealt into tiles of nearly equal height.
+struct Tiling {
+  int rows, tiles;
+
+  explicit Tiling(const Product& product)
+      : rows(product.rows),
+        tiles(blocks_of(product.rows, product.weights.format == Format::int8 ? kInt8TileRows : kTileRows)) {}
+  int first_row(int tile) const { return int(int64_t(tile) * rows / tiles); }
+  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+  int tile_of(int row) const { return int((int64_t(row + 1) * tiles - 1) / rows); }
+};
+
+// A tile's rows are interleaved block by block, so that one pointer walks them all.
+inline void stage_row(const Product& product, int row) {
+  const Tiling tiling(product);
+  const int inputs = product.weights.inputs, tile = tiling.tile_of(row);
+  const int first_row = tiling.first_row(tile), height = tiling.height(tile);
+  const float* x = product.x + size_t(row) * inputs;
+  std::byte* staged = product.staged + first_row * staged_row_bytes(product.weights.format, inputs);
+  if (product.weights.format == Format::int8) {
+    auto* to = reinterpret_cast<ActivationGroup*>(staged) + (row - first_row);
+    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
+      const Group group(x, Format::float32, first, inputs);
+      to->scale = group.scale();
+      to->correction = -kWeightBias * group.quantise(to->scale, to->values);
+    }
+  } else {
+    float* to = reinterpret_cast<float*>(staged) + (row - first_row) * kBlock;
+    for (int first = 0; first < inputs; first += kBlock, to += height * kBlock)
+      for (int k = 0; k < kBlock; k += kLanes) store(to + k, load(x + first + k, inputs - first - k));
+  }
+}
+
+struct Tile {
+  const Product& product;
+  const std::byte* panel;
+  const std::byte* staged;
+  int first_row, first_output;
+  // The weights to fetch meanwhile. They advance at 1 / `share` of the rate at which weights are read.
+  const std::byte* ahead;
+  int share;
+
+  FORERUN_INLINE void finish(int row, int column, Vec sums) const {
+    const int output = first_output + column, count = product.weights.outputs - output;
+    if (count <= 0) return;
+    float* out = product.out + size_t(first_row + row) * product.weights.outputs + output;
+    if (product.bias) sums += load(product.bias + output, count);
+    if (product.accumulate) sums += load(out, count);
+    store(out, sums, count);
+  }
+};
+
+template <Format format, int kRows, int kPanels> void multiply_floats(const Tile& tile) {
+  constexpr int kStep = kPair * kBytes<format>;  // a panel's bytes for one input
+  const int inputs = tile.product.weights.inputs, ahead_step = blocks_of(kStep, tile.share);
+  const size_t next_panel = panel_bytes(format, inputs);
+  const std::byte *weights = tile.panel, *ahead = tile.ahead;
+  const float* x = reinterpret_cast<const float*>(tile.staged);
+  Vec sums[kRows][2 * kPanels] = {};
+  for (int block = blocks_of(inputs, kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
+    _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; ++k, ++x, weights += kStep, ahead += ahead_step) {
+      Vec w[2 * kPanels];
+      FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) {
+        for (int line = 0; line < kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
+        widen_pair<format>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+      }
+      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec activation = splat(x[r * kBlock]);
+        FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = madd(w[v], activation, sums[r][v]);
+      }
+    }
+  }
+  Vec results[kRows][2 * kPanels];  // a copy that may be indexed, so that `sums` stays in registers
+  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) results[r][v] = sums[r][v];
+  _Pragma("GCC unroll 1") for (int i = 0; i < kRows * 2 * kPanels; ++i)
+    tile.finish(i / (2 * kPanels), i % (2 * kPanels) * kLanes, results[i / (2 * kPanels)][i % (2 * kPanels)]);
+}
+
+template <int kRows> void multiply_int8(const Tile& tile) {
+  constexpr int kStep = sizeof WeightGroup::values[0];
+  const auto* weights = reinterpret_cast<const WeightGroup*>(tile.panel);
+  const auto* x = reinterpret_cast<const ActivationGroup*>(tile.staged);
+  const std::byte* ahead = tile.ahead;
+  const int ahead_step = blocks_of(sizeof(WeightGroup), tile.share);
+  Vec totals[kRows][2] = {};
+  for (int left = blocks_of(tile.product.weights.inputs, kQuantGroup); left > 0; --left) {
+    Ints sums[kRows][2];
+    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Ints{} + x[r].correction;
+    _Pragma("GCC unroll 2") for (int k = 0; k < kQuantGroup / 4; ++k) {
+      if (k * kStep < ahead_step)
+        for (int line = 0; line < kStep; line += kCacheLine) prefetch(ahead + k * kStep + line);
+      const Ints low = read<Ints>(weights->values[k][0]), high = read<Ints>(weights->values[k][kLanes]);
+      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Ints activations = Ints{} + read<int32_t>(x[r].values + 4 * k);
+        sums[r][0] = dot_bytes(sums[r][0], low, activations);
+        sums[r][1] = dot_bytes(sums[r][1], high, activations);
+      }
+    }
+    prefetch(ahead + ahead_step - 1);
+    Vec scales[2];
+    widen_pair<Format::bfloat16>(weights->scales, scales[0], scales[1]);
+    FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
+      FORERUN_UNROLL for (int v = 0; v < 2; ++v)
+        totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
+    ++weights, x += kRows, ahead += ahead_step;
+  }
+  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLL for (int v = 0; v < 2; ++v) tile.finish(r, v * kLanes, totals[r][v]);
+}
+
+// Runs every tile of rows over `panels` panels. With one tile, prefetching runs just ahead of it.
+// With more, they find these panels in the cache, and each fetches its share of the next ones.
+template <class Multiply> FORERUN_INLINE void for_tiles(const Product& product, int first_panel, int panels, Multiply multiply) {
+  const Tiling tiling(product);
+  const Packed& weights = product.weights;
+  const size_t bytes = panel_bytes(weights.format, weights.inputs);
+  const size_t row_bytes = staged_row_bytes(weights.format, weights.inputs);
+  const std::byte* panel = weights.data + first_panel * bytes;
+  for (int tile = 0; tile < tiling.tiles; ++tile) {
+    const int row = tiling.first_row(tile);
+    const size_t lead = tiling.tiles == 1 ? kPrefetchDistance : panels * bytes + bytes * tile / tiling.tiles;
+    multiply(Tile{product, panel, product.staged + row * row_bytes, row, first_panel * kPair, panel + lead, tiling.tiles},
+             tiling.height(tile));
+  }
+}
+
+template <Format format, int kPanels = kStripPanels> void multiply_float_strip(const Product& product, int strip) {
+  constexpr int kMostRows = kPanels == 1 ? kTileRows : (kTileRows - 1) / kPanels;
+  if constexpr (kPanels > 1)
+    if (product.rows > kMostRows) return multiply_float_strip<format, kPanels / 2>(product, strip);
+  for (int panel = 0; panel < kStripPanels; panel += kPanels)
+    for_tiles(product, strip * kStripPanels + panel, kPanels, [](const Tile& tile, int height) {
+      with_count<kMostRows>(height, [&](auto rows) { multiply_floats<format, rows.value, kPanels>(tile); });
+    });
+}
+
+inline void multiply_strip(const Product& product, int strip) {
+  switch (product.weights.format) {
+    case Format::bfloat16: return multiply_float_strip<Format::bfloat16>(product, strip);
+    case Format::float16: return multiply_float_strip<Format::float16>(product, strip);
+    case Format::float32: return multiply_float_strip<Format::float32>(product, strip);
+    case Format::int8:
+      return for_tiles(product, strip, 1, [](const Tile& tile, int height) {
+        with_count<kInt8TileRows>(height, [&](auto rows) { multiply_int8<rows.value>(tile); });
+      });
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

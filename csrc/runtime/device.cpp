@@ -1,0 +1,52 @@
+#include "device.h"
+
+#include "require.h"
+
+namespace forerun {
+
+namespace avx512 { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace portable { extern const Kernels kernels; }
+
+namespace {
+
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> usable;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C too.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+    usable.push_back(&avx512::kernels);
+  if (has_avx2) usable.push_back(&avx2::kernels);
+#elif defined(__aarch64__)
+  usable.push_back(&neon::kernels);
+#endif
+  usable.push_back(&portable::kernels);
+  return usable;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* kernels : usable_kernels())
+    if (name == kernels->name) return *kernels;
+  throw std::invalid_argument("this processor does not run the instruction set " + name);
+}
+
+int checked_threads(int threads) {
+  require(threads >= 1 && threads <= 1024, "threads must be from 1 to 1024");
+  return threads;
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+Device::Device(const std::string& instruction_set, int threads)
+    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+
+}  // namespace forerun

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cfenv>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "../kernels/kernels.h"
+#include "memory.h"
+#include "thread_pool.h"
+
+namespace forerun {
+
+// The instruction sets that this build has and this processor runs, fastest first.
+std::vector<std::string> instruction_sets();
+
+// The kernels of one instruction set, with the threads and the memory that they use.
+struct Device {
+  Device(const std::string& instruction_set, int threads);
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  Arena weights;
+  Scratch scratch;
+  std::mutex mutex;
+};
+
+// Sole use of a device. It also sets the floating-point mode that the helpers have, since another
+// library may have told the calling thread to flush subnormals, and bits would then depend on the thread.
+class Turn {
+ public:
+  explicit Turn(Device& device) : lock_(device.mutex) {
+    std::fegetenv(&callers_mode_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~Turn() { std::fesetenv(&callers_mode_); }
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+  std::fenv_t callers_mode_;
+};
+
+}  // namespace forerun

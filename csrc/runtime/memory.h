@@ -1,0 +1,76 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+
+namespace forerun {
+
+// Zeroed memory that takes no room until it is written, in huge pages where the system has them.
+inline std::shared_ptr<std::byte> map_memory(size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  const size_t length = bytes + kHugePage;
+  void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(mapping, length, MADV_HUGEPAGE);
+#endif
+  std::byte* aligned = static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
+  return {aligned, [mapping, length](std::byte*) { munmap(mapping, length); }};
+}
+
+#if defined(FORERUN_SANITIZE)
+// The sanitizer sees the edges of heap blocks only.
+inline std::shared_ptr<std::byte> heap_memory(size_t bytes) { return {new std::byte[bytes](), std::default_delete<std::byte[]>()}; }
+#endif
+
+// Hands out consecutive pieces of large mappings, so that small matrices share huge pages and a
+// prefetch that runs off the end of one starts on the next. A mapping goes with its last piece.
+class Arena {
+ public:
+  std::shared_ptr<std::byte> take(size_t bytes) {
+#if defined(FORERUN_SANITIZE)
+    return heap_memory(bytes);
+#endif
+    constexpr size_t kMappingBytes = 256 << 20, kAlignment = 64;
+    bytes = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    std::shared_ptr<std::byte> mapping = current_.lock();
+    if (!mapping || bytes > size_ - used_) {
+      const size_t size = std::max(bytes, kMappingBytes);
+      current_ = mapping = map_memory(size);
+      size_ = size, used_ = 0;
+    }
+    used_ += bytes;
+    return {mapping, mapping.get() + used_ - bytes};
+  }
+
+ private:
+  std::weak_ptr<std::byte> current_;
+  size_t size_ = 0, used_ = 0;
+};
+
+// Working memory that grows to the largest size asked for. Growing discards what it held.
+class Scratch {
+ public:
+  template <class T> T* reserve(size_t count) {
+    if (count * sizeof(T) > size_) {
+      const size_t size = count * sizeof(T);
+#if defined(FORERUN_SANITIZE)
+      memory_ = heap_memory(size), size_ = size;
+#else
+      memory_ = map_memory(2 * size), size_ = 2 * size;
+#endif
+    }
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+ private:
+  std::shared_ptr<std::byte> memory_;
+  size_t size_ = 0;
+};
+
+}  // namespace forerun

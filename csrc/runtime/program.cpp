@@ -1,0 +1,156 @@
+#include "program.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace forerun {
+
+void Program::record(std::initializer_list<const Buffer*> row_buffers, Operator run) {
+  const Turn turn(*device_);
+  int& limit = selected_ ? max_outputs_ : max_rows_;
+  for (const Buffer* buffer : row_buffers) limit = std::min(limit, buffer->rows);
+  operators_.push_back({std::move(run), selected_});
+}
+
+void Program::run(const Batch& batch) {
+  const Turn turn(*device_);
+  const int rows = int(batch.tokens.size()), outputs = int(batch.outputs.size());
+  require(rows <= max_rows_ && outputs <= max_outputs_, "the batch has more rows than the buffers");
+  require(batch.last_page < pages_, "a page is outside the cache");
+  for (int32_t token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
+  for (const Recorded& recorded : operators_)
+    if (const int count = recorded.on_outputs ? outputs : rows) recorded.run(batch, count);
+}
+
+// Little work is done sooner here than it is handed out.
+template <class Task> void Program::for_rows(int rows, int width, const Task& task) {
+  constexpr int kNumbersPerTask = 4096;
+  const int together = std::max(1, kNumbersPerTask / width);
+  device_->pool.for_each((rows + together - 1) / together, [&](int index, int) {
+    for (int row = index * together; row < std::min(rows, (index + 1) * together); ++row) task(row);
+  });
+}
+
+void Program::embed(std::shared_ptr<Matrix> table, Buffer out) {
+  require(table->device == device_, "the matrix belongs to another device");
+  require(!selected_, "embed needs every row of the batch");
+  require(out.width == table->packed.inputs, "embed: the output is not as wide as the table");
+  vocabulary_ = std::min(vocabulary_, table->packed.outputs);
+  record({&out}, [this, table, out](const Batch& batch, int rows) {
+    device_->pool.for_each(rows, [&](int row, int) { device_->kernels.unpack_output(table->packed, batch.tokens[row], out.row(row)); });
+  });
+}
+
+void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std::optional<Buffer> bias, bool accumulate) {
+  require(weights->device == device_, "the matrix belongs to another device");
+  require(x.width == weights->packed.inputs && out.width == weights->packed.outputs, "linear: the buffers do not fit the matrix");
+  require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
+  record({&x, &out}, [this, x, weights, out, bias, accumulate](const Batch&, int rows) {
+    const Kernels& kernels = device_->kernels;
+    std::byte* staged = device_->scratch.reserve<std::byte>(rows * kernels.staged_row_bytes(weights->packed.format, x.width));
+    const Product product{weights->packed, x.data, staged, bias ? bias->data : nullptr, out.data, rows, accumulate};
+    for_rows(rows, x.width, [&](int row) { kernels.stage_row(product, row); });
+    device_->pool.for_each(weights->strips, [&](int strip, int) { kernels.multiply_strip(product, strip); });
+  });
+}
+
+void Program::rms_norm(Buffer x, Buffer weight, float eps, Buffer out) {
+  require(weight.width == x.width && out.width == x.width, "rms_norm: the widths differ");
+  record({&x, &out}, [this, x, weight, eps, out](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.rms_norm(x.row(row), weight.data, eps, x.width, out.row(row)); });
+  });
+}
+
+void Program::rotations(Buffer frequencies, float scale, Buffer out) {
+  require(!selected_, "rotations needs every row of the batch");
+  require(out.width == 2 * frequencies.width, "rotations: the output needs two numbers for each frequency");
+  record({&out}, [frequencies, scale, out](const Batch& batch, int rows) {
+    for (int row = 0; row < rows; ++row)
+      for (int d = 0; d < frequencies.width; ++d) {
+        const double angle = float(batch.position(row)) * frequencies.data[d];  // rounded to float, as in training
+        out.row(row)[d] = float(std::cos(angle)) * scale;
+        out.row(row)[frequencies.width + d] = float(std::sin(angle)) * scale;
+      }
+  });
+}
+
+void Program::rope(Buffer x, Buffer rotations, int heads) {
+  const int dim = rotations.width;
+  require(dim % 2 == 0 && heads > 0 && heads <= x.width / dim, "rope: the heads do not fit in the buffer");
+  record({&x, &rotations}, [this, x, rotations, heads, dim](const Batch&, int rows) {
+    for_rows(rows, heads * dim, [&](int row) {
+      for (int head = 0; head < heads; ++head)
+        device_->kernels.rotate_head(x.row(row) + head * dim, rotations.row(row), rotations.row(row) + dim / 2, dim / 2);
+    });
+  });
+}
+
+void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, float scale, Buffer out) {
+  require(store->device == device_, "the cache belongs to another device");
+  require(!selected_, "attention needs every row of the batch");
+  require(layer >= 0 && layer < store->layers, "attention: the cache has no such layer");
+  const long long kv_width = 1LL * store->heads * store->dim;
+  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width, "attention: the buffers do not fit the cache");
+  require(scale > 0, "attention: the scale must be positive");
+  pages_ = std::min(pages_, store->pages);
+  record({&qkv, &out}, [this, qkv, store, layer, scale, out](const Batch& batch, int rows) {
+    const Kernels& kernels = device_->kernels;
+    const int dim = store->dim, heads = store->heads, group = out.width / (heads * dim);
+    device_->pool.for_each(heads, [&](int head, int) {
+      for (int row = 0; row < rows; ++row) {
+        const Sight& sight = batch.sights[row];
+        const float* key = qkv.row(row) + out.width + head * dim;
+        kernels.store_slot(store->head(layer, head), sight.pages[sight.slot / kPageSlots], sight.slot % kPageSlots, key, key + heads * dim);
+      }
+    });
+
+    // A key head's queries are numbered row * group + member, and cut into tiles within each span.
+    std::vector<int64_t> cuts{0};
+    for (const Span& span : batch.spans) {
+      const int64_t first = cuts.back(), count = int64_t(span.tokens.size()) * group;
+      const int64_t tiles = (count + kernels.tile_rows - 1) / kernels.tile_rows;
+      for (int64_t tile = 1; tile <= tiles; ++tile) cuts.push_back(first + count * tile / tiles);
+    }
+    require((cuts.size() - 1) * heads <= size_t(INT32_MAX), "attention: the batch is too large");
+    const int tiles = int(cuts.size()) - 1;
+    // Not a power of two, so that the queries' scores fall in different cache sets.
+    const size_t score_stride = (batch.longest + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
+    const size_t per_thread = kernels.tile_rows * (score_stride + (dim + 15) / 16 * 16);
+    float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
+    device_->pool.for_each(heads * tiles, [&](int index, int thread) {
+      const int head = index / tiles, tile = index % tiles;
+      Queries queries{store->head(layer, head), int(cuts[tile + 1] - cuts[tile]), scale, {}, {}, {}, scratch + thread * per_thread, score_stride};
+      for (int q = 0; q < queries.count; ++q) {
+        const int row = int((cuts[tile] + q) / group), column = (head * group + int((cuts[tile] + q) % group)) * dim;
+        queries.sights[q] = &batch.sights[row];
+        queries.query[q] = qkv.row(row) + column;
+        queries.out[q] = out.row(row) + column;
+      }
+      kernels.attend(queries);
+    });
+  });
+}
+
+void Program::gate(Buffer gate_and_up, Activation activation, Buffer out) {
+  require(gate_and_up.width == 2 * out.width, "gate: the input must be twice as wide as the output");
+  record({&gate_and_up, &out}, [this, x = gate_and_up, activation, out](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.gate(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row)); });
+  });
+}
+
+void Program::copy(Buffer x, Buffer out) {
+  require(x.width == out.width, "copy: the widths differ");
+  record({&x, &out}, [x, out](const Batch&, int rows) { std::memmove(out.data, x.data, sizeof(float) * rows * x.width); });
+}
+
+void Program::select_outputs(Buffer x, Buffer out) {
+  require(!selected_, "the outputs are already selected");
+  require(x.width == out.width, "select_outputs: the widths differ");
+  max_rows_ = std::min(max_rows_, x.rows);
+  selected_ = true;
+  record({&out}, [x, out](const Batch& batch, int rows) {
+    for (int row = 0; row < rows; ++row) std::memmove(out.row(row), x.row(batch.outputs[row]), sizeof(float) * x.width);
+  });
+}
+
+}  // namespace forerun

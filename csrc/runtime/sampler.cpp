@@ -1,0 +1,71 @@
+#include "sampler.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "require.h"
+
+namespace forerun {
+namespace {
+
+Ranking top(const Kernels& kernels, const float* scores, int vocabulary, int count) {
+  count = std::min(count, vocabulary);
+  Ranking best{std::vector<int32_t>(count), std::vector<float>(count)};
+  const int found = count ? kernels.top(scores, vocabulary, count, best.first.data(), best.second.data()) : 0;
+  best.first.resize(found), best.second.resize(found);
+  return best;
+}
+
+// Ids beyond this row are skipped, because a draft model's output may be shorter than the target's.
+void penalise(float* scores, int vocabulary, const Rule& rule) {
+  for (int32_t id : rule.repeated)
+    if (id >= 0 && id < vocabulary)
+      scores[id] = scores[id] > 0 ? scores[id] / rule.repetition_penalty : scores[id] * rule.repetition_penalty;
+  for (size_t i = 0; i < rule.offsets.size(); ++i)
+    if (const int32_t id = rule.offset_ids[i]; id >= 0 && id < vocabulary) scores[id] += rule.offsets[i];
+}
+
+// Top-k, top-p and min-p, in transformers' order. Each keeps the tokens above some cutoff.
+void filter(const Kernels& kernels, float* scores, float* weights, int vocabulary, float peak, const Rule& rule) {
+  if (rule.top_k > 0 && rule.top_k < vocabulary)
+    kernels.drop_below(scores, vocabulary, kernels.cutoff(scores, nullptr, vocabulary, peak, float(rule.top_k)));
+  if (rule.top_p < 1) {
+    const float total = kernels.exponentials(scores, vocabulary, peak, std::min(1 / rule.temperature, FLT_MAX), weights);
+    kernels.drop_below(scores, vocabulary, kernels.cutoff(scores, weights, vocabulary, peak, rule.top_p * total));
+  }
+  if (rule.min_p > 0) kernels.drop_below(scores, vocabulary, peak + rule.temperature * std::log(rule.min_p));
+}
+
+}  // namespace
+
+Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count) {
+  require(count >= 0, "the count is negative");
+  require(rule.temperature >= 0 && rule.top_p >= 0 && rule.min_p <= 1, "the sampling rule is out of range");
+  require(rule.offset_ids.size() == rule.offsets.size(), "the offsets and their ids differ in length");
+  const Turn turn(device);
+  const Kernels& kernels = device.kernels;
+  float* scores = device.scratch.reserve<float>(2 * size_t(vocabulary));
+  std::copy_n(logits, vocabulary, scores);
+  penalise(scores, vocabulary, rule);
+  const float peak = kernels.peak(scores, vocabulary);
+  if (!std::isfinite(peak)) return {};
+  if (rule.temperature > 0) {
+    filter(kernels, scores, scores + vocabulary, vocabulary, peak, rule);
+    kernels.add_noise(scores, vocabulary, peak, rule.temperature, rule.key, rule.index);
+  }
+  return top(kernels, scores, vocabulary, count);
+}
+
+std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count) {
+  require(count >= 0, "the count is negative");
+  require(token >= 0 && token < vocabulary, "the token id is outside the vocabulary");
+  const Turn turn(device);
+  const Kernels& kernels = device.kernels;
+  const float peak = kernels.peak(logits, vocabulary);
+  const float log_total = std::log(kernels.exponentials(logits, vocabulary, peak, 1, device.scratch.reserve<float>(vocabulary)));
+  Ranking best = top(kernels, logits, vocabulary, count);
+  for (float& value : best.second) value = value - peak - log_total;
+  return {logits[token] - peak - log_total, std::move(best)};
+}
+
+}  // namespace forerun

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <utility>
+
+#include "device.h"
+
+namespace forerun {
+
+// How one position's logits become a choice; `forerun.sampling.Rule` describes the fields.
+struct Rule {
+  float temperature;
+  int top_k;
+  float top_p, min_p;
+  uint64_t key;
+  uint32_t index;
+  float repetition_penalty;
+  std::vector<int32_t> repeated;
+  std::vector<int32_t> offset_ids;
+  std::vector<float> offsets;
+};
+
+using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;
+
+// The best `count` tokens under the rule and their scores. Empty if no token can be chosen.
+Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count);
+
+// The log-probability of `token`, and the `count` likeliest tokens with theirs.
+std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count);
+
+}  // namespace forerun

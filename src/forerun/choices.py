@@ -1,0 +1,125 @@
+"""Makes a sequence from a prompt and its parameters, and a completion from the finished sequence."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from forerun.errors import ModelError, OptionError, PromptError
+from forerun.models import Checkpoint
+from forerun.notices import notice
+from forerun.outputs import Completion
+from forerun.sampling import SamplingParams
+from forerun.sequence import Sequence
+from forerun.text import Detokenizer
+
+# The generation config's name for each parameter that it can give.
+_CONFIG_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "stop": "stop_strings",
+}
+# Settings that Forerun has no counterpart for, each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "typical_p": 1,
+}
+
+
+class ModelDefaults:
+    """What the model's generation config says about parameters that a request leaves unset."""
+
+    def __init__(self, model: Checkpoint) -> None:
+        config = model.generation_config
+        end = config.get("eos_token_id")
+        ends = [
+            token
+            for token in [*(end if isinstance(end, list) else [end]), model.tokenizer.eos_token_id]
+            if token is not None
+        ]
+        try:
+            self._params = SamplingParams(
+                stop_token_ids=ends, **{name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
+            )
+        except OptionError as error:
+            raise ModelError(f"the generation config of {model.name} is invalid: {error}") from error
+        self._samples = bool(config.get("do_sample"))
+        self.end_tokens = frozenset(ends)
+        if unsupported := [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle, [])]:
+            notice(f"the generation config of {model.name} sets {', '.join(unsupported)}, which Forerun does not apply")
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        unset: dict[str, Any] = {
+            name: getattr(self._params, name) for name in _CONFIG_NAMES if getattr(params, name) is None
+        }
+        if "temperature" in unset:
+            # A filter would do nothing under greedy decoding, so setting one asks for sampling.
+            samples = self._samples or any(value is not None for value in (params.top_k, params.top_p, params.min_p))
+            unset["temperature"] = (1.0 if unset["temperature"] is None else unset["temperature"]) if samples else 0.0
+        # A default gives way to the length that the request asks for.
+        if params.max_tokens is not None and unset.get("min_tokens"):
+            unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
+        if params.min_tokens is not None and unset.get("max_tokens"):
+            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
+        return replace(params, **unset)
+
+
+class Choice:
+    """One reply in the making."""
+
+    def __init__(self, model: Checkpoint, prompt: list[int], params: SamplingParams, **sequence_arguments: Any) -> None:
+        self.detokenizer = Detokenizer(model.tokenizer, prompt, params.stop or (), params.min_tokens or 0)
+        self.seq = Sequence(prompt, params, should_stop=self.detokenizer.push, **sequence_arguments)
+
+    def completion(self) -> Completion:
+        seq = self.seq
+        if seq.error:
+            raise seq.error
+        assert seq.finish_reason
+        has_logprobs = seq.params.logprobs is not None
+        return Completion(
+            text=self.detokenizer.text,
+            token_ids=seq.tokens[seq.prompt_length :],
+            prompt_token_ids=seq.tokens[: seq.prompt_length],
+            token_logprobs=seq.token_logprobs if has_logprobs else None,
+            top_logprobs=seq.top_logprobs if has_logprobs else None,
+            finish_reason=seq.finish_reason,
+            stats=seq.stats,
+        )
+
+
+def make_choices(
+    model: Checkpoint, defaults: ModelDefaults, max_length: int, prompt: list[int], params: object
+) -> list[Choice]:
+    if not isinstance(params, SamplingParams):
+        raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if len(prompt) >= max_length:
+        remedy = "shorten it" + (
+            ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
+        )
+        raise PromptError(
+            f"the prompt has {len(prompt)} tokens and leaves no room within the limit of {max_length}; {remedy}"
+        )
+    for name in ("stop_token_ids", "logit_bias"):
+        if (token := max(getattr(params, name) or [0])) >= model.spec.vocabulary:
+            raise OptionError(f"{name} has token id {token}; this model's run from 0 to {model.spec.vocabulary - 1}")
+    params = defaults.fill(params)
+    end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
+    seed = secrets.randbits(128) if params.seed is None else params.seed
+    return [
+        Choice(model, prompt, params, max_length=max_length, end_tokens=end_tokens, seed=seed, choice=choice)
+        for choice in range(params.n)
+    ]

@@ -1,0 +1,103 @@
+"""What a drafter is given and what it returns. docs/architecture.md shows how to write one."""
+
+from collections import abc
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from forerun import tree
+from forerun.cache import KVBudget
+from forerun.models import Decoder, Tap
+from forerun.sequence import Sequence
+from forerun.tree import ROOT
+
+__all__ = ["ROOT", "Advance", "Budget", "Draft", "Drafter", "Sequence", "Step", "Tap"]
+
+MAX_SEQUENCES = 64  # in one pass
+MAX_TREE_ROWS = 1024  # in one pass, over all sequences
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one sequence's draft may cost. The engine prunes whatever goes beyond it."""
+
+    rows: int  # the root is one of them
+    depth: int
+    width: int  # the most children of a node
+    # prices[k] is the least score for which a node after the best k is worth its row. They never fall.
+    prices: abc.Sequence[float] = ()
+    # Tokens per second at present. A second of drafting must be expected to win more than this.
+    rate: float = 0.0
+
+    def worth(self, scores: abc.Iterable[float]) -> float:
+        """The tokens that the best of these nodes should win, less the price of their rows."""
+        best = sorted(scores, reverse=True)[: self.rows - 1]
+        if not self.prices:
+            return sum(best)
+        return sum(score - price for score, price in zip(best, self.prices, strict=False) if score > price)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree of guesses at what follows one sequence. An empty one is plain decoding."""
+
+    tokens: abc.Sequence[int] = ()
+    parents: abc.Sequence[int] = ()  # an earlier node, or ROOT for the sequence's last token
+    scores: abc.Sequence[float] = ()  # the chance that the node is accepted, and so its ancestors too
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def select(self, nodes: abc.Sequence[int]) -> "Draft":
+        """The tree of these nodes, in this order. Each must come after its parent."""
+        parents = tree.subtree_parents(self.parents, nodes)
+        return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes])
+
+    def within(self, budget: Budget) -> "Draft":
+        """The best nodes that the budget allows, best first."""
+        return self.select(tree.best_first(self.parents, self.scores, budget.depth, budget.width)[: budget.rows - 1])
+
+
+class Advance(NamedTuple):
+    """What a pass did for one sequence. The tokens that it won are already in `seq.tokens`."""
+
+    seq: Sequence
+    start: int  # the position of the first kept row
+    kept: list[int]  # rows of the pass that stay in the cache, for seq.tokens[start : start + len(kept)]
+    draft: Draft  # as it was checked, after pruning
+    path: list[int]  # the accepted nodes
+    logits: Tensor  # [root + nodes, vocabulary]; no rows in the middle of a prompt
+
+
+class Step(NamedTuple):
+    """One pass of the target. Its tensors are overwritten by the next."""
+
+    advances: list[Advance]
+    taps: dict[Tap, Tensor]  # [rows of the pass, hidden]
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """Guesses tokens. Wrong guesses cost time, and can never change the text."""
+
+    taps: tuple[Tap, ...]  # the target's hidden states that it wants
+
+    def attach(self, seq: Sequence, cached: int) -> None:
+        """A sequence is admitted or resumed. No step will cover its first `cached` tokens."""
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        """One draft for each sequence."""
+
+    def observe(self, step: Step) -> None:
+        """Follows every pass of the target, prompt chunks included."""
+
+    def release(self, seq: Sequence) -> None:
+        """The sequence is finished, cancelled or preempted, perhaps in the middle of a step."""
+
+
+class Setting(NamedTuple):
+    """What a built-in drafter is built for."""
+
+    target: Decoder
+    kv: KVBudget

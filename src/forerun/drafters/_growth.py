@@ -1,0 +1,63 @@
+"""Grows a tree best-first, for any drafter that can rank the tokens after a node."""
+
+from collections.abc import Sequence
+
+from forerun.draft import Budget, Draft
+from forerun.tree import ROOT
+
+_FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
+# A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
+# would hide the sure children, which are the ones that clear a high price.
+_CHILD_SHARES = (0.98, 0.8, 0.45)
+
+
+class GrowingTree:
+    def __init__(self, budget: Budget) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self._scores: list[float] = []
+        self._depths: list[int] = []
+        self._open: set[int] = set()  # nodes that may yet get children
+        self.budget = budget
+
+    def branch(self, node: int) -> list[int]:
+        """The tokens from the root to `node`."""
+        tokens = []
+        while node != ROOT:
+            tokens.append(self.tokens[node])
+            node = self.parents[node]
+        return tokens[::-1]
+
+    def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
+        """Tokens in `leaves` end the text, and get no children."""
+        score, depth = (1.0, 0) if node == ROOT else (self._scores[node], self._depths[node])
+        self._open.discard(node)
+        bar = self._bar()
+        for token, chance in list(zip(tokens, chances, strict=True))[: self.budget.width]:
+            if score * chance <= bar:
+                break
+            if depth + 1 < self.budget.depth and token not in leaves:
+                self._open.add(len(self.tokens))
+            self.tokens.append(token)
+            self.parents.append(node)
+            self._scores.append(score * chance)
+            self._depths.append(depth + 1)
+
+    def frontier(self) -> tuple[list[int], float]:
+        """The nodes to expand next, and how many more tokens that should win."""
+        bar = self._bar()
+        nodes = sorted((node for node in self._open if self._scores[node] > bar), key=lambda node: -self._scores[node])
+        nodes = nodes[:_FRONTIER]
+        hoped = [self.budget.worth(self._scores + [share * self._scores[n] for n in nodes]) for share in _CHILD_SHARES]
+        return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
+
+    def draft(self) -> Draft:
+        return Draft(self.tokens, self.parents, self._scores)
+
+    def _bar(self) -> float:
+        """The score that a new node must beat, to displace the worst one or to pay for a row of its own."""
+        best, prices = sorted(self._scores, reverse=True), self.budget.prices
+        bar = float("inf")
+        for place in range(min(self.budget.rows - 1, len(best) + 1)):
+            bar = min(bar, max(best[place] if place < len(best) else -1.0, prices[place] if prices else -1.0))
+        return bar

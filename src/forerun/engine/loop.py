@@ -1,0 +1,109 @@
+"""Schedule, propose, forward, verify, commit, observe."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
+from forerun.engine.proposals import add_drafts
+from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
+from forerun.models import Decoder, ForwardPass
+from forerun.planner import Planner
+from forerun.sequence import Sequence
+from forerun.verify import verify
+
+MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
+
+
+class Engine:
+    """Any thread may add sequences and step. A step advances all of them."""
+
+    def __init__(
+        self,
+        target: Decoder,
+        forward: ForwardPass,
+        scheduler: Scheduler,
+        drafter: Drafter | None,
+        planner: Planner,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.scheduler = scheduler
+        self._target = target
+        self._forward = forward
+        self._drafter = drafter
+        self._planner = planner
+        self._clock = clock
+        self.lock = threading.Lock()  # held during a step
+
+    def add(self, seqs: Iterable[Sequence]) -> None:
+        with self.lock:
+            self.scheduler.waiting.extend(seqs)
+
+    def cancel(self, seqs: Iterable[Sequence]) -> None:
+        """Never waits, since the garbage collector may call it from within a step. That step or the next tidies up."""
+        for seq in seqs:
+            seq.finish_reason = seq.finish_reason or "cancelled"
+        if self.lock.acquire(blocking=False):
+            try:
+                self.scheduler.retire_finished()
+            finally:
+                self.lock.release()
+
+    def step(self) -> None:
+        with self.lock:
+            try:
+                self.scheduler.retire_finished()
+                self._step()
+                self.scheduler.retire_finished()
+            except BaseException:
+                self.scheduler.restart()
+                raise
+
+    def _step(self) -> None:
+        began = self._clock()
+        work = self.scheduler.schedule()
+        if not work:
+            return
+        generated = {seq: seq.generated for seq in (*self.scheduler.running, *self.scheduler.waiting)}
+        only_decoding = all(item.is_decoding for item in work)
+        if self._drafter:
+            add_drafts(work, self._drafter, self._planner, self.scheduler.cache, self._target.spec.vocabulary)
+
+        spans = [item.span() for item in work]
+        pass_began = self._clock()
+        logits = self._forward.run(spans)
+        pass_seconds = self._clock() - pass_began
+
+        advances = []
+        row = output = 0
+        for item, span in zip(work, spans, strict=True):
+            advances.append(self._advance(item, row, logits[output : output + span.outputs]))
+            row, output = row + len(span.tokens), output + span.outputs
+        if self._drafter:
+            self._drafter.observe(Step(advances, {tap: states[:row] for tap, states in self._forward.taps.items()}))
+
+        seconds = self._clock() - began
+        for seq, before in generated.items():
+            if before:
+                seq.stats.decode_seconds += seconds
+            else:
+                seq.stats.prefill_seconds += seconds
+        if only_decoding:
+            self._planner.observe(row, pass_seconds, sum(len(advance.kept) for advance in advances), seconds)
+
+    def _advance(self, item: Work, first_row: int, logits: Tensor) -> Advance:
+        """Verify one sequence's draft, and keep the accepted path in the cache."""
+        seq, start = item.seq, item.slots.length
+        path: list[int] = []
+        if item.samples:
+            is_first_token = seq.generated == 0
+            path = verify(self._target.backend, seq, item.draft, logits)
+            seq.stats.target_passes += not is_first_token
+            seq.stats.drafted += len(item.draft)
+            seq.stats.accepted += len(path)
+        self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
+        tree_row = first_row + item.end - start
+        kept = [*range(first_row, tree_row), *(tree_row + node for node in path)]
+        return Advance(seq, start, kept, item.draft, path, logits)

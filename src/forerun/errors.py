@@ -1,0 +1,59 @@
+"""Errors that a user can fix. Each message is one line, with the cause and the remedy."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class ForerunError(Exception):
+    """The base of every error that a user can fix."""
+
+
+class OptionError(ForerunError, ValueError):
+    """An argument is of the wrong type, out of range or not supported."""
+
+
+class PromptError(ForerunError, ValueError):
+    """A prompt or conversation cannot be run."""
+
+
+class ModelError(ForerunError):
+    """A model cannot be found, read or run."""
+
+
+class DrafterError(ForerunError):
+    """A drafter does not fit the target, or broke its contract."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, made fit to quote."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 240 else text[:237] + "..."
+
+
+def check_integer(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise OptionError(f"{name} must be an integer{_range(least, most)}, not {value!r}")
+    return int(value)
+
+
+def check_number(name: str, value: object, least: float, most: float, *, above: bool = False) -> float:
+    """`above` leaves `least` itself out."""
+    if not isinstance(value, bool) and isinstance(value, Real):
+        number = float(max(min(value, 1e300), -1e300))  # type: ignore[type-var]  # a huge int overflows
+        if least <= number <= most and not (above and number == least):
+            return number
+    bounds = f" above {least:g} and at most {most:g}" if above else _range(least, most)
+    raise OptionError(f"{name} must be a number{bounds}, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _range(least: float, most: float) -> str:
+    if most == math.inf:
+        return "" if least == -math.inf else f" of at least {least}"
+    return f" from {least} to {most}"

@@ -1,0 +1,186 @@
+"""`LLM`: text in, the target's own text out."""
+
+import copy
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from forerun.assembly import EngineOptions, assemble
+from forerun.draft import Drafter
+from forerun.errors import OptionError, PromptError, check_choice
+from forerun.models import Checkpoint, Decoder, Tokenizer
+from forerun.notices import notice
+from forerun.ops import open_backend
+from forerun.outputs import Chunk, Completion
+from forerun.choices import Choice, ModelDefaults, make_choices
+from forerun.sampling import SamplingParams
+from forerun.text import Conversation, encode_conversation, encode_prompt
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_PASSES_TO_JUDGE = 32
+_USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
+
+
+class LLM:
+    """A model, with a drafter to speed it up. docs/library.md describes the arguments.
+
+    Several threads may call it at once; their requests then share passes.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        drafter: str | Drafter = "auto",
+        tree: str = "auto",
+        verify: str = "match",
+        quantize: str | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        *,
+        drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
+        max_model_len: int | None = None,
+        kv_cache_gb: float | None = None,
+        kv_dtype: str = "float16",
+    ) -> None:
+        options = EngineOptions(drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype)
+        int8 = quantize is not None and check_choice("quantize", quantize, ("int8", "none")) == "int8"
+        backend = open_backend(device, threads)
+        self._model = Checkpoint(model)
+        options.check_fits(self._model)
+        self._defaults = ModelDefaults(self._model)
+        self._target = Decoder(self._model, backend, int8)
+        self._assemble(options)
+
+    def with_drafter(
+        self,
+        drafter: str | Drafter,
+        tree: str = "auto",
+        *,
+        drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> "LLM":
+        """Another `LLM` on the same weights, with a drafter and a cache of its own."""
+        other = copy.copy(self)
+        other._assemble(replace(self._options, drafter=drafter, tree=tree, drafter_options=drafter_options or {}))
+        return other
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._model.tokenizer
+
+    def generate(self, prompts: str | Sequence[str | Sequence[int]], params: Params = None) -> list[Completion]:
+        """Continue raw text or token ids. With `n` choices, those of one prompt follow each other."""
+        if isinstance(prompts, str):
+            prompts = [prompts]
+        if isinstance(prompts, bytes) or not isinstance(prompts, Sequence) or any(isinstance(x, int) for x in prompts):
+            raise PromptError("prompts must be a string, a list of strings, or a list of lists of token ids")
+        return self._complete([encode_prompt(self._model, prompt) for prompt in prompts], params)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answer one conversation, or each of a list of them."""
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[object] = messages if is_batch else [messages]
+        prompts = [encode_conversation(self._model, one, chat_template_kwargs or {}) for one in conversations]
+        return self._complete(prompts, params)
+
+    def stream(
+        self,
+        prompt: str | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Chunk]:
+        """Continue a string or answer a conversation, a pass at a time. Closing the iterator cancels the rest."""
+        if not isinstance(prompt, str):
+            tokens = encode_conversation(self._model, prompt, chat_template_kwargs or {})
+        elif chat_template_kwargs:
+            raise OptionError("chat_template_kwargs need a conversation, and this prompt is a string")
+        else:
+            tokens = encode_prompt(self._model, prompt)
+        choices = self._choices([tokens], params)
+        if len(choices) > 1:
+            raise OptionError("stream gives one choice; set n=1, or use generate or chat")
+        return self._stream(choices[0])
+
+    def _assemble(self, options: EngineOptions) -> None:
+        self._options = options
+        self._engine, self._drafter_name, self._max_length = assemble(self._target, options)
+        self._passes = self._accepted = 0
+        self._may_warn = self._drafter_name != "none"
+
+    def _choices(self, prompts: list[list[int]], params: Params) -> list[Choice]:
+        each = (
+            params
+            if isinstance(params, list | tuple)
+            else [SamplingParams() if params is None else params] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise OptionError(f"there are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
+        choices = []
+        for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
+            try:
+                choices += make_choices(self._model, self._defaults, self._max_length, prompt, one)
+            except (OptionError, PromptError) as error:
+                raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        for choice in choices:
+            stats = choice.seq.stats
+            stats.drafter, stats.verify, stats.exact = (
+                self._drafter_name,
+                self._options.verify,
+                self._target.backend.exact,
+            )
+        return choices
+
+    def _run(self, choices: list[Choice]) -> Generator[None, None, None]:
+        """Yields after each step, until every choice is finished."""
+        seqs = [choice.seq for choice in choices]
+        try:
+            self._engine.add(seqs)
+            while unfinished := [seq for seq in seqs if not seq.finish_reason]:
+                self._engine.step()
+                for seq in unfinished:
+                    if seq.error:
+                        raise seq.error
+                yield
+        finally:
+            self._engine.cancel(seqs)
+
+    def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
+        choices = self._choices(prompts, params)
+        for _ in self._run(choices):
+            pass
+        return [self._finish(choice) for choice in choices]
+
+    def _stream(self, choice: Choice) -> Iterator[Chunk]:
+        seq, sent_tokens, sent_text = choice.seq, choice.seq.prompt_length, 0
+        with closing(self._run([choice])) as steps:
+            for _ in steps:
+                with self._engine.lock:  # another thread may be stepping
+                    if seq.finish_reason:
+                        break
+                    chunk = Chunk(text=choice.detokenizer.certain_text[sent_text:], token_ids=seq.tokens[sent_tokens:])
+                sent_tokens, sent_text = sent_tokens + len(chunk.token_ids), sent_text + len(chunk.text)
+                if chunk.token_ids:
+                    yield chunk
+        completion = self._finish(choice)
+        yield Chunk(text=completion.text[sent_text:], token_ids=seq.tokens[sent_tokens:], completion=completion)
+
+    def _finish(self, choice: Choice) -> Completion:
+        with self._engine.lock:  # the step that finished it may be another thread's, and still counting
+            completion = choice.completion()
+        self._passes += completion.stats.target_passes
+        self._accepted += completion.stats.accepted
+        if self._may_warn and self._passes >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * self._passes:
+            self._may_warn = False
+            notice(
+                f"the drafter {self._drafter_name} won {self._accepted} tokens in {self._passes} passes; try another"
+            )
+        return completion

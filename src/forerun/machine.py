@@ -1,0 +1,53 @@
+"""The cores and memory that this process may use, which in a container are not the machine's."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and the cgroup quota. A core's second thread adds nothing."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({_read(root / topology.format(cpu)) or str(cpu) for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for group in _cgroups(root, "cpu"):
+        quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
+        if len(quota) == 2 and all(part.isdigit() and int(part) > 0 for part in quota):
+            # Rounded down: a thread that overdraws the quota gets the whole process paused.
+            cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be taken without swapping or meeting a cgroup's limit."""
+    available = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Only anonymous memory counts as used, since cached files give way.
+            words = _read(group / "memory.stat").split()
+            stats = dict(zip(words[::2], words[1::2], strict=False))
+            available = min(available, int(limit) - int(stats.get("anon", stats.get("total_rss", 0))))
+    return max(available, 0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, under cgroup v1 or v2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(name.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / folder
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

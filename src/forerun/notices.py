@@ -1,0 +1,22 @@
+"""What Forerun chose or gave up on the user's behalf. It goes to standard error, by the `forerun` logger."""
+
+import logging
+import sys
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since notebooks and progress bars replace the stream.
+        print(f"forerun: {record.getMessage()}", file=sys.stderr)
+
+
+_logger = logging.getLogger("forerun")
+if not _logger.handlers:
+    _logger.addHandler(_StandardError())
+    _logger.propagate = False
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)
+
+
+def notice(message: str) -> None:
+    _logger.info(message)

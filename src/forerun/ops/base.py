@@ -1,0 +1,103 @@
+"""The operators that every backend provides. Activations are float32 tensors [rows, width]."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from forerun.sampling import Rule
+
+PAGE_SLOTS = 32
+
+Activation = Literal["silu", "gelu_tanh"]
+Matrix = Any  # whatever a backend makes of a weight matrix; only that backend reads it
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a pass. They are written to its slots from `start` on.
+
+    A sequence's slots hold a trunk, in which slot and position agree, and then a tree whose root is
+    the trunk's last slot. The tree may have been started by an earlier pass.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]  # slot s is in page pages[s // PAGE_SLOTS] of the pool
+    parents: Sequence[int] = ()  # the tree, which ends with this span's last row
+    outputs: int = 0  # how many of the last rows want logits
+
+
+class KVShape(NamedTuple):
+    layers: int
+    heads: int
+    dim: int
+    dtype: torch.dtype
+
+
+class Ranking(NamedTuple):
+    tokens: list[int]  # best first; the lower id wins a tie
+    scores: list[float]
+
+
+class KVStore(Protocol):
+    """A pool of pages of keys and values, which takes memory as pages are first written."""
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy slots of the pool, one after another, in every layer."""
+
+
+class Program(Protocol):
+    """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers."""
+
+    def embed(self, table: Matrix, out: Tensor) -> None:
+        """out = table[tokens]."""
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+    ) -> None:
+        """out = x @ weights.T + bias, or out += that."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+
+    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        """out = scale * [cos, sin](position * frequencies)."""
+
+    def rope(self, x: Tensor, rotations: Tensor, heads: int) -> None:
+        """Rotate the first `heads` heads of x in place."""
+
+    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor) -> None:
+        """Cache each row's key and value, then let each row attend to its ancestors and itself."""
+
+    def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
+        """out = activation(first half) * second half."""
+
+    def copy(self, x: Tensor, out: Tensor) -> None: ...
+
+    def select_outputs(self, x: Tensor, out: Tensor) -> None:
+        """Gather the rows that want logits. Operators recorded after this run on those rows alone."""
+
+    def run(self, spans: Sequence[Span]) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+    exact: bool  # whether a row's bits are independent of the other rows and of the thread count
+
+    def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
+        """Stack weights [outputs, inputs], in their own precision or quantised. Keeps no reference to them."""
+
+    def kv_page_bytes(self, shape: KVShape) -> int: ...
+
+    def kv_store(self, shape: KVShape, pages: int) -> KVStore: ...
+
+    def program(self) -> Program: ...
+
+    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+        """The best tokens of one row under the rule; the first is the pick. Only differences of scores mean anything.
+
+        Empty if the rule allows no token, or if the logits hold NaN or positive infinity.
+        """
+
+    def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
+        """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""

@@ -1,0 +1,92 @@
+"""The native backend. It runs no PyTorch operator in a pass, so PyTorch's threads stay asleep."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from forerun import _native
+from forerun.ops.base import PAGE_SLOTS, Activation, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.sampling import Rule
+
+assert PAGE_SLOTS == _native.PAGE_SLOTS
+
+_FORMATS = {
+    torch.bfloat16: _native.Format.bfloat16,
+    torch.float16: _native.Format.float16,
+    torch.float32: _native.Format.float32,
+}
+
+
+class CpuProgram:
+    def __init__(self, device: _native.Device) -> None:
+        self._program = _native.Program(device)
+
+    def embed(self, table: Matrix, out: Tensor) -> None:
+        self._program.embed(table, out.numpy())
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+    ) -> None:
+        self._program.linear(x.numpy(), weights, out.numpy(), None if bias is None else bias.numpy(), accumulate)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        self._program.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy())
+
+    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        self._program.rotations(frequencies.numpy(), scale, out.numpy())
+
+    def rope(self, x: Tensor, rotations: Tensor, heads: int) -> None:
+        self._program.rope(x.numpy(), rotations.numpy(), heads)
+
+    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor) -> None:
+        self._program.attention(qkv.numpy(), cast(_native.KVStore, store), layer, scale, out.numpy())
+
+    def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
+        self._program.gate(gate_and_up.numpy(), _native.Activation[activation], out.numpy())
+
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        self._program.copy(x.numpy(), out.numpy())
+
+    def select_outputs(self, x: Tensor, out: Tensor) -> None:
+        self._program.select_outputs(x.numpy(), out.numpy())
+
+    def run(self, spans: Sequence[Span]) -> None:
+        self._program.run(spans)
+
+
+class CpuBackend:
+    exact = True
+
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        self.name = f"cpu:{instruction_set}"
+        self._device = _native.Device(instruction_set, threads)
+
+    def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.float() for part in parts]  # which holds either half type exactly
+        stored = _FORMATS[parts[0].dtype]
+        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+        matrix = _native.Matrix(self._device, _native.Format.int8 if int8 else stored, outputs, inputs)
+        first = 0
+        for part in parts:
+            matrix.fill(first, part.contiguous().view(torch.uint8).numpy(), stored)
+            first += len(part)
+        return matrix
+
+    def kv_page_bytes(self, shape: KVShape) -> int:
+        return _native.KVStore.page_bytes(_FORMATS[shape.dtype], shape.layers, shape.heads, shape.dim)
+
+    def kv_store(self, shape: KVShape, pages: int) -> KVStore:
+        return _native.KVStore(self._device, _FORMATS[shape.dtype], pages, shape.layers, shape.heads, shape.dim)
+
+    def program(self) -> CpuProgram:
+        return CpuProgram(self._device)
+
+    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+        return Ranking(*self._device.rank(logits.numpy(), rule, count))
+
+    def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
+        value, best = self._device.log_probabilities(logits.numpy(), token, count)
+        return value, Ranking(*best)

@@ -1,0 +1,26 @@
+"""What `LLM` returns."""
+
+from dataclasses import dataclass
+
+from forerun.sequence import Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str  # without the end token or the stop string
+    token_ids: list[int]  # with the end token, if there was one
+    prompt_token_ids: list[int]
+    # The target's own log-probabilities, before penalties, temperature and filters. None unless asked for.
+    token_logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    finish_reason: str  # "stop" or "length"
+    stats: Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """What one pass added. Text may lag its tokens while a character or a stop string is incomplete."""
+
+    text: str
+    token_ids: list[int]
+    completion: Completion | None = None  # on the last chunk

@@ -1,0 +1,157 @@
+"""What a request asks for, and the rule that follows from it at each position."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forerun.errors import OptionError, check_integer, check_number
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. The names are vLLM's; `None` takes the model's generation config.
+
+    docs/library.md describes each field.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("n", self.n, 1, 4096)
+        if not isinstance(self.ignore_eos, bool):
+            raise OptionError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        for name, check in _CHECKS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(name, value))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+
+
+def _check_stop(name: str, value: object) -> tuple[str, ...]:
+    strings = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {value!r}")
+    return tuple(map(str, strings))
+
+
+def _check_ids(name: str, value: object) -> tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise OptionError(f"{name} must be a list of token ids, not {value!r}")
+    return tuple(check_integer(f"each of {name}", token, 0) for token in value)
+
+
+def _check_bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise OptionError(f"{name} must map token ids to numbers, not {value!r}")
+    checked = {}
+    for key, bias in value.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys are strings
+        checked[check_integer(f"each key of {name}", token, 0)] = (
+            -math.inf if bias == -math.inf else check_number(f"each value of {name}", bias, -100, 100)
+        )
+    return checked
+
+
+_CHECKS: dict[str, Any] = {
+    "max_tokens": lambda name, value: check_integer(name, value, 1),
+    "min_tokens": lambda name, value: check_integer(name, value, 0),
+    "temperature": lambda name, value: check_number(name, value, 0, 1000),
+    "top_k": lambda name, value: check_integer(name, value, -1, 2**31 - 1),
+    "top_p": lambda name, value: check_number(name, value, 0, 1, above=True),
+    "min_p": lambda name, value: check_number(name, value, 0, 1),
+    "seed": check_integer,
+    "stop": _check_stop,
+    "stop_token_ids": _check_ids,
+    "repetition_penalty": lambda name, value: check_number(name, value, 0.001, 1000),
+    "presence_penalty": lambda name, value: check_number(name, value, -2, 2),
+    "frequency_penalty": lambda name, value: check_number(name, value, -2, 2),
+    "logit_bias": _check_bias,
+    "logprobs": lambda name, value: check_integer(name, value, 0, MAX_LOGPROBS),
+}
+
+
+class Rule(NamedTuple):
+    """How one position's logits become a token, in the order in which the steps apply.
+
+    1. The logits of `repeated` shrink by `repetition_penalty`; those of `offset_ids` gain `offsets`.
+    2. At temperature 0 the largest wins. Otherwise top-k, top-p and min-p filter the distribution,
+       and the largest `logit + temperature * Gumbel(key, position, token id)` wins.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0
+    position: int = 0  # the index of the generated token
+    repetition_penalty: float = 1.0
+    repeated: Sequence[int] = ()
+    offset_ids: Sequence[int] = ()
+    offsets: Sequence[float] = ()
+
+
+class Sampler:
+    """One choice's history, as far as it bears on the next token.
+
+    The target and the drafters get their rules from the same sampler, so they share its noise.
+    """
+
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], end_tokens: frozenset[int], seed: int, choice: int
+    ) -> None:
+        self._params = params
+        self._end_tokens = end_tokens
+        digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
+        self._key = int.from_bytes(digest, "little")
+        self._prompt_tokens = frozenset(prompt)
+        self._counts: Counter[int] = Counter()
+        self._generated = 0
+
+    def commit(self, token: int) -> None:
+        self._counts[token] += 1
+        self._generated += 1
+
+    def rule(self, branch: Sequence[int] = ()) -> Rule:
+        """The rule for the token after the committed ones and then `branch`."""
+        params = self._params
+        position = self._generated + len(branch)
+        offsets = dict(params.logit_bias or {})
+        presence, frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
+        if presence or frequency:
+            for token, count in (self._counts + Counter(branch)).items():
+                offsets[token] = offsets.get(token, 0.0) - presence - frequency * count
+        if position < (params.min_tokens or 0):
+            offsets.update(dict.fromkeys(self._end_tokens, -math.inf))
+        repetition = params.repetition_penalty or 1.0
+        return Rule(
+            temperature=params.temperature or 0.0,
+            top_k=max(params.top_k or 0, 0),
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            key=self._key,
+            position=position,
+            repetition_penalty=repetition,
+            repeated=list(self._prompt_tokens.union(self._counts, branch)) if repetition != 1 else (),
+            offset_ids=list(offsets),
+            offsets=list(offsets.values()),
+        )

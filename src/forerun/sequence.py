@@ -1,0 +1,79 @@
+"""One choice of one request, as the engine and the drafters see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forerun.errors import ForerunError
+from forerun.sampling import Sampler, SamplingParams
+
+
+@dataclass
+class Stats:
+    """What a completion cost. `len(token_ids) - 1 == target_passes + accepted` always holds."""
+
+    target_passes: int = 0  # after the first token
+    drafted: int = 0  # guesses that the target checked
+    accepted: int = 0  # guesses that each saved a pass
+    cached_tokens: int = 0  # prompt tokens that were not computed again
+    prefill_seconds: float = 0.0  # until the first token, the drafter's share included
+    decode_seconds: float = 0.0
+    drafter: str = "none"
+    verify: str = "match"
+    exact: bool = True
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return (self.target_passes + self.accepted) / self.target_passes if self.target_passes else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.target_passes + self.accepted) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+class Sequence:
+    """Drafters may read everything here and use it as a dictionary key. Only the verifier appends."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        max_length: int,
+        end_tokens: frozenset[int] = frozenset(),
+        seed: int = 0,
+        choice: int = 0,
+        should_stop: Callable[[int], bool] | None = None,
+    ) -> None:
+        """`should_stop` is called once for each generated token other than an end token."""
+        self.tokens = list(prompt)  # then the generated ones
+        self.prompt_length = len(prompt)
+        self.params = params
+        self.sampler = Sampler(params, prompt, end_tokens, seed, choice)
+        self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
+        self.end_tokens = end_tokens
+        self.token_logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+        self.error: ForerunError | None = None
+        self.stats = Stats()
+        self._should_stop = should_stop
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self.max_length - len(self.tokens)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.sampler.commit(token)
+        if token in self.end_tokens or (self._should_stop and self._should_stop(token)):
+            self.finish_reason = "stop"
+        elif self.room == 0:
+            self.finish_reason = "length"
+
+    def fail(self, error: ForerunError) -> None:
+        self.finish_reason, self.error = "error", error
