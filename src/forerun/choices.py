@@ -50,10 +50,9 @@ class ModelDefaults:
             for token in [*(end if isinstance(end, list) else [end]), model.tokenizer.eos_token_id]
             if token is not None
         ]
+        given: dict[str, Any] = {name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
         try:
-            self._params = SamplingParams(
-                stop_token_ids=ends, **{name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
-            )
+            self._params = SamplingParams(stop_token_ids=ends, **given)
         except OptionError as error:
             raise ModelError(f"the generation config of {model.name} is invalid: {error}") from error
         self._samples = bool(config.get("do_sample"))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import cast
 
 
 class ForerunError(Exception):
@@ -39,10 +40,10 @@ def check_integer(name: str, value: object, least: float = -math.inf, most: floa
 
 def check_number(name: str, value: object, least: float, most: float, *, above: bool = False) -> float:
     """`above` leaves `least` itself out."""
-    if not isinstance(value, bool) and isinstance(value, Real):
-        number = float(max(min(value, 1e300), -1e300))  # type: ignore[type-var]  # a huge int overflows
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = cast(float, value)  # compared before it is converted, since a huge int would overflow
         if least <= number <= most and not (above and number == least):
-            return number
+            return float(number)
     bounds = f" above {least:g} and at most {most:g}" if above else _range(least, most)
     raise OptionError(f"{name} must be a number{bounds}, not {value!r}")
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from forerun.assembly import EngineOptions, assemble
+from forerun.choices import Choice, ModelDefaults, make_choices
 from forerun.draft import Drafter
 from forerun.errors import OptionError, PromptError, check_choice
 from forerun.models import Checkpoint, Decoder, Tokenizer
 from forerun.notices import notice
 from forerun.ops import open_backend
 from forerun.outputs import Chunk, Completion
-from forerun.choices import Choice, ModelDefaults, make_choices
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
 

@@ -2,10 +2,24 @@
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+
+def processor() -> str:
+    info = _read(Path("/proc/cpuinfo"))
+    fields = {
+        name: re.search(rf"^{name}\s*: (.+)$", info, re.MULTILINE) for name in ("model name", "cpu family", "model")
+    }
+    name, family, model = (match[1] if match else "" for match in fields.values())
+    # A virtual machine may give only the brand, so the numbers say which generation it is.
+    return (name or platform.processor() or platform.machine()) + (
+        f" (family {family}, model {model})" if family else ""
+    )
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -23,10 +23,15 @@ def methods() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
 
 
+def methods_of(drafter: str) -> list[str]:
+    """The methods that a drafter's name may bring in."""
+    return ["model"] if drafter == "auto" else [] if drafter == "none" else [drafter.partition(":")[0]]
+
+
 def check_drafter(drafter: object, options: object) -> None:
     """Everything that can be checked before the target is loaded."""
     if isinstance(drafter, str):
-        used = ["model"] if drafter == "auto" else [] if drafter == "none" else [drafter.partition(":")[0]]
+        used = methods_of(drafter)
         if not set(used) <= set(methods()):
             raise OptionError(f"there is no drafter {drafter!r}; choose from auto, none, {', '.join(methods())}")
     elif isinstance(drafter, Drafter) and not isinstance(drafter, type):

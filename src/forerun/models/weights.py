@@ -77,5 +77,6 @@ def _check_memory(checkpoint: Checkpoint, bytes_per_weight: int) -> None:
     if needed > available:
         remedy = "free some memory, or choose a smaller model" + (" or quantize='int8'" if bytes_per_weight > 1 else "")
         raise ModelError(
-            f"{checkpoint.name} needs {needed / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is available; {remedy}"
+            f"{checkpoint.name} needs {needed / 1e9:.1f} GB of memory, "
+            f"and {available / 1e9:.1f} GB is available; {remedy}"
         )

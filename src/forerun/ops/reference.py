@@ -22,7 +22,7 @@ from forerun.tree import ROOT
 def _round_to_int8(x: Tensor, bfloat16_scales: bool) -> Tensor:
     """x as it reads back from int8 groups, each scaled to its largest magnitude."""
     width = x.shape[1]
-    groups = functional.pad(x.float(), (0, -width % _native.QUANT_GROUP)).unflatten(1, (-1, _native.QUANT_GROUP))
+    groups = functional.pad(x.float(), (0, -width % _native.QUANT_GROUP)).reshape(len(x), -1, _native.QUANT_GROUP)
     scales = groups.abs().amax(-1, keepdim=True) / 127
     if bfloat16_scales:  # rounded up
         scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)

@@ -1,0 +1,62 @@
+# Needs Python 3.11 or later and a C++17 compiler. Everything else is installed into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+PROMPT ?= Write a Python function that tests whether a number is prime, and explain how it works.
+
+BIN := $(abspath $(VENV))/bin
+PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+# The build finds the environment's own cmake and ninja.
+BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
+NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: run test test-full lint sanitize test-neon test-install setup clean
+
+run: setup
+	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
+
+test: setup
+	"$(BIN)/pytest" $(ARGS)
+
+test-full: test sanitize test-neon test-install
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+# Runs the native tests on a second build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
+sanitize: setup
+	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_TEST_NATIVE=build/sanitized/forerun \
+	"$(BIN)/pytest" --capture=sys tests/ops $(ARGS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second build has Arm's dot-product instructions.
+test-neon: setup
+	for arch in armv8-a armv8.2-a+dotprod; do \
+	  PATH="$(BIN):$$PATH" cmake -S . -B build/$$arch -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+	    -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-march=$$arch && \
+	  "$(BIN)/cmake" --build build/$$arch && qemu-aarch64 -L /usr/aarch64-linux-gnu build/$$arch/cross_check || exit 1; \
+	done
+
+# Installs a built wheel, and the last commit by its git URL, and runs each outside the checkout.
+test-install: setup
+	"$(BIN)/python" tests/check_install.py
+
+setup: $(VENV)/.built
+
+$(VENV)/.tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv "$(VENV)"
+	$(PIP) pip scikit-build-core nanobind cmake ninja
+	@touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
+	@echo "Installing dependencies and compiling the kernels. The first time takes a few minutes."
+	$(BUILD) -Cbuild-dir=build/dev --editable ".[dev]"
+	@touch $@
+
+clean:
+	rm -rf build dist "$(VENV)"

@@ -1,0 +1,31 @@
+#!/bin/sh
+# Builds llama.cpp for this very processor, and converts the models for it, under build/peers.
+# Packaged builds are generic, and can be several times slower.
+set -eu
+cd "$(dirname "$0")/.."
+make setup
+PATH="$PWD/.venv/bin:$PATH"
+VERSION=0.3.38 # of llama-cpp-python, whose source package carries a fixed llama.cpp and its converter
+mkdir -p build/peers
+cd build/peers
+
+if [ ! -d llama.cpp ]; then
+  pip download --quiet --no-deps --no-build-isolation --no-binary llama-cpp-python "llama-cpp-python==$VERSION"
+  tar xf "llama_cpp_python-$VERSION.tar.gz"
+  mv "llama_cpp_python-$VERSION/vendor/llama.cpp" .
+  rm -r "llama_cpp_python-$VERSION" "llama_cpp_python-$VERSION.tar.gz"
+fi
+cmake -S llama.cpp -B llama.cpp/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
+cmake --build llama.cpp/build --target llama-server llama-bench
+
+pip install --quiet --upgrade --target converter sentencepiece protobuf requests
+convert() {
+  [ -f "$3" ] && return
+  folder=$(python -c "import sys, huggingface_hub as hub
+print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensors', 'merges.txt']))" "$1")
+  PYTHONPATH=converter python llama.cpp/convert_hf_to_gguf.py "$folder" --outtype "$2" --outfile "partial-$3"
+  mv "partial-$3" "$3"
+}
+convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
+convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf

@@ -1,0 +1,66 @@
+"""Times single passes: the target's by count of rows, or the draft model's step beside llama.cpp's."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import time
+
+import torch
+from contenders import DRAFT, LLAMA_CPP_BIN, PEERS, TARGET
+
+from forerun import LLM, SamplingParams
+from forerun.cache import KVBudget, Slots
+from forerun.machine import usable_cores
+from forerun.models import Checkpoint, Decoder, ForwardPass
+from forerun.ops import Span, open_backend
+
+CONTEXT = 128
+ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def time_rows(device: str, rounds: int) -> None:
+    decoder = Decoder(Checkpoint(TARGET), open_backend(device))
+    cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), Slots()
+    cache.reserve(slots, CONTEXT + max(ROWS))
+    forward = ForwardPass(decoder, cache, CONTEXT)
+    forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])
+    seconds: dict[int, list[float]] = {rows: [] for rows in ROWS}
+    for _ in range(rounds):
+        for rows in ROWS:
+            began = time.perf_counter()
+            forward.run([Span(range(rows), CONTEXT, slots.pages, outputs=rows)])
+            seconds[rows].append(time.perf_counter() - began)
+    for rows, times in seconds.items():
+        ratios = [ours / one for ours, one in zip(times, seconds[1], strict=True)]
+        print(f"{rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
+    print(f"One row reads the weights at {2e-9 * decoder.spec.parameters / statistics.median(seconds[1]):.0f} GB/s")
+
+
+def time_draft_step(device: str, rounds: int) -> None:
+    """Ours is a whole step of the engine, with sampling and Python. llama-bench times the pass alone."""
+    llm = LLM(DRAFT, drafter="none", quantize="int8", device=device)
+    params = SamplingParams(max_tokens=CONTEXT, ignore_eos=True)
+    llm.generate([[1]], params)
+    command = [LLAMA_CPP_BIN / "llama-bench", "-m", PEERS / "draft-q8_0.gguf", "-t", usable_cores(), "-o", "json"]
+    command += ["-p", 0, "-n", CONTEXT, "-r", 1, "-fa", "0,1"]
+    ours, theirs = [], []
+    for _ in range(rounds):
+        ours.append(1000 / llm.generate([[1]], params)[0].stats.tokens_per_second)
+        results = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+        theirs.append(1000 / max(result["avg_ts"] for result in results))
+    print(f"Forerun int8: {spread(ours)} ms; llama.cpp Q8_0: {spread(theirs)} ms")
+    print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("rows", "draft-step"))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    (time_rows if arguments.what == "rows" else time_draft_step)(arguments.device, arguments.rounds)

@@ -1,0 +1,48 @@
+"""Runs engines in turn on the same prompts, and prints each one's speed over the first one's."""
+
+import argparse
+import json
+import statistics
+from contextlib import ExitStack
+from pathlib import Path
+
+from contenders import LLAMA_CPP, TRANSFORMERS, open_contender
+
+from forerun import machine
+from forerun.bench.prompts import read_prompts
+from forerun.bench.runs import Record, run_interleaved, summarise
+from forerun.bench.tables import print_report
+
+
+def print_prefill(records: list[Record], names: list[str]) -> None:
+    seconds = {name: [record["prefill_seconds"] for record in records if record["name"] == name] for name in names}
+    for name in names[1:]:
+        ratios = [theirs / ours for theirs, ours in zip(seconds[names[0]], seconds[name], strict=True)]
+        print(f"Prefill speed, {name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    settings = f"forerun/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}} or transformers/{{{','.join(TRANSFORMERS)}}}"
+    parser.add_argument("contenders", nargs="+", help=settings)
+    parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--every", type=int, default=1, help="use every Nth prompt")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--save", type=Path, help="write every run to this JSON file")
+    arguments = parser.parse_args()
+
+    prompts = read_prompts(arguments.prompts)[:: arguments.every]
+    with ExitStack() as resources:
+        contenders = {name: open_contender(name, arguments.max_tokens, resources) for name in arguments.contenders}
+        for contender in contenders.values():
+            contender([{"role": "user", "content": "Say only the word hello."}])  # to warm up
+        records = run_interleaved(contenders, prompts)
+    if arguments.save:
+        arguments.save.write_text(json.dumps(records))
+    where = {"processor": machine.processor(), "threads": machine.usable_cores()}
+    print_report({"summary": summarise(records), "machine": where, "peak_memory_bytes": {}})
+    print_prefill(records, list(contenders))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Runs contenders in turn on each prompt, and sums up their ratios to the first of them."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from forerun.bench.prompts import Prompt
+from forerun.errors import PromptError
+from forerun.outputs import Completion
+
+Messages = list[dict[str, Any]]
+Contender = Callable[[Messages], Completion]
+Record = dict[str, Any]
+
+_LOOP_NGRAM = 8
+
+
+def run_interleaved(contenders: Mapping[str, Contender], prompts: Sequence[Prompt], turns: int = 1) -> list[Record]:
+    """The first contender is the baseline. The order rotates, so that a drift in the machine's speed favours none."""
+    names = list(contenders)
+    records: list[Record] = []
+    for number, prompt in enumerate(track(prompts, "Measuring", console=Console(stderr=True), refresh_per_second=1)):
+        messages = list(prompt.history)
+        for turn, text in enumerate(prompt.turns[:turns]):
+            messages.append({"role": "user", "content": text})
+            first = (number + turn) % len(names)
+            try:
+                completions = {name: contenders[name](messages) for name in names[first:] + names[:first]}
+            except PromptError as error:
+                raise PromptError(f"prompt {prompt.id}: {error}") from None
+            baseline = completions[names[0]]
+            records += [_record(name, prompt, turn, completions[name], baseline) for name in names]
+            messages.append({"role": "assistant", "content": baseline.text})
+    return records
+
+
+def _record(name: str, prompt: Prompt, turn: int, completion: Completion, baseline: Completion) -> Record:
+    stats, base = completion.stats, baseline.stats
+    decodes = stats.target_passes > 0 and base.target_passes > 0  # a reply of one token has no decode speed
+    return {
+        "name": name,
+        "prompt": prompt.id,
+        "turn": turn,
+        "category": prompt.category,
+        "prompt_tokens": len(completion.prompt_token_ids),
+        "tokens": len(completion.token_ids),
+        "tokens_per_second": stats.tokens_per_second if decodes else None,
+        "speedup": stats.tokens_per_second / base.tokens_per_second if decodes else None,
+        "total_speedup": (base.prefill_seconds + base.decode_seconds) / (stats.prefill_seconds + stats.decode_seconds),
+        "tokens_per_pass": stats.tokens_per_pass if decodes else None,
+        "same_text": completion.token_ids == baseline.token_ids,
+        "loops": is_looping(baseline.token_ids),
+        **vars(stats),
+    }
+
+
+def is_looping(tokens: Sequence[int]) -> bool:
+    """Whether most of a reply repeats itself, which flatters any drafter."""
+    ngrams = [tuple(tokens[at : at + _LOOP_NGRAM]) for at in range(len(tokens) - _LOOP_NGRAM + 1)]
+    return len(set(ngrams)) < len(ngrams) / 2
+
+
+def summarise(records: Sequence[Record]) -> list[Record]:
+    """Medians for each contender, by category and over all. Replies that loop are kept apart from both."""
+    rows = []
+    for scope, category, group in _groups(records):
+        for name in dict.fromkeys(record["name"] for record in group):
+            own = [record for record in group if record["name"] == name]
+            row = {"scope": scope, "category": category, "name": name, "replies": len(own)}
+            for figure in ("tokens_per_second", "speedup", "total_speedup", "prefill_seconds", "tokens_per_pass"):
+                values = [record[figure] for record in own if record[figure] is not None]
+                row[figure] = statistics.median(values) if values else None
+                if figure == "speedup":
+                    row["speedup_range"] = [min(values), max(values)] if values else None
+            rows.append(row | {"same_text": sum(record["same_text"] for record in own)})
+    return rows
+
+
+def _groups(records: Sequence[Record]) -> Iterator[tuple[str, str, list[Record]]]:
+    sound = [record for record in records if not record["loops"]]
+    categories = dict.fromkeys(record["category"] for record in sound)
+    for category in categories:
+        yield "category", category, [record for record in sound if record["category"] == category]
+    yield "all", "all", sound
+    yield "loops", "replies that loop", [record for record in records if record["loops"]]

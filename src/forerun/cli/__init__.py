@@ -1,0 +1,52 @@
+"""The `forerun` command. Nothing here imports torch until a command runs, so that help is instant."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from forerun.cli.bench import bench
+from forerun.cli.generate import generate
+from forerun.errors import ForerunError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate)
+app.command()(bench)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Exact speculative decoding: the text that your model would write, sooner."""
+    if show_version or context.invoked_subcommand is None:
+        print(f"forerun {version('forerun')}" if show_version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    try:
+        status = app(arguments, prog_name="forerun", standalone_mode=False)
+        sys.stdout.flush()
+    except ForerunError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("out of memory; free some, lower --kv-cache-gb or choose a smaller model")
+    except (KeyboardInterrupt, typer.Abort):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        status = 141
+    except Exception as error:
+        # A usage error. Its class is click's or typer's own, depending on typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(f"{error.format_message()} (see --help)", status=2)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"forerun: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    sys.exit(status)

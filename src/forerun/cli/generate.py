@@ -1,0 +1,94 @@
+"""`forerun generate`."""
+
+import dataclasses
+import io
+import json
+import secrets
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from forerun.cli.options import DRAFTER_HELP, AsJson, ModelFlags, SamplingFlags, with_flag_groups
+from forerun.errors import OptionError, PromptError
+from forerun.outputs import Completion
+from forerun.textfile import decode_text
+
+
+@with_flag_groups
+def generate(
+    *,
+    prompt: Annotated[str, Argument(help="The text, or - to read standard input.")],
+    model: ModelFlags,
+    drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
+    sampling: SamplingFlags,
+    n: Annotated[int, Option("--n", help="How many replies.")] = 1,
+    logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and this many runners-up.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Answer a prompt."""
+    if compare and sampling.seed is None:
+        sampling.seed = secrets.randbits(63)
+    params = sampling.params(n=n, logprobs=logprobs)
+    if logprobs is not None and not as_json:
+        raise OptionError("--logprobs are printed only with --json; add it")
+    if prompt == "-":
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
+        prompt = prompt if raw else prompt.removesuffix("\n")
+    if not (prompt if raw else prompt.strip()):
+        raise PromptError("the prompt is empty; give some text")
+    arguments = model.arguments()
+
+    from forerun.llm import LLM
+
+    llm = LLM(drafter=drafter, **arguments)
+    conversation = [{"role": "user", "content": prompt}]
+
+    def complete(llm: LLM) -> list[Completion]:
+        return llm.generate(prompt, params) if raw else llm.chat(conversation, params)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still shows the rest
+    if as_json:
+        completions = complete(llm)
+        objects = [dataclasses.asdict(completion) for completion in completions]
+        print(json.dumps(objects[0] if n == 1 else {"choices": objects}))
+    elif n > 1:
+        completions = complete(llm)
+        print("\n\n".join(completion.text for completion in completions))
+    else:
+        completions = []
+        for chunk in llm.stream(prompt if raw else conversation, params):
+            print(chunk.text, end="\n" if chunk.completion else "", flush=True)
+            completions += [chunk.completion] if chunk.completion else []
+    for completion in completions:
+        _report(completion)
+    if compare:
+        print("Decoding the same prompt plainly, to compare...", file=sys.stderr)
+        _compare(completions, complete(llm.with_drafter("none")))
+
+
+def _report(completion: Completion) -> None:
+    stats = completion.stats
+    figures = [f"{len(completion.token_ids)} tokens", f"the first after {stats.prefill_seconds:.2f} s"]
+    if stats.target_passes:
+        figures += [f"then {stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_pass:.2f} a pass"]
+    label = "plain" if stats.drafter == "none" else "speculative"
+    print(f"{label}: {', '.join(figures)}" + ("" if stats.exact else " (not bit-exact)"), file=sys.stderr)
+
+
+def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:
+    for ours, plain in zip(completions, plain_completions, strict=True):
+        _report(plain)
+        if ours.token_ids != plain.token_ids:
+            same = (a == b for a, b in zip(ours.token_ids, plain.token_ids, strict=False))
+            first = next((index for index, equal in enumerate(same) if not equal), 0)
+            print(f"The two texts DIFFER, from token {first + 1} on.", file=sys.stderr)
+            raise typer.Exit(1)
+        ratio = plain.stats.target_passes and plain.stats.decode_seconds / ours.stats.decode_seconds
+        print(
+            "The two texts are identical." + (f" Decode speed: {ratio:.2f}x plain." if ratio else ""), file=sys.stderr
+        )

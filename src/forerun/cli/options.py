@@ -1,0 +1,101 @@
+"""The flags that commands share. Each group is a dataclass, and a command takes it as one argument."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from forerun.errors import OptionError
+from forerun.sampling import SamplingParams
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+DRAFTER_HELP = "auto, none, or model:ID."
+
+
+@dataclass
+class ModelFlags:
+    model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    tree: Annotated[str, Option(help="auto, rows:N (with the root) or chain:N (drafted tokens).")] = "auto"
+    verify: Annotated[str, Option(help="The acceptance rule: match.")] = "match"
+    quantize: Annotated[str | None, Option(help="int8 quantises the target, which changes its text.")] = None
+    device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto"
+    threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None
+    drafter_option: Annotated[list[str] | None, Option(metavar="METHOD.NAME=VALUE", help="Repeatable.")] = None
+    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None
+    kv_cache_gb: Annotated[float | None, Option(help="A cap on the KV cache. Memory is taken as needed.")] = None
+    kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16"
+
+    def arguments(self) -> dict[str, Any]:
+        """For `LLM`."""
+        arguments = dataclasses.asdict(self)
+        options: dict[str, dict[str, Any]] = {}
+        for item in arguments.pop("drafter_option") or ():
+            key, equals, value = item.partition("=")
+            method, _, name = key.partition(".")
+            if not (equals and method and name):
+                raise OptionError(f"--drafter-option takes METHOD.NAME=VALUE, as in model.quantize=none, not {item!r}")
+            options.setdefault(method, {})[name] = _json_or_text(value)
+        return arguments | {"drafter_options": options}
+
+
+@dataclass
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply.")] = None
+    min_tokens: Annotated[int | None, Option(help="No stop before this many tokens.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default, the model's own setting.")] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens with this much probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best one's probability.")] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same text, with any drafter.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the reply before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="End the reply at this token. Repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen so far.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Lowers the logit of each token in the reply.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="The same, once for each time it occurs.")] = None
+    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Add to a logit. Repeatable.")] = None
+
+    def params(self, **more: Any) -> SamplingParams:
+        fields: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or None}
+        try:
+            biases = (item.split("=") for item in self.logit_bias or ())
+            fields["logit_bias"] = {int(token): float(bias) for token, bias in biases} or None
+        except ValueError:
+            raise OptionError(f"--logit-bias takes ID=BIAS, as in 42=-5, not {self.logit_bias}") from None
+        return SamplingParams(**fields | more)
+
+
+def _json_or_text(value: str) -> Any:
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass argument as flags, and gathers them up again for the command."""
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flags += inspect.signature(groups[name]).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        gathered = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **gathered)
+
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    run.__signature__ = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    return run
