@@ -6,7 +6,6 @@ PyTorch rounds differently as the batch changes, so this backend is not exact.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -26,7 +25,7 @@ def _round_to_int8(x: Tensor, bfloat16_scales: bool) -> Tensor:
     scales = groups.abs().amax(-1, keepdim=True) / 127
     if bfloat16_scales:  # rounded up
         scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-    return cast(Tensor, (groups * torch.where(scales > 1e-30, 1 / scales, 0)).round() * scales).flatten(1)[:, :width]
+    return ((groups * torch.where(scales > 1e-30, scales.reciprocal(), 0)).round() * scales).flatten(1)[:, :width]
 
 
 @dataclass

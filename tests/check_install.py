@@ -1,0 +1,29 @@
+"""Installs Forerun as users do, from a wheel and from a git URL, and runs it outside the checkout."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+with tempfile.TemporaryDirectory() as folder:
+
+    def run(*command):
+        return subprocess.run(list(map(str, command)), cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+
+    run(sys.executable, "-m", "venv", "env")
+    pip = [f"{folder}/env/bin/pip", "--quiet"]
+    run(*pip, "wheel", "--no-deps", CHECKOUT)
+    for source in (*Path(folder).glob("forerun-*.whl"), f"git+{CHECKOUT.as_uri()}"):
+        run(*pip, "install", "--constraint", CHECKOUT / "constraints.txt", source)
+        flags = ["--model", MODEL, "--drafter", f"model:{MODEL}", "--tree", "chain:3", "--max-tokens", 20, "--json"]
+        completion = json.loads(run(f"{folder}/env/bin/forerun", "generate", "What is the capital of France?", *flags))
+        assert "Paris" in completion["text"]
+        assert completion["stats"]["accepted"] > 0
+        run(f"{folder}/env/bin/forerun", "bench", "--model", MODEL, "--end", 1, "--max-tokens", 4, "--no-memory")
+        assert list(Path(folder).glob("env/lib/*/site-packages/forerun/py.typed"))
+        run(*pip, "uninstall", "--yes", "forerun")
+        print(f"{source} works")

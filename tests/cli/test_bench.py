@@ -1,0 +1,99 @@
+import json
+
+import pytest
+
+from forerun import Completion, ForerunError
+from forerun.bench.prompts import Prompt, read_prompts
+from forerun.bench.runs import run_interleaved, summarise
+from forerun.sequence import Stats
+
+
+def test_drafters_are_compared_with_plain_by_category(forerun, target, sibling, tmp_path):
+    lines = [{"category": "[bold]a", "turns": ["one", "and then?"]}, {"category": "b\x1b[2J", "turns": ["two"]}]
+    (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--model", target, "--drafter", name := f"model:{sibling}", "--tree", "rows:4", "--prompts", path]
+    flags += ["--max-tokens", 16, "--ignore-eos", "--turns", 2]
+
+    status, out, _ = forerun("bench", *flags, "--json")
+    report = json.loads(out)
+    overall = {row["name"]: row for row in report["summary"] if row["scope"] == "all"}
+    assert (status, overall[name]["replies"], overall[name]["same_text"]) == (0, 3, 3)
+    assert overall["plain"]["tokens_per_pass"] == 1 < overall[name]["tokens_per_pass"]
+    assert list(report["peak_memory_bytes"]) == ["plain", name]
+
+    _, table, _ = forerun("bench", *flags, "--no-memory")
+    assert all(text in table for text in ("[bold]a", r"b\x1b[2J", name, "First token"))
+
+
+def test_runs_take_turns_and_loops_and_differences_are_set_apart():
+    order = []
+
+    def contender(name, seconds):
+        def complete(messages):
+            order.append(name)
+            text = messages[-1]["content"]
+            tokens = [1, 2] * 20 if text == "loop" else list(range(39 if (name, text) == ("fast", "cut") else 40))
+            stats = Stats(target_passes=39, prefill_seconds=1, decode_seconds=seconds)
+            extras = dict.fromkeys(("text", "token_logprobs", "top_logprobs", "finish_reason"))
+            return Completion(token_ids=tokens, prompt_token_ids=[0], stats=stats, **extras)
+
+        return complete
+
+    prompts = [Prompt(text, "chat", (text,)) for text in ("fine", "loop", "cut")]
+    rows = summarise(run_interleaved({"slow": contender("slow", 3), "fast": contender("fast", 1)}, prompts))
+    assert order == ["slow", "fast", "fast", "slow", "slow", "fast"]
+    figures = [
+        (r["scope"], r["replies"], r["same_text"], r["speedup"], r["total_speedup"])
+        for r in rows
+        if r["name"] == "fast"
+    ]
+    assert figures == [("category", 2, 1, 3, 2), ("all", 2, 1, 3, 2), ("loops", 1, 1, 3, 2)]
+
+
+def test_the_built_in_prompts_cover_five_kinds_of_work():
+    assert {prompt.category for prompt in read_prompts(None)} == {"chat", "code", "edits", "summary", "maths"}
+
+
+TEXTS = ["Café?", "a\u2028b"]
+FORMS = {
+    "spec-bench.jsonl": "\n".join(json.dumps({"turns": [text]}, ensure_ascii=False) for text in TEXTS),
+    "openai.jsonl": "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in TEXTS),
+    "indented.jsonl": "\n".join(json.dumps({"prompt": text}, indent=2) for text in TEXTS),
+    "array.json": json.dumps(TEXTS, indent=1),
+    "objects.txt": json.dumps([{"turns": [text]} for text in TEXTS]),
+    "lines.txt": "\n\n".join(TEXTS),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("form", FORMS)
+def test_prompt_files_as_people_save_them(tmp_path, form, newline, encoding):
+    (tmp_path / form).write_bytes(f"\n{FORMS[form]}\n \n".replace("\n", newline).encode(encoding))
+    assert read_prompts(tmp_path / form) == [Prompt(str(i), "general", (text,)) for i, text in enumerate(TEXTS)]
+
+
+def test_a_logged_conversation_keeps_its_history_and_drops_the_last_reply(tmp_path):
+    messages = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user", "assistant")]
+    (path := tmp_path / "log.jsonl").write_text(json.dumps({"messages": messages}))
+    assert read_prompts(path) == [Prompt("0", "general", ("user",), tuple(messages[:3]))]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"turns": ["a"]}\n\n{"turns": ["b"]\n{"turns": ["c"]}', "line 3: this is not valid JSON"),
+        (b'{"turns": ["a"]}\n{"question": "b"}', "line 2: a prompt is"),
+        (b'{"turns": [""]}', "line 1: each turn"),
+        (b'{"messages": [{"role": "system", "content": "a"}]}', "no message from the user"),
+        (b'["a", 3]', "item 2"),
+        (b'{"turns": ["a"]}\n{"turns": ["caf\xe9"]}', "line 2: this is not UTF-8"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"\n", "no prompts"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_line_is_named(tmp_path, content, cause):
+    (path := tmp_path / "bad.jsonl").write_bytes(content)
+    with pytest.raises(ForerunError, match=cause):
+        read_prompts(path)

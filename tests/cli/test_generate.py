@@ -1,0 +1,98 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import pytest
+
+from forerun import SamplingParams
+
+from support.scripted import result
+
+
+@pytest.mark.parametrize("command", [[], ["generate"], ["bench"]])
+def test_help_imports_no_torch(command):
+    process = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "forerun", *command, "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert (process.returncode, "Usage: forerun" in process.stdout, "typer" in imported) == (0, True, True)
+    assert not imported & {"torch", "transformers", "numpy"}
+
+
+def test_text_goes_to_standard_output_and_figures_to_standard_error(forerun, target, sibling, plain):
+    flags = ["--model", target, "--drafter", f"model:{sibling}", "--max-tokens", 20, "--ignore-eos", "--compare"]
+    status, out, err = forerun("generate", "Hi", *flags)
+    assert (status, out) == (
+        0,
+        plain.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=20, ignore_eos=True))[0].text + "\n",
+    )
+    assert all(words in err for words in ("speculative: 20 tokens", "plain: 20 tokens", "The two texts are identical"))
+
+
+def test_compare_shares_a_seed_when_sampling(forerun, target, sibling):
+    flags = ["--model", target, "--drafter", f"model:{sibling}", "--max-tokens", 20, "--temperature", 2, "--compare"]
+    assert "identical" in forerun("generate", "Hi", *flags)[2]
+
+
+def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, target, plain):
+    values = {
+        "max_tokens": 25,
+        "min_tokens": 2,
+        "temperature": 1.2,
+        "top_k": 30,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "seed": 3,
+    }
+    values |= {
+        "stop": "never",
+        "repetition_penalty": 1.2,
+        "presence_penalty": 0.5,
+        "frequency_penalty": -1,
+        "logprobs": 2,
+    }
+    params = SamplingParams(**values, stop_token_ids=[4, 5], ignore_eos=True, logit_bias={7: 3.5}, n=1)
+    assert all(value is not None for value in dataclasses.astuple(params))
+    flags = [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
+    flags += ["--stop-token-ids", 4, "--stop-token-ids", 5, "--ignore-eos", "--logit-bias", "7=3.5", "--n", 1]
+    status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)
+    printed = json.loads(out)
+    assert (status, printed.pop("stats")["exact"]) == (0, True)
+    assert printed == json.loads(json.dumps(result(plain.generate("Hi", params)[0])))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_standard_input_reads_the_same_however_it_was_saved(forerun, target, plain, encoding, newline):
+    stdin = f"é{newline}b{newline}".encode(encoding)
+    _, out, _ = forerun("generate", "-", "--model", target, "--max-tokens", 1, "--json", stdin=stdin)
+    assert plain.tokenizer.decode(json.loads(out)["prompt_token_ids"]) == "user: é\nb<end>assistant: "
+
+
+def test_several_choices_are_one_json_object(forerun, target):
+    _, out, _ = forerun("generate", "Hi", "--model", target, "--max-tokens", 9, "--temperature", 2, "--n", 3, "--json")
+    assert len({tuple(choice["token_ids"]) for choice in json.loads(out)["choices"]}) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([""], "empty"),
+        (["-"], "empty"),
+        ([], "Missing argument"),
+        (["x" * 600], "no room within the limit of 512"),
+        (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--top-p", "most"], "--top-p"),
+        (["Hi", "--colour"], "--colour"),
+        (["Hi", "--logprobs", "1"], "--json"),
+        (["Hi", "--logit-bias", "7"], "ID=BIAS"),
+        (["Hi", "--stop-token-ids", "999"], "token id 999"),
+        (["Hi", "--drafter-option", "quantize"], "METHOD.NAME=VALUE"),
+        (["Hi", "--drafter-option", "model.quantize=none"], "does not use"),
+    ],
+)
+def test_a_users_error_is_one_line(forerun, target, arguments, cause):
+    status, out, err = forerun("generate", "--model", target, "--drafter", "none", *arguments)
+    assert (status != 0, out, len(err.splitlines())) == (True, "", 1)
+    assert cause in err

@@ -1,0 +1,68 @@
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a build of its own
+    import forerun
+
+    spec = importlib.machinery.PathFinder.find_spec("forerun._native", [folder])
+    forerun._native = sys.modules["forerun._native"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(forerun._native)
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A tiny random Llama, in bfloat16."""
+    from support import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def sibling(tmp_path_factory):
+    """The target with noise on its weights: right often, but not always."""
+    from support import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("sibling"), noise=0.06)
+
+
+@pytest.fixture(scope="session")
+def plain(target):
+    from forerun import LLM
+
+    return LLM(target, drafter="none")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from forerun import ForerunError
+    from forerun.models import Checkpoint
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        Checkpoint(name).has("model.norm.weight")
+    except ForerunError as error:
+        if os.environ.get("FORERUN_REQUIRE_MODELS"):
+            raise
+        pytest.skip(f"needs the real model: {error}")
+    return name
+
+
+@pytest.fixture
+def notices():
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("forerun").addHandler(handler)
+    yield messages
+    logging.getLogger("forerun").removeHandler(handler)

@@ -1,0 +1,122 @@
+import random
+
+import pytest
+import torch
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.drafters import _pairing
+from forerun.drafters._calibration import RankCalibration
+
+from support import tiny
+from support.scripted import result
+
+PROMPT = [list(range(40))]
+GREEDY = SamplingParams(max_tokens=61, ignore_eos=True, logprobs=0)
+SAMPLED = SamplingParams(max_tokens=61, ignore_eos=True, temperature=1.5, top_p=0.9, frequency_penalty=1, seed=2)
+UNQUANTISED = {"model": {"quantize": "none"}}
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_the_target_as_its_own_draft_is_always_right(plain, target, params):
+    """Which holds only if the draft's cache, penalties and noise all follow the target's."""
+    stats = (
+        plain.with_drafter(f"model:{target}", "chain:5", drafter_options=UNQUANTISED).generate(PROMPT, params)[0].stats
+    )
+    assert (stats.target_passes, stats.drafted, stats.accepted) == (10, 50, 50)
+
+
+def test_the_drafts_cache_is_right_after_paths_through_later_children(plain, sibling):
+    llm = plain.with_drafter(f"model:{sibling}", "rows:16", drafter_options=UNQUANTISED)
+    alone, drafter = LLM(sibling, "none"), llm._engine._drafter
+    propose, checked = drafter.propose, []
+
+    def checking(seqs, budgets):
+        drafts = propose(seqs, budgets)
+        [fresh] = alone.generate([seqs[0].tokens], SamplingParams(max_tokens=1, logprobs=8))
+        checked.append(drafter._states[seqs[0]].rankings[-1].tokens == list(fresh.top_logprobs[0]))
+        return drafts
+
+    drafter.propose = checking
+    llm.generate(PROMPT, SamplingParams(max_tokens=150, ignore_eos=True))
+    assert len(checked) > 20
+    assert all(checked)
+
+
+def test_a_tree_wins_more_than_a_chain_of_as_many_rows(plain, sibling):
+    prompts = [[token] * 5 for token in range(12)]
+    passes = {
+        tree: sum(c.stats.target_passes for c in plain.with_drafter(f"model:{sibling}", tree).generate(prompts, GREEDY))
+        for tree in ("rows:16", "chain:15")
+    }
+    assert passes["rows:16"] < 0.9 * passes["chain:15"]
+
+
+def test_calibration_learns_how_often_the_first_choice_is_right():
+    for truth in (0.1, 0.6, 0.95):
+        calibration, chance, scores = RankCalibration(), random.Random(0), [0.0, -2, -3]
+        late = []
+        for _ in range(3000):
+            calibration.learn(scores, 0 if chance.random() < truth else None)
+            late.append(calibration.chances(scores)[0])
+        assert sum(late[-1000:]) / 1000 == pytest.approx(truth, abs=0.05)
+
+
+@pytest.mark.parametrize("prompt_length", [5, 100])
+def test_a_draft_with_fewer_positions_uses_a_window(tmp_path, plain, notices, prompt_length):
+    llm = plain.with_drafter(f"model:{tiny.save(tmp_path, max_position_embeddings=48)}", "rows:8")
+    prompt, params = (
+        [list(range(prompt_length))],
+        SamplingParams(max_tokens=120, temperature=4, seed=1, ignore_eos=True),
+    )
+    [got] = llm.generate(prompt, params)
+    assert result(got) == result(plain.generate(prompt, params)[0])
+    assert got.stats.accepted > 50
+    assert sum("48 positions" in message for message in notices) == 1
+
+
+@pytest.mark.parametrize("size", [200, 300])
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_output_sizes_may_differ_either_way(tmp_path, plain, size, params):
+    weights = tiny.model()
+    weights.resize_token_embeddings(size, mean_resizing=False)
+    weights.lm_head.weight[tiny.VOCABULARY :] *= 50  # padding that would win, if it were allowed to
+    llm, prompt = plain.with_drafter(f"model:{tiny.save(tmp_path, weights)}", "rows:8"), [[*range(40), 260]]
+    [got] = llm.generate(prompt, params)
+    assert result(got) == result(plain.generate(prompt, params)[0])
+    assert got.stats.accepted > (8 if size == 200 else 35)
+
+
+def test_other_meanings_are_refused_with_the_first_named(tmp_path, plain):
+    folder = tiny.save(tmp_path, words=tiny.tokenizer(("<end>", "hello", "GO", "ba", "xyz")))
+    with pytest.raises(ForerunError, match="token 258 is 'GO' in one and 'STOPPED' in the other"):
+        plain.with_drafter(f"model:{folder}")
+
+
+def test_a_draft_with_broken_weights_guesses_nothing(tmp_path, plain):
+    weights = tiny.model()
+    weights.model.norm.weight[0] = torch.nan
+    [got] = plain.with_drafter(f"model:{tiny.save(tmp_path, weights)}", "rows:4").generate(PROMPT, GREEDY)
+    assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
+    assert got.stats.drafted == 0
+
+
+class TestAuto:
+    def pair(self, monkeypatch, name):
+        monkeypatch.setitem(_pairing._SIBLINGS, ("llama", tiny.VOCABULARY, 3, 78), _pairing.Sibling(name, "1 MB"))
+        monkeypatch.setattr(_pairing.Sibling, "is_downloaded", False)
+
+    def test_says_what_it_chose_and_will_download(self, tmp_path, target, monkeypatch, notices):
+        folder = tiny.save(tmp_path / "small-Instruct")
+        self.pair(monkeypatch, str(tmp_path / "small"))
+        stats = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats
+        assert notices == [f"drafting with model:{folder}, a download of 1 MB"]
+        assert (stats.drafter, stats.accepted > 30) == (f"model:{folder}", True)
+
+    def test_says_why_its_choice_failed(self, tmp_path, target, monkeypatch, notices):
+        self.pair(monkeypatch, str(tmp_path / "missing"))
+        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "none"
+        assert "because there is no folder" in notices[-1]
+
+    def test_says_when_it_knows_no_sibling(self, target, notices):
+        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "none"
+        assert "no smaller sibling" in notices[0]

@@ -1,0 +1,163 @@
+"""Each way in which loading fails gives one line that names the cause."""
+
+import http.server
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from forerun import LLM, ForerunError, SamplingParams, machine
+
+from support import tiny
+
+
+def refusal(*args, **kwargs):
+    with pytest.raises(ForerunError) as caught:
+        LLM(*args, **kwargs).generate("a", SamplingParams(max_tokens=2))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.fixture
+def copy(target, tmp_path):
+    return shutil.copytree(target, tmp_path / "model")
+
+
+@pytest.mark.parametrize("keep", [0, 5, 200, -1])
+def test_cut_off_weights(copy, keep):
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:keep])
+    assert "model.safetensors is cut off or damaged" in refusal(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("config.json", "no config.json"),
+        ("model.safetensors", "no model.safetensors"),
+        ("tokenizer.json", "no tokenizer"),
+    ],
+)
+def test_a_missing_file(copy, name, cause):
+    (copy / name).unlink()
+    assert cause in refusal(copy)
+
+
+@pytest.mark.parametrize("content", ["", '{"a": ', "[]"])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_a_damaged_file(copy, name, content):
+    (copy / name).write_text(content)
+    assert name.removesuffix(".json") in refusal(copy)
+
+
+def test_a_missing_shard(tmp_path):
+    tiny.save(tmp_path, shard_size="50KB")
+    (shard := sorted(tmp_path.glob("*.safetensors"))[2]).unlink()
+    assert shard.name in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "model_type 'mamba'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3.input_layernorm.weight"),
+        ({"intermediate_size": 100}, "gate_proj.weight has shape [101, 78]"),
+        ({"attention_bias": True}, "q_proj.bias"),
+        ({"num_key_value_heads": 4}, "6 heads cannot share 4"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": 10**12}, "GB of memory"),
+    ],
+)
+def test_a_config_that_cannot_be_run(copy, changes, cause):
+    tiny.edit_json(copy / "config.json", **changes)
+    assert cause in refusal(copy)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [(lambda x: x.to(torch.int8), "is torch.int8"), (lambda x: x * torch.nan, "not finite")]
+)
+def test_unusable_weights(copy, change, cause):
+    tensors = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()}
+    save_file(tensors | {"lm_head.weight": change(tensors["lm_head.weight"])}, copy / "model.safetensors")
+    assert cause in refusal(copy)
+
+
+def test_a_model_too_big_for_memory(target, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 300_000)
+    assert "free some memory, or choose a smaller model or quantize='int8'" in refusal(target)
+    assert LLM(target, quantize="int8").generate("a", SamplingParams(max_tokens=2))[0].token_ids
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"drafter": "psychic"},
+        {"drafter": "model"},
+        {"drafter": None},
+        {"drafter_options": {"model": {"depth": 3}}},
+        {"drafter_options": {"psychic": {}}},
+        {"tree": "rows:0"},
+        {"tree": "chain:9999"},
+        {"tree": "bushy"},
+        {"verify": "typical"},
+        {"quantize": "int3"},
+        {"device": "tpu"},
+        {"threads": 0},
+        {"max_model_len": 513},
+        {"kv_cache_gb": 0},
+        {"kv_cache_gb": 1e-5},
+        {"kv_cache_gb": 5e-5, "max_model_len": 100},
+        {"kv_dtype": "int8"},
+    ],
+    ids=str,
+)
+def test_a_bad_option_is_named(target, option):
+    assert next(iter(option)).removesuffix("_options") in refusal(target, **option)
+
+
+def test_names_that_are_no_model(target):
+    assert "there is no folder" in refusal("./no/such/model")
+    assert "is a file" in refusal(f"{target}/config.json")
+    assert "neither a folder nor" in refusal("not a name!")
+    assert "neither a folder nor" in refusal("")
+
+
+class EmptyHub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("hub", "cause"), [("empty", "there is no model nobody/nothing"), ("down", "cannot be reached")]
+)
+def test_an_unknown_model_and_no_network(tmp_path, hub, cause):
+    """In a process of its own, because the Hub's client reads its address once."""
+    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as server, socket.socket() as deaf:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        deaf.bind(("127.0.0.1", 0))
+        port = server.server_port if hub == "empty" else deaf.getsockname()[1]
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "*",
+        }
+        command = [sys.executable, "-m", "forerun", "generate", "--model", "nobody/nothing", "Hi"]
+        process = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        server.shutdown()
+    assert (process.returncode, process.stdout, len(process.stderr.splitlines())) == (1, "", 1), process.stderr
+    assert cause in process.stderr

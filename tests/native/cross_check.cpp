@@ -1,0 +1,78 @@
+// Checks every instruction set against the portable one, and for row invariance, without Python.
+// That lets it be cross-compiled and run under an emulator.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+
+#include "runtime/program.h"
+#include "runtime/sampler.h"
+
+using namespace forerun;
+
+namespace {
+
+constexpr int kRows = 45, kHidden = 78, kDim = 18, kHeads = 6, kKeyHeads = 2, kVocabulary = 131;
+
+Buffer buffer(int rows, int width, float fill = NAN) {
+  auto numbers = std::make_shared<std::vector<float>>(rows * width, fill);
+  return {numbers->data(), rows, width, numbers};
+}
+
+std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs, int inputs) {
+  std::mt19937 random(outputs);
+  std::vector<uint16_t> words(outputs * inputs * 2);
+  // Random signs and mantissas, at a size of about 0.1 in each format.
+  for (uint16_t& word : words) word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
+  auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
+  matrix->fill(0, words.data(), format == Format::int8 ? Format::bfloat16 : format, outputs, inputs);
+  return matrix;
+}
+
+// The logits of one layer for kRows tokens, computed `chunk` rows at a time.
+std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, int chunk) {
+  const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKeyHeads) * kDim), turns = buffer(kRows, kDim);
+  const Buffer attended = buffer(kRows, kHeads * kDim), gated = buffer(kRows, kHeads * kDim / 2), out = buffer(kRows, kVocabulary);
+  Program program(device);
+  program.embed(random_matrix(device, format, kVocabulary, kHidden), x);
+  program.rms_norm(x, buffer(1, kHidden, 1.5f), 1e-5f, x);
+  program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
+  program.rotations(buffer(1, kDim / 2, 0.3f), 1, turns);
+  program.rope(qkv, turns, kHeads + kKeyHeads);
+  const Format cached = format == Format::float16 ? format : Format::float32;
+  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKeyHeads, kDim), 0, 0.25f, attended);
+  program.gate(attended, Activation::silu, gated);
+  program.linear(gated, random_matrix(device, format, kVocabulary, gated.width), out, std::nullopt, false);
+
+  std::vector<float> all;
+  for (int start = 0; start < kRows; start += chunk) {
+    Span span{{}, start, {1, 0}, {}, 0};
+    for (int row = start; row < std::min(kRows, start + chunk); ++row) span.tokens.push_back(row * 37 % kVocabulary);
+    for (int node = 0; node + 1 < int(span.tokens.size()); ++node) span.parents.push_back(node - 1);
+    program.run(Batch({span}));
+    all.insert(all.end(), out.data, out.row(int(span.tokens.size())));
+  }
+  return all;
+}
+
+}  // namespace
+
+int main() {
+  const auto portable = std::make_shared<Device>("portable", 1);
+  int failures = 0;
+  for (const std::string& name : instruction_sets())
+    for (Format format : {Format::bfloat16, Format::float16, Format::float32, Format::int8}) {
+      const auto device = std::make_shared<Device>(name, 3);
+      const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
+      // Rounding to int8 or to a float16 cache magnifies the last bit in which instruction sets differ.
+      const float tolerance = format == Format::int8 ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
+      bool agrees = true, invariant = true;
+      for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
+      for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;
+      const Rule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
+      agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first == rank(*portable, expected.data(), kVocabulary, rule, 8).first;
+      std::printf("%s, format %d: %s, %s\n", name.c_str(), int(format), agrees ? "agrees" : "DISAGREES", invariant ? "row-invariant" : "NOT ROW-INVARIANT");
+      failures += !agrees + !invariant;
+    }
+  return failures != 0;
+}

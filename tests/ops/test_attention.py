@@ -1,0 +1,99 @@
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun.ops import PAGE_SLOTS, KVShape, Span
+from forerun.tree import ROOT
+
+from support.operators import apply, randn, same_bits
+
+PAGES = 12
+
+
+class Layer:
+    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype=torch.float16):
+        self.backend, self.shape, self.width = backend, KVShape(2, kv_heads, dim, dtype), kv_heads * group * dim
+        self.store = backend.kv_store(self.shape, PAGES)
+        # Whatever an earlier sequence left in a page must never be read.
+        self.attend(self.rows(PAGES * PAGE_SLOTS) * math.nan, [Span([0] * PAGES * PAGE_SLOTS, 0, range(PAGES))])
+
+    def rows(self, count, seed=0):
+        return randn(count, self.width + 2 * self.shape.heads * self.shape.dim, seed=seed)
+
+    def attend(self, qkv, spans):
+        return apply(self.backend, lambda p, out: p.attention(qkv, self.store, 1, 0.3, out), self.width, spans)
+
+    def one_by_one(self, qkv, pages, start=0):
+        return torch.cat([self.attend(row[None], [Span([0], start + at, pages)]) for at, row in enumerate(qkv)])
+
+    def in_float64(self, history):
+        """For the last row."""
+        _, heads, dim, dtype = self.shape
+        keys, values = history[:, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
+        queries = history[-1, : self.width].double().view(heads, -1, dim)
+        return ((queries @ keys.mT * 0.3).softmax(-1) @ values).flatten().float()
+
+
+def ancestry(parents, node):
+    return [] if node == ROOT else [*ancestry(parents, parents[node]), node]
+
+
+trees = st.integers(0, 40).flatmap(lambda size: st.tuples(*(st.integers(ROOT, node - 1) for node in range(size))))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("kv_heads", "group", "dim"), [(1, 1, 2), (2, 3, 18), (3, 1, 64), (1, 17, 80)])
+def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads, group, dim):
+    layer, parents, trunk = Layer(backend, kv_heads, group, dim, dtype), [-1, -1, 1, 0, 2, -1, 4, 4], 61
+    qkv = layer.rows(trunk + len(parents))
+    got = layer.attend(qkv, [Span([0] * len(qkv), 0, [7, 2, 9], parents)])
+    for row in range(len(qkv)):
+        seen = range(row + 1) if row < trunk else [*range(trunk), *(trunk + n for n in ancestry(parents, row - trunk))]
+        torch.testing.assert_close(got[row], layer.in_float64(qkv[list(seen)]), rtol=1e-4, atol=1e-5)
+
+
+@settings(max_examples=25)
+@given(parents=trees, trunk=st.integers(1, 70), group=st.integers(1, 4), seed=st.integers(0, 99))
+def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, seed):
+    chance = random.Random(seed)
+    layer = Layer(native, group=group, dtype=chance.choice([torch.float16, torch.float32]))
+    pages = chance.sample(range(PAGES), PAGES)
+    qkv, neighbour = layer.rows(trunk + len(parents), seed), layer.rows(5, seed + 1)
+    # In two passes, cut anywhere, and beside another sequence.
+    cut = chance.randint(1, len(qkv))
+    got = layer.attend(qkv[:cut], [Span([0] * cut, 0, pages[:4], parents[: max(cut - trunk, 0)])])
+    if cut < len(qkv):
+        spans = [Span([0] * 5, 0, pages[4:5]), Span([0] * (len(qkv) - cut), cut, pages[:4], parents)]
+        got = torch.cat([got, layer.attend(torch.cat([neighbour, qkv[cut:]]), spans)[5:]])
+
+    assert same_bits(got[:trunk], layer.one_by_one(qkv[:trunk], pages[5:]))
+    for leaf in set(range(len(parents))) - set(parents):
+        path = [trunk + node for node in ancestry(parents, leaf)]
+        assert same_bits(got[path], layer.one_by_one(qkv[path], pages[5:], trunk))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_moved_path_equals_a_fresh_prefill(backend, dtype):
+    layer = Layer(backend, dtype=dtype)
+    qkv, last = layer.rows(35), layer.rows(1, seed=1)
+    layer.attend(qkv, [Span([0] * 35, 0, [5, 3], [-1, -1, 0, 1, 3])])
+    layer.store.move([5 * 32 + 31, 3 * 32 + 1, 3 * 32 + 2], [5 * 32 + 30, 5 * 32 + 31, 3 * 32])
+    layer.attend(qkv[[*range(30), 31, 33, 34]], [Span([0] * 33, 0, [0, 1])])
+    assert same_bits(layer.attend(last, [Span([0], 33, [5, 3])]), layer.attend(last, [Span([0], 33, [0, 1])]))
+
+
+def test_values_are_rounded_to_the_caches_type_before_their_own_row_reads_them(backend):
+    halves = torch.arange(0, 0x7C00, 7).short().view(torch.float16).float()
+    ties = (halves + (halves.half().view(torch.int16) + 1).view(torch.float16).float()) / 2
+    values = torch.cat([halves, ties, -ties, ties.nextafter(halves), torch.tensor([65519.0, 65520.0, 1e9, 1e-9])])
+    heads = len(values)
+    store, qkv = (
+        backend.kv_store(KVShape(1, heads, 1, torch.float16), 1),
+        torch.cat([torch.zeros(2 * heads), values])[None],
+    )
+    got = apply(backend, lambda p, out: p.attention(qkv, store, 0, 1.0, out), heads, [Span([0], 0, [0])])
+    assert torch.equal(got[0], values.half().float())

@@ -1,0 +1,170 @@
+"""No input from Python may crash the native code. `make sanitize` runs these under ASan and UBSan."""
+
+import contextlib
+import gc
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun import _native
+from forerun._native import Activation, Device, Format, KVStore, Matrix, Program
+from forerun.sampling import Rule
+
+REFUSED = (TypeError, ValueError)
+DEVICE, OTHER = (Device(_native.instruction_sets()[0], 2) for _ in range(2))
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+def matrix(device=DEVICE):
+    return Matrix(device, Format.float32, 6, 4)
+
+
+def store(device=DEVICE):
+    return KVStore(device, Format.float16, 2, 1, 1, 2)
+
+
+def whole_program(device=DEVICE):
+    """For 40 rows, 3 outputs, 6 token ids and 2 pages. It alone keeps its arrays alive."""
+    program, x, qkv, rotations, selected = Program(device), zeros(40, 4), zeros(40, 6), zeros(40, 2), zeros(3, 4)
+    program.embed(matrix(device), x)
+    program.linear(x, Matrix(device, Format.int8, 6, 4), qkv, zeros(6), False)
+    program.rotations(zeros(1), 1, rotations)
+    program.rope(qkv, rotations, 2)
+    program.attention(qkv, store(device), 0, 1, zeros(40, 2))
+    program.select_outputs(x, selected)
+    program.linear(selected, matrix(device), zeros(3, 6), None, True)
+    gc.collect()
+    return program
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+MISUSES = {
+    "unknown instruction set": lambda: Device("mmx", 1),
+    "no threads": lambda: Device("portable", 0),
+    "no device": lambda: Program(None),
+    "empty matrix": lambda: Matrix(DEVICE, Format.float32, 0, 4),
+    "negative matrix": lambda: Matrix(DEVICE, Format.int8, 4, -1),
+    "fill past the end": lambda: matrix().fill(5, zeros(2, 16, dtype=np.uint8), Format.float32),
+    "fill before the start": lambda: matrix().fill(-1, zeros(1, 16, dtype=np.uint8), Format.float32),
+    "fill too narrow": lambda: matrix().fill(0, zeros(1, 12, dtype=np.uint8), Format.float32),
+    "fill with another type": lambda: matrix().fill(0, zeros(1, 8, dtype=np.uint8), Format.float16),
+    "int8 cache": lambda: KVStore(DEVICE, Format.int8, 1, 1, 1, 2),
+    "enormous cache": lambda: KVStore(DEVICE, Format.float32, 2**24, 2**12, 2**12, 4096),
+    "move outside": lambda: store().move([64], [0]),
+    "move from below": lambda: store().move([0], [-1]),
+    "move unpaired": lambda: store().move([0, 1], [0]),
+    "float64": lambda: Program(DEVICE).copy(zeros(2, 2, dtype=np.float64), zeros(2, 2)),
+    "strided": lambda: Program(DEVICE).copy(zeros(2, 4)[:, ::2], zeros(2, 2)),
+    "read-only": lambda: Program(DEVICE).copy(zeros(2, 2), read_only(zeros(2, 2))),
+    "misaligned": lambda: Program(DEVICE).copy(
+        zeros(17, dtype=np.uint8)[1:].view(np.float32).reshape(2, 2), zeros(2, 2)
+    ),
+    "vector for a matrix": lambda: Program(DEVICE).copy(zeros(4), zeros(4)),
+    "empty array": lambda: Program(DEVICE).copy(zeros(2, 0), zeros(2, 0)),
+    "copy widths": lambda: Program(DEVICE).copy(zeros(2, 3), zeros(2, 2)),
+    "no matrix": lambda: Program(DEVICE).embed(None, zeros(2, 4)),
+    "no store": lambda: Program(DEVICE).attention(zeros(2, 6), None, 0, 1, zeros(2, 2)),
+    "embed width": lambda: Program(DEVICE).embed(matrix(), zeros(2, 3)),
+    "linear input": lambda: Program(DEVICE).linear(zeros(2, 3), matrix(), zeros(2, 6), None, False),
+    "linear output": lambda: Program(DEVICE).linear(zeros(2, 4), matrix(), zeros(2, 5), None, False),
+    "linear bias": lambda: Program(DEVICE).linear(zeros(2, 4), matrix(), zeros(2, 6), zeros(5), False),
+    "foreign matrix": lambda: Program(DEVICE).linear(zeros(2, 4), matrix(OTHER), zeros(2, 6), None, False),
+    "norm weight": lambda: Program(DEVICE).rms_norm(zeros(2, 4), zeros(3), 1e-5, zeros(2, 4)),
+    "rotations width": lambda: Program(DEVICE).rotations(zeros(3), 1, zeros(2, 4)),
+    "rope heads": lambda: Program(DEVICE).rope(zeros(2, 6), zeros(2, 4), 2),
+    "gate width": lambda: Program(DEVICE).gate(zeros(2, 5), Activation.silu, zeros(2, 3)),
+    "attention layer": lambda: Program(DEVICE).attention(zeros(2, 6), store(), 1, 1, zeros(2, 2)),
+    "attention width": lambda: Program(DEVICE).attention(zeros(2, 5), store(), 0, 1, zeros(2, 2)),
+    "foreign store": lambda: Program(DEVICE).attention(zeros(2, 6), store(OTHER), 0, 1, zeros(2, 2)),
+    "embed after selection": lambda: whole_program().embed(matrix(), zeros(3, 4)),
+    "too many rows": lambda: whole_program().run([([0] * 41, 0, [0, 1], [], 0)]),
+    "too many outputs": lambda: whole_program().run([([0] * 4, 0, [0], [], 4)]),
+    "token too high": lambda: whole_program().run([([6], 0, [0], [], 0)]),
+    "negative token": lambda: whole_program().run([([-1], 0, [0], [], 0)]),
+    "page too high": lambda: whole_program().run([([0], 0, [2], [], 0)]),
+    "too few pages": lambda: whole_program().run([([0], 32, [0], [], 0)]),
+    "start overflows": lambda: whole_program().run([([0], 2**31 - 1, [0], [], 0)]),
+    "cycle": lambda: whole_program().run([([0] * 3, 0, [0], [1, 0], 0)]),
+    "no root": lambda: whole_program().run([([0], 0, [0], [-1], 0)]),
+    "no logits": lambda: DEVICE.rank(zeros(0), Rule(), 1),
+    "negative count": lambda: DEVICE.rank(zeros(3), Rule(), -1),
+    "NaN temperature": lambda: DEVICE.rank(zeros(3), Rule(math.nan), 1),
+    "unpaired offsets": lambda: DEVICE.rank(zeros(3), Rule(offsets=[1.0]), 1),
+    "logprob of no token": lambda: DEVICE.log_probabilities(zeros(3), 3, 1),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_misuse_is_refused(misuse):
+    with pytest.raises(REFUSED):
+        MISUSES[misuse]()
+
+
+def test_a_matrix_beyond_the_address_space_is_a_memory_error():
+    if "sanitized" in _native.__file__:
+        pytest.skip("the sanitizer's allocator aborts instead")
+    with pytest.raises(MemoryError):
+        Matrix(DEVICE, Format.float32, 2**24, 2**24)
+
+
+def mostly(usual):
+    return st.one_of(*[usual] * 6, st.sampled_from([-(2**31), -2, -1, 64, 2**24, 2**31 - 1]))
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_random_batches_run_or_are_refused(instruction_set):
+    program, outcomes = whole_program(Device(instruction_set, 2)), set()
+    span = st.tuples(
+        st.lists(mostly(st.integers(0, 5)), max_size=6),
+        mostly(st.integers(0, 62)),
+        st.lists(mostly(st.integers(0, 1)), min_size=1, max_size=3),
+        st.lists(mostly(st.integers(-1, 0)), max_size=4),
+        mostly(st.integers(0, 2)),
+    )
+
+    @settings(max_examples=300)
+    @given(st.lists(span, max_size=3))
+    def run(spans):
+        try:
+            program.run(spans)
+            outcomes.add("ran" if spans else "empty")
+        except REFUSED:
+            outcomes.add("refused")
+
+    run()
+    assert outcomes >= {"ran", "refused"}
+
+
+floats, ids = st.floats(width=32), st.lists(mostly(st.integers(0, 40)), min_size=2, max_size=2)
+shares = st.floats(0, 1) | floats
+rules = st.tuples(
+    shares,
+    mostly(st.integers(0, 9)),
+    shares,
+    shares,
+    st.just(1),
+    st.just(0),
+    floats,
+    ids,
+    ids,
+    st.tuples(floats, floats),
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(floats, min_size=1, max_size=40), rules, mostly(st.integers(0, 50)))
+def test_random_rules_pick_real_tokens_or_are_refused(logits, rule, count):
+    with contextlib.suppress(*REFUSED):
+        tokens, _ = DEVICE.rank(np.array(logits, np.float32), rule, count)
+        assert len(set(tokens)) == len(tokens) <= count
+        assert all(0 <= token < len(logits) for token in tokens)

@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+from scipy import stats
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from forerun.ops.reference_sampling import gumbel, threefry
+from forerun.sampling import Rule
+
+from support.operators import randn
+
+
+def test_threefry_gives_its_published_values():
+    known = [
+        (0, (0, 0), (0x6B200159, 0x99BA4EFE)),
+        (2**64 - 1, (2**32 - 1, 2**32 - 1), (0x1CB996FC, 0xBB002BE7)),
+        (0x03707344_13198A2E, (0x243F6A88, 0x85A308D3), (0xC4923A9C, 0x483DF7A0)),
+    ]
+    for key, counter, expected in known:
+        assert tuple(map(int, threefry(key, *torch.tensor(counter)))) == expected
+
+
+def test_noise_is_the_references_and_is_gumbel(backend):
+    size, key = 5003, 0xFEDCBA9876543210
+    tokens, scores = backend.rank(torch.zeros(size), Rule(temperature=1, key=key, position=9), size)
+    torch.testing.assert_close(torch.tensor(scores), gumbel(key, 9, size)[tokens], rtol=1e-5, atol=2e-6)
+    assert stats.kstest(scores, "gumbel_r").pvalue > 0.01
+
+
+def test_noise_does_not_depend_on_the_size_of_the_vocabulary(native):
+    rule = Rule(temperature=0.7, key=5, position=3)
+    long, short = (dict(zip(*native.rank(torch.zeros(size), rule, size), strict=True)) for size in (64, 21))
+    assert short == {token: long[token] for token in range(21)}
+
+
+@pytest.mark.parametrize("size", [1, 7, 300, 49152])
+def test_greedy_is_the_argmax_and_ties_go_to_the_lower_id(backend, size):
+    logits = (randn(size) * 2).round()
+    values, order = logits.sort(descending=True, stable=True)
+    assert backend.rank(logits, Rule(), 9) == (order[:9].tolist(), values[:9].tolist())
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [(5, 1, 0), (0, 0.8, 0), (0, 1, 0.1), (40, 0.7, 0.3), (1, 1, 0), (0, 1e-9, 0), (999, 1, 1)],
+)
+@pytest.mark.parametrize("temperature", [0.5, 1.7])
+def test_filters_keep_what_transformers_keeps(backend, top_k, top_p, min_p, temperature):
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 999), TopPLogitsWarper(top_p)]
+    for seed in range(5):
+        expected = (logits := randn(301, seed=seed) * 2)[None]
+        for warper in [*warpers, MinPLogitsWarper(min_p)]:
+            expected = warper(None, expected)
+        kept = backend.rank(logits, Rule(temperature, top_k, top_p, min_p), 301).tokens
+        assert sorted(kept) == expected[0].isfinite().nonzero().flatten().tolist()
+
+
+def test_tokens_tied_at_a_cutoff_stay_together(backend):
+    logits = torch.tensor([1.0, 3, 1, -0.0, 1, 0.0])
+    assert sorted(backend.rank(logits, Rule(1, top_k=2), 6).tokens) == [0, 1, 2, 4]
+    assert sorted(backend.rank(logits, Rule(1, top_p=0.7), 6).tokens) == [0, 1, 2, 4]
+
+
+def test_penalties_apply_to_a_copy_and_skip_ids_beyond_the_row(backend):
+    original = (logits := randn(50)).clone()
+    expected = RepetitionPenaltyLogitsProcessor(1.3)(torch.arange(20)[None], logits[None].clone())[0]
+    expected[3] += 2.5
+    rule = Rule(repetition_penalty=1.3, repeated=[*range(20), 50], offset_ids=[3, 4, 99], offsets=[2.5, -math.inf, 1])
+    tokens, scores = backend.rank(logits, rule, 50)
+    assert sorted(tokens) == [token for token in range(50) if token != 4]
+    torch.testing.assert_close(torch.tensor(scores), expected[tokens])
+    assert torch.equal(logits, original)
+
+
+@pytest.mark.parametrize("temperature", [1e-6, 1e-39, 1e-60])
+def test_a_tiny_temperature_picks_the_best(backend, temperature):
+    logits = randn(100) * 30
+    for key in range(20):
+        tokens, scores = backend.rank(logits, Rule(temperature, top_p=0.9, min_p=0.01, key=key), 1)
+        assert tokens == [logits.argmax()]
+        assert math.isfinite(scores[0])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("logits", [[1, math.nan, 2], [1, math.inf], [-math.inf] * 20])
+def test_nothing_is_picked_from_broken_logits(backend, logits, temperature):
+    assert backend.rank(torch.tensor(logits), Rule(temperature), 2) == ([], [])
+
+
+def test_log_probabilities(backend):
+    logits = randn(1001) * 8 + 100
+    expected = logits.double().log_softmax(0)
+    value, (tokens, values) = backend.log_probabilities(logits, 17, 5)
+    assert tokens == expected.topk(5).indices.tolist()
+    assert [value, *values] == pytest.approx(expected[[17, *tokens]].tolist(), abs=2e-5)
+    assert backend.log_probabilities(logits, tokens[0], 0) == (values[0], ([], []))

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from forerun.ops import Span
+
+from support.operators import apply, flat, randn, same_bits
+
+
+def rms_norm(backend, x):
+    return apply(backend, lambda p, out: p.rms_norm(x, randn(x.shape[1], seed=1), 1e-5, out), x.shape[1], flat(len(x)))
+
+
+def gate(backend, x, activation="silu"):
+    return apply(backend, lambda p, out: p.gate(x, activation, out), x.shape[1] // 2, flat(len(x)))
+
+
+@pytest.mark.parametrize("width", [1, 16, 75, 5000])
+def test_rms_norm(backend, width):
+    x = randn(4, width) * torch.tensor([[1.0], [1e-4], [1e4], [0.0]])
+    expected = x.double() * (x.double().square().mean(1, keepdim=True) + 1e-5).rsqrt() * randn(width, seed=1)
+    torch.testing.assert_close(rms_norm(backend, x), expected.float())
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gates_over_the_whole_range(backend, activation):
+    gates = torch.cat([torch.linspace(-20, 20, 2001), torch.tensor([-1e4, -100, -88, 88, 100, 1e4])])[None]
+    up = randn(1, gates.shape[1])
+    exact = (
+        functional.silu(gates.double()) if activation == "silu" else functional.gelu(gates.double(), approximate="tanh")
+    )
+    torch.testing.assert_close(gate(backend, torch.cat([gates, up], 1), activation), (exact * up).float())
+
+
+@pytest.mark.parametrize("operator", [rms_norm, gate])
+def test_rows_are_independent(native, operator):
+    x = randn(70, 202)
+    assert same_bits(operator(native, x), torch.cat([operator(native, row[None]) for row in x]))
+
+
+def test_a_vectors_tail_gets_the_same_arithmetic(native):
+    for value in randn(50).tolist():
+        assert len(gate(native, torch.full((1, 2 * 37), value)).unique()) == 1
+
+
+def test_rope_turns_by_position_and_a_nodes_position_is_its_depth(backend):
+    frequencies, x = torch.rand(9, generator=torch.Generator().manual_seed(0)), randn(6, 3 * 18)
+    spans = [Span([0] * 5, 4000, [0] * 126, parents=[-1, -1, 0, 2]), Span([0], 0, [0])]
+    angles = (torch.tensor([4000, 4001, 4001, 4002, 4003, 0.0])[:, None] * frequencies).double()
+    turned = x.clone()
+
+    def record(program, rotations):
+        program.rotations(frequencies, 1.5, rotations)
+        program.rope(turned, rotations, 2)
+
+    apply(backend, record, 18, spans)
+    pairs = torch.complex(*x[:, :36].double().view(6, 2, 2, 9).unbind(2)) * 1.5 * (1j * angles[:, None]).exp()
+    torch.testing.assert_close(turned[:, :36], torch.cat([pairs.real, pairs.imag], -1).flatten(1).float())
+    assert torch.equal(turned[:, 36:], x[:, 36:])
+
+
+def test_operators_after_the_selection_see_only_the_outputs(backend):
+    x, selected, out = randn(9, 5), torch.zeros(3, 5), torch.zeros(4, 5)
+    program = backend.program()
+    program.select_outputs(x, selected)
+    program.copy(selected, out)
+    program.run([Span([0] * 4, 0, [0], outputs=1), Span([0] * 2, 0, [0]), Span([0] * 3, 0, [0], outputs=2)])
+    assert torch.equal(out, torch.cat([x[[3, 7, 8]], torch.zeros(1, 5)]))

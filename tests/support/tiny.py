@@ -1,0 +1,62 @@
+"""Tiny random checkpoints, saved by transformers. No size is a multiple of a tile."""
+
+import json
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
+
+disable_progress_bar()
+
+END = 256
+VOCABULARY = 261
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}{{ speaker | default('assistant') }}: {% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 78,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 18,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": END,
+}
+
+
+def tokenizer(extra=("<end>", "hello", "STOPPED", "ab", "xyz"), eos="<end>"):
+    """A token for each byte, then `extra`."""
+    vocabulary = {text: id_ for id_, text in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *extra])}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, chat_template=TEMPLATE)
+
+
+def model(seed=0, noise=0.0, **config):
+    torch.manual_seed(seed)
+    result = LlamaForCausalLM(LlamaConfig(**SIZES | config)).eval().requires_grad_(False)
+    for weight in result.parameters():
+        if weight.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
+            weight += 0.2 * torch.randn_like(weight)
+    for weight in result.parameters():
+        weight += noise * weight.std() * torch.randn_like(weight)
+    return result
+
+
+def save(folder, weights=None, dtype=torch.bfloat16, words=None, shard_size="1GB", generation=None, **config):
+    (model(**config) if weights is None else weights).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    (tokenizer() if words is None else words).save_pretrained(folder)
+    if generation is not None:
+        (Path(folder) / "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))

@@ -1,0 +1,139 @@
+"""What every drafter must do: leave tokens and logprobs bit for bit as they were, and get guesses accepted.
+
+A new drafter joins by adding a line to DRAFTERS.
+"""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from forerun import LLM, SamplingParams
+from forerun.drafters import methods
+from forerun.ops import devices
+
+from support import tiny
+from support.scripted import Garbage, Oracle, Scripted, Thicket, assert_idle, results
+
+
+class Entry(NamedTuple):
+    make: Callable  # (the plain completions, the sibling's folder) -> a drafter or its name
+    least_tokens_per_pass: float  # with 6 rows, over all of REQUESTS
+
+
+DRAFTERS = {
+    "always right": Entry(lambda expected, _: Oracle(expected), 5.0),
+    "right twice": Entry(lambda expected, _: Oracle(expected, right=2), 2.8),
+    "always wrong": Entry(lambda expected, _: Oracle(expected, right=0), 1.0),
+    "thicket": Entry(lambda expected, _: Thicket(expected), 1.8),
+    "garbage": Entry(lambda *_: Garbage(), 1.0),
+    "empty": Entry(lambda *_: Scripted(), 1.0),
+    "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
+}
+
+
+def request(length, **params):
+    prompt = random.Random(length).choices(range(256), k=length)
+    return prompt, SamplingParams(**{"max_tokens": 40, "logprobs": 3, "ignore_eos": True} | params)
+
+
+REQUESTS = [
+    request(1),
+    request(31, max_tokens=70),
+    request(300, repetition_penalty=1.4, logprobs=0),
+    request(9, temperature=0.8, seed=1),
+    request(64, temperature=1.3, top_k=20, top_p=0.9, min_p=0.02, seed=2),
+    request(17, temperature=0.7, seed=3, presence_penalty=1.5, frequency_penalty=-0.6, logit_bias={5: 4.0, 9: -100}),
+    request(5, temperature=1e-6, seed=4, ignore_eos=False, min_tokens=25, logit_bias={tiny.END: 5}),
+]
+PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
+
+
+def one_at_a_time(llm):
+    return [llm.generate([prompt], params)[0] for prompt, params in REQUESTS]
+
+
+@pytest.fixture(scope="module", params=[(torch.bfloat16, "float16"), (torch.float32, "float32")], ids=["bf16", "fp32"])
+def case(request, tmp_path_factory):
+    """A model, and what it writes plainly: one request at a time, on one thread."""
+    dtype, kv_dtype = request.param
+    folder = tiny.save(tmp_path_factory.mktemp("contract"), dtype=dtype)
+    expected = one_at_a_time(LLM(folder, drafter="none", threads=1, kv_dtype=kv_dtype))
+    return LLM(folder, drafter="none", threads=3, kv_dtype=kv_dtype), expected
+
+
+def test_every_built_in_drafter_is_under_contract():
+    assert set(methods()) <= set(DRAFTERS)
+
+
+@pytest.mark.parametrize("tree", ["auto", "rows:1", "rows:6", "rows:40", "chain:3"])
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_speculation_changes_no_bit(case, sibling, name, tree):
+    plain, expected = case
+    llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), tree)
+    together = llm.generate(PROMPTS, PARAMS)
+    assert results(together) == results(expected)
+    assert results(llm.generate(PROMPTS[::-1], PARAMS[::-1])) == results(expected[::-1])
+    assert all(len(c.token_ids) - 1 == c.stats.target_passes + c.stats.accepted and c.stats.exact for c in together)
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_guesses_are_accepted(case, sibling, name):
+    plain, expected = case
+    completions = one_at_a_time(plain.with_drafter(DRAFTERS[name].make(expected, sibling), "rows:6"))
+    assert results(completions) == results(expected)
+    passes = sum(c.stats.target_passes for c in completions)
+    assert sum(len(c.token_ids) - 1 for c in completions) / passes >= DRAFTERS[name].least_tokens_per_pass
+    assert sum(c.stats.drafted for c in completions) <= 5 * passes
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
+    params = [SamplingParams(max_tokens=90, ignore_eos=True, logprobs=1, temperature=1, seed=seed) for seed in range(5)]
+    prompts = [[seed] * (3 + 7 * seed) for seed in range(5)]
+    expected = plain.generate(prompts, params)
+    drafter = DRAFTERS[name].make(expected, sibling)
+    llm = LLM(target, drafter, "rows:12", max_model_len=128, kv_cache_gb=0.0002)
+    assert results(llm.generate(prompts, params)) == results(expected)
+    if isinstance(drafter, Scripted):
+        assert drafter.attachments > len(prompts), "nothing was preempted"
+        assert not drafter.attached
+    assert_idle(llm)
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 10**6),
+    rows=st.integers(2, 30),
+    chunk=st.integers(1, 256),
+    batch=st.lists(st.integers(0, len(REQUESTS) - 1), min_size=1, max_size=5),
+)
+def test_random_trees_batches_and_chunks(case, seed, rows, chunk, batch):
+    plain, expected = case
+    llm = plain.with_drafter(Thicket(expected, seed), f"rows:{rows}")
+    llm._engine.scheduler._prompt_rows = chunk
+    got = llm.generate([PROMPTS[i] for i in batch], [PARAMS[i] for i in batch])
+    assert results(got) == results(expected[i] for i in batch)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("device", [device for device in devices() if device != "torch"])
+def test_every_instruction_set_is_exact(target, device, quantize):
+    expected = one_at_a_time(LLM(target, "none", device=device, threads=1, quantize=quantize))
+    llm = LLM(target, Thicket(expected), "rows:20", device=device, threads=2, quantize=quantize)
+    assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
+
+
+def test_the_torch_backend_agrees_up_to_rounding_and_says_so(target, sibling):
+    expected = LLM(target, "none", kv_dtype="float32").generate(PROMPTS, PARAMS)
+    got = LLM(target, f"model:{sibling}", "rows:6", device="torch", kv_dtype="float32").generate(PROMPTS, PARAMS)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=1e-3)
+        assert ours.stats.accepted > 0
+        assert not ours.stats.exact

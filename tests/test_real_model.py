@@ -1,0 +1,47 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from forerun import LLM, SamplingParams
+from forerun.cache import KVBudget, Slots
+from forerun.models import ForwardPass
+from forerun.ops import Span
+
+from support.scripted import results
+
+pytestmark = pytest.mark.real
+
+QUESTIONS = [
+    "Why do leaves change colour in autumn?",
+    "Write a Python function to reverse a string.",
+    "日本語で挨拶して 🙂",
+]
+CONVERSATIONS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+
+
+@pytest.fixture(scope="module")
+def llm(smollm2):
+    return LLM(smollm2, drafter="none")
+
+
+def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm):
+    [completion] = llm.chat(CONVERSATIONS[0], SamplingParams(max_tokens=40))
+    tokens = completion.prompt_token_ids + completion.token_ids
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    assert expected[len(completion.prompt_token_ids) - 1 : -1].argmax(1).tolist() == completion.token_ids
+    for kv_dtype, tolerance in ((torch.float32, 1e-3), (torch.float16, 0.1)):
+        cache, slots = llm._target.new_cache(KVBudget(10**8, kv_dtype)), Slots()
+        cache.reserve(slots, len(tokens))
+        logits = ForwardPass(llm._target, cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
+        assert (logits - expected).abs().max() < tolerance
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_its_int8_copy_drafts_well_and_changes_no_bit(smollm2, llm, temperature):
+    params = SamplingParams(max_tokens=48, temperature=temperature, top_p=0.95, seed=17, logprobs=2)
+    expected = [llm.chat(conversation, params)[0] for conversation in CONVERSATIONS]
+    got = llm.with_drafter(f"model:{smollm2}", "rows:6").chat(CONVERSATIONS, params)
+    assert results(got) == results(expected)
+    assert sum(c.stats.accepted for c in got) > 2.8 * sum(c.stats.target_passes for c in got)
+    assert [c.text for c in got] == [llm.tokenizer.decode(c.token_ids, skip_special_tokens=True) for c in got]
