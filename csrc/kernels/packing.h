@@ -9,8 +9,8 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr int kBlock = 16;  // float activations are staged in blocks of this many inputs
-// Few rows make too few independent sums to keep the multipliers busy, so they take several panels.
-constexpr int kStripPanels = kLanes >= 8 ? 2 : 4;
+// With narrow vectors, few rows make too few independent sums to keep up with memory, so they take several panels.
+constexpr int kStripPanels = 16 / kLanes;
 
 // An int8 panel is a list of these.
 struct WeightGroup {

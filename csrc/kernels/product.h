@@ -7,7 +7,7 @@ namespace forerun::FORERUN_ISA {
 
 // An int8 tile holds two sums for each output: an integer one for the group, and the float total.
 constexpr int kInt8TileRows = kTileRows >= 12 ? 6 : 4;
-constexpr int kPrefetchDistance = 2048;  // bytes ahead in each panel, when there is one tile
+constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when there is one tile
 
 // Rows are dealt into tiles of nearly equal height.
 struct Tiling {

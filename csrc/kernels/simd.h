@@ -54,7 +54,7 @@ template <class T> FORERUN_INLINE void write(void* to, T value) { std::memcpy(to
 FORERUN_INLINE Vec splat(float x) { return x - Vec{}; }
 FORERUN_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 FORERUN_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
-FORERUN_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+FORERUN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 FORERUN_INLINE Ints lane_numbers() {
   Ints numbers{};
