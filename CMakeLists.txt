@@ -19,7 +19,8 @@ if(FORERUN_SANITIZE)
 endif()
 
 add_library(runtime STATIC
-  csrc/runtime/device.cpp csrc/runtime/program.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp)
+  csrc/runtime/device.cpp csrc/runtime/program.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp
+  csrc/suffix/speculate.cpp csrc/suffix/tree.cpp)
 target_compile_options(runtime PRIVATE ${WARNINGS})
 target_include_directories(runtime PUBLIC csrc)
 target_link_libraries(runtime PUBLIC Threads::Threads)
@@ -48,7 +49,8 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_STATIC csrc/bindings.cpp)
+  nanobind_add_module(_native NB_STATIC NOMINSIZE
+    csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/suffix.cpp)
   target_link_libraries(_native PRIVATE runtime)
   install(TARGETS _native LIBRARY DESTINATION forerun)
 else()

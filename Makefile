@@ -30,8 +30,8 @@ lint: setup
 sanitize: setup
 	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_TEST_NATIVE=build/sanitized/forerun \
-	"$(BIN)/pytest" --capture=sys tests/ops $(ARGS)
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
+	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second build has Arm's dot-product instructions.
 test-neon: setup

@@ -48,8 +48,7 @@ def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contende
     """`name` is forerun/DRAFTER, llama.cpp/SETTING or transformers/SETTING."""
     engine, _, setting = name.partition("/")
     if engine == "forerun":
-        llm = _forerun_target().with_drafter(setting)
-        return lambda messages: llm.chat(messages, SamplingParams(max_tokens=max_tokens, temperature=0))[0]
+        return functools.partial(_ask_forerun, _forerun_target().with_drafter(setting), max_tokens)
     if engine == "llama.cpp" and setting in LLAMA_CPP:
         return functools.partial(_ask_llama_cpp, _start_llama_cpp(setting, resources), max_tokens)
     if engine == "transformers" and setting in TRANSFORMERS:
@@ -60,6 +59,11 @@ def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contende
 @functools.cache
 def _forerun_target() -> LLM:
     return LLM(TARGET, drafter="none")
+
+
+def _ask_forerun(llm: LLM, max_tokens: int, messages: Messages) -> Completion:
+    llm.reset()  # no cached prefix, and no text from earlier prompts
+    return llm.chat(messages, SamplingParams(max_tokens=max_tokens, temperature=0))[0]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Times single passes: the target's by count of rows, or the draft model's step beside llama.cpp's."""
+"""Times single passes: the target's by count of rows, or a prefill or a draft step beside llama.cpp's."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from forerun.models import Checkpoint, Decoder, ForwardPass
 from forerun.ops import Span, open_backend
 
 CONTEXT = 128
+PREFILL = 256
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
@@ -41,26 +42,42 @@ def time_rows(device: str, rounds: int) -> None:
     print(f"One row reads the weights at {2e-9 * decoder.spec.parameters / statistics.median(seconds[1]):.0f} GB/s")
 
 
+def llama_bench(model: str, prompt: int, reply: int) -> float:
+    """Tokens a second, with flash attention or without, whichever is faster."""
+    command = [LLAMA_CPP_BIN / "llama-bench", "-m", PEERS / model, "-t", usable_cores(), "-o", "json"]
+    command += ["-p", prompt, "-n", reply, "-r", 1, "-fa", "0,1"]
+    results = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+    return max(result["avg_ts"] for result in results)
+
+
+def time_prefill(device: str, rounds: int) -> None:
+    llm, ours, theirs = LLM(TARGET, drafter="none", device=device), [], []
+    for _ in range(rounds):
+        llm.reset()
+        ours.append(PREFILL / llm.generate([range(PREFILL)], SamplingParams(max_tokens=1))[0].stats.prefill_seconds)
+        theirs.append(llama_bench("target-f16.gguf", PREFILL, 0))
+    print(f"Tokens a second, Forerun: {spread(ours)}; llama.cpp f16: {spread(theirs)}")
+    print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
+
+
 def time_draft_step(device: str, rounds: int) -> None:
     """Ours is a whole step of the engine, with sampling and Python. llama-bench times the pass alone."""
     llm = LLM(DRAFT, drafter="none", quantize="int8", device=device)
     params = SamplingParams(max_tokens=CONTEXT, ignore_eos=True)
     llm.generate([[1]], params)
-    command = [LLAMA_CPP_BIN / "llama-bench", "-m", PEERS / "draft-q8_0.gguf", "-t", usable_cores(), "-o", "json"]
-    command += ["-p", 0, "-n", CONTEXT, "-r", 1, "-fa", "0,1"]
     ours, theirs = [], []
     for _ in range(rounds):
         ours.append(1000 / llm.generate([[1]], params)[0].stats.tokens_per_second)
-        results = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
-        theirs.append(1000 / max(result["avg_ts"] for result in results))
+        theirs.append(1000 / llama_bench("draft-q8_0.gguf", 0, CONTEXT))
     print(f"Forerun int8: {spread(ours)} ms; llama.cpp Q8_0: {spread(theirs)} ms")
     print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("rows", "draft-step"))
+    measures = {"rows": time_rows, "prefill": time_prefill, "draft-step": time_draft_step}
+    parser.add_argument("what", choices=measures)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
-    (time_rows if arguments.what == "rows" else time_draft_step)(arguments.device, arguments.rounds)
+    measures[arguments.what](arguments.device, arguments.rounds)

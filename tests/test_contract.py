@@ -23,6 +23,7 @@ from support.scripted import Garbage, Oracle, Scripted, Thicket, assert_idle, re
 class Entry(NamedTuple):
     make: Callable  # (the plain completions, the sibling's folder) -> a drafter or its name
     least_tokens_per_pass: float  # with 6 rows, over all of REQUESTS
+    remembers: bool = False  # a random model's text is too wild to guess, so it is judged on a second run
 
 
 DRAFTERS = {
@@ -33,6 +34,11 @@ DRAFTERS = {
     "garbage": Entry(lambda *_: Garbage(), 1.0),
     "empty": Entry(lambda *_: Scripted(), 1.0),
     "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
+    "suffix": Entry(lambda *_: "suffix", 4.0, remembers=True),
+    "automaton": Entry(lambda *_: "automaton", 1.02),
+    "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),
+    "prediction": Entry(lambda *_: "prediction", 1.01),
+    "merged": Entry(lambda _, sibling: f"suffix+automaton+recycle+model:{sibling}", 1.8),
 }
 
 
@@ -48,6 +54,7 @@ REQUESTS = [
     request(9, temperature=0.8, seed=1),
     request(64, temperature=1.3, top_k=20, top_p=0.9, min_p=0.02, seed=2),
     request(17, temperature=0.7, seed=3, presence_penalty=1.5, frequency_penalty=-0.6, logit_bias={5: 4.0, 9: -100}),
+    request(3, logit_bias={64: 100, 65: 100}, temperature=0.2, seed=5, prediction="aabbababbbaaab"),
     request(5, temperature=1e-6, seed=4, ignore_eos=False, min_tokens=25, logit_bias={tiny.END: 5}),
 ]
 PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
@@ -85,7 +92,8 @@ def test_speculation_changes_no_bit(case, sibling, name, tree):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_guesses_are_accepted(case, sibling, name):
     plain, expected = case
-    completions = one_at_a_time(plain.with_drafter(DRAFTERS[name].make(expected, sibling), "rows:6"))
+    llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), "rows:6")
+    completions = [one_at_a_time(llm) for _ in range(1 + DRAFTERS[name].remembers)][-1]
     assert results(completions) == results(expected)
     passes = sum(c.stats.target_passes for c in completions)
     assert sum(len(c.token_ids) - 1 for c in completions) / passes >= DRAFTERS[name].least_tokens_per_pass

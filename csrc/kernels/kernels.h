@@ -91,7 +91,7 @@ struct Kernels {
   float (*exponentials)(const float* x, int n, float shift, float scale, float* out);  // their sum
   float (*cutoff)(const float* x, const float* weights, int n, float peak, float needed);
   void (*drop_below)(float* x, int n, float cutoff);
-  void (*add_noise)(float* x, int n, float shift, float scale, uint64_t key, uint32_t index);
+  void (*add_noise)(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key, uint32_t index);
   int (*top)(const float* x, int n, int count, int32_t* ids, float* values);
 };
 

@@ -52,9 +52,9 @@ FORERUN_INLINE void threefry(uint64_t key, Bits& a, Bits& b) {
 }
 
 // x = x - shift + scale * Gumbel(key, index, token id).
-inline void add_noise(float* x, int n, float shift, float scale, uint64_t key, uint32_t index) {
+inline void add_noise(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key, uint32_t index) {
   for_vectors(n, [&](int i, int count) {
-    Bits a = Bits(lane_numbers() + i), b = Bits{} + index;
+    Bits a = Bits(lane_numbers() + i) + first_token, b = Bits{} + index;
     threefry(key, a, b);
     // A rare token wins when u is tiny, so u keeps 55 bits there and -log(1 - u) is taken with care.
     const Vec u = lesser(to_floats(Ints(a >> 1)) * 0x1p-31f + to_floats(Ints(b >> 8 | 1u)) * 0x1p-55f, splat(1 - 0x1p-24f));

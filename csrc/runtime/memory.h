@@ -23,10 +23,8 @@ inline std::shared_ptr<std::byte> map_memory(size_t bytes) {
   return {aligned, [mapping, length](std::byte*) { munmap(mapping, length); }};
 }
 
-#if defined(FORERUN_SANITIZE)
-// The sanitizer sees the edges of heap blocks only.
+// For small blocks, and under the sanitizer, which sees the edges of heap blocks only.
 inline std::shared_ptr<std::byte> heap_memory(size_t bytes) { return {new std::byte[bytes](), std::default_delete<std::byte[]>()}; }
-#endif
 
 // Hands out consecutive pieces of large mappings, so that small matrices share huge pages and a
 // prefetch that runs off the end of one starts on the next. A mapping goes with its last piece.

@@ -51,9 +51,16 @@ Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& ru
   if (!std::isfinite(peak)) return {};
   if (rule.temperature > 0) {
     filter(kernels, scores, scores + vocabulary, vocabulary, peak, rule);
-    kernels.add_noise(scores, vocabulary, peak, rule.temperature, rule.key, rule.index);
+    kernels.add_noise(scores, 0, vocabulary, peak, rule.temperature, rule.key, rule.index);
   }
   return top(kernels, scores, vocabulary, count);
+}
+
+std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens) {
+  std::vector<float> values(tokens.size());
+  const Turn turn(device);
+  for (size_t i = 0; i < tokens.size(); ++i) device.kernels.add_noise(&values[i], tokens[i], 1, 0, 1, key, index);
+  return values;
 }
 
 std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count) {

@@ -24,6 +24,9 @@ using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;
 // The best `count` tokens under the rule and their scores. Empty if no token can be chosen.
 Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count);
 
+// The Gumbel noise that `rank` gives these tokens.
+std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens);
+
 // The log-probability of `token`, and the `count` likeliest tokens with theirs.
 std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count);
 

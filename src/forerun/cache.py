@@ -1,4 +1,4 @@
-"""The paged cache of keys and values."""
+"""The paged cache of keys and values. Sequences that start alike share pages, which changes no bit."""
 
 import heapq
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from forerun.ops import PAGE_SLOTS, Backend, KVShape
+from forerun.prefixes import PrefixTree, SharedPage, closest_child
 
 
 def pages_for(slots: int) -> int:
@@ -16,14 +17,20 @@ def pages_for(slots: int) -> int:
 class KVBudget:
     """One cap on memory for the target's cache and the drafters', which all get the same number of pages."""
 
-    def __init__(self, cap_bytes: int, dtype: torch.dtype) -> None:
+    def __init__(self, cap_bytes: int, dtype: torch.dtype, idle_bytes: int = 0) -> None:
+        """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
         self.cap_bytes = cap_bytes
         self.dtype = dtype
         self.page_bytes = 0  # of one page in each cache
+        self._idle_bytes = idle_bytes
 
     @property
     def pages(self) -> int:
         return self.cap_bytes // self.page_bytes
+
+    @property
+    def idle_pages(self) -> int:
+        return self._idle_bytes // self.page_bytes
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Slots:
 
     pages: list[int] = field(default_factory=list)
     length: int = 0
+    shared: list[SharedPage] = field(default_factory=list)  # the first of `pages`; they are full
 
     def in_pool(self, slot: int) -> int:
         return self.pages[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS
@@ -43,17 +51,41 @@ class KVCache:
         self._budget = budget
         budget.page_bytes += backend.kv_page_bytes(shape)
         self.store = backend.kv_store(shape, max(budget.pages, 1))
+        self._prefixes = PrefixTree()
         # Pages take memory when first written, so the lowest free one is always used next.
         self._free: list[int] = []
         self._touched = 0
 
     @property
     def pages_in_use(self) -> int:
-        return self._touched - len(self._free)
+        return self._touched - len(self._free) - self._prefixes.idle_pages
 
     def capacity(self, slots: Slots) -> int:
-        """How many slots this sequence could have, if it took every free page."""
+        """How many slots this sequence could have, if it took every page that is not in use."""
         return (len(slots.pages) + self._budget.pages - self.pages_in_use) * PAGE_SLOTS
+
+    def open(self, tokens: Sequence[int], count: int) -> Slots | None:
+        """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
+        slots, page = Slots(), self._prefixes.root
+        while (
+            len(rest := tuple(tokens[slots.length : slots.length + PAGE_SLOTS])) == PAGE_SLOTS and rest in page.children
+        ):
+            page = page.children[rest]
+            self._prefixes.hold(page)
+            slots.shared.append(page)
+            slots.pages.append(page.number)
+            slots.length += PAGE_SLOTS
+        # The page where the texts part is copied. Reserving may evict it, but nothing has written to it by then.
+        source, copied = closest_child(page, rest)
+        if not self.reserve(slots, count):
+            self.release(slots)
+            return None
+        if copied:
+            offsets = range(copied)
+            sources = [source.number * PAGE_SLOTS + offset for offset in offsets]
+            self.store.move(sources, [slots.in_pool(slots.length + offset) for offset in offsets])
+            slots.length += copied
+        return slots
 
     def reserve(self, slots: Slots, count: int) -> bool:
         """Make sure of `count` slots in all, or take nothing and return False."""
@@ -62,9 +94,11 @@ class KVCache:
         while len(slots.pages) * PAGE_SLOTS < count:
             if self._free:
                 slots.pages.append(heapq.heappop(self._free))
-            else:
+            elif self._touched < self._budget.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
                 slots.pages.append(self._touched)
                 self._touched += 1
+            else:
+                slots.pages.append(self._prefixes.evict())
         return True
 
     def commit(self, slots: Slots, trunk: int, path: Sequence[int] = (), owed: int = 0) -> None:
@@ -76,12 +110,40 @@ class KVCache:
         if moves:
             self.store.move([slots.in_pool(node) for node, _ in moves], [slots.in_pool(to) for _, to in moves])
         slots.length = trunk + len(path)
-        while len(slots.pages) > pages_for(max(slots.length, owed)):
-            heapq.heappush(self._free, slots.pages.pop())
+        self._trim(slots, pages_for(max(slots.length, owed)))
 
-    def release(self, slots: Slots) -> None:
-        self.commit(slots, 0)
+    def share(self, slots: Slots, tokens: Sequence[int]) -> None:
+        """Offer the full pages to other sequences. `tokens` are those in the slots, and perhaps more."""
+        while len(slots.shared) < slots.length // PAGE_SLOTS:
+            self._share_next(slots, tokens)
+
+    def release(self, slots: Slots, tokens: Sequence[int] = ()) -> None:
+        """Given the slots' tokens, their pages stay for reuse until the room is needed."""
+        while tokens and len(slots.shared) < pages_for(slots.length):
+            self._share_next(slots, tokens)
+        self._trim(slots, len(slots.shared))
+        self._prefixes.let_go(slots.shared)
+        slots.pages, slots.length, slots.shared = [], 0, []
 
     def clear(self) -> None:
         """Free every page. Every `Slots` of this cache is void afterwards."""
+        self._prefixes = PrefixTree()
         self._free = list(range(self._touched))
+
+    def forget_idle(self) -> None:
+        while self._prefixes.idle_pages:
+            heapq.heappush(self._free, self._prefixes.evict())
+
+    def _share_next(self, slots: Slots, tokens: Sequence[int]) -> None:
+        index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root
+        content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, slots.length)])
+        page = parent.children.setdefault(content, SharedPage(slots.pages[index], content, parent))
+        if page.number != slots.pages[index]:  # another sequence computed the same
+            heapq.heappush(self._free, slots.pages[index])
+            slots.pages[index] = page.number
+        self._prefixes.hold(page)
+        slots.shared.append(page)
+
+    def _trim(self, slots: Slots, pages: int) -> None:
+        while len(slots.pages) > pages:
+            heapq.heappush(self._free, slots.pages.pop())

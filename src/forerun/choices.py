@@ -10,7 +10,7 @@ from forerun.notices import notice
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
-from forerun.text import Detokenizer
+from forerun.text import Detokenizer, encode_prediction
 
 # The generation config's name for each parameter that it can give.
 _CONFIG_NAMES = {
@@ -118,7 +118,17 @@ def make_choices(
     params = defaults.fill(params)
     end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
     seed = secrets.randbits(128) if params.seed is None else params.seed
+    prediction = encode_prediction(model, params.prediction)
     return [
-        Choice(model, prompt, params, max_length=max_length, end_tokens=end_tokens, seed=seed, choice=choice)
+        Choice(
+            model,
+            prompt,
+            params,
+            max_length=max_length,
+            end_tokens=end_tokens,
+            seed=seed,
+            choice=choice,
+            prediction=prediction,
+        )
         for choice in range(params.n)
     ]

@@ -1,21 +1,47 @@
 """What a drafter is given and what it returns. docs/architecture.md shows how to write one."""
 
+import operator
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from forerun import tree
 from forerun.cache import KVBudget
+from forerun.errors import DrafterError, one_line
 from forerun.models import Decoder, Tap
 from forerun.sequence import Sequence
+from forerun.suffix.corpus import Text
 from forerun.tree import ROOT
 
 __all__ = ["ROOT", "Advance", "Budget", "Draft", "Drafter", "Sequence", "Step", "Tap"]
 
 MAX_SEQUENCES = 64  # in one pass
 MAX_TREE_ROWS = 1024  # in one pass, over all sequences
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A tree of guesses at what follows one sequence. An empty one is plain decoding."""
+
+    tokens: abc.Sequence[int] = ()
+    parents: abc.Sequence[int] = ()  # an earlier node, or ROOT for the sequence's last token
+    scores: abc.Sequence[float] = ()  # the chance that the node is accepted, and so its ancestors too
+    sources: abc.Sequence[str] = ()  # which drafter each node is credited to, in a merged tree
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def select(self, nodes: abc.Sequence[int]) -> "Draft":
+        """The tree of these nodes, in this order. Each must come after its parent."""
+        parents = tree.subtree_parents(self.parents, nodes)
+        sources = [self.sources[node] for node in nodes] if self.sources else ()
+        return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes], sources)
+
+    def within(self, budget: "Budget") -> "Draft":
+        """The best nodes that the budget allows, best first."""
+        return self.select(tree.best_first(self.parents, self.scores, budget.depth, budget.width)[: budget.rows - 1])
 
 
 @dataclass(frozen=True)
@@ -29,6 +55,8 @@ class Budget:
     prices: abc.Sequence[float] = ()
     # Tokens per second at present. A second of drafting must be expected to win more than this.
     rate: float = 0.0
+    # What cheaper drafters have guessed already, best first. A model can check it in one pass.
+    hint: Draft = field(default_factory=Draft)
 
     def worth(self, scores: abc.Iterable[float]) -> float:
         """The tokens that the best of these nodes should win, less the price of their rows."""
@@ -36,27 +64,6 @@ class Budget:
         if not self.prices:
             return sum(best)
         return sum(score - price for score, price in zip(best, self.prices, strict=False) if score > price)
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A tree of guesses at what follows one sequence. An empty one is plain decoding."""
-
-    tokens: abc.Sequence[int] = ()
-    parents: abc.Sequence[int] = ()  # an earlier node, or ROOT for the sequence's last token
-    scores: abc.Sequence[float] = ()  # the chance that the node is accepted, and so its ancestors too
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def select(self, nodes: abc.Sequence[int]) -> "Draft":
-        """The tree of these nodes, in this order. Each must come after its parent."""
-        parents = tree.subtree_parents(self.parents, nodes)
-        return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes])
-
-    def within(self, budget: Budget) -> "Draft":
-        """The best nodes that the budget allows, best first."""
-        return self.select(tree.best_first(self.parents, self.scores, budget.depth, budget.width)[: budget.rows - 1])
 
 
 class Advance(NamedTuple):
@@ -68,6 +75,7 @@ class Advance(NamedTuple):
     draft: Draft  # as it was checked, after pruning
     path: list[int]  # the accepted nodes
     logits: Tensor  # [root + nodes, vocabulary]; no rows in the middle of a prompt
+    prompt_logits: Tensor  # of the kept rows before the root; no rows unless a drafter `wants_prompt_logits`
 
 
 class Step(NamedTuple):
@@ -79,7 +87,14 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """Guesses tokens. Wrong guesses cost time, and can never change the text."""
+    """Guesses tokens. Wrong guesses cost time, and can never change the text.
+
+    A drafter may also have any of these:
+    - `wants_prompt_logits = True`, to get the logits of a prompt's rows.
+    - `runs_model = True`, to be asked after the others in a merge, with their guesses, or not at all.
+    - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
+    - `forget()`, which drops what it has learnt from finished requests' text.
+    """
 
     taps: tuple[Tap, ...]  # the target's hidden states that it wants
 
@@ -101,3 +116,31 @@ class Setting(NamedTuple):
 
     target: Decoder
     kv: KVBudget
+    corpus: abc.Sequence[Text] = ()  # earlier replies, oldest first
+
+
+def propose_checked(drafter: Drafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:
+    proposed = drafter.propose(seqs, budgets)
+    try:
+        return [_checked(draft, vocabulary) for draft, _ in zip(proposed, seqs, strict=True)]
+    except (AttributeError, TypeError, ValueError) as error:
+        raise DrafterError(
+            f"{type(drafter).__name__}.propose must return one valid Draft for each sequence: {one_line(error)}"
+        ) from error
+
+
+def _checked(draft: Draft, vocabulary: int) -> Draft:
+    tokens, parents = list(map(operator.index, draft.tokens)), list(map(operator.index, draft.parents))
+    scores = list(map(float, draft.scores))
+    if not len(tokens) == len(parents) == len(scores):
+        raise ValueError(f"it has {len(tokens)} tokens, {len(parents)} parents and {len(scores)} scores")
+    for node, (token, parent, score) in enumerate(zip(tokens, parents, scores, strict=True)):
+        if not 0 <= token < vocabulary:
+            raise ValueError(f"token {token} is outside the vocabulary of {vocabulary}")
+        if not ROOT <= parent < node:
+            raise ValueError(f"node {node} has the parent {parent}, which does not come before it")
+        if not 0 <= score <= 1:
+            raise ValueError(f"the score {score} is not a chance from 0 to 1")
+    if len(draft.sources) not in (0, len(tokens)):
+        raise ValueError(f"it has {len(tokens)} tokens and {len(draft.sources)} sources")
+    return Draft(tokens, parents, scores, draft.sources)

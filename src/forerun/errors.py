@@ -26,6 +26,10 @@ class DrafterError(ForerunError):
     """A drafter does not fit the target, or broke its contract."""
 
 
+class CorpusError(ForerunError):
+    """A corpus file cannot be used."""
+
+
 def one_line(error: BaseException) -> str:
     """Another library's message, made fit to quote."""
     text = " ".join(str(error).split()) or type(error).__name__
@@ -52,6 +56,17 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def check_no_argument(drafter: str, argument: str) -> None:
+    if argument:
+        raise OptionError(f"the drafter {drafter} takes nothing after a colon; its settings go in drafter_options")
 
 
 def _range(least: float, most: float) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from forerun.assembly import EngineOptions, assemble
 from forerun.choices import Choice, ModelDefaults, make_choices
+from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
 from forerun.errors import OptionError, PromptError, check_choice
 from forerun.models import Checkpoint, Decoder, Tokenizer
@@ -16,6 +18,7 @@ from forerun.notices import notice
 from forerun.ops import open_backend
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
+from forerun.suffix.corpus import Text
 from forerun.text import Conversation, encode_conversation, encode_prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -44,15 +47,19 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_gb: float | None = None,
         kv_dtype: str = "float16",
+        corpus: str | os.PathLike[str] | None = None,
     ) -> None:
-        options = EngineOptions(drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype)
+        options = EngineOptions(
+            drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
+        )
         int8 = quantize is not None and check_choice("quantize", quantize, ("int8", "none")) == "int8"
         backend = open_backend(device, threads)
         self._model = Checkpoint(model)
         options.check_fits(self._model)
         self._defaults = ModelDefaults(self._model)
+        texts = self._open_corpus(options)
         self._target = Decoder(self._model, backend, int8)
-        self._assemble(options)
+        self._assemble(options, texts)
 
     def with_drafter(
         self,
@@ -60,10 +67,14 @@ class LLM:
         tree: str = "auto",
         *,
         drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
+        corpus: str | os.PathLike[str] | None = None,
     ) -> "LLM":
         """Another `LLM` on the same weights, with a drafter and a cache of its own."""
         other = copy.copy(self)
-        other._assemble(replace(self._options, drafter=drafter, tree=tree, drafter_options=drafter_options or {}))
+        options = replace(
+            self._options, drafter=drafter, tree=tree, drafter_options=drafter_options or {}, corpus=corpus
+        )
+        other._assemble(options, other._open_corpus(options))
         return other
 
     @property
@@ -110,9 +121,28 @@ class LLM:
             raise OptionError("stream gives one choice; set n=1, or use generate or chat")
         return self._stream(choices[0])
 
-    def _assemble(self, options: EngineOptions) -> None:
+    def reset(self) -> None:
+        """Forget finished requests: their cached prefixes, and their text in the drafters. A corpus stays as it is."""
+        self._engine.forget()
+
+    def save_corpus(self) -> None:
+        """Write new replies to the corpus now. That also happens by itself after calls, and when Python exits."""
+        if self._keeper is None:
+            raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
+        self._keeper.save()
+
+    def _open_corpus(self, options: EngineOptions) -> list[Text]:
+        self._keeper: CorpusKeeper | None = None
+        corpus = options.open_corpus(self._model)
+        if corpus is None:
+            return []
+        self._keeper = CorpusKeeper(corpus)
+        weakref.finalize(self, self._keeper.try_to_save)
+        return corpus.read()
+
+    def _assemble(self, options: EngineOptions, corpus: list[Text]) -> None:
         self._options = options
-        self._engine, self._drafter_name, self._max_length = assemble(self._target, options)
+        self._engine, self._drafter_name, self._max_length = assemble(self._target, options, corpus)
         self._passes = self._accepted = 0
         self._may_warn = self._drafter_name != "none"
 
@@ -130,6 +160,8 @@ class LLM:
                 choices += make_choices(self._model, self._defaults, self._max_length, prompt, one)
             except (OptionError, PromptError) as error:
                 raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        if self._drafter_name == "none" and any(choice.seq.prediction for choice in choices):
+            notice("the prediction is not used, because the drafter is none; the drafter prediction uses it alone")
         for choice in choices:
             stats = choice.seq.stats
             stats.drafter, stats.verify, stats.exact = (
@@ -157,7 +189,7 @@ class LLM:
         choices = self._choices(prompts, params)
         for _ in self._run(choices):
             pass
-        return [self._finish(choice) for choice in choices]
+        return self._finish(choices)
 
     def _stream(self, choice: Choice) -> Iterator[Chunk]:
         seq, sent_tokens, sent_text = choice.seq, choice.seq.prompt_length, 0
@@ -170,17 +202,19 @@ class LLM:
                 sent_tokens, sent_text = sent_tokens + len(chunk.token_ids), sent_text + len(chunk.text)
                 if chunk.token_ids:
                     yield chunk
-        completion = self._finish(choice)
+        [completion] = self._finish([choice])
         yield Chunk(text=completion.text[sent_text:], token_ids=seq.tokens[sent_tokens:], completion=completion)
 
-    def _finish(self, choice: Choice) -> Completion:
-        with self._engine.lock:  # the step that finished it may be another thread's, and still counting
-            completion = choice.completion()
-        self._passes += completion.stats.target_passes
-        self._accepted += completion.stats.accepted
+    def _finish(self, choices: list[Choice]) -> list[Completion]:
+        with self._engine.lock:  # the step that finished them may be another thread's, and still counting
+            completions = [choice.completion() for choice in choices]
+        if self._keeper:
+            self._keeper.add(completion.token_ids for completion in completions)
+        self._passes += sum(completion.stats.target_passes for completion in completions)
+        self._accepted += sum(completion.stats.accepted for completion in completions)
         if self._may_warn and self._passes >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * self._passes:
             self._may_warn = False
             notice(
                 f"the drafter {self._drafter_name} won {self._accepted} tokens in {self._passes} passes; try another"
             )
-        return completion
+        return completions

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from forerun.errors import OptionError, check_integer, check_number
+from forerun.errors import OptionError, check_flag, check_integer, check_number
 
 MAX_LOGPROBS = 20
 
@@ -35,11 +35,13 @@ class SamplingParams:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, 4096)
-        if not isinstance(self.ignore_eos, bool):
-            raise OptionError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        check_flag("ignore_eos", self.ignore_eos)
+        if not isinstance(self.prediction, str | None):
+            raise OptionError(f"prediction must be text, not {type(self.prediction).__name__}")
         for name, check in _CHECKS.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(name, value))

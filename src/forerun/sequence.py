@@ -1,7 +1,7 @@
 """One choice of one request, as the engine and the drafters see it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forerun.errors import ForerunError
 from forerun.sampling import Sampler, SamplingParams
@@ -14,6 +14,7 @@ class Stats:
     target_passes: int = 0  # after the first token
     drafted: int = 0  # guesses that the target checked
     accepted: int = 0  # guesses that each saved a pass
+    accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared guess goes to the surest source
     cached_tokens: int = 0  # prompt tokens that were not computed again
     prefill_seconds: float = 0.0  # until the first token, the drafter's share included
     decode_seconds: float = 0.0
@@ -42,12 +43,14 @@ class Sequence:
         end_tokens: frozenset[int] = frozenset(),
         seed: int = 0,
         choice: int = 0,
+        prediction: list[int] | None = None,
         should_stop: Callable[[int], bool] | None = None,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
         self.tokens = list(prompt)  # then the generated ones
         self.prompt_length = len(prompt)
         self.params = params
+        self.prediction = prediction or []  # the tokens of params.prediction
         self.sampler = Sampler(params, prompt, end_tokens, seed, choice)
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = end_tokens

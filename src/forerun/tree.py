@@ -37,6 +37,12 @@ def follow(tokens: Sequence[int], parents: Sequence[int], text: Iterable[int]) -
     return path
 
 
+def outcomes(tokens: Sequence[int], parents: Sequence[int], text: Sequence[int]) -> list[tuple[int, bool]]:
+    """Each node whose parent is on the path of `text`, and whether the text went on through it."""
+    following = dict(zip([ROOT, *follow(tokens, parents, text)], text, strict=False))
+    return [(node, tokens[node] == following[parent]) for node, parent in enumerate(parents) if parent in following]
+
+
 def best_first(parents: Sequence[int], scores: Sequence[float], depth: int, width: int) -> list[int]:
     """Nodes from the highest score down, so that every prefix of the result is a tree.
 

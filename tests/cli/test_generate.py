@@ -10,7 +10,7 @@ from forerun import SamplingParams
 from support.scripted import result
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["bench"], ["corpus"]])
 def test_help_imports_no_torch(command):
     process = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "forerun", *command, "--help"], capture_output=True, text=True
@@ -51,6 +51,7 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
         "presence_penalty": 0.5,
         "frequency_penalty": -1,
         "logprobs": 2,
+        "prediction": "abc",
     }
     params = SamplingParams(**values, stop_token_ids=[4, 5], ignore_eos=True, logit_bias={7: 3.5}, n=1)
     assert all(value is not None for value in dataclasses.astuple(params))

@@ -27,7 +27,7 @@ def test_the_target_as_its_own_draft_is_always_right(plain, target, params):
 
 def test_the_drafts_cache_is_right_after_paths_through_later_children(plain, sibling):
     llm = plain.with_drafter(f"model:{sibling}", "rows:16", drafter_options=UNQUANTISED)
-    alone, drafter = LLM(sibling, "none"), llm._engine._drafter
+    alone, drafter = LLM(sibling, "none"), llm._engine._drafter.sources["model"]
     propose, checked = drafter.propose, []
 
     def checking(seqs, budgets):
@@ -109,14 +109,14 @@ class TestAuto:
         folder = tiny.save(tmp_path / "small-Instruct")
         self.pair(monkeypatch, str(tmp_path / "small"))
         stats = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats
-        assert notices == [f"drafting with model:{folder}, a download of 1 MB"]
-        assert (stats.drafter, stats.accepted > 30) == (f"model:{folder}", True)
+        assert notices == [f"drafting with suffix+model:{folder}, a download of 1 MB"]
+        assert (stats.drafter, stats.accepted > 30) == (f"suffix+model:{folder}", True)
 
     def test_says_why_its_choice_failed(self, tmp_path, target, monkeypatch, notices):
         self.pair(monkeypatch, str(tmp_path / "missing"))
-        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "none"
-        assert "because there is no folder" in notices[-1]
+        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
+        assert "because there is no folder" in notices[1]
 
     def test_says_when_it_knows_no_sibling(self, target, notices):
-        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "none"
+        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
         assert "no smaller sibling" in notices[0]

@@ -84,7 +84,7 @@ def test_an_interrupted_step_leaves_nothing_behind(plain, sibling, expected, mon
     owner, method = {
         "drafter.propose": (engine._drafter, "propose"),
         "drafter.observe": (engine._drafter, "observe"),
-        "drafter.pass": (engine._drafter._forward, "run"),
+        "drafter.pass": (engine._drafter.sources["model"]._forward, "run"),
         "pass": (engine._forward, "run"),
         "commit": (engine.scheduler.cache, "commit"),  # between verification and commit
     }[place]
@@ -159,7 +159,8 @@ def test_a_drafter_that_wins_nothing_is_reported_once(plain, expected, notices):
     llm = plain.with_drafter(Oracle(expected, right=0), "chain:2")
     stats = llm.generate(PROMPTS, PARAMS)[0].stats
     assert (stats.drafter, stats.verify, stats.accepted, stats.target_passes) == ("Oracle", "match", 0, 59)
-    assert notices == ["the drafter Oracle won 0 tokens in 59 passes; try another"]
+    llm.generate(PROMPTS, PARAMS)
+    assert notices == ["the drafter Oracle won 0 tokens in 177 passes; try another"]
 
 
 @pytest.mark.parametrize(

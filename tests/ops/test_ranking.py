@@ -30,7 +30,8 @@ def test_threefry_gives_its_published_values():
 def test_noise_is_the_references_and_is_gumbel(backend):
     size, key = 5003, 0xFEDCBA9876543210
     tokens, scores = backend.rank(torch.zeros(size), Rule(temperature=1, key=key, position=9), size)
-    torch.testing.assert_close(torch.tensor(scores), gumbel(key, 9, size)[tokens], rtol=1e-5, atol=2e-6)
+    torch.testing.assert_close(torch.tensor(scores), gumbel(key, 9, torch.tensor(tokens)), rtol=1e-5, atol=2e-6)
+    assert backend.noise(Rule(key=key, position=9), tokens[:50]) == pytest.approx(scores[:50], rel=1e-6)
     assert stats.kstest(scores, "gumbel_r").pvalue > 0.01
 
 

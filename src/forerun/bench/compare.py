@@ -1,23 +1,36 @@
 """The comparison that `forerun bench` makes."""
 
 import gc
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from forerun import machine
 from forerun.bench.memory import peak_memory
 from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, run_interleaved, summarise
 from forerun.drafters import check_drafter, methods_of
-from forerun.errors import OptionError
+from forerun.errors import CorpusError, OptionError
 from forerun.llm import LLM
+from forerun.models import Checkpoint
 from forerun.notices import notice
 from forerun.outputs import Completion
 from forerun.planner import parse_tree
 from forerun.sampling import SamplingParams
+from forerun.suffix.corpus import Corpus
 
 PLAIN = "plain"
+
+Settings = dict[str, dict[str, Any]]  # each contender's arguments to `LLM.with_drafter`
+
+
+class Method(NamedTuple):
+    turns: int
+    raw: bool
+    warm: bool  # whether a prompt profits from those before it
 
 
 def compare_drafters(
@@ -25,40 +38,39 @@ def compare_drafters(
     drafters: Sequence[str],
     prompts: Sequence[Prompt],
     params: SamplingParams,
-    *,
-    turns: int,
-    raw: bool,
+    method: Method,
     memory: bool,
 ) -> Record:
     """`arguments` are for `LLM`. All contenders share one copy of the target."""
-    arguments = dict(arguments)
-    settings = _settings(drafters, arguments.pop("tree"), arguments.pop("drafter_options"))
-    records, longest = _time(arguments, settings, prompts, params, turns, raw)
-    peaks = {}
-    if memory:
-        notice("measuring peak memory on the longest prompt")
-        gc.collect()  # make room: the timed models are no longer needed
-        peaks = {name: peak_memory(arguments | setting, longest, params) for name, setting in settings.items()}
+    shared = {name: value for name, value in arguments.items() if name not in ("tree", "drafter_options", "corpus")}
+    settings = _settings(drafters, arguments["tree"], arguments["drafter_options"])
+    if method.warm and (repeats := len(prompts) - len({(str(prompt.history), prompt.turns) for prompt in prompts})):
+        notice(f"{repeats} prompts are repeats, whose replies a warm index already holds; their speed-ups flatter it")
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments["corpus"] is not None:
+            settings = _with_corpus_copies(settings, arguments["corpus"], arguments["model"], Path(folder))
+        records, longest = _time(shared, settings, prompts, params, method)
+        gc.collect()  # the timed models are no longer needed
+        if memory:
+            notice("measuring peak memory on the longest prompt")
+        peaks = {name: peak_memory(shared | one, longest, params) for name, one in settings.items() if memory}
+    given = {name: value for name, value in asdict(params).items() if value is not None}
     return {
         "version": 1,
         "machine": {"processor": machine.processor(), "threads": arguments["threads"] or machine.usable_cores()},
         "arguments": arguments,
-        "contenders": settings,
-        "params": {
-            name: str(value) if name == "logit_bias" else value
-            for name, value in asdict(params).items()
-            if value is not None
-        },
+        "params": {name: str(value) if name == "logit_bias" else value for name, value in given.items()},
+        "index": "warm" if method.warm else "cold" if arguments["corpus"] is None else "cold but for the corpus",
         "summary": summarise(records),
         "peak_memory_bytes": peaks,
         "runs": records,
     }
 
 
-def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Settings:
     """Each drafter gets the options of the methods that it uses."""
     parse_tree(tree)
-    settings: dict[str, dict[str, Any]] = {PLAIN: {"drafter": "none"}}
+    settings: Settings = {PLAIN: {"drafter": "none"}}
     for drafter in drafters:
         own = {method: values for method, values in options.items() if method in methods_of(drafter)}
         check_drafter(drafter, own)
@@ -69,22 +81,30 @@ def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> di
     return settings
 
 
+def _with_corpus_copies(settings: Settings, path: str, model: str, folder: Path) -> Settings:
+    """Replies saved to the real corpus would be copied, not guessed, in the next benchmark."""
+    users = [name for name, one in settings.items() if "suffix" in methods_of(one["drafter"])]
+    if not users:
+        raise OptionError("--corpus is for the drafter suffix, which none of the drafters uses")
+    corpus = Corpus(path, Checkpoint(model).tokenizer.get_vocab())
+    if not corpus.read():
+        raise CorpusError(f"the corpus {path} is missing or empty; fill it with `forerun corpus`")
+    copies = {name: shutil.copy(corpus.path, folder / str(number)) for number, name in enumerate(users)}
+    return {name: one | {"corpus": copies.get(name)} for name, one in settings.items()}
+
+
 def _time(
-    arguments: dict[str, Any],
-    settings: dict[str, dict[str, Any]],
-    prompts: Sequence[Prompt],
-    params: SamplingParams,
-    turns: int,
-    raw: bool,
+    shared: dict[str, Any], settings: Settings, prompts: Sequence[Prompt], params: SamplingParams, method: Method
 ) -> tuple[list[Record], list[int]]:
     """The runs, and the longest prompt among them."""
-    plain = LLM(**arguments, drafter="none")
+    plain = LLM(**shared, drafter="none")
+    llms = {name: plain if name == PLAIN else plain.with_drafter(**one) for name, one in settings.items()}
     longest: list[int] = []
 
     def contender(llm: LLM) -> Contender:
         def complete(messages: Messages) -> Completion:
             nonlocal longest
-            if raw:
+            if method.raw:
                 completion = llm.generate("".join(str(message["content"]) for message in messages), params)[0]
             else:
                 completion = llm.chat(messages, params)[0]
@@ -94,7 +114,8 @@ def _time(
         llm.generate([[0]], replace(params, max_tokens=4, min_tokens=0))  # first use pays for fresh memory
         return complete
 
-    contenders = {
-        name: contender(plain if name == PLAIN else plain.with_drafter(**one)) for name, one in settings.items()
-    }
-    return run_interleaved(contenders, prompts, turns), longest
+    def cool() -> None:
+        for llm in () if method.warm else llms.values():
+            llm.reset()
+
+    return run_interleaved({name: contender(llm) for name, llm in llms.items()}, prompts, method.turns, cool), longest

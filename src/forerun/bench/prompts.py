@@ -1,17 +1,14 @@
 """Reads prompt files: Spec-Bench or OpenAI JSONL, a JSON array of either, or plain text."""
 
-import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import OptionError, PromptError
+from forerun.records import is_json, json_records, text_of
 from forerun.textfile import read_text
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written
-_BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks in the middle
 
 
 @dataclass(frozen=True)
@@ -25,10 +22,9 @@ class Prompt:
 def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> list[Prompt]:
     path = path or _BUILT_IN
     text = read_text(path)
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{])', text)
     lines = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     prompts: list[Prompt] = []
-    for place, record in _json_records(text, path) if is_json else lines:
+    for place, record in json_records(text, path) if is_json(text, path) else lines:
         try:
             prompts.append(_prompt(record, default_id=str(len(prompts))))
         except ValueError as error:
@@ -38,29 +34,6 @@ def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> l
     if not prompts[start:end]:
         raise OptionError(f"--start and --end leave none of the {len(prompts)} prompts")
     return prompts[start:end]
-
-
-def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Every value in the text, whether on one line or on many. An array gives its items."""
-    decoder, at, line = json.JSONDecoder(), 0, 1
-    while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
-        line += gap[0].count("\n")
-        try:
-            value, at = decoder.raw_decode(text, gap.end())
-        except RecursionError:
-            raise PromptError(f"{path}, line {line}: the JSON is nested too deeply") from None
-        except ValueError as error:
-            # A record that lacks its end is only found out on the next line.
-            number = getattr(error, "lineno", line) if text[gap.end()] == "[" else line
-            raise PromptError(
-                f"{path}, line {number}: this is not valid JSON ({getattr(error, 'msg', error)})"
-            ) from None
-        is_conversation = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
-        if isinstance(value, list) and not is_conversation:
-            yield from ((f"item {number} of the array on line {line}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", gap.end(), at)
 
 
 def _prompt(record: Any, default_id: str) -> Prompt:
@@ -90,9 +63,4 @@ def _split_messages(messages: Any) -> tuple[list[dict[str, Any]], Any]:
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not users:
         raise ValueError("'messages' has no message from the user")
-    content = messages[users[-1]].get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    return messages[: users[-1]], [content]
+    return messages[: users[-1]], [text_of(messages[users[-1]].get("content"))]

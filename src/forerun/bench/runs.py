@@ -1,6 +1,7 @@
 """Runs contenders in turn on each prompt, and sums up their ratios to the first of them."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +19,17 @@ Record = dict[str, Any]
 _LOOP_NGRAM = 8
 
 
-def run_interleaved(contenders: Mapping[str, Contender], prompts: Sequence[Prompt], turns: int = 1) -> list[Record]:
+def run_interleaved(
+    contenders: Mapping[str, Contender],
+    prompts: Sequence[Prompt],
+    turns: int = 1,
+    between: Callable[[], None] = lambda: None,
+) -> list[Record]:
     """The first contender is the baseline. The order rotates, so that a drift in the machine's speed favours none."""
     names = list(contenders)
     records: list[Record] = []
     for number, prompt in enumerate(track(prompts, "Measuring", console=Console(stderr=True), refresh_per_second=1)):
+        between()
         messages = list(prompt.history)
         for turn, text in enumerate(prompt.turns[:turns]):
             messages.append({"role": "user", "content": text})
@@ -75,6 +82,7 @@ def summarise(records: Sequence[Record]) -> list[Record]:
                 row[figure] = statistics.median(values) if values else None
                 if figure == "speedup":
                     row["speedup_range"] = [min(values), max(values)] if values else None
+            row["accepted_by_source"] = dict(sum((Counter(record["accepted_by_source"]) for record in own), Counter()))
             rows.append(row | {"same_text": sum(record["same_text"] for record in own)})
     return rows
 

@@ -37,6 +37,12 @@ def print_report(report: Record) -> None:
         previous = group
     console.print(table)
     console.print("Medians over replies, on {processor} with {threads} threads.".format(**report["machine"]))
+    if "index" in report:
+        console.print(f"The drafters' indexes and the prefix cache were {report['index']}.")
+    for row in report["summary"]:
+        if row["scope"] == "all" and len(row["accepted_by_source"]) > 1:
+            counts = ", ".join(f"{count} from {source}" for source, count in row["accepted_by_source"].items())
+            console.print(_printable(f"Accepted tokens, {row['name']}: {counts}"))
     for name, peak in report["peak_memory_bytes"].items():
         console.print(f"Peak memory, {_printable(name)}: {peak / 1e9:.2f} GB")
 

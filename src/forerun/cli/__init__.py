@@ -8,12 +8,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from forerun.cli.bench import bench
+from forerun.cli.corpus import corpus
 from forerun.cli.generate import generate
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate)
 app.command()(bench)
+app.command()(corpus)
 
 
 @app.callback(invoke_without_command=True)

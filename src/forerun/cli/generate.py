@@ -5,6 +5,7 @@ import io
 import json
 import secrets
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +14,8 @@ from typer import Argument, Option
 from forerun.cli.options import DRAFTER_HELP, AsJson, ModelFlags, SamplingFlags, with_flag_groups
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
-from forerun.textfile import decode_text
+from forerun.sampling import SamplingParams
+from forerun.textfile import decode_text, read_text
 
 
 @with_flag_groups
@@ -25,6 +27,8 @@ def generate(
     sampling: SamplingFlags,
     n: Annotated[int, Option("--n", help="How many replies.")] = 1,
     logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and this many runners-up.")] = None,
+    prediction: Annotated[str | None, Option(help="Text that you expect the reply to resemble.")] = None,
+    prediction_file: Annotated[Path | None, Option(help="The same from a file, such as the one being edited.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
     as_json: AsJson = False,
@@ -32,7 +36,11 @@ def generate(
     """Answer a prompt."""
     if compare and sampling.seed is None:
         sampling.seed = secrets.randbits(63)
-    params = sampling.params(n=n, logprobs=logprobs)
+    if prediction is not None and prediction_file:
+        raise OptionError("give --prediction or --prediction-file, not both")
+    params = sampling.params(
+        n=n, logprobs=logprobs, prediction=read_text(prediction_file) if prediction_file else prediction
+    )
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
     if prompt == "-":
@@ -47,7 +55,7 @@ def generate(
     llm = LLM(drafter=drafter, **arguments)
     conversation = [{"role": "user", "content": prompt}]
 
-    def complete(llm: LLM) -> list[Completion]:
+    def complete(llm: LLM, params: SamplingParams = params) -> list[Completion]:
         return llm.generate(prompt, params) if raw else llm.chat(conversation, params)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -66,9 +74,11 @@ def generate(
             completions += [chunk.completion] if chunk.completion else []
     for completion in completions:
         _report(completion)
+    if model.corpus is not None:
+        llm.save_corpus()
     if compare:
         print("Decoding the same prompt plainly, to compare...", file=sys.stderr)
-        _compare(completions, complete(llm.with_drafter("none")))
+        _compare(completions, complete(llm.with_drafter("none"), dataclasses.replace(params, prediction=None)))
 
 
 def _report(completion: Completion) -> None:
@@ -76,6 +86,8 @@ def _report(completion: Completion) -> None:
     figures = [f"{len(completion.token_ids)} tokens", f"the first after {stats.prefill_seconds:.2f} s"]
     if stats.target_passes:
         figures += [f"then {stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_pass:.2f} a pass"]
+    if len(stats.accepted_by_source) > 1:
+        figures[-1] += f" ({', '.join(f'{count} from {name}' for name, count in stats.accepted_by_source.items())})"
     label = "plain" if stats.drafter == "none" else "speculative"
     print(f"{label}: {', '.join(figures)}" + ("" if stats.exact else " (not bit-exact)"), file=sys.stderr)
 

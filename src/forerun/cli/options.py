@@ -14,12 +14,13 @@ from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-DRAFTER_HELP = "auto, none, or model:ID."
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton and recycle joined by +."
 
 
 @dataclass
 class ModelFlags:
-    model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
     tree: Annotated[str, Option(help="auto, rows:N (with the root) or chain:N (drafted tokens).")] = "auto"
     verify: Annotated[str, Option(help="The acceptance rule: match.")] = "match"
     quantize: Annotated[str | None, Option(help="int8 quantises the target, which changes its text.")] = None
@@ -29,6 +30,7 @@ class ModelFlags:
     max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None
     kv_cache_gb: Annotated[float | None, Option(help="A cap on the KV cache. Memory is taken as needed.")] = None
     kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16"
+    corpus: Annotated[str | None, Option(metavar="PATH", help="A file of earlier replies to draft from.")] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""

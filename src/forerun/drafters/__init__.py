@@ -8,38 +8,51 @@ underscore are shared parts.
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.draft import Drafter, Setting
+from forerun.draft import Drafter, Setting, Tap
+from forerun.drafters._merged import MergedDrafter
 from forerun.drafters._pairing import sibling_of
-from forerun.errors import ForerunError, OptionError
+from forerun.errors import DrafterError, ForerunError, OptionError
 from forerun.notices import notice
 
 Options = Mapping[str, Mapping[str, Any]]
+
+# What `auto` uses beside a small sibling, and without one.
+_WITH_MODEL, _WITHOUT_MODEL = ["suffix"], ["suffix", "recycle"]
 
 
 def methods() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
 
 
-def methods_of(drafter: str) -> list[str]:
+def methods_of(drafter: str | Drafter) -> list[str]:
     """The methods that a drafter's name may bring in."""
-    return ["model"] if drafter == "auto" else [] if drafter == "none" else [drafter.partition(":")[0]]
+    if not isinstance(drafter, str) or drafter == "none":
+        return []
+    return [*_WITHOUT_MODEL, "model"] if drafter == "auto" else [part.partition(":")[0] for part in _parts(drafter)]
 
 
-def check_drafter(drafter: object, options: object) -> None:
+def check_drafter(drafter: str | Drafter, options: object) -> None:
     """Everything that can be checked before the target is loaded."""
-    if isinstance(drafter, str):
-        used = methods_of(drafter)
-        if not set(used) <= set(methods()):
-            raise OptionError(f"there is no drafter {drafter!r}; choose from auto, none, {', '.join(methods())}")
-    elif isinstance(drafter, Drafter) and not isinstance(drafter, type):
-        used = []
-    else:
+    if not isinstance(drafter, str | Drafter) or isinstance(drafter, type):
         raise OptionError(
             f"drafter must be a name, or an object with taps, attach, propose, observe and release, not {drafter!r}"
         )
+    if not isinstance(drafter, str) and not (
+        isinstance(drafter.taps, tuple | list) and all(isinstance(tap, Tap) for tap in drafter.taps)
+    ):
+        raise DrafterError(f"{type(drafter).__name__}.taps must be a tuple of Tap, not {drafter.taps!r}")
+    used = methods_of(drafter)
+    for method in used:
+        if method not in methods():
+            raise OptionError(
+                f"there is no drafter {method!r}; choose auto, none, or any of {', '.join(methods())} joined by +"
+            )
+    if isinstance(drafter, str) and len(set(_parts(drafter))) < len(_parts(drafter)):
+        raise OptionError(f"the drafter {drafter!r} names one source twice")
     if not isinstance(options, Mapping) or not all(isinstance(values, Mapping) for values in options.values()):
         raise OptionError(f"drafter_options must look like {{'model': {{'quantize': 'none'}}}}, not {options!r}")
     for method, values in options.items():
@@ -52,34 +65,63 @@ def check_drafter(drafter: object, options: object) -> None:
                 raise OptionError(f"the drafter {method} has no option {option!r}; it has {', '.join(known) or 'none'}")
 
 
-def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) -> tuple[str, Drafter | None]:
+def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) -> tuple[str, MergedDrafter | None]:
     """The name of what will really run, and the drafter, which is None for plain decoding."""
-    if not isinstance(drafter, str):
-        return type(drafter).__name__, drafter
     if drafter == "none":
-        return drafter, None
-    if drafter == "auto":
-        return _build_auto(options, setting)
-    method, _, argument = drafter.partition(":")
-    return drafter, _builder(method)(argument, setting, **options.get(method, {}))
+        return "none", None
+    if not isinstance(drafter, str):
+        parts = {type(drafter).__name__: drafter}
+    elif drafter == "auto":
+        parts = _choose_parts(options, setting)
+    else:
+        parts = {part: _build(part, options, setting) for part in _parts(drafter)}
+    # A source goes by its method's name, unless two have the same method.
+    short = [part.partition(":")[0] for part in parts]
+    sources = {
+        method if short.count(method) == 1 else part: parts[part] for method, part in zip(short, parts, strict=True)
+    }
+    sources.setdefault("prediction", _build("prediction", {}, setting))
+    return "+".join(parts), MergedDrafter(sources, setting.target.spec.vocabulary)
 
 
-def _build_auto(options: Options, setting: Setting) -> tuple[str, Drafter | None]:
+def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
     target = setting.target.checkpoint
-    sibling = sibling_of(target)
-    if sibling is None:
-        notice(
-            f"no smaller sibling of {target.name} is known, so decoding is plain; name one with the drafter model:ID"
+    model: dict[str, Drafter] = {}
+    if sibling := sibling_of(target):
+        name = f"model:{sibling.name}"
+        download = "" if sibling.is_downloaded else f", a download of {sibling.size}"
+        notice(f"drafting with {'+'.join([*_WITH_MODEL, name])}{download}")
+        try:
+            model[name] = _build(name, options, setting)
+        except OptionError:
+            raise
+        except ForerunError as error:
+            notice(f"drafting with {'+'.join(_WITHOUT_MODEL)} instead, because {error}")
+    else:
+        notice(f"drafting with {'+'.join(_WITHOUT_MODEL)}, as no smaller sibling of {target.name} is known")
+    parts = {part: _build(part, options, setting) for part in (_WITH_MODEL if model else _WITHOUT_MODEL)} | model
+    if unused := set(options) - {part.partition(":")[0] for part in parts}:
+        raise OptionError(
+            f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
         )
-        return "none", None
-    notice(f"drafting with model:{sibling.name}" + ("" if sibling.is_downloaded else f", a download of {sibling.size}"))
-    try:
-        return build_drafter(f"model:{sibling.name}", options, setting)
-    except OptionError:
-        raise
-    except ForerunError as error:
-        notice(f"decoding is plain, because {error}")
-        return "none", None
+    return parts
+
+
+def _parts(drafter: str) -> list[str]:
+    """A plus in an argument, such as a folder's name, joins nothing unless a method's name follows it."""
+    parts: list[str] = []
+    for piece in drafter.split("+"):
+        if parts and ":" in parts[-1] and piece.partition(":")[0] not in methods():
+            parts[-1] += f"+{piece}"
+        else:
+            parts.append(piece)
+    return parts
+
+
+def _build(part: str, options: Options, setting: Setting) -> Drafter:
+    method, _, argument = part.partition(":")
+    drafter: Drafter = _builder(method)(argument, setting, **options.get(method, {}))
+    return drafter
 
 
 def _builder(method: str) -> Any:

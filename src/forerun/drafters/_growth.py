@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.tree import ROOT
+from forerun.tree import ROOT, depths
 
 _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
 # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
 # would hide the sure children, which are the ones that clear a high price.
 _CHILD_SHARES = (0.98, 0.8, 0.45)
+_UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter's own candidates
 
 
 class GrowingTree:
-    def __init__(self, budget: Budget) -> None:
-        self.tokens: list[int] = []
-        self.parents: list[int] = []
-        self._scores: list[float] = []
-        self._depths: list[int] = []
-        self._open: set[int] = set()  # nodes that may yet get children
+    """It may start from other drafters' guesses. Their scores help to steer it, but it reports only its own."""
+
+    def __init__(self, budget: Budget, hint: Draft) -> None:
         self.budget = budget
+        self.tokens = list(hint.tokens)
+        self.parents = list(hint.parents)
+        self._scores = list(hint.scores)
+        self._own_scores = [0.0] * len(hint)
+        self._depths = depths(hint.parents)
+        self._hint = hint
+        self._open: set[int] = set()  # nodes that may yet get children
 
     def branch(self, node: int) -> list[int]:
         """The tokens from the root to `node`."""
@@ -29,11 +34,19 @@ class GrowingTree:
         return tokens[::-1]
 
     def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
-        """Tokens in `leaves` end the text, and get no children."""
-        score, depth = (1.0, 0) if node == ROOT else (self._scores[node], self._depths[node])
+        """Call it for a parent before its children. Tokens in `leaves` end the text, and get no children."""
+        score, own, depth = (
+            (1.0, 1.0, 0) if node == ROOT else (self._scores[node], self._own_scores[node], self._depths[node])
+        )
         self._open.discard(node)
+        candidates = dict(zip(tokens, chances, strict=True))
+        hinted = [child for child, parent in enumerate(self._hint.parents) if parent == node]
+        for child in hinted:
+            chance = candidates.pop(self.tokens[child], _UNRANKED)
+            theirs = self._hint.scores[child] / (1.0 if node == ROOT else self._hint.scores[node])
+            self._scores[child], self._own_scores[child] = score * max(chance, (chance + theirs) / 2), own * chance
         bar = self._bar()
-        for token, chance in list(zip(tokens, chances, strict=True))[: self.budget.width]:
+        for token, chance in list(candidates.items())[: self.budget.width if depth < self.budget.depth else 0]:
             if score * chance <= bar:
                 break
             if depth + 1 < self.budget.depth and token not in leaves:
@@ -41,6 +54,7 @@ class GrowingTree:
             self.tokens.append(token)
             self.parents.append(node)
             self._scores.append(score * chance)
+            self._own_scores.append(own * chance)
             self._depths.append(depth + 1)
 
     def frontier(self) -> tuple[list[int], float]:
@@ -52,7 +66,7 @@ class GrowingTree:
         return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
 
     def draft(self) -> Draft:
-        return Draft(self.tokens, self.parents, self._scores)
+        return Draft(self.tokens, self.parents, self._own_scores)
 
     def _bar(self) -> float:
         """The score that a new node must beat, to displace the worst one or to pay for a row of its own."""

@@ -1,5 +1,6 @@
 """`model:ID`: a small model with the same vocabulary drafts for the large one."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 
@@ -17,6 +18,9 @@ from forerun.tree import ROOT
 _CANDIDATES = 8  # ranked at each node
 _CATCH_UP_ROWS = 256
 _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
+# Other drafters' guesses run with the root. A row costs a small share of the step that it may save.
+_HINT_ROWS = 10
+_LEAST_HINT_SCORE = 0.15
 
 
 def build(argument: str, setting: Setting, *, quantize: str = "int8") -> "ModelDrafter":
@@ -56,12 +60,13 @@ class _State:
 
 class ModelDrafter:
     taps: tuple[Tap, ...] = ()
+    runs_model = True
 
     def __init__(self, model: Decoder, setting: Setting) -> None:
         self._model = model
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
-        self._forward = ForwardPass(model, self._cache, MAX_SEQUENCES * _ROWS_WITH_ROOT)
+        self._forward = ForwardPass(model, self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
         self._calibration = RankCalibration()
         self._states: dict[Sequence, _State] = {}
         self._step_seconds = 0.0
@@ -71,9 +76,12 @@ class ModelDrafter:
 
     def release(self, seq: Sequence) -> None:
         if state := self._states.pop(seq, None):
-            self._cache.release(state.slots)
-        if not self._states:
-            self._cache.clear()  # which also recovers any page lost to an interrupt
+            self._cache.release(state.slots, seq.tokens[state.offset :])
+        if not self._states and self._cache.pages_in_use:
+            self._cache.clear()  # an interrupt lost track of some pages
+
+    def forget(self) -> None:
+        self._cache.forget_idle()
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
@@ -84,15 +92,21 @@ class ModelDrafter:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        trees = {seq: GrowingTree(budget) for seq, budget in zip(seqs, budgets, strict=True)}
+        trees = {
+            seq: GrowingTree(budget, self._worth_checking(budget.hint))
+            for seq, budget in zip(seqs, budgets, strict=True)
+        }
         slot_of: dict[Sequence, dict[int, int]] = {seq: {ROOT: ROOT} for seq in seqs}  # node -> expanded node
-        frontiers = {seq: [ROOT] for seq in seqs if self._make_room(seq, self._states[seq])}
+        frontiers = {seq: [ROOT, *range(len(trees[seq].tokens))] for seq in seqs}
+        trees = {seq: trees[seq] for seq in seqs if self._make_room(seq, self._states[seq], len(trees[seq].tokens))}
+        frontiers = {seq: frontiers[seq] for seq in trees}
         while frontiers:
             began = time.perf_counter()
             spans = [self._span(seq, trees[seq], nodes, slot_of[seq]) for seq, nodes in frontiers.items()]
             logits = self._forward.run(spans)[:, : self._target_vocabulary]
             rows = iter(range(len(logits)))
             for seq, nodes in frontiers.items():
+                self._states[seq].slots.length = len(seq.tokens) - self._states[seq].offset
                 for node in nodes:
                     rule = seq.sampler.rule(trees[seq].branch(node))
                     ranking = self._model.backend.rank(logits[next(rows)], rule, _CANDIDATES)
@@ -104,12 +118,15 @@ class ModelDrafter:
             self._step_seconds += 0.1 * (seconds - self._step_seconds) if self._step_seconds else seconds
             if gain < budgets[0].rate * self._step_seconds:
                 break
-        return [trees[seq].draft() for seq in seqs]
+        return [trees[seq].draft() if seq in trees else Draft() for seq in seqs]
 
-    def _make_room(self, seq: Sequence, state: _State) -> bool:
-        """Get ready to run the root, with at most a few tokens before it. False if the cache is full."""
-        self._slide_window(state, len(seq.tokens))
-        if not self._cache.reserve(state.slots, len(seq.tokens) - state.offset):
+    def _worth_checking(self, hint: Draft) -> Draft:
+        likely = itertools.takewhile(lambda node: hint.scores[node] >= _LEAST_HINT_SCORE, range(len(hint)))
+        return hint.select(list(likely)[:_HINT_ROWS])
+
+    def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
+        """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
+        if not self._reserve(seq, state, len(seq.tokens) + nodes):
             return False
         if len(seq.tokens) - state.seen > _ROWS_WITH_ROOT:
             self._catch_up(seq, state, len(seq.tokens) - 1)
@@ -117,16 +134,14 @@ class ModelDrafter:
 
     def _span(self, seq: Sequence, growing: GrowingTree, nodes: list[int], slot_of: dict[int, int]) -> Span:
         state = self._states[seq]
-        start = state.slots.length + len(state.tokens)
-        if nodes == [ROOT]:
-            tokens = self._embeddable(seq.tokens[state.seen :])
-            state.slots.length += len(tokens)
-            return Span(tokens, start, state.slots.pages, outputs=1)
+        start, tokens = state.slots.length + len(state.tokens), seq.tokens[state.seen :]  # none once the root has run
         for node in nodes:
-            slot_of[node] = len(state.tokens)
-            state.tokens.append(growing.tokens[node])
-            state.parents.append(slot_of[growing.parents[node]])
-        return Span(state.tokens[-len(nodes) :], start, state.slots.pages, state.parents, len(nodes))
+            if node != ROOT:
+                slot_of[node] = len(state.tokens)
+                tokens.append(growing.tokens[node])
+                state.tokens.append(growing.tokens[node])
+                state.parents.append(slot_of[growing.parents[node]])
+        return Span(self._embeddable(tokens), start, state.slots.pages, state.parents, len(nodes))
 
     def _next_frontiers(self, trees: dict[Sequence, GrowingTree]) -> tuple[dict[Sequence, list[int]], float]:
         frontiers, total_gain = {}, 0.0
@@ -149,20 +164,25 @@ class ModelDrafter:
         state.tokens, state.parents, state.rankings = [], [], {}
 
     def _catch_up(self, seq: Sequence, state: _State, end: int) -> None:
-        self._slide_window(state, len(seq.tokens))
-        while state.seen < end and self._cache.reserve(state.slots, end - state.offset):
+        if not self._reserve(seq, state, len(seq.tokens)):
+            return
+        while state.seen < end:
             tokens = self._embeddable(seq.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
             self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
             state.slots.length += len(tokens)
+        self._cache.share(state.slots, seq.tokens[state.offset :])
 
-    def _slide_window(self, state: _State, length: int) -> None:
-        """Past the draft model's last position, start again from the latest half window of text."""
+    def _reserve(self, seq: Sequence, state: _State, end: int) -> bool:
+        """Slots up to position `end`. Past the draft model's last position, it starts again from half a window back."""
         window = self._model.spec.max_positions
-        if length - state.offset > window:
+        if len(seq.tokens) - state.offset > window:
             if state.offset == 0:
                 notice(f"the text is longer than the draft model's {window} positions, so it drafts from the end of it")
             self._cache.release(state.slots)
-            state.offset = length - (window + 1) // 2
+            state.offset = len(seq.tokens) - (window + 1) // 2
+        if not state.slots.pages:
+            state.slots = self._cache.open(seq.tokens[state.offset : -1], end - state.offset) or state.slots
+        return self._cache.reserve(state.slots, end - state.offset)
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
         """The target may use ids that this model lacks. Any stand-in is safe, as it only affects guesses."""

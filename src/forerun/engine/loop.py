@@ -33,6 +33,7 @@ class Engine:
         self._target = target
         self._forward = forward
         self._drafter = drafter
+        self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
         self._planner = planner
         self._clock = clock
         self.lock = threading.Lock()  # held during a step
@@ -50,6 +51,14 @@ class Engine:
                 self.scheduler.retire_finished()
             finally:
                 self.lock.release()
+
+    def forget(self) -> None:
+        """Drop all that was kept of finished requests."""
+        with self.lock:
+            self.scheduler.retire_finished()
+            self.scheduler.cache.forget_idle()
+            if forget := getattr(self._drafter, "forget", None):
+                forget()
 
     def step(self) -> None:
         with self.lock:
@@ -69,9 +78,9 @@ class Engine:
         generated = {seq: seq.generated for seq in (*self.scheduler.running, *self.scheduler.waiting)}
         only_decoding = all(item.is_decoding for item in work)
         if self._drafter:
-            add_drafts(work, self._drafter, self._planner, self.scheduler.cache, self._target.spec.vocabulary)
+            add_drafts(work, self._drafter, self._planner, self.scheduler.cache)
 
-        spans = [item.span() for item in work]
+        spans = [item.span(self._wants_prompt_logits) for item in work]
         pass_began = self._clock()
         logits = self._forward.run(spans)
         pass_seconds = self._clock() - pass_began
@@ -97,13 +106,18 @@ class Engine:
         """Verify one sequence's draft, and keep the accepted path in the cache."""
         seq, start = item.seq, item.slots.length
         path: list[int] = []
+        root = len(logits) - item.sampled_rows
+        prompt_logits, logits = logits[:root], logits[root:]
         if item.samples:
             is_first_token = seq.generated == 0
             path = verify(self._target.backend, seq, item.draft, logits)
             seq.stats.target_passes += not is_first_token
             seq.stats.drafted += len(item.draft)
             seq.stats.accepted += len(path)
+            for source in (item.draft.sources[node] for node in path):
+                seq.stats.accepted_by_source[source] = seq.stats.accepted_by_source.get(source, 0) + 1
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
+        self.scheduler.cache.share(item.slots, seq.tokens)
         tree_row = first_row + item.end - start
         kept = [*range(first_row, tree_row), *(tree_row + node for node in path)]
-        return Advance(seq, start, kept, item.draft, path, logits)
+        return Advance(seq, start, kept, item.draft, path, logits, prompt_logits)

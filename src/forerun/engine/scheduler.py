@@ -28,9 +28,13 @@ class Work:
     def is_decoding(self) -> bool:
         return self.samples and self.seq.generated > 0 and self.end - self.slots.length == 1
 
-    def span(self) -> Span:
+    @property
+    def sampled_rows(self) -> int:
+        return 1 + len(self.draft) if self.samples else 0
+
+    def span(self, all_logits: bool) -> Span:
         tokens = [*self.seq.tokens[self.slots.length : self.end], *self.draft.tokens]
-        outputs = 1 + len(self.draft) if self.samples else 0
+        outputs = len(tokens) if all_logits else self.sampled_rows
         return Span(tokens, self.slots.length, self.slots.pages, self.draft.parents, outputs)
 
 
@@ -78,9 +82,12 @@ class Scheduler:
     def _admit(self) -> None:
         owed = sum(len(seq.tokens) - slots.length - 1 for seq, slots in self.running.items())
         while self.waiting and len(self.running) < MAX_SEQUENCES and owed < self._prompt_rows:
-            seq, slots = self.waiting[0], Slots()
-            if not self.cache.reserve(slots, len(seq.tokens)):
+            seq = self.waiting[0]
+            slots = self.cache.open(seq.tokens[:-1], len(seq.tokens))  # the last token must run, for its logits
+            if slots is None:
                 break
+            if not seq.generated:
+                seq.stats.cached_tokens = slots.length
             self.running[seq] = slots
             self.waiting.popleft()
             owed += len(seq.tokens) - slots.length - 1
@@ -93,6 +100,6 @@ class Scheduler:
         self._release(seq)
 
     def _release(self, seq: Sequence) -> None:
-        self.cache.release(self.running.pop(seq))
+        self.cache.release(self.running.pop(seq), seq.tokens)
         if self._drafter:
             self._drafter.release(seq)

@@ -99,5 +99,8 @@ class Backend(Protocol):
         Empty if the rule allows no token, or if the logits hold NaN or positive infinity.
         """
 
+    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+        """The Gumbel noise that `rank` gives these tokens, for a drafter that has no whole row of logits."""
+
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""

@@ -87,6 +87,9 @@ class CpuBackend:
     def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits.numpy(), rule, count))
 
+    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+        return self._device.noise(rule.key, rule.position, tokens)
+
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         value, best = self._device.log_probabilities(logits.numpy(), token, count)
         return value, Ranking(*best)

@@ -175,6 +175,9 @@ class TorchBackend:
     def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
         return reference_sampling.top(reference_sampling.scores(logits, rule), count)
 
+    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+        return reference_sampling.gumbel(rule.key, rule.position, torch.tensor(tokens, dtype=torch.long)).tolist()
+
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         values = logits.log_softmax(0)
         return values[token].item(), reference_sampling.top(values, count)

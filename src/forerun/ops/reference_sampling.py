@@ -23,8 +23,8 @@ def threefry(key: int, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def gumbel(key: int, position: int, vocabulary: int) -> Tensor:
-    a, b = threefry(key, torch.arange(vocabulary), torch.full((vocabulary,), position))
+def gumbel(key: int, position: int, tokens: Tensor) -> Tensor:
+    a, b = threefry(key, tokens, torch.full_like(tokens, position))
     uniform = ((a >> 1).float() * 2**-31 + (b >> 8 | 1).float() * 2**-55).clamp(max=1 - 2**-24)
     return -(-(-uniform).log1p()).log()
 
@@ -52,7 +52,7 @@ def scores(logits: Tensor, rule: Rule) -> Tensor:
         x[x < ordered[min(int(short.sum()), len(x) - 1)]] = -math.inf
     if rule.min_p > 0:
         x[x < peak + temperature * math.log(rule.min_p)] = -math.inf
-    return x - peak + temperature * gumbel(rule.key, rule.position, len(x))
+    return x - peak + temperature * gumbel(rule.key, rule.position, torch.arange(len(x)))
 
 
 def top(values: Tensor, count: int) -> Ranking:

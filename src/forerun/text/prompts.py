@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer, one_line
 from forerun.models import Checkpoint
+from forerun.records import text_of
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -36,24 +37,24 @@ def encode_conversation(model: Checkpoint, conversation: object, template_kwargs
     return _checked(model, _encode(model, str(text), add_special_tokens=False))
 
 
+def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:
+    return _encode(model, text, add_special_tokens=False, what="prediction") if text else []
+
+
 def _checked_message(number: int, message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f"message {number} must be a dictionary with a 'role' and a 'content'")
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
+    content = text_of(message.get("content"))
     if not isinstance(content, str):
         raise PromptError(f"the content of message {number} must be text, not {type(content).__name__}")
     return {**message, "content": content}
 
 
-def _encode(model: Checkpoint, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(model: Checkpoint, text: str, add_special_tokens: bool, what: str = "prompt") -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise PromptError(f"the prompt is not valid Unicode at character {error.start}; give it as UTF-8") from None
+        raise PromptError(f"the {what} is not valid Unicode at character {error.start}; give it as UTF-8") from None
     return list(model.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 

@@ -1,4 +1,4 @@
-// The Python module `forerun._native`. Arrays are never converted: a copy would take the writes.
+// The operators. Arrays are never converted: a copy would take the writes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -82,8 +82,7 @@ void bind_program(nb::module_& module) {
 
 }  // namespace
 
-NB_MODULE(_native, module) {
-  nb::set_leak_warnings(false);  // a model that is still alive when Python exits is no leak
+void bind_operators(nb::module_& module) {
   module.attr("PAGE_SLOTS") = kPageSlots;
   module.attr("QUANT_GROUP") = kQuantGroup;
   module.def("instruction_sets", &instruction_sets);
@@ -102,6 +101,7 @@ NB_MODULE(_native, module) {
              return rank(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), count);
            },
            "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
+      .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def("log_probabilities",
            [](Device& self, const Logits& logits, int token, int count) {
              return log_probabilities(self, logits.data(), vocabulary_of(logits), token, count);

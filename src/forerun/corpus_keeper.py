@@ -1,0 +1,40 @@
+"""Saves an `LLM`'s replies to its corpus. Prompts are never saved."""
+
+import threading
+import time
+from collections.abc import Iterable
+
+from forerun.errors import CorpusError
+from forerun.notices import notice
+from forerun.suffix.corpus import Corpus
+
+_SAVING_SHARE = 0.02  # of the time; a save writes the whole file, so a large corpus is saved less often
+
+
+class CorpusKeeper:
+    def __init__(self, corpus: Corpus) -> None:
+        self._corpus = corpus
+        self._unsaved: list[list[int]] = []
+        self._next_save = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, replies: Iterable[list[int]]) -> None:
+        with self._lock:
+            self._unsaved += map(list, replies)
+        if time.monotonic() >= self._next_save:
+            self.try_to_save()
+
+    def save(self) -> None:
+        with self._lock:
+            began = time.monotonic()
+            if self._unsaved:
+                self._corpus.add(self._unsaved)
+                self._unsaved = []
+            self._next_save = began + (time.monotonic() - began) / _SAVING_SHARE
+
+    def try_to_save(self) -> None:
+        """A failure must not cost the caller its completions. The replies wait for the next try."""
+        try:
+            self.save()
+        except CorpusError as error:
+            notice(f"{len(self._unsaved)} replies are not saved, because {error}")

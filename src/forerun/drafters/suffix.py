@@ -1,0 +1,81 @@
+"""`suffix`: SuffixDecoding. Guesses what followed the same tokens in this request, or in earlier replies."""
+
+import itertools
+import math
+from collections import abc
+from weakref import WeakKeyDictionary
+
+from forerun.draft import Budget, Sequence, Setting
+from forerun.drafters._text import Guesses, TextDrafter
+from forerun.errors import check_integer, check_no_argument, check_number
+from forerun.suffix import SuffixDecodingCache, SuffixDecodingDraft
+from forerun.tree import ROOT
+
+# For add_counted's features, as they settle on SmolLM2's replies.
+WEIGHTS = (-1.0, 0.4, 1.0, 1.2, 0.3)
+
+
+def build(
+    argument: str,
+    setting: Setting,
+    *,
+    max_tree_depth: int = 64,
+    max_spec_factor: float = 1.0,
+    max_spec_offset: float = 6.0,
+    min_token_prob: float = 0.05,
+    max_cached_requests: int = 100_000,
+    max_cached_bytes: int = 256_000_000,
+) -> "SuffixDrafter":
+    check_no_argument("suffix", argument)
+    depth = check_integer("suffix.max_tree_depth", max_tree_depth, 2, 4096)
+    cache = SuffixDecodingCache(depth, max_cached_requests, max_cached_bytes=max_cached_bytes)
+    limits = (
+        check_number("suffix.max_spec_factor", max_spec_factor, 0, 4096),
+        check_number("suffix.max_spec_offset", max_spec_offset, -4096, 4096),
+        check_number("suffix.min_token_prob", min_token_prob, 0, 1),
+    )
+    for number, text in enumerate(setting.corpus):
+        cache.add_cached_response(("corpus", number), text)
+    return SuffixDrafter(cache, limits, setting.target.spec.vocabulary)
+
+
+def add_counted(guesses: Guesses, found: SuffixDecodingDraft, vocabulary: int) -> None:
+    """A guess is described by how many tokens match before it, and how often it followed them."""
+    nodes: dict[int, tuple[int, int]] = {ROOT: (ROOT, found.match_len)}  # -> its node, and the match that it ends
+    for index, (token, parent, frequency) in enumerate(zip(found.token_ids, found.parents, found.probs, strict=True)):
+        if parent in nodes and token < vocabulary and frequency > 0:
+            above, matched = nodes[parent]
+            share = frequency if parent == ROOT else frequency / found.probs[parent]
+            node = guesses.add(above, token, math.log(matched), math.log(share), parent == ROOT)
+            if node is not None:
+                nodes[index] = node, matched + 1
+
+
+class SuffixDrafter(TextDrafter):
+    def __init__(self, cache: SuffixDecodingCache, limits: tuple[float, float, float], vocabulary: int) -> None:
+        super().__init__(WEIGHTS)
+        self._cache, self._limits, self._vocabulary = cache, limits, vocabulary
+        # A resumed sequence keeps its id, so that its reply replaces the part that was cached before.
+        self._ids: abc.MutableMapping[Sequence, int] = WeakKeyDictionary()
+        self._new_ids = itertools.count()
+
+    def attach(self, seq: Sequence, cached: int) -> None:
+        super().attach(seq, cached)
+        self._cache.start_request(self._ids.setdefault(seq, next(self._new_ids)), seq.tokens[: seq.prompt_length])
+
+    def release(self, seq: Sequence) -> None:
+        super().release(seq)
+        if self._ids.get(seq) in self._cache.active_requests:
+            self._cache.stop_request(self._ids[seq])
+
+    def read(self, seq: Sequence, tokens: list[int]) -> None:
+        self._cache.add_active_response(self._ids[seq], tokens)
+
+    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+        found = self._cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
+        add_counted(guesses, found, self._vocabulary)
+
+    def forget(self) -> None:
+        for request in self._cache.cached_requests - self._cache.active_requests:
+            if isinstance(request, int):  # not the corpus
+                self._cache.evict_cached_response(request)

@@ -1,0 +1,55 @@
+"""Finds cached pages by the tokens that lead up to them."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class SharedPage:
+    """A page that nobody writes to any more. Only a full one has children."""
+
+    number: int
+    tokens: tuple[int, ...]
+    parent: "SharedPage | None"
+    children: dict[tuple[int, ...], "SharedPage"] = field(default_factory=dict)
+    users: int = 0
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.root = SharedPage(-1, (), None)
+        # Least recently used first. A page is let go after its children, so the first is always a leaf.
+        self._idle: OrderedDict[SharedPage, None] = OrderedDict()
+
+    @property
+    def idle_pages(self) -> int:
+        return len(self._idle)
+
+    def hold(self, page: SharedPage) -> None:
+        page.users += 1
+        self._idle.pop(page, None)
+
+    def let_go(self, chain: Sequence[SharedPage]) -> None:
+        for page in reversed(chain):
+            page.users -= 1
+            if page.users == 0:
+                self._idle[page] = None
+
+    def evict(self) -> int:
+        """Forget the page that has been idle longest, and return its number."""
+        page, _ = self._idle.popitem(last=False)
+        assert page.parent
+        del page.parent.children[page.tokens]
+        return page.number
+
+
+def closest_child(parent: SharedPage, tokens: Sequence[int]) -> tuple[SharedPage, int]:
+    """The child that starts with most of these tokens, and with how many. That may be none."""
+    best, most = parent, 0
+    for child in parent.children.values():
+        pairs = zip(child.tokens, tokens, strict=False)
+        shared = next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(child.tokens), len(tokens)))
+        if shared > most:
+            best, most = child, shared
+    return best, most

@@ -1,0 +1,47 @@
+"""Reads JSON and JSONL files, and names the place of each record for error messages."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import PromptError
+
+_BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks in the middle
+
+
+def is_json(text: str, path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\{\s*"|\[\s*["{])', text))
+
+
+def text_of(content: object) -> object:
+    """A message's content, with a list of text parts joined. Anything else is returned as it is."""
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    return content
+
+
+def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Every value in the text, whether on one line or on many. An array gives its items."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+    while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
+        line += gap[0].count("\n")
+        try:
+            value, at = decoder.raw_decode(text, gap.end())
+        except RecursionError:
+            raise PromptError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        except ValueError as error:
+            # A record that lacks its end is only found out on the next line.
+            number = getattr(error, "lineno", line) if text[gap.end()] == "[" else line
+            raise PromptError(
+                f"{path}, line {number}: this is not valid JSON ({getattr(error, 'msg', error)})"
+            ) from None
+        is_conversation = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
+        if isinstance(value, list) and not is_conversation:
+            yield from ((f"item {number} of the array on line {line}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", gap.end(), at)

@@ -1,0 +1,31 @@
+"""The examples in the docs run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from forerun import SamplingParams
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_examples(page, target=None):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    names = {}
+    exec(code.replace('"HuggingFaceTB/SmolLM2-1.7B-Instruct"', repr(target)), names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_the_library_examples(page, target, capsys):
+    assert run_examples(page, target)["answer"].text in capsys.readouterr().out
+
+
+def test_the_index_example():
+    assert run_examples("docs/drafters.md")["draft"].match_len == 2
+
+
+def test_the_example_drafter(plain):
+    llm = plain.with_drafter(run_examples("docs/architecture.md")["Echo"](4), "rows:5")
+    assert llm.generate("aaaa", SamplingParams(max_tokens=21, logit_bias={64: 100}))[0].stats.tokens_per_pass == 5
