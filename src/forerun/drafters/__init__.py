@@ -8,7 +8,6 @@ underscore are shared parts.
 import importlib
 import inspect
 import pkgutil
-import re
 from collections.abc import Mapping
 from typing import Any
 

@@ -8,7 +8,7 @@ from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import check_integer, check_no_argument
 from forerun.tree import ROOT
 
-_WEIGHTS = (-1.6, 0.4, 1.2)  # as they settle on SmolLM2's replies
+_WEIGHTS = (-1.15, 0.3, 1.55)  # as they settle on SmolLM2's replies
 
 
 def build(argument: str, setting: Setting, *, threshold: int | None = None) -> "AutomatonDrafter":

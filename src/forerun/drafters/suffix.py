@@ -12,7 +12,7 @@ from forerun.suffix import SuffixDecodingCache, SuffixDecodingDraft
 from forerun.tree import ROOT
 
 # For add_counted's features, as they settle on SmolLM2's replies.
-WEIGHTS = (-1.0, 0.4, 1.0, 1.2, 0.3)
+WEIGHTS = (-0.25, 0.6, 0.9, 2.0, 0.8)
 
 
 def build(
