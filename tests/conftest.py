@@ -20,6 +20,13 @@ if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a bui
     spec.loader.exec_module(forerun._native)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cost_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORERUN_CACHE_DIR", str(tmp_path_factory.mktemp("costs")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
     """A tiny random Llama, in bfloat16."""

@@ -77,7 +77,7 @@ def test_every_built_in_drafter_is_under_contract():
     assert set(methods()) <= set(DRAFTERS)
 
 
-@pytest.mark.parametrize("tree", ["auto", "rows:1", "rows:6", "rows:40", "chain:3"])
+@pytest.mark.parametrize("tree", ["auto", "rows:1", "rows:6", "rows:40", "chain:3", "3x2x1"])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_speculation_changes_no_bit(case, sibling, name, tree):
     plain, expected = case

@@ -50,7 +50,9 @@ def test_a_stop_does_not_reach_into_the_prompt():
     assert feed(BYTES.encode("Dx"), ["END"], prompt=BYTES.encode("EN"))[1] == "Dx"
 
 
-@pytest.mark.parametrize(("prompt", "start"), [([0, 1], " world"), ([0], "world")])
+@pytest.mark.parametrize(
+    ("prompt", "start"), [([0, 1], " world"), ([0], "world"), ([4 + byte for byte in "🙂🙂".encode()], " world")]
+)
 def test_leading_spaces_and_fallback_bytes(prompt, start):
     tokens = [2, 0, 1, *(4 + byte for byte in "\n🙂日".encode()), 2, 3]
     certain, text = feed(tokens, tokenizer=sentencepiece_like(), prompt=prompt)

@@ -101,6 +101,12 @@ void bind_operators(nb::module_& module) {
              return rank(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), count);
            },
            "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
+      .def("weigh",
+           [](Device& self, const Logits& logits, RuleFields rule, const Floats& out) {
+             require(out.ndim() == 1 && out.shape(0) == logits.shape(0) && is_aligned(out.data()), "the output does not fit the logits");
+             return weigh(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), out.data());
+           },
+           "logits"_a.noconvert(), "rule"_a, "out"_a.noconvert(), WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def("log_probabilities",
            [](Device& self, const Logits& logits, int token, int count) {

@@ -25,35 +25,51 @@ void penalise(float* scores, int vocabulary, const Rule& rule) {
     if (const int32_t id = rule.offset_ids[i]; id >= 0 && id < vocabulary) scores[id] += rule.offsets[i];
 }
 
+// Finite, so that the best token, at a margin of 0, keeps a weight of 1.
+float coldness(const Rule& rule) { return rule.temperature > 0 ? std::min(1 / rule.temperature, FLT_MAX) : FLT_MAX; }
+
 // Top-k, top-p and min-p, in transformers' order. Each keeps the tokens above some cutoff.
 void filter(const Kernels& kernels, float* scores, float* weights, int vocabulary, float peak, const Rule& rule) {
   if (rule.top_k > 0 && rule.top_k < vocabulary)
     kernels.drop_below(scores, vocabulary, kernels.cutoff(scores, nullptr, vocabulary, peak, float(rule.top_k)));
   if (rule.top_p < 1) {
-    const float total = kernels.exponentials(scores, vocabulary, peak, std::min(1 / rule.temperature, FLT_MAX), weights);
+    const float total = kernels.exponentials(scores, vocabulary, peak, coldness(rule), weights);
     kernels.drop_below(scores, vocabulary, kernels.cutoff(scores, weights, vocabulary, peak, rule.top_p * total));
   }
   if (rule.min_p > 0) kernels.drop_below(scores, vocabulary, peak + rule.temperature * std::log(rule.min_p));
+}
+
+// The logits after the penalties and the filters, in the device's scratch memory. Null if no token is left.
+float* process(Device& device, const float* logits, int vocabulary, const Rule& rule, float& peak) {
+  require(rule.temperature >= 0 && rule.top_p >= 0 && rule.min_p <= 1, "the sampling rule is out of range");
+  require(rule.offset_ids.size() == rule.offsets.size(), "the offsets and their ids differ in length");
+  float* scores = device.scratch.reserve<float>(2 * size_t(vocabulary));
+  std::copy_n(logits, vocabulary, scores);
+  penalise(scores, vocabulary, rule);
+  peak = device.kernels.peak(scores, vocabulary);
+  if (!std::isfinite(peak)) return nullptr;
+  if (rule.temperature > 0) filter(device.kernels, scores, scores + vocabulary, vocabulary, peak, rule);
+  return scores;
 }
 
 }  // namespace
 
 Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count) {
   require(count >= 0, "the count is negative");
-  require(rule.temperature >= 0 && rule.top_p >= 0 && rule.min_p <= 1, "the sampling rule is out of range");
-  require(rule.offset_ids.size() == rule.offsets.size(), "the offsets and their ids differ in length");
   const Turn turn(device);
-  const Kernels& kernels = device.kernels;
-  float* scores = device.scratch.reserve<float>(2 * size_t(vocabulary));
-  std::copy_n(logits, vocabulary, scores);
-  penalise(scores, vocabulary, rule);
-  const float peak = kernels.peak(scores, vocabulary);
-  if (!std::isfinite(peak)) return {};
-  if (rule.temperature > 0) {
-    filter(kernels, scores, scores + vocabulary, vocabulary, peak, rule);
-    kernels.add_noise(scores, 0, vocabulary, peak, rule.temperature, rule.key, rule.index);
-  }
-  return top(kernels, scores, vocabulary, count);
+  float peak;
+  float* scores = process(device, logits, vocabulary, rule, peak);
+  if (!scores) return {};
+  if (rule.temperature > 0) device.kernels.add_noise(scores, 0, vocabulary, peak, rule.temperature, rule.key, rule.index);
+  return top(device.kernels, scores, vocabulary, count);
+}
+
+bool weigh(Device& device, const float* logits, int vocabulary, const Rule& rule, float* out) {
+  const Turn turn(device);
+  float peak;
+  const float* scores = process(device, logits, vocabulary, rule, peak);
+  if (scores) device.kernels.exponentials(scores, vocabulary, peak, coldness(rule), out);
+  return scores;
 }
 
 std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens) {

@@ -24,6 +24,9 @@ using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;
 // The best `count` tokens under the rule and their scores. Empty if no token can be chosen.
 Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count);
 
+// Writes weights in proportion to the chance that `rank` picks each token. False if it would pick none.
+bool weigh(Device& device, const float* logits, int vocabulary, const Rule& rule, float* out);
+
 // The Gumbel noise that `rank` gives these tokens.
 std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens);
 

@@ -1,14 +1,16 @@
 """Puts an engine together from a loaded target and the user's options."""
 
+import functools
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from forerun import machine
-from forerun.cache import KVBudget
+from forerun.cache import KVBudget, pages_for
 from forerun.draft import Budget, Drafter, Setting
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
@@ -16,10 +18,12 @@ from forerun.errors import ModelError, OptionError, check_choice, check_integer,
 from forerun.models import Checkpoint, Decoder, ForwardPass
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS
-from forerun.planner import AutoPlanner, FixedPlanner, Planner, measure_costs, parse_tree
+from forerun.planner import AutoPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
+from forerun.sampling import VERIFY_RULES
 from forerun.suffix.corpus import Corpus, Text
 
 _KV_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+_TARGET_SHARE = 0.75  # of the caches' memory, when that decides the length limit
 _IDLE_BYTES = 250_000_000  # the most that the caches grow by for reuse alone, unless the user sets their size
 
 
@@ -29,7 +33,7 @@ class EngineOptions:
 
     drafter: str | Drafter
     drafter_options: Options
-    tree: str
+    tree: str | os.PathLike[str]
     verify: str
     max_model_len: int | None
     kv_cache_gb: float | None
@@ -43,7 +47,7 @@ class EngineOptions:
                 f"a corpus is for the drafter suffix, and the drafter is {self.drafter!r}; add suffix, or use auto"
             )
         parse_tree(self.tree)
-        check_choice("verify", self.verify, ("match",))
+        check_choice("verify", self.verify, VERIFY_RULES)
         check_choice("kv_dtype", self.kv_dtype, _KV_DTYPES)
         if self.max_model_len is not None:
             check_integer("max_model_len", self.max_model_len, 2)
@@ -64,31 +68,43 @@ class Assembly(NamedTuple):
     engine: Engine
     drafter_name: str
     max_length: int
+    costs: Callable[[], PassCosts]  # measured when first asked for
 
 
-def assemble(target: Decoder, options: EngineOptions, corpus: Sequence[Text]) -> Assembly:
+def assemble(
+    target: Decoder, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
+) -> Assembly:
     # By default the caches may grow into half of the memory that the target left.
     cap = machine.available_memory() // 2 if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
     kv = KVBudget(cap, _KV_DTYPES[options.kv_dtype], _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
-    name, drafter = build_drafter(options.drafter, options.drafter_options, Setting(target, kv, corpus))
     max_length = _max_length(target.checkpoint, options, kv)
+    kv.least_target_pages = pages_for(max_length)
+    name, drafter = build_drafter(options.drafter, options.drafter_options, Setting(target, kv, corpus, clock))
+    if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
+        raise OptionError(
+            f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
+        )
     forward = ForwardPass(target, cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
 
     fixed = parse_tree(options.tree)
     if drafter is None and fixed and fixed.rows > 1:
         notice(f"there is no drafter, so the tree {options.tree} has no effect")
-    planner: Planner
-    if drafter and not fixed:
-        planner = AutoPlanner(measure_costs(forward, cache))
-    else:
-        planner = FixedPlanner(fixed or Budget(rows=1, depth=0, width=0))
-    return Assembly(Engine(target, forward, Scheduler(cache, drafter), drafter, planner), name, max_length)
+    costs = functools.cache(lambda: pass_costs(target, forward, cache, clock))
+    plain = Budget(rows=1, depth=0, width=0)
+    planner: Planner = AutoPlanner(costs()) if drafter and not fixed else FixedPlanner(fixed or plain)
+    return Assembly(
+        Engine(target, forward, Scheduler(cache, drafter), drafter, planner, clock), name, max_length, costs
+    )
 
 
 def _max_length(model: Checkpoint, options: EngineOptions, kv: KVBudget) -> int:
-    """The cache must hold any one sequence, or a reply would stop at a length that depends on its neighbours."""
-    wanted, room = options.max_model_len or model.spec.max_positions, kv.pages * PAGE_SLOTS
+    """The cache must hold any one sequence. The limit is the same with any drafter, or it would change the text."""
+    share = 1 if options.max_model_len else _TARGET_SHARE
+    wanted, room = (
+        options.max_model_len or model.spec.max_positions,
+        int(kv.cap_bytes * share) // kv.page_bytes[0] * PAGE_SLOTS,
+    )
     if wanted <= room:
         return wanted
     shortage = f"a KV cache of {kv.cap_bytes / 1e9:.3g} GB holds {room} tokens"

@@ -9,28 +9,35 @@ import torch
 from forerun.ops import PAGE_SLOTS, Backend, KVShape
 from forerun.prefixes import PrefixTree, SharedPage, closest_child
 
+_MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
+
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SLOTS)
 
 
 class KVBudget:
-    """One cap on memory for the target's cache and the drafters', which all get the same number of pages."""
+    """One cap on memory for the target's cache, which is made first, and the drafters'.
+
+    All get the same number of pages, unless the target needs more to hold its longest text.
+    """
 
     def __init__(self, cap_bytes: int, dtype: torch.dtype, idle_bytes: int = 0) -> None:
         """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
         self.cap_bytes = cap_bytes
         self.dtype = dtype
-        self.page_bytes = 0  # of one page in each cache
+        self.page_bytes: list[int] = []  # of each cache
+        self.least_target_pages = 0
         self._idle_bytes = idle_bytes
 
-    @property
-    def pages(self) -> int:
-        return self.cap_bytes // self.page_bytes
+    def pages(self, cache: int) -> int:
+        target = max(self.cap_bytes // sum(self.page_bytes), self.least_target_pages)
+        left = max(self.cap_bytes - target * self.page_bytes[0], 0)
+        return min(left // sum(self.page_bytes[1:]) if cache else target, _MOST_PAGES)
 
     @property
     def idle_pages(self) -> int:
-        return self._idle_bytes // self.page_bytes
+        return self._idle_bytes // sum(self.page_bytes)
 
 
 @dataclass
@@ -47,22 +54,31 @@ class Slots:
 
 class KVCache:
     def __init__(self, backend: Backend, layers: int, heads: int, dim: int, budget: KVBudget) -> None:
-        shape = KVShape(layers, heads, dim, budget.dtype)
+        self.shape = shape = KVShape(layers, heads, dim, budget.dtype)
         self._budget = budget
-        budget.page_bytes += backend.kv_page_bytes(shape)
-        self.store = backend.kv_store(shape, max(budget.pages, 1))
+        self._number = len(budget.page_bytes)
+        budget.page_bytes.append(backend.kv_page_bytes(shape))
+        self.store = backend.kv_store(shape, min(max(budget.cap_bytes // budget.page_bytes[-1], 1), _MOST_PAGES))
         self._prefixes = PrefixTree()
         # Pages take memory when first written, so the lowest free one is always used next.
         self._free: list[int] = []
         self._touched = 0
 
     @property
+    def pages(self) -> int:
+        return self._budget.pages(self._number)
+
+    @property
     def pages_in_use(self) -> int:
         return self._touched - len(self._free) - self._prefixes.idle_pages
 
+    @property
+    def spare_pages(self) -> int:
+        return self.pages - self.pages_in_use
+
     def capacity(self, slots: Slots) -> int:
         """How many slots this sequence could have, if it took every page that is not in use."""
-        return (len(slots.pages) + self._budget.pages - self.pages_in_use) * PAGE_SLOTS
+        return (len(slots.pages) + self.spare_pages) * PAGE_SLOTS
 
     def open(self, tokens: Sequence[int], count: int) -> Slots | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
@@ -94,7 +110,7 @@ class KVCache:
         while len(slots.pages) * PAGE_SLOTS < count:
             if self._free:
                 slots.pages.append(heapq.heappop(self._free))
-            elif self._touched < self._budget.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
+            elif self._touched < self.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
                 slots.pages.append(self._touched)
                 self._touched += 1
             else:

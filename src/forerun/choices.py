@@ -1,5 +1,6 @@
 """Makes a sequence from a prompt and its parameters, and a completion from the finished sequence."""
 
+import bisect
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from forerun.errors import ModelError, OptionError, PromptError
 from forerun.models import Checkpoint
 from forerun.notices import notice
-from forerun.outputs import Completion
+from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
 from forerun.text import Detokenizer, encode_prediction
@@ -66,7 +67,7 @@ class ModelDefaults:
         }
         if "temperature" in unset:
             # A filter would do nothing under greedy decoding, so setting one asks for sampling.
-            samples = self._samples or any(value is not None for value in (params.top_k, params.top_p, params.min_p))
+            samples = self._samples or (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
             unset["temperature"] = (1.0 if unset["temperature"] is None else unset["temperature"]) if samples else 0.0
         # A default gives way to the length that the request asks for.
         if params.max_tokens is not None and unset.get("min_tokens"):
@@ -82,6 +83,21 @@ class Choice:
     def __init__(self, model: Checkpoint, prompt: list[int], params: SamplingParams, **sequence_arguments: Any) -> None:
         self.detokenizer = Detokenizer(model.tokenizer, prompt, params.stop or (), params.min_tokens or 0)
         self.seq = Sequence(prompt, params, should_stop=self.detokenizer.push, **sequence_arguments)
+
+    def chunk(self, sent_tokens: int, sent_text: int, completion: Completion | None = None) -> Chunk:
+        """What is new since that many generated tokens and characters were sent."""
+        text = self.detokenizer.text if completion else self.detokenizer.certain_text
+        ends = self.detokenizer.token_ends
+        pieces, at = [], sent_text
+        for token in range(bisect.bisect(ends, sent_text), len(ends)):
+            end = len(text) if token == len(ends) - 1 else min(ends[token], len(text))
+            if end > at:
+                pieces.append((text[at:end], self.seq.sources[token]))
+                at = end
+        if at < len(text):  # the reply ended within a character
+            pieces.append((text[at:], None))
+        tokens = self.seq.tokens[self.seq.prompt_length + sent_tokens :]
+        return Chunk(text=text[sent_text:], token_ids=tokens, pieces=pieces, completion=completion)
 
     def completion(self) -> Completion:
         seq = self.seq
@@ -101,7 +117,7 @@ class Choice:
 
 
 def make_choices(
-    model: Checkpoint, defaults: ModelDefaults, max_length: int, prompt: list[int], params: object
+    model: Checkpoint, defaults: ModelDefaults, max_length: int, prompt: list[int], params: object, verify: str
 ) -> list[Choice]:
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
@@ -128,6 +144,7 @@ def make_choices(
             end_tokens=end_tokens,
             seed=seed,
             choice=choice,
+            verify=verify,
             prediction=prediction,
         )
         for choice in range(params.n)

@@ -16,6 +16,7 @@ class CorpusKeeper:
         self._corpus = corpus
         self._unsaved: list[list[int]] = []
         self._next_save = 0.0
+        self._reported = 0  # how many unsaved replies the user has been told of
         self._lock = threading.Lock()
 
     def add(self, replies: Iterable[list[int]]) -> None:
@@ -29,7 +30,7 @@ class CorpusKeeper:
             began = time.monotonic()
             if self._unsaved:
                 self._corpus.add(self._unsaved)
-                self._unsaved = []
+                self._unsaved, self._reported = [], 0
             self._next_save = began + (time.monotonic() - began) / _SAVING_SHARE
 
     def try_to_save(self) -> None:
@@ -37,4 +38,6 @@ class CorpusKeeper:
         try:
             self.save()
         except CorpusError as error:
-            notice(f"{len(self._unsaved)} replies are not saved, because {error}")
+            if len(self._unsaved) > self._reported:
+                notice(f"{len(self._unsaved)} replies are not saved, because {error}")
+            self._reported = len(self._unsaved)

@@ -1,14 +1,16 @@
 """What a drafter is given and what it returns. docs/architecture.md shows how to write one."""
 
 import operator
+import time
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from forerun import tree
 from forerun.cache import KVBudget
+from forerun.dice import Distribution
 from forerun.errors import DrafterError, one_line
 from forerun.models import Decoder, Tap
 from forerun.sequence import Sequence
@@ -29,18 +31,27 @@ class Draft:
     parents: abc.Sequence[int] = ()  # an earlier node, or ROOT for the sequence's last token
     scores: abc.Sequence[float] = ()  # the chance that the node is accepted, and so its ancestors too
     sources: abc.Sequence[str] = ()  # which drafter each node is credited to, in a merged tree
+    # Only if `Budget.sampled`: what each node's children were drawn from, in the order in which they stand.
+    # Whether a node exists may not depend on its own token, nor on its descendants.
+    q: abc.Mapping[int, Distribution] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def select(self, nodes: abc.Sequence[int]) -> "Draft":
-        """The tree of these nodes, in this order. Each must come after its parent."""
+        """The tree of these nodes, in this order. Each must come after its parent. It has no q."""
         parents = tree.subtree_parents(self.parents, nodes)
         sources = [self.sources[node] for node in nodes] if self.sources else ()
         return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes], sources)
 
     def within(self, budget: "Budget") -> "Draft":
-        """The best nodes that the budget allows, best first."""
+        """The best nodes that the budget allows, best first. A sampled tree that is within it stays as it is."""
+        if self.q and budget.sampled and len(self) < budget.rows and max(tree.depths(self.parents)) <= budget.depth:
+            return self
+        if budget.shape is not None:
+            return self.select(tree.fit_shape(self.parents, self.scores, budget.shape)).within(
+                replace(budget, shape=None)
+            )
         return self.select(tree.best_first(self.parents, self.scores, budget.depth, budget.width)[: budget.rows - 1])
 
 
@@ -51,10 +62,13 @@ class Budget:
     rows: int  # the root is one of them
     depth: int
     width: int  # the most children of a node
+    shape: abc.Sequence[int] | None = None  # the parents of a fixed tree, whose siblings stand in order of rank
+    sampled: bool = False  # a rejection rule will verify, so children may be drawn from a distribution q
     # prices[k] is the least score for which a node after the best k is worth its row. They never fall.
     prices: abc.Sequence[float] = ()
     # Tokens per second at present. A second of drafting must be expected to win more than this.
     rate: float = 0.0
+    pass_seconds: float = 0.0  # of this pass without drafts; like the rate, 0 for a fixed tree
     # What cheaper drafters have guessed already, best first. A model can check it in one pass.
     hint: Draft = field(default_factory=Draft)
 
@@ -92,6 +106,8 @@ class Drafter(Protocol):
     A drafter may also have any of these:
     - `wants_prompt_logits = True`, to get the logits of a prompt's rows.
     - `runs_model = True`, to be asked after the others in a merge, with their guesses, or not at all.
+    - `is_resting`, which is set while a model does not pay, so that it can put off reading prompts.
+    - `backlog_seconds(seqs)`, the time that a model would need to catch up on what it has skipped.
     - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
     - `forget()`, which drops what it has learnt from finished requests' text.
     """
@@ -117,6 +133,7 @@ class Setting(NamedTuple):
     target: Decoder
     kv: KVBudget
     corpus: abc.Sequence[Text] = ()  # earlier replies, oldest first
+    clock: abc.Callable[[], float] = time.perf_counter
 
 
 def propose_checked(drafter: Drafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:
@@ -143,4 +160,7 @@ def _checked(draft: Draft, vocabulary: int) -> Draft:
             raise ValueError(f"the score {score} is not a chance from 0 to 1")
     if len(draft.sources) not in (0, len(tokens)):
         raise ValueError(f"it has {len(tokens)} tokens and {len(draft.sources)} sources")
-    return Draft(tokens, parents, scores, draft.sources)
+    for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)) if draft.q else ():
+        if (q := draft.q.get(parent)) is not None and not (token < len(q) <= vocabulary and q[token] > 0):
+            raise ValueError(f"node {node} cannot have been drawn from its parent's q")
+    return Draft(tokens, parents, scores, draft.sources, draft.q if tokens else {})

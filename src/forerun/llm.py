@@ -37,7 +37,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         drafter: str | Drafter = "auto",
-        tree: str = "auto",
+        tree: str | os.PathLike[str] = "auto",
         verify: str = "match",
         quantize: str | None = None,
         device: str = "auto",
@@ -64,7 +64,7 @@ class LLM:
     def with_drafter(
         self,
         drafter: str | Drafter,
-        tree: str = "auto",
+        tree: str | os.PathLike[str] = "auto",
         *,
         drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
         corpus: str | os.PathLike[str] | None = None,
@@ -142,7 +142,8 @@ class LLM:
 
     def _assemble(self, options: EngineOptions, corpus: list[Text]) -> None:
         self._options = options
-        self._engine, self._drafter_name, self._max_length = assemble(self._target, options, corpus)
+        self._assembly = assemble(self._target, options, corpus)
+        self._engine, self._drafter_name, self._max_length, _ = self._assembly
         self._passes = self._accepted = 0
         self._may_warn = self._drafter_name != "none"
 
@@ -157,18 +158,19 @@ class LLM:
         choices = []
         for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
             try:
-                choices += make_choices(self._model, self._defaults, self._max_length, prompt, one)
+                choices += make_choices(
+                    self._model, self._defaults, self._max_length, prompt, one, self._options.verify
+                )
             except (OptionError, PromptError) as error:
                 raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
         if self._drafter_name == "none" and any(choice.seq.prediction for choice in choices):
             notice("the prediction is not used, because the drafter is none; the drafter prediction uses it alone")
+        if self._drafter_name == "prediction" and not all(choice.seq.prediction for choice in choices):
+            notice("the drafter is prediction and a request has none, so it is decoded plainly")
         for choice in choices:
             stats = choice.seq.stats
-            stats.drafter, stats.verify, stats.exact = (
-                self._drafter_name,
-                self._options.verify,
-                self._target.backend.exact,
-            )
+            stats.drafter, stats.verify = self._drafter_name, self._options.verify
+            stats.exact = self._target.backend.exact and choice.seq.sampler.dice is None
         return choices
 
     def _run(self, choices: list[Choice]) -> Generator[None, None, None]:
@@ -192,18 +194,17 @@ class LLM:
         return self._finish(choices)
 
     def _stream(self, choice: Choice) -> Iterator[Chunk]:
-        seq, sent_tokens, sent_text = choice.seq, choice.seq.prompt_length, 0
+        sent_tokens = sent_text = 0
         with closing(self._run([choice])) as steps:
             for _ in steps:
                 with self._engine.lock:  # another thread may be stepping
-                    if seq.finish_reason:
+                    if choice.seq.finish_reason:
                         break
-                    chunk = Chunk(text=choice.detokenizer.certain_text[sent_text:], token_ids=seq.tokens[sent_tokens:])
+                    chunk = choice.chunk(sent_tokens, sent_text)
                 sent_tokens, sent_text = sent_tokens + len(chunk.token_ids), sent_text + len(chunk.text)
                 if chunk.token_ids:
                     yield chunk
-        [completion] = self._finish([choice])
-        yield Chunk(text=completion.text[sent_text:], token_ids=seq.tokens[sent_tokens:], completion=completion)
+        yield choice.chunk(sent_tokens, sent_text, *self._finish([choice]))
 
     def _finish(self, choices: list[Choice]) -> list[Completion]:
         with self._engine.lock:  # the step that finished them may be another thread's, and still counting

@@ -12,6 +12,11 @@ _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order m
 
 
 def is_json(text: str, path: Path) -> bool:
+    if path.suffix.lower() in (".txt", ".md"):  # JSON only if that is plainly what was saved under this name
+        try:
+            return all(isinstance(record, dict | list) for _, record in json_records(text, path))
+        except PromptError:
+            return False
     return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\{\s*"|\[\s*["{])', text))
 
 

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from forerun.dice import Dice
 from forerun.errors import OptionError, check_flag, check_integer, check_number
 
 MAX_LOGPROBS = 20
+VERIFY_RULES = ("match", "rejection", "rejection-replacement")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +121,21 @@ class Sampler:
     """
 
     def __init__(
-        self, params: SamplingParams, prompt: Sequence[int], end_tokens: frozenset[int], seed: int, choice: int
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        end_tokens: frozenset[int],
+        seed: int,
+        choice: int,
+        verify: str,
     ) -> None:
         self._params = params
         self._end_tokens = end_tokens
         digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
         self._key = int.from_bytes(digest, "little")
+        # Greedy decoding is the same under every rule.
+        self.dice = Dice(self._key) if verify != "match" and params.temperature else None
+        self.replacement = verify == "rejection-replacement"
         self._prompt_tokens = frozenset(prompt)
         self._counts: Counter[int] = Counter()
         self._generated = 0
@@ -132,6 +143,10 @@ class Sampler:
     def commit(self, token: int) -> None:
         self._counts[token] += 1
         self._generated += 1
+
+    def guessing_rule(self, branch: Sequence[int] = ()) -> Rule:
+        """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
+        return self.rule(branch)._replace(temperature=0.0) if self.dice else self.rule(branch)
 
     def rule(self, branch: Sequence[int] = ()) -> Rule:
         """The rule for the token after the committed ones and then `branch`."""

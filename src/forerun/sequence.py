@@ -18,9 +18,25 @@ class Stats:
     cached_tokens: int = 0  # prompt tokens that were not computed again
     prefill_seconds: float = 0.0  # until the first token, the drafter's share included
     decode_seconds: float = 0.0
+    draft_seconds: float = 0.0  # the drafters' share of decode_seconds
     drafter: str = "none"
     verify: str = "match"
     exact: bool = True
+
+    def add_pass(self, drafted: int, sources: list[str]) -> None:
+        """`sources` has an entry for each accepted token."""
+        self.target_passes += 1
+        self.drafted += drafted
+        self.accepted += len(sources)
+        for source in sources:
+            self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + 1
+
+    def add_time(self, seconds: float, drafting: float, is_decoding: bool) -> None:
+        if is_decoding:
+            self.decode_seconds += seconds
+            self.draft_seconds += drafting
+        else:
+            self.prefill_seconds += seconds
 
     @property
     def tokens_per_pass(self) -> float:
@@ -43,6 +59,7 @@ class Sequence:
         end_tokens: frozenset[int] = frozenset(),
         seed: int = 0,
         choice: int = 0,
+        verify: str = "match",
         prediction: list[int] | None = None,
         should_stop: Callable[[int], bool] | None = None,
     ) -> None:
@@ -51,9 +68,10 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.params = params
         self.prediction = prediction or []  # the tokens of params.prediction
-        self.sampler = Sampler(params, prompt, end_tokens, seed, choice)
+        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify)
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = end_tokens
+        self.sources: list[str | None] = []  # for each generated token, the drafter that saved its pass
         self.token_logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"

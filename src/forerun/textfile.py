@@ -1,9 +1,12 @@
-"""Reads text as people really save it."""
+"""Reads text as people really save it, and writes files whole or not at all."""
 
 import codecs
+import os
+import secrets
+import shutil
 from pathlib import Path
 
-from forerun.errors import PromptError
+from forerun.errors import OptionError, PromptError
 
 # UTF-32's marks come first, since one begins with UTF-16's.
 _MARKS = {
@@ -12,6 +15,16 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. A name that the system cannot even look up is refused here."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    try:
+        path.exists()
+    except OSError as error:
+        raise OptionError(f"{path} cannot be used: {error.strerror}") from None
+    return path
 
 
 def decode_text(data: bytes, source: str) -> str:
@@ -32,3 +45,22 @@ def read_text(path: Path) -> str:
         return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """A file that is replaced keeps its own mode, and any link to it."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(data)
+        return
+    partial = path.with_name(f".forerun-{secrets.token_hex(8)}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -17,6 +17,23 @@ def depths(parents: Sequence[int]) -> list[int]:
     return result
 
 
+def children_of(parents: Sequence[int]) -> dict[int, list[int]]:
+    """For the root and every node."""
+    children: dict[int, list[int]] = {node: [] for node in range(ROOT, len(parents))}
+    for node, parent in enumerate(parents):
+        children[parent].append(node)
+    return children
+
+
+def branch(tokens: Sequence[int], parents: Sequence[int], node: int) -> list[int]:
+    """The tokens from the root to `node`."""
+    path = []
+    while node != ROOT:
+        path.append(tokens[node])
+        node = parents[node]
+    return path[::-1]
+
+
 def children_by_token(tokens: Sequence[int], parents: Sequence[int]) -> dict[tuple[int, int], int]:
     """(parent, token) -> node. Of siblings with the same token, the first stands for all."""
     children: dict[tuple[int, int], int] = {}
@@ -60,6 +77,20 @@ def best_first(parents: Sequence[int], scores: Sequence[float], depth: int, widt
             vacancies[node] = width
             order.append(node)
     return order
+
+
+def clip(parents: Sequence[int], nodes: int, depth: int) -> list[int]:
+    """The parents of the first `nodes` nodes that are no deeper than `depth`."""
+    return subtree_parents(parents, [node for node, level in enumerate(depths(parents)) if level <= depth][:nodes])
+
+
+def fit_shape(parents: Sequence[int], scores: Sequence[float], shape: Sequence[int]) -> list[int]:
+    """The nodes that have a place in `shape`, where the k-th child is the k-th best."""
+    children, places = children_of(parents), children_of(shape)
+    pairs = [(ROOT, ROOT)]
+    for node, place in pairs:  # it grows as it is walked
+        pairs += zip(sorted(children[node], key=lambda child: -scores[child]), places[place], strict=False)
+    return [node for node, _ in pairs[1:]]
 
 
 def subtree_parents(parents: Sequence[int], nodes: Sequence[int]) -> list[int]:

@@ -1,39 +1,79 @@
-"""The one verifier."""
+"""The one verifier. It walks down from the root, and a rule decides at each node.
 
+Each decision is made from the committed text alone, as plain decoding would make it, so penalties
+and stops need to know nothing of trees.
+"""
+
+import numpy as np
 from torch import Tensor
 
+from forerun.dice import Dice, Distribution
 from forerun.draft import Draft
 from forerun.errors import ModelError, OptionError
 from forerun.ops import Backend
 from forerun.sampling import Rule
 from forerun.sequence import Sequence
-from forerun.tree import ROOT, children_by_token
+from forerun.tree import ROOT, children_of
+
+Decision = tuple[int, int | None]  # the token, and the place among its siblings of the child that guessed it
 
 
 def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor) -> list[int]:
-    """Append what the target itself picks, for as long as the draft has guessed it. Returns the accepted nodes.
+    """Append tokens for as long as the draft has guessed them. Returns the accepted nodes.
 
-    This is the `match` rule. Each pick is made as plain decoding would make it, from the committed
-    text alone, so penalties and stops need to know nothing of trees. `logits` is [root + nodes, vocabulary].
+    `logits` is [root + nodes, vocabulary].
     """
-    children = children_by_token(draft.tokens, draft.parents)
+    children = children_of(draft.parents)
     path: list[int] = []
     node = ROOT
     while True:
-        row = logits[node - ROOT]
-        picks = backend.rank(row, seq.sampler.rule(), 1).tokens
-        if not picks:
+        row, guesses = logits[node - ROOT], [draft.tokens[child] for child in children[node]]
+        decision = _decide(backend, seq, row, guesses, draft.q.get(node))
+        if decision is None:
             seq.fail(_why_no_token(backend, row))
             return path
+        token, place = decision
         if seq.params.logprobs is not None:
-            logprob, likeliest = backend.log_probabilities(row, picks[0], seq.params.logprobs)
+            logprob, likeliest = backend.log_probabilities(row, token, seq.params.logprobs)
             seq.token_logprobs.append(logprob)
             seq.top_logprobs.append(dict(zip(*likeliest, strict=True)))
-        seq.append(picks[0])
-        if seq.finish_reason or (node, picks[0]) not in children:
+        seq.append(token)
+        if seq.finish_reason or place is None:
+            seq.sources.append(None)  # the pass would have given this token anyway
             return path
-        node = children[node, picks[0]]
+        node = children[node][place]
+        seq.sources.append(draft.sources[node] if draft.sources else "draft")
         path.append(node)
+
+
+def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], replacement: bool, dice: Dice) -> Decision:
+    """The papers' rule, for guesses that were drawn from q in this order. The token is distributed as p."""
+    q = np.pad(q, (0, len(p) - len(q)))
+    for place, token in enumerate(guesses):
+        q = q / q.sum()
+        if dice.flip(p[token] / q[token]):
+            return token, place
+        residual = np.maximum(p - q, 0)
+        if residual.any():  # otherwise p is q, and only rounding rejected the guess
+            p = residual / residual.sum()
+        if not replacement:
+            q[token] = 0
+    return dice.draw(p), None
+
+
+def _decide(
+    backend: Backend, seq: Sequence, logits: Tensor, guesses: list[int], q: Distribution | None
+) -> Decision | None:
+    sampler = seq.sampler
+    if sampler.dice is None:  # the match rule: the target picks with the noise that drafters share
+        token = next(iter(backend.rank(logits, sampler.rule(), 1).tokens), None)
+    elif (p := backend.distribution(logits, sampler.rule())) is None:
+        token = None
+    elif q is not None:
+        return reject_or_accept(p, q, guesses, sampler.replacement, sampler.dice)
+    else:  # guesses with no q are point masses, and testing those in turn comes to one draw from p
+        token = sampler.dice.draw(p)
+    return None if token is None else (token, guesses.index(token) if token in guesses else None)
 
 
 def _why_no_token(backend: Backend, logits: Tensor) -> ModelError | OptionError:

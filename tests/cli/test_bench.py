@@ -1,4 +1,8 @@
+import base64
+import html
 import json
+import re
+from xml.etree import ElementTree
 
 import pytest
 
@@ -48,6 +52,48 @@ def test_runs_take_turns_and_loops_and_differences_are_set_apart():
         if r["name"] == "fast"
     ]
     assert figures == [("category", 2, 1, 3, 2), ("all", 2, 1, 3, 2), ("loops", 1, 1, 3, 2)]
+
+
+def test_the_report_is_one_page_in_which_users_text_stays_text(forerun, target, sibling, tmp_path):
+    category = "<script>$\\frac{$ 日本"
+    (path := tmp_path / "prompts.jsonl").write_text(json.dumps({"category": category, "turns": ["one"]}))
+    flags = ["--drafter", f"suffix+model:{sibling}", "--tree", "2x1", "--max-tokens", 30, "--ignore-eos", "--no-memory"]
+    assert forerun("bench", "--model", target, "--prompts", path, "--report", tmp_path / "new/report", *flags)[0] == 0
+    page = (tmp_path / "new/report/report.html").read_text()
+    assert (html.escape(category) in page, "<script" in page, "http:" in page) == (True, False, False)
+    images = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall('base64,([^"]*)', page)]
+    assert (len(images), category in images[0].itertext()) == (4, True)
+    report = json.loads((tmp_path / "new/report/report.json").read_text())
+    [trace] = report["traces"].values()
+    assert trace["commonest_tree"]["parents"] == [-1, 0, 0, 1, 2]
+    assert sum(map(sum, trace["accepted_by_depth"].values())) == report["runs"][1]["accepted"] > 0
+
+
+def test_raw_text_is_cut_as_sequoia_evaluates_it(forerun, target, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(f"skipped\n{'long ' * 200}\nskipped")
+    flags = [
+        "--raw",
+        "--prompt-tokens",
+        128,
+        "--start",
+        1,
+        "--end",
+        2,
+        "--temperature",
+        0.6,
+        "--top-p",
+        0.9,
+        "--no-memory",
+    ]
+    report = json.loads(forerun("bench", "--model", target, "--prompts", path, "--json", *flags)[1])
+    assert [(run["prompt"], run["prompt_tokens"], run["same_text"]) for run in report["runs"]] == [("1", 128, True)] * 2
+    assert report["params"]["seed"] == 17
+
+
+def test_a_prompt_that_is_too_long_is_named_before_any_is_run(forerun, target, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(f'["a", "b"] sort this\n\n{"long " * 200}')
+    status, _, err = forerun("bench", "--model", target, "--prompts", path)
+    assert (status, "prompts.txt, line 3: the prompt has" in err, "Measuring" in err) == (1, True, False)
 
 
 def test_the_built_in_prompts_cover_five_kinds_of_work():

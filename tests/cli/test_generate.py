@@ -10,7 +10,7 @@ from forerun import SamplingParams
 from support.scripted import result
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["bench"], ["corpus"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["bench"], ["check"], ["tune"], ["corpus"]])
 def test_help_imports_no_torch(command):
     process = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "forerun", *command, "--help"], capture_output=True, text=True
@@ -71,6 +71,24 @@ def test_standard_input_reads_the_same_however_it_was_saved(forerun, target, pla
     assert plain.tokenizer.decode(json.loads(out)["prompt_token_ids"]) == "user: é\nb<end>assistant: "
 
 
+def test_show_drafts_colours_exactly_the_accepted_tokens(forerun, target):
+    flags = [
+        "--model",
+        target,
+        "--drafter",
+        "automaton",
+        "--tree",
+        "chain:2",
+        "--logit-bias",
+        "64=100",
+        "--max-tokens",
+        8,
+    ]
+    _, out, err = forerun("generate", "aaa", "--raw", "--show-drafts", *flags)
+    assert out.replace("\x1b[32ma\x1b[0m", "G") == "aGaGaGaa\n"
+    assert "\x1b[32mautomaton" in err
+
+
 def test_several_choices_are_one_json_object(forerun, target):
     _, out, _ = forerun("generate", "Hi", "--model", target, "--max-tokens", 9, "--temperature", 2, "--n", 3, "--json")
     assert len({tuple(choice["token_ids"]) for choice in json.loads(out)["choices"]}) == 3
@@ -85,6 +103,9 @@ def test_several_choices_are_one_json_object(forerun, target):
         (["x" * 600], "no room within the limit of 512"),
         (["Hi", "--top-p", "2"], "top_p"),
         (["Hi", "--top-p", "most"], "--top-p"),
+        (["Hi", "--model", "~nobody-here/model"], "no folder"),
+        (["Hi", "--model", "x" * 300], "too long"),
+        (["Hi", "--show-drafts", "--json"], "--show-drafts"),
         (["Hi", "--colour"], "--colour"),
         (["Hi", "--logprobs", "1"], "--json"),
         (["Hi", "--logit-bias", "7"], "ID=BIAS"),

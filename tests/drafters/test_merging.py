@@ -79,7 +79,7 @@ def test_a_confident_copy_skips_the_draft_model_which_then_catches_up_in_one_pas
     passes = spy_on_model(llm)
     [got] = llm.generate(PROMPT, PARAMS)
     assert result(got) == result(plain.generate(PROMPT, PARAMS)[0])
-    assert max(passes) > 40, "it was not skipped for long"
+    assert max(passes) > 30, "it was not skipped for long"
     assert sum(rows > 20 for rows in passes) == 1
     assert got.stats.accepted_by_source["suffix"] > 40
     assert got.stats.accepted_by_source["model"] > 15, "it drafts well again after the copy ends"

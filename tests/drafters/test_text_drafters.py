@@ -1,4 +1,5 @@
 import gc
+import random
 from dataclasses import replace
 
 import pytest
@@ -130,6 +131,16 @@ class TestCorpus:
         later = LLM(target, "suffix", "chain:7", corpus=path)
         later.reset()
         assert tokens_per_pass(later) > 6
+
+    def test_what_does_not_fit_is_left_out_from_the_oldest_with_a_notice(self, plain, tmp_path, notices):
+        Corpus(path := tmp_path / "corpus", plain.tokenizer.get_vocab()).add(
+            [random.Random(0).choices(range(256), k=50_000)]
+        )
+        llm = plain.with_drafter(
+            "suffix", "rows:4", corpus=path, drafter_options={"suffix": {"max_cached_bytes": 2_000_000}}
+        )
+        assert list(source(llm, "suffix")._cache.cached_requests) == [("corpus", 2), ("corpus", 3)]
+        assert "the oldest 32768 of the corpus's 50000 tokens" in notices[0]
 
     def test_nothing_is_written_unless_asked(self, target, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)

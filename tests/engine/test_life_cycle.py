@@ -1,7 +1,10 @@
 """Streams, interruptions, threads, and what a drafter is shown."""
 
 import gc
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +28,7 @@ def expected(plain):
 def joined(chunks):
     """Checks that the chunks add up to their completion."""
     *early, last = chunks
+    assert all("".join(text for text, _ in chunk.pieces) == chunk.text for chunk in chunks)
     assert all(chunk.completion is None for chunk in early)
     assert "".join(chunk.text for chunk in chunks) == last.completion.text
     assert [token for chunk in chunks for token in chunk.token_ids] == last.completion.token_ids
@@ -68,6 +72,25 @@ def test_threads_share_one_engine(plain, sibling, expected):
         whole = pool.map(lambda prompt: result(llm.generate(prompt, PARAMS)[0]), PROMPTS * 2)
         assert list(streamed) == list(whole) == results(expected) * 2
     assert_idle(llm)
+
+
+def test_a_late_request_joins_within_a_few_steps(plain):
+    llm, started, steps = plain.with_drafter("none"), threading.Event(), []
+    engine = llm._engine
+
+    def watch(step):
+        steps.append(len(step.advances))
+        started.set()
+        while len(steps) == 1 and len(engine.lock._queue) < 2:  # until the late request is waiting its turn
+            time.sleep(0.001)
+
+    engine.listeners.append(watch)
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(llm.generate, "a", replace(PARAMS, max_tokens=300))
+        started.wait()
+        llm.generate("b", replace(PARAMS, max_tokens=3))
+        long.result()
+    assert steps[:5] == [1, 2, 2, 2, 1]
 
 
 def test_more_prompts_than_fit_in_a_pass(plain, sibling):

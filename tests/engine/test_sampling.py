@@ -29,8 +29,19 @@ def five_tokens(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "tree"), [(5, 1.0, "rows:5"), (4, 0.9, "chain:2"), (2, 1.0, "rows:30")])
-def test_multi_token_frequencies_match_the_exact_ones(five_tokens, top_k, top_p, tree):
+@pytest.mark.parametrize(
+    ("verify", "drafter", "tree", "top_k", "top_p"),
+    [
+        ("match", "model:{}", "rows:5", 5, 1.0),
+        ("match", "model:{}", "chain:2", 4, 0.9),
+        ("match", "model:{}", "rows:30", 2, 1.0),
+        ("rejection", "model:{}", "2x2", 5, 1.0),
+        ("rejection", "model:{}", "4x1", 2, 1.0),  # more children than the draft has tokens
+        ("rejection", "suffix+recycle+model:{}", "rows:4", 4, 0.9),
+        ("rejection-replacement", "model:{}", "rows:6", 4, 0.9),
+    ],
+)
+def test_multi_token_frequencies_match_the_exact_ones(five_tokens, verify, drafter, tree, top_k, top_p):
     target, draft = five_tokens
     texts = torch.tensor(list(itertools.product(range(5), repeat=4)))
     ids = torch.cat([torch.tensor(PROMPT).expand(len(texts), -1), texts], 1)
@@ -39,7 +50,7 @@ def test_multi_token_frequencies_match_the_exact_ones(five_tokens, top_k, top_p,
     chances = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits)).softmax(-1)
     exact = chances.gather(1, texts.reshape(-1, 1)).view(-1, 4).prod(1)
 
-    llm = LLM(target, f"model:{draft}", tree, threads=1)
+    llm = LLM(target, drafter.format(draft), tree, verify, threads=1)
     completions = sample(llm, n=3000, max_tokens=4, temperature=0.9, top_k=top_k, top_p=top_p, seed=1)
     assert 300 < sum(c.stats.accepted for c in completions) < 6000, "drafts must be both accepted and rejected"
     counts = Counter(tuple(c.token_ids) for c in completions)
@@ -108,6 +119,11 @@ def test_requests_without_a_seed_are_independent_and_leave_torchs_generator_alon
 def test_a_filter_alone_means_sampling(plain, only):
     assert results(sample(plain, seed=1, **only)) == results(sample(plain, seed=1, temperature=1, **only))
     assert results(sample(plain, seed=1, **only)) != results(sample(plain))
+
+
+@pytest.mark.parametrize("off", [{"top_k": -1}, {"top_k": 0}, {"top_p": 1}, {"min_p": 0}])
+def test_a_filter_that_is_off_leaves_decoding_greedy(plain, off):
+    assert results(sample(plain, **off)) == results(sample(plain))
 
 
 def test_a_draft_that_the_filters_exclude_is_never_emitted(plain):

@@ -97,6 +97,7 @@ MISUSES = {
     "cycle": lambda: whole_program().run([([0] * 3, 0, [0], [1, 0], 0)]),
     "no root": lambda: whole_program().run([([0], 0, [0], [-1], 0)]),
     "no logits": lambda: DEVICE.rank(zeros(0), Rule(), 1),
+    "short weights": lambda: DEVICE.weigh(zeros(3), Rule(1), zeros(2)),
     "negative count": lambda: DEVICE.rank(zeros(3), Rule(), -1),
     "NaN temperature": lambda: DEVICE.rank(zeros(3), Rule(math.nan), 1),
     "unpaired offsets": lambda: DEVICE.rank(zeros(3), Rule(offsets=[1.0]), 1),

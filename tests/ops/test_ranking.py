@@ -63,6 +63,15 @@ def test_filters_keep_what_transformers_keeps(backend, top_k, top_p, min_p, temp
         assert sorted(kept) == expected[0].isfinite().nonzero().flatten().tolist()
 
 
+def test_the_distribution_is_the_softmax_of_what_the_filters_keep(backend):
+    logits, rule = randn(301) * 2, Rule(0.7, top_k=40, top_p=0.9)
+    kept, expected = backend.rank(logits, rule, 301).tokens, torch.zeros(301, dtype=torch.float64)
+    expected[kept] = (logits[kept].double() / 0.7).softmax(0)
+    torch.testing.assert_close(torch.from_numpy(backend.distribution(logits, rule)), expected, rtol=1e-5, atol=0)
+    assert backend.distribution(logits, Rule(1e-60))[logits.argmax()] == 1
+    assert backend.distribution(logits * math.nan, rule) is None
+
+
 def test_tokens_tied_at_a_cutoff_stay_together(backend):
     logits = torch.tensor([1.0, 3, 1, -0.0, 1, 0.0])
     assert sorted(backend.rank(logits, Rule(1, top_k=2), 6).tokens) == [0, 1, 2, 4]

@@ -143,10 +143,15 @@ def test_logs_give_their_replies_and_never_the_users_words(tmp_path, encoding):
         {"messages": [{"role": "user", "content": "secret"}], "response": "four"},
         [{"role": "system", "content": "secret"}, {"role": "assistant", "content": None}],
         "five",
+        {"from": "human", "text": "secret"},
+        {"conversations": [{"from": "human", "value": "secret"}, {"from": "gpt", "value": "six"}]},
+        {"messages": [{"author": {"role": "user"}, "text": "secret"}, {"type": "tool", "content": "secret"}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "input": {"n": 7}}, {"type": "image"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": "eight"}}]},
     ]
     (tmp_path / "log.jsonl").write_bytes("\r\n\r\n".join(map(json.dumps, records)).encode(encoding))
     (tmp_path / "notes.txt").write_bytes("a\r\n\r\nb".encode(encoding))
-    assert read_replies(tmp_path / "log.jsonl") == ["één", "two", "three", "four", "five"]
+    assert read_replies(tmp_path / "log.jsonl") == ["één", "two", "three", "four", "five", "six", '{"n": 7}', "eight"]
     assert read_replies(tmp_path / "notes.txt") == ["a\n\nb"]
 
 
@@ -157,6 +162,7 @@ def test_logs_give_their_replies_and_never_the_users_words(tmp_path, encoding):
         ('"a"\n{"text"', "line 2"),
         ('"\\ud800"', "Unicode"),
         ("", "no text"),
+        ('{"messages": ["secret", "ok"]}', "who wrote it"),
     ],
 )
 def test_a_bad_log_is_named_by_line(tmp_path, content, cause):

@@ -3,7 +3,8 @@
 import gc
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 from forerun import machine
 from forerun.bench.memory import peak_memory
 from forerun.bench.prompts import Prompt
-from forerun.bench.runs import Contender, Messages, Record, run_interleaved, summarise
+from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved, summarise
+from forerun.bench.trace import Trace
 from forerun.drafters import check_drafter, methods_of
 from forerun.errors import CorpusError, OptionError
 from forerun.llm import LLM
@@ -30,6 +32,7 @@ Settings = dict[str, dict[str, Any]]  # each contender's arguments to `LLM.with_
 class Method(NamedTuple):
     turns: int
     raw: bool
+    prompt_tokens: int | None
     warm: bool  # whether a prompt profits from those before it
 
 
@@ -49,7 +52,7 @@ def compare_drafters(
     with tempfile.TemporaryDirectory() as folder:
         if arguments["corpus"] is not None:
             settings = _with_corpus_copies(settings, arguments["corpus"], arguments["model"], Path(folder))
-        records, longest = _time(shared, settings, prompts, params, method)
+        records, traces, longest = _time(shared, settings, prompts, params, method)
         gc.collect()  # the timed models are no longer needed
         if memory:
             notice("measuring peak memory on the longest prompt")
@@ -63,8 +66,22 @@ def compare_drafters(
         "index": "warm" if method.warm else "cold" if arguments["corpus"] is None else "cold but for the corpus",
         "summary": summarise(records),
         "peak_memory_bytes": peaks,
+        "traces": traces,
         "runs": records,
     }
+
+
+@contextmanager
+def read_only_corpus(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The same arguments to `LLM`, with a copy of any corpus."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = arguments["corpus"]
+        yield (
+            arguments
+            if path is None
+            else _with_corpus_copies({"": arguments}, path, arguments["model"], Path(folder))[""]
+        )
+        gc.collect()  # the last save goes to the copy while its folder still exists
 
 
 def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Settings:
@@ -95,27 +112,32 @@ def _with_corpus_copies(settings: Settings, path: str, model: str, folder: Path)
 
 def _time(
     shared: dict[str, Any], settings: Settings, prompts: Sequence[Prompt], params: SamplingParams, method: Method
-) -> tuple[list[Record], list[int]]:
-    """The runs, and the longest prompt among them."""
+) -> tuple[list[Record], dict[str, Record], list[int]]:
+    """The runs, what each drafter's trees looked like, and the longest prompt among them."""
     plain = LLM(**shared, drafter="none")
+    if not method.prompt_tokens:
+        check_prompts(plain, prompts, params, method.raw)
     llms = {name: plain if name == PLAIN else plain.with_drafter(**one) for name, one in settings.items()}
     longest: list[int] = []
 
     def contender(llm: LLM) -> Contender:
-        def complete(messages: Messages) -> Completion:
+        def run(messages: Messages) -> Completion:
             nonlocal longest
-            if method.raw:
-                completion = llm.generate("".join(str(message["content"]) for message in messages), params)[0]
-            else:
-                completion = llm.chat(messages, params)[0]
+            completion = complete(llm, messages, params, method.raw, method.prompt_tokens)
             longest = max(longest, completion.prompt_token_ids, key=len)
             return completion
 
         llm.generate([[0]], replace(params, max_tokens=4, min_tokens=0))  # first use pays for fresh memory
-        return complete
+        return run
 
     def cool() -> None:
         for llm in () if method.warm else llms.values():
             llm.reset()
 
-    return run_interleaved({name: contender(llm) for name, llm in llms.items()}, prompts, method.turns, cool), longest
+    contenders = {name: contender(llm) for name, llm in llms.items()}
+    traces = {name: Trace(llm) for name, llm in llms.items() if name != PLAIN}
+    for llm in llms.values():
+        llm.reset()
+    records = run_interleaved(contenders, prompts, method.turns, cool)
+    drafting = {name: sum(record["draft_seconds"] for record in records if record["name"] == name) for name in traces}
+    return records, {name: trace.summary(drafting[name]) for name, trace in traces.items()}, longest

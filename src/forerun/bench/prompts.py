@@ -1,6 +1,6 @@
 """Reads prompt files: Spec-Bench or OpenAI JSONL, a JSON array of either, or plain text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Prompt:
     category: str
     turns: tuple[str, ...]  # the user's; each but the first follows the model's reply
     history: tuple[dict[str, Any], ...] = ()  # messages that come before them
+    place: str = field(default="", compare=False)  # in its file, for errors
 
 
 def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> list[Prompt]:
@@ -26,7 +27,7 @@ def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> l
     prompts: list[Prompt] = []
     for place, record in json_records(text, path) if is_json(text, path) else lines:
         try:
-            prompts.append(_prompt(record, default_id=str(len(prompts))))
+            prompts.append(replace(_prompt(record, default_id=str(len(prompts))), place=f"{path}, {place}"))
         except ValueError as error:
             raise PromptError(f"{path}, {place}: {error}") from None
     if not prompts:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -10,13 +10,42 @@ from rich.progress import track
 
 from forerun.bench.prompts import Prompt
 from forerun.errors import PromptError
+from forerun.llm import LLM
 from forerun.outputs import Completion
+from forerun.records import text_of
+from forerun.sampling import SamplingParams
 
 Messages = list[dict[str, Any]]
 Contender = Callable[[Messages], Completion]
 Record = dict[str, Any]
 
 _LOOP_NGRAM = 8
+
+
+def with_progress(prompts: Sequence[Prompt], label: str) -> Iterable[Prompt]:
+    return track(prompts, label, console=Console(stderr=True), refresh_per_second=1)
+
+
+def check_prompts(llm: LLM, prompts: Sequence[Prompt], params: SamplingParams, raw: bool) -> None:
+    """So that a bad prompt costs no measurements. A stream checks its request at once, and runs only when read."""
+    for prompt in prompts:
+        messages = [*prompt.history, {"role": "user", "content": prompt.turns[0]}]
+        try:
+            llm.stream(_raw_text(messages) if raw else messages, params)
+        except PromptError as error:
+            raise PromptError(f"{prompt.place}: {error}") from None
+
+
+def _raw_text(messages: Messages) -> str:
+    return "".join(str(text_of(message.get("content")) or "") for message in messages)
+
+
+def complete(llm: LLM, messages: Messages, params: SamplingParams, raw: bool, cut: int | None = None) -> Completion:
+    """Raw text may be cut to its first `cut` tokens."""
+    if not raw:
+        return llm.chat(messages, params)[0]
+    text = _raw_text(messages)
+    return llm.generate([llm.tokenizer.encode(text, verbose=False)[:cut]] if cut else text, params)[0]
 
 
 def run_interleaved(
@@ -28,7 +57,7 @@ def run_interleaved(
     """The first contender is the baseline. The order rotates, so that a drift in the machine's speed favours none."""
     names = list(contenders)
     records: list[Record] = []
-    for number, prompt in enumerate(track(prompts, "Measuring", console=Console(stderr=True), refresh_per_second=1)):
+    for number, prompt in enumerate(with_progress(prompts, "Measuring")):
         between()
         messages = list(prompt.history)
         for turn, text in enumerate(prompt.turns[:turns]):
@@ -37,7 +66,7 @@ def run_interleaved(
             try:
                 completions = {name: contenders[name](messages) for name in names[first:] + names[:first]}
             except PromptError as error:
-                raise PromptError(f"prompt {prompt.id}: {error}") from None
+                raise PromptError(f"{prompt.place}, turn {turn + 1}: {error}") from None
             baseline = completions[names[0]]
             records += [_record(name, prompt, turn, completions[name], baseline) for name in names]
             messages.append({"role": "assistant", "content": baseline.text})

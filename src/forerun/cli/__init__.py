@@ -8,14 +8,15 @@ from typing import Annotated, NoReturn
 import typer
 
 from forerun.cli.bench import bench
+from forerun.cli.check import check
 from forerun.cli.corpus import corpus
 from forerun.cli.generate import generate
+from forerun.cli.tune import tune
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate)
-app.command()(bench)
-app.command()(corpus)
+for command in (generate, bench, check, tune, corpus):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -41,6 +42,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         status = 141
+    except OSError as error:  # such as a full disk under standard output
+        _fail(f"{error.filename or 'the output'}: {error.strerror or error}")
     except Exception as error:
         # A usage error. Its class is click's or typer's own, depending on typer's version.
         if not hasattr(error, "format_message"):

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from forerun.cli.colours import Palette
 from forerun.cli.options import DRAFTER_HELP, AsJson, ModelFlags, SamplingFlags, with_flag_groups
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
@@ -31,6 +32,9 @@ def generate(
     prediction_file: Annotated[Path | None, Option(help="The same from a file, such as the one being edited.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
+    show_drafts: Annotated[
+        bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt."""
@@ -43,8 +47,10 @@ def generate(
     )
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
+    if show_drafts and (as_json or n > 1):
+        raise OptionError("--show-drafts colours one streamed reply; leave out --json and --n")
     if prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
+        prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
         prompt = prompt if raw else prompt.removesuffix("\n")
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
@@ -68,10 +74,12 @@ def generate(
         completions = complete(llm)
         print("\n\n".join(completion.text for completion in completions))
     else:
-        completions = []
+        completions, palette = [], Palette()
         for chunk in llm.stream(prompt if raw else conversation, params):
-            print(chunk.text, end="\n" if chunk.completion else "", flush=True)
+            print(palette.paint(chunk) if show_drafts else chunk.text, end="\n" if chunk.completion else "", flush=True)
             completions += [chunk.completion] if chunk.completion else []
+        if show_drafts:
+            palette.print_legend()
     for completion in completions:
         _report(completion)
     if model.corpus is not None:
@@ -95,12 +103,17 @@ def _report(completion: Completion) -> None:
 def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:
     for ours, plain in zip(completions, plain_completions, strict=True):
         _report(plain)
+        verdict = "The two texts are identical."
         if ours.token_ids != plain.token_ids:
             same = (a == b for a, b in zip(ours.token_ids, plain.token_ids, strict=False))
-            first = next((index for index, equal in enumerate(same) if not equal), 0)
-            print(f"The two texts DIFFER, from token {first + 1} on.", file=sys.stderr)
+            first = next(
+                (index for index, equal in enumerate(same) if not equal), min(len(ours.token_ids), len(plain.token_ids))
+            )
+            verdict = f"The two texts differ from token {first + 1} on" + (
+                "." if ours.stats.exact else ", as these settings allow."
+            )
+        if ours.stats.target_passes and plain.stats.target_passes:
+            verdict += f" Decode speed: {ours.stats.tokens_per_second / plain.stats.tokens_per_second:.2f}x plain."
+        print(verdict, file=sys.stderr)
+        if ours.stats.exact and ours.token_ids != plain.token_ids:
             raise typer.Exit(1)
-        ratio = plain.stats.target_passes and plain.stats.decode_seconds / ours.stats.decode_seconds
-        print(
-            "The two texts are identical." + (f" Decode speed: {ratio:.2f}x plain." if ratio else ""), file=sys.stderr
-        )

@@ -6,10 +6,12 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
 
@@ -21,8 +23,8 @@ DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton and recycle jo
 @dataclass
 class ModelFlags:
     model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
-    tree: Annotated[str, Option(help="auto, rows:N (with the root) or chain:N (drafted tokens).")] = "auto"
-    verify: Annotated[str, Option(help="The acceptance rule: match.")] = "match"
+    tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, or a tuned tree's file.")] = "auto"
+    verify: Annotated[str, Option(help="match, rejection or rejection-replacement.")] = "match"
     quantize: Annotated[str | None, Option(help="int8 quantises the target, which changes its text.")] = None
     device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto"
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None
@@ -43,6 +45,18 @@ class ModelFlags:
                 raise OptionError(f"--drafter-option takes METHOD.NAME=VALUE, as in model.quantize=none, not {item!r}")
             options.setdefault(method, {})[name] = _json_or_text(value)
         return arguments | {"drafter_options": options}
+
+
+@dataclass
+class PromptFlags:
+    prompts: Annotated[Path | None, Option(help="JSONL, a JSON array, or text with a prompt on each line.")] = None
+    start: Annotated[int, Option(min=0, help="Skip this many prompts.")] = 0
+    end: Annotated[int | None, Option(min=1, help="Stop before this prompt, counting from 0.")] = None
+    every: Annotated[int, Option(min=1, help="Of those, take every Nth prompt.")] = 1
+    raw: Annotated[bool, Option("--raw", help="Continue the prompts as they are, with no chat template.")] = False
+
+    def read(self) -> list[Prompt]:
+        return read_prompts(self.prompts, self.start, self.end)[:: self.every]
 
 
 @dataclass
@@ -70,6 +84,11 @@ class SamplingFlags:
         except ValueError:
             raise OptionError(f"--logit-bias takes ID=BIAS, as in 42=-5, not {self.logit_bias}") from None
         return SamplingParams(**fields | more)
+
+    def repeatable(self, max_tokens: int) -> SamplingParams:
+        """For a measurement: with a seed and a length, whether or not the user gave them."""
+        defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "seed": 17}
+        return self.params(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 def _json_or_text(value: str) -> Any:

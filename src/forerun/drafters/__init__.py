@@ -80,7 +80,7 @@ def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) ->
         method if short.count(method) == 1 else part: parts[part] for method, part in zip(short, parts, strict=True)
     }
     sources.setdefault("prediction", _build("prediction", {}, setting))
-    return "+".join(parts), MergedDrafter(sources, setting.target.spec.vocabulary)
+    return "+".join(parts), MergedDrafter(sources, setting.target.spec.vocabulary, setting.clock)
 
 
 def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:

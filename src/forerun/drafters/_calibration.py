@@ -32,7 +32,7 @@ class RankCalibration:
         expected = sum(chance * margin for chance, margin in zip(chances, margins, strict=True))
         gradient = ((0.0 if picked is None else margins[picked]) - expected) * math.exp(self._log_sharpness)
         self._log_sharpness = _clamp(self._log_sharpness + _LEARNING_RATE * _clamp(gradient, 5) / 2, 3)
-        self._miss_logit = _clamp(self._miss_logit + 5 * _LEARNING_RATE * ((picked is None) - (1 - sum(chances))), 8)
+        self._miss_logit = _clamp(self._miss_logit + 5 * _LEARNING_RATE * ((picked is None) - (1 - sum(chances))), 5)
 
 
 def _clamp(value: float, size: float) -> float:

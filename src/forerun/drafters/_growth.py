@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.tree import ROOT, depths
+from forerun.tree import ROOT, branch, depths
 
 _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
 # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
@@ -26,12 +26,7 @@ class GrowingTree:
         self._open: set[int] = set()  # nodes that may yet get children
 
     def branch(self, node: int) -> list[int]:
-        """The tokens from the root to `node`."""
-        tokens = []
-        while node != ROOT:
-            tokens.append(self.tokens[node])
-            node = self.parents[node]
-        return tokens[::-1]
+        return branch(self.tokens, self.parents, node)
 
     def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
         """Call it for a parent before its children. Tokens in `leaves` end the text, and get no children."""
@@ -61,7 +56,7 @@ class GrowingTree:
         """The nodes to expand next, and how many more tokens that should win."""
         bar = self._bar()
         nodes = sorted((node for node in self._open if self._scores[node] > bar), key=lambda node: -self._scores[node])
-        nodes = nodes[:_FRONTIER]
+        nodes = nodes[: max(_FRONTIER, 0 if self.budget.prices else self.budget.rows // 8)]
         hoped = [self.budget.worth(self._scores + [share * self._scores[n] for n in nodes]) for share in _CHILD_SHARES]
         return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
 

@@ -1,25 +1,52 @@
-"""`a+b+c`: a drafter made of drafters."""
+"""`a+b+c`: a drafter made of drafters. Every drafter runs inside one, if only beside `prediction`."""
 
-from dataclasses import replace
+from collections import abc
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from forerun.draft import Budget, Draft, Drafter, Sequence, Step, propose_checked
+from forerun import tree
+from forerun.draft import Advance, Budget, Draft, Drafter, Sequence, Step, propose_checked
+from forerun.drafters._throttle import Throttle
 from forerun.drafters._union import Judges, Union
 
 # A copy is confident if its best few nodes are expected to win this share of their number.
 _CONFIDENT_NODES = 8
 _CONFIDENT_SHARE = 0.75
+_WORTH_DROPPING_Q = 1.5  # tokens; weaker guesses do not spoil a sampled tree by being merged with it
+
+
+@dataclass
+class _Proposal:
+    """One sequence's share of a step, kept until the text shows what it was worth."""
+
+    budget: Budget
+    start: int  # the length of the text that it follows
+    drafts: dict[str, Draft] = field(default_factory=dict)
+    draft: Draft = field(default_factory=Draft)
+    union: Union | None = None
+    without_models: Draft | None = None  # None unless models were asked
+
+
+@dataclass
+class _Tier:
+    """Sources that are asked together, and rested together when `auto` finds that they do not pay."""
+
+    throttle: Throttle = field(default_factory=Throttle)
+    seconds: float | None = None  # spent in this step; None if it was not asked
+    backlog_seconds: float = 0.0  # the time that it needed, at the start of this step, to read skipped text
 
 
 class MergedDrafter:
     """Asks the cheap sources first. Those that run a model are asked only if that leaves room for doubt."""
 
-    def __init__(self, sources: dict[str, Drafter], vocabulary: int) -> None:
+    def __init__(self, sources: dict[str, Drafter], vocabulary: int, clock: abc.Callable[[], float]) -> None:
         self.sources = sources
         self.taps = tuple(dict.fromkeys(tap for source in sources.values() for tap in source.taps))
         self.wants_prompt_logits = bool(self._having("wants_prompt_logits"))
-        self._vocabulary = vocabulary
-        self._judges = Judges()
-        self._unions: dict[Sequence, tuple[Union, int]] = {}  # with the length of the text that each follows
+        self._vocabulary, self._clock = vocabulary, clock
+        self._judges = Judges(trusted=self._having("runs_model"))
+        self._cheap, self._models = _Tier(), _Tier()
+        self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[Drafter]] = {}
 
     def attach(self, seq: Sequence, cached: int) -> None:
@@ -29,7 +56,7 @@ class MergedDrafter:
             source.attach(seq, cached)
 
     def release(self, seq: Sequence) -> None:
-        self._unions.pop(seq, None)
+        self._proposals.pop(seq, None)
         for source in self._attached.pop(seq, ()):
             source.release(seq)
 
@@ -37,52 +64,106 @@ class MergedDrafter:
         for name in self._having("forget"):
             self.sources[name].forget()  # type: ignore[attr-defined]
 
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        self._proposals = {seq: _Proposal(budget, len(seq.tokens)) for seq, budget in zip(seqs, budgets, strict=True)}
+        overriding, models = self._having("overrides"), self._having("runs_model")
+        asking = dict(zip(seqs, budgets, strict=True))
+        self._cheap.seconds = self._models.seconds = None
+        behind: list[Any] = [self.sources[name] for name in self._having("backlog_seconds")]
+        self._models.backlog_seconds = sum(source.backlog_seconds(seqs) for source in behind)
+        # A request's own prediction is always tried.
+        if self._cheap.throttle.is_awake or any(seq.prediction for seq in seqs):
+            began = self._clock()
+            self._ask(overriding, asking)
+            asking = {seq: budget for seq, budget in asking.items() if not self._proposals[seq].drafts}
+            self._ask([name for name in self.sources if name not in overriding + models], asking)
+            for seq in seqs:
+                self._merge(seq)
+            self._cheap.seconds = self._clock() - began
+        if models and self._models.throttle.is_awake:
+            self._ask_models(models, asking)
+        return [self._proposals[seq].draft for seq in seqs]
+
     def observe(self, step: Step) -> None:
         for source in self.sources.values():
+            if hasattr(source, "is_resting"):
+                source.is_resting = not self._models.throttle.is_awake
             source.observe(step)
-        for advance in step.advances:
-            if advance.seq in self._unions:
-                union, start = self._unions.pop(advance.seq)
-                union.learn(advance.seq.tokens[start:])
+        judged = [(self._proposals.pop(one.seq), one) for one in step.advances if one.seq in self._proposals]
+        for proposal, advance in judged:
+            if proposal.union:
+                proposal.union.learn(advance.seq.tokens[proposal.start :])
+        if judged and judged[0][0].budget.rate:
+            self._settle_accounts(judged)
 
-    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        overriding, costly = self._having("overrides"), self._having("runs_model")
-        cheap = [name for name in self.sources if name not in overriding + costly]
-        drafts: dict[Sequence, dict[str, Draft]] = {seq: {} for seq in seqs}
-        asking = dict(zip(seqs, budgets, strict=True))
-
-        self._ask(overriding, asking, drafts)
-        asking = {seq: budget for seq, budget in asking.items() if not drafts[seq]}
-        self._ask(cheap, asking, drafts)
-        merged = {seq: self._merge(seq, drafts[seq]) for seq in seqs}
-        if costly:
-            asking = {seq: replace(budget, hint=merged[seq].within(budget)) for seq, budget in asking.items()}
-            asking = {seq: budget for seq, budget in asking.items() if not _is_confident(budget)}
-            self._ask(costly, asking, drafts)
-            merged |= {seq: self._merge(seq, drafts[seq]) for seq in asking}
-        return list(merged.values())
+    def _settle_accounts(self, judged: list[tuple[_Proposal, Advance]]) -> None:
+        """The models are credited with what the step won beyond what the cheap sources alone would have."""
+        cheap = total = promise = 0.0
+        for proposal, advance in judged:
+            text, prices = advance.seq.tokens[proposal.start :], proposal.budget.prices
+            won = len(advance.path) - sum(prices[: len(advance.draft)])
+            total += won
+            cheap += won if proposal.without_models is None else _would_win(proposal.without_models, prices, text)
+            if proposal.draft and not advance.draft:
+                best = proposal.draft.within(proposal.budget).tokens[0]
+                promise += (1 - prices[0]) * (text[:1] == [best])
+        budget = judged[0][0].budget
+        token = 1 / (budget.rate * budget.pass_seconds)  # in plain passes
+        for tier, tokens in ((self._cheap, cheap), (self._models, total - cheap)):
+            behind = tier.backlog_seconds / budget.pass_seconds
+            if tier.seconds is None:
+                tier.throttle.rest(behind)
+            else:
+                spent = tier.seconds / budget.pass_seconds
+                tier.throttle.record(tokens * token - spent, min(behind, spent), promise * token)
 
     def _having(self, attribute: str) -> list[str]:
         return [name for name, source in self.sources.items() if getattr(source, attribute, False)]
 
-    def _ask(self, names: list[str], asking: dict[Sequence, Budget], drafts: dict[Sequence, dict[str, Draft]]) -> None:
+    def _ask_models(self, models: list[str], asking: dict[Sequence, Budget]) -> None:
+        began, budgets = self._clock(), {}
+        for seq, budget in asking.items():
+            proposal = self._proposals[seq]
+            hint = proposal.draft.within(budget)
+            nodes = min(_CONFIDENT_NODES, budget.rows - 1, budget.depth)
+            if sum(hint.scores[:nodes]) >= _CONFIDENT_SHARE * nodes:
+                continue
+            proposal.without_models = hint
+            # Decided before any token is drawn, so that it cannot favour some tokens.
+            if budget.sampled and len(models) == 1 and sum(hint.scores) < _WORTH_DROPPING_Q:
+                proposal.drafts, budgets[seq] = {}, budget
+            else:
+                budgets[seq] = replace(budget, hint=hint, sampled=False)
+        if budgets:
+            self._ask(models, budgets)
+            for seq in budgets:
+                self._merge(seq)
+            self._models.seconds = self._clock() - began
+
+    def _ask(self, names: list[str], asking: dict[Sequence, Budget]) -> None:
         for name in names if asking else ():
             proposed = propose_checked(self.sources[name], list(asking), list(asking.values()), self._vocabulary)
             for seq, draft in zip(asking, proposed, strict=True):
                 if draft:
-                    drafts[seq][name] = draft
+                    self._proposals[seq].drafts[name] = draft
 
-    def _merge(self, seq: Sequence, drafts: dict[str, Draft]) -> Draft:
-        if not drafts:
-            return Draft()
-        if len(self.sources) <= 2 and not seq.prediction:  # one drafter, and nothing to weigh it against
-            [(name, draft)] = drafts.items()
-            return replace(draft, sources=draft.sources or [name] * len(draft))
-        union = Union(drafts, self._judges)
-        self._unions[seq] = union, len(seq.tokens)
-        return union.draft
+    def _merge(self, seq: Sequence) -> None:
+        proposal = self._proposals[seq]
+        proposal.union, proposal.draft = None, Draft()
+        if not proposal.drafts:
+            return
+        name, draft = next(iter(proposal.drafts.items()))
+        # Scores matter when they are weighed against another source's, or against a price.
+        needs_scores = len(self.sources) > 2 or seq.prediction or proposal.budget.rate
+        if len(proposal.drafts) == 1 and (draft.q or not needs_scores):
+            proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
+        else:
+            proposal.union = Union(proposal.drafts, self._judges)
+            proposal.draft = proposal.union.draft
 
 
-def _is_confident(budget: Budget) -> bool:
-    nodes = min(_CONFIDENT_NODES, budget.rows - 1, budget.depth)
-    return sum(budget.hint.scores[:nodes]) >= _CONFIDENT_SHARE * nodes
+def _would_win(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> float:
+    """The tokens that this draft would have won by itself, less the price of its rows. It is best node first."""
+    paid = [price for score, price in zip(draft.scores, prices, strict=False) if score > price]
+    draft = draft.select(range(len(paid)))
+    return len(tree.follow(draft.tokens, draft.parents, text)) - sum(paid)

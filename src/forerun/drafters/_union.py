@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from forerun import tree
 from forerun.draft import Draft
@@ -12,19 +12,24 @@ from forerun.tree import ROOT
 _UNLISTED = 0.02  # the chance that a source is taken to give a token which it did not guess
 # A node starts from its keenest source's odds. These weigh that, the others' support, and their rival guesses.
 _COMMON_WEIGHTS = (0.0, 1.0, 0.5, -0.6)
+_TRUST = 0.5
 
 
 class Judges:
     """One model for each set of sources that has a view on the same position."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusted: Collection[str] = ()) -> None:
+        """A node's odds start partway towards the view of a `trusted` source."""
+        self._trusted = trusted
         self.models: dict[tuple[str, ...], Logistic] = {}
 
     def weigh(self, chances: Mapping[str, float], claimed: Mapping[str, float]) -> tuple[Logistic, list[float]]:
         """`chances` are from the sources that guessed this token. `claimed` sums each one's guesses here."""
         sources = tuple(claimed)
         if sources not in self.models:
-            self.models[sources] = Logistic(_COMMON_WEIGHTS + (0.0,) * len(sources))
+            self.models[sources] = Logistic(
+                _COMMON_WEIGHTS + tuple(_TRUST * (name in self._trusted) for name in sources)
+            )
         best = max(chances.values())
         support = sum(map(_evidence, chances.values())) - _evidence(best)
         rivals = sum(

@@ -1,19 +1,24 @@
 """`model:ID`: a small model with the same vocabulary drafts for the large one."""
 
 import itertools
-import time
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from forerun import tree
 from forerun.cache import Slots
+from forerun.dice import draw_children
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Setting, Step, Tap
 from forerun.drafters._calibration import RankCalibration
 from forerun.drafters._growth import GrowingTree
+from forerun.drafters._shaped import RankOdds, ShapedTree, best_shape
 from forerun.errors import DrafterError, OptionError, check_choice
 from forerun.models import Checkpoint, Decoder, ForwardPass
 from forerun.notices import notice
-from forerun.ops import Ranking, Span
+from forerun.ops import PAGE_SLOTS, Ranking, Span
 from forerun.tree import ROOT
+
+Tree = GrowingTree | ShapedTree
 
 _CANDIDATES = 8  # ranked at each node
 _CATCH_UP_ROWS = 256
@@ -49,6 +54,7 @@ class _State:
 
     slots: Slots = field(default_factory=Slots)
     offset: int = 0  # above 0 once the text outgrows the draft model's positions
+    has_tree: bool = False
     tokens: list[int] = field(default_factory=list)  # of the expanded nodes, in the order of their slots
     parents: list[int] = field(default_factory=list)
     rankings: dict[int, Ranking] = field(default_factory=dict)  # what each of them, and ROOT, expects next
@@ -69,7 +75,11 @@ class ModelDrafter:
         self._forward = ForwardPass(model, self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
         self._calibration = RankCalibration()
         self._states: dict[Sequence, _State] = {}
+        self._odds = RankOdds()
+        self._clock = setting.clock
         self._step_seconds = 0.0
+        self._reading_seconds, self._tokens_read = 0.0, 1
+        self.is_resting = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._states[seq] = _State()
@@ -83,46 +93,75 @@ class ModelDrafter:
     def forget(self) -> None:
         self._cache.forget_idle()
 
+    def backlog_seconds(self, seqs: list[Sequence]) -> float:
+        window = self._model.spec.max_positions
+        skipped = (len(seq.tokens) - self._states[seq].seen - 2 for seq in seqs)  # a step may leave two tokens unread
+        return sum(min(max(tokens, 0), window) for tokens in skipped) * self._reading_seconds / self._tokens_read
+
     def observe(self, step: Step) -> None:
         for advance in step.advances:
             seq, state = advance.seq, self._states[advance.seq]
-            if state.rankings:
+            if advance.draft.q:
+                self._odds.learn(advance.draft, advance.path)
+            if state.has_tree:
                 self._keep_accepted(seq, state)
-            elif advance.start < seq.prompt_length and not seq.finish_reason:
+            elif advance.start < seq.prompt_length and not seq.finish_reason and not self.is_resting:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        trees = {
-            seq: GrowingTree(budget, self._worth_checking(budget.hint))
-            for seq, budget in zip(seqs, budgets, strict=True)
-        }
-        slot_of: dict[Sequence, dict[int, int]] = {seq: {ROOT: ROOT} for seq in seqs}  # node -> expanded node
-        frontiers = {seq: [ROOT, *range(len(trees[seq].tokens))] for seq in seqs}
+        trees = {seq: self._new_tree(budget, len(seqs)) for seq, budget in zip(seqs, budgets, strict=True)}
+        sampled = {seq for seq, budget in zip(seqs, budgets, strict=True) if budget.sampled}
         trees = {seq: trees[seq] for seq in seqs if self._make_room(seq, self._states[seq], len(trees[seq].tokens))}
-        frontiers = {seq: frontiers[seq] for seq in trees}
+        slot_of: dict[Sequence, dict[int, int]] = {seq: {ROOT: ROOT} for seq in trees}  # node -> expanded node
+        frontiers = {seq: [ROOT, *range(len(growing.tokens))] for seq, growing in trees.items()}
         while frontiers:
-            began = time.perf_counter()
+            began = self._clock()
             spans = [self._span(seq, trees[seq], nodes, slot_of[seq]) for seq, nodes in frontiers.items()]
             logits = self._forward.run(spans)[:, : self._target_vocabulary]
             rows = iter(range(len(logits)))
             for seq, nodes in frontiers.items():
-                self._states[seq].slots.length = len(seq.tokens) - self._states[seq].offset
+                state = self._states[seq]
+                state.slots.length, state.has_tree = len(seq.tokens) - state.offset, True
                 for node in nodes:
-                    rule = seq.sampler.rule(trees[seq].branch(node))
-                    ranking = self._model.backend.rank(logits[next(rows)], rule, _CANDIDATES)
-                    self._states[seq].rankings[slot_of[seq][node]] = ranking
-                    chances = self._calibration.chances(ranking.scores)
-                    trees[seq].add_children(node, ranking.tokens, chances, seq.end_tokens)
+                    if seq in sampled:
+                        self._draw_children(seq, trees[seq], node, logits[next(rows)])
+                    else:
+                        state.rankings[slot_of[seq][node]] = self._rank_children(
+                            seq, trees[seq], node, logits[next(rows)]
+                        )
             frontiers, gain = self._next_frontiers({seq: trees[seq] for seq in frontiers})
-            seconds = time.perf_counter() - began
+            seconds = self._clock() - began
             self._step_seconds += 0.1 * (seconds - self._step_seconds) if self._step_seconds else seconds
             if gain < budgets[0].rate * self._step_seconds:
                 break
         return [trees[seq].draft() if seq in trees else Draft() for seq in seqs]
 
-    def _worth_checking(self, hint: Draft) -> Draft:
-        likely = itertools.takewhile(lambda node: hint.scores[node] >= _LEAST_HINT_SCORE, range(len(hint)))
-        return hint.select(list(likely)[:_HINT_ROWS])
+    def _new_tree(self, budget: Budget, batch: int) -> Tree:
+        if budget.shape is not None:
+            return ShapedTree(budget.shape, budget)
+        if budget.sampled:
+            return ShapedTree(
+                best_shape(self._odds.acceptance(), budget, budget.rate * self._step_seconds / batch), budget
+            )
+        likely = itertools.takewhile(
+            lambda node: budget.hint.scores[node] >= _LEAST_HINT_SCORE, range(len(budget.hint))
+        )
+        return GrowingTree(budget, budget.hint.select(list(likely)[:_HINT_ROWS]))
+
+    def _rank_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> Ranking:
+        count = max(_CANDIDATES, growing.width(node)) if isinstance(growing, ShapedTree) else _CANDIDATES
+        ranking = self._model.backend.rank(logits, seq.sampler.guessing_rule(growing.branch(node)), count)
+        growing.add_children(node, ranking.tokens, self._calibration.chances(ranking.scores), seq.end_tokens)
+        return ranking
+
+    def _draw_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> None:
+        assert isinstance(growing, ShapedTree)
+        assert seq.sampler.dice
+        q = self._model.backend.distribution(logits, seq.sampler.rule(growing.branch(node)))
+        if q is not None:
+            growing.q[node] = q
+            tokens = draw_children(q, growing.width(node), seq.sampler.replacement, seq.sampler.dice)
+            growing.add_children(node, tokens, self._odds.acceptance() + [0.0] * len(tokens), seq.end_tokens)
 
     def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
         """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
@@ -132,7 +171,7 @@ class ModelDrafter:
             self._catch_up(seq, state, len(seq.tokens) - 1)
         return True
 
-    def _span(self, seq: Sequence, growing: GrowingTree, nodes: list[int], slot_of: dict[int, int]) -> Span:
+    def _span(self, seq: Sequence, growing: Tree, nodes: list[int], slot_of: dict[int, int]) -> Span:
         state = self._states[seq]
         start, tokens = state.slots.length + len(state.tokens), seq.tokens[state.seen :]  # none once the root has run
         for node in nodes:
@@ -143,7 +182,7 @@ class ModelDrafter:
                 state.parents.append(slot_of[growing.parents[node]])
         return Span(self._embeddable(tokens), start, state.slots.pages, state.parents, len(nodes))
 
-    def _next_frontiers(self, trees: dict[Sequence, GrowingTree]) -> tuple[dict[Sequence, list[int]], float]:
+    def _next_frontiers(self, trees: dict[Sequence, Tree]) -> tuple[dict[Sequence, list[int]], float]:
         frontiers, total_gain = {}, 0.0
         for seq, growing in trees.items():
             state = self._states[seq]
@@ -158,23 +197,27 @@ class ModelDrafter:
         won = seq.tokens[state.seen :]
         path = tree.follow(state.tokens, state.parents, won[:-1])  # the last token is the next root
         for node, token in zip([ROOT, *path], won, strict=False):
-            tokens, scores = state.rankings[node]
-            self._calibration.learn(scores, tokens.index(token) if token in tokens else None)
+            if ranking := state.rankings.get(node):
+                tokens, scores = ranking
+                self._calibration.learn(scores, tokens.index(token) if token in tokens else None)
         self._cache.commit(state.slots, state.slots.length, path)
-        state.tokens, state.parents, state.rankings = [], [], {}
+        state.tokens, state.parents, state.rankings, state.has_tree = [], [], {}, False
 
     def _catch_up(self, seq: Sequence, state: _State, end: int) -> None:
         if not self._reserve(seq, state, len(seq.tokens)):
             return
         while state.seen < end:
             tokens = self._embeddable(seq.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
+            began = self._clock()
             self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
+            self._reading_seconds += self._clock() - began
+            self._tokens_read += len(tokens)
             state.slots.length += len(tokens)
         self._cache.share(state.slots, seq.tokens[state.offset :])
 
     def _reserve(self, seq: Sequence, state: _State, end: int) -> bool:
         """Slots up to position `end`. Past the draft model's last position, it starts again from half a window back."""
-        window = self._model.spec.max_positions
+        window = min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
         if len(seq.tokens) - state.offset > window:
             if state.offset == 0:
                 notice(f"the text is longer than the draft model's {window} positions, so it drafts from the end of it")

@@ -7,7 +7,7 @@ have not yet occurred in any text.
 import heapq
 import math
 from array import array
-from collections import OrderedDict, abc
+from collections import OrderedDict, abc, defaultdict
 
 from torch import Tensor
 
@@ -25,10 +25,10 @@ _SUCCESSORS = 8
 _NEW_SHARE = 0.4  # of an entry, for each row that updates it
 _LONGER_SHARE = 0.65  # of the estimate, for a longer context over the shorter ones
 _MOST_EXPANSIONS = 16
-_WEIGHTS = (-1.0, 0.4, 0.7, 0.5, 0.5)  # as they settle on SmolLM2's replies
+_WEIGHTS = (-0.6, 0.3, 0.65, -0.9, 0.5, 0.5)  # as they settle on SmolLM2's replies
 
 
-def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt: bool = True) -> "RecycleDrafter":
+def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt: bool = False) -> "RecycleDrafter":
     """With `prompt`, it learns from the prompt's rows too, which costs their logits."""
     check_no_argument("recycle", argument)
     limit = check_integer("recycle.max_contexts", max_contexts, 1)
@@ -42,9 +42,15 @@ class RecycleDrafter(TextDrafter):
         self._backend = backend
         self._max_contexts = max_contexts
         self._table: OrderedDict[Context, tuple[array[int], array[float]]] = OrderedDict()  # least recent first
+        # What follows anything, for a context that has never been seen.
+        self._usual: defaultdict[int, float] = defaultdict(float)
+        self._fallback: dict[int, float] = {}
+        self._rows = self._fallback_rows = 0
 
     def forget(self) -> None:
         self._table.clear()
+        self._usual.clear()
+        self._rows, self._fallback, self._fallback_rows = 0, {}, 0
 
     def observe(self, step: Step) -> None:
         super().observe(step)
@@ -70,7 +76,7 @@ class RecycleDrafter(TextDrafter):
             _, parent, branch = heapq.heappop(frontier)
             chances, matched = self._successors(recent + branch)
             for token, chance in self._under_rule(seq, branch, chances)[: min(budget.width, budget.rows - 1)]:
-                node = guesses.add(parent, token, logit(chance), matched >= 2, matched >= 3)
+                node = guesses.add(parent, token, logit(chance), matched >= 1, matched >= 2, matched >= 3)
                 if node is None:
                     break
                 if len(branch) + 1 < budget.depth:
@@ -79,6 +85,9 @@ class RecycleDrafter(TextDrafter):
     def _remember(self, context: Context, logits: Tensor) -> None:
         _, likeliest = self._backend.log_probabilities(logits, 0, _SUCCESSORS)
         fresh = {token: math.exp(value) for token, value in zip(*likeliest, strict=True) if value <= 0}
+        for token, chance in fresh.items():
+            self._usual[token] += chance
+        self._rows += 1
         for length in range(1, len(context) + 1):
             known = self._table.pop(context[-length:], None)
             chances = _blend(dict(zip(*known, strict=True)), fresh, _NEW_SHARE) if known else fresh
@@ -95,11 +104,17 @@ class RecycleDrafter(TextDrafter):
             if known := self._table.get(context[-length:]):
                 own = dict(zip(*known, strict=True))
                 chances, matched = _blend(chances, own, _LONGER_SHARE) if chances else own, length
-        return chances, matched
+        if not matched and self._rows > 1.2 * self._fallback_rows:
+            commonest = heapq.nlargest(_SUCCESSORS, self._usual, key=self._usual.__getitem__)
+            self._fallback, self._fallback_rows = (
+                {token: self._usual[token] / self._rows for token in commonest},
+                self._rows,
+            )
+        return chances or self._fallback, matched
 
     def _under_rule(self, seq: Sequence, branch: Context, chances: dict[int, float]) -> list[tuple[int, float]]:
         """Best first, given the request's biases and the noise that the target will draw."""
-        rule = seq.sampler.rule(branch)
+        rule = seq.sampler.guessing_rule(branch)
         if rule.temperature or rule.offsets:
             tokens, offsets = list(chances), dict(zip(rule.offset_ids, rule.offsets, strict=True))
             shifts = [

@@ -8,9 +8,13 @@ from weakref import WeakKeyDictionary
 from forerun.draft import Budget, Sequence, Setting
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import check_integer, check_no_argument, check_number
+from forerun.notices import notice
 from forerun.suffix import SuffixDecodingCache, SuffixDecodingDraft
+from forerun.suffix.corpus import Text
 from forerun.tree import ROOT
 
+_PIECE_TOKENS = 16384
+_LEAST_BYTES_PER_TOKEN = 40  # in the index, for any but very repetitive text
 # For add_counted's features, as they settle on SmolLM2's replies.
 WEIGHTS = (-0.25, 0.6, 0.9, 2.0, 0.8)
 
@@ -34,9 +38,21 @@ def build(
         check_number("suffix.max_spec_offset", max_spec_offset, -4096, 4096),
         check_number("suffix.min_token_prob", min_token_prob, 0, 1),
     )
-    for number, text in enumerate(setting.corpus):
-        cache.add_cached_response(("corpus", number), text)
+    _load(cache, setting.corpus, max_cached_bytes)
     return SuffixDrafter(cache, limits, setting.target.spec.vocabulary)
+
+
+def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[Text], max_bytes: int) -> None:
+    """The newest that fit. Long texts go in pieces, since eviction takes a whole piece."""
+    pieces = [text[at : at + _PIECE_TOKENS] for text in corpus for at in range(0, len(text), _PIECE_TOKENS)]
+    sizes = itertools.accumulate(len(piece) * _LEAST_BYTES_PER_TOKEN for piece in reversed(pieces))
+    count = len(pieces) if max_bytes < 0 else sum(size <= max_bytes for size in sizes)
+    count = count if cache.max_cached_requests < 0 else min(count, cache.max_cached_requests)
+    for number in range(len(pieces) - count, len(pieces)):
+        cache.add_cached_response(("corpus", number), pieces[number])
+    if left_out := len(pieces) - len(cache.cached_requests):
+        tokens = f"{sum(map(len, pieces[:left_out]))} of the corpus's {sum(map(len, pieces))} tokens"
+        notice(f"the oldest {tokens} are not used; suffix.max_cached_bytes and suffix.max_cached_requests limit them")
 
 
 def add_counted(guesses: Guesses, found: SuffixDecodingDraft, vocabulary: int) -> None:

@@ -1,13 +1,13 @@
 """Schedule, propose, forward, verify, commit, observe."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
-from forerun.engine.proposals import add_drafts
+from forerun.engine.fair_lock import FairLock
+from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
 from forerun.models import Decoder, ForwardPass
 from forerun.planner import Planner
@@ -30,13 +30,14 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
+        self.listeners: list[Callable[[Step], None]] = []  # called after each step, outside its time
+        self.lock = FairLock()  # held during a step
         self._target = target
         self._forward = forward
         self._drafter = drafter
         self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
         self._planner = planner
         self._clock = clock
-        self.lock = threading.Lock()  # held during a step
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         with self.lock:
@@ -77,30 +78,32 @@ class Engine:
             return
         generated = {seq: seq.generated for seq in (*self.scheduler.running, *self.scheduler.waiting)}
         only_decoding = all(item.is_decoding for item in work)
+        scheduled = self._clock()
         if self._drafter:
             add_drafts(work, self._drafter, self._planner, self.scheduler.cache)
+        proposed = self._clock()
 
-        spans = [item.span(self._wants_prompt_logits) for item in work]
-        pass_began = self._clock()
+        spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
         logits = self._forward.run(spans)
-        pass_seconds = self._clock() - pass_began
+        passed = self._clock()
 
         advances = []
         row = output = 0
         for item, span in zip(work, spans, strict=True):
             advances.append(self._advance(item, row, logits[output : output + span.outputs]))
             row, output = row + len(span.tokens), output + span.outputs
+        step = Step(advances, {tap: states[:row] for tap, states in self._forward.taps.items()})
+        committed = self._clock()
         if self._drafter:
-            self._drafter.observe(Step(advances, {tap: states[:row] for tap, states in self._forward.taps.items()}))
+            self._drafter.observe(step)
+        ended = self._clock()
 
-        seconds = self._clock() - began
         for seq, before in generated.items():
-            if before:
-                seq.stats.decode_seconds += seconds
-            else:
-                seq.stats.prefill_seconds += seconds
+            seq.stats.add_time(ended - began, (proposed - scheduled) + (ended - committed), is_decoding=before > 0)
         if only_decoding:
-            self._planner.observe(row, pass_seconds, sum(len(advance.kept) for advance in advances), seconds)
+            self._planner.observe(load, passed - proposed, sum(len(one.kept) for one in advances), ended - began)
+        for listener in self.listeners:
+            listener(step)
 
     def _advance(self, item: Work, first_row: int, logits: Tensor) -> Advance:
         """Verify one sequence's draft, and keep the accepted path in the cache."""
@@ -111,11 +114,8 @@ class Engine:
         if item.samples:
             is_first_token = seq.generated == 0
             path = verify(self._target.backend, seq, item.draft, logits)
-            seq.stats.target_passes += not is_first_token
-            seq.stats.drafted += len(item.draft)
-            seq.stats.accepted += len(path)
-            for source in (item.draft.sources[node] for node in path):
-                seq.stats.accepted_by_source[source] = seq.stats.accepted_by_source.get(source, 0) + 1
+            if not is_first_token:
+                seq.stats.add_pass(len(item.draft), [item.draft.sources[node] for node in path])
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
         self.scheduler.cache.share(item.slots, seq.tokens)
         tree_row = first_row + item.end - start

@@ -10,6 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from forerun.errors import ModelError, one_line
+from forerun.textfile import user_path
 
 _SMALL_FILES = [
     "added_tokens.json",
@@ -35,7 +36,7 @@ class ModelFiles:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        path = Path(name).expanduser()
+        path = user_path(name)
         self._is_local = bool(name) and path.is_dir()
         if self._is_local:
             self.folder = path

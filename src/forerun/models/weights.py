@@ -30,6 +30,7 @@ class Weights(NamedTuple):
     layers: list[Layer]
     final_norm: Tensor
     head: Matrix
+    precision: str
 
 
 def load_weights(checkpoint: Checkpoint, backend: Backend, int8: bool) -> Weights:
@@ -69,7 +70,8 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, int8: bool) -> Weight
     # The largest tensors go first, while there is most room to map them.
     matrices = [backend.matrix([table(module)], int8) for module in tables]
     layers = [layer(number) for number in range(spec.layers)]
-    return Weights(matrices[0], layers, vector(f"{names.final_norm}.weight", spec.hidden), matrices[-1])
+    precision = "int8" if int8 else str(table(tables[0]).dtype)
+    return Weights(matrices[0], layers, vector(f"{names.final_norm}.weight", spec.hidden), matrices[-1], precision)
 
 
 def _check_memory(checkpoint: Checkpoint, bytes_per_weight: int) -> None:

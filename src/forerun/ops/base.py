@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from forerun.dice import Distribution
 from forerun.sampling import Rule
 
 PAGE_SLOTS = 32
@@ -82,6 +83,7 @@ class Program(Protocol):
 
 class Backend(Protocol):
     name: str
+    threads: int
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
 
     def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
@@ -98,6 +100,9 @@ class Backend(Protocol):
 
         Empty if the rule allows no token, or if the logits hold NaN or positive infinity.
         """
+
+    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+        """The chance that `rank` picks each token, at a temperature above 0. None where `rank` would be empty."""
 
     def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
         """The Gumbel noise that `rank` gives these tokens, for a drafter that has no whole row of logits."""

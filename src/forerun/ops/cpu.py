@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from forerun import _native
+from forerun.dice import Distribution
 from forerun.ops.base import PAGE_SLOTS, Activation, KVShape, KVStore, Matrix, Ranking, Span
 from forerun.sampling import Rule
 
@@ -61,6 +63,7 @@ class CpuBackend:
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"
+        self.threads = threads
         self._device = _native.Device(instruction_set, threads)
 
     def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
@@ -86,6 +89,14 @@ class CpuBackend:
 
     def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits.numpy(), rule, count))
+
+    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+        weights = np.empty(len(logits), np.float32)
+        if not self._device.weigh(logits.numpy(), rule, weights):
+            return None
+        chances = weights.astype(np.float64)
+        chances /= chances.sum()
+        return chances
 
     def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
         return self._device.noise(rule.key, rule.position, tokens)

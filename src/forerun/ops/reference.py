@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun import _native
+from forerun.dice import Distribution
 from forerun.ops import reference_sampling
 from forerun.ops.base import PAGE_SLOTS, Activation, KVShape, KVStore, Matrix, Ranking, Span
 from forerun.sampling import Rule
@@ -157,7 +158,7 @@ class TorchBackend:
     exact = False
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
 
     def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
         weights = torch.cat(list(parts))
@@ -170,10 +171,14 @@ class TorchBackend:
         return _Store(shape, pages)
 
     def program(self) -> TorchProgram:
-        return TorchProgram(self._threads)
+        return TorchProgram(self.threads)
 
     def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
         return reference_sampling.top(reference_sampling.scores(logits, rule), count)
+
+    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+        kept = reference_sampling.filtered(logits, rule).double()
+        return ((kept - kept.max()) / rule.temperature).softmax(0).numpy() if kept.max().isfinite() else None
 
     def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
         return reference_sampling.gumbel(rule.key, rule.position, torch.tensor(tokens, dtype=torch.long)).tolist()

@@ -30,7 +30,15 @@ def gumbel(key: int, position: int, tokens: Tensor) -> Tensor:
 
 
 def scores(logits: Tensor, rule: Rule) -> Tensor:
-    """The numbers whose argmax is the pick. Ids beyond the logits are skipped."""
+    """The numbers whose argmax is the pick."""
+    x, temperature = filtered(logits, rule), torch.tensor(rule.temperature)
+    if temperature == 0 or not x.max().isfinite():
+        return x
+    return x - x.max() + temperature * gumbel(rule.key, rule.position, torch.arange(len(x)))
+
+
+def filtered(logits: Tensor, rule: Rule) -> Tensor:
+    """After the penalties, with -inf for each token that is ruled out. Ids beyond the logits are skipped."""
     x = logits.clone()
     repeated = [token for token in rule.repeated if token < len(x)]
     penalty = rule.repetition_penalty
@@ -52,7 +60,7 @@ def scores(logits: Tensor, rule: Rule) -> Tensor:
         x[x < ordered[min(int(short.sum()), len(x) - 1)]] = -math.inf
     if rule.min_p > 0:
         x[x < peak + temperature * math.log(rule.min_p)] = -math.inf
-    return x - peak + temperature * gumbel(rule.key, rule.position, torch.arange(len(x)))
+    return x
 
 
 def top(values: Tensor, count: int) -> Ranking:

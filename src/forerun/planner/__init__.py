@@ -1,8 +1,9 @@
 """Decides how large each draft may be."""
 
 from forerun.planner.auto import AutoPlanner
-from forerun.planner.base import Planner
-from forerun.planner.costs import PassCosts, measure_costs
+from forerun.planner.base import Load, Planner
+from forerun.planner.costs import PassCosts
 from forerun.planner.fixed import FixedPlanner, parse_tree
+from forerun.planner.measure import pass_costs
 
-__all__ = ["AutoPlanner", "FixedPlanner", "PassCosts", "Planner", "measure_costs", "parse_tree"]
+__all__ = ["AutoPlanner", "FixedPlanner", "Load", "PassCosts", "Planner", "parse_tree", "pass_costs"]

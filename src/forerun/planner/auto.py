@@ -1,46 +1,55 @@
-"""Sizes each tree from the measured cost of a pass.
+"""Sizes each tree for the most tokens a second.
 
 Time is priced in tokens, at the rate at which the engine now makes them. A node is worth checking
 when its chance of acceptance exceeds the price of the time that its row adds to the pass.
 """
 
+from collections.abc import Sequence
+
 from forerun.draft import Budget, Draft
+from forerun.planner.base import Load
 from forerun.planner.costs import PassCosts
 
 _MAX_ROWS = 64
-_MEMORY = 0.97  # the share of the running rate that survives a step
-_LEAST_PRICE = 0.02  # a row that seems free still costs some attention, sampling and Python
+_MEMORY = 0.97  # the share of the running gain that survives a step
+_LEAST_PRICE = 0.02  # a row that seems free still costs some sampling and Python
 
 
 class AutoPlanner:
     def __init__(self, costs: PassCosts) -> None:
-        self._costs = costs
-        # The rate starts from a guess, two tokens a pass, that a few steps outweigh.
-        self._tokens, self._seconds = 4.0, 2 * costs(1)
-        self._measured = self._predicted = self._seconds  # their ratio corrects the curve as the machine's load changes
+        self.costs = costs
+        # The rate is kept as a gain over plain decoding, which carries over when the batch or the context changes.
+        # It starts from a guess that a few steps outweigh.
+        self._plain_seconds, self._seconds = 3.0, 2.0
 
-    def _price(self, rows: int) -> float:
-        """Of one more row in a pass of `rows`."""
-        seconds = (self._costs(rows + 1) - self._costs(rows)) * self._measured / self._predicted
-        return max(seconds * self._tokens / self._seconds, _LEAST_PRICE)
+    def _rate(self, sequences: int, load: Load) -> float:
+        return sequences / self.costs(load) * max(self._plain_seconds / self._seconds, 1.0)
 
-    def budget(self, drafting: int, rows: int) -> Budget:
+    def budget(self, contexts: Sequence[int], load: Load) -> Budget:
+        rate, context = self._rate(len(contexts), load), sum(contexts) / len(contexts)
         # Each sequence is priced as if the others drafted as much. `choose` then shares the rows out.
-        prices = [price for node in range(_MAX_ROWS - 1) if (price := self._price(rows + node * drafting)) < 1]
-        size = len(prices) + 1
-        return Budget(size, depth=size - 1, width=size, prices=prices, rate=self._tokens / self._seconds)
-
-    def choose(self, drafts: list[Draft], rows: int) -> list[int]:
-        counts = [0] * len(drafts)
-        offers = sorted(((score, owner) for owner, draft in enumerate(drafts) for score in draft.scores), reverse=True)
-        for taken, (score, owner) in enumerate(offers):
-            if score <= self._price(rows + taken):
+        prices: list[float] = []
+        while len(prices) < _MAX_ROWS - 1:
+            price = self.costs.one_more_row(load.rows + len(prices) * len(contexts), context) * rate
+            if price >= 1:
                 break
-            counts[owner] += 1
+            prices.append(max(price, _LEAST_PRICE))
+        size = len(prices) + 1
+        return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
+
+    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
+        counts = [len(draft) if draft.q else 0 for draft in drafts]  # a sampled tree stands or falls whole
+        rate, rows = self._rate(len(contexts), load), load.rows + sum(counts)
+        offers = [(score, owner) for owner, draft in enumerate(drafts) if not draft.q for score in draft.scores]
+        for score, owner in sorted(offers, reverse=True):
+            if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, _LEAST_PRICE):
+                counts[owner] += 1
+                rows += 1
         return counts
 
-    def observe(self, rows: int, pass_seconds: float, tokens: int, step_seconds: float) -> None:
-        self._tokens = _MEMORY * self._tokens + tokens
-        self._seconds = _MEMORY * self._seconds + step_seconds
-        self._measured = _MEMORY * self._measured + pass_seconds
-        self._predicted = _MEMORY * self._predicted + self._costs(rows)
+    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
+        self.costs.correct(load, pass_seconds)
+        # Both are in units of a plain pass over the same sequences.
+        plain = self.costs(Load(load.sequences, load.cached, load.cached, load.sequences))
+        self._plain_seconds = _MEMORY * self._plain_seconds + tokens / load.sequences
+        self._seconds = _MEMORY * self._seconds + min(step_seconds / plain, 10)

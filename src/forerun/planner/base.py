@@ -1,14 +1,24 @@
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from forerun.draft import Budget, Draft
 
 
+class Load(NamedTuple):
+    """What a pass's cost depends on."""
+
+    rows: int
+    cached: int  # tokens in the cache of each sequence, summed: what attention reads
+    pairs: int  # the same, summed over rows: what attention computes
+    sequences: int = 1
+
+
 class Planner(Protocol):
-    def budget(self, drafting: int, rows: int) -> Budget:
-        """The budget of each of `drafting` sequences, in a pass that has `rows` rows before any draft."""
+    def budget(self, contexts: Sequence[int], load: Load) -> Budget:
+        """The budget of each drafting sequence. `contexts` are their lengths, and `load` is the pass without drafts."""
 
-    def choose(self, drafts: list[Draft], rows: int) -> list[int]:
-        """How many nodes of each draft to check. The drafts are within budget, best node first."""
+    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
+        """How many nodes of each draft to check. They are within budget and best node first, unless they have a q."""
 
-    def observe(self, rows: int, pass_seconds: float, tokens: int, step_seconds: float) -> None:
+    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
         """A step with no prompt rows won `tokens`. The target's pass was part of the step."""

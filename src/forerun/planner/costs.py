@@ -1,59 +1,63 @@
-"""What a pass of the target costs on this machine, by its count of rows."""
+"""What a pass of the target costs on this machine."""
 
 import bisect
 import itertools
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from forerun.cache import KVCache, Slots
-from forerun.models import ForwardPass
-from forerun.ops import Span
+from forerun.planner.base import Load
 
-_SIZES = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_HOPELESS = 2.0  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
-_ROUNDS = 2
+_DRIFT = 0.15  # how fast the whole model follows the machine's load
+_BEND = 0.03  # and how fast one measured size follows what is seen near it
+_REFIT_EVERY = 8
 
 
 class PassCosts:
-    """A convex curve through measured points: flat while memory sets the pace, then a line."""
+    """A curve over rows, flat while memory sets the pace and then a line, plus attention. It corrects itself."""
 
-    def __init__(self, seconds_by_rows: Mapping[int, float]) -> None:
-        # Noise only ever adds time, so the truth is taken to be the lower hull, and never to fall.
-        sizes = sorted(seconds_by_rows)
-        rising = list(itertools.accumulate((seconds_by_rows[rows] for rows in reversed(sizes)), min))[::-1]
-        hull: list[tuple[int, float]] = []
-        for point in zip(sizes, rising, strict=True):
-            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
-                hull.pop()
-            hull.append(point)
-        if len(hull) == 1:
-            hull.append((2 * hull[0][0], 2 * hull[0][1]))
-        self._hull = hull
+    def __init__(self, seconds_by_rows: Mapping[int, float], per_cached: float = 0.0, per_pair: float = 0.0) -> None:
+        self.points = dict(sorted(seconds_by_rows.items()))
+        self.per_cached, self.per_pair = per_cached, per_pair
+        self._scale = 1.0
+        self._corrections = 0
+        self._hull = _lower_hull(self.points)
 
-    def __call__(self, rows: int) -> float:
-        segment = min(max(bisect.bisect(self._hull, rows, key=lambda point: point[0]), 1), len(self._hull) - 1)
-        left, right = self._hull[segment - 1 : segment + 1]
-        return left[1] + (rows - left[0]) * _slope(left, right)
+    def __call__(self, load: Load) -> float:
+        left, right = self._segment(load.rows)
+        products = left[1] + (load.rows - left[0]) * _slope(left, right)
+        return self._scale * (products + self.per_cached * load.cached + self.per_pair * load.pairs)
+
+    def one_more_row(self, rows: int, context: float) -> float:
+        return self._scale * (_slope(*self._segment(rows)) + self.per_pair * context)
+
+    def correct(self, load: Load, seconds: float) -> None:
+        # Bounded, so that a pause of the whole process teaches little.
+        ratio = min(max(seconds / self(load), 0.5), 2)
+        self._scale *= ratio**_DRIFT
+        sizes = list(self.points)
+        above = bisect.bisect_left(sizes, load.rows)
+        low, high = sizes[max(min(above - 1, len(sizes) - 1), 0)], sizes[min(above, len(sizes) - 1)]
+        share = (load.rows - low) / (high - low) if high > low else 1.0
+        self.points[low] *= ratio ** (_BEND * (1 - share))
+        self.points[high] *= ratio ** (_BEND * share)
+        self._corrections += 1
+        if self._corrections % _REFIT_EVERY == 0:
+            self._hull = _lower_hull(self.points)
+
+    def _segment(self, rows: int) -> list[tuple[int, float]]:
+        right = min(max(bisect.bisect(self._hull, (rows, float("inf"))), 1), len(self._hull) - 1)
+        return self._hull[right - 1 : right + 1]
+
+
+def _lower_hull(points: Mapping[int, float]) -> list[tuple[int, float]]:
+    """Noise only ever adds time, so the truth is taken to be convex, below every point, and never to fall."""
+    rising = list(itertools.accumulate(reversed(list(points.values())), min))[::-1]
+    hull: list[tuple[int, float]] = []
+    for point in zip(points, rising, strict=True):
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
+            hull.pop()
+        hull.append(point)
+    return hull if len(hull) > 1 else [hull[0], (2 * hull[0][0], 2 * hull[0][1])]
 
 
 def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
     return (right[1] - left[1]) / (right[0] - left[0])
-
-
-def measure_costs(forward: ForwardPass, cache: KVCache, clock: Callable[[], float] = time.perf_counter) -> PassCosts:
-    """Times about a dozen passes."""
-    slots = Slots()
-    sizes = [rows for rows in _SIZES if cache.reserve(slots, rows)]
-    seconds: dict[int, float] = {}
-    try:
-        forward.run([Span([0], 0, slots.pages, outputs=1)])  # the first pass pays for fresh memory
-        for _ in range(_ROUNDS):
-            for rows in sizes:
-                began = clock()
-                forward.run([Span([0] * rows, 0, slots.pages, outputs=rows)])
-                seconds[rows] = min(clock() - began, seconds.get(rows, float("inf")))
-                if rows >= 12 and seconds[rows] > _HOPELESS * seconds[1]:
-                    break
-    finally:
-        cache.release(slots)
-    return PassCosts(seconds)

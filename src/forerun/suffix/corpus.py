@@ -1,10 +1,8 @@
-"""A file of earlier replies, from which the global suffix index is rebuilt. docs/text-drafting.md gives the format."""
+"""A file of earlier replies, from which the global suffix index is rebuilt. docs/drafters.md gives the format."""
 
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from forerun.errors import CorpusError, OptionError
+from forerun.textfile import user_path, write_atomically
 
 Text = NDArray[np.int32]
 
@@ -30,7 +29,7 @@ class Corpus:
     def __init__(self, path: str | os.PathLike[str], vocabulary: Mapping[str, int]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise OptionError(f"corpus must be the path of a file, not {path!r}")
-        self.path = Path(os.path.realpath(Path(path).expanduser()))
+        self.path = Path(os.path.realpath(user_path(path)))
         self._tokenizer = fingerprint(vocabulary)
 
     def read(self) -> list[Text]:
@@ -80,18 +79,7 @@ class Corpus:
         lengths = np.array([len(text) for text in texts], np.int32)
         metadata = {"format": _FORMAT, "version": _VERSION, "tokenizer": self._tokenizer}
         metadata["sha256"] = _checksum(self._tokenizer, tokens, lengths)
-        # A new corpus can be read by its owner alone, like any temporary file.
-        descriptor, partial = tempfile.mkstemp(prefix=f".{self.path.name}.", dir=self.path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(save({"tokens": tokens, "lengths": lengths}, metadata))
-                file.flush()
-                os.fsync(descriptor)
-            if self.path.exists():
-                shutil.copymode(self.path, partial)
-            Path(partial).replace(self.path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        write_atomically(self.path, save({"tokens": tokens, "lengths": lengths}, metadata), mode=0o600)
 
     def _check_header(self, metadata: Mapping[str, str]) -> None:
         if metadata.get("format") != _FORMAT:

@@ -15,14 +15,14 @@ class Detokenizer:
         self._tokens_before_stops = min_tokens
         # A token's text depends on the one before it (a leading space, say), so each is decoded in a
         # window: tokens whose text is settled, and then those that end in an incomplete character.
-        self._window = list(prompt[-_CONTEXT_TOKENS:])
-        if self._decode(self._window).endswith(_INCOMPLETE):
-            self._window = []
+        windows = (list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, 0, -1))
+        self._window = next((window for window in windows if not self._decode(window).endswith(_INCOMPLETE)), [])
         self._settled_tokens = len(self._window)
         self._settled_characters = len(self._decode(self._window))
         self._settled = ""
         self._unsettled = ""
         self._stopped = False
+        self.token_ends: list[int] = []  # the count of whole characters after each token
 
     def push(self, token: int) -> bool:
         """Returns whether this token completed a stop string. The text then ends before that string."""
@@ -34,6 +34,7 @@ class Detokenizer:
             del self._window[: self._settled_tokens]
             self._settled_tokens = len(self._window)
             self._settled_characters = len(self._decode(self._window))
+        self.token_ends.append(len(self._settled) + len(self._unsettled.rstrip(_INCOMPLETE)))
         self._tokens_before_stops -= 1
         if self._stops and self._tokens_before_stops < 0:
             text = self._settled + self._unsettled.rstrip(_INCOMPLETE)

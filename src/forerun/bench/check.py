@@ -1,0 +1,103 @@
+"""`forerun check`'s answers: is the output the same, what is accepted, what is gained, and what should change."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from forerun.bench.prompts import Prompt
+from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved
+from forerun.bench.trace import Trace
+from forerun.errors import OptionError
+from forerun.llm import LLM
+from forerun.outputs import Completion
+from forerun.sampling import SamplingParams
+
+_NEAR_TIE = 0.01  # a logit gap that rounding can close
+
+
+def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], params: SamplingParams, raw: bool) -> Record:
+    """Loading raises if the drafter does not fit the model."""
+    if arguments["drafter"] == "none":
+        raise OptionError("the drafter is none, so there is nothing to check")
+    llm = LLM(**arguments)
+    check_prompts(llm, prompts, params, raw)
+    llms = {"plain": llm.with_drafter("none"), "drafted": llm}
+    params, trace = replace(params, logprobs=2), Trace(llm)
+    replies: dict[str, list[Completion]] = {name: [] for name in llms}
+
+    def contender(name: str) -> Contender:
+        def run(messages: Messages) -> Completion:
+            llms[name].reset()
+            replies[name].append(complete(llms[name], messages, params, raw))
+            return replies[name][-1]
+
+        return run
+
+    runs = [
+        run for run in run_interleaved({name: contender(name) for name in llms}, prompts) if run["name"] == "drafted"
+    ]
+    speedups = [run["speedup"] for run in runs if run["speedup"]]
+    if not speedups:
+        raise OptionError(
+            "every reply ended at its first token, so nothing was drafted; raise --max-tokens or change --prompts"
+        )
+    draft_seconds = sum(run["draft_seconds"] for run in runs)
+    result: Record = trace.summary(draft_seconds) | {
+        "drafter": runs[0]["drafter"],
+        "accepted": sum(run["accepted"] for run in runs),
+        "speedup": statistics.median(speedups),
+        "speedup_range": [min(speedups), max(speedups)],
+        "draft_share": draft_seconds / sum(run["decode_seconds"] for run in runs),
+    }
+    pairs = list(zip(replies["plain"], replies["drafted"], strict=True))
+    result["compared_greedily"] = arguments["verify"] != "match" and not runs[0]["exact"]
+    if result["compared_greedily"]:  # a rejection rule keeps the distribution, and not the text for a seed
+        messages = [*prompts[0].history, {"role": "user", "content": prompts[0].turns[0]}]
+        plain, drafted = (complete(one, messages, replace(params, temperature=0), raw) for one in llms.values())
+        pairs = [(plain, drafted)]
+    differences = [_difference(prompt, *pair) for prompt, pair in zip(prompts, pairs, strict=False)]
+    result["differences"] = [difference for difference in differences if difference]
+    result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in result["differences"])
+    return result | {"advice": _advice(result, arguments)}
+
+
+def _difference(prompt: Prompt, plain: Completion, drafted: Completion) -> Record | None:
+    """An exact run must match in its logprobs too. Any other may part from plain where two tokens all but tie."""
+    assert plain.top_logprobs
+    assert drafted.top_logprobs
+    exact = drafted.stats.exact
+    ours, theirs = (
+        list(zip(c.token_ids, c.top_logprobs or (), strict=True)) if exact else c.token_ids for c in (drafted, plain)
+    )
+    if ours == theirs:
+        return None
+    shorter = min(len(ours), len(theirs))
+    at = next((index for index in range(shorter) if ours[index] != theirs[index]), shorter - 1)
+    best, *others = plain.top_logprobs[at].values()
+    gap = best - others[0] if others else 0.0
+    return {"prompt": prompt.id, "token": at + 1, "logit_gap": gap, "is_rounding": not exact and gap < _NEAR_TIE}
+
+
+def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
+    advice = []
+    first = sum(counts[0] for counts in result["accepted_by_depth"].values()) / max(
+        result["offered_by_depth"][:1] or [1]
+    )
+    if not all(difference["is_rounding"] for difference in result["differences"]):
+        advice.append("The output differs, which is a fault in Forerun. Use --drafter none, and report this output.")
+    if not result["accepted"]:
+        advice.append("Nothing was accepted. Use a draft model of the target's family, or --drafter suffix+recycle.")
+    elif first < 0.4:
+        advice.append(f"Only {first:.0%} of first guesses were right. A draft model of the target's family gets more.")
+    if result["draft_share"] > 0.4:
+        advice.append(f"Drafting took {result['draft_share']:.0%} of the time. Use a smaller draft model.")
+    if arguments["tree"] != "auto":
+        advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
+    if result["compared_greedily"]:
+        advice.append("--verify match accepts about as much, and gives the same text for a seed.")
+    if arguments["device"] not in ("auto", "cpu"):
+        advice.append("--device auto uses the fastest kernels.")
+    if result["speedup"] < 1.05 and not advice:
+        advice.append("Speculation gains little on these prompts. --drafter none is as fast, and takes less memory.")
+    return advice

@@ -1,0 +1,36 @@
+"""Rests drafters while they lose time, and wakes them now and then to see whether they still do."""
+
+# Amounts are in plain passes of the target.
+_ALLOWANCE = 0.012  # what may be lost for each step
+_STAKE = 0.4  # what one trial may lose, beyond catching up
+_FIRST_STAKE = 1.2
+_MOST_CREDIT = 5.0  # so that a long good run does not pay for a long bad one
+_MOST_SAVINGS = 30.0
+_TRIAL_STEPS = 40
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self.is_awake = True
+        self._credit = _FIRST_STAKE  # it rests when this runs out
+        self._savings = 0.0  # the allowance, less all losses; a trial starts when this can pay for it
+        self._trial_steps = 0
+
+    def rest(self, catching_up: float) -> None:
+        """A step in which the drafters were not asked. Waking them would first cost `catching_up`."""
+        self._savings = min(self._savings + _ALLOWANCE, _MOST_SAVINGS)
+        if not self.is_awake and self._savings >= min(_STAKE + catching_up, _MOST_SAVINGS):
+            self.is_awake, self._credit, self._trial_steps = True, _STAKE, _TRIAL_STEPS
+            self._savings = min(self._savings, _STAKE + catching_up)
+
+    def record(self, profit: float, catching_up: float, promise: float) -> None:
+        """`profit` is the time that the drafters won, less the time that they took.
+
+        Of that time, `catching_up` went on skipped text, which says nothing of whether drafting pays. `promise`
+        is what right guesses would have won had they been checked: after a rest, scores need time to recover.
+        """
+        profit += _ALLOWANCE
+        self._savings = min(self._savings + profit, max(self._savings, 0))
+        self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
+        self._trial_steps = max(self._trial_steps - 1, 0)
+        self.is_awake = self._credit >= 0

@@ -1,0 +1,128 @@
+"""Measures the cost of passes, once for each machine, model and setting."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forerun import machine
+from forerun.cache import KVCache, Slots, pages_for
+from forerun.models import Decoder, ForwardPass
+from forerun.notices import notice
+from forerun.ops import Span
+from forerun.planner.costs import PassCosts
+from forerun.textfile import user_path, write_atomically
+
+Clock = Callable[[], float]
+
+_SIZES = (1, 4, 6, 8, 10, 12, 14, 18, 24, 32, 48, 64)
+_HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
+_ROUNDS = 3
+_CONTEXT, _ATTENTION_ROWS = 512, 12
+_VERSION = 1
+_MAX_AGE = 30 * 24 * 3600
+_MAX_DRIFT = 2.0  # if one row has become this many times dearer or cheaper, it is another machine
+
+
+def pass_costs(target: Decoder, forward: ForwardPass, cache: KVCache, clock: Clock = time.perf_counter) -> PassCosts:
+    """From the cache on disk, unless that is missing, stale or damaged."""
+    key = _key(target, cache)
+    path = _cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    slots = Slots()
+
+    def time_pass(rows: int) -> float:
+        return _timed(clock, lambda: forward.run([Span([0] * rows, 0, slots.pages, outputs=rows)]))
+
+    try:
+        sizes = [rows for rows in _SIZES if cache.reserve(slots, rows)]
+        one_row = min(time_pass(1) for _ in range(2))  # the first pass pays for fresh memory
+        costs = _read(path, key)
+        if costs is None or not 1 / _MAX_DRIFT < one_row / costs.points[1] < _MAX_DRIFT:
+            costs = PassCosts(_time_sizes(sizes, time_pass), *_time_attention(target, cache, clock))
+            _write(path, key, costs)
+        return costs
+    finally:
+        cache.release(slots)
+
+
+def _timed(clock: Clock, run: Callable[[], object]) -> float:
+    began = clock()
+    run()
+    return max(clock() - began, 1e-9)
+
+
+def _time_sizes(sizes: list[int], time_pass: Callable[[int], float]) -> dict[int, float]:
+    seconds: dict[int, float] = {}
+    for _ in range(_ROUNDS):
+        for rows in sizes:
+            seconds[rows] = min(time_pass(rows), seconds.get(rows, float("inf")))
+            if rows >= 12 and seconds[rows] > _HOPELESS * seconds[1]:
+                break
+    return seconds
+
+
+def _time_attention(target: Decoder, cache: KVCache, clock: Clock) -> tuple[float, float]:
+    """One layer's, by itself: within a whole pass it would be lost in the noise."""
+    spec, pages = target.spec, range(pages_for(_CONTEXT + _ATTENTION_ROWS))
+    qkv, out = (
+        torch.zeros(_ATTENTION_ROWS, heads * spec.head_dim, dtype=torch.float32, device="cpu")
+        for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
+    )
+    program = target.backend.program()
+    program.attention(qkv, target.backend.kv_store(cache.shape._replace(layers=1), len(pages)), 0, 1.0, out)
+
+    def seconds(rows: int, start: int = _CONTEXT) -> float:
+        return _timed(clock, lambda: program.run([Span([0] * rows, start, pages)]))
+
+    for start in range(0, _CONTEXT, _ATTENTION_ROWS):
+        seconds(_ATTENTION_ROWS, start)  # fills the context
+    one, many = (min(seconds(rows) for _ in range(5)) * spec.layers / _CONTEXT for rows in (1, _ATTENTION_ROWS))
+    per_pair = max(many - one, 0) / (_ATTENTION_ROWS - 1)
+    return max(one - per_pair, 0), per_pair
+
+
+def _cache_folder() -> Path:
+    if folder := os.environ.get("FORERUN_CACHE_DIR"):
+        return Path(folder)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
+
+
+def _key(target: Decoder, cache: KVCache) -> str:
+    spec, backend = target.spec, target.backend
+    shape = (spec.family, spec.vocabulary, spec.layers, spec.hidden, spec.intermediate, spec.heads, *cache.shape)
+    return repr(
+        (version("forerun"), machine.processor(), backend.name, backend.threads, target.weights.precision, shape)
+    )
+
+
+def _read(path: Path, key: str) -> PassCosts | None:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        saved: Any = json.loads(path.read_bytes())
+        points = {int(rows): float(seconds) for rows, seconds in saved["seconds_by_rows"].items()}
+        attention = float(saved["per_cached"]), float(saved["per_pair"])
+        is_current = (saved["version"], saved["key"]) == (_VERSION, key) and 0 <= time.time() - saved["time"] < _MAX_AGE
+        is_sound = 1 in points and all(rows in _SIZES and 0 < x < 1e4 for rows, x in points.items())
+        if is_current and is_sound and all(0 <= x < 1 for x in attention):
+            return PassCosts(points, *attention)
+    return None
+
+
+def _write(path: Path, key: str, costs: PassCosts) -> None:
+    saved = {"version": _VERSION, "key": key, "time": time.time(), "seconds_by_rows": costs.points}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(
+            path, json.dumps(saved | {"per_cached": costs.per_cached, "per_pair": costs.per_pair}).encode()
+        )
+    except OSError as error:
+        notice(
+            f"pass costs will be measured at each start: "
+            f"{path.parent} cannot be written ({error.strerror}); set FORERUN_CACHE_DIR"
+        )

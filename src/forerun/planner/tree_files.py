@@ -1,0 +1,179 @@
+"""Tuned trees, and Sequoia's growmaps, acceptance vectors and search configs. docs/trees.md gives the formats."""
+
+import io
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from forerun.draft import MAX_TREE_ROWS
+from forerun.errors import ForerunError, OptionError, check_integer, check_number
+from forerun.textfile import decode_text, write_atomically
+from forerun.tree import ROOT, children_of, depths
+
+_FORMAT, _VERSION = "forerun-tree", 1
+
+
+class SearchConfig(NamedTuple):
+    acceptance: list[float]
+    levels: int
+    level_seconds: float
+    pass_seconds: dict[int, float]
+    out: Path | None
+
+
+def with_root(parents: Sequence[int]) -> list[int]:
+    """Files number the root 0, and give it the parent -1."""
+    return [-1, *(parent + 1 for parent in parents)]
+
+
+def read_tree(path: Path) -> list[int]:
+    content = _load(path)
+    try:
+        if isinstance(content, dict) and "Successors" in content:
+            return _from_growmap(content)
+        if not isinstance(content, dict) or "parents" not in content:
+            raise OptionError("it has neither the `parents` of a tuned tree nor the `Successors` of a growmap")
+        if (version := content.get("version", _VERSION)) != _VERSION:
+            raise OptionError(f"it has format version {version!r}, and this release reads {_VERSION}; upgrade Forerun")
+        parents = _listed("parents", content["parents"])
+        if parents[:1] != [-1]:
+            raise OptionError("`parents` must start with -1, for the root")
+        return [check_integer(f"node {n}'s parent", parent, 0, n - 1) - 1 for n, parent in enumerate(parents) if n]
+    except OptionError as error:
+        raise OptionError(f"{path} is not a tree: {error}") from None
+
+
+def write_tree(path: Path, parents: Sequence[int], details: Mapping[str, Any]) -> None:
+    """A growmap if the name ends in .pt, and otherwise JSON with the details."""
+    if path.suffix.lower() in (".pt", ".pth"):
+        torch.save(_to_growmap(parents), buffer := io.BytesIO())
+        data = buffer.getvalue()
+    else:
+        data = json.dumps({"format": _FORMAT, "version": _VERSION, "parents": with_root(parents), **details}).encode()
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise OptionError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def read_acceptance(path: Path) -> list[float]:
+    """Sequoia's vector has a 0, the ranks, and a last entry that its search drops. A tuned tree has the ranks alone."""
+    content = _load(path)
+    try:
+        if isinstance(content, dict) and "acceptance" in content:
+            ranks = _listed("acceptance", content["acceptance"])
+        else:
+            vector = _listed("it", content)
+            if len(vector) < 3 or vector[0] != 0:
+                raise OptionError("it must be [0, the first child's chance, the second's, ..., the chance of none]")
+            ranks = vector[1:-1]
+        chances = [check_number("each chance", chance, 0, 1) for chance in ranks]
+        if not chances or sum(chances) > 1.01:
+            raise OptionError(f"its chances add up to {sum(chances):.3g}, and exactly one child or none is accepted")
+        return chances
+    except OptionError as error:
+        raise OptionError(f"{path} is not an acceptance vector: {error}") from None
+
+
+def read_search_config(path: Path) -> SearchConfig:
+    config = _load(path)
+    try:
+        needed = ("acceptance_rate_vector", "max_depth", "max_budget", "draft_time", "valid_budget", "target_time")
+        if missing := [key for key in needed if not isinstance(config, dict) or key not in config]:
+            raise OptionError(f"it lacks {', '.join(missing)}")
+        if unknown := set(config) - {*needed, "dst"}:
+            raise OptionError(f"it has the unknown key {min(map(str, unknown))!r}")
+        sizes = [
+            check_integer("each valid_budget", n, 1, MAX_TREE_ROWS)
+            for n in _listed("valid_budget", config["valid_budget"])
+        ]
+        times = [
+            check_number("each target_time", t, 0, 1e12, above=True)
+            for t in _listed("target_time", config["target_time"])
+        ]
+        most = check_integer("max_budget", config["max_budget"], min(sizes, default=1))
+        if not sizes or len(sizes) != len(times):
+            raise OptionError(f"it has {len(sizes)} sizes in valid_budget and {len(times)} times in target_time")
+        levels = check_integer("max_depth", config["max_depth"], 1)
+        level_seconds = check_number("draft_time", config["draft_time"], 0, 1e12)
+        vector, out = config["acceptance_rate_vector"], config.get("dst")
+        if not isinstance(vector, str) or not isinstance(out, str | None):
+            raise OptionError("acceptance_rate_vector and dst must be paths")
+    except OptionError as error:
+        raise OptionError(f"{path} is not a search config: {error}") from None
+    # Sequoia looks in the working folder. Beside the config is where a copied one has it.
+    vector_path = path.parent / vector if (path.parent / vector).exists() else Path(vector)
+    pass_seconds = {size: time for size, time in zip(sizes, times, strict=True) if size <= most}
+    return SearchConfig(read_acceptance(vector_path), levels, level_seconds, pass_seconds, Path(out) if out else None)
+
+
+def _load(path: Path) -> Any:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise OptionError(f"{path} cannot be read: {error.strerror}") from None
+    if data.startswith((b"PK", b"\x80")):  # torch.save's two formats
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        except Exception:  # a damaged pickle can raise anything
+            raise OptionError(
+                f"{path} is damaged, or holds more than tensors and lists; no code in it was run"
+            ) from None
+    try:
+        return json.loads(decode_text(data, str(path)))
+    except ForerunError as error:
+        raise OptionError(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{path} is neither a PyTorch file nor valid JSON ({error})") from None
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    value = value.tolist() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, list | tuple):
+        raise OptionError(f"{name} must be a list")
+    return list(value)
+
+
+def _from_growmap(growmap: dict[str, Any]) -> list[int]:
+    successors = [_listed("each of Successors", children) for children in _listed("Successors", growmap["Successors"])]
+    if not 1 <= len(successors) <= MAX_TREE_ROWS:
+        raise OptionError(f"it has {len(successors)} rows, and may have from 1 to {MAX_TREE_ROWS}")
+    order, parents = [0], []
+    for place, node in enumerate(order):  # it grows as it is walked
+        for child in successors[node]:
+            if check_integer("each successor", child, 1, len(successors) - 1) in order:
+                raise OptionError(f"node {child} is reached twice")
+            order.append(child)
+            parents.append(place - 1)
+    if len(order) < len(successors):
+        raise OptionError(f"node {min(set(range(len(successors))) - set(order))} cannot be reached from the root")
+    # Sequoia numbers nodes level by level, and then its other keys follow from Successors.
+    for key, value in _to_growmap(parents).items() if order == sorted(order) else [("size", len(order))]:
+        given, derived = (x.tolist() if isinstance(x, torch.Tensor) else x for x in (growmap.get(key, value), value))
+        if key in ("size", "depth", "mask") and given != derived:
+            raise OptionError(f"its {key} does not agree with its Successors")
+    return parents
+
+
+def _to_growmap(parents: Sequence[int]) -> dict[str, Any]:
+    """`parents` go level by level."""
+    size, depth, children = len(parents) + 1, [0, *depths(parents)], children_of(parents)
+    successors = [[child + 1 for child in children[node]] for node in range(ROOT, len(parents))]
+    roots = [[node for node in range(size) if depth[node] == level] for level in range(max(depth) + 1)]
+    mask = torch.eye(size, dtype=torch.int64)
+    for node, parent in enumerate(parents, 1):
+        mask[node] += mask[parent + 1]
+    branches = [[len(successors[node]) for node in level] for level in roots]
+    return {
+        "roots": roots,
+        "branches": branches,
+        "Successors": successors,
+        "mask": mask,
+        "depth": torch.tensor(depth),
+        "size": size,
+    }

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+import torch
+
+from forerun import LLM, SamplingParams
+from forerun.engine import loop
+
+from support import tiny
+
+FLAGS = ["--max-tokens", 40, "--ignore-eos", "--end", 3]
+
+
+def test_tune_from_a_vector_prints_and_saves_nothing(forerun, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(torch.tensor([0, 0.5, 0.375, 0.125]), "vector.pt")
+    status, out, _ = forerun("tune", "--acceptance", "vector.pt", "--rows", 4, "--levels", 3, "--json")
+    assert (status, json.loads(out)["parents"], json.loads(out)["expected_tokens"]) == (0, [-1, 0, 0, 1], 2.125)
+    assert [path.name for path in tmp_path.iterdir()] == ["vector.pt"]
+
+
+def test_tune_from_sequoias_config_writes_its_growmap(forerun, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "copied").mkdir()
+    torch.save(torch.tensor([0, 0.8, 0.1, 0.1]), "copied/vector.pt")
+    config = {
+        "acceptance_rate_vector": "vector.pt",
+        "max_depth": 9,
+        "max_budget": 4,
+        "draft_time": 0.5,
+        "dst": "out.pt",
+    }
+    (tmp_path / "copied/config.json").write_text(
+        json.dumps(config | {"valid_budget": [1, 3, 8], "target_time": [10, 11, 11]})
+    )
+    result = json.loads(forerun("tune", "--config", "copied/config.json", "--json")[1])
+    assert result["predicted_speedup"] == pytest.approx(10 / ((11 + 3 * 0.5) / 2.44))
+    assert torch.load("out.pt", weights_only=True)["Successors"] == [[1], [2], []]
+
+
+def test_tune_measures_acceptance_by_rank_and_saves_a_tree_that_runs(forerun, target, sibling, tmp_path):
+    status, out, _ = forerun(
+        "tune",
+        "--model",
+        target,
+        "--drafter",
+        f"model:{sibling}",
+        "--out",
+        path := tmp_path / "t.json",
+        "--json",
+        *FLAGS,
+    )
+    saved = json.loads(path.read_text())
+    assert (status, saved["parents"], len(saved["acceptance"])) == (0, json.loads(out)["parents"], 8)
+    assert 0.25 < saved["acceptance"][0] < sum(saved["acceptance"]) - 0.1 <= 0.9
+    assert LLM(target, f"model:{sibling}", path).generate("a", SamplingParams(max_tokens=3))[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--acceptance", "a.pt"], "needs --rows"),
+        (["--acceptance", "a.pt", "--rows", 4, "--temperature", 1], "--temperature has no effect"),
+        (["--config", "c.json", "--rows", 4], "--rows has no effect"),
+        (["--acceptance", "gone.pt", "--rows", 4], "cannot be read"),
+        (["--tree", "chain:3"], "--tree has no effect"),
+        (["--out", "no/such/tree.json"], "folder that exists"),
+        (["--drafter", "none"], "no tree to tune"),
+    ],
+)
+def test_tune_refuses_what_it_cannot_honour(forerun, flags, cause):
+    status, _, err = forerun("tune", *flags)
+    assert (status, len(err.splitlines()), cause in err) == (1, 1, True)
+
+
+@pytest.mark.parametrize(
+    "more", [[], ["--verify", "rejection", "--temperature", 1], ["--device", "torch", "--max-tokens", 12]], ids=str
+)
+def test_check_passes_a_good_drafter(forerun, target, sibling, more):
+    status, out, _ = forerun(
+        "check", "--model", target, "--drafter", f"model:{sibling}", "--tree", "chain:2", *FLAGS, *more
+    )
+    assert status == 0
+    assert all(words in out for words in ("drafts for", "identical to plain", "depth 2:", "predicted", "--tree auto"))
+
+
+def test_check_fails_a_drafter_that_accepts_nothing(forerun, target):
+    status, out, _ = forerun("check", "--model", target, "--drafter", "prediction", "--json", *FLAGS)
+    result = json.loads(out)
+    assert (status, result["accepted"], result["differences"]) == (1, 0, [])
+    assert "Nothing was accepted" in result["advice"][0]
+
+
+def test_check_fails_a_drafter_that_does_not_fit(forerun, target, tmp_path):
+    other = tiny.save(tmp_path, words=tiny.tokenizer(("<end>", "other")))
+    status, _, err = forerun("check", "--model", target, "--drafter", f"model:{other}")
+    assert (status, "token 257" in err) == (1, True)
+
+
+@pytest.mark.parametrize(("device", "fault"), [("cpu", 1e-4), ("torch", 3.0)])
+def test_check_fails_different_output_and_shows_where(forerun, target, sibling, monkeypatch, device, fault):
+    """On an exact backend the least change is a fault. On another, a change that no rounding could explain."""
+    verify = loop.verify
+
+    def faulty(backend, seq, draft, logits):
+        logits[1:, ::2] += fault
+        return verify(backend, seq, draft, logits)
+
+    monkeypatch.setattr(loop, "verify", faulty)
+    flags = ["--drafter", f"model:{sibling}", "--tree", "chain:2", "--device", device]
+    status, out, _ = forerun("check", "--model", target, *flags, *FLAGS)
+    assert (status, "DIFFERENT, at token" in out, "logit gap" in out) == (1, True, True)
