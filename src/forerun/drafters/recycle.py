@@ -25,7 +25,7 @@ _SUCCESSORS = 8
 _NEW_SHARE = 0.4  # of an entry, for each row that updates it
 _LONGER_SHARE = 0.65  # of the estimate, for a longer context over the shorter ones
 _MOST_EXPANSIONS = 16
-_WEIGHTS = (-0.6, 0.3, 0.65, -0.9, 0.5, 0.5)  # as they settle on SmolLM2's replies
+_WEIGHTS = (-1.1, 0.35, 0.85, -0.1, 0.4, 0.35)  # as they settle on SmolLM2's replies
 
 
 def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt: bool = False) -> "RecycleDrafter":

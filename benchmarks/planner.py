@@ -1,0 +1,157 @@
+"""Measures the planner: against fixed trees, where speculation loses, and the papers' claims about trees."""
+
+import argparse
+import dataclasses
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from contenders import DRAFT, TARGET
+from passes import spread
+
+from forerun import LLM, SamplingParams
+from forerun.bench.prompts import read_prompts
+from forerun.bench.trace import Trace
+from forerun.draft import ROOT, Budget, Draft, Sequence, Step
+from forerun.planner.sequoia import Search
+from forerun.planner.tree_files import write_tree
+from forerun.sampling import VERIFY_RULES
+
+SMALL_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+Conversations = list[list[dict[str, str]]]
+
+
+class Useless:
+    """Sure of itself, always wrong, and as slow as one step of the draft model."""
+
+    taps = ()
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        time.sleep(0.004)
+        return [Draft([3] * 6, range(ROOT, 5), [0.9**depth for depth in range(1, 7)]) for _ in seqs]
+
+    def attach(self, seq: Sequence, cached: int) -> None: ...
+    def observe(self, step: Step) -> None: ...
+    def release(self, seq: Sequence) -> None: ...
+
+
+def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams) -> None:
+    """Prints each one's decode speed over the first's.
+
+    Memory bandwidth wanders from second to second on a shared machine, so they take turns pass by pass:
+    whichever has made fewest tokens goes next.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in llms}
+    drafting = dict.fromkeys(llms, 0.0)
+    for conversation in conversations:
+        for llm in llms.values():
+            llm.reset()
+        streams, made = {name: llm.stream(conversation, params) for name, llm in llms.items()}, dict.fromkeys(llms, 0)
+        while made:
+            name = min(made, key=made.__getitem__)
+            chunk = next(streams[name])
+            made[name] += len(chunk.token_ids)
+            if chunk.completion:
+                stats = chunk.completion.stats
+                seconds[name].append(1 / stats.tokens_per_second)
+                drafting[name] += stats.draft_seconds / stats.decode_seconds / len(conversations)
+                del made[name]
+    report(seconds, drafting)
+
+
+def race_batches(llms: dict[str, LLM], batch: Conversations, params: SamplingParams, rounds: int) -> None:
+    """The time of the whole call, prefill included. Every reply has the same length."""
+    seconds: dict[str, list[float]] = {name: [] for name in llms}
+    drafting = dict.fromkeys(llms, 0.0)
+    for number in range(rounds):
+        for name in list(llms)[:: 1 if number % 2 else -1]:
+            llms[name].reset()
+            began = time.perf_counter()
+            completions = llms[name].chat(batch, dataclasses.replace(params, ignore_eos=True))
+            seconds[name].append(time.perf_counter() - began)
+            drafting[name] += max(one.stats.draft_seconds for one in completions) / seconds[name][-1] / rounds
+    report(seconds, drafting)
+
+
+def report(seconds: dict[str, list[float]], drafting: dict[str, float]) -> None:
+    first = next(iter(seconds))
+    for name, own in seconds.items():
+        ratios = [theirs / ours for theirs, ours in zip(seconds[first], own, strict=True)]
+        print(f"{name}: {spread(ratios)} times {first}; drafting took {drafting[name]:.1%} of its time", flush=True)
+
+
+def tokens_per_pass(llm: LLM, conversations: Conversations, params: SamplingParams) -> float:
+    stats = [completion.stats for completion in llm.chat(conversations, params)]
+    return sum(one.accepted + one.target_passes for one in stats) / sum(one.target_passes for one in stats)
+
+
+def claims(conversations: Conversations, params: SamplingParams, folder: Path) -> None:
+    """Counts, not times. The optimal trees come from an acceptance vector measured on the built-in prompts."""
+    tuning = [[{"role": "user", "content": prompt.turns[0]}] for prompt in read_prompts(None)]
+    for rule in VERIFY_RULES:
+        base = LLM(SMALL_TARGET, "none", verify=rule)
+        rates = []
+        for width in (1, 2, 4, 8):
+            trace = Trace(llm := base.with_drafter(f"model:{DRAFT}", str(width)))
+            llm.chat(conversations, params)
+            rates.append(f"{width}: {trace.first_ranks.total() / trace.offered[1]:.1%}")
+        print(f"{rule}, accepted by count of candidates: {', '.join(rates)}", flush=True)
+        if rule == "rejection":
+            trace = Trace(llm := base.with_drafter(f"model:{DRAFT}", "8"))
+            llm.chat(tuning, params)
+            search = Search([trace.first_ranks[rank] / trace.offered[1] for rank in range(8)], 29, 29)
+            for rows, k_config in ((7, "2x2"), (15, "2x2x2"), (29, "4x2x2")):
+                write_tree(folder / "optimal.json", search.tree(rows, rows).parents, {})
+                trees = {"optimal": folder / "optimal.json", "chain": f"chain:{rows - 1}", k_config: k_config}
+                llms = {name: base.with_drafter(f"model:{DRAFT}", tree) for name, tree in trees.items()}
+                figures = [f"{name} {tokens_per_pass(llm, conversations, params):.2f}" for name, llm in llms.items()]
+                print(f"  {rows} rows, tokens a pass: {', '.join(figures)}", flush=True)
+
+
+def time_search() -> None:
+    acceptance, times = [0.6 / (1 + rank) ** 2 for rank in range(32)], []
+    for _ in range(5):
+        began = time.perf_counter()
+        Search(acceptance, 512, 512).tree(512, 512)
+        times.append(time.perf_counter() - began)
+    print(f"512 rows, 32 ranks, any depth: {statistics.median(times):.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("trees", "losing", "batch", "claims", "search"))
+    parser.add_argument("trees", nargs="*", help="for `trees`: the first is the baseline")
+    parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--end", type=int)
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0)
+    options = parser.parse_args()
+    prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
+    conversations = [[{"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature, seed=17)
+
+    if options.what == "search":
+        time_search()
+    elif options.what == "claims":
+        with tempfile.TemporaryDirectory() as folder:
+            claims(conversations, params, Path(folder))
+    elif options.what == "trees":
+        plain = LLM(TARGET, "none")
+        race({tree: plain.with_drafter("auto", tree) for tree in options.trees}, conversations, params)
+    elif options.what == "batch":
+        plain = LLM(TARGET, "none")
+        race_batches({"plain": plain, "auto": plain.with_drafter("auto")}, (conversations * 16)[:16], params, rounds=5)
+    else:
+        plain = LLM(TARGET, "none")
+        itself = plain.with_drafter(f"model:{TARGET}", drafter_options={"model": {"quantize": "none"}})
+        race(
+            {"plain": plain, "useless": plain.with_drafter(Useless()), "the target itself": itself},
+            conversations,
+            params,
+        )
+
+
+if __name__ == "__main__":
+    main()
