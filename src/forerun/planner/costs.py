@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from forerun.planner.base import Load
 
-_DRIFT = 0.15  # how fast the whole model follows the machine's load
-_BEND = 0.03  # and how fast one measured size follows what is seen near it
+_DRIFT = 0.04  # how fast the whole model follows the machine's load
+_BEND = 0.08  # and how fast one measured size follows what is seen near it
 _REFIT_EVERY = 8
 
 

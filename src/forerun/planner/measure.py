@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import statistics
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -28,7 +29,7 @@ _ROUNDS = 3
 _CONTEXT, _ATTENTION_ROWS = 512, 12
 _VERSION = 1
 _MAX_AGE = 30 * 24 * 3600
-_MAX_DRIFT = 2.0  # if one row has become this many times dearer or cheaper, it is another machine
+_MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
 
 
 def pass_costs(target: Decoder, forward: ForwardPass, cache: KVCache, clock: Clock = time.perf_counter) -> PassCosts:
@@ -59,13 +60,16 @@ def _timed(clock: Clock, run: Callable[[], object]) -> float:
 
 
 def _time_sizes(sizes: list[int], time_pass: Callable[[int], float]) -> dict[int, float]:
-    seconds: dict[int, float] = {}
-    for _ in range(_ROUNDS):
-        for rows in sizes:
-            seconds[rows] = min(time_pass(rows), seconds.get(rows, float("inf")))
-            if rows >= 12 and seconds[rows] > _HOPELESS * seconds[1]:
-                break
-    return seconds
+    """Medians, since the knee of the curve moves with the memory bandwidth that the machine usually has."""
+    seconds: dict[int, list[float]] = {}
+    for rows in sizes:
+        seconds[rows] = [time_pass(rows)]
+        if rows >= 12 and seconds[rows][0] > _HOPELESS * seconds[1][0]:
+            break
+    for _ in range(_ROUNDS - 1):
+        for rows, times in seconds.items():
+            times.append(time_pass(rows))
+    return {rows: statistics.median(times) for rows, times in seconds.items()}
 
 
 def _time_attention(target: Decoder, cache: KVCache, clock: Clock) -> tuple[float, float]:
