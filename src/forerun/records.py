@@ -20,6 +20,11 @@ def is_json(text: str, path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\{\s*"|\[\s*["{])', text))
 
 
+def whole_or_float(number: str) -> float:
+    """Some tools write 12 as 12.0."""
+    return int(float(number)) if float(number).is_integer() else float(number)
+
+
 def text_of(content: object) -> object:
     """A message's content, with a list of text parts joined. Anything else is returned as it is."""
     if isinstance(content, list) and all(
@@ -31,7 +36,7 @@ def text_of(content: object) -> object:
 
 def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     """Every value in the text, whether on one line or on many. An array gives its items."""
-    decoder, at, line = json.JSONDecoder(), 0, 1
+    decoder, at, line = json.JSONDecoder(parse_float=whole_or_float), 0, 1
     while (gap := _BETWEEN_RECORDS.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")
         try:

@@ -76,6 +76,11 @@ def test_version_1_of_a_tuned_tree_opens(tmp_path):
     assert (read_tree(path), read_acceptance(path)) == (SHAPE, [0.5, 0.1])
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (path := tmp_path / "tree.json").write_text('{"version": 1.0, "parents": [-1.0, 0.0, 1.0]}')
+    assert read_tree(path) == [ROOT, 0]
+
+
 @pytest.mark.parametrize("name", ["tree.json", "tree.pt"])
 def test_a_saved_tree_is_the_one_that_runs(tmp_path, plain, sibling, name):
     write_tree(tmp_path / name, SHAPE, {})

@@ -52,7 +52,7 @@ def _prompt(record: Any, default_id: str) -> Prompt:
     if not (isinstance(turns, list) and turns and all(isinstance(turn, str) and turn.strip() for turn in turns)):
         raise ValueError("each turn must be text that is not empty")
     identifier = next((fields[key] for key in ("question_id", "id") if fields.get(key) is not None), default_id)
-    return Prompt(str(identifier), str(fields.get("category") or "general"), tuple(turns), tuple(history))
+    return Prompt(str(identifier), str(fields.get("category") or "").strip() or "general", tuple(turns), tuple(history))
 
 
 def _split_messages(messages: Any) -> tuple[list[dict[str, Any]], Any]:

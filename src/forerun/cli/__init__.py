@@ -1,5 +1,6 @@
 """The `forerun` command. Nothing here imports torch until a command runs, so that help is instant."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -30,6 +31,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still shows the rest
     try:
         status = app(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()

@@ -1,7 +1,6 @@
 """`forerun generate`."""
 
 import dataclasses
-import io
 import json
 import secrets
 import sys
@@ -64,8 +63,6 @@ def generate(
     def complete(llm: LLM, params: SamplingParams = params) -> list[Completion]:
         return llm.generate(prompt, params) if raw else llm.chat(conversation, params)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still shows the rest
     if as_json:
         completions = complete(llm)
         objects = [dataclasses.asdict(completion) for completion in completions]

@@ -11,6 +11,7 @@ import torch
 
 from forerun.draft import MAX_TREE_ROWS
 from forerun.errors import ForerunError, OptionError, check_integer, check_number
+from forerun.records import whole_or_float
 from forerun.textfile import decode_text, write_atomically
 from forerun.tree import ROOT, children_of, depths
 
@@ -125,7 +126,7 @@ def _load(path: Path) -> Any:
                 f"{path} is damaged, or holds more than tensors and lists; no code in it was run"
             ) from None
     try:
-        return json.loads(decode_text(data, str(path)))
+        return json.loads(decode_text(data, str(path)), parse_float=whole_or_float)
     except ForerunError as error:
         raise OptionError(str(error)) from None
     except (ValueError, RecursionError) as error:
