@@ -1,5 +1,6 @@
 """What a drafter is given and what it returns. docs/architecture.md shows how to write one."""
 
+import math
 import operator
 import time
 from collections import abc
@@ -97,6 +98,8 @@ class Step(NamedTuple):
 
     advances: list[Advance]
     taps: dict[Tap, Tensor]  # [rows of the pass, hidden]
+    # The seconds that a good drafter might save on each token, in a batch of this size. Only `auto` sets a limit.
+    likely_saving: float = math.inf
 
 
 @runtime_checkable
@@ -106,7 +109,7 @@ class Drafter(Protocol):
     A drafter may also have any of these:
     - `wants_prompt_logits = True`, to get the logits of a prompt's rows.
     - `runs_model = True`, to be asked after the others in a merge, with their guesses, or not at all.
-    - `is_resting`, which is set while a model does not pay, so that it can put off reading prompts.
+    - `is_resting`, which is set while a model would not pay, so that it can put off reading prompts.
     - `backlog_seconds(seqs)`, the time that a model would need to catch up on what it has skipped.
     - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
     - `forget()`, which drops what it has learnt from finished requests' text.

@@ -96,6 +96,16 @@ def test_a_prompt_that_is_too_long_is_named_before_any_is_run(forerun, target, t
     assert (status, "prompts.txt, line 3: the prompt has" in err, "Measuring" in err) == (1, True, False)
 
 
+def test_a_prompt_that_will_be_cut_is_checked_too(forerun, target, tmp_path):
+    (path := tmp_path / "prompts.jsonl").write_text('{"turns": ["a"]}\n{"turns": ["b\\ud800"]}')
+    status, _, err = forerun("bench", "--model", target, "--prompts", path, "--raw", "--prompt-tokens", 1)
+    assert (status, "line 2" in err, "Measuring" in err) == (1, True, False)
+
+
+def test_a_tree_without_a_drafter_is_refused(forerun, target):
+    assert "--tree has no effect" in forerun("bench", "--model", target, "--drafter", "none", "--tree", "4x2")[2]
+
+
 def test_the_built_in_prompts_cover_five_kinds_of_work():
     assert {prompt.category for prompt in read_prompts(None)} == {"chat", "code", "edits", "summary", "maths"}
 

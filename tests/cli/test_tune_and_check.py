@@ -37,6 +37,13 @@ def test_tune_from_sequoias_config_writes_its_growmap(forerun, tmp_path, monkeyp
     assert result["predicted_speedup"] == pytest.approx(10 / ((11 + 3 * 0.5) / 2.44))
     assert torch.load("out.pt", weights_only=True)["Successors"] == [[1], [2], []]
 
+    def speedup(**changes):
+        (tmp_path / "copied/config.json").write_text(json.dumps(config | {"target_time": [10, 11]} | changes))
+        return json.loads(forerun("tune", "--config", "copied/config.json", "--json")[1]).get("predicted_speedup")
+
+    assert speedup(valid_budget=[1, 3], draft_time=100) == 1
+    assert speedup(valid_budget=[2, 3]) is None
+
 
 def test_tune_measures_acceptance_by_rank_and_saves_a_tree_that_runs(forerun, target, sibling, tmp_path):
     status, out, _ = forerun(

@@ -3,11 +3,13 @@
 import functools
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
 import forerun.llm
 from forerun import LLM, SamplingParams
+from forerun.cli import main
 from forerun.engine import MAX_PASS_ROWS
 from forerun.models import ForwardPass
 
@@ -23,10 +25,13 @@ class Machine:
 
     def __init__(self):
         self.now, self.draft_cost, self.slowness, self.target_passes = 0.0, 0.05, 1.0, 0
+        self.pause = 0  # added to the next draft step
 
     def spend(self, forward, rows):
         is_target = forward.max_rows == MAX_PASS_ROWS
         self.target_passes += is_target
+        if not is_target and rows < 6:
+            self.now, self.pause = self.now + self.pause, 0
         self.now += self.slowness * (1 if is_target else self.draft_cost) * (1 + 0.15 * max(rows - 6, 0))
 
 
@@ -80,6 +85,44 @@ def test_a_full_batch_costs_little(machine, target, sibling):
     assert speedup(machine, target, f"suffix+model:{sibling}", batch=16, requests=16)[0] >= 0.97
 
 
+@pytest.mark.parametrize(("cost", "reply"), [(1, 1), (1, 2), (0.25, 8)])
+def test_long_prompts_are_not_read_for_short_replies(machine, target, sibling, cost, reply):
+    machine.draft_cost, times = cost, []
+    for llm in (LLM(target, "none"), LLM(target, f"model:{sibling}")):
+        began = machine.now
+        for token in range(30):
+            llm.generate([[token] * 400], replace(PARAMS, max_tokens=reply))
+        times.append(machine.now - began)
+    assert times[0] / times[1] >= 0.97
+
+
+def test_nor_for_replies_that_turn_out_short(machine, target, sibling):
+    machine.draft_cost = 0.25
+    llm, ends_soon = LLM(target, f"model:{sibling}"), SamplingParams(min_tokens=3, logit_bias={tiny.END: 100})
+    seconds = [llm.generate([[token] * 200], ends_soon)[0].stats.prefill_seconds for token in range(20)]
+    assert seconds[0] > 1.2 * seconds[-1]
+    assert llm.generate([[30] * 200], PARAMS)[0].stats.accepted > 80  # a long reply still gets its drafts
+
+
+def test_one_pause_does_not_end_drafting(machine, target, sibling):
+    llm = LLM(target, f"model:{sibling}")
+    before = llm.generate(PROMPTS[:1], PARAMS)[0].stats.accepted
+    machine.pause = 200
+    after = [llm.generate([prompt], PARAMS)[0].stats.accepted for prompt in PROMPTS[1:3]]
+    assert machine.pause == 0
+    assert min(after) > 0.7 * before > 70
+
+
+def test_check_judges_a_drafter_that_auto_rests(machine, target, sibling, capsys):
+    machine.draft_cost = 1
+    with pytest.raises(SystemExit, match="0"):
+        main(["check", "--model", target, "--drafter", f"model:{sibling}", "--ignore-eos", "--end", "2", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    assert result["offered_by_depth"][0] >= result["passes"] - 2
+    assert result["speedup"] < 1.05
+    assert any("smaller draft model" in advice for advice in result["advice"])
+
+
 def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machine, target):
     expected = LLM(target, "none").generate(PROMPTS[:6], PARAMS)
 
@@ -115,18 +158,22 @@ class TestCostCache:
             b"\xff{",
             b"[]",
             {"version": 0},
-            {"time": time.time() - 10**7},
-            {"seconds_by_rows": {"1": -1}},
-            {"per_pair": "NaN"},
-            None,
+            {"time": 10**400},
+            {"seconds_by_rows": [[1, 1.0]]},
+            {"per_pair": 0.5},
+            "slower",
+            "older",
         ],
         ids=lambda damage: str(damage)[:12],
     )
-    def test_a_stale_or_damaged_one_is_rebuilt(self, machine, target, tmp_path, damage):
+    def test_a_stale_or_damaged_one_is_rebuilt(self, machine, target, tmp_path, monkeypatch, damage):
         self.passes_to_load(machine, target)
         [path] = (tmp_path / "costs").iterdir()
-        if damage is None:
+        if damage == "slower":
             machine.slowness = 3
+        elif damage == "older":
+            later = time.time() + 10**7
+            monkeypatch.setattr(time, "time", lambda: later)
         else:
             path.write_bytes(
                 damage if isinstance(damage, bytes) else json.dumps(json.loads(path.read_text()) | damage).encode()

@@ -76,6 +76,12 @@ def test_version_1_of_a_tuned_tree_opens(tmp_path):
     assert (read_tree(path), read_acceptance(path)) == (SHAPE, [0.5, 0.1])
 
 
+def test_a_growmap_may_number_its_nodes_in_any_order(tmp_path):
+    mask = torch.tensor([[1, 0, 0], [1, 1, 1], [1, 0, 1]])
+    torch.save({"Successors": [[2], [], [1]], "depth": torch.tensor([0, 2, 1]), "mask": mask}, tmp_path / "tree.pt")
+    assert read_tree(tmp_path / "tree.pt") == [ROOT, 0]
+
+
 def test_whole_numbers_may_have_a_point(tmp_path):
     (path := tmp_path / "tree.json").write_text('{"version": 1.0, "parents": [-1.0, 0.0, 1.0]}')
     assert read_tree(path) == [ROOT, 0]
@@ -118,6 +124,9 @@ def test_no_code_in_a_file_runs(tmp_path):
         ({"Successors": 3}, "must be a list"),
         (GROWMAP | {"size": 7}, "size does not agree"),
         (GROWMAP | {"mask": torch.eye(8)}, "mask does not agree"),
+        (GROWMAP | {"mask": torch.eye(8).to_sparse()}, "mask does not agree"),
+        ({"Successors": [[2, 1], [], []], "depth": torch.tensor([9, 9])}, "depth does not agree"),
+        ({"parents": [-1], "format": "other"}, "format is 'other'"),
         ({"parents": [-1, 2, 0]}, "node 1's parent"),
         ({"parents": [0, 0]}, "start with -1"),
         ({"parents": [-1], "version": 2}, "upgrade"),
@@ -146,6 +155,8 @@ def test_what_is_not_an_acceptance_vector_is_refused(tmp_path, vector):
     [
         ({"target_time": [1]}, "2 sizes"),
         ({"draft_time": "fast"}, "draft_time"),
+        ({"valid_budget": [2, 2]}, "twice"),
+        ({"dst": "a\0b"}, "must be paths"),
         ({"depth": 3}, "'depth'"),
         ({}, "cannot be read"),
     ],

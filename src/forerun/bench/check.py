@@ -14,6 +14,7 @@ from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 
 _NEAR_TIE = 0.01  # a logit gap that rounding can close
+_STEADY_TREE = "rows:5"
 
 
 def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], params: SamplingParams, raw: bool) -> Record:
@@ -22,8 +23,41 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
         raise OptionError("the drafter is none, so there is nothing to check")
     llm = LLM(**arguments)
     check_prompts(llm, prompts, params, raw)
-    llms = {"plain": llm.with_drafter("none"), "drafted": llm}
-    params, trace = replace(params, logprobs=2), Trace(llm)
+    llms = {"plain": llm.with_drafter("none"), "timed": llm}
+    if arguments["tree"] == "auto":  # it rests a drafter that does not pay, which would leave nothing to judge
+        own = {name: arguments[name] for name in ("drafter_options", "corpus")}
+        llms["steady"] = llm.with_drafter(arguments["drafter"], _STEADY_TREE, **own)
+    judged, params = list(llms)[-1], replace(params, logprobs=2)
+    traces = {name: Trace(llms[name]) for name in ("timed", judged)}
+    records, differences = _compare(llms, prompts, params, raw)
+    runs = {name: [run for run in records if run["name"] == name] for name in traces}
+    drafting = {name: sum(run["draft_seconds"] for run in runs[name]) for name in traces}
+    speedups = [run["speedup"] for run in runs["timed"] if run["speedup"]]
+    if not speedups:
+        raise OptionError(
+            "every reply ended at its first token, so nothing was drafted; raise --max-tokens or change --prompts"
+        )
+    result: Record = traces[judged].summary(drafting[judged]) | {
+        "drafter": runs["timed"][0]["drafter"],
+        "accepted": sum(run["accepted"] for run in runs[judged]),
+        "draft_share": drafting[judged] / sum(run["decode_seconds"] for run in runs[judged]),
+        "speedup": statistics.median(speedups),
+        "speedup_range": [min(speedups), max(speedups)],
+        "predicted_speedup": traces["timed"].predicted_speedup(drafting["timed"]),
+        "compared_greedily": arguments["verify"] != "match" and not runs["timed"][0]["exact"],
+    }
+    if result["compared_greedily"]:  # a rejection rule keeps the distribution, and not the text for a seed
+        pair = {name: llms[name] for name in ("plain", judged)}
+        _, differences = _compare(pair, prompts, replace(params, temperature=0), raw)
+    result["differences"] = differences
+    result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in differences)
+    return result | {"advice": _advice(result, arguments)}
+
+
+def _compare(
+    llms: dict[str, LLM], prompts: Sequence[Prompt], params: SamplingParams, raw: bool
+) -> tuple[list[Record], list[Record]]:
+    """The runs, and where each prompt's reply first differs from the plain one."""
     replies: dict[str, list[Completion]] = {name: [] for name in llms}
 
     def contender(name: str) -> Contender:
@@ -34,32 +68,11 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
 
         return run
 
-    runs = [
-        run for run in run_interleaved({name: contender(name) for name in llms}, prompts) if run["name"] == "drafted"
-    ]
-    speedups = [run["speedup"] for run in runs if run["speedup"]]
-    if not speedups:
-        raise OptionError(
-            "every reply ended at its first token, so nothing was drafted; raise --max-tokens or change --prompts"
-        )
-    draft_seconds = sum(run["draft_seconds"] for run in runs)
-    result: Record = trace.summary(draft_seconds) | {
-        "drafter": runs[0]["drafter"],
-        "accepted": sum(run["accepted"] for run in runs),
-        "speedup": statistics.median(speedups),
-        "speedup_range": [min(speedups), max(speedups)],
-        "draft_share": draft_seconds / sum(run["decode_seconds"] for run in runs),
-    }
-    pairs = list(zip(replies["plain"], replies["drafted"], strict=True))
-    result["compared_greedily"] = arguments["verify"] != "match" and not runs[0]["exact"]
-    if result["compared_greedily"]:  # a rejection rule keeps the distribution, and not the text for a seed
-        messages = [*prompts[0].history, {"role": "user", "content": prompts[0].turns[0]}]
-        plain, drafted = (complete(one, messages, replace(params, temperature=0), raw) for one in llms.values())
-        pairs = [(plain, drafted)]
-    differences = [_difference(prompt, *pair) for prompt, pair in zip(prompts, pairs, strict=False)]
-    result["differences"] = [difference for difference in differences if difference]
-    result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in result["differences"])
-    return result | {"advice": _advice(result, arguments)}
+    records, differences = run_interleaved({name: contender(name) for name in llms}, prompts), []
+    for prompt, plain, *drafted in zip(prompts, *replies.values(), strict=True):
+        found = filter(None, (_difference(prompt, plain, one) for one in drafted))
+        differences += sorted(found, key=lambda difference: difference["is_rounding"])[:1]
+    return records, differences
 
 
 def _difference(prompt: Prompt, plain: Completion, drafted: Completion) -> Record | None:
@@ -91,7 +104,7 @@ def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
     elif first < 0.4:
         advice.append(f"Only {first:.0%} of first guesses were right. A draft model of the target's family gets more.")
     if result["draft_share"] > 0.4:
-        advice.append(f"Drafting took {result['draft_share']:.0%} of the time. Use a smaller draft model.")
+        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. Use a smaller draft model.")
     if arguments["tree"] != "auto":
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:

@@ -93,6 +93,8 @@ def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Se
         check_drafter(drafter, own)
         if drafter != "none":
             settings[drafter] = {"drafter": drafter, "tree": tree, "drafter_options": own}
+    if len(settings) == 1 and tree != "auto":
+        raise OptionError("--tree has no effect when the only drafter is none")
     if unused := set(options).difference(*map(methods_of, drafters)):
         raise OptionError(f"--drafter-option names {', '.join(sorted(unused))}, which none of the drafters uses")
     return settings
@@ -115,8 +117,7 @@ def _time(
 ) -> tuple[list[Record], dict[str, Record], list[int]]:
     """The runs, what each drafter's trees looked like, and the longest prompt among them."""
     plain = LLM(**shared, drafter="none")
-    if not method.prompt_tokens:
-        check_prompts(plain, prompts, params, method.raw)
+    check_prompts(plain, prompts, params, method.raw, method.prompt_tokens)
     llms = {name: plain if name == PLAIN else plain.with_drafter(**one) for name, one in settings.items()}
     longest: list[int] = []
 

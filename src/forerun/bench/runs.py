@@ -14,6 +14,7 @@ from forerun.llm import LLM
 from forerun.outputs import Completion
 from forerun.records import text_of
 from forerun.sampling import SamplingParams
+from forerun.text import encode_prompt
 
 Messages = list[dict[str, Any]]
 Contender = Callable[[Messages], Completion]
@@ -26,12 +27,17 @@ def with_progress(prompts: Sequence[Prompt], label: str) -> Iterable[Prompt]:
     return track(prompts, label, console=Console(stderr=True), refresh_per_second=1)
 
 
-def check_prompts(llm: LLM, prompts: Sequence[Prompt], params: SamplingParams, raw: bool) -> None:
+def check_prompts(
+    llm: LLM, prompts: Sequence[Prompt], params: SamplingParams, raw: bool, cut: int | None = None
+) -> None:
     """So that a bad prompt costs no measurements. A stream checks its request at once, and runs only when read."""
     for prompt in prompts:
         messages = [*prompt.history, {"role": "user", "content": prompt.turns[0]}]
         try:
-            llm.stream(_raw_text(messages) if raw else messages, params)
+            if cut:
+                llm._choices([_cut(llm, messages, cut)], params)
+            else:
+                llm.stream(_raw_text(messages) if raw else messages, params)
         except PromptError as error:
             raise PromptError(f"{prompt.place}: {error}") from None
 
@@ -40,12 +46,15 @@ def _raw_text(messages: Messages) -> str:
     return "".join(str(text_of(message.get("content")) or "") for message in messages)
 
 
+def _cut(llm: LLM, messages: Messages, tokens: int) -> list[int]:
+    return encode_prompt(llm._model, _raw_text(messages))[:tokens]
+
+
 def complete(llm: LLM, messages: Messages, params: SamplingParams, raw: bool, cut: int | None = None) -> Completion:
     """Raw text may be cut to its first `cut` tokens."""
     if not raw:
         return llm.chat(messages, params)[0]
-    text = _raw_text(messages)
-    return llm.generate([llm.tokenizer.encode(text, verbose=False)[:cut]] if cut else text, params)[0]
+    return llm.generate([_cut(llm, messages, cut)] if cut else _raw_text(messages), params)[0]
 
 
 def run_interleaved(

@@ -62,7 +62,11 @@ def tune(
         # Sequoia counts a draft step for the root's level too.
         seconds = {size: time + search.level_seconds for size, time in search.pass_seconds.items()}
         tuned, per_token = sequoia.fastest_tree(search.acceptance, seconds, search.level_seconds, search.levels)
-        details = {"predicted_speedup": search.pass_seconds[min(seconds)] / per_token, "acceptance": search.acceptance}
+        details = {"acceptance": search.acceptance}
+        if plain := search.pass_seconds.get(1):  # without the time of one row, there is nothing to compare with
+            if plain <= per_token:
+                tuned, per_token = sequoia.Tuned([], 1.0), plain
+            details["predicted_speedup"] = plain / per_token
         out = out or search.out
     elif acceptance and rows:
         details = {"acceptance": tree_files.read_acceptance(acceptance)}

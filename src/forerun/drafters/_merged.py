@@ -1,5 +1,6 @@
 """`a+b+c`: a drafter made of drafters. Every drafter runs inside one, if only beside `prediction`."""
 
+import math
 from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from forerun.drafters._union import Judges, Union
 _CONFIDENT_NODES = 8
 _CONFIDENT_SHARE = 0.75
 _WORTH_DROPPING_Q = 1.5  # tokens; weaker guesses do not spoil a sampled tree by being merged with it
+_USUAL_REPLY = 128.0  # tokens, until some replies have been seen
 
 
 @dataclass
@@ -48,6 +50,7 @@ class MergedDrafter:
         self._cheap, self._models = _Tier(), _Tier()
         self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[Drafter]] = {}
+        self._likely_saving, self._usual_reply = math.inf, _USUAL_REPLY
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._attached[seq] = []
@@ -57,6 +60,8 @@ class MergedDrafter:
 
     def release(self, seq: Sequence) -> None:
         self._proposals.pop(seq, None)
+        if seq.finish_reason == "stop":
+            self._usual_reply += 0.25 * (seq.generated - self._usual_reply)
         for source in self._attached.pop(seq, ()):
             source.release(seq)
 
@@ -69,8 +74,7 @@ class MergedDrafter:
         overriding, models = self._having("overrides"), self._having("runs_model")
         asking = dict(zip(seqs, budgets, strict=True))
         self._cheap.seconds = self._models.seconds = None
-        behind: list[Any] = [self.sources[name] for name in self._having("backlog_seconds")]
-        self._models.backlog_seconds = sum(source.backlog_seconds(seqs) for source in behind)
+        self._models.backlog_seconds = self._backlog_seconds(seqs)
         # A request's own prediction is always tried.
         if self._cheap.throttle.is_awake or any(seq.prediction for seq in seqs):
             began = self._clock()
@@ -80,14 +84,15 @@ class MergedDrafter:
             for seq in seqs:
                 self._merge(seq)
             self._cheap.seconds = self._clock() - began
-        if models and self._models.throttle.is_awake:
+        if models and self._models_may_pay(seqs):
             self._ask_models(models, asking)
         return [self._proposals[seq].draft for seq in seqs]
 
     def observe(self, step: Step) -> None:
+        self._likely_saving = step.likely_saving
         for source in self.sources.values():
             if hasattr(source, "is_resting"):
-                source.is_resting = not self._models.throttle.is_awake
+                source.is_resting = not self._models_may_pay([advance.seq for advance in step.advances])
             source.observe(step)
         judged = [(self._proposals.pop(one.seq), one) for one in step.advances if one.seq in self._proposals]
         for proposal, advance in judged:
@@ -95,6 +100,18 @@ class MergedDrafter:
                 proposal.union.learn(advance.seq.tokens[proposal.start :])
         if judged and judged[0][0].budget.rate:
             self._settle_accounts(judged)
+
+    def _backlog_seconds(self, seqs: list[Sequence]) -> float:
+        behind: list[Any] = [self.sources[name] for name in self._having("backlog_seconds")]
+        return float(sum(source.backlog_seconds(seqs) for source in behind))
+
+    def _models_may_pay(self, seqs: list[Sequence]) -> bool:
+        """Not if reading the text so far costs more than the rest of the replies can win back."""
+        if self._likely_saving == math.inf:
+            return True
+        # A reply that outlasts the usual one is expected to go on for as long again.
+        to_come = sum(min(seq.room - 1, max(self._usual_reply - seq.generated, seq.generated)) for seq in seqs)
+        return self._models.throttle.is_awake and self._backlog_seconds(seqs) < to_come * self._likely_saving
 
     def _settle_accounts(self, judged: list[tuple[_Proposal, Advance]]) -> None:
         """The models are credited with what the step won beyond what the cheap sources alone would have."""

@@ -7,6 +7,7 @@ _FIRST_STAKE = 1.2
 _MOST_CREDIT = 5.0  # so that a long good run does not pay for a long bad one
 _MOST_SAVINGS = 30.0
 _TRIAL_STEPS = 40
+_PAUSE = 3.0  # a step that loses more is taken for a pause of the whole process, unless the last one did too
 
 
 class Throttle:
@@ -15,6 +16,7 @@ class Throttle:
         self._credit = _FIRST_STAKE  # it rests when this runs out
         self._savings = 0.0  # the allowance, less all losses; a trial starts when this can pay for it
         self._trial_steps = 0
+        self._last_loss = 0.0
 
     def rest(self, catching_up: float) -> None:
         """A step in which the drafters were not asked. Waking them would first cost `catching_up`."""
@@ -29,7 +31,9 @@ class Throttle:
         Of that time, `catching_up` went on skipped text, which says nothing of whether drafting pays. `promise`
         is what right guesses would have won had they been checked: after a rest, scores need time to recover.
         """
-        profit += _ALLOWANCE
+        loss = -profit - catching_up
+        profit = _ALLOWANCE - catching_up - min(loss, max(_PAUSE, 2 * self._last_loss))
+        self._last_loss = loss
         self._savings = min(self._savings + profit, max(self._savings, 0))
         self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
         self._trial_steps = max(self._trial_steps - 1, 0)

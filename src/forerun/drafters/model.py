@@ -78,7 +78,7 @@ class ModelDrafter:
         self._odds = RankOdds()
         self._clock = setting.clock
         self._step_seconds = 0.0
-        self._reading_seconds, self._tokens_read = 0.0, 1
+        self._reading_seconds, self._tokens_read = 0.0, 1.0
         self.is_resting = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
@@ -86,6 +86,8 @@ class ModelDrafter:
 
     def release(self, seq: Sequence) -> None:
         if state := self._states.pop(seq, None):
+            if not state.seen:  # an estimate that keeps it from reading fades, or it could never be corrected
+                self._reading_seconds *= 0.97
             self._cache.release(state.slots, seq.tokens[state.offset :])
         if not self._states and self._cache.pages_in_use:
             self._cache.clear()  # an interrupt lost track of some pages
@@ -210,8 +212,8 @@ class ModelDrafter:
             tokens = self._embeddable(seq.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
             began = self._clock()
             self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
-            self._reading_seconds += self._clock() - began
-            self._tokens_read += len(tokens)
+            self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
+            self._tokens_read = 0.7 * self._tokens_read + len(tokens)
             state.slots.length += len(tokens)
         self._cache.share(state.slots, seq.tokens[state.offset :])
 

@@ -92,7 +92,8 @@ class Engine:
         for item, span in zip(work, spans, strict=True):
             advances.append(self._advance(item, row, logits[output : output + span.outputs]))
             row, output = row + len(span.tokens), output + span.outputs
-        step = Step(advances, {tap: states[:row] for tap, states in self._forward.taps.items()})
+        taps = {tap: states[:row] for tap, states in self._forward.taps.items()}
+        step = Step(advances, taps, self._planner.likely_saving(min(len(generated), MAX_SEQUENCES)))
         committed = self._clock()
         if self._drafter:
             self._drafter.observe(step)

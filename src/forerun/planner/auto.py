@@ -13,6 +13,7 @@ from forerun.planner.costs import PassCosts
 _MAX_ROWS = 64
 _MEMORY = 0.97  # the share of the running gain that survives a step
 _LEAST_PRICE = 0.02  # a row that seems free still costs some sampling and Python
+_GOOD_GUESS = 0.75  # how often a good draft model's first guess is right
 
 
 class AutoPlanner:
@@ -46,6 +47,10 @@ class AutoPlanner:
                 counts[owner] += 1
                 rows += 1
         return counts
+
+    def likely_saving(self, sequences: int) -> float:
+        plain, drafted = (self.costs(Load(rows * sequences, 0, 0, sequences)) for rows in (1, 2))
+        return max(plain - drafted / (1 + _GOOD_GUESS), 0) / sequences
 
     def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
         self.costs.correct(load, pass_seconds)

@@ -20,5 +20,8 @@ class Planner(Protocol):
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         """How many nodes of each draft to check. They are within budget and best node first, unless they have a q."""
 
+    def likely_saving(self, sequences: int) -> float:
+        """The seconds that a good drafter might save on each token, in a batch of this size."""
+
     def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
         """A step with no prompt rows won `tokens`. The target's pass was part of the step."""

@@ -1,6 +1,7 @@
 """Trees whose size or shape the user chose. They never back off."""
 
 import itertools
+import math
 import operator
 import os
 import re
@@ -23,6 +24,9 @@ class FixedPlanner:
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         return [len(draft) for draft in drafts]
+
+    def likely_saving(self, sequences: int) -> float:
+        return math.inf
 
     def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
         pass

@@ -47,7 +47,8 @@ def pass_costs(target: Decoder, forward: ForwardPass, cache: KVCache, clock: Clo
         costs = _read(path, key)
         if costs is None or not 1 / _MAX_DRIFT < one_row / costs.points[1] < _MAX_DRIFT:
             costs = PassCosts(_time_sizes(sizes, time_pass), *_time_attention(target, cache, clock))
-            _write(path, key, costs)
+            if len(sizes) == len(_SIZES):  # a curve that a tiny cache cut short is no use to the next run
+                _write(path, key, costs)
         return costs
     finally:
         cache.release(slots)
@@ -109,22 +110,22 @@ def _key(target: Decoder, cache: KVCache) -> str:
 def _read(path: Path, key: str) -> PassCosts | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         saved: Any = json.loads(path.read_bytes())
-        points = {int(rows): float(seconds) for rows, seconds in saved["seconds_by_rows"].items()}
-        attention = float(saved["per_cached"]), float(saved["per_pair"])
-        is_current = (saved["version"], saved["key"]) == (_VERSION, key) and 0 <= time.time() - saved["time"] < _MAX_AGE
-        is_sound = 1 in points and all(rows in _SIZES and 0 < x < 1e4 for rows, x in points.items())
-        if is_current and is_sound and all(0 <= x < 1 for x in attention):
-            return PassCosts(points, *attention)
+        is_whole = saved.pop("checksum") == _checksum(saved) and (saved["version"], saved["key"]) == (_VERSION, key)
+        if is_whole and 0 <= time.time() - saved["time"] < _MAX_AGE:
+            return PassCosts(dict(saved["seconds_by_rows"]), saved["per_cached"], saved["per_pair"])
     return None
 
 
+def _checksum(saved: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(saved).encode()).hexdigest()
+
+
 def _write(path: Path, key: str, costs: PassCosts) -> None:
-    saved = {"version": _VERSION, "key": key, "time": time.time(), "seconds_by_rows": costs.points}
+    saved = {"version": _VERSION, "key": key, "time": time.time(), "seconds_by_rows": list(costs.points.items())}
+    saved |= {"per_cached": costs.per_cached, "per_pair": costs.per_pair}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(
-            path, json.dumps(saved | {"per_cached": costs.per_cached, "per_pair": costs.per_pair}).encode()
-        )
+        write_atomically(path, json.dumps(saved | {"checksum": _checksum(saved)}).encode())
     except OSError as error:
         notice(
             f"pass costs will be measured at each start: "

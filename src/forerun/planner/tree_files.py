@@ -38,6 +38,8 @@ def read_tree(path: Path) -> list[int]:
             return _from_growmap(content)
         if not isinstance(content, dict) or "parents" not in content:
             raise OptionError("it has neither the `parents` of a tuned tree nor the `Successors` of a growmap")
+        if (kind := content.get("format", _FORMAT)) != _FORMAT:
+            raise OptionError(f"its format is {kind!r}, and not {_FORMAT!r}")
         if (version := content.get("version", _VERSION)) != _VERSION:
             raise OptionError(f"it has format version {version!r}, and this release reads {_VERSION}; upgrade Forerun")
         parents = _listed("parents", content["parents"])
@@ -99,10 +101,12 @@ def read_search_config(path: Path) -> SearchConfig:
         most = check_integer("max_budget", config["max_budget"], min(sizes, default=1))
         if not sizes or len(sizes) != len(times):
             raise OptionError(f"it has {len(sizes)} sizes in valid_budget and {len(times)} times in target_time")
+        if len(set(sizes)) < len(sizes):
+            raise OptionError("valid_budget has a size twice")
         levels = check_integer("max_depth", config["max_depth"], 1)
         level_seconds = check_number("draft_time", config["draft_time"], 0, 1e12)
         vector, out = config["acceptance_rate_vector"], config.get("dst")
-        if not isinstance(vector, str) or not isinstance(out, str | None):
+        if not isinstance(vector, str) or not isinstance(out, str | None) or "\0" in f"{vector}{out}":
             raise OptionError("acceptance_rate_vector and dst must be paths")
     except OptionError as error:
         raise OptionError(f"{path} is not a search config: {error}") from None
@@ -133,8 +137,15 @@ def _load(path: Path) -> Any:
         raise OptionError(f"{path} is neither a PyTorch file nor valid JSON ({error})") from None
 
 
+def _plain(value: Any) -> Any:
+    try:
+        return value.to_dense().tolist() if isinstance(value, torch.Tensor) else value
+    except RuntimeError:
+        raise OptionError("it has a tensor that holds no plain numbers") from None
+
+
 def _listed(name: str, value: Any) -> list[Any]:
-    value = value.tolist() if isinstance(value, torch.Tensor) else value
+    value = _plain(value)
     if not isinstance(value, list | tuple):
         raise OptionError(f"{name} must be a list")
     return list(value)
@@ -153,10 +164,10 @@ def _from_growmap(growmap: dict[str, Any]) -> list[int]:
             parents.append(place - 1)
     if len(order) < len(successors):
         raise OptionError(f"node {min(set(range(len(successors))) - set(order))} cannot be reached from the root")
-    # Sequoia numbers nodes level by level, and then its other keys follow from Successors.
-    for key, value in _to_growmap(parents).items() if order == sorted(order) else [("size", len(order))]:
-        given, derived = (x.tolist() if isinstance(x, torch.Tensor) else x for x in (growmap.get(key, value), value))
-        if key in ("size", "depth", "mask") and given != derived:
+    ours, places = _to_growmap(parents), torch.tensor(order).argsort()  # the file may number its nodes in any order
+    derived = {"size": len(order), "depth": ours["depth"][places], "mask": ours["mask"][places][:, places]}
+    for key, value in derived.items():
+        if _plain(growmap.get(key, value)) != _plain(value):
             raise OptionError(f"its {key} does not agree with its Successors")
     return parents
 
