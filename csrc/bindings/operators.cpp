@@ -23,6 +23,8 @@ using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device
 using Ids = std::vector<int32_t>;
 using SpanFields = std::tuple<Ids, int, Ids, Ids, int>;
 using RuleFields = std::tuple<float, int, float, float, uint64_t, uint32_t, float, Ids, Ids, std::vector<float>>;
+using Matrices = std::vector<std::shared_ptr<Matrix>>;
+using ExpertFields = std::tuple<Matrices, Matrices, int, bool, Activation>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % alignof(float) == 0; }
@@ -48,7 +50,10 @@ void bind_program(nb::module_& module) {
   const auto x = "x"_a.noconvert(), out = "out"_a.noconvert();
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
-      .def("embed", [](Program& self, std::shared_ptr<Matrix> table, Floats out) { self.embed(table, buffer(out)); }, "table"_a, out)
+      .def("embed", [](Program& self, std::shared_ptr<Matrix> table, Floats out, float scale) { self.embed(table, buffer(out), scale); },
+           "table"_a, out, "scale"_a = 1.f)
+      .def("embed_positions", [](Program& self, std::shared_ptr<Matrix> table, Floats out) { self.embed_positions(table, buffer(out)); },
+           "table"_a, out)
       .def("linear",
            [](Program& self, Floats x, std::shared_ptr<Matrix> weights, Floats out, std::optional<Floats> bias, bool accumulate) {
              self.linear(buffer(x), weights, buffer(out), bias ? std::optional(buffer(*bias, 1)) : std::nullopt, accumulate);
@@ -57,18 +62,34 @@ void bind_program(nb::module_& module) {
       .def("rms_norm",
            [](Program& self, Floats x, Floats weight, float eps, Floats out) { self.rms_norm(buffer(x), buffer(weight, 1), eps, buffer(out)); },
            x, "weight"_a.noconvert(), "eps"_a, out)
+      .def("layer_norm",
+           [](Program& self, Floats x, Floats weight, Floats bias, float eps, Floats out) {
+             self.layer_norm(buffer(x), buffer(weight, 1), buffer(bias, 1), eps, buffer(out));
+           },
+           x, "weight"_a.noconvert(), "bias"_a.noconvert(), "eps"_a, out)
+      .def("norm_heads", [](Program& self, Floats x, Floats weights, float eps) { self.norm_heads(buffer(x), buffer(weights), eps); },
+           x, "weights"_a.noconvert(), "eps"_a)
       .def("rotations",
            [](Program& self, Floats frequencies, float scale, Floats out) { self.rotations(buffer(frequencies, 1), scale, buffer(out)); },
            "frequencies"_a.noconvert(), "scale"_a, out)
-      .def("rope", [](Program& self, Floats x, Floats rotations, int heads) { self.rope(buffer(x), buffer(rotations), heads); },
-           x, "rotations"_a.noconvert(), "heads"_a)
+      .def("rope", [](Program& self, Floats x, Floats rotations, int heads, int dim) { self.rope(buffer(x), buffer(rotations), heads, dim); },
+           x, "rotations"_a.noconvert(), "heads"_a, "dim"_a)
       .def("attention",
-           [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer, float scale, Floats out) {
-             self.attention(buffer(x), store, layer, scale, buffer(out));
+           [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer, float scale, Floats out, int window, float soft_cap) {
+             self.attention(buffer(x), store, layer, {scale, window, soft_cap}, buffer(out));
            },
-           x, "store"_a, "layer"_a, "scale"_a, out)
+           x, "store"_a, "layer"_a, "scale"_a, out, "window"_a = 0, "soft_cap"_a = 0.f)
       .def("gate", [](Program& self, Floats x, Activation activation, Floats out) { self.gate(buffer(x), activation, buffer(out)); },
            x, "activation"_a, out)
+      .def("activate", [](Program& self, Floats x, Activation activation, Floats out) { self.activate(buffer(x), activation, buffer(out)); },
+           x, "activation"_a, out)
+      .def("mix_experts",
+           [](Program& self, Floats x, Floats router_logits, ExpertFields experts, Floats out) {
+             self.mix_experts(buffer(x), buffer(router_logits), record_from<Experts>(experts), buffer(out));
+           },
+           x, "router_logits"_a.noconvert(), "experts"_a, out)
+      .def("soft_cap", [](Program& self, Floats x, float cap) { self.soft_cap(buffer(x), cap); }, x, "cap"_a)
+      .def("add", [](Program& self, Floats x, Floats out) { self.add(buffer(x), buffer(out)); }, x, out)
       .def("copy", [](Program& self, Floats x, Floats out) { self.copy(buffer(x), buffer(out)); }, x, out)
       .def("select_outputs", [](Program& self, Floats x, Floats out) { self.select_outputs(buffer(x), buffer(out)); }, x, out)
       .def("run",

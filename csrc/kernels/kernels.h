@@ -55,11 +55,18 @@ struct Sight {
   int slot;               // the row's own, and the last that it sees
 };
 
+// How a layer turns the products of queries and keys into weights.
+struct Focus {
+  float scale;
+  int window;      // a row sees this many positions, its own included; 0 is all
+  float soft_cap;  // bounds the scaled scores; 0 is none
+};
+
 // Queries of one sequence that share a key head.
 struct Queries {
   HeadCache cache;
   int count;
-  float scale;
+  Focus focus;
   const Sight* sights[kMaxQueries];
   const float* query[kMaxQueries];
   float* out[kMaxQueries];
@@ -84,8 +91,11 @@ struct Kernels {
   void (*attend)(const Queries&);
 
   void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int width, float* out);
   void (*rotate_head)(float* head, const float* cosines, const float* sines, int half);
-  void (*gate)(Activation, const float* gate, const float* up, int width, float* out);
+  void (*gate)(Activation, const float* gate, const float* up, int width, float* out);  // `up` may be null
+  void (*add_scaled)(const float* x, float scale, int width, float* out);
+  void (*soft_cap)(float* x, int n, float scale, float cap);
 
   float (*peak)(const float* x, int n);  // the maximum, or NaN if there is one
   float (*exponentials)(const float* x, int n, float shift, float scale, float* out);  // their sum

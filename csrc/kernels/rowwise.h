@@ -15,6 +15,15 @@ inline void rms_norm(const float* x, const float* weight, float eps, int width, 
   for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) * scale * load(weight + i, count), count); });
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width, float* out) {
+  Vec sums{};
+  for_vectors(width, [&](int i, int count) { sums += load(x + i, count); });
+  const float mean = lane_sum(sums) / float(width);
+  for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) - mean, count); });
+  rms_norm(out, weight, eps, width, out);
+  for_vectors(width, [&](int i, int count) { store(out + i, load(out + i, count) + load(bias + i, count), count); });
+}
+
 // Dimension d turns with dimension d + half, as in transformers.
 inline void rotate_head(float* head, const float* cosines, const float* sines, int half) {
   for_vectors(half, [&](int d, int count) {
@@ -30,8 +39,13 @@ inline void gate(Activation activation, const float* gates, const float* up, int
   for_vectors(width, [&](int i, int count) {
     const Vec x = load(gates + i, count);
     const Vec f = activation == Activation::silu ? x : (x + x * x * x * 0.044715f) * 1.5957691216f;
-    store(out + i, x / (1.f + exp(-f)) * load(up + i, count), count);
+    const Vec activated = x / (1.f + exp(-f));
+    store(out + i, up ? activated * load(up + i, count) : activated, count);
   });
+}
+
+inline void add_scaled(const float* x, float scale, int width, float* out) {
+  for_vectors(width, [&](int i, int count) { store(out + i, madd(load(x + i, count), splat(scale), load(out + i, count)), count); });
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -22,22 +22,36 @@ void Program::run(const Batch& batch) {
     if (const int count = recorded.on_outputs ? outputs : rows) recorded.run(batch, count);
 }
 
-// Little work is done sooner here than it is handed out.
-template <class Task> void Program::for_rows(int rows, int width, const Task& task) {
-  constexpr int kNumbersPerTask = 4096;
-  const int together = std::max(1, kNumbersPerTask / width);
-  device_->pool.for_each((rows + together - 1) / together, [&](int index, int) {
-    for (int row = index * together; row < std::min(rows, (index + 1) * together); ++row) task(row);
-  });
+void Program::multiply(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out) {
+  const Kernels& kernels = device_->kernels;
+  const Packed& packed = weights.packed;
+  std::byte* staged = device_->scratch.reserve<std::byte>(rows * kernels.staged_row_bytes(packed.format, packed.inputs));
+  const Product product{packed, x, staged, bias, out, rows, accumulate};
+  for_rows(rows, packed.inputs, [&](int row) { kernels.stage_row(product, row); });
+  device_->pool.for_each(weights.strips, [&](int strip, int) { kernels.multiply_strip(product, strip); });
 }
 
-void Program::embed(std::shared_ptr<Matrix> table, Buffer out) {
+void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
   require(table->device == device_, "the matrix belongs to another device");
   require(!selected_, "embed needs every row of the batch");
   require(out.width == table->packed.inputs, "embed: the output is not as wide as the table");
   vocabulary_ = std::min(vocabulary_, table->packed.outputs);
+  record({&out}, [this, table, out, scale](const Batch& batch, int rows) {
+    device_->pool.for_each(rows, [&](int row, int) {
+      device_->kernels.unpack_output(table->packed, batch.tokens[row], out.row(row));
+      for (int i = 0; i < out.width; ++i) out.row(row)[i] *= scale;
+    });
+  });
+}
+
+void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
+  require(table->device == device_, "the matrix belongs to another device");
+  require(!selected_, "embed_positions needs every row of the batch");
+  require(out.width == table->packed.inputs, "embed_positions: the output is not as wide as the table");
   record({&out}, [this, table, out](const Batch& batch, int rows) {
-    device_->pool.for_each(rows, [&](int row, int) { device_->kernels.unpack_output(table->packed, batch.tokens[row], out.row(row)); });
+    device_->pool.for_each(rows, [&](int row, int) {
+      device_->kernels.unpack_output(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
+    });
   });
 }
 
@@ -46,11 +60,7 @@ void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std:
   require(x.width == weights->packed.inputs && out.width == weights->packed.outputs, "linear: the buffers do not fit the matrix");
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
   record({&x, &out}, [this, x, weights, out, bias, accumulate](const Batch&, int rows) {
-    const Kernels& kernels = device_->kernels;
-    std::byte* staged = device_->scratch.reserve<std::byte>(rows * kernels.staged_row_bytes(weights->packed.format, x.width));
-    const Product product{weights->packed, x.data, staged, bias ? bias->data : nullptr, out.data, rows, accumulate};
-    for_rows(rows, x.width, [&](int row) { kernels.stage_row(product, row); });
-    device_->pool.for_each(weights->strips, [&](int strip, int) { kernels.multiply_strip(product, strip); });
+    multiply(*weights, x.data, rows, bias ? bias->data : nullptr, accumulate, out.data);
   });
 }
 
@@ -58,6 +68,25 @@ void Program::rms_norm(Buffer x, Buffer weight, float eps, Buffer out) {
   require(weight.width == x.width && out.width == x.width, "rms_norm: the widths differ");
   record({&x, &out}, [this, x, weight, eps, out](const Batch&, int rows) {
     for_rows(rows, x.width, [&](int row) { device_->kernels.rms_norm(x.row(row), weight.data, eps, x.width, out.row(row)); });
+  });
+}
+
+void Program::layer_norm(Buffer x, Buffer weight, Buffer bias, float eps, Buffer out) {
+  require(weight.width == x.width && bias.width == x.width && out.width == x.width, "layer_norm: the widths differ");
+  record({&x, &out}, [this, x, weight, bias, eps, out](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.layer_norm(x.row(row), weight.data, bias.data, eps, x.width, out.row(row)); });
+  });
+}
+
+void Program::norm_heads(Buffer x, Buffer weights, float eps) {
+  require(weights.rows <= x.width / weights.width, "norm_heads: the heads do not fit in the buffer");
+  record({&x}, [this, x, weights, eps](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) {
+      for (int head = 0; head < weights.rows; ++head) {
+        float* numbers = x.row(row) + head * weights.width;
+        device_->kernels.rms_norm(numbers, weights.row(head), eps, weights.width, numbers);
+      }
+    });
   });
 }
 
@@ -74,26 +103,28 @@ void Program::rotations(Buffer frequencies, float scale, Buffer out) {
   });
 }
 
-void Program::rope(Buffer x, Buffer rotations, int heads) {
-  const int dim = rotations.width;
-  require(dim % 2 == 0 && heads > 0 && heads <= x.width / dim, "rope: the heads do not fit in the buffer");
-  record({&x, &rotations}, [this, x, rotations, heads, dim](const Batch&, int rows) {
+void Program::rope(Buffer x, Buffer rotations, int heads, int dim) {
+  const int half = rotations.width / 2;
+  require(rotations.width % 2 == 0 && rotations.width <= dim, "rope: the rotations do not fit in a head");
+  require(heads > 0 && heads <= x.width / dim, "rope: the heads do not fit in the buffer");
+  record({&x, &rotations}, [this, x, rotations, heads, dim, half](const Batch&, int rows) {
     for_rows(rows, heads * dim, [&](int row) {
       for (int head = 0; head < heads; ++head)
-        device_->kernels.rotate_head(x.row(row) + head * dim, rotations.row(row), rotations.row(row) + dim / 2, dim / 2);
+        device_->kernels.rotate_head(x.row(row) + head * dim, rotations.row(row), rotations.row(row) + half, half);
     });
   });
 }
 
-void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, float scale, Buffer out) {
+void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, Focus focus, Buffer out) {
   require(store->device == device_, "the cache belongs to another device");
   require(!selected_, "attention needs every row of the batch");
   require(layer >= 0 && layer < store->layers, "attention: the cache has no such layer");
   const long long kv_width = 1LL * store->heads * store->dim;
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width, "attention: the buffers do not fit the cache");
-  require(scale > 0, "attention: the scale must be positive");
+  require(focus.scale > 0, "attention: the scale must be positive");
+  require(focus.window >= 0 && focus.soft_cap >= 0, "attention: the window or the cap is negative");
   pages_ = std::min(pages_, store->pages);
-  record({&qkv, &out}, [this, qkv, store, layer, scale, out](const Batch& batch, int rows) {
+  record({&qkv, &out}, [this, qkv, store, layer, focus, out](const Batch& batch, int rows) {
     const Kernels& kernels = device_->kernels;
     const int dim = store->dim, heads = store->heads, group = out.width / (heads * dim);
     device_->pool.for_each(heads, [&](int head, int) {
@@ -119,7 +150,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, f
     float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
     device_->pool.for_each(heads * tiles, [&](int index, int thread) {
       const int head = index / tiles, tile = index % tiles;
-      Queries queries{store->head(layer, head), int(cuts[tile + 1] - cuts[tile]), scale, {}, {}, {}, scratch + thread * per_thread, score_stride};
+      Queries queries{store->head(layer, head), int(cuts[tile + 1] - cuts[tile]), focus, {}, {}, {}, scratch + thread * per_thread, score_stride};
       for (int q = 0; q < queries.count; ++q) {
         const int row = int((cuts[tile] + q) / group), column = (head * group + int((cuts[tile] + q) % group)) * dim;
         queries.sights[q] = &batch.sights[row];
@@ -135,6 +166,27 @@ void Program::gate(Buffer gate_and_up, Activation activation, Buffer out) {
   require(gate_and_up.width == 2 * out.width, "gate: the input must be twice as wide as the output");
   record({&gate_and_up, &out}, [this, x = gate_and_up, activation, out](const Batch&, int rows) {
     for_rows(rows, x.width, [&](int row) { device_->kernels.gate(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row)); });
+  });
+}
+
+void Program::activate(Buffer x, Activation activation, Buffer out) {
+  require(x.width == out.width, "activate: the widths differ");
+  record({&x, &out}, [this, x, activation, out](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.gate(activation, x.row(row), nullptr, x.width, out.row(row)); });
+  });
+}
+
+void Program::soft_cap(Buffer x, float cap) {
+  require(cap > 0, "soft_cap: the cap must be positive");
+  record({&x}, [this, x, cap](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.soft_cap(x.row(row), x.width, 1, cap); });
+  });
+}
+
+void Program::add(Buffer x, Buffer out) {
+  require(x.width == out.width, "add: the widths differ");
+  record({&x, &out}, [this, x, out](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) { device_->kernels.add_scaled(x.row(row), 1, x.width, out.row(row)); });
   });
 }
 

@@ -18,19 +18,34 @@ struct Buffer {
   float* row(int index) const { return data + size_t(index) * width; }
 };
 
+// A mixture of experts. Each is a gated MLP.
+struct Experts {
+  std::vector<std::shared_ptr<Matrix>> gate_and_up, down;
+  int chosen;      // by each row
+  bool normalise;  // whether the chosen ones' weights are scaled to add up to 1
+  Activation activation;
+};
+
 // A list of operators bound to their buffers. Shapes are checked once, as each is recorded, and a
 // whole forward pass is then one call. `forerun.ops.Program` describes the operators.
 class Program {
  public:
   explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
 
-  void embed(std::shared_ptr<Matrix> table, Buffer out);
+  void embed(std::shared_ptr<Matrix> table, Buffer out, float scale);
+  void embed_positions(std::shared_ptr<Matrix> table, Buffer out);
   void linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std::optional<Buffer> bias, bool accumulate);
   void rms_norm(Buffer x, Buffer weight, float eps, Buffer out);
+  void layer_norm(Buffer x, Buffer weight, Buffer bias, float eps, Buffer out);
+  void norm_heads(Buffer x, Buffer weights, float eps);
   void rotations(Buffer frequencies, float scale, Buffer out);
-  void rope(Buffer x, Buffer rotations, int heads);
-  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, float scale, Buffer out);
+  void rope(Buffer x, Buffer rotations, int heads, int dim);
+  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, Focus focus, Buffer out);
   void gate(Buffer gate_and_up, Activation activation, Buffer out);
+  void activate(Buffer x, Activation activation, Buffer out);
+  void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);
+  void soft_cap(Buffer x, float cap);
+  void add(Buffer x, Buffer out);
   void copy(Buffer x, Buffer out);
   void select_outputs(Buffer x, Buffer out);
 
@@ -44,7 +59,16 @@ class Program {
   };
 
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
-  template <class Task> void for_rows(int rows, int width, const Task& task);
+  void multiply(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out);
+
+  // Little work is done sooner here than it is handed out.
+  template <class Task> void for_rows(int rows, int width, const Task& task) {
+    constexpr int kNumbersPerTask = 4096;
+    const int together = std::max(1, kNumbersPerTask / width);
+    device_->pool.for_each((rows + together - 1) / together, [&](int index, int) {
+      for (int row = index * together; row < std::min(rows, (index + 1) * together); ++row) task(row);
+    });
+  }
 
   std::shared_ptr<Device> device_;
   std::vector<Recorded> operators_;

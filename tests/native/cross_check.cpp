@@ -34,13 +34,13 @@ std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, 
   const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKeyHeads) * kDim), turns = buffer(kRows, kDim);
   const Buffer attended = buffer(kRows, kHeads * kDim), gated = buffer(kRows, kHeads * kDim / 2), out = buffer(kRows, kVocabulary);
   Program program(device);
-  program.embed(random_matrix(device, format, kVocabulary, kHidden), x);
-  program.rms_norm(x, buffer(1, kHidden, 1.5f), 1e-5f, x);
+  program.embed(random_matrix(device, format, kVocabulary, kHidden), x, 2);
+  program.layer_norm(x, buffer(1, kHidden, 1.5f), buffer(1, kHidden, 0.1f), 1e-5f, x);
   program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
   program.rotations(buffer(1, kDim / 2, 0.3f), 1, turns);
-  program.rope(qkv, turns, kHeads + kKeyHeads);
+  program.rope(qkv, turns, kHeads + kKeyHeads, kDim);
   const Format cached = format == Format::float16 ? format : Format::float32;
-  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKeyHeads, kDim), 0, 0.25f, attended);
+  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKeyHeads, kDim), 0, {0.25f, 37, 5}, attended);
   program.gate(attended, Activation::silu, gated);
   program.linear(gated, random_matrix(device, format, kVocabulary, gated.width), out, std::nullopt, false);
 

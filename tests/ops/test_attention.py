@@ -15,7 +15,8 @@ PAGES = 12
 
 
 class Layer:
-    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype=torch.float16):
+    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype=torch.float16, window=0, cap=0.0):
+        self.window, self.cap = window, cap
         self.backend, self.shape, self.width = backend, KVShape(2, kv_heads, dim, dtype), kv_heads * group * dim
         self.store = backend.kv_store(self.shape, PAGES)
         # Whatever an earlier sequence left in a page must never be read.
@@ -25,7 +26,10 @@ class Layer:
         return randn(count, self.width + 2 * self.shape.heads * self.shape.dim, seed=seed)
 
     def attend(self, qkv, spans):
-        return apply(self.backend, lambda p, out: p.attention(qkv, self.store, 1, 0.3, out), self.width, spans)
+        def record(program, out):
+            program.attention(qkv, self.store, 1, 0.3, out, self.window, self.cap)
+
+        return apply(self.backend, record, self.width, spans)
 
     def one_by_one(self, qkv, pages, start=0):
         return torch.cat([self.attend(row[None], [Span([0], start + at, pages)]) for at, row in enumerate(qkv)])
@@ -33,9 +37,10 @@ class Layer:
     def in_float64(self, history):
         """For the last row."""
         _, heads, dim, dtype = self.shape
-        keys, values = history[:, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
+        keys, values = history[-self.window :, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
         queries = history[-1, : self.width].double().view(heads, -1, dim)
-        return ((queries @ keys.mT * 0.3).softmax(-1) @ values).flatten().float()
+        scores = queries @ keys.mT * 0.3
+        return (((scores / self.cap).tanh() * self.cap if self.cap else scores).softmax(-1) @ values).flatten().float()
 
 
 def ancestry(parents, node):
@@ -47,8 +52,10 @@ trees = st.integers(0, 40).flatmap(lambda size: st.tuples(*(st.integers(ROOT, no
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(("kv_heads", "group", "dim"), [(1, 1, 2), (2, 3, 18), (3, 1, 64), (1, 17, 80)])
-def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads, group, dim):
-    layer, parents, trunk = Layer(backend, kv_heads, group, dim, dtype), [-1, -1, 1, 0, 2, -1, 4, 4], 61
+@pytest.mark.parametrize(("window", "cap"), [(0, 0), (1, 0), (3, 1.5), (40, 0)])
+def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads, group, dim, window, cap):
+    layer = Layer(backend, kv_heads, group, dim, dtype, window, cap)
+    parents, trunk = [-1, -1, 1, 0, 2, -1, 4, 4], 61
     qkv = layer.rows(trunk + len(parents))
     got = layer.attend(qkv, [Span([0] * len(qkv), 0, [7, 2, 9], parents)])
     for row in range(len(qkv)):
@@ -56,11 +63,12 @@ def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads
         torch.testing.assert_close(got[row], layer.in_float64(qkv[list(seen)]), rtol=1e-4, atol=1e-5)
 
 
-@settings(max_examples=25)
+@settings(max_examples=50)
 @given(parents=trees, trunk=st.integers(1, 70), group=st.integers(1, 4), seed=st.integers(0, 99))
 def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, seed):
     chance = random.Random(seed)
-    layer = Layer(native, group=group, dtype=chance.choice([torch.float16, torch.float32]))
+    dtype, window = chance.choice([torch.float16, torch.float32]), chance.choice([0, 0, 2, 8, 33])
+    layer = Layer(native, group=group, dtype=dtype, window=window, cap=chance.choice([0, 2]))
     pages = chance.sample(range(PAGES), PAGES)
     qkv, neighbour = layer.rows(trunk + len(parents), seed), layer.rows(5, seed + 1)
     # In two passes, cut anywhere, and beside another sequence.

@@ -35,12 +35,17 @@ def whole_program(device=DEVICE):
     program.embed(matrix(device), x)
     program.linear(x, Matrix(device, Format.int8, 6, 4), qkv, zeros(6), False)
     program.rotations(zeros(1), 1, rotations)
-    program.rope(qkv, rotations, 2)
+    program.rope(qkv, rotations, 2, 2)
     program.attention(qkv, store(device), 0, 1, zeros(40, 2))
     program.select_outputs(x, selected)
     program.linear(selected, matrix(device), zeros(3, 6), None, True)
     gc.collect()
     return program
+
+
+def mix(logits=1, chosen=1, inner=3, first=...):
+    experts = [matrix() if first is ... else first], [Matrix(DEVICE, Format.float32, 4, inner)]
+    Program(DEVICE).mix_experts(zeros(2, 4), zeros(2, logits), (*experts, chosen, True, Activation.silu), zeros(2, 4))
 
 
 def read_only(array):
@@ -81,7 +86,22 @@ MISUSES = {
     "foreign matrix": lambda: Program(DEVICE).linear(zeros(2, 4), matrix(OTHER), zeros(2, 6), None, False),
     "norm weight": lambda: Program(DEVICE).rms_norm(zeros(2, 4), zeros(3), 1e-5, zeros(2, 4)),
     "rotations width": lambda: Program(DEVICE).rotations(zeros(3), 1, zeros(2, 4)),
-    "rope heads": lambda: Program(DEVICE).rope(zeros(2, 6), zeros(2, 4), 2),
+    "rope heads": lambda: Program(DEVICE).rope(zeros(2, 6), zeros(2, 4), 2, 4),
+    "rope wider than a head": lambda: Program(DEVICE).rope(zeros(2, 6), zeros(2, 4), 1, 2),
+    "rope without heads": lambda: Program(DEVICE).rope(zeros(2, 6), zeros(2, 4), 1, 0),
+    "positions width": lambda: Program(DEVICE).embed_positions(matrix(), zeros(2, 3)),
+    "layer norm bias": lambda: Program(DEVICE).layer_norm(zeros(2, 4), zeros(4), zeros(3), 1e-5, zeros(2, 4)),
+    "normed heads": lambda: Program(DEVICE).norm_heads(zeros(2, 5), zeros(3, 2), 1e-5),
+    "activate width": lambda: Program(DEVICE).activate(zeros(2, 5), Activation.silu, zeros(2, 3)),
+    "add width": lambda: Program(DEVICE).add(zeros(2, 5), zeros(2, 3)),
+    "no cap": lambda: Program(DEVICE).soft_cap(zeros(2, 5), 0),
+    "negative window": lambda: Program(DEVICE).attention(zeros(2, 6), store(), 0, 1, zeros(2, 2), -1),
+    "more logits than experts": lambda: mix(logits=2),
+    "more chosen than experts": lambda: mix(chosen=2),
+    "no expert chosen": lambda: mix(chosen=0),
+    "an expert's halves": lambda: mix(inner=2),
+    "a missing expert": lambda: mix(first=None),
+    "a foreign expert": lambda: mix(first=matrix(OTHER)),
     "gate width": lambda: Program(DEVICE).gate(zeros(2, 5), Activation.silu, zeros(2, 3)),
     "attention layer": lambda: Program(DEVICE).attention(zeros(2, 6), store(), 1, 1, zeros(2, 2)),
     "attention width": lambda: Program(DEVICE).attention(zeros(2, 5), store(), 0, 1, zeros(2, 2)),

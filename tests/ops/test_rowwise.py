@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from forerun.ops import Span
+from forerun.ops import Experts, Span
 
 from support.operators import apply, flat, randn, same_bits
 
@@ -13,6 +13,61 @@ def rms_norm(backend, x):
 
 def gate(backend, x, activation="silu"):
     return apply(backend, lambda p, out: p.gate(x, activation, out), x.shape[1] // 2, flat(len(x)))
+
+
+def layer_norm(backend, x):
+    weight, bias = randn(2, x.shape[1], seed=1)
+    return apply(backend, lambda p, out: p.layer_norm(x, weight, bias, 1e-5, out), x.shape[1], flat(len(x)))
+
+
+def in_place(backend, x, record):
+    return apply(backend, lambda p, out: (p.copy(x, out), record(p, out)), x.shape[1], flat(len(x)))
+
+
+def soft_cap(backend, x):
+    return in_place(backend, x, lambda p, out: p.soft_cap(out, 3.0))
+
+
+def norm_heads(backend, x):
+    return in_place(backend, x, lambda p, out: p.norm_heads(out, randn(3, 18, seed=1), 1e-5))
+
+
+def mix_experts(backend, x, normalise=True):
+    """Adds two of five experts to x. Its first five numbers are the router's logits."""
+    first, second = ([backend.matrix([weights]) for weights in part] for part in expert_weights(x.shape[1]))
+    experts = Experts(first, second, 2, normalise, "silu")
+    return in_place(backend, x, lambda p, out: p.mix_experts(x, x[:, :5].contiguous(), experts, out))
+
+
+def expert_weights(width):
+    return randn(5, 2 * 21, width, seed=2) / 8, randn(5, width, 21, seed=3) / 8
+
+
+def test_layer_norm(backend):
+    x = randn(3, 75) + torch.tensor([[0.0], [5.0], [-20.0]])
+    expected = functional.layer_norm(x.double(), [75], *randn(2, 75, seed=1).double())
+    torch.testing.assert_close(layer_norm(backend, x), expected.float(), rtol=1e-4, atol=1e-5)
+
+
+def test_only_the_first_heads_are_normed(backend):
+    x = randn(4, 72)
+    normed = functional.rms_norm(x[:, :54].view(4, 3, 18), [18], eps=1e-5) * randn(3, 18, seed=1)
+    torch.testing.assert_close(norm_heads(backend, x), torch.cat([normed.flatten(1), x[:, 54:]], 1))
+
+
+def test_the_soft_cap_over_the_whole_range(backend):
+    x = torch.cat([torch.linspace(-30, 30, 2001), torch.tensor([-1e30, -300, 300, 1e30])])[None]
+    torch.testing.assert_close(soft_cap(backend, x), (x / 3).tanh() * 3)
+
+
+@pytest.mark.parametrize("normalise", [True, False])
+def test_each_row_takes_its_own_experts(backend, normalise):
+    x, (first, second) = randn(9, 37), expert_weights(37)
+    for row, got in zip(x, mix_experts(backend, x, normalise), strict=True):
+        weights, chosen = row[:5].softmax(0).topk(2)
+        gates, up = (first[chosen] @ row).chunk(2, 1)
+        outputs = (second[chosen] @ (functional.silu(gates) * up)[..., None])[..., 0]
+        torch.testing.assert_close(got, row + weights @ outputs / (weights.sum() if normalise else 1))
 
 
 @pytest.mark.parametrize("width", [1, 16, 75, 5000])
@@ -32,7 +87,7 @@ def test_gates_over_the_whole_range(backend, activation):
     torch.testing.assert_close(gate(backend, torch.cat([gates, up], 1), activation), (exact * up).float())
 
 
-@pytest.mark.parametrize("operator", [rms_norm, gate])
+@pytest.mark.parametrize("operator", [rms_norm, layer_norm, norm_heads, gate, soft_cap, mix_experts])
 def test_rows_are_independent(native, operator):
     x = randn(70, 202)
     assert same_bits(operator(native, x), torch.cat([operator(native, row[None]) for row in x]))
@@ -51,7 +106,7 @@ def test_rope_turns_by_position_and_a_nodes_position_is_its_depth(backend):
 
     def record(program, rotations):
         program.rotations(frequencies, 1.5, rotations)
-        program.rope(turned, rotations, 2)
+        program.rope(turned, rotations, 2, 18)
 
     apply(backend, record, 18, spans)
     pairs = torch.complex(*x[:, :36].double().view(6, 2, 2, 9).unbind(2)) * 1.5 * (1j * angles[:, None]).exp()

@@ -3,7 +3,7 @@
 from forerun import _native
 from forerun.errors import OptionError, check_integer
 from forerun.machine import usable_cores
-from forerun.ops.base import PAGE_SLOTS, Activation, Backend, KVShape, KVStore, Matrix, Program, Ranking, Span
+from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.reference import TorchBackend
 
@@ -11,6 +11,7 @@ __all__ = [
     "PAGE_SLOTS",
     "Activation",
     "Backend",
+    "Experts",
     "KVShape",
     "KVStore",
     "Matrix",

@@ -36,6 +36,16 @@ class KVShape(NamedTuple):
     dtype: torch.dtype
 
 
+class Experts(NamedTuple):
+    """Gated MLPs, of which each row takes those with the highest router logits."""
+
+    gate_and_up: Sequence[Matrix]
+    down: Sequence[Matrix]
+    chosen: int
+    normalise: bool  # whether the chosen ones' weights are scaled to add up to 1
+    activation: Activation
+
+
 class Ranking(NamedTuple):
     tokens: list[int]  # best first; the lower id wins a tie
     scores: list[float]
@@ -51,8 +61,11 @@ class KVStore(Protocol):
 class Program(Protocol):
     """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers."""
 
-    def embed(self, table: Matrix, out: Tensor) -> None:
-        """out = table[tokens]."""
+    def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        """out = table[tokens] * scale."""
+
+    def embed_positions(self, table: Matrix, out: Tensor) -> None:
+        """out = table[positions]. Its last row stands for any beyond it, which only a draft model reaches."""
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
@@ -61,17 +74,36 @@ class Program(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None: ...
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        """RMS-normalise each of the first heads of x in place. `weights` is [heads, dim]."""
+
     def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
         """out = scale * [cos, sin](position * frequencies)."""
 
-    def rope(self, x: Tensor, rotations: Tensor, heads: int) -> None:
-        """Rotate the first `heads` heads of x in place."""
+    def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
+        """Rotate the first `heads` heads of x in place, each as far as the rotations are wide."""
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor) -> None:
-        """Cache each row's key and value, then let each row attend to its ancestors and itself."""
+    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
+        """Cache each row's key and value, then let each row attend to its ancestors and itself.
+
+        It sees only the last `window` positions, and its scaled scores are capped, unless those are 0.
+        """
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         """out = activation(first half) * second half."""
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None: ...
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
+        """out += each chosen expert's output, weighted by the softmax of the router's logits."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap)."""
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        """out += x."""
 
     def copy(self, x: Tensor, out: Tensor) -> None: ...
 

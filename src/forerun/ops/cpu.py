@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun import _native
 from forerun.dice import Distribution
-from forerun.ops.base import PAGE_SLOTS, Activation, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.ops.base import PAGE_SLOTS, Activation, Experts, KVShape, KVStore, Matrix, Ranking, Span
 from forerun.sampling import Rule
 
 assert PAGE_SLOTS == _native.PAGE_SLOTS
@@ -25,8 +25,11 @@ class CpuProgram:
     def __init__(self, device: _native.Device) -> None:
         self._program = _native.Program(device)
 
-    def embed(self, table: Matrix, out: Tensor) -> None:
-        self._program.embed(table, out.numpy())
+    def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        self._program.embed(table, out.numpy(), scale)
+
+    def embed_positions(self, table: Matrix, out: Tensor) -> None:
+        self._program.embed_positions(table, out.numpy())
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
@@ -36,17 +39,36 @@ class CpuProgram:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._program.rms_norm(x.numpy(), weight.numpy(), eps, out.numpy())
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        self._program.layer_norm(x.numpy(), weight.numpy(), bias.numpy(), eps, out.numpy())
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        self._program.norm_heads(x.numpy(), weights.numpy(), eps)
+
     def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
         self._program.rotations(frequencies.numpy(), scale, out.numpy())
 
-    def rope(self, x: Tensor, rotations: Tensor, heads: int) -> None:
-        self._program.rope(x.numpy(), rotations.numpy(), heads)
+    def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
+        self._program.rope(x.numpy(), rotations.numpy(), heads, dim)
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor) -> None:
-        self._program.attention(qkv.numpy(), cast(_native.KVStore, store), layer, scale, out.numpy())
+    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
+        self._program.attention(qkv.numpy(), cast(_native.KVStore, store), layer, scale, out.numpy(), window, soft_cap)
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         self._program.gate(gate_and_up.numpy(), _native.Activation[activation], out.numpy())
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        self._program.activate(x.numpy(), _native.Activation[activation], out.numpy())
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
+        fields = (*experts[:-1], _native.Activation[experts.activation])
+        self._program.mix_experts(x.numpy(), router_logits.numpy(), fields, out.numpy())
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._program.soft_cap(x.numpy(), cap)
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        self._program.add(x.numpy(), out.numpy())
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._program.copy(x.numpy(), out.numpy())

@@ -14,7 +14,7 @@ from torch.nn import functional
 from forerun import _native
 from forerun.dice import Distribution
 from forerun.ops import reference_sampling
-from forerun.ops.base import PAGE_SLOTS, Activation, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.ops.base import PAGE_SLOTS, Activation, Experts, KVShape, KVStore, Matrix, Ranking, Span
 from forerun.sampling import Rule
 from forerun.tree import ROOT
 
@@ -33,6 +33,19 @@ def _round_to_int8(x: Tensor, bfloat16_scales: bool) -> Tensor:
 class _Matrix:
     weights: Tensor
     int8: bool
+
+    def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        inputs = _round_to_int8(x, bfloat16_scales=False) if self.int8 else x
+        return functional.linear(inputs, self.weights.float(), bias)
+
+
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+
+
+def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_and_up.chunk(2, 1)
+    return _activated(gate, activation) * up
 
 
 class _Store:
@@ -79,21 +92,30 @@ class TorchProgram:
     def _record(self, out: Tensor, compute: Callable[[_Batch, int], Tensor]) -> None:
         self._operators.append((out, compute, self._selected))
 
-    def embed(self, table: Matrix, out: Tensor) -> None:
-        self._record(out, lambda batch, _: table.weights[batch.tokens])
+    def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        self._record(out, lambda batch, _: table.weights[batch.tokens].float() * scale)
+
+    def embed_positions(self, table: Matrix, out: Tensor) -> None:
+        self._record(out, lambda batch, _: table.weights[batch.positions.clamp(max=len(table.weights) - 1)])
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> None:
         def compute(_: _Batch, rows: int) -> Tensor:
-            inputs = _round_to_int8(x[:rows], bfloat16_scales=False) if weights.int8 else x[:rows]
-            product = functional.linear(inputs, weights.weights.float(), bias)
+            product: Tensor = weights.times(x[:rows], bias)
             return out[:rows] + product if accumulate else product
 
         self._record(out, compute)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._record(out, lambda _, rows: functional.rms_norm(x[:rows], list(weight.shape), weight, eps))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        self._record(out, lambda _, rows: functional.layer_norm(x[:rows], list(weight.shape), weight, bias, eps))
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * weights)
 
     def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
         def compute(batch: _Batch, _: int) -> Tensor:
@@ -102,17 +124,17 @@ class TorchProgram:
 
         self._record(out, compute)
 
-    def rope(self, x: Tensor, rotations: Tensor, heads: int) -> None:
-        turned = x[:, : heads * rotations.shape[1]]
+    def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
+        turned = x[:, : heads * dim].unflatten(1, (heads, dim))[..., : rotations.shape[1]]
 
         def compute(_: _Batch, rows: int) -> Tensor:
-            a, b = turned[:rows].reshape(rows, heads, -1).chunk(2, -1)
+            a, b = turned[:rows].chunk(2, -1)
             cosine, sine = rotations[:rows, None].chunk(2, -1)
-            return torch.cat([a * cosine - b * sine, b * cosine + a * sine], -1).flatten(1)
+            return torch.cat([a * cosine - b * sine, b * cosine + a * sine], -1)
 
         self._record(turned, compute)
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
         assert isinstance(store, _Store)
         _, heads, dim, dtype = store.shape
         cache, width = store.slots[:, layer], out.shape[1]
@@ -122,17 +144,40 @@ class TorchProgram:
             keys, values = cache[slots].float().permute(1, 2, 0, 3)  # [head, slot, dim]
             queries = qkv[rows, :width].reshape(len(visible), heads, -1, dim)
             scores = torch.einsum("rhgd,hsd->hgrs", queries, keys) * scale
+            if soft_cap:
+                scores = (scores / soft_cap).tanh() * soft_cap
+            if window:
+                visible = visible & (visible.flip(1).cumsum(1).flip(1) <= window)
             weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
         self._record(out, lambda batch, _: torch.cat([attend(*sight) for sight in batch.sights]))
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
+        self._record(out, lambda _, rows: _gated(gate_and_up[:rows], activation))
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        self._record(out, lambda _, rows: _activated(x[:rows], activation))
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
         def compute(_: _Batch, rows: int) -> Tensor:
-            gate, up = gate_and_up[:rows].chunk(2, 1)
-            return (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
+            weights, choices = router_logits[:rows].softmax(1).topk(experts.chosen)
+            if experts.normalise:
+                weights = weights / weights.sum(1, keepdim=True)
+            total = out[:rows].clone()
+            for expert in choices.unique().tolist():
+                visitors, places = torch.where(choices == expert)
+                inner = _gated(experts.gate_and_up[expert].times(x[visitors]), experts.activation)
+                total[visitors] += experts.down[expert].times(inner) * weights[visitors, places, None]
+            return total
 
         self._record(out, compute)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._record(x, lambda _, rows: (x[:rows] / cap).tanh() * cap)
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        self._record(out, lambda _, rows: out[:rows] + x[:rows])
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._record(out, lambda _, rows: x[:rows])

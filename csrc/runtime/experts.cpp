@@ -1,0 +1,71 @@
+// A mixture of experts. Each row chooses by its own logits, with no limit on an expert's load, and adds up
+// its experts in the order of their numbers. So the rows beside it change nothing.
+#include <cmath>
+#include <cstring>
+
+#include "program.h"
+
+namespace forerun {
+namespace {
+
+struct Visit {
+  int row;
+  float weight;
+};
+
+// The rows that go to each expert. A row whose logits are not finite gets a weight of NaN, so that the fault shows.
+std::vector<std::vector<Visit>> route(const Kernels& kernels, const Buffer& logits, int rows, const Experts& experts) {
+  std::vector<std::vector<Visit>> visits(logits.width);
+  std::vector<float> odds(logits.width), best(experts.chosen);
+  std::vector<int32_t> ids(experts.chosen);
+  for (int row = 0; row < rows; ++row) {
+    const float peak = kernels.peak(logits.row(row), logits.width);
+    if (!std::isfinite(peak)) {
+      visits[0].push_back({row, NAN});
+      continue;
+    }
+    float total = kernels.exponentials(logits.row(row), logits.width, peak, 1, odds.data());
+    const int found = kernels.top(logits.row(row), logits.width, experts.chosen, ids.data(), best.data());
+    if (experts.normalise) {
+      total = 0;
+      for (int i = 0; i < found; ++i) total += odds[ids[i]];
+    }
+    for (int i = 0; i < found; ++i) visits[ids[i]].push_back({row, odds[ids[i]] / total});
+  }
+  return visits;
+}
+
+}  // namespace
+
+void Program::mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out) {
+  const size_t count = router_logits.width;
+  require(experts.gate_and_up.size() == count && experts.down.size() == count, "mix_experts: each expert needs a logit and two matrices");
+  require(experts.chosen > 0 && size_t(experts.chosen) <= count, "mix_experts: a row must choose from one to all of the experts");
+  require(x.width == out.width, "mix_experts: the widths differ");
+  for (size_t expert = 0; expert < count; ++expert) {
+    const auto &first = experts.gate_and_up[expert], &second = experts.down[expert];
+    require(first && second && first->device == device_ && second->device == device_, "the matrix belongs to another device");
+    require(first->packed.inputs == x.width && second->packed.outputs == x.width && first->packed.outputs == 2LL * second->packed.inputs,
+            "mix_experts: the buffers do not fit the matrices");
+  }
+  record({&x, &router_logits, &out}, [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
+    const Kernels& kernels = device_->kernels;
+    const auto routes = route(kernels, router_logits, rows, experts);
+    std::vector<float> numbers;
+    for (size_t expert = 0; expert < routes.size(); ++expert) {
+      const std::vector<Visit>& visits = routes[expert];
+      if (visits.empty()) continue;
+      const int count = int(visits.size()), inner = experts.down[expert]->packed.inputs;
+      numbers.resize(std::max(numbers.size(), size_t(count) * (x.width + size_t(3) * inner)));
+      const Buffer states{numbers.data(), count, x.width, nullptr}, both{states.row(count), count, 2 * inner, nullptr};
+      const Buffer gated{both.row(count), count, inner, nullptr};
+      for (int i = 0; i < count; ++i) std::memcpy(states.row(i), x.row(visits[i].row), sizeof(float) * x.width);
+      multiply(*experts.gate_and_up[expert], states.data, count, nullptr, false, both.data);
+      for_rows(count, both.width, [&](int i) { kernels.gate(experts.activation, both.row(i), both.row(i) + inner, inner, gated.row(i)); });
+      multiply(*experts.down[expert], gated.data, count, nullptr, false, states.data);
+      for_rows(count, x.width, [&](int i) { kernels.add_scaled(states.row(i), visits[i].weight, x.width, out.row(visits[i].row)); });
+    }
+  });
+}
+
+}  // namespace forerun
