@@ -10,6 +10,7 @@ import pytest
 import forerun.llm
 from forerun import LLM, SamplingParams
 from forerun.cli import main
+from forerun.draft import ROOT, Draft
 from forerun.engine import MAX_PASS_ROWS
 from forerun.models import ForwardPass
 
@@ -111,6 +112,19 @@ def test_one_pause_does_not_end_drafting(machine, target, sibling):
     after = [llm.generate([prompt], PARAMS)[0].stats.accepted for prompt in PROMPTS[1:3]]
     assert machine.pause == 0
     assert min(after) > 0.7 * before > 70
+
+
+def test_nor_does_an_unlucky_start(machine, target, sibling):
+    """A tiny first request, in which the model pushes out right guesses."""
+    [expected] = LLM(target, "none").generate([[0]], replace(PARAMS, max_tokens=6))
+    llm = LLM(target, f"model:{sibling}")
+    model = llm._engine._drafter.sources["model"]
+    llm._engine._drafter.sources["oracle"] = modest = Oracle([expected], right=1)
+    modest.draft = lambda seq, budget: Draft(modest.future(seq, 1), [ROOT], [0.05])
+    model.propose = lambda seqs, budgets: [Draft([1, 1, 1, 1, 1, 1], range(ROOT, 5), [0.99] * 6)]
+    assert llm.generate([[0]], replace(PARAMS, max_tokens=6))[0].stats.drafted >= 9
+    del model.propose, llm._engine._drafter.sources["oracle"]
+    assert llm.generate(PROMPTS[1:2], PARAMS)[0].stats.accepted > 100
 
 
 def test_check_judges_a_drafter_that_auto_rests(machine, target, sibling, capsys):

@@ -118,9 +118,13 @@ class MergedDrafter:
         cheap = total = promise = 0.0
         for proposal, advance in judged:
             text, prices = advance.seq.tokens[proposal.start :], proposal.budget.prices
-            won = len(advance.path) - sum(prices[: len(advance.draft)])
-            total += won
-            cheap += won if proposal.without_models is None else _would_win(proposal.without_models, prices, text)
+            won, paid = len(advance.path), sum(prices[: len(advance.draft)])
+            total += won - paid
+            if proposal.without_models is not None:
+                # To push out a right guess is bad luck or a bad score, and calibration deals with that.
+                would_win, paid = _alone(proposal.without_models, prices, text)
+                won = min(won, would_win)
+            cheap += won - paid
             if proposal.draft and not advance.draft:
                 best = proposal.draft.within(proposal.budget).tokens[0]
                 promise += (1 - prices[0]) * (text[:1] == [best])
@@ -179,8 +183,8 @@ class MergedDrafter:
             proposal.draft = proposal.union.draft
 
 
-def _would_win(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> float:
-    """The tokens that this draft would have won by itself, less the price of its rows. It is best node first."""
+def _alone(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> tuple[int, float]:
+    """The tokens that this draft would have won by itself, and the price of its rows. It is best node first."""
     paid = [price for score, price in zip(draft.scores, prices, strict=False) if score > price]
     draft = draft.select(range(len(paid)))
-    return len(tree.follow(draft.tokens, draft.parents, text)) - sum(paid)
+    return len(tree.follow(draft.tokens, draft.parents, text)), sum(paid)

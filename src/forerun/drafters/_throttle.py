@@ -14,7 +14,7 @@ class Throttle:
     def __init__(self) -> None:
         self.is_awake = True
         self._credit = _FIRST_STAKE  # it rests when this runs out
-        self._savings = 0.0  # the allowance, less all losses; a trial starts when this can pay for it
+        self._savings = 0.0  # the allowance and some winnings, less all losses; a trial starts when this can pay for it
         self._trial_steps = 0
         self._last_loss = 0.0
 
@@ -34,7 +34,7 @@ class Throttle:
         loss = -profit - catching_up
         profit = _ALLOWANCE - catching_up - min(loss, max(_PAUSE, 2 * self._last_loss))
         self._last_loss = loss
-        self._savings = min(self._savings + profit, max(self._savings, 0))
+        self._savings = min(self._savings + profit, max(self._savings, _MOST_CREDIT))
         self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
         self._trial_steps = max(self._trial_steps - 1, 0)
         self.is_awake = self._credit >= 0

@@ -212,8 +212,9 @@ class ModelDrafter:
             tokens = self._embeddable(seq.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
             began = self._clock()
             self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
-            self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
-            self._tokens_read = 0.7 * self._tokens_read + len(tokens)
+            if len(tokens) >= _ROWS_WITH_ROOT:  # a shorter read costs a whole step, which says little of a long one
+                self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
+                self._tokens_read = 0.7 * self._tokens_read + len(tokens)
             state.slots.length += len(tokens)
         self._cache.share(state.slots, seq.tokens[state.offset :])
 
