@@ -12,7 +12,7 @@ from contenders import DRAFT, LLAMA_CPP_BIN, PEERS, TARGET
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
 from forerun.machine import usable_cores
-from forerun.models import Checkpoint, Decoder, ForwardPass
+from forerun.models import SavedCheckpoint, load_model
 from forerun.ops import Span, open_backend
 
 CONTEXT = 128
@@ -25,10 +25,10 @@ def spread(values: list[float]) -> str:
 
 
 def time_rows(device: str, rounds: int) -> None:
-    decoder = Decoder(Checkpoint(TARGET), open_backend(device))
+    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device))
     cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), Slots()
     cache.reserve(slots, CONTEXT + max(ROWS))
-    forward = ForwardPass(decoder, cache, CONTEXT)
+    forward = decoder.bind(cache, CONTEXT)
     forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])
     seconds: dict[int, list[float]] = {rows: [] for rows in ROWS}
     for _ in range(rounds):

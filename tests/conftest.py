@@ -50,19 +50,28 @@ def plain(target):
     return LLM(target, drafter="none")
 
 
-@pytest.fixture(scope="session")
-def smollm2():
+def downloaded(name):
     from forerun import ForerunError
-    from forerun.models import Checkpoint
+    from forerun.models import SavedCheckpoint
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        Checkpoint(name).has("model.norm.weight")
+        SavedCheckpoint(name).has("model.norm.weight")
     except ForerunError as error:
         if os.environ.get("FORERUN_REQUIRE_MODELS"):
             raise
         pytest.skip(f"needs the real model: {error}")
     return name
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    downloaded("distilbert/distilgpt2")
+    return downloaded("openai-community/gpt2")
 
 
 @pytest.fixture

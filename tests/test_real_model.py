@@ -4,9 +4,9 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
-from forerun.models import ForwardPass
 from forerun.ops import Span
 
+from support.loaded import GREEDY, assert_greedy_in_transformers, reference
 from support.scripted import results
 
 pytestmark = pytest.mark.real
@@ -33,7 +33,7 @@ def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm)
     for kv_dtype, tolerance in ((torch.float32, 1e-3), (torch.float16, 0.1)):
         cache, slots = llm._target.new_cache(KVBudget(10**8, kv_dtype)), Slots()
         cache.reserve(slots, len(tokens))
-        logits = ForwardPass(llm._target, cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
+        logits = llm._target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
         assert (logits - expected).abs().max() < tolerance
 
 
@@ -45,3 +45,19 @@ def test_its_int8_copy_drafts_well_and_changes_no_bit(smollm2, llm, temperature)
     assert results(got) == results(expected)
     assert sum(c.stats.accepted for c in got) > 2.8 * sum(c.stats.target_passes for c in got)
     assert [c.text for c in got] == [llm.tokenizer.decode(c.token_ids, skip_special_tokens=True) for c in got]
+
+
+def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it(gpt2):
+    llm, prompts = LLM(gpt2, tree="rows:6", kv_dtype="float32"), ["The capital of France is", "In 1969, scientists"]
+    got = llm.generate(prompts, GREEDY)
+    assert_greedy_in_transformers(reference(gpt2), got)
+    assert results(got) == results(llm.with_drafter("none").generate(prompts, GREEDY))
+    assert got[0].stats.drafter == "suffix+model:distilbert/distilgpt2"
+    assert sum(c.stats.accepted_by_source["model"] for c in got) > 0.8 * sum(c.stats.target_passes for c in got)
+
+
+def test_the_adapter_writes_the_decoders_text(smollm2, llm):
+    adapted = LLM(smollm2, f"model:{smollm2}", "rows:6", model_impl="transformers")
+    got = adapted.chat(CONVERSATIONS[:2], GREEDY)
+    assert [c.text for c in got] == [c.text for c in llm.chat(CONVERSATIONS[:2], GREEDY)]
+    assert all(c.stats.tokens_per_pass > 3 for c in got)

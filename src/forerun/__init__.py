@@ -17,6 +17,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Importing torch takes seconds, so it waits until something needs it.
+        if name in ("hf", "suffix", "vllm"):
+            return import_module(f"forerun.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'forerun' has no attribute {name!r}")
         return getattr(import_module(f"forerun.{_HOMES[name]}"), name)

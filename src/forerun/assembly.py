@@ -15,10 +15,10 @@ from forerun.draft import Budget, Drafter, Setting
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
 from forerun.errors import ModelError, OptionError, check_choice, check_integer, check_number
-from forerun.models import Checkpoint, Decoder, ForwardPass
+from forerun.models import Checkpoint, Model
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS
-from forerun.planner import AutoPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
+from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
 from forerun.sampling import VERIFY_RULES
 from forerun.suffix.corpus import Corpus, Text
 
@@ -58,10 +58,8 @@ class EngineOptions:
         return None if self.corpus is None else Corpus(self.corpus, model.tokenizer.get_vocab())
 
     def check_fits(self, model: Checkpoint) -> None:
-        if (self.max_model_len or 0) > model.spec.max_positions:
-            raise OptionError(
-                f"max_model_len is {self.max_model_len}, but {model.name} has {model.spec.max_positions} positions"
-            )
+        if (self.max_model_len or 0) > (positions := model.spec.stretched_positions):
+            raise OptionError(f"max_model_len is {self.max_model_len}, but {model.name} has {positions} positions")
 
 
 class Assembly(NamedTuple):
@@ -72,7 +70,7 @@ class Assembly(NamedTuple):
 
 
 def assemble(
-    target: Decoder, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
+    target: Model, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
 ) -> Assembly:
     # By default the caches may grow into half of the memory that the target left.
     cap = machine.available_memory() // 2 if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
@@ -80,12 +78,13 @@ def assemble(
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv)
     kv.least_target_pages = pages_for(max_length)
-    name, drafter = build_drafter(options.drafter, options.drafter_options, Setting(target, kv, corpus, clock))
+    wanted = "none" if target.speculation == "none" else options.drafter  # loading it gave the reason
+    name, drafter = build_drafter(wanted, options.drafter_options, Setting(target, kv, corpus, clock))
     if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
         )
-    forward = ForwardPass(target, cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
+    forward = target.bind(cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
 
     fixed = parse_tree(options.tree)
     if drafter is None and fixed and fixed.rows > 1:
@@ -93,6 +92,8 @@ def assemble(
     costs = functools.cache(lambda: pass_costs(target, forward, cache, clock))
     plain = Budget(rows=1, depth=0, width=0)
     planner: Planner = AutoPlanner(costs()) if drafter and not fixed else FixedPlanner(fixed or plain)
+    if target.speculation == "chains":
+        planner = ChainPlanner(planner)
     return Assembly(
         Engine(target, forward, Scheduler(cache, drafter), drafter, planner, clock), name, max_length, costs
     )

@@ -22,6 +22,9 @@ class Dice:
     def flip(self, chance: float) -> bool:
         return self._random.random() < chance  # strictly, so that a chance of 0 never comes up
 
+    def seed(self) -> int:
+        return self._random.getrandbits(128)
+
     def draw(self, weights: Distribution) -> int:
         """An index in proportion to its weight, and never one of weight 0."""
         running = weights.cumsum()

@@ -13,7 +13,7 @@ from forerun import tree
 from forerun.cache import KVBudget
 from forerun.dice import Distribution
 from forerun.errors import DrafterError, one_line
-from forerun.models import Decoder, Tap
+from forerun.models import Model, Tap
 from forerun.sequence import Sequence
 from forerun.suffix.corpus import Text
 from forerun.tree import ROOT
@@ -47,8 +47,10 @@ class Draft:
 
     def within(self, budget: "Budget") -> "Draft":
         """The best nodes that the budget allows, best first. A sampled tree that is within it stays as it is."""
-        if self.q and budget.sampled and len(self) < budget.rows and max(tree.depths(self.parents)) <= budget.depth:
-            return self
+        if self.q and budget.sampled and len(self) < budget.rows:
+            width = max(map(len, tree.children_of(self.parents).values()))
+            if max(tree.depths(self.parents)) <= budget.depth and width <= budget.width:
+                return self
         if budget.shape is not None:
             return self.select(tree.fit_shape(self.parents, self.scores, budget.shape)).within(
                 replace(budget, shape=None)
@@ -133,7 +135,7 @@ class Drafter(Protocol):
 class Setting(NamedTuple):
     """What a built-in drafter is built for."""
 
-    target: Decoder
+    target: Model
     kv: KVBudget
     corpus: abc.Sequence[Text] = ()  # earlier replies, oldest first
     clock: abc.Callable[[], float] = time.perf_counter

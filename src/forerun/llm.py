@@ -13,11 +13,12 @@ from forerun.choices import Choice, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
 from forerun.errors import OptionError, PromptError, check_choice
-from forerun.models import Checkpoint, Decoder, Tokenizer
+from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
 from forerun.notices import notice
 from forerun.ops import open_backend
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
+from forerun.sequence import Stats
 from forerun.suffix.corpus import Text
 from forerun.text import Conversation, encode_conversation, encode_prompt
 
@@ -48,17 +49,19 @@ class LLM:
         kv_cache_gb: float | None = None,
         kv_dtype: str = "float16",
         corpus: str | os.PathLike[str] | None = None,
+        model_impl: str = "auto",
+        trust_remote_code: bool = False,
     ) -> None:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
         )
         int8 = quantize is not None and check_choice("quantize", quantize, ("int8", "none")) == "int8"
+        check_choice("model_impl", model_impl, IMPLEMENTATIONS)
         backend = open_backend(device, threads)
-        self._model = Checkpoint(model)
+        self._open(model, trust_remote_code)
         options.check_fits(self._model)
-        self._defaults = ModelDefaults(self._model)
         texts = self._open_corpus(options)
-        self._target = Decoder(self._model, backend, int8)
+        self._target = load_model(self._model, backend, int8, model_impl, max_model_len)
         self._assemble(options, texts)
 
     def with_drafter(
@@ -131,6 +134,10 @@ class LLM:
             raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
         self._keeper.save()
 
+    def _open(self, model: str | os.PathLike[str], trust_remote_code: bool) -> None:
+        self._model: Checkpoint = SavedCheckpoint(model, trust_remote_code)
+        self._defaults = ModelDefaults(self._model)
+
     def _open_corpus(self, options: EngineOptions) -> list[Text]:
         self._keeper: CorpusKeeper | None = None
         corpus = options.open_corpus(self._model)
@@ -170,7 +177,7 @@ class LLM:
         for choice in choices:
             stats = choice.seq.stats
             stats.drafter, stats.verify = self._drafter_name, self._options.verify
-            stats.exact = self._target.backend.exact and choice.seq.sampler.dice is None
+            stats.exact = self._target.exact and choice.seq.sampler.dice is None
         return choices
 
     def _run(self, choices: list[Choice]) -> Generator[None, None, None]:
@@ -211,11 +218,14 @@ class LLM:
             completions = [choice.completion() for choice in choices]
         if self._keeper:
             self._keeper.add(completion.token_ids for completion in completions)
-        self._passes += sum(completion.stats.target_passes for completion in completions)
-        self._accepted += sum(completion.stats.accepted for completion in completions)
+        self._judge_drafter([completion.stats for completion in completions])
+        return completions
+
+    def _judge_drafter(self, stats: list[Stats]) -> None:
+        self._passes += sum(one.target_passes for one in stats)
+        self._accepted += sum(one.accepted for one in stats)
         if self._may_warn and self._passes >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * self._passes:
             self._may_warn = False
             notice(
                 f"the drafter {self._drafter_name} won {self._accepted} tokens in {self._passes} passes; try another"
             )
-        return completions

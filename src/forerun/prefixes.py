@@ -48,8 +48,10 @@ def closest_child(parent: SharedPage, tokens: Sequence[int]) -> tuple[SharedPage
     """The child that starts with most of these tokens, and with how many. That may be none."""
     best, most = parent, 0
     for child in parent.children.values():
-        pairs = zip(child.tokens, tokens, strict=False)
-        shared = next((index for index, (a, b) in enumerate(pairs) if a != b), min(len(child.tokens), len(tokens)))
-        if shared > most:
+        if (shared := common_length(child.tokens, tokens)) > most:
             best, most = child, shared
     return best, most
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

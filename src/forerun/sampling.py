@@ -144,6 +144,10 @@ class Sampler:
         self._counts[token] += 1
         self._generated += 1
 
+    def retract(self, token: int) -> None:
+        self._counts -= Counter([token])
+        self._generated -= 1
+
     def guessing_rule(self, branch: Sequence[int] = ()) -> Rule:
         """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
         return self.rule(branch)._replace(temperature=0.0) if self.dice else self.rule(branch)

@@ -96,5 +96,10 @@ class Sequence:
         elif self.room == 0:
             self.finish_reason = "length"
 
+    def replace_last(self, token: int) -> None:
+        """Between steps. No cache has that token yet, and a drafter that has read it only guesses less well."""
+        self.sampler.retract(self.tokens.pop())
+        self.append(token)
+
     def fail(self, error: ForerunError) -> None:
         self.finish_reason, self.error = "error", error

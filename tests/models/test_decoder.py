@@ -4,14 +4,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from forerun import ForerunError
-from forerun.cache import KVBudget, Slots
-from forerun.models import Checkpoint, Decoder, ForwardPass, Tap
-from forerun.ops import Span, devices, open_backend
+from forerun.models import SavedCheckpoint, Tap
+from forerun.ops import devices
 
 from support import tiny
+from support.loaded import Loaded, assert_matches_transformers
 from support.operators import same_bits
 
-TOKENS = [(7 * index) % 250 for index in range(70)]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 VARIANTS = {
     "bfloat16": {},
@@ -24,6 +23,9 @@ VARIANTS = {
     "gelu": {"hidden_act": "gelu_pytorch_tanh"},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
     "llama3 rope": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+    "proportional rope": {
+        "rope_parameters": {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    },
     "yarn rope": {
         "rope_parameters": {
             "rope_type": "yarn",
@@ -35,26 +37,6 @@ VARIANTS = {
 }
 
 
-class Loaded:
-    def __init__(self, folder, device="cpu"):
-        self.decoder = Decoder(Checkpoint(folder), open_backend(device))
-        self.cache, slots = self.decoder.new_cache(KVBudget(10**7, torch.float32)), Slots()
-        self.cache.reserve(slots, len(TOKENS))
-        self.spans = [Span(TOKENS, 0, slots.pages, outputs=len(TOKENS))]
-
-    def bind(self, **options):
-        return ForwardPass(self.decoder, self.cache, len(TOKENS), **options)
-
-    def logits(self):
-        return self.bind().run(self.spans)
-
-
-def assert_matches_transformers(folder, device="cpu"):
-    with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([TOKENS])).logits[0]
-    torch.testing.assert_close(Loaded(folder, device).logits(), expected, rtol=1e-4, atol=3e-4)
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
     assert_matches_transformers(tiny.save(tmp_path, **VARIANTS[variant]))
@@ -63,7 +45,7 @@ def test_logits_match_transformers(tmp_path, variant):
 
 @pytest.mark.parametrize("device", devices())
 def test_on_every_backend(target, device):
-    assert_matches_transformers(target, device)
+    assert_matches_transformers(target, device=device)
 
 
 def test_a_config_in_the_old_style_with_a_byte_order_mark(tmp_path):
@@ -72,7 +54,7 @@ def test_a_config_in_the_old_style_with_a_byte_order_mark(tmp_path):
     tiny.edit_json(config, rope_parameters=None, rope_theta=500, rope_scaling={"type": "linear", "factor": 2.0})
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b'"rope_parameters": null,', b""))
     assert same_bits(Loaded(tmp_path).logits(), expected)
-    assert Checkpoint(tmp_path).tokenizer.eos_token_id == tiny.END
+    assert SavedCheckpoint(tmp_path).tokenizer.eos_token_id == tiny.END
 
 
 @pytest.mark.parametrize("names", [["lm_head.weight"], ["lm_head.weight", "model.embed_tokens.weight"]])
@@ -82,7 +64,7 @@ def test_a_tied_table_is_kept_once_under_either_name(tmp_path, names):
     table = tensors.pop("model.embed_tokens.weight")
     save_file(tensors | {name: table.clone() for name in names}, tmp_path / "model.safetensors")
     loaded = Loaded(tmp_path)
-    assert loaded.decoder.weights.head is loaded.decoder.weights.embedding
+    assert loaded.model.weights.head is loaded.model.weights.embedding
     assert same_bits(loaded.logits(), expected)
 
 

@@ -65,10 +65,13 @@ def test_a_missing_shard(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "model_type 'mamba'"),
+        ({"model_type": "psychic"}, "model_type 'psychic'"),
+        ({"model_type": "t5"}, "encoder-decoder"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
-        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"hidden_act": "psychic"}, "psychic"),
+        ({"rope_parameters": {"rope_type": "psychic", "rope_theta": 1e4}}, "rope_type 'psychic'"),
+        ({"hidden_act": "relu", "num_hidden_layers": 4}, "lacks the tensor model.layers.3."),
+        ({"hidden_act": "relu", "intermediate_size": 100}, "down_proj.weight"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3.input_layernorm.weight"),
         ({"intermediate_size": 100}, "gate_proj.weight has shape [101, 78]"),
         ({"attention_bias": True}, "q_proj.bias"),
@@ -117,6 +120,8 @@ def test_a_model_too_big_for_memory(target, monkeypatch):
         {"kv_cache_gb": 1e-5},
         {"kv_cache_gb": 5e-5, "max_model_len": 100},
         {"kv_dtype": "int8"},
+        {"model_impl": "fast"},
+        {"trust_remote_code": "yes"},
     ],
     ids=str,
 )

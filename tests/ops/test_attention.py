@@ -37,7 +37,9 @@ class Layer:
     def in_float64(self, history):
         """For the last row."""
         _, heads, dim, dtype = self.shape
-        keys, values = history[-self.window :, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
+        keys, values = (
+            history[-self.window :, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
+        )
         queries = history[-1, : self.width].double().view(heads, -1, dim)
         scores = queries @ keys.mT * 0.3
         return (((scores / self.cap).tanh() * self.cap if self.cap else scores).softmax(-1) @ values).flatten().float()

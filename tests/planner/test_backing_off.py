@@ -12,7 +12,7 @@ from forerun import LLM, SamplingParams
 from forerun.cli import main
 from forerun.draft import ROOT, Draft
 from forerun.engine import MAX_PASS_ROWS
-from forerun.models import ForwardPass
+from forerun.models.decoder import DecoderPass
 
 from support import tiny
 from support.scripted import Oracle, results
@@ -29,7 +29,7 @@ class Machine:
         self.pause = 0  # added to the next draft step
 
     def spend(self, forward, rows):
-        is_target = forward.max_rows == MAX_PASS_ROWS
+        is_target = forward._max_rows == MAX_PASS_ROWS
         self.target_passes += is_target
         if not is_target and rows < 6:
             self.now, self.pause = self.now + self.pause, 0
@@ -38,14 +38,14 @@ class Machine:
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    machine, run = Machine(), ForwardPass.run
+    machine, run = Machine(), DecoderPass.run
 
     def timed(forward, spans):
         machine.spend(forward, sum(len(span.tokens) for span in spans))
         return run(forward, spans)
 
     monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "costs"))
-    monkeypatch.setattr(ForwardPass, "run", timed)
+    monkeypatch.setattr(DecoderPass, "run", timed)
     monkeypatch.setattr(forerun.llm, "assemble", functools.partial(forerun.llm.assemble, clock=lambda: machine.now))
     return machine
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 disable_progress_bar()
 
+UNSET = object()  # takes a size out of a config
 END = 256
 VOCABULARY = 261
 TEMPLATE = (
@@ -28,6 +29,7 @@ SIZES = {
     "initializer_range": 0.2,
     "bos_token_id": None,
     "eos_token_id": END,
+    "pad_token_id": None,
 }
 
 
@@ -39,9 +41,10 @@ def tokenizer(extra=("<end>", "hello", "STOPPED", "ab", "xyz"), eos="<end>"):
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, chat_template=TEMPLATE)
 
 
-def model(seed=0, noise=0.0, **config):
+def model(seed=0, noise=0.0, family="llama", **config):
     torch.manual_seed(seed)
-    result = LlamaForCausalLM(LlamaConfig(**SIZES | config)).eval().requires_grad_(False)
+    sizes = {name: value for name, value in (SIZES | config).items() if value is not UNSET}
+    result = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).eval().requires_grad_(False)
     for weight in result.parameters():
         if weight.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
             weight += 0.2 * torch.randn_like(weight)

@@ -17,7 +17,7 @@ from forerun.bench.trace import Trace
 from forerun.drafters import check_drafter, methods_of
 from forerun.errors import CorpusError, OptionError
 from forerun.llm import LLM
-from forerun.models import Checkpoint
+from forerun.models import SavedCheckpoint
 from forerun.notices import notice
 from forerun.outputs import Completion
 from forerun.planner import parse_tree
@@ -51,7 +51,7 @@ def compare_drafters(
         notice(f"{repeats} prompts are repeats, whose replies a warm index already holds; their speed-ups flatter it")
     with tempfile.TemporaryDirectory() as folder:
         if arguments["corpus"] is not None:
-            settings = _with_corpus_copies(settings, arguments["corpus"], arguments["model"], Path(folder))
+            settings = _with_corpus_copies(settings, arguments, Path(folder))
         records, traces, longest = _time(shared, settings, prompts, params, method)
         gc.collect()  # the timed models are no longer needed
         if memory:
@@ -75,11 +75,10 @@ def compare_drafters(
 def read_only_corpus(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The same arguments to `LLM`, with a copy of any corpus."""
     with tempfile.TemporaryDirectory() as folder:
-        path = arguments["corpus"]
         yield (
             arguments
-            if path is None
-            else _with_corpus_copies({"": arguments}, path, arguments["model"], Path(folder))[""]
+            if arguments["corpus"] is None
+            else _with_corpus_copies({"": arguments}, arguments, Path(folder))[""]
         )
         gc.collect()  # the last save goes to the copy while its folder still exists
 
@@ -100,12 +99,13 @@ def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Se
     return settings
 
 
-def _with_corpus_copies(settings: Settings, path: str, model: str, folder: Path) -> Settings:
+def _with_corpus_copies(settings: Settings, arguments: dict[str, Any], folder: Path) -> Settings:
     """Replies saved to the real corpus would be copied, not guessed, in the next benchmark."""
     users = [name for name, one in settings.items() if "suffix" in methods_of(one["drafter"])]
     if not users:
         raise OptionError("--corpus is for the drafter suffix, which none of the drafters uses")
-    corpus = Corpus(path, Checkpoint(model).tokenizer.get_vocab())
+    path, model = arguments["corpus"], SavedCheckpoint(arguments["model"], arguments["trust_remote_code"])
+    corpus = Corpus(path, model.tokenizer.get_vocab())
     if not corpus.read():
         raise CorpusError(f"the corpus {path} is missing or empty; fill it with `forerun corpus`")
     copies = {name: shutil.copy(corpus.path, folder / str(number)) for number, name in enumerate(users)}

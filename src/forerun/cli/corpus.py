@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from forerun.cli.options import DEFAULT_MODEL, AsJson
+from forerun.cli.options import DEFAULT_MODEL, AsJson, TrustsCode
 from forerun.errors import CorpusError
 
 
@@ -14,6 +14,7 @@ def corpus(
     path: Annotated[Path, Argument(help="The corpus. It is made if it does not exist.")],
     files: Annotated[list[Path] | None, Argument(help="Text files, or logs as JSON or JSONL.")] = None,
     model: Annotated[str, Option(help="The model whose tokenizer to use. Its weights are not loaded.")] = DEFAULT_MODEL,
+    trust_remote_code: TrustsCode = False,
     as_json: AsJson = False,
 ) -> None:
     """Add text or logged replies to a corpus for --corpus, and print its size."""
@@ -23,10 +24,10 @@ def corpus(
         raise CorpusError(f"there is no corpus {path}; name the files to make it from")
     replies = [reply for file in files or () for reply in read_replies(file)]
 
-    from forerun.models import Checkpoint
+    from forerun.models import SavedCheckpoint
     from forerun.suffix.corpus import Corpus
 
-    tokenizer = Checkpoint(model).tokenizer
+    tokenizer = SavedCheckpoint(model, trust_remote_code).tokenizer
     store = Corpus(path, tokenizer.get_vocab())
     encoded = (tokenizer.encode(reply, add_special_tokens=False, verbose=False) for reply in replies)
     texts = store.add(encoded) if replies else store.read()

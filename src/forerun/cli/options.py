@@ -16,6 +16,7 @@ from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that a model brings.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton and recycle joined by +."
 
@@ -33,6 +34,8 @@ class ModelFlags:
     kv_cache_gb: Annotated[float | None, Option(help="A cap on the KV cache. Memory is taken as needed.")] = None
     kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16"
     corpus: Annotated[str | None, Option(metavar="PATH", help="A file of earlier replies to draft from.")] = None
+    model_impl: Annotated[str, Option(help="auto, native (exact), or transformers (its code, our kernels).")] = "auto"
+    trust_remote_code: TrustsCode = False
 
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""

@@ -13,7 +13,7 @@ from forerun.drafters._calibration import RankCalibration
 from forerun.drafters._growth import GrowingTree
 from forerun.drafters._shaped import RankOdds, ShapedTree, best_shape
 from forerun.errors import DrafterError, OptionError, check_choice
-from forerun.models import Checkpoint, Decoder, ForwardPass
+from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS, Ranking, Span
 from forerun.tree import ROOT
@@ -32,9 +32,12 @@ def build(argument: str, setting: Setting, *, quantize: str = "int8") -> "ModelD
     if not argument:
         raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
     int8 = check_choice("model.quantize", quantize, ("int8", "none")) == "int8"
-    checkpoint = Checkpoint(argument)
+    checkpoint = SavedCheckpoint(argument, setting.target.checkpoint.trusts_code)
     _check_same_tokens(setting.target.checkpoint, checkpoint)
-    return ModelDrafter(Decoder(checkpoint, setting.target.backend, int8), setting)
+    model = load_model(checkpoint, setting.target.backend, int8)
+    if model.speculation != "trees":
+        raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
+    return ModelDrafter(model, setting)
 
 
 def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
@@ -68,11 +71,11 @@ class ModelDrafter:
     taps: tuple[Tap, ...] = ()
     runs_model = True
 
-    def __init__(self, model: Decoder, setting: Setting) -> None:
+    def __init__(self, model: Model, setting: Setting) -> None:
         self._model = model
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
-        self._forward = ForwardPass(model, self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
+        self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
         self._calibration = RankCalibration()
         self._states: dict[Sequence, _State] = {}
         self._odds = RankOdds()

@@ -9,7 +9,7 @@ from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
 from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
-from forerun.models import Decoder, ForwardPass
+from forerun.models import Model, Pass
 from forerun.planner import Planner
 from forerun.sequence import Sequence
 from forerun.verify import verify
@@ -22,8 +22,8 @@ class Engine:
 
     def __init__(
         self,
-        target: Decoder,
-        forward: ForwardPass,
+        target: Model,
+        forward: Pass,
         scheduler: Scheduler,
         drafter: Drafter | None,
         planner: Planner,

@@ -1,6 +1,18 @@
-"""One decoder, a small spec for each family, and the loading of Hugging Face checkpoints."""
+"""One decoder with a small spec for each family, an adapter for all other models, and the loading of checkpoints."""
 
-from forerun.models.checkpoint import Checkpoint, Tokenizer
-from forerun.models.decoder import Decoder, ForwardPass, Tap
+from forerun.models.base import Model, Pass, Tap
+from forerun.models.checkpoint import Checkpoint, SavedCheckpoint, Tokenizer
+from forerun.models.decoder import Decoder
+from forerun.models.loading import IMPLEMENTATIONS, load_model
 
-__all__ = ["Checkpoint", "Decoder", "ForwardPass", "Tap", "Tokenizer"]
+__all__ = [
+    "IMPLEMENTATIONS",
+    "Checkpoint",
+    "Decoder",
+    "Model",
+    "Pass",
+    "SavedCheckpoint",
+    "Tap",
+    "Tokenizer",
+    "load_model",
+]

@@ -1,49 +1,140 @@
-"""Reads a Hugging Face checkpoint: its configs, its tokenizer and its tensors. None of its code runs."""
+"""Reads a Hugging Face checkpoint: its configs, its tokenizer and its tensors. Its code runs only if trusted."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from logging import CRITICAL
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import logging
 
-from forerun.errors import ModelError, OptionError, one_line
-from forerun.models.families import read_spec
+from forerun import machine
+from forerun.errors import ModelError, OptionError, check_flag, one_line
+from forerun.models.config import model_spec
 from forerun.models.hub import ModelFiles
+from forerun.models.spec import ModelSpec
 
 Tokenizer = PreTrainedTokenizerBase
 
 _INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+class Checkpoint(Protocol):
+    """A model that is not yet on a backend: saved in files, or loaded by transformers."""
+
+    name: str
+    config: PreTrainedConfig
+    spec: ModelSpec
+    generation_config: dict[str, Any]
+    trusts_code: bool
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def own_code(self) -> str | None:
+        """Why the model may not be what its config describes."""
+
+    def has(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int) -> Tensor: ...
+
+    def module(self, int8: bool) -> Any:
+        """The whole model as transformers builds it, if there is memory to pack it."""
+
+
+def check_memory(name: str, parameters: int, bytes_per_weight: int) -> None:
+    needed, available = parameters * bytes_per_weight, machine.available_memory()
+    if needed > available:
+        remedy = "free some memory, or choose a smaller model" + (" or quantize='int8'" if bytes_per_weight > 1 else "")
+        raise ModelError(
+            f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; {remedy}"
+        )
+
+
+def checked_tensor(model: str, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    if tensor is None:
+        raise ModelError(f"{model} lacks the tensor {name}; its weights do not match its config.json")
+    if tensor.shape != shape:
+        raise ModelError(f"in {model}, {name} has shape {list(tensor.shape)}; config.json needs {list(shape)}")
+    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ModelError(f"in {model}, {name} is {tensor.dtype}; save it as bfloat16, float16 or float32")
+    return tensor
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """For work whose faults Forerun reports itself, in one line."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+class SavedCheckpoint:
+    def __init__(self, model: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f"a model is a Hugging Face id or a folder, not {model!r}")
         self.name = os.fspath(model)
-        self._files = ModelFiles(self.name)
-        config = self._read_json("config.json")
-        if config is None:
+        self.trusts_code = check_flag("trust_remote_code", trust_remote_code)
+        self._files = ModelFiles(self.name, with_code=trust_remote_code)
+        fields = self._read_json("config.json")
+        if fields is None:
             raise ModelError(f"{self.name} has no config.json; give a model saved by transformers")
-        self._config, self.spec = read_spec(self.name, config)
+        self._runs_code = trust_remote_code and "AutoModelForCausalLM" in (fields.get("auto_map") or ())
+        self.config, self.spec = self._read_config(fields)
         # Without a file of their own, the generation defaults are in the config, as in transformers.
-        self.generation_config = self._read_json("generation_config.json") or config
+        self.generation_config = self._read_json("generation_config.json") or fields
+
+    def _read_config(self, fields: dict[str, Any]) -> tuple[PreTrainedConfig, ModelSpec]:
+        family = fields.get("model_type")
+        if not self._runs_code and not (isinstance(family, str) and family in transformers.CONFIG_MAPPING):
+            remedy = "upgrade transformers, if the model is new"
+            if fields.get("auto_map"):
+                remedy = "it brings its own code, which runs with --trust-remote-code; read that code first"
+            raise ModelError(f"{self.name} has model_type {family!r}, which transformers does not know; {remedy}")
+        if fields.get("quantization_config"):
+            raise ModelError(f"{self.name} is already quantised; use the model's 16-bit checkpoint")
+        if family == "mistral" and "layer_types" in fields:
+            fields = fields | {"model_type": "ministral"}  # as transformers takes it
+        try:
+            if self._runs_code:
+                config = AutoConfig.from_pretrained(self._files.folder, trust_remote_code=True)
+            else:
+                config = AutoConfig.for_model(**_with_special_floats(fields))
+            if config.is_encoder_decoder:
+                raise ValueError("it is an encoder-decoder model, and not a causal one")
+            return config, model_spec(config)
+        except Exception as error:  # transformers validates configs with errors of many types
+            raise ModelError(f"the config.json of {self.name} cannot be run: {one_line(error)}") from error
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         folder = self._files.folder
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        has_code = self.trusts_code and (folder / "tokenizer_config.json").is_file()
+        if not has_code and not any((folder / name).is_file() for name in _TOKENIZER_FILES):
             raise ModelError(f"{self.name} has no tokenizer; save one beside the weights with `save_pretrained`")
         try:
-            return AutoTokenizer.from_pretrained(folder, config=self._config, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=self.trusts_code)
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise ModelError(f"the tokenizer of {self.name} cannot be read: {one_line(error)}") from error
+
+    def own_code(self) -> str | None:
+        return "it brings its own code" if self._runs_code else None
 
     def has(self, name: str) -> bool:
         return name in self._homes
@@ -51,14 +142,39 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor is mapped from its file, and leaves memory again as soon as it is dropped."""
         if name not in self._homes:
-            raise ModelError(f"{self.name} lacks the tensor {name}; its weights do not match its config.json")
+            return checked_tensor(self.name, name, None, shape)
         with self._open(self._homes[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ModelError(f"in {self.name}, {name} has shape {list(tensor.shape)}; config.json needs {list(shape)}")
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise ModelError(f"in {self.name}, {name} is {tensor.dtype}; save it as bfloat16, float16 or float32")
-        return tensor
+            return checked_tensor(self.name, name, file.get_tensor(name), shape)
+
+    def module(self, int8: bool) -> Any:
+        # transformers reads the weights at their stored size, whatever they become.
+        check_memory(self.name, sum(path.stat().st_size for path in set(self._homes.values())), 1)
+        load: Any = transformers.AutoModelForCausalLM.from_pretrained
+        try:
+            with quiet_transformers():
+                module, report = load(
+                    self._files.folder,
+                    config=self.config,
+                    dtype=self._stored_type(),
+                    trust_remote_code=self._runs_code,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,  # to be named below
+                )
+        except Exception as error:
+            raise ModelError(f"transformers cannot load {self.name} as a causal model: {one_line(error)}") from error
+        if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+            raise ModelError(
+                f"{self.name} lacks the tensor {min(lacking)}, or has it in a shape that config.json does not give"
+            )
+        return module
+
+    def _stored_type(self) -> torch.dtype:
+        """That of the largest tensor. The config may name another, and loading as that would round the weights."""
+        sizes = []
+        for path in set(self._homes.values()):
+            with self._open(path) as file:
+                sizes += [(math.prod(part.get_shape()), part.get_dtype()) for part in map(file.get_slice, file.keys())]
+        return {"BF16": torch.bfloat16, "F16": torch.float16}.get(max(sizes)[1], torch.float32)
 
     @cached_property
     def _homes(self) -> dict[str, Path]:
@@ -105,3 +221,12 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise ModelError(f"{path} does not hold a JSON object; mend it or download it again")
         return content
+
+
+def _with_special_floats(value: Any) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}, since JSON has none."""
+    if isinstance(value, dict):
+        if set(value) == {"__float__"}:
+            return float(value["__float__"])
+        return {key: _with_special_floats(one) for key, one in value.items()}
+    return list(map(_with_special_floats, value)) if isinstance(value, list) else value

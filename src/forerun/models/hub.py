@@ -24,6 +24,7 @@ _SMALL_FILES = [
     "tokenizer*",
     "vocab.json",
 ]
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken"]
 
 
 class _NoProgress(tqdm):
@@ -34,7 +35,7 @@ class _NoProgress(tqdm):
 class ModelFiles:
     """The small files come at once. Weights come on request, so a model can be refused before they do."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, with_code: bool = False) -> None:
         self.name = name
         path = user_path(name)
         self._is_local = bool(name) and path.is_dir()
@@ -45,8 +46,9 @@ class ModelFiles:
         elif name.startswith(("/", ".", "~")):
             raise ModelError(f"there is no folder {name}; give a model's folder or its id on the Hugging Face Hub")
         else:
+            patterns = _SMALL_FILES + _CODE_FILES * with_code
             with self._hub_errors():
-                folder = huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress)
+                folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_NoProgress)
             self.folder = Path(folder)
 
     def fetch(self, filename: str) -> Path | None:

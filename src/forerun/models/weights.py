@@ -1,84 +1,158 @@
 """Loads a checkpoint's tensors into a backend, one at a time, so that the weights are in memory once."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun import machine
-from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint
-from forerun.ops import Backend, Matrix
+from forerun.models.checkpoint import Checkpoint, check_memory
+from forerun.models.spec import DecoderSpec, Routing
+from forerun.ops import Backend, Experts, Matrix
 
 
 class Linear(NamedTuple):
     matrix: Matrix
-    bias: Tensor | None
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None  # a layer norm has one, and an RMS norm does not
+
+
+class Mlp(NamedTuple):
+    first: Linear  # the gate and the up projection, if it is gated
+    second: Linear
+
+
+class Mixture(NamedTuple):
+    router: Matrix
+    experts: Experts
 
 
 class Layer(NamedTuple):
-    attention_norm: Tensor
+    attention_norm: Norm
     qkv: Linear
+    head_norms: Tensor | None  # [query heads + key heads, dim]
     attention_out: Linear
-    mlp_norm: Tensor
-    gate_and_up: Linear
-    down: Linear
+    after_attention_norm: Norm | None
+    mlp_norm: Norm
+    mlp: Mlp | Mixture
+    after_mlp_norm: Norm | None
 
 
 class Weights(NamedTuple):
     embedding: Matrix
+    positions: Matrix | None
     layers: list[Layer]
-    final_norm: Tensor
+    final_norm: Norm
     head: Matrix
     precision: str
 
 
-def load_weights(checkpoint: Checkpoint, backend: Backend, int8: bool) -> Weights:
-    spec, names = checkpoint.spec, checkpoint.spec.names
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-
-    def vector(name: str, size: int) -> Tensor:
-        return checkpoint.tensor(name, size).to(torch.float32, copy=True)
+def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, int8: bool) -> Weights:
+    names = spec.names
+    check_memory(checkpoint.name, spec.parameters, 1 if int8 else 2)  # the least it could need, before any download
+    root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
+    head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
 
     def table(module: str) -> Tensor:
         return checkpoint.tensor(f"{module}.weight", spec.vocabulary, spec.hidden)
 
-    def layer(number: int) -> Layer:
-        def linear(modules: dict[str, int], inputs: int, has_bias: bool) -> Linear:
-            sizes = [(module.format(number), outputs) for module, outputs in modules.items()]
-            matrix = backend.matrix([checkpoint.tensor(f"{name}.weight", n, inputs) for name, n in sizes], int8)
-            return Linear(matrix, torch.cat([vector(f"{name}.bias", n) for name, n in sizes]) if has_bias else None)
-
-        return Layer(
-            vector(f"{names.attention_norm.format(number)}.weight", spec.hidden),
-            linear({names.query: queries, names.key: keys, names.value: keys}, spec.hidden, spec.attention_bias),
-            linear({names.attention_out: spec.hidden}, queries, spec.attention_bias),
-            vector(f"{names.mlp_norm.format(number)}.weight", spec.hidden),
-            linear({names.gate: spec.intermediate, names.up: spec.intermediate}, spec.hidden, spec.mlp_bias),
-            linear({names.down: spec.hidden}, spec.intermediate, spec.mlp_bias),
-        )
-
-    _check_memory(checkpoint, 1 if int8 else 2)  # the least it could need, before any download
-    tables = [names.embedding, names.head]
+    tables = [root + names.embedding, head]
     if spec.tied_embeddings:
         # Either name may hold the shared table. Two that differ are both kept, as transformers does.
         tables = [module for module in tables if checkpoint.has(f"{module}.weight")] or tables
         if len(tables) == 2 and torch.equal(*map(table, tables)):
             del tables[1]
     if not int8:
-        _check_memory(checkpoint, table(tables[0]).dtype.itemsize)
+        check_memory(checkpoint.name, spec.parameters, table(tables[0]).dtype.itemsize)
     # The largest tensors go first, while there is most room to map them.
     matrices = [backend.matrix([table(module)], int8) for module in tables]
-    layers = [layer(number) for number in range(spec.layers)]
+    positions = None
+    if names.positions:
+        positions = backend.matrix(
+            [checkpoint.tensor(f"{root}{names.positions}.weight", spec.max_positions, spec.hidden)]
+        )
+    layers = [
+        _Modules(checkpoint, spec, backend, int8, root + names.layer.format(number)).layer(layer.routing)
+        for number, layer in enumerate(spec.each_layer)
+    ]
+    final_norm = _Modules(checkpoint, spec, backend, int8, root).norm(names.final_norm, spec.hidden)
     precision = "int8" if int8 else str(table(tables[0]).dtype)
-    return Weights(matrices[0], layers, vector(f"{names.final_norm}.weight", spec.hidden), matrices[-1], precision)
+    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], precision)
 
 
-def _check_memory(checkpoint: Checkpoint, bytes_per_weight: int) -> None:
-    needed, available = checkpoint.spec.parameters * bytes_per_weight, machine.available_memory()
-    if needed > available:
-        remedy = "free some memory, or choose a smaller model" + (" or quantize='int8'" if bytes_per_weight > 1 else "")
-        raise ModelError(
-            f"{checkpoint.name} needs {needed / 1e9:.1f} GB of memory, "
-            f"and {available / 1e9:.1f} GB is available; {remedy}"
+class _Modules(NamedTuple):
+    """The modules whose names start with `prefix`."""
+
+    checkpoint: Checkpoint
+    spec: DecoderSpec
+    backend: Backend
+    int8: bool
+    prefix: str
+
+    def layer(self, routing: Routing | None) -> Layer:
+        spec, names = self.spec, self.spec.names
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        return Layer(
+            self.norm(names.attention_norm, spec.hidden),
+            self.linear(names.qkv, [queries, keys, keys], spec.hidden, spec.qkv_bias),
+            self.head_norms() if names.head_norms else None,
+            self.linear([names.attention_out], [spec.hidden], queries, spec.attention_out_bias),
+            self.norm(names.after_attention_norm, spec.hidden) if names.after_attention_norm else None,
+            self.norm(names.mlp_norm, spec.hidden),
+            self.mixture(routing) if routing else self.mlp(names.mlp_in, names.mlp_out, spec.intermediate),
+            self.norm(names.after_mlp_norm, spec.hidden) if names.after_mlp_norm else None,
+        )
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.tensor(self.prefix + name, *shape)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.tensor(name, size).to(torch.float32, copy=True)
+
+    def norm(self, module: str, size: int) -> Norm:
+        weight = self.vector(f"{module}.weight", size) + self.spec.norm_offset
+        return Norm(weight, self.vector(f"{module}.bias", size) if self.spec.layer_norms else None)
+
+    def head_norms(self) -> Tensor:
+        queries, keys = (self.norm(module, self.spec.head_dim).weight for module in self.spec.names.head_norms)
+        return torch.stack([queries] * self.spec.heads + [keys] * self.spec.kv_heads)
+
+    def linear(self, modules: Sequence[str], outputs: Sequence[int], inputs: int, has_bias: bool) -> Linear:
+        """One module holds all of the outputs, or there is one for each part."""
+        sizes = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
+        if self.spec.names.transposed:
+            parts = [self.tensor(f"{module}.weight", inputs, count).T for module, count in sizes]
+        else:
+            parts = [self.tensor(f"{module}.weight", count, inputs) for module, count in sizes]
+        bias = torch.cat([self.vector(f"{module}.bias", count) for module, count in sizes]) if has_bias else None
+        return Linear(self.backend.matrix(parts, self.int8), bias)
+
+    def mlp(self, first: Sequence[str], second: str, inner: int) -> Mlp:
+        spec = self.spec
+        return Mlp(
+            self.linear(first, [inner] * (1 + spec.gated), spec.hidden, spec.mlp_bias),
+            self.linear([second], [spec.hidden], inner, spec.mlp_bias),
+        )
+
+    def mixture(self, routing: Routing) -> Mixture:
+        count, inner, hidden = routing.experts, routing.intermediate, self.spec.hidden
+        router = self.spec.names.router
+        if self.checkpoint.has(f"{self.prefix}mlp.experts.gate_up_proj"):
+            router = "mlp.gate"
+            first, second = (
+                [self.backend.matrix([part], self.int8) for part in self.tensor(f"mlp.experts.{name}", count, *shape)]
+                for name, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
+            )
+        else:
+            names = ([name.format(expert) for name in self.spec.names.expert] for expert in range(count))
+            mlps = [self.mlp([gate, up], down, inner) for gate, up, down in names]
+            first, second = [mlp.first.matrix for mlp in mlps], [mlp.second.matrix for mlp in mlps]
+        # The router is never quantised: it is small, and a near tie decides much.
+        return Mixture(
+            self.backend.matrix([self.tensor(f"{router}.weight", count, hidden)]),
+            Experts(first, second, routing.chosen, routing.normalise, self.spec.activation),
         )

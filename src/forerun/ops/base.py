@@ -85,7 +85,9 @@ class Program(Protocol):
     def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
         """Rotate the first `heads` heads of x in place, each as far as the rotations are wide."""
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
+    def attention(
+        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+    ) -> None:
         """Cache each row's key and value, then let each row attend to its ancestors and itself.
 
         It sees only the last `window` positions, and its scaled scores are capped, unless those are 0.

@@ -51,7 +51,9 @@ class CpuProgram:
     def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
         self._program.rope(x.numpy(), rotations.numpy(), heads, dim)
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
+    def attention(
+        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+    ) -> None:
         self._program.attention(qkv.numpy(), cast(_native.KVStore, store), layer, scale, out.numpy(), window, soft_cap)
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:

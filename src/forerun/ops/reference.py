@@ -15,6 +15,7 @@ from forerun import _native
 from forerun.dice import Distribution
 from forerun.ops import reference_sampling
 from forerun.ops.base import PAGE_SLOTS, Activation, Experts, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.ops.threads import torch_threads
 from forerun.sampling import Rule
 from forerun.tree import ROOT
 
@@ -114,7 +115,7 @@ class TorchProgram:
         self._record(out, lambda _, rows: functional.layer_norm(x[:rows], list(weight.shape), weight, bias, eps))
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        heads = x[:, : weights.numel()].unflatten(1, weights.shape)
+        heads = torch.unflatten(x[:, : weights.numel()], 1, weights.shape)
         self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * weights)
 
     def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
@@ -125,7 +126,7 @@ class TorchProgram:
         self._record(out, compute)
 
     def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
-        turned = x[:, : heads * dim].unflatten(1, (heads, dim))[..., : rotations.shape[1]]
+        turned = torch.unflatten(x[:, : heads * dim], 1, (heads, dim))[..., : rotations.shape[1]]
 
         def compute(_: _Batch, rows: int) -> Tensor:
             a, b = turned[:rows].chunk(2, -1)
@@ -134,7 +135,9 @@ class TorchProgram:
 
         self._record(turned, compute)
 
-    def attention(self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0) -> None:
+    def attention(
+        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+    ) -> None:
         assert isinstance(store, _Store)
         _, heads, dim, dtype = store.shape
         cache, width = store.slots[:, layer], out.shape[1]
@@ -165,7 +168,7 @@ class TorchProgram:
             if experts.normalise:
                 weights = weights / weights.sum(1, keepdim=True)
             total = out[:rows].clone()
-            for expert in choices.unique().tolist():
+            for expert in sorted(set(choices.flatten().tolist())):
                 visitors, places = torch.where(choices == expert)
                 inner = _gated(experts.gate_and_up[expert].times(x[visitors]), experts.activation)
                 total[visitors] += experts.down[expert].times(inner) * weights[visitors, places, None]
@@ -187,15 +190,11 @@ class TorchProgram:
         self._record(out, lambda batch, _: x[batch.outputs])
 
     def run(self, spans: Sequence[Span]) -> None:
-        callers_threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads)
-        try:
+        with torch_threads(self._threads):
             batch = _Batch(spans)
             for out, compute, on_outputs in self._operators:
                 if rows := len(batch.outputs if on_outputs else batch.tokens):
                     out[:rows] = compute(batch, rows)
-        finally:
-            torch.set_num_threads(callers_threads)
 
 
 class TorchBackend:

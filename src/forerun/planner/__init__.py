@@ -2,8 +2,9 @@
 
 from forerun.planner.auto import AutoPlanner
 from forerun.planner.base import Load, Planner
+from forerun.planner.chains import ChainPlanner
 from forerun.planner.costs import PassCosts
 from forerun.planner.fixed import FixedPlanner, parse_tree
 from forerun.planner.measure import pass_costs
 
-__all__ = ["AutoPlanner", "FixedPlanner", "Load", "PassCosts", "Planner", "parse_tree", "pass_costs"]
+__all__ = ["AutoPlanner", "ChainPlanner", "FixedPlanner", "Load", "PassCosts", "Planner", "parse_tree", "pass_costs"]

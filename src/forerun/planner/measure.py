@@ -15,7 +15,7 @@ import torch
 
 from forerun import machine
 from forerun.cache import KVCache, Slots, pages_for
-from forerun.models import Decoder, ForwardPass
+from forerun.models import Model, Pass
 from forerun.notices import notice
 from forerun.ops import Span
 from forerun.planner.costs import PassCosts
@@ -26,20 +26,23 @@ Clock = Callable[[], float]
 _SIZES = (1, 4, 6, 8, 10, 12, 14, 18, 24, 32, 48, 64)
 _HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
 _ROUNDS = 3
+_STRIDE = 97
 _CONTEXT, _ATTENTION_ROWS = 512, 12
 _VERSION = 1
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
 
 
-def pass_costs(target: Decoder, forward: ForwardPass, cache: KVCache, clock: Clock = time.perf_counter) -> PassCosts:
+def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time.perf_counter) -> PassCosts:
     """From the cache on disk, unless that is missing, stale or damaged."""
     key = _key(target, cache)
     path = _cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     slots = Slots()
 
     def time_pass(rows: int) -> float:
-        return _timed(clock, lambda: forward.run([Span([0] * rows, 0, slots.pages, outputs=rows)]))
+        # Different tokens, as in a draft: in a mixture of experts, equal ones would share their experts.
+        tokens = [(1 + row) * _STRIDE % target.spec.vocabulary for row in range(rows)]
+        return _timed(clock, lambda: forward.run([Span(tokens, 0, slots.pages, outputs=rows)]))
 
     try:
         sizes = [rows for rows in _SIZES if cache.reserve(slots, rows)]
@@ -73,12 +76,12 @@ def _time_sizes(sizes: list[int], time_pass: Callable[[int], float]) -> dict[int
     return {rows: statistics.median(times) for rows, times in seconds.items()}
 
 
-def _time_attention(target: Decoder, cache: KVCache, clock: Clock) -> tuple[float, float]:
+def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float, float]:
     """One layer's, by itself: within a whole pass it would be lost in the noise."""
-    spec, pages = target.spec, range(pages_for(_CONTEXT + _ATTENTION_ROWS))
+    (layers, kv_heads, dim, _), pages = cache.shape, range(pages_for(_CONTEXT + _ATTENTION_ROWS))
     qkv, out = (
-        torch.zeros(_ATTENTION_ROWS, heads * spec.head_dim, dtype=torch.float32, device="cpu")
-        for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
+        torch.zeros(_ATTENTION_ROWS, heads * dim, dtype=torch.float32, device="cpu")
+        for heads in (target.heads + 2 * kv_heads, target.heads)
     )
     program = target.backend.program()
     program.attention(qkv, target.backend.kv_store(cache.shape._replace(layers=1), len(pages)), 0, 1.0, out)
@@ -88,7 +91,7 @@ def _time_attention(target: Decoder, cache: KVCache, clock: Clock) -> tuple[floa
 
     for start in range(0, _CONTEXT, _ATTENTION_ROWS):
         seconds(_ATTENTION_ROWS, start)  # fills the context
-    one, many = (min(seconds(rows) for _ in range(5)) * spec.layers / _CONTEXT for rows in (1, _ATTENTION_ROWS))
+    one, many = (min(seconds(rows) for _ in range(5)) * layers / _CONTEXT for rows in (1, _ATTENTION_ROWS))
     per_pair = max(many - one, 0) / (_ATTENTION_ROWS - 1)
     return max(one - per_pair, 0), per_pair
 
@@ -99,12 +102,9 @@ def _cache_folder() -> Path:
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
 
 
-def _key(target: Decoder, cache: KVCache) -> str:
-    spec, backend = target.spec, target.backend
-    shape = (spec.family, spec.vocabulary, spec.layers, spec.hidden, spec.intermediate, spec.heads, *cache.shape)
-    return repr(
-        (version("forerun"), machine.processor(), backend.name, backend.threads, target.weights.precision, shape)
-    )
+def _key(target: Model, cache: KVCache) -> str:
+    backend, shape = target.backend, (target.spec, *cache.shape)
+    return repr((version("forerun"), machine.processor(), backend.name, backend.threads, target.precision, shape))
 
 
 def _read(path: Path, key: str) -> PassCosts | None:

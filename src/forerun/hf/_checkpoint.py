@@ -1,0 +1,67 @@
+"""A model that transformers has already loaded, read as a checkpoint."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerun.errors import ForerunError, ModelError, one_line
+from forerun.models import SavedCheckpoint, Tokenizer
+from forerun.models.checkpoint import check_memory, checked_tensor
+from forerun.models.config import model_spec
+
+
+class LoadedCheckpoint:
+    def __init__(self, model: Any, tokenizer: Tokenizer | None, trusts_code: bool) -> None:
+        self.name = model.name_or_path or type(model).__name__
+        if model.config.is_encoder_decoder:
+            raise ModelError(f"{self.name} is an encoder-decoder model, and Forerun runs causal ones")
+        if getattr(model, "is_quantized", False):
+            raise ModelError(f"{self.name} is already quantised; load its 16-bit checkpoint")
+        if elsewhere := {weight.device.type for weight in model.parameters()} - {"cpu"}:
+            raise ModelError(f"{self.name} has weights on {min(elsewhere)}; Forerun needs them on the CPU")
+        self.config, self.spec = copy.deepcopy(model.config), model_spec(model.config)
+        self.generation_config: dict[str, Any] = {}  # `generate` applies it
+        self.trusts_code = trusts_code
+        self._model, self._tokenizer = model, tokenizer
+        self._tensors = model.state_dict()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Only a draft model and a corpus need it."""
+        try:
+            return self._tokenizer or SavedCheckpoint(self._model.name_or_path, self.trusts_code).tokenizer
+        except ForerunError as error:
+            raise ModelError(f"pass accelerate the tokenizer of {self.name}, since {one_line(error)}") from error
+
+    def own_code(self) -> str | None:
+        for name, module in self._model.named_modules():
+            if not type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
+                return f"it has a module of the class {type(module).__name__}"
+            if own_hooks(module):
+                return f"{name or 'it'} has a hook, or a forward of its own"
+        return None
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return checked_tensor(self.name, name, self._tensors.get(name), shape)
+
+    def module(self, int8: bool) -> Any:
+        check_memory(self.name, self._model.num_parameters(), 1 if int8 else self._model.dtype.itemsize)
+        return self._model
+
+
+def own_hooks(module: nn.Module) -> list[Any]:
+    """transformers hooks its own modules too, but only to watch them."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), vars(module).get("forward")]
+    return [hook for hook in hooks if hook and not (getattr(hook, "__module__", "") or "").startswith("transformers.")]
+
+
+def fingerprint(model: nn.Module) -> list[Any]:
+    """It changes when weights are trained, loaded or replaced, or when hooks come or go."""
+    weights = [(x.data_ptr(), 0 if torch.is_inference(x) else x._version) for x in model.parameters()]
+    return [*weights, *((id(module), own_hooks(module)) for module in model.modules())]

@@ -1,0 +1,166 @@
+"""One row of a `generate` call, and the sequence that runs ahead of it in the engine."""
+
+from collections import deque
+from typing import Any, Self
+
+from torch import Tensor
+
+from forerun.dice import Dice
+from forerun.draft import Step
+from forerun.errors import OptionError
+from forerun.llm import LLM
+from forerun.models.adapter.calls import Caller
+from forerun.notices import notice
+from forerun.sampling import Rule, Sampler, SamplingParams
+from forerun.sequence import Sequence
+from forerun.verify import reject_or_accept
+
+_MOST_AHEAD = 64  # tokens, each of which keeps a row of logits
+
+
+class Prepared(LLM):
+    """An engine for a loaded model. It queues the logits of each token that it generates."""
+
+    def _open(self, model: Any, trust_remote_code: bool) -> None:
+        self._model = model
+        self.queues: dict[Sequence, deque[tuple[Tensor, int]]] = {}
+
+    def _assemble(self, *args: Any) -> None:
+        super()._assemble(*args)
+        queues = self.queues  # and not self, so that the weights are freed without the garbage collector
+
+        def enqueue(step: Step) -> None:
+            for one in step.advances:
+                if len(one.logits) and not one.seq.error and (queue := queues.get(one.seq)) is not None:
+                    logits = [one.logits[node + 1].clone() for node in (-1, *one.path)]
+                    queue.extend(zip(logits, one.seq.tokens[-len(logits) :], strict=True))
+
+        self._engine.listeners.append(enqueue)
+
+
+class Row:
+    def __init__(
+        self, llm: Prepared, model: Any, prompt: list[int], params: SamplingParams, seed: int, number: int
+    ) -> None:
+        self._llm, self._model, self._prompt, self._params = llm, model, prompt, params
+        self._seed, self._number = seed, number
+        self._ends = frozenset(params.stop_token_ids or ())
+        self._sampler = Sampler(params, prompt, self._ends, seed, number, "match")  # at the pick, not ahead of it
+        self._rejects = llm._options.verify != "match" and bool(params.temperature)
+        self._dice = Dice(self._sampler.rule().key)
+        self._reply: list[int] = []
+        self._queue: deque[tuple[Tensor, int]] = deque()  # the logits of each position, and the engine's pick there
+        self._seq: Sequence | None = None
+        self._own_cache: Any = None  # transformers', past the engine's limit
+
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop("stop")
+        if self._llm._keeper and self._reply:
+            self._llm._keeper.add([self._reply])
+        self._reply = []
+
+    def next_logits(self) -> Tensor:
+        if not self._queue and self._length >= self._llm._max_length:
+            return self._transformers_logits()
+        while not self._queue:
+            with self._llm._engine.lock:  # another thread's step may be about to queue some
+                is_stuck = not self._queue and (self._seq is None or self._seq.finish_reason)
+            if self._seq and self._seq.error and is_stuck:
+                raise self._seq.error
+            if is_stuck:
+                self._start()
+            self._llm._engine.step()
+        return self._queue[0][0]
+
+    def pick(self, scores: Tensor) -> int:
+        """From the processed scores. If the engine guessed another token, it is set right."""
+        logits, guess = self._queue[0] if self._queue else (None, None)
+        token = self._choose(scores.float().contiguous(), logits, guess)
+        self._reply.append(token)
+        self._sampler.commit(token)
+        if guess is None or self._seq is None:
+            return token
+        with self._llm._engine.lock:
+            self._queue.popleft()
+            self._seq.max_length = self._limit
+            if token != guess and not self._queue and not self._seq.finish_reason:
+                self._seq.replace_last(token)
+                guess = token
+        if token != guess:
+            self._stop("cancelled")
+            self._start()
+        return token
+
+    @property
+    def _length(self) -> int:
+        return len(self._prompt) + len(self._reply)
+
+    @property
+    def _limit(self) -> int:
+        wanted = max(len(self._prompt) + (self._params.max_tokens or 0), self._length + 1)
+        return min(wanted, self._length + _MOST_AHEAD, self._llm._max_length)
+
+    def _choose(self, scores: Tensor, logits: Tensor | None, guess: int | None) -> int:
+        backend, rule, token = self._llm._target.backend, self._sampler.rule(), None
+        plain = Rule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
+        if not self._rejects:
+            token = next(iter(backend.rank(scores, plain, 1).tokens), None)
+        elif (p := backend.distribution(scores, plain)) is not None:
+            # The engine drew its pick from q, so it can be judged as a draft.
+            q = None if logits is None else backend.distribution(logits, rule)
+            token = (
+                self._dice.draw(p)
+                if q is None or guess is None
+                else reject_or_accept(p, q, [guess], True, self._dice)[0]
+            )
+        if token is not None:
+            return token
+        if rule.temperature:
+            raise OptionError("the logits processors left no token to sample, or scores that are not finite")
+        return int(scores.argmax())
+
+    def _start(self) -> None:
+        """From the reply so far. The cache still has most of it."""
+        self._stop("cancelled")
+        if self._length >= self._llm._max_length:
+            return
+        # The match rule's noise is fixed by position. Dice must not repeat themselves.
+        seed = self._dice.seed() if self._rejects else self._seed
+        self._seq = seq = Sequence(
+            self._prompt,
+            self._params,
+            max_length=self._limit,
+            end_tokens=self._ends,
+            seed=seed,
+            choice=self._number,
+            verify=self._llm._options.verify,
+        )
+        for token in self._reply:
+            seq.append(token)
+        seq.finish_reason, seq.max_length = None, self._limit
+        self._llm.queues[seq] = self._queue = deque()
+        self._llm._engine.add([seq])
+
+    def _stop(self, reason: str) -> None:
+        seq, self._seq, self._queue = self._seq, None, deque()
+        if seq:
+            seq.finish_reason = seq.finish_reason or reason
+            self._llm.queues.pop(seq, None)
+            self._llm._engine.cancel([seq])
+            self._llm._judge_drafter([seq.stats])
+
+    def _transformers_logits(self) -> Tensor:
+        caller, text = Caller(self._model, self._llm._model.spec), self._prompt + self._reply
+        if self._own_cache is None:
+            notice(f"the text is past Forerun's limit of {self._llm._max_length} tokens, so transformers does the rest")
+        tokens = text if self._own_cache is None else text[-1:]
+        cache = {caller.cache_name: self._own_cache} if caller.cache_name else {}
+        logits, _, self._own_cache = caller(tokens, [len(tokens) - 1], use_cache=True, **cache)
+        return logits[0]

@@ -1,0 +1,96 @@
+"""Passes in which each sequence runs by itself, on a cache of transformers' own."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from forerun.cache import KVCache, Slots
+from forerun.models.adapter.calls import Caller
+from forerun.models.base import Tap, row_buffer
+from forerun.ops import Span
+from forerun.prefixes import common_length
+
+
+@dataclass
+class _Text:
+    cache: Any = None
+    length: int = 0  # of what the cache has seen
+    unread: list[int] = field(default_factory=list)
+
+
+class OwnCaches(KVCache):
+    """Its pages only keep count of the memory. They hold nothing, so none is shared.
+
+    If it `rolls_back`, the last finished text is kept, for the next one that starts like it.
+    """
+
+    def __init__(self, *args: Any, rolls_back: bool) -> None:
+        super().__init__(*args)
+        self.rolls_back = rolls_back
+        self.texts: dict[int, _Text] = {}  # by the sequence's first page
+        self._finished: tuple[list[int], _Text] | None = None
+
+    def open(self, tokens: Sequence[int], count: int) -> Slots | None:
+        slots = super().open(tokens, count)
+        if slots and self._finished and (shared := common_length(self._finished[0], tokens)):
+            slots.length, self.texts[slots.pages[0]], self._finished = shared, self._finished[1], None
+        return slots
+
+    def share(self, slots: Slots, tokens: Sequence[int]) -> None:
+        pass
+
+    def release(self, slots: Slots, tokens: Sequence[int] = ()) -> None:
+        if slots.pages and (text := self.texts.pop(slots.pages[0], None)) and tokens and self.rolls_back:
+            self._finished = list(tokens[: slots.length]), text
+        super().release(slots)
+
+    def clear(self) -> None:
+        self.texts.clear()
+        self._finished = None
+        super().clear()
+
+    def forget_idle(self) -> None:
+        self._finished = None
+
+
+class ChainPass:
+    """If the cache rolls back, every layer caches every position, so that rejected tokens can be cut off again.
+
+    Otherwise the model makes its own cache, which reads a whole prompt at once and then a token at a time.
+    """
+
+    def __init__(self, caller: Caller, cache: OwnCaches, taps: Iterable[Tap]) -> None:
+        self._caller, self._texts, self._rolls_back = caller, cache.texts, cache.rolls_back
+        self._wanted = tuple(taps)
+        self.taps: dict[Tap, Tensor] = {}
+
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        logits, states = zip(*map(self._run_one, spans), strict=True)
+        self.taps = {tap: torch.cat([one[tap] for one in states]) for tap in self._wanted}
+        return torch.cat(logits)
+
+    def _run_one(self, span: Span) -> tuple[Tensor, dict[Tap, Tensor]]:
+        assert list(span.parents) == list(range(-1, len(span.parents) - 1)), "not a chain"
+        if span.start == 0:
+            self._texts[span.pages[0]] = _Text(DynamicCache() if self._rolls_back else None)
+        text = self._texts[span.pages[0]]
+        if text.length > span.start:
+            text.cache.crop(span.start - text.length)
+            text.length = span.start
+        text.unread += span.tokens
+        if not (span.outputs or self._rolls_back):
+            return row_buffer(0, self._caller.spec.vocabulary), {}
+
+        tokens, text.unread, end = text.unread, [], text.length + len(text.unread)
+        assert self._caller.cache_name
+        arguments = {self._caller.cache_name: text.cache, "use_cache": True}
+        if "position_ids" in self._caller.arguments:
+            arguments["position_ids"] = torch.arange(text.length, end, device="cpu")[None]
+        outputs = list(range(len(tokens) - span.outputs, len(tokens)))
+        logits, states, text.cache = self._caller(tokens, outputs, self._wanted, **arguments)
+        text.length = end
+        return logits, states

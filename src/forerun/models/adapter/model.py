@@ -1,0 +1,119 @@
+"""Prepares a transformers model, and finds the most that it can check: trees, chains or no drafts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from forerun.cache import KVBudget, KVCache
+from forerun.errors import ModelError, one_line
+from forerun.models.adapter import trees
+from forerun.models.adapter.calls import Caller
+from forerun.models.adapter.chains import ChainPass, OwnCaches
+from forerun.models.adapter.packed import packed_copy
+from forerun.models.adapter.self_test import SelfTest
+from forerun.models.base import Pass, Speculation, Tap
+from forerun.models.checkpoint import Checkpoint, quiet_transformers
+from forerun.models.rope import VARYING_TYPES
+from forerun.models.spec import Unsupported
+from forerun.notices import notice
+from forerun.ops import Backend
+
+_RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
+# A short self-test cannot show what these do in a long text.
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_LONG_RANGE_OPTIONS = ("attn_temperature_tuning", "index_topk")
+
+
+class Adapter:
+    exact = False  # PyTorch's norms and activations round differently as the batch changes
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, int8: bool, length: int) -> None:
+        self.checkpoint, self.spec, self.backend = checkpoint, checkpoint.spec, backend
+        self._length = length
+        self._attention: list[trees.Attention] = []
+        original = checkpoint.module(int8)
+        self.precision = f"transformers, {'int8' if int8 else original.dtype}"
+        self._module: Any = packed_copy(original, backend, int8)
+        del original  # each dense matrix leaves memory as it is packed
+        self._config = self._module.config.get_text_config(decoder=True)
+        self.heads = getattr(self._config, "num_attention_heads", None) or 1
+        with quiet_transformers():
+            self._module.set_experts_implementation("eager")  # one product for each expert
+            self._module.set_attn_implementation("eager")
+            self._caller = Caller(self._module, self.spec)
+            try:
+                _fix_rope(self._module, length)
+                test = SelfTest(self._caller, int8)
+            except Exception as error:  # the model's own code may raise anything
+                raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
+            self.speculation: Speculation = self._choose(test)
+
+    def new_cache(self, budget: KVBudget) -> KVCache:
+        if self._attention:
+            dim = max(layer.dim for layer in self._attention)
+            return KVCache(self.backend, len(self._attention), self._attention[0].kv_heads, dim, budget)
+        # An estimate, for float32.
+        kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
+        dim = min(max(self.spec.hidden // self.heads, 1), 256)
+        layers = self.spec.layers * 4 // budget.dtype.itemsize
+        return OwnCaches(self.backend, layers, kv_heads, dim, budget, rolls_back=self.speculation == "chains")
+
+    def bind(self, cache: KVCache, max_rows: int = 0, taps: Iterable[Tap] = ()) -> Pass:
+        self._caller.check_taps(taps := tuple(taps))
+        if isinstance(cache, OwnCaches):
+            return ChainPass(self._caller, cache, taps)
+        return trees.TreePass(self._caller, self.backend, self._attention, cache, taps)
+
+    def _choose(self, test: SelfTest) -> Speculation:
+        name, reasons = self.checkpoint.name, {}
+        options: tuple[Speculation, ...] = ("trees", "chains", "none")
+        for speculation in options:
+            try:
+                self._set_up(speculation)
+                test.run(speculation, self.new_cache, self.bind)
+            except Exception as error:
+                reasons[speculation] = (
+                    one_line(error) if isinstance(error, Unsupported) else f"it raised {one_line(error)}"
+                )
+                continue
+            if speculation == "chains":
+                notice(f"{name} checks chains of guesses and not trees, because {reasons['trees']}")
+            elif speculation == "none":
+                notice(f"{name} is decoded plainly, because {reasons['chains']}")
+            return speculation
+        raise ModelError(f"{name} cannot be run a token at a time, because {reasons['none']}; is it a causal model?")
+
+    def _set_up(self, speculation: Speculation) -> None:
+        self.speculation, self._attention = speculation, []
+        self._module.set_attn_implementation("eager")
+        layer_types = set(getattr(self._config, "layer_types", None) or ())
+        if speculation != "none" and (getattr(self._module, "_is_stateful", False) or layer_types & _RECURRENT_LAYERS):
+            raise Unsupported("it has a recurrent state, which cannot be rolled back past a rejected guess")
+        if speculation != "trees":
+            if not self._caller.cache_name:
+                raise Unsupported("it keeps no cache")
+            return
+        if unusual := layer_types - _PLAIN_LAYERS:
+            raise Unsupported(f"it has layers of the type {min(unusual)}")
+        if option := next((name for name in _LONG_RANGE_OPTIONS if getattr(self._config, name, None)), None):
+            raise Unsupported(f"it has the option {option}")
+        self._module.set_attn_implementation(trees.IMPLEMENTATION)
+        self._attention = trees.survey(self._caller, self._length)
+        self.heads = max(layer.heads for layer in self._attention)
+
+
+def _fix_rope(model: nn.Module, length: int) -> None:
+    """Lets each varying RoPE see the last position once, and then keeps those frequencies."""
+    modules: list[Any] = list(model.modules())
+    last = torch.zeros(1, dtype=torch.float32, device="cpu"), torch.tensor([[length - 1]], device="cpu")
+    for module in modules:
+        kinds = getattr(module, "rope_type", None)
+        if isinstance(kinds, dict):
+            for layer_type in [layer_type for layer_type, kind in kinds.items() if kind in VARYING_TYPES]:
+                module(*last, layer_type)
+                kinds[layer_type] = "default"
+        elif kinds in VARYING_TYPES and hasattr(module, "inv_freq"):
+            module(*last)
+            module.rope_type = "default"

@@ -1,0 +1,150 @@
+"""Weights that look like float32 tensors to a model's own code, and are multiplied by a backend.
+
+Models use their matrices in many ways, so the use is intercepted, and not the module that holds them.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from forerun.models.base import row_buffer
+from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def packed_copy(module: Module, backend: Backend, int8: bool) -> Module:
+    """The same model, computing in float32. The original is not changed."""
+    replacements: dict[int, Any] = {}
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and _is_matrices(tensor):
+            replacements[id(tensor)] = PackedWeight(_Stack(tensor.detach(), backend, int8), tensor.shape)
+        else:
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            replacements[id(tensor)] = tensor.detach().to(dtype, copy=True)
+    return copy.deepcopy(module, replacements).eval()
+
+
+def _is_matrices(tensor: Tensor) -> bool:
+    return tensor.dim() in (2, 3) and min(tensor.shape) > 1
+
+
+def _spans(tokens: Sequence[int]) -> list[Span]:
+    return [Span(tokens, 0, [0] * (len(tokens) // PAGE_SLOTS + 1))]
+
+
+class _Stack:
+    """One matrix, or one for each expert. It is packed at its first use, which shows which way round it is."""
+
+    def __init__(self, weights: Tensor, backend: Backend, int8: bool) -> None:
+        self._dense: Tensor | None = weights.reshape(-1, *weights.shape[-2:])
+        self._shape = self._dense.shape
+        self._backend, self._int8 = backend, int8
+        self._matrices: list[Matrix] = []
+        self._transposed = False
+
+    def product(self, index: int, transposed: bool, x: Tensor, bias: Tensor | None) -> Tensor:
+        """x @ matrix.T + bias, or if it is stored `transposed`, x @ matrix + bias."""
+        if not self._pack(transposed):
+            return functional.linear(x, self.dense(index).T if transposed else self.dense(index), bias)
+        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
+        out = row_buffer(len(rows), self._shape[1 + transposed])
+        if len(rows):
+            program = self._backend.program()
+            program.linear(rows, self._matrices[index], out, None if bias is None else bias.float().contiguous())
+            program.run(_spans([0] * len(rows)))
+        return out.view(*x.shape[:-1], out.shape[1])
+
+    def look_up(self, index: int, ids: Tensor) -> Tensor:
+        if not self._pack(transposed=False):
+            return self.dense(index)[ids]
+        # A draft model may run past its table of positions, where any row will do.
+        return self._rows(index, ids.flatten().clamp(max=self._shape[1] - 1).tolist()).view(*ids.shape, self._shape[2])
+
+    def dense(self, index: int | None) -> Tensor:
+        if index is None:
+            return torch.stack([self.dense(each) for each in range(self._shape[0])])
+        if self._dense is not None:
+            return self._dense[index].float()
+        rows = self._rows(index, range(self._shape[1 + self._transposed]))
+        return rows.T.contiguous() if self._transposed else rows
+
+    def _pack(self, transposed: bool) -> bool:
+        """False if it is already packed the other way round."""
+        if self._dense is not None:
+            dense = self._dense if self._dense.dtype.itemsize <= 4 else self._dense.float()
+            self._matrices = [self._backend.matrix([one.T if transposed else one], self._int8) for one in dense]
+            self._dense, self._transposed = None, transposed
+        return transposed == self._transposed
+
+    def _rows(self, index: int, ids: Sequence[int]) -> Tensor:
+        out = row_buffer(len(ids), self._shape[2 - self._transposed])
+        if len(ids):
+            program = self._backend.program()
+            program.embed(self._matrices[index], out)
+            program.run(_spans(ids))
+        return out
+
+
+class PackedWeight(Tensor):
+    """Any use other than a product or a look-up gets a float32 copy, which is slow but right."""
+
+    stack: _Stack
+    place: int | None  # in the stack; None for all of it
+
+    @staticmethod
+    def __new__(cls, stack: _Stack, shape: Sequence[int], place: int = 0) -> "PackedWeight":
+        weight: PackedWeight = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=torch.device("cpu")
+        )
+        weight.stack, weight.place = stack, place if len(shape) == 2 else None
+        return weight
+
+    def __getitem__(self, key: Any) -> Tensor:
+        is_number = isinstance(key, int) or (isinstance(key, Tensor) and key.dim() == 0)
+        if self.place is None and is_number:
+            return PackedWeight(self.stack, self.shape[1:], int(key))
+        return self.stack.dense(self.place)[key]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (use := _USES.get(func)) and (result := use(*args, **kwargs or {})) is not None:
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda weight: weight.stack.dense(weight.place), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _product(x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor | None:
+    if isinstance(weight, PackedWeight) and weight.place is not None and (bias is None or bias.dim() == 1):
+        return weight.stack.product(weight.place, transposed, x, bias)
+    return None
+
+
+def _embedding(ids: Tensor, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, **_: Any) -> Tensor | None:
+    if isinstance(weight, PackedWeight) and weight.place is not None and max_norm is None:
+        return weight.stack.look_up(weight.place, ids)
+    return None
+
+
+def _matmul(x: Tensor, other: Tensor, **more: Any) -> Tensor | None:
+    return None if more else _product(x, other, True)
+
+
+# Each returns None for a form of the call that it does not cover.
+_USES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    functional.linear: lambda input, weight, bias=None: _product(input, weight, False, bias),
+    functional.embedding: _embedding,
+    torch.addmm: lambda bias, x, weight, **more: None if more else _product(x, weight, True, bias),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+}

@@ -1,0 +1,61 @@
+"""What the engine needs of a model, whether the decoder runs it or transformers does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from forerun.cache import KVBudget, KVCache
+from forerun.errors import DrafterError
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.spec import ModelSpec
+from forerun.ops import Backend, Span
+
+Speculation = Literal["trees", "chains", "none"]
+
+
+class Tap(NamedTuple):
+    """A hidden state of the target: what enters `layer`, or with the count of layers, what leaves the last."""
+
+    layer: int
+    normed: bool = False  # passed through the model's final norm
+
+
+class Pass(Protocol):
+    """A model bound to a cache and to buffers. What a run gives is valid until the next run."""
+
+    @property
+    def taps(self) -> Mapping[Tap, Tensor]:
+        """Each has a row for each row of the last pass, and perhaps more."""
+
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """Returns the logits [outputs, vocabulary] of the rows that asked for them."""
+
+
+class Model(Protocol):
+    """Weights on a backend. Any number of caches and passes can share them."""
+
+    checkpoint: Checkpoint
+    backend: Backend
+    precision: str
+    exact: bool  # whether a row's bits are independent of the other rows
+    speculation: Speculation  # the drafts that it can check
+    heads: int  # of queries
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    def new_cache(self, budget: KVBudget) -> KVCache: ...
+
+    def bind(self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = ()) -> Pass: ...
+
+
+def row_buffer(rows: int, width: int) -> Tensor:
+    return torch.empty(rows, width, dtype=torch.float32, device="cpu")  # rows take memory once used
+
+
+def check_taps(taps: Iterable[Tap], layers: range) -> None:
+    for tap in taps:
+        if not layers.start <= tap.layer <= layers.stop:
+            raise DrafterError(f"there is no state to tap at layer {tap.layer}, only {layers.start} to {layers.stop}")

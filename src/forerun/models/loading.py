@@ -1,0 +1,51 @@
+"""Chooses between the decoder and the adapter."""
+
+from forerun.errors import ModelError, one_line
+from forerun.models.base import Model
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.decoder import Decoder
+from forerun.models.families import decoder_spec
+from forerun.models.rope import short_length
+from forerun.models.spec import DecoderSpec, Unsupported
+from forerun.notices import notice
+from forerun.ops import Backend
+
+IMPLEMENTATIONS = ("auto", "native", "transformers")
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    int8: bool = False,
+    implementation: str = "auto",
+    max_model_len: int | None = None,
+) -> Model:
+    name, length = checkpoint.name, max_model_len or checkpoint.spec.max_positions
+    short = short_length(checkpoint.config.get_text_config(decoder=True), checkpoint.spec.max_positions)
+    if short and short < length:
+        notice(
+            f"the RoPE frequencies of {name} are fixed for {length} tokens; "
+            f"max_model_len={short} gives those that transformers uses for shorter texts"
+        )
+    reason = "model_impl is transformers"
+    if implementation != "transformers":
+        try:
+            return Decoder(checkpoint, _native_spec(checkpoint, length), backend, int8)
+        except Unsupported as unsupported:
+            reason = str(unsupported)
+    if implementation == "native":
+        raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
+
+    from forerun.models.adapter import Adapter  # transformers' modelling code is slow to import
+
+    notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")
+    return Adapter(checkpoint, backend, int8, length)
+
+
+def _native_spec(checkpoint: Checkpoint, length: int) -> DecoderSpec:
+    if reason := checkpoint.own_code():
+        raise Unsupported(reason)
+    try:
+        return decoder_spec(checkpoint.config, length)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"the config.json of {checkpoint.name} cannot be run: {one_line(error)}") from error
