@@ -10,7 +10,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-full lint sanitize test-neon test-install setup clean
+.PHONY: run test test-full lint sanitize test-neon test-install test-oldest test-sweep test-vllm setup clean
 
 run: setup
 	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -18,7 +18,7 @@ run: setup
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test sanitize test-neon test-install
+test-full: test sanitize test-neon test-install test-oldest test-sweep test-vllm
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -44,6 +44,21 @@ test-neon: setup
 # Installs a built wheel, and the last commit by its git URL, and runs each outside the checkout.
 test-install: setup
 	"$(BIN)/python" tests/check_install.py
+
+# The same tests on the oldest transformers that Forerun admits.
+test-oldest: setup
+	"$(BIN)/python" -m pip install --quiet --upgrade --no-deps --target build/oldest transformers==5.17.0 "huggingface_hub<2"
+	PYTHONPATH="$(CURDIR)/build/oldest" "$(BIN)/pytest" $(ARGS)
+
+# Every causal architecture of transformers, shrunk, against transformers.
+test-sweep: setup
+	"$(BIN)/python" tests/models/sweep.py $(ARGS)
+
+# A real vLLM, on x86-64 Linux. It downloads about 1 GB.
+test-vllm:
+	PYTHON="$(PYTHON)" tests/vllm/setup.sh
+	build/vllm/env/bin/python tests/vllm/check_real.py engine
+	PYTHONPATH=build/vllm/0.35 build/vllm/env/bin/python tests/vllm/check_real.py plug-in
 
 setup: $(VENV)/.built
 

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, Completion, SamplingParams
 from forerun.bench.runs import Contender, Messages
+from forerun.hf import accelerate
 from forerun.machine import usable_cores
 from forerun.sequence import Stats
 
@@ -34,21 +35,25 @@ def _llama_cpp_draft(types: str, tokens: int, least_chance: float = 0) -> list[s
 
 LLAMA_CPP = {
     "plain": [],
-    "plain-no-flash": ["--flash-attn", "off"],
     "draft3": _llama_cpp_draft("draft-simple", 3),
     "draft5": _llama_cpp_draft("draft-simple", 5),
     "ngram": ["--spec-type", "ngram-mod"],
     "ngram+draft5": _llama_cpp_draft("ngram-mod,draft-simple", 5, 0.4),
     "ngram+draft7": _llama_cpp_draft("ngram-mod,draft-simple", 7, 0.4),
 }
+LLAMA_CPP |= {f"{name}-no-flash": [*flags, "--flash-attn", "off"] for name, flags in LLAMA_CPP.items()}
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
 
 
 def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contender:
-    """`name` is forerun/DRAFTER, llama.cpp/SETTING or transformers/SETTING."""
+    """`name` is forerun/DRAFTER, adapter/DRAFTER, drop-in/DRAFTER, llama.cpp/SETTING or transformers/SETTING."""
     engine, _, setting = name.partition("/")
-    if engine == "forerun":
-        return functools.partial(_ask_forerun, _forerun_target().with_drafter(setting), max_tokens)
+    if engine in ("forerun", "adapter"):
+        target = _forerun_target("native" if engine == "forerun" else "transformers")
+        return functools.partial(_ask_forerun, target.with_drafter(setting), max_tokens)
+    if engine == "drop-in":
+        model = accelerate(AutoModelForCausalLM.from_pretrained(TARGET, dtype="bfloat16"), setting)
+        return functools.partial(_ask_drop_in, model, max_tokens)
     if engine == "llama.cpp" and setting in LLAMA_CPP:
         return functools.partial(_ask_llama_cpp, _start_llama_cpp(setting, resources), max_tokens)
     if engine == "transformers" and setting in TRANSFORMERS:
@@ -57,8 +62,8 @@ def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contende
 
 
 @functools.cache
-def _forerun_target() -> LLM:
-    return LLM(TARGET, drafter="none")
+def _forerun_target(implementation: str) -> LLM:
+    return LLM(TARGET, drafter="none", model_impl=implementation)
 
 
 def _ask_forerun(llm: LLM, max_tokens: int, messages: Messages) -> Completion:
@@ -154,15 +159,27 @@ class _Stopwatch:
 def _ask_transformers(setting: str, max_tokens: int, messages: Messages) -> Completion:
     dtype, _, mode = setting.partition("+")
     torch.set_num_threads(usable_cores())
-    options: dict[str, Any] = {"max_new_tokens": max_tokens, "do_sample": False, "streamer": (watch := _Stopwatch())}
+    options: dict[str, Any] = {}
     if mode == "assistant":
         options["assistant_model"] = _transformers_model(DRAFT, dtype)
     elif mode == "lookup":
         options["prompt_lookup_num_tokens"] = 5
+    return _generate(_transformers_model(TARGET, dtype), max_tokens, messages, **options)
+
+
+def _ask_drop_in(model: Any, max_tokens: int, messages: Messages) -> Completion:
+    """Its streamer gets one token at a time, so its passes are not counted."""
+    model.generate.llm.reset()
+    return _generate(model, max_tokens, messages)
+
+
+def _generate(model: Any, max_tokens: int, messages: Messages, **options: Any) -> Completion:
+    options |= {"max_new_tokens": max_tokens, "do_sample": False, "streamer": (watch := _Stopwatch())}
     prompt = _prompt_tokens(messages)
     ids = torch.tensor([prompt])
-    output = _transformers_model(TARGET, dtype).generate(ids, attention_mask=torch.ones_like(ids), **options)
-    (began, _), (first_token, _), *later = watch.passes
+    began = time.perf_counter()
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    _, (first_token, _), *later = watch.passes
     stats = Stats(
         target_passes=len(later),
         accepted=sum(count - 1 for _, count in later),

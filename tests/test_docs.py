@@ -7,19 +7,26 @@ import pytest
 
 from forerun import SamplingParams
 
+from support import tiny
+
 ROOT = Path(__file__).parent.parent
 
 
-def run_examples(page, target=None):
+def run_examples(page, target=None, **names):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    names = {}
     exec(code.replace('"HuggingFaceTB/SmolLM2-1.7B-Instruct"', repr(target)), names)
     return names
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_the_library_examples(page, target, capsys):
-    assert run_examples(page, target)["answer"].text in capsys.readouterr().out
+    assert run_examples(page, target, model=tiny.model())["answer"].text in capsys.readouterr().out
+
+
+def test_the_drop_in_example(target, capsys):
+    assert "generate" not in vars(run_examples("docs/transformers.md", target)["model"])
+    output = capsys.readouterr()
+    assert ("Once upon a time" in output.out, "falls back" in output.err) == (True, False)
 
 
 def test_the_index_example():

@@ -72,5 +72,5 @@ class Reader:
             name: given[name]
             for name, default in (defaults | _UNDECLARED_DEFAULTS).items()
             if name not in self._read and not name.endswith(_HARMLESS_ENDINGS)
-            if given.get(name) not in (None, default) and (given[name] or default)
+            if given.get(name, default) != default and (given[name] or default)
         }
