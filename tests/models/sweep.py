@@ -3,6 +3,7 @@
 An architecture is skipped if transformers itself cannot run it at this size.
 """
 
+import dataclasses
 import logging
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -29,30 +30,40 @@ SMALL = {
     64: "hidden_size d_model n_embd embed_dim word_embed_proj_dim lru_width",
     48: "intermediate_size ffn_dim ffn_hidden_size n_inner moe_intermediate_size shared_expert_intermediate_size "
     "shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size decoder_ffn_dim",
-    16: "head_dim q_lora_rank kv_lora_rank v_head_dim qk_nope_head_dim",
+    16: "head_dim q_lora_rank kv_lora_rank global_head_dim v_head_dim qk_nope_head_dim",
     8: "sliding_window attention_chunk_size window_size qk_rope_head_dim rotary_dim hidden_size_per_layer_input",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
-    "num_key_value_heads num_experts num_local_experts n_routed_experts decoder_attention_heads",
-    2: "num_experts_per_tok",
-    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id",
+    "num_heads num_key_value_heads num_experts num_local_experts n_routed_experts decoder_attention_heads",
+    2: "num_experts_per_tok attn_layer_period depth",
+    1: "attn_layer_offset n_groups n_group topk_group first_k_dense_replace pad_token_id bos_token_id",
 }
+# Set even where the default is None.
+ALWAYS = {"head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
+
+
+def small_fields(usual):
+    names = {field.name for field in dataclasses.fields(usual)}
+    given = {name for name in names if name in ALWAYS or vars(usual).get(name)}
+    sizes = {name: size for size, listed in SMALL.items() for name in listed.split() if name in given}
+    if "qk_rope_head_dim" in sizes:
+        sizes.pop("head_dim", None)
+    parts = {name: part for name in usual.sub_configs if (part := getattr(usual, name, None)) is not None}
+    return sizes | {name: small_fields(part) for name, part in parts.items()} | {"initializer_range": 0.15}
 
 
 def save_small(family, folder):
-    usual = AutoConfig.for_model(family)
-    if usual.get_text_config(decoder=True) is not usual or usual.is_encoder_decoder:
-        raise ValueError("not a text model")
-    sizes = {name: size for size, names in SMALL.items() for name in names.split() if getattr(usual, name, None)}
-    if "qk_rope_head_dim" in sizes:
-        sizes.pop("head_dim", None)
-    config = AutoConfig.for_model(family, **sizes, initializer_range=0.15, eos_token_id=tiny.END, is_decoder=True)
+    if (usual := AutoConfig.for_model(family)).is_encoder_decoder:
+        raise ValueError("an encoder-decoder")
+    config = AutoConfig.for_model(family, **small_fields(usual), eos_token_id=tiny.END, is_decoder=True)
+    # A model with a vision tower is published with it.
+    kind = AutoModelForImageTextToText if "vision_config" in usual.sub_configs else AutoModelForCausalLM
     with torch.device("meta"):
-        if AutoModelForCausalLM.from_config(config).num_parameters() > 10**7:
+        if kind.from_config(config).num_parameters() > 3 * 10**7:
             raise ValueError("still large")
     torch.manual_seed(0)
-    tiny.save(folder, AutoModelForCausalLM.from_config(config), dtype=torch.float32)
+    tiny.save(folder, kind.from_config(config), dtype=torch.float32)
     model = reference(folder)
-    model(torch.tensor(PROMPTS[:1]), use_cache=False)
+    model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=2)
     return model
 
 

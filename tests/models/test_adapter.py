@@ -32,6 +32,7 @@ CASES = {
     "gpt_oss": (MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}, "chains", "its attention takes s_aux"),
     "bloom": (UNGROUPED, "chains", "checks chains"),
     "mamba": (UNGROUPED, "none", "recurrent state"),
+    "openai-gpt": (UNGROUPED | {"intermediate_size": tiny.UNSET}, "none", "with no cache"),
     "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "hidden_size": 108}, "none", "recurrent state"),
 }
 

@@ -61,11 +61,12 @@ class ChainPass:
     """If the cache rolls back, every layer caches every position, so that rejected tokens can be cut off again.
 
     Otherwise the model makes its own cache, which reads a whole prompt at once and then a token at a time.
+    Unless it `caches`, it reads the whole text for each token.
     """
 
-    def __init__(self, caller: Caller, cache: OwnCaches, taps: Iterable[Tap]) -> None:
+    def __init__(self, caller: Caller, cache: OwnCaches, taps: Iterable[Tap], caches: bool) -> None:
         self._caller, self._texts, self._rolls_back = caller, cache.texts, cache.rolls_back
-        self._wanted = tuple(taps)
+        self._wanted, self._caches = tuple(taps), caches
         self.taps: dict[Tap, Tensor] = {}
 
     def run(self, spans: Sequence[Span]) -> Tensor:
@@ -84,7 +85,8 @@ class ChainPass:
         text.unread += span.tokens
         if not (span.outputs or self._rolls_back):
             return row_buffer(0, self._caller.spec.vocabulary), {}
-
+        if not self._caches:
+            return self._caller(text.unread, list(range(len(text.unread)))[-span.outputs :], use_cache=False)[:2]
         tokens, text.unread, end = text.unread, [], text.length + len(text.unread)
         assert self._caller.cache_name
         arguments = {self._caller.cache_name: text.cache, "use_cache": True}

@@ -24,6 +24,13 @@ _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
 # A short self-test cannot show what these do in a long text.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _LONG_RANGE_OPTIONS = ("attn_temperature_tuning", "index_topk")
+# Best first: what it checks, whether it has a cache, and what the user is told.
+_WAYS: tuple[tuple[Speculation, bool, str], ...] = (
+    ("trees", True, ""),
+    ("chains", True, "checks chains of guesses and not trees"),
+    ("none", True, "is decoded plainly"),
+    ("none", False, "is decoded plainly and with no cache, which is slow"),
+)
 
 
 class Adapter:
@@ -48,7 +55,7 @@ class Adapter:
                 test = SelfTest(self._caller, int8)
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
-            self.speculation: Speculation = self._choose(test)
+            self._choose(test)
 
     def new_cache(self, budget: KVBudget) -> KVCache:
         if self._attention:
@@ -63,36 +70,31 @@ class Adapter:
     def bind(self, cache: KVCache, max_rows: int = 0, taps: Iterable[Tap] = ()) -> Pass:
         self._caller.check_taps(taps := tuple(taps))
         if isinstance(cache, OwnCaches):
-            return ChainPass(self._caller, cache, taps)
+            return ChainPass(self._caller, cache, taps, self._caches)
         return trees.TreePass(self._caller, self.backend, self._attention, cache, taps)
 
-    def _choose(self, test: SelfTest) -> Speculation:
-        name, reasons = self.checkpoint.name, {}
-        options: tuple[Speculation, ...] = ("trees", "chains", "none")
-        for speculation in options:
+    def _choose(self, test: SelfTest) -> None:
+        name, reason = self.checkpoint.name, ""
+        for speculation, caches, message in _WAYS:
             try:
-                self._set_up(speculation)
+                self._set_up(speculation, caches)
                 test.run(speculation, self.new_cache, self.bind)
             except Exception as error:
-                reasons[speculation] = (
-                    one_line(error) if isinstance(error, Unsupported) else f"it raised {one_line(error)}"
-                )
+                reason = one_line(error) if isinstance(error, Unsupported) else f"it raised {one_line(error)}"
                 continue
-            if speculation == "chains":
-                notice(f"{name} checks chains of guesses and not trees, because {reasons['trees']}")
-            elif speculation == "none":
-                notice(f"{name} is decoded plainly, because {reasons['chains']}")
-            return speculation
-        raise ModelError(f"{name} cannot be run a token at a time, because {reasons['none']}; is it a causal model?")
+            if message:
+                notice(f"{name} {message}, because {reason}")
+            return
+        raise ModelError(f"{name} cannot be run a token at a time, because {reason}; is it a causal model?")
 
-    def _set_up(self, speculation: Speculation) -> None:
-        self.speculation, self._attention = speculation, []
+    def _set_up(self, speculation: Speculation, caches: bool) -> None:
+        self.speculation, self._caches, self._attention = speculation, caches, []
         self._module.set_attn_implementation("eager")
         layer_types = set(getattr(self._config, "layer_types", None) or ())
         if speculation != "none" and (getattr(self._module, "_is_stateful", False) or layer_types & _RECURRENT_LAYERS):
             raise Unsupported("it has a recurrent state, which cannot be rolled back past a rejected guess")
         if speculation != "trees":
-            if not self._caller.cache_name:
+            if caches and not self._caller.cache_name:
                 raise Unsupported("it keeps no cache")
             return
         if unusual := layer_types - _PLAIN_LAYERS:
