@@ -46,9 +46,10 @@ test-install: setup
 	"$(BIN)/python" tests/check_install.py
 
 # The same tests on the oldest transformers that Forerun admits.
-test-oldest: setup
-	"$(BIN)/python" -m pip install --quiet --upgrade --no-deps --target build/oldest transformers==5.17.0 "huggingface_hub<2"
-	PYTHONPATH="$(CURDIR)/build/oldest" "$(BIN)/pytest" $(ARGS)
+test-oldest:
+	$(PYTHON) -m venv build/oldest/env
+	build/oldest/env/bin/python -m pip install --quiet -Cbuild-dir=build/oldest/native --editable ".[dev]" transformers==5.17.0 $$(grep ^torch== constraints.txt)
+	build/oldest/env/bin/pytest $(ARGS)
 
 # Every causal architecture of transformers, shrunk, against transformers.
 test-sweep: setup

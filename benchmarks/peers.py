@@ -23,7 +23,8 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    settings = f"{{forerun,adapter,drop-in}}/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}} or transformers/{{{','.join(TRANSFORMERS)}}}"
+    settings = f"{{forerun,adapter,drop-in}}/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}}"
+    settings += f" or transformers/{{{','.join(TRANSFORMERS)}}}"
     parser.add_argument("contenders", nargs="+", help=settings)
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--every", type=int, default=1, help="use every Nth prompt")

@@ -1,16 +1,25 @@
 """`generate` on Forerun, against the same call on an untouched copy of the model."""
 
 import copy
+import functools
 import gc
 import itertools
 import threading
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList, pipeline
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    LlamaForCausalLM,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    pipeline,
+)
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate, restore
@@ -89,6 +98,7 @@ OPTIONS = [
     {"bad_words_ids": [[token] for token in range(100)], "forced_eos_token_id": tiny.END},
     {"sequence_bias": [[[tiny.END], 50.0]], "min_new_tokens": 7},
     {"prefix_allowed_tokens_fn": lambda row, ids: list(range(row + len(ids) % 3, 250, 9))},
+    {"suppress_tokens": torch.tensor([4, 3])},
     {"do_sample": True, "top_k": 1},
     {"do_sample": True, "top_p": 0.0, "num_return_sequences": 2},
     {"use_cache": False, "eos_token_id": None},
@@ -199,6 +209,7 @@ def test_sampling_keeps_the_distribution_under_a_processor_that_the_engine_canno
 FALLBACKS = {
     "beam search": {"num_beams": 2},
     "cache|past_key_values": {"past_key_values": DynamicCache()},
+    "guidance_scale": {"guidance_scale": 2.0},
     "position_ids": {"position_ids": torch.arange(3, 12)[None]},
     "assisted generation": {"prompt_lookup_num_tokens": 3},
     "output_hidden_states": {"return_dict_in_generate": True, "output_hidden_states": True},
@@ -262,20 +273,81 @@ def test_the_model_stays_usable_and_restore_frees_the_copy(target, theirs, tmp_p
     assert (weights(), model.generate.__func__) == (None, theirs.generate.__func__)
 
 
-def test_a_changed_model_is_prepared_again(target, notices):
+def test_changed_weights_are_packed_again(target, notices):
     model, other = accelerated(target, "suffix"), reference(target)
-    changes = (
-        lambda m: m.lm_head.weight.neg_(),
-        lambda m: m.model.norm.register_forward_hook(lambda *x: x[2].roll(1, 2)),
-    )
-    for change in changes:
-        change(model)
-        change(other)
-        assert model.generate(**BATCH).tolist() == other.generate(**BATCH).tolist()
+    for one in (model, other):
+        one.lm_head.weight.neg_()
+    assert model.generate(**BATCH).tolist() == other.generate(**BATCH).tolist()
+    assert ("has changed" in notices[0], any("falls back" in one for one in notices)) == (True, False)
+
+
+def test_a_model_that_can_no_longer_be_packed_is_left_to_transformers(target, theirs, notices):
+    assert accelerated(target, "suffix").double().generate(**ONE).tolist() == theirs.generate(**ONE).tolist()
+    assert "falls back" in notices[-1]
+
+
+def wrap_forward(model):
+    forward = model.lm_head.forward
+    model.lm_head.forward = functools.wraps(forward)(lambda x: -forward(x))
+
+
+CHANGES = {
+    "a hook or another forward on model.norm": lambda m: m.model.norm.register_forward_hook(lambda *x: x[2].roll(1, 2)),
+    "a hook or another forward on lm_head": wrap_forward,
+    "a changed model.layers.0.mlp.act_fn": lambda m: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "a changed model.layers.1.mlp": lambda m: setattr(m.model.layers[1], "mlp", torch.nn.Identity()),
+    "a changed lm_head.bias": lambda m: setattr(m.lm_head, "bias", torch.nn.Parameter(torch.arange(261.0) % 7)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_modified_model_is_left_to_transformers(target, theirs, notices, change, when):
+    model, other = accelerated(target, "suffix") if when == "after" else reference(target), reference(target)
+    for one in (model, other):
+        CHANGES[change](one)
+    if when == "before":
+        accelerate(model, "suffix")
+    assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
+    assert [one for one in notices if "falls back" in one] == [
+        f"generate falls back to transformers for a model with {change}"
+    ]
+
+
+def test_a_subclass_runs_its_own_forward_in_the_adapter(target, notices):
+    class Negating(LlamaForCausalLM):
+        @functools.wraps(LlamaForCausalLM.forward)
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = -output.logits
+            return output
+
+    model = Negating.from_pretrained(target, dtype=torch.float32)
+    expected = model.generate(**BATCH).tolist()
+    assert accelerate(model, "suffix", kv_dtype="float32").generate(**BATCH).tolist() == expected
+    assert ("its class Negating" in notices[0], any("falls back" in one for one in notices)) == (True, False)
+
+
+def test_a_wrapper_that_was_there_stays_underneath(target, theirs, notices):
+    model = reference(target)
+    model.generate = wrapper = lambda *a, **k: type(model).generate(model, *a, **{"max_new_tokens": 5} | k)
     assert (
-        sum("prepared again" in one for one in notices),
-        any("model.norm has a hook" in one for one in notices),
-    ) == (2, True)
+        accelerate(model, "suffix").generate(IDS[1:2]).tolist() == theirs.generate(IDS[1:2], max_new_tokens=5).tolist()
+    )
+    assert (notices, restore(model).generate) == ([], wrapper)
+
+
+def test_other_threads_keep_torchs_count(ours):
+    counts = []
+
+    def count(*_):
+        thread = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
+        thread.start()
+        thread.join()
+
+    count()
+    ours.generate(**ONE | {"max_new_tokens": 1}, streamer=SimpleNamespace(put=count, end=count))
+    assert counts == counts[:1] * 4
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt2", "opt", "bloom", "mamba"])

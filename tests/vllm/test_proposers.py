@@ -32,7 +32,7 @@ class Runner:
     def add(self, request, prompt):
         self.texts[request], self.prompts[request] = list(prompt), len(prompt)
 
-    def step(self, unsupported=(), **sampled):
+    def step(self, unsupported=(), leading=(), **sampled):
         """The rows are the requests that are named, in that order."""
         tokens, lengths = np.full((8, LIMIT), -7, np.int32), np.full(8, 99, np.int32)
         for row, (request, new) in enumerate(sampled.items()):
@@ -50,7 +50,7 @@ class Runner:
                 token_ids_cpu=tokens,
                 spec_decode_unsupported_reqs=set(unsupported),
             )
-            chains = self.proposer.propose(batch, list(sampled.values()))
+            chains = self.proposer.propose(*leading, batch, list(sampled.values()), slot_mappings=None)
         return dict(zip(sampled, chains, strict=True))
 
     @property
@@ -114,6 +114,20 @@ def test_a_request_that_vllm_marks_unsupported_gets_nothing():
     for request in "ab":
         runner.add(request, STORY)
     assert runner.step(unsupported="a", a=STORY[:2], b=STORY[:2]) == {"a": [], "b": STORY[2:4]}
+
+
+def test_release_0_32_passes_the_count_of_tokens_first():
+    runner = Runner(SuffixDecodingProposer)
+    runner.add("a", STORY)
+    assert runner.step(leading=[3], a=STORY[:9]) == {"a": STORY[9:12]}
+
+
+def test_rows_that_end_alike_keep_their_own_prompts(kind):
+    runner = Runner(kind)
+    runner.add("a", STORY[:30] + [1] * 70)
+    runner.add("b", STORY[30:] + [1] * 70)
+    runner.step(a=[2], b=[2])
+    assert runner.step(a=STORY[:2], b=STORY[30:32]) == {"a": STORY[2:4], "b": STORY[32:34]}
 
 
 def test_a_preempted_request_comes_back_whole_and_an_id_may_be_reused(kind):

@@ -4,8 +4,7 @@ import copy
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from forerun.errors import ForerunError, ModelError, one_line
 from forerun.models import SavedCheckpoint, Tokenizer
@@ -37,12 +36,8 @@ class LoadedCheckpoint:
             raise ModelError(f"pass accelerate the tokenizer of {self.name}, since {one_line(error)}") from error
 
     def own_code(self) -> str | None:
-        for name, module in self._model.named_modules():
-            if not type(module).__module__.startswith(("torch.nn.modules.", "transformers.")):
-                return f"it has a module of the class {type(module).__name__}"
-            if own_hooks(module):
-                return f"{name or 'it'} has a hook, or a forward of its own"
-        return None
+        is_stock = type(self._model).__module__.startswith("transformers.models.")
+        return None if is_stock else f"its class {type(self._model).__name__} is not one of transformers' own"
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -53,15 +48,3 @@ class LoadedCheckpoint:
     def module(self, int8: bool) -> Any:
         check_memory(self.name, self._model.num_parameters(), 1 if int8 else self._model.dtype.itemsize)
         return self._model
-
-
-def own_hooks(module: nn.Module) -> list[Any]:
-    """transformers hooks its own modules too, but only to watch them."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), vars(module).get("forward")]
-    return [hook for hook in hooks if hook and not (getattr(hook, "__module__", "") or "").startswith("transformers.")]
-
-
-def fingerprint(model: nn.Module) -> list[Any]:
-    """It changes when weights are trained, loaded or replaced, or when hooks come or go."""
-    weights = [(x.data_ptr(), 0 if torch.is_inference(x) else x._version) for x in model.parameters()]
-    return [*weights, *((id(module), own_hooks(module)) for module in model.modules())]

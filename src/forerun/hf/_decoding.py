@@ -39,11 +39,12 @@ def decode(
     all_logits: Any = () if keeps and config.output_logits else None
     unfinished = torch.ones(len(prompts), dtype=torch.bool, device="cpu")
 
-    with ExitStack() as cleanup, torch_threads(1):
+    with ExitStack() as cleanup:
         rows = {
             number: cleanup.enter_context(Row(llm, model, prompt, params, seed, number))
             for number, prompt in enumerate(prompts)
         }
+        cleanup.enter_context(torch_threads(1))
         if streamer is not None:
             streamer.put(input_ids)
         while unfinished.any():
@@ -73,12 +74,13 @@ def _likely_params(config: Any, width: int, vocabulary: int) -> SamplingParams:
     """As much of the config as the engine can imitate. Whatever it misses costs time, and changes no token."""
     ends: Tensor | None = config._eos_token_tensor
     most = max(config.max_length - width, 1)
+    suppressed = () if config.suppress_tokens is None else config.suppress_tokens
     fields = {
         "max_tokens": most,
         "min_tokens": min(max((config.min_length or 0) - width, 0), most),
         "stop_token_ids": [] if ends is None else ends.flatten().tolist(),
         "repetition_penalty": config.repetition_penalty,
-        "logit_bias": {token: -math.inf for token in config.suppress_tokens or () if token < vocabulary},
+        "logit_bias": {int(token): -math.inf for token in suppressed if token < vocabulary},
         "temperature": 1.0 if config.do_sample else 0.0,
     }
     if config.do_sample:

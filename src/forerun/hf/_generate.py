@@ -7,10 +7,11 @@ import threading
 from typing import Any, TypeVar
 
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
-from forerun.errors import OptionError
-from forerun.hf._checkpoint import LoadedCheckpoint, fingerprint
+from forerun.errors import ModelError, OptionError
+from forerun.hf._changes import fingerprint, modification
+from forerun.hf._checkpoint import LoadedCheckpoint
 from forerun.hf._decoding import decode
 from forerun.hf._rows import Prepared
 from forerun.llm import LLM
@@ -71,17 +72,20 @@ class _Generate:
         return functools.partial, (type(self._model).generate, self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(self._original).bind(*args, **kwargs)
-        named = {name: value for name, value in bound.arguments.items() if name != "kwargs"}
+        named = inspect.signature(GenerationMixin.generate).bind(self._model, *args).arguments
         try:
-            return self._generate(named | bound.arguments.get("kwargs", {}))
+            return self._generate(dict(**{name: value for name, value in named.items() if name != "self"}, **kwargs))
         except _FallBackError as error:
             self._say_once(f"generate falls back to transformers for {error}")
         return self._original(*args, **kwargs)
 
     def _prepare(self) -> None:
         checkpoint = LoadedCheckpoint(self._model, self._tokenizer, self._options.get("trust_remote_code", False))
-        self.llm = Prepared(checkpoint, **self._options)  # type: ignore[arg-type]
+        self._modification = modification(self._model)
+        if self._modification:
+            self._say_once(f"generate falls back to transformers for a model with {self._modification}")
+        else:
+            self.llm = Prepared(checkpoint, **self._options)  # type: ignore[arg-type]
         self._fingerprint = fingerprint(self._model)
 
     def _generate(self, arguments: dict[str, Any]) -> Any:
@@ -93,14 +97,17 @@ class _Generate:
 
         fields = vars(GenerationConfig()).keys() | _ARGUMENTS
         for name, value in arguments.items():
-            if name not in fields and value is not None and value is not False:
+            if name not in fields and not _does_nothing(name, value, model.config.model_type):
                 raise _FallBackError(f"the argument {name}")
         if setting("token_healing"):
             raise _FallBackError("token_healing")
+        if setting("guidance_scale") not in (None, 1):
+            raise _FallBackError("guidance_scale")
         if setting("cache_implementation") in ("paged", "quantized"):
             raise _FallBackError(f"a {setting('cache_implementation')} cache")
         if model.training:
             raise _FallBackError("a model in training mode; call model.eval()")
+        llm = self._current()
 
         # transformers hands neither of these to a custom loop.
         streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
@@ -130,7 +137,7 @@ class _Generate:
             if generation_config.return_dict_in_generate and generation_config.use_cache:
                 self._say_once("the output of generate holds no cache; Forerun keeps its own, and reuses it by itself")
             return decode(
-                self._current(),
+                llm,
                 model,
                 prompts,
                 input_ids,
@@ -145,16 +152,26 @@ class _Generate:
     def _current(self) -> Prepared:
         with self._lock:
             if fingerprint(self._model) != self._fingerprint:
-                notice("the model has changed, so it is prepared again")
+                notice("the model has changed, so it is looked at again")
                 vars(self).pop("llm", None)  # first, to make room
                 self._fingerprint = []
-                self._prepare()
+                try:
+                    self._prepare()
+                except ModelError as error:  # it was moved to a GPU, say
+                    self._modification, self._fingerprint = f"this trouble: {error}", fingerprint(self._model)
+            if self._modification:
+                raise _FallBackError(f"a model with {self._modification}")
             return self.llm
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             notice(message)
+
+
+def _does_nothing(argument: str, value: Any, family: str) -> bool:
+    marks_images = argument == "mm_token_type_ids" or (argument, family) == ("token_type_ids", "gemma3")
+    return value is None or value is False or (marks_images and not value.any())
 
 
 def _prompts(input_ids: Tensor, mask: Tensor | None, config: Any) -> list[list[int]]:

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from forerun.dice import Dice
@@ -52,6 +53,7 @@ class Row:
         self._queue: deque[tuple[Tensor, int]] = deque()  # the logits of each position, and the engine's pick there
         self._seq: Sequence | None = None
         self._own_cache: Any = None  # transformers', past the engine's limit
+        self._threads = torch.get_num_threads()
 
     def __enter__(self) -> Self:
         self._start()
@@ -157,7 +159,7 @@ class Row:
             self._llm._judge_drafter([seq.stats])
 
     def _transformers_logits(self) -> Tensor:
-        caller, text = Caller(self._model, self._llm._model.spec), self._prompt + self._reply
+        caller, text = Caller(self._model, self._llm._model.spec, self._threads), self._prompt + self._reply
         if self._own_cache is None:
             notice(f"the text is past Forerun's limit of {self._llm._max_length} tokens, so transformers does the rest")
         tokens = text if self._own_cache is None else text[-1:]

@@ -37,7 +37,14 @@ class _Proposer:
 class SuffixDecodingProposer(_Proposer):
     """Stands in for vLLM's class of this name, which needs Arctic Inference."""
 
-    def propose(
+    def propose(self, *args: Any, **kwargs: Any) -> list[list[int]]:
+        """Takes `input_batch, sampled_token_ids`. Release 0.32 puts `num_speculative_tokens` before them."""
+        most = kwargs.pop("num_speculative_tokens", None)
+        if args and isinstance(args[0], int):
+            most, args = args[0], args[1:]
+        return [chain[:most] for chain in self._propose(*args, **kwargs)]
+
+    def _propose(
         self, input_batch: Any, sampled_token_ids: Sequence[Sequence[int]], slot_mappings: Any = None
     ) -> list[list[int]]:
         """A chain for each row. It is empty in a partial prefill, at the length limit, and where vLLM takes none."""
@@ -73,7 +80,7 @@ class CustomClassProposer(_Proposer):
             text = token_ids_cpu[row, : num_tokens_no_spec[row]]
             before = len(text) - len(sampled)
             known = self._last_seen.get(_signature(text[:before]))
-            request = known.pop() if known else next(self._numbers)
+            request = known.pop(0) if known else next(self._numbers)
             seen[_signature(text)].append(request)
             chains.append(self._guess(request, before, text) if len(sampled) else [])
         self._last_seen = dict(seen)

@@ -18,7 +18,8 @@ _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "final_norm", "ln
 
 
 class Caller:
-    def __init__(self, module: nn.Module, spec: ModelSpec) -> None:
+    def __init__(self, module: nn.Module, spec: ModelSpec, threads: int = 1) -> None:
+        self.threads = threads  # PyTorch's
         self.module = module
         self.spec = spec
         self.arguments = inspect.signature(module.forward).parameters
@@ -32,7 +33,7 @@ class Caller:
         wanted, entering = torch.tensor(outputs or [len(tokens) - 1], device="cpu"), dict[int, Tensor]()
         if "logits_to_keep" in self.arguments:
             arguments["logits_to_keep"] = wanted
-        with torch_threads(1), torch.no_grad(), ExitStack() as hooks:
+        with torch_threads(self.threads), torch.no_grad(), ExitStack() as hooks:
             for layer in {tap.layer for tap in taps}:
                 hooks.callback(self._hook(layer, entering).remove)
             result = self.module(input_ids=torch.tensor([tokens], device="cpu"), return_dict=True, **arguments)
