@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 import subprocess
@@ -111,5 +112,5 @@ def test_the_same_header_compiles_for_cuda(tmp_path):
         "-Werror=all-warnings",
         f"-I{Path(__file__).parents[2] / 'csrc'}",
     ]
-    subprocess.run([*command, "step.cu"], cwd=tmp_path, check=True)
+    subprocess.run([*command, "step.cu"], cwd=tmp_path, check=True, env=os.environ | {"LD_PRELOAD": ""})  # no ASan
     assert ".entry" in (tmp_path / "step.ptx").read_text()
