@@ -87,26 +87,31 @@ def tokens_per_pass(llm: LLM, conversations: Conversations, params: SamplingPara
 
 
 def claims(conversations: Conversations, params: SamplingParams, folder: Path) -> None:
-    """Counts, not times. The optimal trees come from an acceptance vector measured on the built-in prompts."""
-    tuning = [[{"role": "user", "content": prompt.turns[0]}] for prompt in read_prompts(None)]
+    """Counts, not times. Candidates are tested in order, so one run with 8 shows what fewer would have won."""
+
+    def acceptance(base: LLM, asked: Conversations) -> list[float]:
+        trace = Trace(llm := base.with_drafter(f"model:{DRAFT}", "8"))
+        llm.chat(asked, params)
+        print(f"({trace.offered[1]} passes)", end=" ")
+        return [trace.first_ranks[rank] / trace.offered[1] for rank in range(8)]
+
     for rule in VERIFY_RULES:
-        base = LLM(SMALL_TARGET, "none", verify=rule)
-        rates = []
-        for width in (1, 2, 4, 8):
-            trace = Trace(llm := base.with_drafter(f"model:{DRAFT}", str(width)))
-            llm.chat(conversations, params)
-            rates.append(f"{width}: {trace.first_ranks.total() / trace.offered[1]:.1%}")
-        print(f"{rule}, accepted by count of candidates: {', '.join(rates)}", flush=True)
-        if rule == "rejection":
-            trace = Trace(llm := base.with_drafter(f"model:{DRAFT}", "8"))
-            llm.chat(tuning, params)
-            search = Search([trace.first_ranks[rank] / trace.offered[1] for rank in range(8)], 29, 29)
-            for rows, k_config in ((7, "2x2"), (15, "2x2x2"), (29, "4x2x2")):
-                write_tree(folder / "optimal.json", search.tree(rows, rows).parents, {})
-                trees = {"optimal": folder / "optimal.json", "chain": f"chain:{rows - 1}", k_config: k_config}
-                llms = {name: base.with_drafter(f"model:{DRAFT}", tree) for name, tree in trees.items()}
-                figures = [f"{name} {tokens_per_pass(llm, conversations, params):.2f}" for name, llm in llms.items()]
-                print(f"  {rows} rows, tokens a pass: {', '.join(figures)}", flush=True)
+        by_rank = acceptance(LLM(SMALL_TARGET, "none", verify=rule), conversations)
+        rates = ", ".join(f"{count}: {sum(by_rank[:count]):.1%}" for count in (1, 2, 4, 8))
+        print(f"{rule}, accepted by count of candidates: {rates}", flush=True)
+
+    # Under the match rule every tree writes the same text. The optimal ones are fitted to other prompts.
+    base, tuning = (
+        LLM(SMALL_TARGET, "none"),
+        [[{"role": "user", "content": one.turns[0]}] for one in read_prompts(None)],
+    )
+    search = Search(acceptance(base, tuning), 29, 29)
+    for rows, k_config in ((7, "2x2"), (15, "2x2x2"), (29, "4x2x2")):
+        write_tree(folder / "optimal.json", search.tree(rows, rows).parents, {})
+        trees = {"optimal": folder / "optimal.json", "chain": f"chain:{rows - 1}", k_config: k_config}
+        llms = {name: base.with_drafter(f"model:{DRAFT}", tree) for name, tree in trees.items()}
+        figures = [f"{name} {tokens_per_pass(llm, conversations, params):.2f}" for name, llm in llms.items()]
+        print(f"{rows} rows, tokens a pass: {', '.join(figures)}", flush=True)
 
 
 def time_search() -> None:
