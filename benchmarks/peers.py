@@ -27,12 +27,13 @@ def main() -> None:
     settings += f" or transformers/{{{','.join(TRANSFORMERS)}}}"
     parser.add_argument("contenders", nargs="+", help=settings)
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--end", type=int, help="stop before this prompt")
     parser.add_argument("--every", type=int, default=1, help="use every Nth prompt")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--save", type=Path, help="write every run to this JSON file")
     arguments = parser.parse_args()
 
-    prompts = read_prompts(arguments.prompts)[:: arguments.every]
+    prompts = read_prompts(arguments.prompts, end=arguments.end)[:: arguments.every]
     with ExitStack() as resources:
         contenders = {name: open_contender(name, arguments.max_tokens, resources) for name in arguments.contenders}
         for contender in contenders.values():

@@ -133,6 +133,15 @@ def test_the_choice_can_be_forced_either_way(tmp_path, target):
         LLM(save(tmp_path, "glm4"), model_impl="native")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it_reads_the_same(tmp_path, encoding):
+    folder = tiny.save(tmp_path, shard_size="90KB", hidden_act="relu")
+    expected = plain_llm(folder).generate("héllo", GREEDY)[0].text
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert plain_llm(folder).generate("héllo", GREEDY)[0].text == expected
+
+
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
     with pytest.raises(ForerunError, match="is it a causal model"):
         LLM(tiny.save(tmp_path, is_causal=False))

@@ -1,10 +1,14 @@
 """Reads a Hugging Face checkpoint: its configs, its tokenizer and its tensors. Its code runs only if trusted."""
 
+import codecs
 import json
 import math
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from logging import CRITICAL
 from pathlib import Path
@@ -22,6 +26,7 @@ from forerun.errors import ModelError, OptionError, check_flag, one_line
 from forerun.models.config import model_spec
 from forerun.models.hub import ModelFiles
 from forerun.models.spec import ModelSpec
+from forerun.textfile import decode_text
 
 Tokenizer = PreTrainedTokenizerBase
 
@@ -113,7 +118,7 @@ class SavedCheckpoint:
             fields = fields | {"model_type": "ministral"}  # as transformers takes it
         try:
             if self._runs_code:
-                config = AutoConfig.from_pretrained(self._files.folder, trust_remote_code=True)
+                config = AutoConfig.from_pretrained(self._plain_folder, trust_remote_code=True)
             else:
                 config = AutoConfig.for_model(**_with_special_floats(fields))
             if config.is_encoder_decoder:
@@ -129,7 +134,9 @@ class SavedCheckpoint:
         if not has_code and not any((folder / name).is_file() for name in _TOKENIZER_FILES):
             raise ModelError(f"{self.name} has no tokenizer; save one beside the weights with `save_pretrained`")
         try:
-            return AutoTokenizer.from_pretrained(folder, config=self.config, trust_remote_code=self.trusts_code)
+            return AutoTokenizer.from_pretrained(
+                self._plain_folder, config=self.config, trust_remote_code=self.trusts_code
+            )
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise ModelError(f"the tokenizer of {self.name} cannot be read: {one_line(error)}") from error
 
@@ -153,7 +160,7 @@ class SavedCheckpoint:
         try:
             with quiet_transformers():
                 module, report = load(
-                    self._files.folder,
+                    self._plain_folder,
                     config=self.config,
                     dtype=self._stored_type(),
                     trust_remote_code=self._runs_code,
@@ -167,6 +174,25 @@ class SavedCheckpoint:
                 f"{self.name} lacks the tensor {min(lacking)}, or has it in a shape that config.json does not give"
             )
         return module
+
+    @property
+    def _plain_folder(self) -> Path:
+        """transformers refuses JSON with a byte-order mark, which Windows editors add. It then gets a copy without."""
+        folder, marked = self._files.folder, set()
+        for path in folder.glob("*.json"):
+            with suppress(OSError), path.open("rb") as file:
+                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    marked.add(path)
+        if not marked:
+            return folder
+        copy = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
+        for path in folder.iterdir():
+            if path in marked:
+                (copy / path.name).write_text(decode_text(path.read_bytes(), str(path)), "utf-8")
+            else:
+                (copy / path.name).symlink_to(path.absolute())
+        return copy
 
     def _stored_type(self) -> torch.dtype:
         """That of the largest tensor. The config may name another, and loading as that would round the weights."""
