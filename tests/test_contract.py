@@ -38,6 +38,7 @@ DRAFTERS = {
     "automaton": Entry(lambda *_: "automaton", 1.02),
     "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),
     "prediction": Entry(lambda *_: "prediction", 1.01),
+    "grammar": Entry(lambda *_: "grammar", 1.01),
     "merged": Entry(lambda _, sibling: f"suffix+automaton+recycle+model:{sibling}", 1.8),
 }
 
@@ -56,6 +57,7 @@ REQUESTS = [
     request(17, temperature=0.7, seed=3, presence_penalty=1.5, frequency_penalty=-0.6, logit_bias={5: 4.0, 9: -100}),
     request(3, logit_bias={64: 100, 65: 100}, temperature=0.2, seed=5, prediction="aabbababbbaaab"),
     request(5, temperature=1e-6, seed=4, ignore_eos=False, min_tokens=25, logit_bias={tiny.END: 5}),
+    request(7, regex="[a-z]{4} and then [0-9]{60}", ignore_eos=False, temperature=1, seed=6),
 ]
 PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
 

@@ -25,6 +25,14 @@ void penalise(float* scores, int vocabulary, const Rule& rule) {
     if (const int32_t id = rule.offset_ids[i]; id >= 0 && id < vocabulary) scores[id] += rule.offsets[i];
 }
 
+void mask(float* scores, int vocabulary, const std::vector<uint32_t>& allowed) {
+  for (int first = 0; first < vocabulary; first += 32) {
+    const uint32_t word = size_t(first / 32) < allowed.size() ? allowed[first / 32] : 0;
+    for (int bit = 0; bit < std::min(32, vocabulary - first); ++bit)
+      scores[first + bit] = word >> bit & 1 ? scores[first + bit] : -INFINITY;
+  }
+}
+
 // Finite, so that the best token, at a margin of 0, keeps a weight of 1.
 float coldness(const Rule& rule) { return rule.temperature > 0 ? std::min(1 / rule.temperature, FLT_MAX) : FLT_MAX; }
 
@@ -46,6 +54,7 @@ float* process(Device& device, const float* logits, int vocabulary, const Rule& 
   float* scores = device.scratch.reserve<float>(2 * size_t(vocabulary));
   std::copy_n(logits, vocabulary, scores);
   penalise(scores, vocabulary, rule);
+  if (!rule.allowed.empty()) mask(scores, vocabulary, rule.allowed);
   peak = device.kernels.peak(scores, vocabulary);
   if (!std::isfinite(peak)) return nullptr;
   if (rule.temperature > 0) filter(device.kernels, scores, scores + vocabulary, vocabulary, peak, rule);

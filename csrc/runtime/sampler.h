@@ -17,6 +17,7 @@ struct Rule {
   std::vector<int32_t> repeated;
   std::vector<int32_t> offset_ids;
   std::vector<float> offsets;
+  std::vector<uint32_t> allowed;
 };
 
 using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;

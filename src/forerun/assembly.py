@@ -95,7 +95,10 @@ def assemble(
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
     return Assembly(
-        Engine(target, forward, Scheduler(cache, drafter), drafter, planner, clock), name, max_length, costs
+        Engine(target, forward, Scheduler(cache, drafter, target.backend.threads), drafter, planner, clock),
+        name,
+        max_length,
+        costs,
     )
 
 

@@ -28,7 +28,7 @@ class KVBudget:
         self.dtype = dtype
         self.page_bytes: list[int] = []  # of each cache
         self.least_target_pages = 0
-        self._idle_bytes = idle_bytes
+        self.idle_bytes = idle_bytes
 
     def pages(self, cache: int) -> int:
         target = max(self.cap_bytes // sum(self.page_bytes), self.least_target_pages)
@@ -37,7 +37,7 @@ class KVBudget:
 
     @property
     def idle_pages(self) -> int:
-        return self._idle_bytes // sum(self.page_bytes)
+        return self.idle_bytes // sum(self.page_bytes)
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Slots:
     pages: list[int] = field(default_factory=list)
     length: int = 0
     shared: list[SharedPage] = field(default_factory=list)  # the first of `pages`; they are full
+    salt: str | None = None  # pages are shared only within one
 
     def in_pool(self, slot: int) -> int:
         return self.pages[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS
@@ -80,9 +81,9 @@ class KVCache:
         """How many slots this sequence could have, if it took every page that is not in use."""
         return (len(slots.pages) + self.spare_pages) * PAGE_SLOTS
 
-    def open(self, tokens: Sequence[int], count: int) -> Slots | None:
+    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
-        slots, page = Slots(), self._prefixes.root
+        slots, page = Slots(salt=salt), self._prefixes.root(salt)
         while (
             len(rest := tuple(tokens[slots.length : slots.length + PAGE_SLOTS])) == PAGE_SLOTS and rest in page.children
         ):
@@ -146,12 +147,16 @@ class KVCache:
         self._prefixes = PrefixTree()
         self._free = list(range(self._touched))
 
+    def keep_idle(self, tokens: int) -> None:
+        """Let the caches grow to keep at least this much finished text."""
+        self._budget.idle_bytes = max(self._budget.idle_bytes, pages_for(tokens) * sum(self._budget.page_bytes))
+
     def forget_idle(self) -> None:
         while self._prefixes.idle_pages:
             heapq.heappush(self._free, self._prefixes.evict())
 
     def _share_next(self, slots: Slots, tokens: Sequence[int]) -> None:
-        index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root
+        index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root(slots.salt)
         content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, slots.length)])
         page = parent.children.setdefault(content, SharedPage(slots.pages[index], content, parent))
         if page.number != slots.pages[index]:  # another sequence computed the same

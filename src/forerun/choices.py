@@ -2,10 +2,13 @@
 
 import bisect
 import secrets
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from forerun.errors import ModelError, OptionError, PromptError
+from forerun.errors import ModelError, OptionError, PromptLengthError
+from forerun.grammar import Grammar, Vocabulary, choice_rule, json_rule, regex_rule
 from forerun.models import Checkpoint
 from forerun.notices import notice
 from forerun.outputs import Chunk, Completion
@@ -44,7 +47,7 @@ class ModelDefaults:
     """What the model's generation config says about parameters that a request leaves unset."""
 
     def __init__(self, model: Checkpoint) -> None:
-        config = model.generation_config
+        self._model, config = model, model.generation_config
         end = config.get("eos_token_id")
         ends = [
             token
@@ -60,6 +63,10 @@ class ModelDefaults:
         self.end_tokens = frozenset(ends)
         if unsupported := [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle, [])]:
             notice(f"the generation config of {model.name} sets {', '.join(unsupported)}, which Forerun does not apply")
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._model.tokenizer, self._model.spec.vocabulary, self.end_tokens)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         unset: dict[str, Any] = {
@@ -77,12 +84,24 @@ class ModelDefaults:
         return replace(params, **unset)
 
 
+class Extras(NamedTuple):
+    """What the server asks of a reply, beyond its parameters."""
+
+    lark: str | None = None  # a grammar, in place of the parameters' own
+    hidden: Collection[int] | None = None  # the tokens that have no text, if not just the special ones
+    scores_prompt: bool = False
+
+
 class Choice:
     """One reply in the making."""
 
-    def __init__(self, model: Checkpoint, prompt: list[int], params: SamplingParams, **sequence_arguments: Any) -> None:
-        self.detokenizer = Detokenizer(model.tokenizer, prompt, params.stop or (), params.min_tokens or 0)
-        self.seq = Sequence(prompt, params, should_stop=self.detokenizer.push, **sequence_arguments)
+    def __init__(
+        self, model: Checkpoint, prompt: list[int], params: SamplingParams, extras: Extras, **arguments: Any
+    ) -> None:
+        self.detokenizer = text = Detokenizer(
+            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, extras.hidden
+        )
+        self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=extras.scores_prompt, **arguments)
 
     def chunk(self, sent_tokens: int, sent_text: int, completion: Completion | None = None) -> Chunk:
         """What is new since that many generated tokens and characters were sent."""
@@ -116,8 +135,23 @@ class Choice:
         )
 
 
+def answer_rule(params: SamplingParams) -> str | None:
+    """What the parameters say the reply must look like, as the right side of a Lark rule."""
+    if params.json_schema is not None:
+        return json_rule(params.json_schema)
+    if params.regex is not None:
+        return regex_rule(params.regex)
+    return choice_rule(params.choice) if params.choice else None
+
+
 def make_choices(
-    model: Checkpoint, defaults: ModelDefaults, max_length: int, prompt: list[int], params: object, verify: str
+    model: Checkpoint,
+    defaults: ModelDefaults,
+    max_length: int,
+    prompt: list[int],
+    params: object,
+    verify: str,
+    extras: Extras,
 ) -> list[Choice]:
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
@@ -125,7 +159,7 @@ def make_choices(
         remedy = "shorten it" + (
             ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
         )
-        raise PromptError(
+        raise PromptLengthError(
             f"the prompt has {len(prompt)} tokens and leaves no room within the limit of {max_length}; {remedy}"
         )
     for name in ("stop_token_ids", "logit_bias"):
@@ -140,12 +174,25 @@ def make_choices(
             model,
             prompt,
             params,
+            extras,
             max_length=max_length,
             end_tokens=end_tokens,
             seed=seed,
             choice=choice,
             verify=verify,
             prediction=prediction,
+            grammar=grammar,
         )
-        for choice in range(params.n)
+        for choice, grammar in enumerate(_grammars(defaults, params, extras.lark))
     ]
+
+
+def _grammars(defaults: ModelDefaults, params: SamplingParams, lark: str | None) -> list[Grammar] | list[None]:
+    """One for each choice."""
+    if lark is None and (rule := answer_rule(params)):
+        lark = f"start: {rule}"
+    if lark is None:
+        return [None] * params.n
+    if params.ignore_eos:
+        raise OptionError("ignore_eos cannot go with a schema, a pattern or tools, which say where a reply ends")
+    return defaults.vocabulary.compile(lark, params.n)

@@ -18,6 +18,10 @@ class PromptError(ForerunError, ValueError):
     """A prompt or conversation cannot be run."""
 
 
+class PromptLengthError(PromptError):
+    """A prompt leaves no room for a reply."""
+
+
 class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 

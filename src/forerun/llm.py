@@ -3,13 +3,13 @@
 import copy
 import os
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from forerun.assembly import EngineOptions, assemble
-from forerun.choices import Choice, ModelDefaults, make_choices
+from forerun.choices import Choice, Extras, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
 from forerun.errors import OptionError, PromptError, check_choice
@@ -20,7 +20,7 @@ from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats
 from forerun.suffix.corpus import Text
-from forerun.text import Conversation, encode_conversation, encode_prompt
+from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -97,12 +97,13 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        prompts = [encode_conversation(self._model, one, chat_template_kwargs or {}) for one in conversations]
+        prompts = [encode_conversation(self._model, one, chat_template_kwargs or {}, tools) for one in conversations]
         return self._complete(prompts, params)
 
     def stream(
@@ -110,13 +111,14 @@ class LLM:
         prompt: str | Conversation,
         params: SamplingParams | None = None,
         *,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Iterator[Chunk]:
+    ) -> Generator[Chunk, None, None]:
         """Continue a string or answer a conversation, a pass at a time. Closing the iterator cancels the rest."""
         if not isinstance(prompt, str):
-            tokens = encode_conversation(self._model, prompt, chat_template_kwargs or {})
-        elif chat_template_kwargs:
-            raise OptionError("chat_template_kwargs need a conversation, and this prompt is a string")
+            tokens = encode_conversation(self._model, prompt, chat_template_kwargs or {}, tools)
+        elif chat_template_kwargs or tools:
+            raise OptionError("tools and chat_template_kwargs need a conversation, and this prompt is a string")
         else:
             tokens = encode_prompt(self._model, prompt)
         choices = self._choices([tokens], params)
@@ -154,7 +156,7 @@ class LLM:
         self._passes = self._accepted = 0
         self._may_warn = self._drafter_name != "none"
 
-    def _choices(self, prompts: list[list[int]], params: Params) -> list[Choice]:
+    def _choices(self, prompts: list[list[int]], params: Params, extras: Extras | None = None) -> list[Choice]:
         each = (
             params
             if isinstance(params, list | tuple)
@@ -166,17 +168,19 @@ class LLM:
         for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
             try:
                 choices += make_choices(
-                    self._model, self._defaults, self._max_length, prompt, one, self._options.verify
+                    self._model, self._defaults, self._max_length, prompt, one, self._options.verify, extras or Extras()
                 )
             except (OptionError, PromptError) as error:
                 raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
         if self._drafter_name == "none" and any(choice.seq.prediction for choice in choices):
             notice("the prediction is not used, because the drafter is none; the drafter prediction uses it alone")
+        elif any(choice.seq.prediction and not choice.seq.speculates for choice in choices):
+            notice("the prediction is not used, because speculate is false")
         if self._drafter_name == "prediction" and not all(choice.seq.prediction for choice in choices):
             notice("the drafter is prediction and a request has none, so it is decoded plainly")
         for choice in choices:
             stats = choice.seq.stats
-            stats.drafter, stats.verify = self._drafter_name, self._options.verify
+            stats.drafter, stats.verify = self._drafter_name if choice.seq.speculates else "none", self._options.verify
             stats.exact = self._target.exact and choice.seq.sampler.dice is None
         return choices
 
@@ -200,7 +204,7 @@ class LLM:
             pass
         return self._finish(choices)
 
-    def _stream(self, choice: Choice) -> Iterator[Chunk]:
+    def _stream(self, choice: Choice) -> Generator[Chunk, None, None]:
         sent_tokens = sent_text = 0
         with closing(self._run([choice])) as steps:
             for _ in steps:
@@ -217,14 +221,16 @@ class LLM:
         with self._engine.lock:  # the step that finished them may be another thread's, and still counting
             completions = [choice.completion() for choice in choices]
         if self._keeper:
-            self._keeper.add(completion.token_ids for completion in completions)
-        self._judge_drafter([completion.stats for completion in completions])
+            pairs = zip(choices, completions, strict=True)
+            self._keeper.add(done.token_ids for choice, done in pairs if choice.seq.params.cache_salt is None)
+        self._judge_drafter([choice.seq.stats for choice in choices if choice.seq.speculates])
         return completions
 
     def _judge_drafter(self, stats: list[Stats]) -> None:
         self._passes += sum(one.target_passes for one in stats)
         self._accepted += sum(one.accepted for one in stats)
-        if self._may_warn and self._passes >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * self._passes:
+        chances = self._passes - self._engine.crowded_passes
+        if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
             self._may_warn = False
             notice(
                 f"the drafter {self._drafter_name} won {self._accepted} tokens in {self._passes} passes; try another"

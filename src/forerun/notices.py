@@ -2,12 +2,15 @@
 
 import logging
 import sys
+import traceback
 
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since notebooks and progress bars replace the stream.
         print(f"forerun: {record.getMessage()}", file=sys.stderr)
+        if record.exc_info:
+            traceback.print_exception(record.exc_info[1])
 
 
 _logger = logging.getLogger("forerun")
@@ -20,3 +23,7 @@ if _logger.level == logging.NOTSET:
 
 def notice(message: str) -> None:
     _logger.info(message)
+
+
+def warn(message: str, error: Exception | None = None) -> None:
+    _logger.warning(f"warning: {message}", exc_info=error)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 
 @dataclass(eq=False)
@@ -18,13 +19,17 @@ class SharedPage:
 
 class PrefixTree:
     def __init__(self) -> None:
-        self.root = SharedPage(-1, (), None)
+        # One for each salt, for as long as it has pages.
+        self._roots: WeakValueDictionary[str | None, SharedPage] = WeakValueDictionary()
         # Least recently used first. A page is let go after its children, so the first is always a leaf.
         self._idle: OrderedDict[SharedPage, None] = OrderedDict()
 
     @property
     def idle_pages(self) -> int:
         return len(self._idle)
+
+    def root(self, salt: str | None) -> SharedPage:
+        return self._roots.setdefault(salt, SharedPage(-1, (), None))
 
     def hold(self, page: SharedPage) -> None:
         page.users += 1

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from forerun.dice import Dice
 from forerun.errors import OptionError, check_flag, check_integer, check_number
+from forerun.grammar import Grammar, Mask
+from forerun.schemas import check_pattern, check_schema
 
 MAX_LOGPROBS = 20
 VERIFY_RULES = ("match", "rejection", "rejection-replacement")
@@ -38,10 +40,16 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prediction: str | None = None
+    json_schema: Any = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    cache_salt: str | None = None
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         check_integer("n", self.n, 1, 4096)
         check_flag("ignore_eos", self.ignore_eos)
+        check_flag("speculate", self.speculate)
         if not isinstance(self.prediction, str | None):
             raise OptionError(f"prediction must be text, not {type(self.prediction).__name__}")
         for name, check in _CHECKS.items():
@@ -49,6 +57,8 @@ class SamplingParams:
                 object.__setattr__(self, name, check(name, value))
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+        if len(forms := [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]) > 1:
+            raise OptionError(f"give only one of {' and '.join(forms)}")
 
 
 def _check_stop(name: str, value: object) -> tuple[str, ...]:
@@ -56,6 +66,14 @@ def _check_stop(name: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(string, str) and string for string in strings):
         raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {value!r}")
     return tuple(map(str, strings))
+
+
+def _check_choices(name: str, value: object) -> tuple[str, ...]:
+    texts = () if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not texts:
+        raise OptionError(f"{name} must be a list of one or more strings, not {value!r}")
+    check_pattern(name, "".join(check_pattern(f"each {name}", text) for text in texts))
+    return texts
 
 
 def _check_ids(name: str, value: object) -> tuple[int, ...]:
@@ -69,7 +87,9 @@ def _check_bias(name: str, value: object) -> dict[int, float]:
         raise OptionError(f"{name} must map token ids to numbers, not {value!r}")
     checked = {}
     for key, bias in value.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys are strings
+        token = (
+            int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        )  # JSON's keys are strings
         checked[check_integer(f"each key of {name}", token, 0)] = (
             -math.inf if bias == -math.inf else check_number(f"each value of {name}", bias, -100, 100)
         )
@@ -91,6 +111,10 @@ _CHECKS: dict[str, Any] = {
     "frequency_penalty": lambda name, value: check_number(name, value, -2, 2),
     "logit_bias": _check_bias,
     "logprobs": lambda name, value: check_integer(name, value, 0, MAX_LOGPROBS),
+    "json_schema": check_schema,
+    "regex": check_pattern,
+    "choice": _check_choices,
+    "cache_salt": check_pattern,
 }
 
 
@@ -98,6 +122,7 @@ class Rule(NamedTuple):
     """How one position's logits become a token, in the order in which the steps apply.
 
     1. The logits of `repeated` shrink by `repetition_penalty`; those of `offset_ids` gain `offsets`.
+       If `allowed` is not empty, the tokens that it lacks are ruled out.
     2. At temperature 0 the largest wins. Otherwise top-k, top-p and min-p filter the distribution,
        and the largest `logit + temperature * Gumbel(key, position, token id)` wins.
     """
@@ -112,6 +137,7 @@ class Rule(NamedTuple):
     repeated: Sequence[int] = ()
     offset_ids: Sequence[int] = ()
     offsets: Sequence[float] = ()
+    allowed: Mask = ()
 
 
 class Sampler:
@@ -128,13 +154,15 @@ class Sampler:
         seed: int,
         choice: int,
         verify: str,
+        grammar: Grammar | None = None,
     ) -> None:
+        self.grammar = grammar
         self._params = params
         self._end_tokens = end_tokens
         digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
-        self._key = int.from_bytes(digest, "little")
+        self.key = int.from_bytes(digest, "little")
         # Greedy decoding is the same under every rule.
-        self.dice = Dice(self._key) if verify != "match" and params.temperature else None
+        self.dice = Dice(self.key) if verify != "match" and params.temperature else None
         self.replacement = verify == "rejection-replacement"
         self._prompt_tokens = frozenset(prompt)
         self._counts: Counter[int] = Counter()
@@ -143,6 +171,8 @@ class Sampler:
     def commit(self, token: int) -> None:
         self._counts[token] += 1
         self._generated += 1
+        if self.grammar:
+            self.grammar.commit(token)
 
     def retract(self, token: int) -> None:
         self._counts -= Counter([token])
@@ -169,10 +199,11 @@ class Sampler:
             top_k=max(params.top_k or 0, 0),
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
-            key=self._key,
+            key=self.key,
             position=position,
             repetition_penalty=repetition,
             repeated=list(self._prompt_tokens.union(self._counts, branch)) if repetition != 1 else (),
             offset_ids=list(offsets),
             offsets=list(offsets.values()),
+            allowed=self.grammar.allowed(branch) if self.grammar else (),
         )

@@ -1,9 +1,9 @@
 """One choice of one request, as the engine and the drafters see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from forerun.errors import ForerunError
+from forerun.grammar import Grammar
 from forerun.sampling import Sampler, SamplingParams
 
 
@@ -14,7 +14,8 @@ class Stats:
     target_passes: int = 0  # after the first token
     drafted: int = 0  # guesses that the target checked
     accepted: int = 0  # guesses that each saved a pass
-    accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared guess goes to the surest source
+    drafted_by_source: dict[str, int] = field(default_factory=dict)
+    accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared guess counts once
     cached_tokens: int = 0  # prompt tokens that were not computed again
     prefill_seconds: float = 0.0  # until the first token, the drafter's share included
     decode_seconds: float = 0.0
@@ -23,12 +24,14 @@ class Stats:
     verify: str = "match"
     exact: bool = True
 
-    def add_pass(self, drafted: int, sources: list[str]) -> None:
-        """`sources` has an entry for each accepted token."""
+    def add_pass(self, drafted: Iterable[str], accepted: Iterable[str]) -> None:
+        """Each gives the source of each of its tokens."""
         self.target_passes += 1
-        self.drafted += drafted
-        self.accepted += len(sources)
-        for source in sources:
+        for source in drafted:
+            self.drafted += 1
+            self.drafted_by_source[source] = self.drafted_by_source.get(source, 0) + 1
+        for source in accepted:
+            self.accepted += 1
             self.accepted_by_source[source] = self.accepted_by_source.get(source, 0) + 1
 
     def add_time(self, seconds: float, drafting: float, is_decoding: bool) -> None:
@@ -62,20 +65,26 @@ class Sequence:
         verify: str = "match",
         prediction: list[int] | None = None,
         should_stop: Callable[[int], bool] | None = None,
+        grammar: Grammar | None = None,
+        scores_prompt: bool = False,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
         self.tokens = list(prompt)  # then the generated ones
         self.prompt_length = len(prompt)
         self.params = params
         self.prediction = prediction or []  # the tokens of params.prediction
-        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify)
+        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar)
+        self.speculates = params.speculate  # if not, no drafter hears of it
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = end_tokens
         self.sources: list[str | None] = []  # for each generated token, the drafter that saved its pass
         self.token_logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
+        # For each prompt token after the first: its log-probability, and the likeliest tokens in its place.
+        self.prompt_scores: list[tuple[float, dict[int, float]]] = []
+        self._scores_prompt = scores_prompt
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
-        self.error: ForerunError | None = None
+        self.error: Exception | None = None
         self.stats = Stats()
         self._should_stop = should_stop
 
@@ -87,6 +96,12 @@ class Sequence:
     def room(self) -> int:
         """How many more tokens it may generate."""
         return self.max_length - len(self.tokens)
+
+    @property
+    def first_unscored_row(self) -> int | None:
+        """Of the prompt's rows, the first whose logits are still wanted."""
+        is_wanted = self._scores_prompt and len(self.prompt_scores) < self.prompt_length - 1
+        return len(self.prompt_scores) if is_wanted else None
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -101,5 +116,5 @@ class Sequence:
         self.sampler.retract(self.tokens.pop())
         self.append(token)
 
-    def fail(self, error: ForerunError) -> None:
+    def fail(self, error: Exception) -> None:
         self.finish_reason, self.error = "error", error

@@ -23,27 +23,45 @@ def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor) -> lis
 
     `logits` is [root + nodes, vocabulary].
     """
-    children = children_of(draft.parents)
     path: list[int] = []
-    node = ROOT
+    try:
+        _walk(backend, seq, draft, logits, path)
+    except Exception as error:  # it goes to this sequence's caller, and the others in the pass go on
+        seq.fail(error)
+    return path
+
+
+def score_prompt(backend: Backend, seq: Sequence, start: int, logits: Tensor) -> None:
+    """`logits` are those of the rows from position `start` on."""
+    while (row := seq.first_unscored_row) is not None and row < start + len(logits):
+        seq.prompt_scores.append(_scores(backend, seq, logits[row - start], seq.tokens[row + 1]))
+
+
+def _walk(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, path: list[int]) -> None:
+    children, node = children_of(draft.parents), ROOT
     while True:
         row, guesses = logits[node - ROOT], [draft.tokens[child] for child in children[node]]
         decision = _decide(backend, seq, row, guesses, draft.q.get(node))
         if decision is None:
-            seq.fail(_why_no_token(backend, row))
-            return path
+            seq.fail(_why_no_token(backend, seq, row))
+            return
         token, place = decision
         if seq.params.logprobs is not None:
-            logprob, likeliest = backend.log_probabilities(row, token, seq.params.logprobs)
+            logprob, likeliest = _scores(backend, seq, row, token)
             seq.token_logprobs.append(logprob)
-            seq.top_logprobs.append(dict(zip(*likeliest, strict=True)))
+            seq.top_logprobs.append(likeliest)
         seq.append(token)
         if seq.finish_reason or place is None:
             seq.sources.append(None)  # the pass would have given this token anyway
-            return path
+            return
         node = children[node][place]
         seq.sources.append(draft.sources[node] if draft.sources else "draft")
         path.append(node)
+
+
+def _scores(backend: Backend, seq: Sequence, logits: Tensor, token: int) -> tuple[float, dict[int, float]]:
+    logprob, likeliest = backend.log_probabilities(logits, token, seq.params.logprobs or 0)
+    return logprob, dict(zip(*likeliest, strict=True))
 
 
 def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], replacement: bool, dice: Dice) -> Decision:
@@ -76,7 +94,11 @@ def _decide(
     return None if token is None else (token, guesses.index(token) if token in guesses else None)
 
 
-def _why_no_token(backend: Backend, logits: Tensor) -> ModelError | OptionError:
+def _why_no_token(backend: Backend, seq: Sequence, logits: Tensor) -> ModelError | OptionError:
+    grammar = seq.sampler.grammar
+    if grammar and grammar.error:
+        return OptionError(f"the schema or pattern cannot be followed any further: {grammar.error}")
     if backend.rank(logits, Rule(), 1).tokens:
-        return OptionError("logit_bias and min_tokens leave no token to choose; allow at least one")
+        within = " within the schema or pattern" if grammar else ""
+        return OptionError(f"logit_bias and min_tokens leave no token to choose{within}; allow at least one")
     return ModelError("the model's logits are not finite; check its weights, or try kv_dtype='float32'")

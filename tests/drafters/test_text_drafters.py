@@ -65,7 +65,7 @@ def test_history_ends_where_the_reply_was_cut(plain, tmp_path):
     llm.save_corpus()
     assert (len(cut.token_ids), len(cut.token_logprobs), cut.stats.target_passes, cut.stats.drafted) == (13, 13, 2, 14)
     assert [text.tolist() for text in Corpus(tmp_path / "corpus", llm.tokenizer.get_vocab()).read()] == [cut.token_ids]
-    index = source(llm, "suffix")._cache
+    index = source(llm, "suffix")._caches.unsalted
     index.start_request("reader", [])
     assert index.speculate("reader", cut.token_ids[:8], max_spec_offset=50).token_ids == cut.token_ids[8:]
     longer = whole.prompt_token_ids + whole.token_ids
@@ -83,14 +83,16 @@ class TestRecycle:
         llm.generate(PROMPT, self.GREEDY)
         branch = [*expected.token_ids[:5], (expected.token_ids[5] + 1) % tiny.VOCABULARY]
         [after] = plain.generate([expected.prompt_token_ids + branch], SamplingParams(max_tokens=1, logprobs=8))
-        assert list(source(llm, "recycle")._table[tuple(branch[-3:])][0]) == list(after.top_logprobs[0])
+        assert list(source(llm, "recycle")._memories.unsalted.table[tuple(branch[-3:])][0]) == list(
+            after.top_logprobs[0]
+        )
 
     @pytest.mark.parametrize("from_prompt", [True, False])
     def test_it_learns_from_the_prompts_rows_if_asked(self, plain, from_prompt):
         llm = plain.with_drafter("recycle", "rows:4", drafter_options={"recycle": {"prompt": from_prompt}})
         llm._engine.scheduler._prompt_rows = 4
         llm.generate([list(range(10))], replace(self.GREEDY, max_tokens=1))
-        table = source(llm, "recycle")._table
+        table = source(llm, "recycle")._memories.unsalted.table
         assert ((3, 4, 5) in table) == from_prompt
         for end in (6, 10) if from_prompt else (10,):
             [after] = plain.generate([list(range(end))], replace(self.GREEDY, max_tokens=1))
@@ -99,7 +101,7 @@ class TestRecycle:
     def test_its_table_is_bounded(self, plain):
         llm = plain.with_drafter("recycle", "rows:8", drafter_options={"recycle": {"max_contexts": 50}})
         llm.generate(PROMPT, FRESH)
-        assert len(source(llm, "recycle")._table) == 50
+        assert len(source(llm, "recycle")._memories.unsalted.table) == 50
 
 
 class TestPrediction:
@@ -139,7 +141,7 @@ class TestCorpus:
         llm = plain.with_drafter(
             "suffix", "rows:4", corpus=path, drafter_options={"suffix": {"max_cached_bytes": 2_000_000}}
         )
-        assert list(source(llm, "suffix")._cache.cached_requests) == [("corpus", 2), ("corpus", 3)]
+        assert list(source(llm, "suffix")._caches.unsalted.cached_requests) == [("corpus", 2), ("corpus", 3)]
         assert "the oldest 32768 of the corpus's 50000 tokens" in notices[0]
 
     def test_nothing_is_written_unless_asked(self, target, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.draft import Drafter, Setting, Tap
-from forerun.drafters._merged import MergedDrafter
+from forerun.drafters._merged import REQUESTS_OWN, MergedDrafter
 from forerun.drafters._pairing import sibling_of
 from forerun.errors import DrafterError, ForerunError, OptionError
 from forerun.notices import notice
@@ -79,7 +79,7 @@ def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) ->
     sources = {
         method if short.count(method) == 1 else part: parts[part] for method, part in zip(short, parts, strict=True)
     }
-    sources.setdefault("prediction", _build("prediction", {}, setting))
+    sources |= {name: _build(name, {}, setting) for name in REQUESTS_OWN if name not in sources}
     return "+".join(parts), MergedDrafter(sources, setting.target.spec.vocabulary, setting.clock)
 
 

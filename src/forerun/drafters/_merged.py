@@ -1,4 +1,4 @@
-"""`a+b+c`: a drafter made of drafters. Every drafter runs inside one, if only beside `prediction`."""
+"""`a+b+c`: a drafter made of drafters. Every drafter runs inside one, if only beside those that a request brings."""
 
 import math
 from collections import abc
@@ -7,8 +7,13 @@ from typing import Any
 
 from forerun import tree
 from forerun.draft import Advance, Budget, Draft, Drafter, Sequence, Step, propose_checked
+from forerun.drafters._tenants import Tenants
 from forerun.drafters._throttle import Throttle
 from forerun.drafters._union import Judges, Union
+from forerun.grammar import allows
+
+# These guess from what a request itself gives. They are always tried, and get the credit for a shared guess.
+REQUESTS_OWN = ("grammar", "prediction")
 
 # A copy is confident if its best few nodes are expected to win this share of their number.
 _CONFIDENT_NODES = 8
@@ -46,7 +51,7 @@ class MergedDrafter:
         self.taps = tuple(dict.fromkeys(tap for source in sources.values() for tap in source.taps))
         self.wants_prompt_logits = bool(self._having("wants_prompt_logits"))
         self._vocabulary, self._clock = vocabulary, clock
-        self._judges = Judges(trusted=self._having("runs_model"))
+        self._judges = Tenants(lambda: Judges(trusted=self._having("runs_model")))
         self._cheap, self._models = _Tier(), _Tier()
         self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[Drafter]] = {}
@@ -75,8 +80,7 @@ class MergedDrafter:
         asking = dict(zip(seqs, budgets, strict=True))
         self._cheap.seconds = self._models.seconds = None
         self._models.backlog_seconds = self._backlog_seconds(seqs)
-        # A request's own prediction is always tried.
-        if self._cheap.throttle.is_awake or any(seq.prediction for seq in seqs):
+        if self._cheap.throttle.is_awake or any(map(_brings_guesses, seqs)):
             began = self._clock()
             self._ask(overriding, asking)
             asking = {seq: budget for seq, budget in asking.items() if not self._proposals[seq].drafts}
@@ -165,7 +169,7 @@ class MergedDrafter:
         for name in names if asking else ():
             proposed = propose_checked(self.sources[name], list(asking), list(asking.values()), self._vocabulary)
             for seq, draft in zip(asking, proposed, strict=True):
-                if draft:
+                if draft := _legal(seq, draft):
                     self._proposals[seq].drafts[name] = draft
 
     def _merge(self, seq: Sequence) -> None:
@@ -175,12 +179,28 @@ class MergedDrafter:
             return
         name, draft = next(iter(proposal.drafts.items()))
         # Scores matter when they are weighed against another source's, or against a price.
-        needs_scores = len(self.sources) > 2 or seq.prediction or proposal.budget.rate
+        needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or _brings_guesses(seq) or proposal.budget.rate
         if len(proposal.drafts) == 1 and (draft.q or not needs_scores):
             proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
         else:
-            proposal.union = Union(proposal.drafts, self._judges)
+            proposal.union = Union(proposal.drafts, self._judges.of(seq), REQUESTS_OWN)
             proposal.draft = proposal.union.draft
+
+
+def _brings_guesses(seq: Sequence) -> bool:
+    return bool(seq.prediction or seq.sampler.grammar)
+
+
+def _legal(seq: Sequence, draft: Draft) -> Draft:
+    """Without the nodes that the request's grammar rules out. A sampled tree may not be cut by its tokens."""
+    grammar = seq.sampler.grammar
+    if grammar is None or draft.q:
+        return draft
+    branches: dict[int, tuple[int, ...]] = {tree.ROOT: ()}
+    for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
+        if parent in branches and allows(grammar.allowed(branches[parent]), token):
+            branches[node] = (*branches[parent], token)
+    return draft.select(list(branches)[1:])
 
 
 def _alone(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> tuple[int, float]:

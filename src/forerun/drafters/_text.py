@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from forerun import tree
 from forerun.draft import Budget, Draft, Sequence, Step, Tap
 from forerun.drafters._logistic import Logistic
+from forerun.drafters._tenants import Tenants
 from forerun.tree import ROOT
 
 _STREAK_MEMORY = 0.8
@@ -49,7 +50,7 @@ class TextDrafter:
 
     def __init__(self, weights: abc.Sequence[float]) -> None:
         """The starting weights of a constant, of the streak, and then of the features that `guess` gives."""
-        self._model = Logistic(weights)
+        self._models = Tenants(lambda: Logistic(weights))
         self._streaks: dict[Sequence, float] = {}
         self._read: dict[Sequence, int] = {}
         self._open: dict[Sequence, Guesses] = {}
@@ -71,7 +72,7 @@ class TextDrafter:
         drafts = []
         for seq, budget in zip(seqs, budgets, strict=True):
             self._read_new(seq)
-            self._open[seq] = guesses = Guesses(self._model, self._streaks[seq], len(seq.tokens))
+            self._open[seq] = guesses = Guesses(self._models.of(seq), self._streaks[seq], len(seq.tokens))
             self.guess(seq, budget, guesses)
             drafts.append(Draft(guesses.tokens, guesses.parents, guesses.scores))
         return drafts
@@ -83,9 +84,9 @@ class TextDrafter:
             if guesses := self._open.pop(seq, None):
                 # The text judges every guess whose parent was right, whether or not the target ran it.
                 for node, accepted in tree.outcomes(guesses.tokens, guesses.parents, seq.tokens[guesses.start :]):
-                    surprise = accepted - self._model.chance([1.0, 0.0, *guesses.features[node][2:]])
+                    surprise = accepted - guesses.model.chance([1.0, 0.0, *guesses.features[node][2:]])
                     self._streaks[seq] = _STREAK_MEMORY * self._streaks[seq] + (1 - _STREAK_MEMORY) * surprise * 4
-                    self._model.learn(guesses.features[node], accepted)
+                    guesses.model.learn(guesses.features[node], accepted)
 
     def _read_new(self, seq: Sequence) -> None:
         if self._read[seq] < len(seq.tokens):

@@ -42,7 +42,8 @@ class Judges:
 
 
 class Union:
-    def __init__(self, drafts: Mapping[str, Draft], judges: Judges) -> None:
+    def __init__(self, drafts: Mapping[str, Draft], judges: Judges, favoured: Collection[str] = ()) -> None:
+        """A shared guess is credited to a `favoured` source, or else to the surest."""
         nodes: dict[tuple[int, int], int] = {}  # by parent and token
         views: list[dict[str, float]] = []  # each source's chance for the node, given its parent
         claimed: dict[int, dict[str, float]] = defaultdict(dict)
@@ -66,7 +67,8 @@ class Union:
         scores: list[float] = []
         for parent, chance in zip(parents, chances, strict=True):
             scores.append(chance / max(totals[parent], 1.0) * (1.0 if parent == ROOT else scores[parent]))
-        self.draft = Draft(tokens, parents, scores, [max(view, key=view.__getitem__) for view in views])
+        sources = [max(view.items(), key=lambda item: (item[0] in favoured, item[1]))[0] for view in views]
+        self.draft = Draft(tokens, parents, scores, sources)
 
     def learn(self, text: Sequence[int]) -> None:
         """`text` is what really followed."""

@@ -12,6 +12,7 @@ from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Setting, Step,
 from forerun.drafters._calibration import RankCalibration
 from forerun.drafters._growth import GrowingTree
 from forerun.drafters._shaped import RankOdds, ShapedTree, best_shape
+from forerun.drafters._tenants import Tenants
 from forerun.errors import DrafterError, OptionError, check_choice
 from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
@@ -55,7 +56,7 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
 class _State:
     """The draft model's cache for one sequence: seq.tokens[offset:] so far, then the last tree's expanded nodes."""
 
-    slots: Slots = field(default_factory=Slots)
+    slots: Slots
     offset: int = 0  # above 0 once the text outgrows the draft model's positions
     has_tree: bool = False
     tokens: list[int] = field(default_factory=list)  # of the expanded nodes, in the order of their slots
@@ -76,16 +77,16 @@ class ModelDrafter:
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
         self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
-        self._calibration = RankCalibration()
+        self._calibration = Tenants(RankCalibration)
         self._states: dict[Sequence, _State] = {}
-        self._odds = RankOdds()
+        self._odds = Tenants(RankOdds)
         self._clock = setting.clock
         self._step_seconds = 0.0
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self.is_resting = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
-        self._states[seq] = _State()
+        self._states[seq] = _State(Slots(salt=seq.params.cache_salt))
 
     def release(self, seq: Sequence) -> None:
         if state := self._states.pop(seq, None):
@@ -107,14 +108,14 @@ class ModelDrafter:
         for advance in step.advances:
             seq, state = advance.seq, self._states[advance.seq]
             if advance.draft.q:
-                self._odds.learn(advance.draft, advance.path)
+                self._odds.of(seq).learn(advance.draft, advance.path)
             if state.has_tree:
                 self._keep_accepted(seq, state)
             elif advance.start < seq.prompt_length and not seq.finish_reason and not self.is_resting:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        trees = {seq: self._new_tree(budget, len(seqs)) for seq, budget in zip(seqs, budgets, strict=True)}
+        trees = {seq: self._new_tree(seq, budget, len(seqs)) for seq, budget in zip(seqs, budgets, strict=True)}
         sampled = {seq for seq, budget in zip(seqs, budgets, strict=True) if budget.sampled}
         trees = {seq: trees[seq] for seq in seqs if self._make_room(seq, self._states[seq], len(trees[seq].tokens))}
         slot_of: dict[Sequence, dict[int, int]] = {seq: {ROOT: ROOT} for seq in trees}  # node -> expanded node
@@ -141,12 +142,12 @@ class ModelDrafter:
                 break
         return [trees[seq].draft() if seq in trees else Draft() for seq in seqs]
 
-    def _new_tree(self, budget: Budget, batch: int) -> Tree:
+    def _new_tree(self, seq: Sequence, budget: Budget, batch: int) -> Tree:
         if budget.shape is not None:
             return ShapedTree(budget.shape, budget)
         if budget.sampled:
             return ShapedTree(
-                best_shape(self._odds.acceptance(), budget, budget.rate * self._step_seconds / batch), budget
+                best_shape(self._odds.of(seq).acceptance(), budget, budget.rate * self._step_seconds / batch), budget
             )
         likely = itertools.takewhile(
             lambda node: budget.hint.scores[node] >= _LEAST_HINT_SCORE, range(len(budget.hint))
@@ -156,7 +157,7 @@ class ModelDrafter:
     def _rank_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> Ranking:
         count = max(_CANDIDATES, growing.width(node)) if isinstance(growing, ShapedTree) else _CANDIDATES
         ranking = self._model.backend.rank(logits, seq.sampler.guessing_rule(growing.branch(node)), count)
-        growing.add_children(node, ranking.tokens, self._calibration.chances(ranking.scores), seq.end_tokens)
+        growing.add_children(node, ranking.tokens, self._calibration.of(seq).chances(ranking.scores), seq.end_tokens)
         return ranking
 
     def _draw_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> None:
@@ -166,7 +167,7 @@ class ModelDrafter:
         if q is not None:
             growing.q[node] = q
             tokens = draw_children(q, growing.width(node), seq.sampler.replacement, seq.sampler.dice)
-            growing.add_children(node, tokens, self._odds.acceptance() + [0.0] * len(tokens), seq.end_tokens)
+            growing.add_children(node, tokens, self._odds.of(seq).acceptance() + [0.0] * len(tokens), seq.end_tokens)
 
     def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
         """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
@@ -204,7 +205,7 @@ class ModelDrafter:
         for node, token in zip([ROOT, *path], won, strict=False):
             if ranking := state.rankings.get(node):
                 tokens, scores = ranking
-                self._calibration.learn(scores, tokens.index(token) if token in tokens else None)
+                self._calibration.of(seq).learn(scores, tokens.index(token) if token in tokens else None)
         self._cache.commit(state.slots, state.slots.length, path)
         state.tokens, state.parents, state.rankings, state.has_tree = [], [], {}, False
 
@@ -230,7 +231,8 @@ class ModelDrafter:
             self._cache.release(state.slots)
             state.offset = len(seq.tokens) - (window + 1) // 2
         if not state.slots.pages:
-            state.slots = self._cache.open(seq.tokens[state.offset : -1], end - state.offset) or state.slots
+            opened = self._cache.open(seq.tokens[state.offset : -1], end - state.offset, seq.params.cache_salt)
+            state.slots = opened or state.slots
         return self._cache.reserve(state.slots, end - state.offset)
 
     def _embeddable(self, tokens: list[int]) -> list[int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from forerun.draft import Budget, Sequence, Setting, Step
 from forerun.drafters._logistic import logit
+from forerun.drafters._tenants import Tenants
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import check_flag, check_integer, check_no_argument
 from forerun.ops import Backend
@@ -35,73 +36,36 @@ def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt:
     return RecycleDrafter(setting.target.backend, limit, check_flag("recycle.prompt", prompt))
 
 
-class RecycleDrafter(TextDrafter):
-    def __init__(self, backend: Backend, max_contexts: int, from_prompt: bool) -> None:
-        super().__init__(_WEIGHTS)
-        self.wants_prompt_logits = from_prompt
+class _Memory:
+    def __init__(self, backend: Backend, max_contexts: int) -> None:
         self._backend = backend
         self._max_contexts = max_contexts
-        self._table: OrderedDict[Context, tuple[array[int], array[float]]] = OrderedDict()  # least recent first
+        self.table: OrderedDict[Context, tuple[array[int], array[float]]] = OrderedDict()  # least recent first
         # What follows anything, for a context that has never been seen.
         self._usual: defaultdict[int, float] = defaultdict(float)
         self._fallback: dict[int, float] = {}
         self._rows = self._fallback_rows = 0
 
-    def forget(self) -> None:
-        self._table.clear()
-        self._usual.clear()
-        self._rows, self._fallback, self._fallback_rows = 0, {}, 0
-
-    def observe(self, step: Step) -> None:
-        super().observe(step)
-        for advance in step.advances:
-            tokens, draft = advance.seq.tokens, advance.draft
-            if self.wants_prompt_logits:
-                for row in range(len(advance.prompt_logits)):
-                    self._remember(_context(tokens, advance.start + row + 1), advance.prompt_logits[row])
-            if len(advance.logits):
-                contexts = {ROOT: _context(tokens, advance.start + len(advance.kept) - len(advance.path))}
-                for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-                    contexts[node] = (*contexts[parent], token)[-_LONGEST_CONTEXT:]
-                # Rows of the real text go last, so that they count for most.
-                for node in sorted(contexts, key=lambda node: node == ROOT or node in advance.path):
-                    self._remember(contexts[node], advance.logits[node - ROOT])
-
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
-        recent = _context(seq.tokens, len(seq.tokens))
-        frontier: list[tuple[float, int, Context]] = [(-1.0, ROOT, ())]  # minus its score, a node, its branch
-        for _ in range(min(budget.rows - 1, _MOST_EXPANSIONS)):
-            if not frontier or -frontier[0][0] < (budget.prices[0] if budget.prices else 0):
-                break
-            _, parent, branch = heapq.heappop(frontier)
-            chances, matched = self._successors(recent + branch)
-            for token, chance in self._under_rule(seq, branch, chances)[: min(budget.width, budget.rows - 1)]:
-                node = guesses.add(parent, token, logit(chance), matched >= 1, matched >= 2, matched >= 3)
-                if node is None:
-                    break
-                if len(branch) + 1 < budget.depth:
-                    heapq.heappush(frontier, (-guesses.scores[node], node, (*branch, token)))
-
-    def _remember(self, context: Context, logits: Tensor) -> None:
+    def remember(self, context: Context, logits: Tensor) -> None:
         _, likeliest = self._backend.log_probabilities(logits, 0, _SUCCESSORS)
         fresh = {token: math.exp(value) for token, value in zip(*likeliest, strict=True) if value <= 0}
         for token, chance in fresh.items():
             self._usual[token] += chance
         self._rows += 1
         for length in range(1, len(context) + 1):
-            known = self._table.pop(context[-length:], None)
+            known = self.table.pop(context[-length:], None)
             chances = _blend(dict(zip(*known, strict=True)), fresh, _NEW_SHARE) if known else fresh
             best = sorted(chances, key=chances.__getitem__, reverse=True)[:_SUCCESSORS]
-            self._table[context[-length:]] = array("i", best), array("f", map(chances.__getitem__, best))
-        while len(self._table) > self._max_contexts:
-            self._table.popitem(last=False)
+            self.table[context[-length:]] = array("i", best), array("f", map(chances.__getitem__, best))
+        while len(self.table) > self._max_contexts:
+            self.table.popitem(last=False)
 
-    def _successors(self, context: Context) -> tuple[dict[int, float], int]:
+    def successors(self, context: Context) -> tuple[dict[int, float], int]:
         """Their chances, and the length of the longest context that is known."""
         chances: dict[int, float] = {}
         matched = 0
         for length in range(1, min(len(context), _LONGEST_CONTEXT) + 1):
-            if known := self._table.get(context[-length:]):
+            if known := self.table.get(context[-length:]):
                 own = dict(zip(*known, strict=True))
                 chances, matched = _blend(chances, own, _LONGER_SHARE) if chances else own, length
         if not matched and self._rows > 1.2 * self._fallback_rows:
@@ -111,6 +75,52 @@ class RecycleDrafter(TextDrafter):
                 self._rows,
             )
         return chances or self._fallback, matched
+
+
+class RecycleDrafter(TextDrafter):
+    def __init__(self, backend: Backend, max_contexts: int, from_prompt: bool) -> None:
+        super().__init__(_WEIGHTS)
+        self.wants_prompt_logits = from_prompt
+        self._backend = backend
+        self._max_contexts = max_contexts
+        self._memories = Tenants(lambda: _Memory(backend, max_contexts))
+
+    def forget(self) -> None:
+        self._memories = Tenants(lambda: _Memory(self._backend, self._max_contexts))
+
+    def release(self, seq: Sequence) -> None:
+        super().release(seq)
+        self._memories.trim(lambda memory: len(memory.table), self._max_contexts)
+
+    def observe(self, step: Step) -> None:
+        super().observe(step)
+        for advance in step.advances:
+            tokens, draft, memory = advance.seq.tokens, advance.draft, self._memories.of(advance.seq)
+            if self.wants_prompt_logits:
+                for row in range(len(advance.prompt_logits)):
+                    memory.remember(_context(tokens, advance.start + row + 1), advance.prompt_logits[row])
+            if len(advance.logits):
+                contexts = {ROOT: _context(tokens, advance.start + len(advance.kept) - len(advance.path))}
+                for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
+                    contexts[node] = (*contexts[parent], token)[-_LONGEST_CONTEXT:]
+                # Rows of the real text go last, so that they count for most.
+                for node in sorted(contexts, key=lambda node: node == ROOT or node in advance.path):
+                    memory.remember(contexts[node], advance.logits[node - ROOT])
+
+    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+        recent = _context(seq.tokens, len(seq.tokens))
+        frontier: list[tuple[float, int, Context]] = [(-1.0, ROOT, ())]  # minus its score, a node, its branch
+        for _ in range(min(budget.rows - 1, _MOST_EXPANSIONS)):
+            if not frontier or -frontier[0][0] < (budget.prices[0] if budget.prices else 0):
+                break
+            _, parent, branch = heapq.heappop(frontier)
+            chances, matched = self._memories.of(seq).successors(recent + branch)
+            for token, chance in self._under_rule(seq, branch, chances)[: min(budget.width, budget.rows - 1)]:
+                node = guesses.add(parent, token, logit(chance), matched >= 1, matched >= 2, matched >= 3)
+                if node is None:
+                    break
+                if len(branch) + 1 < budget.depth:
+                    heapq.heappush(frontier, (-guesses.scores[node], node, (*branch, token)))
 
     def _under_rule(self, seq: Sequence, branch: Context, chances: dict[int, float]) -> list[tuple[int, float]]:
         """Best first, given the request's biases and the noise that the target will draw."""

@@ -1,11 +1,13 @@
 """`suffix`: SuffixDecoding. Guesses what followed the same tokens in this request, or in earlier replies."""
 
+import functools
 import itertools
 import math
 from collections import abc
 from weakref import WeakKeyDictionary
 
 from forerun.draft import Budget, Sequence, Setting
+from forerun.drafters._tenants import Tenants
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import check_integer, check_no_argument, check_number
 from forerun.notices import notice
@@ -32,14 +34,16 @@ def build(
 ) -> "SuffixDrafter":
     check_no_argument("suffix", argument)
     depth = check_integer("suffix.max_tree_depth", max_tree_depth, 2, 4096)
-    cache = SuffixDecodingCache(depth, max_cached_requests, max_cached_bytes=max_cached_bytes)
+    caches = Tenants(
+        functools.partial(SuffixDecodingCache, depth, max_cached_requests, max_cached_bytes=max_cached_bytes)
+    )
     limits = (
         check_number("suffix.max_spec_factor", max_spec_factor, 0, 4096),
         check_number("suffix.max_spec_offset", max_spec_offset, -4096, 4096),
         check_number("suffix.min_token_prob", min_token_prob, 0, 1),
     )
-    _load(cache, setting.corpus, max_cached_bytes)
-    return SuffixDrafter(cache, limits, setting.target.spec.vocabulary)
+    _load(caches.unsalted, setting.corpus, max_cached_bytes)
+    return SuffixDrafter(caches, max_cached_bytes, limits, setting.target.spec.vocabulary)
 
 
 def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[Text], max_bytes: int) -> None:
@@ -68,30 +72,39 @@ def add_counted(guesses: Guesses, found: SuffixDecodingDraft, vocabulary: int) -
 
 
 class SuffixDrafter(TextDrafter):
-    def __init__(self, cache: SuffixDecodingCache, limits: tuple[float, float, float], vocabulary: int) -> None:
+    def __init__(
+        self, caches: Tenants[SuffixDecodingCache], max_bytes: int, limits: tuple[float, float, float], vocabulary: int
+    ) -> None:
         super().__init__(WEIGHTS)
-        self._cache, self._limits, self._vocabulary = cache, limits, vocabulary
+        self._caches, self._max_bytes, self._limits, self._vocabulary = caches, max_bytes, limits, vocabulary
+        self._active: dict[Sequence, SuffixDecodingCache] = {}
         # A resumed sequence keeps its id, so that its reply replaces the part that was cached before.
         self._ids: abc.MutableMapping[Sequence, int] = WeakKeyDictionary()
         self._new_ids = itertools.count()
 
     def attach(self, seq: Sequence, cached: int) -> None:
         super().attach(seq, cached)
-        self._cache.start_request(self._ids.setdefault(seq, next(self._new_ids)), seq.tokens[: seq.prompt_length])
+        self._active[seq] = cache = self._caches.of(seq)
+        cache.start_request(self._ids.setdefault(seq, next(self._new_ids)), seq.tokens[: seq.prompt_length])
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)
-        if self._ids.get(seq) in self._cache.active_requests:
-            self._cache.stop_request(self._ids[seq])
+        if (cache := self._active.pop(seq, None)) and self._ids.get(seq) in cache.active_requests:
+            cache.stop_request(self._ids[seq])
+        if seq.params.cache_salt is not None and self._max_bytes >= 0:
+            self._caches.trim(lambda cache: cache.cached_bytes, self._max_bytes)
 
     def read(self, seq: Sequence, tokens: list[int]) -> None:
-        self._cache.add_active_response(self._ids[seq], tokens)
+        self._active[seq].add_active_response(self._ids[seq], tokens)
 
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
-        found = self._cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
+        cache = self._active[seq]
+        found = cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
         add_counted(guesses, found, self._vocabulary)
 
     def forget(self) -> None:
-        for request in self._cache.cached_requests - self._cache.active_requests:
+        self._caches.salted.clear()
+        cache = self._caches.unsalted
+        for request in cache.cached_requests - cache.active_requests:
             if isinstance(request, int):  # not the corpus
-                self._cache.evict_cached_response(request)
+                cache.evict_cached_response(request)

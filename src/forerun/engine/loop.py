@@ -12,7 +12,7 @@ from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
 from forerun.models import Model, Pass
 from forerun.planner import Planner
 from forerun.sequence import Sequence
-from forerun.verify import verify
+from forerun.verify import score_prompt, verify
 
 MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
 
@@ -32,6 +32,7 @@ class Engine:
         self.scheduler = scheduler
         self.listeners: list[Callable[[Step], None]] = []  # called after each step, outside its time
         self.lock = FairLock()  # held during a step
+        self.crowded_passes = 0  # summed over sequences: those in which not even a good drafter would have paid
         self._target = target
         self._forward = forward
         self._drafter = drafter
@@ -60,6 +61,14 @@ class Engine:
             self.scheduler.cache.forget_idle()
             if forget := getattr(self._drafter, "forget", None):
                 forget()
+
+    def stop_drafting(self) -> bool:
+        """For the sequences that a broken step left waiting. Returns whether any of them had a drafter."""
+        with self.lock:
+            seqs = [seq for seq in self.scheduler.waiting if seq.speculates and self._drafter]
+            for seq in seqs:
+                seq.speculates, seq.stats.drafter = False, "none"
+            return bool(seqs)
 
     def step(self) -> None:
         with self.lock:
@@ -96,13 +105,15 @@ class Engine:
         step = Step(advances, taps, self._planner.likely_saving(min(len(generated), MAX_SEQUENCES)))
         committed = self._clock()
         if self._drafter:
-            self._drafter.observe(step)
+            self._drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
         ended = self._clock()
 
         for seq, before in generated.items():
             seq.stats.add_time(ended - began, (proposed - scheduled) + (ended - committed), is_decoding=before > 0)
         if only_decoding:
             self._planner.observe(load, passed - proposed, sum(len(one.kept) for one in advances), ended - began)
+        if not step.likely_saving:
+            self.crowded_passes += sum(item.is_decoding for item in work)
         for listener in self.listeners:
             listener(step)
 
@@ -112,11 +123,12 @@ class Engine:
         path: list[int] = []
         root = len(logits) - item.sampled_rows
         prompt_logits, logits = logits[:root], logits[root:]
+        score_prompt(self._target.backend, seq, start, prompt_logits)
         if item.samples:
             is_first_token = seq.generated == 0
             path = verify(self._target.backend, seq, item.draft, logits)
             if not is_first_token:
-                seq.stats.add_pass(len(item.draft), [item.draft.sources[node] for node in path])
+                seq.stats.add_pass(item.draft.sources, [item.draft.sources[node] for node in path])
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
         self.scheduler.cache.share(item.slots, seq.tokens)
         tree_row = first_row + item.end - start

@@ -17,7 +17,7 @@ def load_of(work: list[Work]) -> Load:
 
 def add_drafts(work: list[Work], drafter: Drafter, planner: Planner, cache: KVCache) -> None:
     # The last token of a reply needs no guess: any pass yields one token.
-    decoding = [item for item in work if item.is_decoding and item.seq.room > 1]
+    decoding = [item for item in work if item.is_decoding and item.seq.speculates and item.seq.room > 1]
     if not decoding:
         return
     contexts, load = [item.end for item in decoding], load_of(work)

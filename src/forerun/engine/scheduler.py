@@ -1,14 +1,16 @@
 """Decides which sequences are in the next pass, and gives them room in the cache."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
 from forerun.cache import KVCache, Slots
 from forerun.draft import MAX_SEQUENCES, Draft, Drafter
-from forerun.ops import Span
+from forerun.ops import PAGE_SLOTS, Span
 from forerun.sequence import Sequence
 
-PROMPT_ROWS = 256  # in one pass: enough to run at full speed, few enough not to stall the others for long
+PROMPT_ROWS = 256  # in one pass
+_ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Work:
 
     def span(self, all_logits: bool) -> Span:
         tokens = [*self.seq.tokens[self.slots.length : self.end], *self.draft.tokens]
+        all_logits = (all_logits and self.seq.speculates) or self.seq.first_unscored_row is not None
         outputs = len(tokens) if all_logits else self.sampled_rows
         return Span(tokens, self.slots.length, self.slots.pages, self.draft.parents, outputs)
 
@@ -41,28 +44,22 @@ class Work:
 class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
 
-    def __init__(self, cache: KVCache, drafter: Drafter | None, prompt_rows: int = PROMPT_ROWS) -> None:
+    def __init__(self, cache: KVCache, drafter: Drafter | None, threads: int) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Slots] = {}  # oldest first
+        self.preemptions = 0
         self._drafter = drafter
-        self._prompt_rows = prompt_rows
+        self._prompt_rows, self._rows_beside_replies = PROMPT_ROWS, _ROWS_FOR_A_THREAD * threads
 
     def schedule(self) -> list[Work]:
         for seq in list(self.running):
             while seq in self.running and not self.cache.reserve(self.running[seq], len(seq.tokens)):
                 self._preempt_youngest()
         self._admit()
-        work = []
-        prompt_rows = self._prompt_rows
-        for seq, slots in self.running.items():
-            rows = len(seq.tokens) - slots.length
-            if rows > 1:
-                rows = min(rows, prompt_rows)
-                prompt_rows -= rows
-            if rows:
-                work.append(Work(seq, slots, slots.length + rows))
-        return work
+        owed = {seq: len(seq.tokens) - slots.length for seq, slots in self.running.items()}
+        rows = dict.fromkeys(owed, 1) | self._share_prompt_rows(owed)
+        return [Work(seq, slots, slots.length + rows[seq]) for seq, slots in self.running.items() if rows[seq]]
 
     def retire_finished(self) -> None:
         for seq in [seq for seq in self.running if seq.finish_reason]:
@@ -75,31 +72,58 @@ class Scheduler:
         interrupted, self.running = list(self.running), {}
         self.waiting.extendleft(seq for seq in reversed(interrupted) if seq not in self.waiting)
         self.cache.clear()
-        if self._drafter:
-            for seq in interrupted:
+        for seq in interrupted:
+            if self._drafter and seq.speculates:
                 self._drafter.release(seq)
 
+    def _share_prompt_rows(self, owed: dict[Sequence, int]) -> dict[Sequence, int]:
+        """The oldest prompt gets at least half, so that it cannot starve. The shortest come next."""
+        prompts = [seq for seq in owed if owed[seq] > 1]
+        left = self._prompt_rows if len(prompts) == len(owed) else min(self._prompt_rows, self._rows_beside_replies)
+        rows = dict.fromkeys(prompts, 0)
+        for turn, seq in enumerate([*prompts[:1], *sorted(prompts, key=owed.__getitem__)]):
+            more = min(owed[seq] - rows[seq], left if turn else left // 2)
+            rows[seq], left = rows[seq] + more, left - more
+        return rows
+
     def _admit(self) -> None:
-        owed = sum(len(seq.tokens) - slots.length - 1 for seq, slots in self.running.items())
-        while self.waiting and len(self.running) < MAX_SEQUENCES and owed < self._prompt_rows:
-            seq = self.waiting[0]
-            slots = self.cache.open(seq.tokens[:-1], len(seq.tokens))  # the last token must run, for its logits
+        for seq in list(itertools.islice(self.waiting, MAX_SEQUENCES)):
+            if len(self.running) == MAX_SEQUENCES:
+                break
+            if self._can_wait_for_a_page(seq):
+                continue
+            # The last token must run, for its logits.
+            reusable = -1 if seq.first_unscored_row is None else seq.first_unscored_row
+            slots = self.cache.open(seq.tokens[:reusable], len(seq.tokens), seq.params.cache_salt)
             if slots is None:
                 break
             if not seq.generated:
                 seq.stats.cached_tokens = slots.length
             self.running[seq] = slots
-            self.waiting.popleft()
-            owed += len(seq.tokens) - slots.length - 1
-            if self._drafter:
+            self.waiting.remove(seq)
+            if self._drafter and seq.speculates:
                 self._drafter.attach(seq, slots.length)
+
+    def _can_wait_for_a_page(self, seq: Sequence) -> bool:
+        """Whether a running sequence is about to compute a page of this one's prompt."""
+        for other, slots in self.running.items():
+            end = (slots.length // PAGE_SLOTS + 1) * PAGE_SLOTS
+            if (
+                end < len(seq.tokens)
+                and other.params.cache_salt == seq.params.cache_salt
+                and other.tokens[end - PAGE_SLOTS : end] == seq.tokens[end - PAGE_SLOTS : end]
+                and other.tokens[:end] == seq.tokens[:end]
+            ):
+                return seq.first_unscored_row is None
+        return False
 
     def _preempt_youngest(self) -> None:
         seq = next(reversed(self.running))
         self.waiting.appendleft(seq)
+        self.preemptions += 1
         self._release(seq)
 
     def _release(self, seq: Sequence) -> None:
         self.cache.release(self.running.pop(seq), seq.tokens)
-        if self._drafter:
+        if self._drafter and seq.speculates:
             self._drafter.release(seq)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from forerun.grammar import allows
 from forerun.ops.base import Ranking
 from forerun.sampling import Rule
 
@@ -46,6 +47,8 @@ def filtered(logits: Tensor, rule: Rule) -> Tensor:
     for token, offset in zip(rule.offset_ids, rule.offsets, strict=True):
         if token < len(x):
             x[token] += offset
+    if rule.allowed:
+        x[[token for token in range(len(x)) if not allows(rule.allowed, token)]] = -math.inf
     peak = x.max()
     if not peak.isfinite():
         return torch.full_like(x, -math.inf)

@@ -24,7 +24,10 @@ class AutoPlanner:
         self._plain_seconds, self._seconds = 3.0, 2.0
 
     def _rate(self, sequences: int, load: Load) -> float:
-        return sequences / self.costs(load) * max(self._plain_seconds / self._seconds, 1.0)
+        """Prompt rows in this pass do not make time any cheaper: the next passes will not have them."""
+        sequences = max(sequences, load.sequences)
+        plain = self.costs(Load(sequences, load.cached, load.cached, sequences))
+        return sequences / plain * max(self._plain_seconds / self._seconds, 1.0)
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         rate, context = self._rate(len(contexts), load), sum(contexts) / len(contexts)

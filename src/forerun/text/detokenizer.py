@@ -1,6 +1,6 @@
 """Turns a reply into text one token at a time, so that runs of any length give the same text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from forerun.models import Tokenizer
 
@@ -9,7 +9,16 @@ _CONTEXT_TOKENS = 6
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], min_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        min_tokens: int,
+        hidden: Collection[int] | None = None,
+    ) -> None:
+        """`hidden` tokens have no text. By default they are the special ones."""
+        self._hidden = hidden
         self._tokenizer = tokenizer
         self._stops = stops
         self._tokens_before_stops = min_tokens
@@ -59,4 +68,7 @@ class Detokenizer:
         return text
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
+        return str(
+            self._tokenizer.decode(shown, skip_special_tokens=self._hidden is None, clean_up_tokenization_spaces=False)
+        )

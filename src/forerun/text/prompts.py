@@ -1,13 +1,11 @@
-"""Checks prompts and conversations, and turns them into token ids."""
+"""Checks prompts, and turns them into token ids."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from forerun.errors import OptionError, PromptError, check_integer, one_line
+from forerun.errors import OptionError, PromptError, check_integer
 from forerun.models import Checkpoint
-from forerun.records import text_of
-
-Conversation = Sequence[Mapping[str, Any]]
+from forerun.text.conversations import Tools, render_conversation
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
@@ -23,31 +21,19 @@ def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
         raise PromptError(str(error)) from None
 
 
-def encode_conversation(model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any]) -> list[int]:
-    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
-        raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
-    messages = [_checked_message(number, message) for number, message in enumerate(conversation, 1)]
-    if not model.tokenizer.chat_template:
-        raise PromptError(f"{model.name} has no chat template; give it raw text, with LLM.generate or --raw")
-    try:
-        arguments = {"add_generation_prompt": True, **template_kwargs, "tokenize": False}
-        text = model.tokenizer.apply_chat_template(messages, **arguments)
-    except Exception as error:  # a template may raise anything
-        raise PromptError(f"the chat template of {model.name} refused the conversation: {one_line(error)}") from error
-    return _checked(model, _encode(model, str(text), add_special_tokens=False))
+def encode_conversation(
+    model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
+) -> list[int]:
+    return encode_rendered(model, render_conversation(model, conversation, template_kwargs, tools))
+
+
+def encode_rendered(model: Checkpoint, text: str) -> list[int]:
+    """A template writes its own start token."""
+    return _checked(model, _encode(model, text, add_special_tokens=False))
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:
     return _encode(model, text, add_special_tokens=False, what="prediction") if text else []
-
-
-def _checked_message(number: int, message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f"message {number} must be a dictionary with a 'role' and a 'content'")
-    content = text_of(message.get("content"))
-    if not isinstance(content, str):
-        raise PromptError(f"the content of message {number} must be text, not {type(content).__name__}")
-    return {**message, "content": content}
 
 
 def _encode(model: Checkpoint, text: str, add_special_tokens: bool, what: str = "prompt") -> list[int]:

@@ -32,11 +32,16 @@ class OwnCaches(KVCache):
         super().__init__(*args)
         self.rolls_back = rolls_back
         self.texts: dict[int, _Text] = {}  # by the sequence's first page
-        self._finished: tuple[list[int], _Text] | None = None
+        self._finished: tuple[list[int], _Text, str | None] | None = None  # with its salt
 
-    def open(self, tokens: Sequence[int], count: int) -> Slots | None:
-        slots = super().open(tokens, count)
-        if slots and self._finished and (shared := common_length(self._finished[0], tokens)):
+    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
+        slots = super().open(tokens, count, salt)
+        if (
+            slots
+            and self._finished
+            and self._finished[2] == salt
+            and (shared := common_length(self._finished[0], tokens))
+        ):
             slots.length, self.texts[slots.pages[0]], self._finished = shared, self._finished[1], None
         return slots
 
@@ -45,7 +50,7 @@ class OwnCaches(KVCache):
 
     def release(self, slots: Slots, tokens: Sequence[int] = ()) -> None:
         if slots.pages and (text := self.texts.pop(slots.pages[0], None)) and tokens and self.rolls_back:
-            self._finished = list(tokens[: slots.length]), text
+            self._finished = list(tokens[: slots.length]), text, slots.salt
         super().release(slots)
 
     def clear(self) -> None:

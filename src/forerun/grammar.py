@@ -1,0 +1,149 @@
+"""Structured output, by llguidance: which tokens may come next, in the text or on a branch of a draft."""
+
+import json
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from forerun.errors import ModelError, OptionError, one_line
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Mask = Sequence[int]  # a bit for each token id, in 32-bit words
+
+# With no choice of white space, more tokens are forced, and a small model cannot pad for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def text_rule(text: str) -> str:
+    """This function and the next three give pieces of a grammar in llguidance's Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def json_rule(schema: dict[str, Any], **options: bool) -> str:
+    own = schema.get("x-guidance")
+    layout = _JSON_LAYOUT | options | (own if isinstance(own, dict) else {})
+    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
+
+
+def regex_rule(pattern: str) -> str:
+    return f"/{_llguidance().regex_to_lark(pattern, 'd')}/"
+
+
+def choice_rule(choices: Iterable[str]) -> str:
+    return " | ".join(map(text_rule, choices))
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return token >> 5 < len(mask) and bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+class Vocabulary:
+    """A tokenizer as llguidance sees it. Making one takes up to a second."""
+
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
+        llguidance, self._end_tokens = _llguidance(), end_tokens
+        try:
+            described, size = tokenizer.backend_tokenizer.to_str(), max(size, len(tokenizer))
+            ends = sorted(token for token in end_tokens if token < size)
+            self._tokens = llguidance.LLTokenizer(_without_limits(described), size, ends)
+        except (AttributeError, ValueError) as error:
+            raise ModelError(f"structured output does not work with this tokenizer: {one_line(error)}") from error
+        self._ids: dict[str, int] = tokenizer.get_added_vocab()
+        self._added, self._count = set(self._ids.values()), len(tokenizer)
+
+    def special_id(self, text: str) -> int | None:
+        """A grammar can name such a token only by its id: it matches no text."""
+        token = self._ids.get(text)
+        return token if token is not None and self._tokens.is_special_token(token) else None
+
+    def bytes_of(self, token: int) -> bytes:
+        # llguidance marks special tokens with a first byte of 255, and so drops that from a token that really has it.
+        lost = self._tokens.is_special_token(token) and token not in self._added and token < self._count
+        return b"\xff" * lost + bytes(self._tokens.decode_bytes([token]))
+
+    def compile(self, lark: str, copies: int) -> list["Grammar"]:
+        llguidance = _llguidance()
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._tokens, lark, log_level=0, limits=limits)
+        grammars = [Grammar(matcher.deep_copy(), self._end_tokens) for _ in range(copies)]
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            raise OptionError(f"the schema or pattern cannot be enforced: {_reason(matcher)}")
+        return grammars
+
+
+class Grammar:
+    """One sequence's place in a grammar.
+
+    The judge gets just the calls that plain decoding would make, so not even its limits on work depend on the drafts.
+    The scout, a copy, walks up and down their branches.
+    """
+
+    def __init__(self, judge: "LLMatcher", end_tokens: Collection[int]) -> None:
+        self._judge, self._end_tokens = judge, end_tokens
+        self._scout: LLMatcher | None = None
+        self._scouted: tuple[int, ...] = ()  # how far it is past the committed text
+        self._masks: dict[tuple[int, ...], Mask] = {}  # by branch, since the last commit
+
+    @property
+    def error(self) -> str | None:
+        return _reason(self._judge) if self._judge.is_error() else None
+
+    def allowed(self, branch: Sequence[int] = ()) -> Mask:
+        """After the committed tokens and then `branch`. Nothing may follow an illegal token, or an end token."""
+        branch = tuple(branch)
+        if branch not in self._masks:
+            matcher: LLMatcher | None = self._judge
+            if branch:
+                goes_on = branch[-1] not in self._end_tokens and allows(self.allowed(branch[:-1]), branch[-1])
+                matcher = self._scout_at(branch) if goes_on else None
+            mask = array("I", matcher.compute_bitmask()) if matcher else None
+            self._masks[branch] = mask if mask and matcher and not matcher.is_error() else [0]
+        return self._masks[branch]
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._scout_at(()).compute_ff_tokens()
+
+    def commit(self, token: int) -> None:
+        self._masks.clear()
+        self._judge.consume_token(token)
+        if self._scout and self._scouted[:1] != (token,):
+            self._move_scout(self._scout, (token,))
+        self._scouted = self._scouted[1:]
+
+    def _scout_at(self, branch: tuple[int, ...]) -> "LLMatcher":
+        if self._scout is None or self._scout.is_error():
+            self._scout, self._scouted = self._judge.deep_copy(), ()
+        self._move_scout(self._scout, branch)
+        return self._scout
+
+    def _move_scout(self, scout: "LLMatcher", branch: tuple[int, ...]) -> None:
+        pairs = zip(self._scouted, branch, strict=False)
+        shared = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(self._scouted), len(branch)))
+        if shared < len(self._scouted):
+            scout.rollback(len(self._scouted) - shared)
+        if shared < len(branch):
+            scout.consume_tokens(list(branch[shared:]))
+        self._scouted = branch
+
+
+def _without_limits(tokenizer_json: str) -> str:
+    """Truncation or padding would spoil the tokens of forced text."""
+    return json.dumps(json.loads(tokenizer_json) | {"truncation": None, "padding": None})
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    """Without the quoted lines of the grammar, which the user did not write."""
+    lines = [line for line in matcher.get_error().splitlines() if not line.lstrip(" 0123456789").startswith("|")]
+    return one_line(ValueError(" ".join(lines)))
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError:
+        raise OptionError("structured output needs llguidance; install Forerun with its extra `server`") from None
+    return llguidance
