@@ -10,7 +10,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-full lint sanitize test-neon test-install test-oldest test-sweep test-vllm setup clean
+.PHONY: run test test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm setup clean
 
 run: setup
 	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -18,13 +18,25 @@ run: setup
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test sanitize test-neon test-install test-oldest test-sweep test-vllm
+test-full: test test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm
 
 lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+# Needs Chromium or Chrome on the PATH.
+test-browser: setup
+	$(PIP) playwright
+	"$(BIN)/pytest" tests/server/check_page.py $(ARGS)
+
+test-fuzz: setup
+	$(PIP) schemathesis
+	"$(BIN)/pytest" -s tests/server/check_fuzz.py $(ARGS)
+
+test-soak: setup
+	"$(BIN)/pytest" -s tests/server/check_soak.py $(ARGS)
 
 # Runs the native tests on a second build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
 sanitize: setup

@@ -55,7 +55,7 @@ def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contende
         model = accelerate(AutoModelForCausalLM.from_pretrained(TARGET, dtype="bfloat16"), setting)
         return functools.partial(_ask_drop_in, model, max_tokens)
     if engine == "llama.cpp" and setting in LLAMA_CPP:
-        return functools.partial(_ask_llama_cpp, _start_llama_cpp(setting, resources), max_tokens)
+        return functools.partial(_ask_llama_cpp, start_llama_cpp(setting, resources), max_tokens)
     if engine == "transformers" and setting in TRANSFORMERS:
         return functools.partial(_ask_transformers, setting, max_tokens)
     raise SystemExit(f"there is no contender {name}; see --help")
@@ -95,13 +95,24 @@ def _completion(prompt: list[int], tokens: list[int], stats: Stats) -> Completio
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def _start_llama_cpp(setting: str, resources: ExitStack) -> str:
+def start_llama_cpp(setting: str, resources: ExitStack, clients: int = 1) -> str:
     if not (PEERS / "draft-q8_0.gguf").exists():
         raise SystemExit("llama.cpp is not built; run benchmarks/build_llama_cpp.sh")
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
     command = [LLAMA_CPP_BIN / "llama-server", "--model", PEERS / "target-f16.gguf", "--threads", usable_cores()]
-    command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", 4096, "--parallel", 1, "--cache-ram", 0]
+    command += [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--ctx-size",
+        max(4096, 512 * clients),
+        "--parallel",
+        clients,
+        "--cache-ram",
+        0,
+    ]
     log = PEERS / f"server-{setting}.log"
     with log.open("w") as output:
         server = subprocess.Popen([*map(str, command), *LLAMA_CPP[setting]], stdout=output, stderr=output)

@@ -17,6 +17,7 @@ from forerun.draft import ROOT, Budget, Draft, Sequence, Step
 from forerun.planner.sequoia import Search
 from forerun.planner.tree_files import write_tree
 from forerun.sampling import VERIFY_RULES
+from forerun.text import encode_conversation
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Conversations = list[list[dict[str, str]]]
@@ -61,16 +62,24 @@ def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingPar
 
 
 def race_batches(llms: dict[str, LLM], batch: Conversations, params: SamplingParams, rounds: int) -> None:
-    """The time of the whole call, prefill included. Every reply has the same length."""
-    seconds: dict[str, list[float]] = {name: [] for name in llms}
+    """The time of the whole batch, prefill included. Every reply has the same length, and they take turns by pass."""
+    seconds: dict[str, list[float]] = {name: [0.0] * rounds for name in llms}
     drafting = dict.fromkeys(llms, 0.0)
     for number in range(rounds):
-        for name in list(llms)[:: 1 if number % 2 else -1]:
-            llms[name].reset()
-            began = time.perf_counter()
-            completions = llms[name].chat(batch, dataclasses.replace(params, ignore_eos=True))
-            seconds[name].append(time.perf_counter() - began)
-            drafting[name] += max(one.stats.draft_seconds for one in completions) / seconds[name][-1] / rounds
+        runs = {}
+        for name, llm in llms.items():
+            llm.reset()
+            prompts = [encode_conversation(llm._model, conversation, {}) for conversation in batch]
+            choices = llm._choices(prompts, dataclasses.replace(params, ignore_eos=True))
+            runs[name] = llm._run(choices), [choice.seq for choice in choices]
+        while runs:
+            name = min(runs, key=lambda name: seconds[name][number])
+            began, (steps, seqs) = time.perf_counter(), runs[name]
+            is_over = next(steps, True)
+            seconds[name][number] += time.perf_counter() - began
+            if is_over:
+                drafting[name] += max(seq.stats.draft_seconds for seq in seqs) / seconds[name][number] / rounds
+                del runs[name]
     report(seconds, drafting)
 
 

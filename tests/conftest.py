@@ -1,5 +1,6 @@
 import importlib.machinery
 import importlib.util
+import io
 import logging
 import os
 import sys
@@ -13,11 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a build of its own
-    import forerun
+    import forerun as package
 
     spec = importlib.machinery.PathFinder.find_spec("forerun._native", [folder])
-    forerun._native = sys.modules["forerun._native"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(forerun._native)
+    package._native = sys.modules["forerun._native"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package._native)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -82,3 +83,18 @@ def notices():
     logging.getLogger("forerun").addHandler(handler)
     yield messages
     logging.getLogger("forerun").removeHandler(handler)
+
+
+@pytest.fixture
+def forerun(capsys, monkeypatch):
+    """Runs the command in this process. Returns its status, output and standard error."""
+    from forerun.cli import main
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main(list(map(str, arguments)))
+        return exit_.value.code, *capsys.readouterr()
+
+    return run

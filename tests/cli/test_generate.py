@@ -35,6 +35,16 @@ def test_compare_shares_a_seed_when_sampling(forerun, target, sibling):
     assert "identical" in forerun("generate", "Hi", *flags)[2]
 
 
+FORMS = {"json_schema": ('{"const": 12}', "12"), "regex": ("a{3}", "aaa"), "choice": ("one", "one")}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_forms_of_a_reply_are_flags(forerun, target, name):
+    flags = [f"--{name.replace('_', '-')}", FORMS[name][0], "--no-speculate"]
+    status, out, err = forerun("generate", "Hi", "--model", target, *flags)
+    assert (status, out, "plain: " in err) == (0, FORMS[name][1] + "\n", True)
+
+
 def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, target, plain):
     values = {
         "max_tokens": 25,
@@ -52,9 +62,10 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
         "frequency_penalty": -1,
         "logprobs": 2,
         "prediction": "abc",
+        "cache_salt": "mine",
     }
     params = SamplingParams(**values, stop_token_ids=[4, 5], ignore_eos=True, logit_bias={7: 3.5}, n=1)
-    assert all(value is not None for value in dataclasses.astuple(params))
+    assert [name for name, value in dataclasses.asdict(params).items() if value is None] == list(FORMS)
     flags = [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
     flags += ["--stop-token-ids", 4, "--stop-token-ids", 5, "--ignore-eos", "--logit-bias", "7=3.5", "--n", 1]
     status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)

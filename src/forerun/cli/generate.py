@@ -5,17 +5,28 @@ import json
 import secrets
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from forerun.cli.colours import Palette
-from forerun.cli.options import DRAFTER_HELP, AsJson, ModelFlags, SamplingFlags, with_flag_groups
+from forerun.cli.options import (
+    DRAFTER_HELP,
+    AsJson,
+    ChatTemplate,
+    ModelFlags,
+    SamplingFlags,
+    ShowDrafts,
+    with_flag_groups,
+)
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.textfile import decode_text, read_text
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
 
 
 @with_flag_groups
@@ -31,9 +42,8 @@ def generate(
     prediction_file: Annotated[Path | None, Option(help="The same from a file, such as the one being edited.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
-    show_drafts: Annotated[
-        bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")
-    ] = False,
+    chat_template: ChatTemplate = None,
+    show_drafts: ShowDrafts = False,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt."""
@@ -42,8 +52,12 @@ def generate(
     if prediction is not None and prediction_file:
         raise OptionError("give --prediction or --prediction-file, not both")
     params = sampling.params(
-        n=n, logprobs=logprobs, prediction=read_text(prediction_file) if prediction_file else prediction
+        n=n,
+        logprobs=logprobs,
+        prediction=read_text(prediction_file) if prediction_file else prediction,
     )
+    if raw and chat_template is not None:
+        raise OptionError("--raw applies no chat template; leave out --chat-template")
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):
@@ -53,14 +67,10 @@ def generate(
         prompt = prompt if raw else prompt.removesuffix("\n")
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
-    arguments = model.arguments()
-
-    from forerun.llm import LLM
-
-    llm = LLM(drafter=drafter, **arguments)
+    llm = model.load(drafter, chat_template)
     conversation = [{"role": "user", "content": prompt}]
 
-    def complete(llm: LLM, params: SamplingParams = params) -> list[Completion]:
+    def complete(llm: "LLM", params: SamplingParams = params) -> list[Completion]:
         return llm.generate(prompt, params) if raw else llm.chat(conversation, params)
 
     if as_json:
@@ -78,7 +88,7 @@ def generate(
         if show_drafts:
             palette.print_legend()
     for completion in completions:
-        _report(completion)
+        report(completion)
     if model.corpus is not None:
         llm.save_corpus()
     if compare:
@@ -86,7 +96,7 @@ def generate(
         _compare(completions, complete(llm.with_drafter("none"), dataclasses.replace(params, prediction=None)))
 
 
-def _report(completion: Completion) -> None:
+def report(completion: Completion) -> None:
     stats = completion.stats
     figures = [f"{len(completion.token_ids)} tokens", f"the first after {stats.prefill_seconds:.2f} s"]
     if stats.target_passes:
@@ -99,7 +109,7 @@ def _report(completion: Completion) -> None:
 
 def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:
     for ours, plain in zip(completions, plain_completions, strict=True):
-        _report(plain)
+        report(plain)
         verdict = "The two texts are identical."
         if ours.token_ids != plain.token_ids:
             same = (a == b for a, b in zip(ours.token_ids, plain.token_ids, strict=False))

@@ -7,16 +7,22 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
+from forerun.textfile import read_text, user_path
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that a model brings.")]
+ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")]
+ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton and recycle joined by +."
 
@@ -49,6 +55,18 @@ class ModelFlags:
             options.setdefault(method, {})[name] = _json_or_text(value)
         return arguments | {"drafter_options": options}
 
+    def load(self, drafter: str, chat_template: str | None = None) -> "LLM":
+        arguments = self.arguments()
+
+        from forerun.llm import LLM
+        from forerun.text.conversations import read_template
+
+        template = None if chat_template is None else read_template(chat_template)
+        llm = LLM(drafter=drafter, **arguments)
+        if template:
+            llm.tokenizer.chat_template = template
+        return llm
+
 
 @dataclass
 class PromptFlags:
@@ -78,9 +96,16 @@ class SamplingFlags:
     presence_penalty: Annotated[float | None, Option(help="Lowers the logit of each token in the reply.")] = None
     frequency_penalty: Annotated[float | None, Option(help="The same, once for each time it occurs.")] = None
     logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Add to a logit. Repeatable.")] = None
+    json_schema: Annotated[str | None, Option(help="A JSON Schema, or its file, that the reply must fit.")] = None
+    regex: Annotated[str | None, Option(help="A pattern that the whole reply must match.")] = None
+    choice: Annotated[list[str] | None, Option(help="A text that the reply may be. Repeatable.")] = None
+    cache_salt: Annotated[str | None, Option(help="Keeps this text apart from other salts' and the corpus.")] = None
+    speculate: Annotated[bool, Option(help="Whether to use the drafter.")] = True
 
     def params(self, **more: Any) -> SamplingParams:
-        fields: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or None}
+        fields: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or None, "choice": self.choice or None}
+        if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
+            fields["json_schema"] = read_text(user_path(self.json_schema))
         try:
             biases = (item.split("=") for item in self.logit_bias or ())
             fields["logit_bias"] = {int(token): float(bias) for token, bias in biases} or None

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. It is reached through `forerun serve`, and exports nothing."""

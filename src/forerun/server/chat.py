@@ -1,0 +1,107 @@
+"""`/v1/chat/completions`: from a request to choices."""
+
+import inspect
+from typing import Any
+
+from forerun.choices import Extras, answer_rule
+from forerun.schemas import check_schema
+from forerun.server.answer import Plan
+from forerun.server.chat_writer import ChatWriter
+from forerun.server.errors import ApiError
+from forerun.server.protocol import ChatRequest, NamedTool
+from forerun.server.replies.dialect import thinking_after
+from forerun.server.replies.shape import Shape, arguments_rule, lark_of
+from forerun.server.served import Served
+from forerun.text.conversations import render_conversation, template_source
+from forerun.text.prompts import encode_rendered
+
+# The only arguments of transformers' own that a request may set. Another would let it bring a template to run.
+_SAFE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
+
+
+def plan_chat(served: Served, request: ChatRequest) -> Plan:
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    lengths = {request.max_completion_tokens, request.max_tokens} - {None}
+    if len(lengths) > 1:
+        raise ApiError("max_tokens and max_completion_tokens differ; give one", param="max_tokens")
+    logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    params = served.params(request, max_tokens=next(iter(lengths), None), logprobs=logprobs)
+
+    tools = [{"type": "function", **tool.model_dump(exclude_unset=True)} for tool in request.tools]
+    shape = Shape(answer=answer_rule(params), functions=_functions(request))
+    text = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
+    prompt = encode_rendered(served.checkpoint, served.check_length(text))
+    shape.thinking = thinking_after(text) if served.thinks else "done"
+    _allow_calls(served, request, shape)
+
+    added = served.llm.tokenizer.added_tokens_decoder
+    hidden = [id_ for id_, token in added.items() if token.special and token.content not in shape.markers]
+    lark = lark_of(shape, served.vocabulary) if shape.needs_grammar else None
+    choices = served.llm._choices([prompt], params, Extras(lark, frozenset(hidden) if shape.markers else None))
+    shows_drafts = bool(request.stream_options and request.stream_options.include_drafts)
+    return Plan(
+        [ChatWriter(served, choice, shape, shows_drafts) for choice in choices],
+        choices_per_prompt=request.n,
+        id_prefix="chatcmpl",
+        whole_object="chat.completion",
+        event_object="chat.completion.chunk",
+    )
+
+
+def _functions(request: ChatRequest) -> dict[str, str]:
+    functions = {}
+    for number, function in enumerate(tool.function for tool in request.tools):
+        param = f"tools.{number}.function.parameters"
+        schema = check_schema(param, function.parameters or {})
+        if schema.get("type", "object") != "object":
+            raise ApiError(f"{param} must describe an object", param=param)
+        if function.name in functions:
+            raise ApiError(f"two tools have the name {function.name}", param="tools")
+        functions[function.name] = arguments_rule(schema, function.strict)
+    return functions
+
+
+def _allow_calls(served: Served, request: ChatRequest, shape: Shape) -> None:
+    choice = request.tool_choice
+    if not request.tools:
+        if choice not in ("none", "auto"):
+            raise ApiError("tool_choice asks for a call, and there are no tools", param="tool_choice")
+        return
+    if served.call_form is None:
+        remedy = "set --tool-call-format to hermes or llama3, or give a --chat-template that writes one of them"
+        raise ApiError(f"the chat template shows no known form of function call; {remedy}", param="tools")
+    shape.form, shape.parallel = served.call_form, request.parallel_tool_calls
+    if not isinstance(choice, NamedTool):
+        shape.calls = choice
+    elif (name := choice.function.name) in shape.functions:
+        shape.functions, shape.calls, shape.parallel = {name: shape.functions[name]}, "required", False
+    else:
+        raise ApiError(f"tool_choice names {name}, which is not among the tools", param="tool_choice")
+
+
+def _messages(served: Served, request: ChatRequest) -> list[dict[str, Any]]:
+    messages = [message.model_dump(exclude_none=True) for message in request.messages]
+    if (form := served.call_form) and "tool_calls" not in template_source(served.checkpoint):
+        # SmolLM3's template, for one, expects earlier calls within the content.
+        for message in messages:
+            if calls := [form.write(**call["function"]) for call in message.pop("tool_calls", [])]:
+                content = message.get("content") or []
+                parts = [{"text": content}] if isinstance(content, str) else content
+                message["content"] = [*parts, {"text": form.separator.join(calls)}]
+    return messages
+
+
+def _template_kwargs(served: Served, request: ChatRequest) -> dict[str, Any]:
+    kwargs, source = dict(request.chat_template_kwargs), template_source(served.checkpoint)
+    reserved = {*inspect.signature(served.llm.tokenizer.apply_chat_template).parameters, "messages", "self"}
+    if refused := sorted(kwargs.keys() & reserved - set(_SAFE_ARGUMENTS)):
+        raise ApiError(f"chat_template_kwargs may not set {refused[0]}", param="chat_template_kwargs")
+    if effort := request.reasoning_effort:
+        if "reasoning_effort" in source:
+            kwargs["reasoning_effort"] = effort
+        elif effort == "none" and ("enable_thinking" in source or not served.thinks):
+            kwargs["enable_thinking"] = False
+        else:
+            raise ApiError(f"this chat template cannot honour reasoning_effort {effort!r}", param="reasoning_effort")
+    return kwargs

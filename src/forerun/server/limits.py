@@ -1,0 +1,10 @@
+"""What one request may ask for. The limits on schemas are the library's, in `forerun.schemas`."""
+
+MAX_BODY_BYTES = 8_000_000
+MAX_CHOICES = 128
+MAX_PROMPTS = 256
+MAX_MESSAGES = 10_000
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1000
+MAX_TOOLS = 256
+MAX_SALT_CHARACTERS = 1000

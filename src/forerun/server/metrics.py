@@ -1,0 +1,54 @@
+"""What `/metrics` reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from forerun.engine import Scheduler
+from forerun.sequence import Sequence
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"forerun_{name}", meaning, labels, registry=registry)
+
+        self.refused = counter("refused_requests", "Requests answered with an error before any work", "status")
+        self.preemptions = counter("preemptions", "Times that a reply gave way because the KV cache was full")
+        self._replies = counter("replies", "Replies that have ended", "reason")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of those replies")
+        self._cached = counter("cached_tokens", "Of those, the ones that were reused")
+        self._generated = counter("generated_tokens", "Tokens in those replies")
+        self._passes = counter("target_passes", "Passes of the target that each took after its first token")
+        self._drafted = counter("drafted_tokens", "Guesses that were checked", "source")
+        self._accepted = counter("accepted_tokens", "Guesses that saved a pass", "source")
+        self._first_token = Histogram(
+            "forerun_first_token_seconds", "Time to a reply's first token", registry=registry, buckets=_SECONDS
+        )
+        for name, meaning, value in (
+            ("running_replies", "Replies in the batch", lambda: len(scheduler.running)),
+            ("waiting_replies", "Replies in the queue", lambda: len(scheduler.waiting)),
+            (
+                "kv_pages_in_use",
+                "Pages of the KV cache that running replies hold",
+                lambda: scheduler.cache.pages_in_use,
+            ),
+            ("kv_pages", "The most pages that the KV cache may have", lambda: scheduler.cache.pages),
+        ):
+            Gauge(f"forerun_{name}", meaning, registry=registry).set_function(value)
+
+    def count(self, seq: Sequence) -> None:
+        stats = seq.stats
+        self._replies.labels(seq.finish_reason).inc()
+        self._generated.inc(seq.generated)
+        self._passes.inc(stats.target_passes)
+        if seq.generated:
+            self._prompt.inc(seq.prompt_length)
+            self._cached.inc(stats.cached_tokens)
+            self._first_token.observe(stats.prefill_seconds)
+        for counter, counts in ((self._drafted, stats.drafted_by_source), (self._accepted, stats.accepted_by_source)):
+            for source, count in counts.items():
+                counter.labels(source).inc(count)

@@ -1,0 +1,1 @@
+"""Reasoning and function calls: how a model writes them, how that is enforced, and how it is read."""

@@ -1,0 +1,170 @@
+"""Reasoning and function calls: what the grammar lets through, and what the reader makes of it."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun import LLM
+from forerun.grammar import Vocabulary, allows, json_rule
+from forerun.server.replies.dialect import CALL_FORMS
+from forerun.server.replies.reader import Reader
+from forerun.server.replies.shape import Shape, arguments_rule, lark_of
+
+from support import tiny
+from support.servers import HELLO, TOOLS, in_thread
+
+HERMES, LLAMA = CALL_FORMS.values()
+FUNCTIONS = {
+    "say": arguments_rule({"properties": {"it": {"type": "string"}}}, True),
+    "stop": arguments_rule(None, True),
+}
+SAY, STOP = '{"it": "} \\"</tool_call>\\\\"}', "{}"
+NAMED = json_rule({"type": "object", "properties": {"name": {"type": "string"}}})
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+
+def shape(form=HERMES, calls="auto", **fields):
+    return Shape(form=form, functions=FUNCTIONS, calls=calls, **fields)
+
+
+def both(form):
+    return form.write("say", SAY) + form.separator + form.write("stop", STOP)
+
+
+CALLS = [("name", "say"), ("arguments", SAY), ("name", "stop"), ("arguments", STOP)]
+LEGAL = [
+    (
+        shape(thinking="may"),
+        f"<think>\nA <tool_call>?\n</think>\n\nSure.\n{both(HERMES)}",
+        [("reasoning", "A <tool_call>?"), ("content", "Sure."), *CALLS],
+    ),
+    (shape(thinking="may"), "\n <thin and <tool_c\n\n", [("content", "\n <thin and <tool_c\n\n")]),
+    (shape(thinking="begun", calls="required"), f"Hm.</think>{both(HERMES)}", [("reasoning", "Hm."), *CALLS]),
+    (shape(parallel=False), HERMES.write("stop", STOP), CALLS[2:]),
+    (shape(calls="none"), "No call.", [("content", "No call.")]),
+    (shape(answer=NAMED), both(HERMES), CALLS),
+    (shape(answer=NAMED), '{"name": "<tool_call>"}', [("content", '{"name": "<tool_call>"}')]),
+    (
+        Shape(thinking="may", answer=NAMED),
+        '<think>{</think>\n\n{"name": "a"}',
+        [("reasoning", "{"), ("content", '{"name": "a"}')],
+    ),
+    (Shape(thinking="may", answer=NAMED), "{}", [("content", "{}")]),
+    (shape(LLAMA), both(LLAMA), CALLS),
+    (shape(LLAMA, "required"), both(LLAMA), CALLS),
+    (shape(LLAMA), '{"name": "say"} is JSON', [("content", '{"name": "say"} is JSON')]),
+    (shape(LLAMA, answer=NAMED), both(LLAMA), CALLS),
+    (shape(LLAMA, answer=NAMED), '{"name": "stone"}', [("content", '{"name": "stone"}')]),
+]
+ILLEGAL = [
+    (shape(), HERMES.write("other", STOP)),
+    (shape(), HERMES.write("say", '{"it": 1}')),
+    (shape(), "<tool_call>"),
+    (shape(calls="none"), HERMES.write("stop", STOP)),
+    (shape(calls="required"), "No."),
+    (shape(parallel=False), both(HERMES)),
+    (shape(thinking="begun"), "It never ends"),
+    (Shape(thinking="may", answer=NAMED), "<think></think>No."),
+    (shape(LLAMA), LLAMA.write("say", '{"it": 1}')),
+    (shape(LLAMA, "none"), LLAMA.write("stop", STOP)),
+    (shape(LLAMA, "required"), "No."),
+]
+
+
+def words(markers):
+    tokenizer = tiny.tokenizer(extra=["<end>"])
+    if markers != "spelled":
+        tokenizer.add_tokens(MARKERS, special_tokens=markers == "special")
+    return tokenizer
+
+
+def is_legal(shape, text, markers):
+    tokenizer = words(markers)
+    vocabulary = Vocabulary(tokenizer, tiny.VOCABULARY, {tiny.END})
+    [grammar] = vocabulary.compile(lark_of(shape, vocabulary), 1)
+    # A marker that is only mentioned is spelled out.
+    pieces = text.replace('"<', '"<\0').replace("A <", "A <\0").split("\0")
+    for token in [*itertools.chain(*map(tokenizer.encode, pieces)), tiny.END]:
+        if not allows(grammar.allowed(), token):
+            return False
+        grammar.commit(token)
+    return True
+
+
+@pytest.mark.parametrize("markers", ["spelled", "added", "special"])
+def test_the_grammar_enforces_the_shape(markers):
+    assert [text for shape, text, _ in LEGAL if not is_legal(shape, text, markers)] == []
+    assert [text for shape, text in ILLEGAL if is_legal(shape, text, markers)] == []
+
+
+def read(shape, pieces):
+    reader = Reader(shape)
+    parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", is_final=True)
+    return [
+        (field, "".join(part.text for part in run)) for field, run in itertools.groupby(parts, lambda part: part.field)
+    ]
+
+
+@given(st.sampled_from(LEGAL), st.lists(st.integers(0, 220)), st.integers(0, 220))
+def test_the_parts_do_not_depend_on_the_grouping(case, cuts, end):
+    shape, text, expected = case
+    assert read(shape, [text]) == read(shape, text) == expected
+    cut_off = text[:end]
+    assert read(shape, [cut_off[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]) == read(
+        shape, [cut_off]
+    )
+
+
+@pytest.mark.parametrize("markers", ["added", "special"])
+def test_a_model_thinks_freely_and_then_fits_the_schema(tmp_path, markers):
+    tokenizer = words(markers)
+    tokenizer.chat_template += "{{ '<think></think>' if enable_thinking is false else '<think>\n' }}"
+    schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"], "additionalProperties": False}
+    options = {"temperature": 1, "seed": 1, "logit_bias": {"258": 4}, "logprobs": True, "max_tokens": 300}
+    with in_thread(LLM(tiny.save(tmp_path, words=tokenizer), "suffix", "rows:8")) as server:
+        on, off = (
+            server.chat(**options, extra_body={"json_schema": schema, "speculate": flag}) for flag in (True, False)
+        )
+        message = on.choices[0].message
+        assert (on.choices, message.content, on.stats[0]["accepted"] > 5) == (off.choices, '{"a": null}', True)
+        assert message.reasoning == message.reasoning_content != ""
+        tokens = [one.token for one in on.choices[0].logprobs.content]
+        assert on.usage.completion_tokens_details.reasoning_tokens == tokens.index("</think>") + 1
+        deltas = [
+            chunk.choices[0].delta for chunk in server.chat(**options, stream=True, extra_body={"json_schema": schema})
+        ]
+        assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == message.reasoning
+        direct = server.chat(**options, reasoning_effort="none", extra_body={"json_schema": schema}).choices[0].message
+        assert (direct.content, hasattr(direct, "reasoning")) == ('{"a": null}', False)
+
+
+TEMPLATES = {
+    "parameters": """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"""
+    """{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}{% endfor %}{% endfor %}""",
+    "arguments": """{% if tools %}{{ tools | length }} <tool_call>{"name": ...{% endif %}"""
+    """{% for m in messages %}{{ m.content }}{% endfor %}""",
+}
+
+
+@pytest.mark.parametrize("key", TEMPLATES)
+def test_the_form_of_a_call_comes_from_the_template(roomy, key):
+    llm = LLM(roomy[0], "none")
+    llm.tokenizer.chat_template = TEMPLATES[key]
+    with in_thread(llm) as server:
+        reply = server.chat(tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False, logprobs=True)
+        [choice] = reply.choices
+        assert f'"{key}": ' in "".join(one.token for one in choice.logprobs.content)
+        assert list(json.loads(choice.message.tool_calls[0].function.arguments)) == ["utc"]
+        later = server.chat([*HELLO, choice.message], tools=TOOLS[1:], max_tokens=1)
+        assert later.usage.prompt_tokens == reply.usage.total_tokens - 1
+
+
+def test_an_unknown_form_names_the_remedy(target):
+    llm = LLM(target, "none")
+    llm.tokenizer.chat_template = "{{ 'Use <function=NAME>' if tools }}{{ messages[0].content }}"
+    with in_thread(llm) as server:
+        response = server.ask("/v1/chat/completions", {"messages": HELLO, "tools": TOOLS})
+        assert (response.status, "--tool-call-format" in response.text) == (400, True)
