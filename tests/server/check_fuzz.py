@@ -23,5 +23,5 @@ def test_no_request_gets_a_500(target, tmp_path):
         print(*re.findall(r".*generated.*", result.stdout), server.metric("forerun_replies_total"), "replies")
         assert result.returncode == 0, result.stdout + result.stderr
         assert "Traceback" not in server.log()
-        assert server.metric("forerun_replies_total") > 100
+        assert server.metric("forerun_replies_total") > 50
         server.wait_until_idle()

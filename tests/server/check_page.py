@@ -33,7 +33,7 @@ def say(page, text):
 
 def test_a_conversation_streams_in_colour_and_stays_text(page, tmp_path):
     words = tiny.tokenizer(extra=["<end>", *(MARKUP.replace(" ", "Ġ") + str(n) for n in range(4))])
-    weights = tiny.model()
+    weights = tiny.model(max_position_embeddings=4096)
     weights.lm_head.weight[257:] *= 4  # so that it writes the markup often
     folder = tiny.save(tmp_path, weights, words=words, generation={"max_new_tokens": 40, "min_new_tokens": 40})
     llm, plain = LLM(folder, f"model:{folder}", "rows:5"), LLM(folder, "none")

@@ -10,6 +10,7 @@ from forerun.server.replies.reader import Part, Reader
 from forerun.server.replies.shape import Shape
 from forerun.server.runner import Update
 from forerun.server.served import Served, finite
+from forerun.tree import follow
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients are split between the two
 
@@ -103,13 +104,14 @@ class ChatWriter:
     def _tree(self, update: Update) -> list[Fields]:
         """Without a salt, a wrong guess may come from someone else's reply, so its text is withheld."""
         draft, is_private = update.draft, self.choice.seq.params.cache_salt is not None
+        path = follow(draft.tokens, draft.parents, update.chunk.token_ids)
         return [
             {
                 "parent": draft.parents[node],
-                "text": self._served.spell(draft.tokens[node])[0] if is_private or node in update.path else None,
+                "text": self._served.spell(draft.tokens[node])[0] if is_private or node in path else None,
                 "chance": draft.scores[node],
                 "source": draft.sources[node],
-                "accepted": node in update.path,
+                "accepted": node in path,
             }
             for node in range(len(draft))
         ]

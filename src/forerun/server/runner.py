@@ -22,8 +22,7 @@ class Update(NamedTuple):
     number: int
     chunk: Chunk
     stats: Stats  # so far
-    draft: Draft
-    path: list[int]
+    draft: Draft  # the one that this step checked
 
 
 class Job:
@@ -49,7 +48,7 @@ class Runner:
         self._new: list[Job] = []
         self._unfinished = 0  # choices of all jobs
         self._is_stopping = False
-        self._trees: dict[Sequence, tuple[Draft, list[int]]] = {}  # of the last step
+        self._trees: dict[Sequence, Draft] = {}  # of the last step
         self._engine.listeners.append(self._keep_trees)
         self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
         self._thread.start()
@@ -108,7 +107,7 @@ class Runner:
         self.metrics.preemptions.inc(self._engine.scheduler.preemptions - preemptions)
 
     def _keep_trees(self, step: Step) -> None:
-        self._trees = {advance.seq: (advance.draft, advance.path) for advance in step.advances}
+        self._trees = {advance.seq: advance.draft for advance in step.advances}
 
     def _report(self, job: Job) -> bool:
         """Returns whether the job goes on."""
@@ -136,7 +135,7 @@ class Runner:
             job.sent[number] = seq.generated, characters + len(chunk.text)
         else:
             return
-        job.post(Update(number, chunk, copy.deepcopy(seq.stats), *self._trees.pop(seq, (Draft(), []))))
+        job.post(Update(number, chunk, copy.deepcopy(seq.stats), self._trees.pop(seq, Draft())))
 
     def _retire(self, job: Job, number: int) -> None:
         seq = job.choices[number].seq
