@@ -195,4 +195,4 @@ def _grammars(defaults: ModelDefaults, params: SamplingParams, lark: str | None)
         return [None] * params.n
     if params.ignore_eos:
         raise OptionError("ignore_eos cannot go with a schema, a pattern or tools, which say where a reply ends")
-    return defaults.vocabulary.compile(lark, params.n)
+    return defaults.vocabulary.compile(lark, params.n, params.stop_token_ids or ())

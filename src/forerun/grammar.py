@@ -1,6 +1,7 @@
 """Structured output, by llguidance: which tokens may come next, in the text or on a branch of a draft."""
 
 import json
+import re
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -32,7 +33,15 @@ def regex_rule(pattern: str) -> str:
 
 
 def choice_rule(choices: Iterable[str]) -> str:
-    return " | ".join(map(text_rule, choices))
+    """As one pattern, since the parser can follow only so many rules at once."""
+    escaped = ("".join(one if one.isalnum() else f"\\x{{{ord(one):x}}}" for one in text) for text in choices)
+    return f"/{'|'.join(escaped)}/"
+
+
+def fault_of(rule: str) -> str | None:
+    """Why the right side of a rule cannot be compiled."""
+    is_error, messages = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return _reason(messages[0]) if is_error else None
 
 
 def allows(mask: Mask, token: int) -> bool:
@@ -63,14 +72,15 @@ class Vocabulary:
         lost = self._tokens.is_special_token(token) and token not in self._added and token < self._count
         return b"\xff" * lost + bytes(self._tokens.decode_bytes([token]))
 
-    def compile(self, lark: str, copies: int) -> list["Grammar"]:
+    def compile(self, lark: str, copies: int, stop_tokens: Iterable[int] = ()) -> list["Grammar"]:
+        """`stop_tokens` are allowed wherever the end tokens are."""
         llguidance = _llguidance()
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000, verbose_errors=False)
         matcher = llguidance.LLMatcher(self._tokens, lark, log_level=0, limits=limits)
-        grammars = [Grammar(matcher.deep_copy(), self._end_tokens) for _ in range(copies)]
+        grammars = [Grammar(matcher.deep_copy(), {*self._end_tokens, *stop_tokens}) for _ in range(copies)]
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise OptionError(f"the schema or pattern cannot be enforced: {_reason(matcher)}")
+            raise OptionError(f"the schema or pattern cannot be enforced: {_reason(matcher.get_error())}")
         return grammars
 
 
@@ -89,7 +99,7 @@ class Grammar:
 
     @property
     def error(self) -> str | None:
-        return _reason(self._judge) if self._judge.is_error() else None
+        return _reason(self._judge.get_error()) if self._judge.is_error() else None
 
     def allowed(self, branch: Sequence[int] = ()) -> Mask:
         """After the committed tokens and then `branch`. Nothing may follow an illegal token, or an end token."""
@@ -99,8 +109,7 @@ class Grammar:
             if branch:
                 goes_on = branch[-1] not in self._end_tokens and allows(self.allowed(branch[:-1]), branch[-1])
                 matcher = self._scout_at(branch) if goes_on else None
-            mask = array("I", matcher.compute_bitmask()) if matcher else None
-            self._masks[branch] = mask if mask and matcher and not matcher.is_error() else [0]
+            self._masks[branch] = self._mask_of(matcher) if matcher else [0]
         return self._masks[branch]
 
     def forced(self) -> list[int]:
@@ -113,6 +122,13 @@ class Grammar:
         if self._scout and self._scouted[:1] != (token,):
             self._move_scout(self._scout, (token,))
         self._scouted = self._scouted[1:]
+
+    def _mask_of(self, matcher: "LLMatcher") -> Mask:
+        mask = array("I", matcher.compute_bitmask())
+        for token in self._end_tokens if matcher.is_accepting() else ():
+            if token >> 5 < len(mask):
+                mask[token >> 5] |= 1 << (token & 31)
+        return [0] if matcher.is_error() else mask
 
     def _scout_at(self, branch: tuple[int, ...]) -> "LLMatcher":
         if self._scout is None or self._scout.is_error():
@@ -135,10 +151,10 @@ def _without_limits(tokenizer_json: str) -> str:
     return json.dumps(json.loads(tokenizer_json) | {"truncation": None, "padding": None})
 
 
-def _reason(matcher: "LLMatcher") -> str:
+def _reason(error: str) -> str:
     """Without the quoted lines of the grammar, which the user did not write."""
-    lines = [line for line in matcher.get_error().splitlines() if not line.lstrip(" 0123456789").startswith("|")]
-    return one_line(ValueError(" ".join(lines)))
+    lines = [line for line in error.splitlines() if not line.lstrip(" 0123456789").startswith("|")]
+    return one_line(ValueError(re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", " ".join(lines))))
 
 
 def _llguidance() -> Any:

@@ -1,5 +1,6 @@
 """Checks the schemas and patterns that a request brings, before anything is compiled."""
 
+import functools
 import json
 from typing import Any
 
@@ -27,7 +28,7 @@ def check_schema(name: str, value: object) -> dict[str, Any]:
         raise OptionError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} deep; flatten it with $ref")
     if len(data) > MAX_SCHEMA_BYTES:
         raise OptionError(f"{name} has {len(data)} bytes, and the limit is {MAX_SCHEMA_BYTES}")
-    return dict(json.loads(data))
+    return dict(json.loads(data, object_hook=functools.partial(_check_constants, name)))
 
 
 def check_pattern(name: str, value: object) -> str:
@@ -40,6 +41,14 @@ def check_pattern(name: str, value: object) -> str:
     if size > MAX_SCHEMA_BYTES:
         raise OptionError(f"{name} has {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
     return value
+
+
+def _check_constants(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as doubles, and would write a neighbour of a larger integer."""
+    values = [schema.get("const"), *(schema["enum"] if isinstance(schema.get("enum"), list) else ())]
+    if large := [value for value in values if isinstance(value, int) and abs(value) > 2**53]:
+        raise OptionError(f"{name} has the constant {large[0]}, which is beyond 2**53; make it a string")
+    return schema
 
 
 def _is_deeper(value: object, depth: int) -> bool:

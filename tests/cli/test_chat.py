@@ -26,7 +26,7 @@ def test_it_keeps_the_history_until_it_is_cleared(forerun, target, plain):
     status, output, errors = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=typed)
     first = answer(plain, "Hi", "one")
     assert output.splitlines() == [first, answer(plain, "Hi", "one", first, "two\nlines"), answer(plain, "Hi", "three")]
-    assert (status, errors.count("/clear")) == (0, 1)
+    assert (status, errors.count("/clear")) == (1, 1)
 
 
 def test_ctrl_c_stops_a_reply_and_not_the_chat(tmp_path):

@@ -111,3 +111,16 @@ def test_what_cannot_be_enforced_is_refused(plain, params, cause):
     with pytest.raises(ForerunError, match=cause):
         plain.generate("a", SamplingParams(**params))
     assert_idle(plain)
+
+
+def test_a_stop_token_may_come_wherever_the_end_may(plain):
+    [reply] = plain.generate("a", SamplingParams(regex="a{3,9}", stop_token_ids=[258], logit_bias={258: 100}))
+    assert (reply.text, reply.token_ids[-1]) == ("aaa", 258)
+
+
+def test_long_lists_of_choices_and_properties(plain):
+    names = [f"item {number}" for number in range(10_000)]
+    assert plain.generate("a", SamplingParams(choice=names))[0].text in names
+    schema = {"properties": {name: {"type": "null"} for name in names[:1500]}, "additionalProperties": False}
+    params = SamplingParams(json_schema=schema | {"type": "object"}, logit_bias={1: 100}, max_tokens=40)
+    assert plain.generate("a", params)[0].text.startswith('{"item ')

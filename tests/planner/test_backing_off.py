@@ -86,6 +86,11 @@ def test_a_full_batch_costs_little(machine, target, sibling):
     assert speedup(machine, target, f"suffix+model:{sibling}", batch=16, requests=16)[0] >= 0.97
 
 
+def test_a_full_batch_is_not_held_against_the_drafter(machine, target, sibling, notices):
+    LLM(target, f"model:{sibling}").generate(PROMPTS * 2, replace(PARAMS, max_tokens=30))
+    assert not any("try another" in message for message in notices)
+
+
 @pytest.mark.parametrize(("cost", "reply"), [(1, 1), (1, 2), (0.25, 8)])
 def test_long_prompts_are_not_read_for_short_replies(machine, target, sibling, cost, reply):
     machine.draft_cost, times = cost, []

@@ -57,6 +57,9 @@ REFUSED = [
     (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (schema({"$ref": "#/missing"}), "cannot be enforced"),
     ({"regex": "(a"}, "cannot be enforced"),
+    (schema({"enum": [2**53 + 1]}), "beyond 2**53"),
+    ({"prediction": {"content": "a" * 3000}}, "the prediction has 3000 tokens"),
+    ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
     ({"choice": []}, "choice"),
     ({"cache_salt": ""}, "cache_salt"),
 ]
@@ -107,6 +110,12 @@ def test_a_body_over_the_limit(server):
     assert [(one.status, one.json["error"]["code"]) for one in (declared, chunked)] == [(413, "request_too_large")] * 2
 
 
+def test_a_body_that_stalls(plain, monkeypatch):
+    monkeypatch.setattr("forerun.server.guards.MAX_SILENT_SECONDS", 0.05)
+    with in_thread(plain.with_drafter("none")) as server:
+        assert server.ask(CHAT, b"{", {"Content-Length": "100"}).status == 408
+
+
 def test_unknown_routes_answer_in_the_same_shape(server):
     assert [(one.status, "error" in one.json) for one in map(server.ask, ("/docs", CHAT))] == [(404, True), (405, True)]
 
@@ -120,6 +129,7 @@ def test_the_key_guards_all_but_health_and_the_page(target):
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="other").completions.create(model="tiny", prompt="a")
         assert server.chat(max_tokens=1).choices
+        assert server.metric("forerun_refused_requests_total", status="401") == 21
         for origin, status in (("http://a.test", 200), ("http://b.test", 400)):
             headers = {"Origin": origin, "Access-Control-Request-Method": "POST", "Authorization": ""}
             assert server.ask(CHAT, headers=headers, method="OPTIONS").status == status

@@ -7,19 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun import LLM
+from forerun import LLM, ForerunError
 from forerun.grammar import Vocabulary, allows, json_rule
-from forerun.server.replies.dialect import CALL_FORMS
+from forerun.server.replies.arguments import arguments_rule
+from forerun.server.replies.dialect import CALL_FORMS, thinking_after
 from forerun.server.replies.reader import Reader
-from forerun.server.replies.shape import Shape, arguments_rule, lark_of
+from forerun.server.replies.shape import Shape, lark_of
 
 from support import tiny
 from support.servers import HELLO, TOOLS, in_thread
 
 HERMES, LLAMA = CALL_FORMS.values()
 FUNCTIONS = {
-    "say": arguments_rule({"properties": {"it": {"type": "string"}}}, True),
-    "stop": arguments_rule(None, True),
+    "say": arguments_rule("say", {"properties": {"it": {"type": "string"}}}, True),
+    "stop": arguments_rule("stop", {"properties": {}}, True),
 }
 SAY, STOP = '{"it": "} \\"</tool_call>\\\\"}', "{}"
 NAMED = json_rule({"type": "object", "properties": {"name": {"type": "string"}}})
@@ -62,6 +63,7 @@ LEGAL = [
 ILLEGAL = [
     (shape(), HERMES.write("other", STOP)),
     (shape(), HERMES.write("say", '{"it": 1}')),
+    (shape(), HERMES.write("stop", '{"it": 1}')),
     (shape(), "<tool_call>"),
     (shape(calls="none"), HERMES.write("stop", STOP)),
     (shape(calls="required"), "No."),
@@ -168,3 +170,32 @@ def test_an_unknown_form_names_the_remedy(target):
     with in_thread(llm) as server:
         response = server.ask("/v1/chat/completions", {"messages": HELLO, "tools": TOOLS})
         assert (response.status, "--tool-call-format" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    "awkward",
+    [{"type": "string", "pattern": r"^(?!\.)\b"}, {"type": "number", "maximum": 1.7e308}, {"uniqueItems": True}],
+)
+def test_only_a_strict_function_is_refused_for_a_keyword(awkward):
+    schema = {"properties": {"a": awkward, "pattern": {"type": "null"}}}
+    loose = Shape(form=HERMES, functions={"f": arguments_rule("f", schema, False)}, calls="required")
+    assert [is_legal(loose, HERMES.write("f", {"pattern": value}), "added") for value in (None, 1)] == [True, False]
+    with pytest.raises(ForerunError, match="the tool f cannot be enforced"):
+        arguments_rule("f", schema, True)
+
+
+def test_a_reply_has_no_more_calls_than_its_template_takes_back(roomy):
+    llm = LLM(roomy[0], "none")
+    llm.tokenizer.chat_template = TEMPLATES["parameters"].replace(
+        "{{ m.content }}", "{{ raise_exception('one call') if (m.tool_calls or []) | length > 1 }}"
+    )
+    with in_thread(llm) as server:
+        reply = server.chat(tools=TOOLS, tool_choice="required", temperature=2, seed=1, n=8, max_tokens=200)
+        assert {len(choice.message.tool_calls) for choice in reply.choices} == {1}
+
+
+def test_a_continued_message_may_be_thinking():
+    states = [
+        thinking_after(f"<think></think>user: {start}", start) for start in ("<think>So", "<think></think>A", "A")
+    ]
+    assert states == ["begun", "done", "done"]

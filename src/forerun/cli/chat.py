@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from forerun.cli.colours import Palette
 from forerun.cli.generate import report
@@ -37,6 +37,7 @@ def chat(
     opening = [] if system is None else [{"role": "system", "content": system}]
     llm.stream([*opening, {"role": "user", "content": "Hi"}], params)  # it checks them, and runs only when read
     messages, palette = opening, Palette() if show_drafts else None
+    has_failed = False
     for text in _messages():
         if text.strip() in ("/exit", "/quit"):
             break
@@ -49,6 +50,9 @@ def chat(
                     messages = [*asked, {"role": "assistant", "content": reply}]
             except PromptError as error:
                 print(f"forerun: error: {error}, or start again with /clear", file=sys.stderr)
+                has_failed = True
+    if has_failed and not sys.stdin.isatty():
+        raise Exit(1)
 
 
 def _messages() -> Iterator[str]:
@@ -63,6 +67,7 @@ def _messages() -> Iterator[str]:
         else:
             yield held + line
             held = ""
+    yield held
 
 
 def _typed_lines() -> Iterator[str | None]:

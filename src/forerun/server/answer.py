@@ -69,6 +69,8 @@ class Answer(Response):
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
+        except asyncio.CancelledError:
+            pass  # the server was stopped by force, and uvicorn would print a traceback
         finally:
             self._job.is_cancelled = True
             for task in tasks:

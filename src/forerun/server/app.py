@@ -30,19 +30,22 @@ def build_app(served: Served, runner: Runner, api_key: str | None, origins: list
     app = FastAPI(
         title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None, default_response_class=Json
     )
-    app.add_middleware(Guards, api_key=api_key)
-    if origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     card["max_model_len"] = served.llm._max_length
 
-    async def refuse(_: Any, error: Exception) -> Response:
+    def refuse(error: Exception) -> Response:
         refusal = api_error(error)
         runner.metrics.refused.labels(refusal.status).inc()
         return refusal.response()
 
+    async def handle(_: Any, error: Exception) -> Response:
+        return refuse(error)
+
+    app.add_middleware(Guards, api_key=api_key, refuse=refuse)
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     for kind in (ApiError, ForerunError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, refuse)
+        app.add_exception_handler(kind, handle)
 
     async def answer(request: ChatRequest | CompletionRequest, prompts: int, plan: Callable[..., Plan]) -> Response:
         served.check_name(request.model)
@@ -71,9 +74,9 @@ def build_app(served: Served, runner: Runner, api_key: str | None, origins: list
         return Json(card)
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        if not runner.is_alive:
-            raise ApiError("the engine has stopped; see the server's log", 503)
+        runner.check_alive()
         return Json({"status": "ok"})
 
     @app.get("/metrics")

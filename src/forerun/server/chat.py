@@ -9,8 +9,9 @@ from forerun.server.answer import Plan
 from forerun.server.chat_writer import ChatWriter
 from forerun.server.errors import ApiError
 from forerun.server.protocol import ChatRequest, NamedTool
+from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import thinking_after
-from forerun.server.replies.shape import Shape, arguments_rule, lark_of
+from forerun.server.replies.shape import Shape, lark_of
 from forerun.server.served import Served
 from forerun.text.conversations import render_conversation, template_source
 from forerun.text.prompts import encode_rendered
@@ -32,13 +33,14 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
     shape = Shape(answer=answer_rule(params), functions=_functions(request))
     text = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
     prompt = encode_rendered(served.checkpoint, served.check_length(text))
-    shape.thinking = thinking_after(text) if served.thinks else "done"
+    continues = request.chat_template_kwargs.get("continue_final_message") and request.messages[-1].content
+    shape.thinking = thinking_after(text, str(continues) if continues else None) if served.thinks else "done"
     _allow_calls(served, request, shape)
 
     added = served.llm.tokenizer.added_tokens_decoder
     hidden = [id_ for id_, token in added.items() if token.special and token.content not in shape.markers]
     lark = lark_of(shape, served.vocabulary) if shape.needs_grammar else None
-    choices = served.llm._choices([prompt], params, Extras(lark, frozenset(hidden) if shape.markers else None))
+    choices = served.choices([prompt], params, Extras(lark, frozenset(hidden) if shape.markers else None))
     shows_drafts = bool(request.stream_options and request.stream_options.include_drafts)
     return Plan(
         [ChatWriter(served, choice, shape, shows_drafts) for choice in choices],
@@ -58,7 +60,7 @@ def _functions(request: ChatRequest) -> dict[str, str]:
             raise ApiError(f"{param} must describe an object", param=param)
         if function.name in functions:
             raise ApiError(f"two tools have the name {function.name}", param="tools")
-        functions[function.name] = arguments_rule(schema, function.strict)
+        functions[function.name] = arguments_rule(function.name, schema, function.strict)
     return functions
 
 
@@ -71,7 +73,7 @@ def _allow_calls(served: Served, request: ChatRequest, shape: Shape) -> None:
     if served.call_form is None:
         remedy = "set --tool-call-format to hermes or llama3, or give a --chat-template that writes one of them"
         raise ApiError(f"the chat template shows no known form of function call; {remedy}", param="tools")
-    shape.form, shape.parallel = served.call_form, request.parallel_tool_calls
+    shape.form, shape.parallel = served.call_form, request.parallel_tool_calls and served.takes_several_calls
     if not isinstance(choice, NamedTool):
         shape.calls = choice
     elif (name := choice.function.name) in shape.functions:

@@ -34,7 +34,7 @@ def plan_completion(served: Served, request: CompletionRequest) -> Plan:
     tokens = [
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
-    choices = served.llm._choices(tokens, params, Extras(scores_prompt=scores_prompt))
+    choices = served.choices(tokens, params, Extras(scores_prompt=scores_prompt))
     echoes = [_echo(served, *pair) if request.echo else None for pair in zip(prompts, tokens, strict=True)]
     return Plan(
         [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)],

@@ -73,4 +73,4 @@ def _invalid(error: RequestValidationError) -> ApiError:
 
 
 def _names_a_form(step: object) -> bool:
-    return isinstance(step, str) and ("[" in step or step in ("str", "int", "constrained-str"))
+    return isinstance(step, str) and ("[" in step or step in ("str", "int", "constrained-str", "NamedTool"))

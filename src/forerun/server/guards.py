@@ -1,19 +1,22 @@
 """What every request meets before its route: the key, and the limit on its body."""
 
+import asyncio
 import hmac
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.errors import ApiError
-from forerun.server.limits import MAX_BODY_BYTES
+from forerun.server.limits import MAX_BODY_BYTES, MAX_SILENT_SECONDS
 
 _OPEN_PATHS = ("/", "/health")
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, refuse: Callable[[Exception], Response]) -> None:
+        self._app, self._key, self._refuse = app, api_key, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -24,7 +27,7 @@ class Guards:
                 self._check_key(headers)
             body = await _read_body(headers, receive)
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await self._refuse(error)(scope, receive, send)
         if body is None:
             return None
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -47,7 +50,11 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
     """None if the client has left."""
     body, is_too_large = bytearray(), int(headers.get("content-length", 0)) > MAX_BODY_BYTES
     while not is_too_large:
-        message = await receive()
+        try:
+            message = await asyncio.wait_for(receive(), MAX_SILENT_SECONDS)
+        except TimeoutError:
+            reason = f"no more of the body came for {MAX_SILENT_SECONDS} seconds"
+            raise ApiError(reason, 408, headers={"Connection": "close"}) from None
         if message["type"] == "http.disconnect":
             return None
         body += message.get("body", b"")

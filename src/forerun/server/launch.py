@@ -3,13 +3,19 @@
 import ipaddress
 import signal
 import socket
-import threading
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from forerun.errors import OptionError, one_line
 from forerun.notices import notice
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again after draining, which would end the process with its corpus unsaved."""
+        self.force_exit, self.should_exit = self.should_exit, True
 
 
 def take_address(host: str, port: int) -> socket.socket:
@@ -29,17 +35,15 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def run(app: ASGIApp, listener: socket.socket, name: str) -> None:
-    """SIGTERM or Ctrl-C lets the requests under way finish. A second Ctrl-C does not."""
+    """SIGTERM or Ctrl-C lets the requests under way finish. A second signal does not."""
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _unusable(host, port, error) from None
     config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", server_header=False)
-    server = uvicorn.Server(config)
-    if threading.current_thread() is threading.main_thread():
-        # After draining, uvicorn raises the signal again, which would kill the process before it saved its corpus.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+    server = _Server(config)
+    signal.signal(signal.SIGTERM, server.handle_exit)  # from before the notice, which a supervisor may act on
     notice(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}")
     server.run([listener])
 

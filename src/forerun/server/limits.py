@@ -1,6 +1,7 @@
 """What one request may ask for. The limits on schemas are the library's, in `forerun.schemas`."""
 
 MAX_BODY_BYTES = 8_000_000
+MAX_SILENT_SECONDS = 30  # within a body; a stalled client would hold up a shutdown
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
 MAX_MESSAGES = 10_000

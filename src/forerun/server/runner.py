@@ -53,11 +53,12 @@ class Runner:
         self._thread = threading.Thread(target=self._run, name="forerun-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+    def check_alive(self) -> None:
+        if not self._thread.is_alive():
+            raise ApiError("the engine has stopped; see the server's log", 503)
 
     def check_room(self, choices: int) -> None:
+        self.check_alive()
         if choices > self.max_queue:
             raise ApiError(f"the request asks for {choices} replies, and --max-queue is {self.max_queue}", param="n")
         if self._unfinished + choices > self.max_queue:

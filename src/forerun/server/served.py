@@ -5,13 +5,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from forerun.choices import Choice, Extras
 from forerun.errors import ModelError, PromptLengthError
 from forerun.grammar import Vocabulary
 from forerun.llm import LLM
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Request
-from forerun.server.replies.dialect import call_form_of, thinks
+from forerun.server.replies.dialect import call_form_of, takes_several_calls, thinks
+from forerun.text import encode_prediction
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
@@ -20,6 +22,7 @@ class Served:
     def __init__(self, llm: LLM, name: str, tool_call_format: str = "auto") -> None:
         self.llm, self.name, self.checkpoint = llm, name, llm._model
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
+        self.takes_several_calls = takes_several_calls(self.checkpoint)
         self.thinks = thinks(self.checkpoint)
         self._most_characters = llm._max_length * max(map(len, llm.tokenizer.get_vocab()))
         # Conversations take turns here, so at least one whole context is worth keeping.
@@ -58,6 +61,12 @@ class Served:
             text = content if isinstance(content, str) else "".join(part.text for part in content)
             fields["prediction"] = self.check_length(text, "prediction")
         return SamplingParams(**fields)
+
+    def choices(self, prompts: list[list[int]], params: SamplingParams, extras: Extras) -> list[Choice]:
+        """Each choice indexes the prediction, so one that is longer than any reply is refused."""
+        if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.llm._max_length:
+            raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.llm._max_length}")
+        return self.llm._choices(prompts, params, extras)
 
     def spell(self, token: int) -> tuple[str, bytes]:
         """A token's name in logprobs, and its bytes. Part of a character is named as OpenAI names it."""

@@ -65,12 +65,27 @@ def call_form_of(model: Checkpoint, name: str) -> CallForm | None:
     return None
 
 
+def takes_several_calls(model: Checkpoint) -> bool:
+    """Llama 3's template refuses a message with two calls, so a reply with two could not be sent back."""
+    conversation = [{"role": "user", "content": "Call it."}, {"role": "assistant", "tool_calls": [_CALL, _CALL]}]
+    try:
+        render_conversation(model, conversation, {}, _TOOLS)
+    except ForerunError:
+        return "tool_calls" not in template_source(model)  # the server then writes them into the content
+    return True
+
+
 def thinks(model: Checkpoint) -> bool:
     """Qwen's templates that do not think still tidy up reasoning, which does no harm: thinking is then optional."""
     return THINK in (source := template_source(model)) or END_THINK in source
 
 
-def thinking_after(prompt: str) -> str:
-    """Whether a model that thinks has "begun" to at the end of this prompt, "may" do so, or is "done"."""
+def thinking_after(prompt: str, continued: str | None = None) -> str:
+    """Whether a model that thinks has "begun" to at the end of this prompt, "may" do so, or is "done".
+
+    `continued` is the start of the reply, if the prompt ends with one.
+    """
+    if continued:
+        return "begun" if prompt.rfind(THINK) > prompt.rfind(END_THINK) and THINK in continued else "done"
     end = prompt.rstrip()
     return "begun" if end.endswith(THINK) else "done" if end.endswith(END_THINK) else "may"

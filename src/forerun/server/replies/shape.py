@@ -1,9 +1,8 @@
 """What a chat reply may consist of, and the grammar that holds it to that."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from forerun.grammar import Vocabulary, json_rule, text_rule
+from forerun.grammar import Vocabulary, text_rule
 from forerun.server.replies.dialect import END_THINK, THINK, CallForm
 
 _ANY = "/(?s:.*)/"
@@ -28,12 +27,6 @@ class Shape:
     @property
     def needs_grammar(self) -> bool:
         return bool(self.answer or self.form)
-
-
-def arguments_rule(schema: dict[str, Any] | None, strict: bool) -> str:
-    """Unless it is strict, a function is not refused for a keyword that cannot be enforced, as at OpenAI."""
-    schema = {"type": "object"} | (schema or {"additionalProperties": False})
-    return json_rule(schema, lenient=not strict, coerce_one_of=not strict)
 
 
 def lark_of(shape: Shape, vocabulary: Vocabulary) -> str:
