@@ -42,6 +42,7 @@ LLAMA_CPP = {
     "ngram+draft7": _llama_cpp_draft("ngram-mod,draft-simple", 7, 0.4),
 }
 LLAMA_CPP |= {f"{name}-no-flash": [*flags, "--flash-attn", "off"] for name, flags in LLAMA_CPP.items()}
+LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLAMA_CPP.items()}  # for several clients
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
 
 

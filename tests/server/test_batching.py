@@ -149,12 +149,12 @@ def test_sigterm_drains_and_saves_the_corpus(target, tmp_path):
 
 
 def test_a_second_signal_stops_it_at_once(tmp_path):
-    with in_process(tiny.save(tmp_path, max_position_embeddings=100_000), "--drafter", "none") as server:
-        with closing(server.send(COMPLETE, ENDLESS)):
-            wait_until(lambda: server.metric("forerun_running_replies"))
-            server.process.send_signal(signal.SIGINT)
-            server.process.send_signal(signal.SIGTERM)
-            assert (server.process.wait(60), "Traceback" in server.log()) == (0, False)
+    folder = tiny.save(tmp_path, max_position_embeddings=100_000)
+    with in_process(folder, "--drafter", "none") as server, closing(server.send(COMPLETE, ENDLESS)):
+        wait_until(lambda: server.metric("forerun_running_replies"))
+        server.process.send_signal(signal.SIGINT)
+        server.process.send_signal(signal.SIGTERM)
+        assert (server.process.wait(60), "Traceback" in server.log()) == (0, False)
 
 
 @pytest.mark.parametrize(

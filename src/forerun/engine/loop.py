@@ -113,7 +113,7 @@ class Engine:
         if only_decoding:
             self._planner.observe(load, passed - proposed, sum(len(one.kept) for one in advances), ended - began)
         if not step.likely_saving:
-            self.crowded_passes += sum(item.is_decoding for item in work)
+            self.crowded_passes += sum(generated[item.seq] > 0 for item in work)
         for listener in self.listeners:
             listener(step)
 
