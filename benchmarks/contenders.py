@@ -24,6 +24,7 @@ from forerun.sequence import Stats
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT = 400  # the most characters in a short prompt
 PEERS = Path(__file__).resolve().parent.parent / "build/peers"
 LLAMA_CPP_BIN = PEERS / "llama.cpp/build/bin"
 

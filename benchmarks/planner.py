@@ -1,13 +1,12 @@
 """Measures the planner: against fixed trees, where speculation loses, and the papers' claims about trees."""
 
 import argparse
-import dataclasses
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from contenders import DRAFT, TARGET
+from contenders import DRAFT, SHORT, TARGET
 from passes import spread
 
 from forerun import LLM, SamplingParams
@@ -61,16 +60,17 @@ def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingPar
     report(seconds, drafting)
 
 
-def race_batches(llms: dict[str, LLM], batch: Conversations, params: SamplingParams, rounds: int) -> None:
-    """The time of the whole batch, prefill included. Every reply has the same length, and they take turns by pass."""
+def race_batches(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams, rounds: int) -> None:
+    """The time of a batch of 16, prefill included. They write the same text, and take turns pass by pass."""
+    conversations = conversations[:: max(len(conversations) // (16 * rounds), 1)]
     seconds: dict[str, list[float]] = {name: [0.0] * rounds for name in llms}
     drafting = dict.fromkeys(llms, 0.0)
     for number in range(rounds):
-        runs = {}
+        runs, batch = {}, (conversations[number::rounds] * 16)[:16]
         for name, llm in llms.items():
             llm.reset()
             prompts = [encode_conversation(llm._model, conversation, {}) for conversation in batch]
-            choices = llm._choices(prompts, dataclasses.replace(params, ignore_eos=True))
+            choices = llm._choices(prompts, params)
             runs[name] = llm._run(choices), [choice.seq for choice in choices]
         while runs:
             name = min(runs, key=lambda name: seconds[name][number])
@@ -156,7 +156,8 @@ def main() -> None:
         race({tree: plain.with_drafter("auto", tree) for tree in options.trees}, conversations, params)
     elif options.what == "batch":
         plain = LLM(TARGET, "none")
-        race_batches({"plain": plain, "auto": plain.with_drafter("auto")}, (conversations * 16)[:16], params, rounds=5)
+        short = [one for one in conversations if len(one[0]["content"]) <= SHORT]
+        race_batches({"plain": plain, "auto": plain.with_drafter("auto")}, short, params, rounds=5)
     else:
         plain = LLM(TARGET, "none")
         itself = plain.with_drafter(f"model:{TARGET}", drafter_options={"model": {"quantize": "none"}})

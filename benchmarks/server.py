@@ -13,13 +13,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import openai
-from contenders import LLAMA_CPP, TARGET, start_llama_cpp
+from contenders import LLAMA_CPP, SHORT, TARGET, start_llama_cpp
 from passes import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
 
-SHORT = 400  # characters
 Contender = Callable[[str], int]  # answers a prompt, and returns the count of tokens
 
 
