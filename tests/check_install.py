@@ -24,6 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
         assert "Paris" in completion["text"]
         assert completion["stats"]["accepted"] > 0
         run(f"{folder}/env/bin/forerun", "bench", "--model", MODEL, "--end", 1, "--max-tokens", 4, "--no-memory")
-        assert list(Path(folder).glob("env/lib/*/site-packages/forerun/py.typed"))
+        for data in ("py.typed", "server/page/chat.html", "server/page/chat.js", "text/chatml-tools.jinja"):
+            assert list(Path(folder).glob(f"env/lib/*/site-packages/forerun/{data}"))
         run(*pip, "uninstall", "--yes", "forerun")
         print(f"{source} works")
