@@ -111,3 +111,10 @@ def test_log_probabilities(backend):
     assert tokens == expected.topk(5).indices.tolist()
     assert [value, *values] == pytest.approx(expected[[17, *tokens]].tolist(), abs=2e-5)
     assert backend.log_probabilities(logits, tokens[0], 0) == (values[0], ([], []))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_mask_may_be_shorter_or_longer_than_the_row(backend, temperature):
+    logits = randn(70)
+    for words, expected in (([0b101], [0, 2]), ([0, 1 << 31, 0xFFFFFFE0, 7], [63, 69]), ([0], [])):
+        assert sorted(backend.rank(logits, Rule(temperature, top_k=9, allowed=words), 70).tokens) == expected
