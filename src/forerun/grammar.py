@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ModelError, OptionError, one_line
+from forerun.prefixes import common_length
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -137,8 +138,7 @@ class Grammar:
         return self._scout
 
     def _move_scout(self, scout: "LLMatcher", branch: tuple[int, ...]) -> None:
-        pairs = zip(self._scouted, branch, strict=False)
-        shared = next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(self._scouted), len(branch)))
+        shared = common_length(self._scouted, branch)
         if shared < len(self._scouted):
             scout.rollback(len(self._scouted) - shared)
         if shared < len(branch):

@@ -1,5 +1,6 @@
 """`a+b+c`: a drafter made of drafters. Every drafter runs inside one, if only beside those that a request brings."""
 
+import functools
 import math
 from collections import abc
 from dataclasses import dataclass, field, replace
@@ -51,7 +52,7 @@ class MergedDrafter:
         self.taps = tuple(dict.fromkeys(tap for source in sources.values() for tap in source.taps))
         self.wants_prompt_logits = bool(self._having("wants_prompt_logits"))
         self._vocabulary, self._clock = vocabulary, clock
-        self._judges = Tenants(lambda: Judges(trusted=self._having("runs_model")))
+        self._judges = Tenants(functools.partial(Judges, trusted=self._having("runs_model")))
         self._cheap, self._models = _Tier(), _Tier()
         self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[Drafter]] = {}

@@ -30,6 +30,10 @@ class Tenants(Generic[State]):
         self.salted.move_to_end(salt)
         return self.salted[salt]
 
+    def clear(self) -> None:
+        self.unsalted = self._new()
+        self.salted.clear()
+
     def trim(self, size: Callable[[State], int], most: int) -> None:
         """Drop the least recent salts until the rest fit in `most` together."""
         total = sum(map(size, self.salted.values()))

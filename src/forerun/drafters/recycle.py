@@ -86,7 +86,7 @@ class RecycleDrafter(TextDrafter):
         self._memories = Tenants(lambda: _Memory(backend, max_contexts))
 
     def forget(self) -> None:
-        self._memories = Tenants(lambda: _Memory(self._backend, self._max_contexts))
+        self._memories.clear()
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)

@@ -48,7 +48,7 @@ class Row:
         self._ends = frozenset(params.stop_token_ids or ())
         self._sampler = Sampler(params, prompt, self._ends, seed, number, "match")  # at the pick, not ahead of it
         self._rejects = llm._options.verify != "match" and bool(params.temperature)
-        self._dice = Dice(self._sampler.rule().key)
+        self._dice = Dice(self._sampler.key)
         self._reply: list[int] = []
         self._queue: deque[tuple[Tensor, int]] = deque()  # the logits of each position, and the engine's pick there
         self._seq: Sequence | None = None

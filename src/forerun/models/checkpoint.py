@@ -175,7 +175,7 @@ class SavedCheckpoint:
             )
         return module
 
-    @property
+    @cached_property
     def _plain_folder(self) -> Path:
         """transformers refuses JSON with a byte-order mark, which Windows editors add. It then gets a copy without."""
         folder, marked = self._files.folder, set()

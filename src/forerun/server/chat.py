@@ -37,10 +37,8 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
     shape.thinking = thinking_after(text, str(continues) if continues else None) if served.thinks else "done"
     _allow_calls(served, request, shape)
 
-    added = served.llm.tokenizer.added_tokens_decoder
-    hidden = [id_ for id_, token in added.items() if token.special and token.content not in shape.markers]
     lark = lark_of(shape, served.vocabulary) if shape.needs_grammar else None
-    choices = served.choices([prompt], params, Extras(lark, frozenset(hidden) if shape.markers else None))
+    choices = served.choices([prompt], params, Extras(lark, _hidden_tokens(served, shape.markers)))
     shows_drafts = bool(request.stream_options and request.stream_options.include_drafts)
     return Plan(
         [ChatWriter(served, choice, shape, shows_drafts) for choice in choices],
@@ -49,6 +47,13 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
         whole_object="chat.completion",
         event_object="chat.completion.chunk",
     )
+
+
+def _hidden_tokens(served: Served, markers: list[str]) -> frozenset[int] | None:
+    if not markers:
+        return None
+    added = served.llm.tokenizer.added_tokens_decoder
+    return frozenset(id_ for id_, token in added.items() if token.special and token.content not in markers)
 
 
 def _functions(request: ChatRequest) -> dict[str, str]:

@@ -9,9 +9,8 @@ from forerun.sampling import MAX_LOGPROBS, SamplingParams
 from forerun.server import limits
 
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
-Tokens = Annotated[
-    list[int], Field(fail_fast=True)
-]  # or a long list of the wrong kind would cost an error for each item
+# Lists fail fast, or a long one of the wrong kind would cost an error for each item.
+Tokens = Annotated[list[int], Field(fail_fast=True)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
