@@ -10,7 +10,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm setup clean
+.PHONY: run test test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators setup clean
 
 run: setup
 	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -18,7 +18,7 @@ run: setup
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm
+test-full: test test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -72,6 +72,11 @@ test-vllm:
 	PYTHON="$(PYTHON)" tests/vllm/setup.sh
 	build/vllm/env/bin/python tests/vllm/check_real.py engine
 	PYTHONPATH=build/vllm/0.35 build/vllm/env/bin/python tests/vllm/check_real.py plug-in
+
+# EAGLE-3 heads, both ways, against the speculators package in an environment of its own.
+test-speculators: setup
+	PYTHON="$(PYTHON)" tests/speculators/setup.sh
+	"$(BIN)/pytest" tests/speculators/check_eagle3.py $(ARGS)
 
 setup: $(VENV)/.built
 

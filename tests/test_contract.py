@@ -16,7 +16,7 @@ from forerun import LLM, SamplingParams
 from forerun.drafters import methods
 from forerun.ops import devices
 
-from support import tiny
+from support import heads, tiny
 from support.scripted import Garbage, Oracle, Scripted, Thicket, assert_idle, results
 
 
@@ -39,6 +39,11 @@ DRAFTERS = {
     "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),
     "prediction": Entry(lambda *_: "prediction", 1.01),
     "grammar": Entry(lambda *_: "grammar", 1.01),
+    "medusa": Entry(lambda *_: heads.trained("medusa"), 1.2),
+    "eagle": Entry(lambda *_: heads.trained("eagle"), 1.2),
+    "eagle3": Entry(lambda *_: heads.trained("eagle3"), 1.2),
+    "mtp": Entry(lambda *_: heads.trained("mtp", "--depth", 2), 1.2),
+    "mtp-parallel": Entry(lambda *_: heads.trained("mtp-parallel"), 1.2),
     "merged": Entry(lambda _, sibling: f"suffix+automaton+recycle+model:{sibling}", 1.8),
 }
 

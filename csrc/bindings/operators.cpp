@@ -90,7 +90,7 @@ void bind_program(nb::module_& module) {
            x, "router_logits"_a.noconvert(), "experts"_a, out)
       .def("soft_cap", [](Program& self, Floats x, float cap) { self.soft_cap(buffer(x), cap); }, x, "cap"_a)
       .def("add", [](Program& self, Floats x, Floats out) { self.add(buffer(x), buffer(out)); }, x, out)
-      .def("copy", [](Program& self, Floats x, Floats out) { self.copy(buffer(x), buffer(out)); }, x, out)
+      .def("copy", [](Program& self, Floats x, Floats out, int first) { self.copy(buffer(x), buffer(out), first); }, x, out, nb::arg("first") = 0)
       .def("select_outputs", [](Program& self, Floats x, Floats out) { self.select_outputs(buffer(x), buffer(out)); }, x, out)
       .def("run",
            [](Program& self, std::vector<SpanFields> fields) {

@@ -190,9 +190,11 @@ void Program::add(Buffer x, Buffer out) {
   });
 }
 
-void Program::copy(Buffer x, Buffer out) {
-  require(x.width == out.width, "copy: the widths differ");
-  record({&x, &out}, [x, out](const Batch&, int rows) { std::memmove(out.data, x.data, sizeof(float) * rows * x.width); });
+void Program::copy(Buffer x, Buffer out, int first) {
+  require(first >= 0 && first <= x.width - out.width, "copy: the input lacks some of the columns");
+  record({&x, &out}, [x, out, first](const Batch&, int rows) {
+    for (int row = 0; row < rows; ++row) std::memmove(out.row(row), x.row(row) + first, sizeof(float) * out.width);
+  });
 }
 
 void Program::select_outputs(Buffer x, Buffer out) {

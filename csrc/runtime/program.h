@@ -46,7 +46,7 @@ class Program {
   void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);
   void soft_cap(Buffer x, float cap);
   void add(Buffer x, Buffer out);
-  void copy(Buffer x, Buffer out);
+  void copy(Buffer x, Buffer out, int first);
   void select_outputs(Buffer x, Buffer out);
 
   void run(const Batch& batch);

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from forerun.ops import PAGE_SLOTS, Backend, KVShape
-from forerun.prefixes import PrefixTree, SharedPage, closest_child
+from forerun.prefixes import PrefixTree, SharedPage
 
 _MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
 
@@ -81,19 +81,18 @@ class KVCache:
         """How many slots this sequence could have, if it took every page that is not in use."""
         return (len(slots.pages) + self.spare_pages) * PAGE_SLOTS
 
+    def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
+        """How much of the start of `tokens` is cached."""
+        pages, _, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        return len(pages) * PAGE_SLOTS + copied
+
     def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
-        slots, page = Slots(salt=salt), self._prefixes.root(salt)
-        while (
-            len(rest := tuple(tokens[slots.length : slots.length + PAGE_SLOTS])) == PAGE_SLOTS and rest in page.children
-        ):
-            page = page.children[rest]
-            self._prefixes.hold(page)
-            slots.shared.append(page)
-            slots.pages.append(page.number)
-            slots.length += PAGE_SLOTS
         # The page where the texts part is copied. Reserving may evict it, but nothing has written to it by then.
-        source, copied = closest_child(page, rest)
+        pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        slots = Slots([page.number for page in pages], len(pages) * PAGE_SLOTS, pages, salt)
+        for page in pages:
+            self._prefixes.hold(page)
         if not self.reserve(slots, count):
             self.release(slots)
             return None

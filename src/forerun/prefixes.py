@@ -31,6 +31,14 @@ class PrefixTree:
     def root(self, salt: str | None) -> SharedPage:
         return self._roots.setdefault(salt, SharedPage(-1, (), None))
 
+    def find(self, tokens: Sequence[int], size: int, salt: str | None) -> tuple[list[SharedPage], SharedPage, int]:
+        """The full pages that `tokens` start with, the page that has most of what follows, and how much it has."""
+        pages: list[SharedPage] = []
+        page = self.root(salt)
+        while len(rest := tuple(tokens[len(pages) * size : (len(pages) + 1) * size])) == size and rest in page.children:
+            pages.append(page := page.children[rest])
+        return pages, *_closest_child(page, rest)
+
     def hold(self, page: SharedPage) -> None:
         page.users += 1
         self._idle.pop(page, None)
@@ -49,7 +57,7 @@ class PrefixTree:
         return page.number
 
 
-def closest_child(parent: SharedPage, tokens: Sequence[int]) -> tuple[SharedPage, int]:
+def _closest_child(parent: SharedPage, tokens: Sequence[int]) -> tuple[SharedPage, int]:
     """The child that starts with most of these tokens, and with how many. That may be none."""
     best, most = parent, 0
     for child in parent.children.values():

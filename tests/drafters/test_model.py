@@ -33,7 +33,7 @@ def test_the_drafts_cache_is_right_after_paths_through_later_children(plain, sib
     def checking(seqs, budgets):
         drafts = propose(seqs, budgets)
         [fresh] = alone.generate([seqs[0].tokens], SamplingParams(max_tokens=1, logprobs=8))
-        checked.append(drafter._states[seqs[0]].rankings[-1].tokens == list(fresh.top_logprobs[0]))
+        checked.append(drafter._growths[seqs[0]].rankings[-1].tokens == list(fresh.top_logprobs[0]))
         return drafts
 
     drafter.propose = checking

@@ -24,13 +24,13 @@ TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code th
 ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton and recycle joined by +."
+DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, mtp[:ID] joined by +."
 
 
 @dataclass
 class ModelFlags:
     model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
-    tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, or a tuned tree's file.")] = "auto"
+    tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")] = "auto"
     verify: Annotated[str, Option(help="match, rejection or rejection-replacement.")] = "match"
     quantize: Annotated[str | None, Option(help="int8 quantises the target, which changes its text.")] = None
     device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto"

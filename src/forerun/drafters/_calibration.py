@@ -1,38 +1,48 @@
 """Turns a drafter's ranking of tokens into chances of acceptance, and learns from what the target picks."""
 
 import math
+import operator
 from collections.abc import Sequence
 
+CANDIDATES = 8  # ranked at each node
 _LEARNING_RATE = 0.02
 
 
 class RankCalibration:
-    """A softmax over the candidates' margins, with one more outcome: that the target picks none of them.
+    """A softmax over the candidates' margins, with two more outcomes, in which the target picks none of them.
 
+    One is a surprise. The other is the long tail, which weighs as much as some number of the last candidate.
     The margins include the shared noise, so what is left uncertain is only how far the two models'
     logits differ. That makes one calibration serve every temperature.
     """
 
-    def __init__(self) -> None:
-        # Where SmolLM2-135M settles as the draft for SmolLM2-1.7B.
-        self._log_sharpness = 0.2
-        self._miss_logit = -3.0
+    def __init__(self, is_weak: bool = False) -> None:
+        # Where SmolLM2-135M settles as the draft for SmolLM2-1.7B, and where its own heads do.
+        self._log_sharpness, self._miss_logit, self._tail_logit = (0.1, -2.0, 2.0) if is_weak else (0.2, -3.0, -5.0)
 
     def chances(self, scores: Sequence[float]) -> list[float]:
         """`scores` are sorted, best first."""
-        sharpness = math.exp(self._log_sharpness)
-        weights = [math.exp(sharpness * (score - scores[0])) for score in scores]
-        total = sum(weights) + math.exp(self._miss_logit)
-        return [weight / total for weight in weights]
+        return self._outcomes(scores)[:-2]
 
     def learn(self, scores: Sequence[float], picked: int | None) -> None:
         """One gradient step on the log-likelihood of the target's pick: a candidate's rank, or None."""
-        chances = self.chances(scores)
-        margins = [score - scores[0] for score in scores]
-        expected = sum(chance * margin for chance, margin in zip(chances, margins, strict=True))
-        gradient = ((0.0 if picked is None else margins[picked]) - expected) * math.exp(self._log_sharpness)
+        chances = self._outcomes(scores)
+        seen = [float(rank == picked) for rank in range(len(scores))]
+        seen += [(picked is None) * chance / sum(chances[-2:]) for chance in chances[-2:]]
+        errors = [share - chance for share, chance in zip(seen, chances, strict=True)]
+        margins = [score - scores[0] for score in (*scores, *scores[:1], *scores[:CANDIDATES][-1:])]
+        gradient = sum(map(operator.mul, errors, margins)) * math.exp(self._log_sharpness)
         self._log_sharpness = _clamp(self._log_sharpness + _LEARNING_RATE * _clamp(gradient, 5) / 2, 3)
-        self._miss_logit = _clamp(self._miss_logit + 5 * _LEARNING_RATE * ((picked is None) - (1 - sum(chances))), 5)
+        self._miss_logit = _clamp(self._miss_logit + 5 * _LEARNING_RATE * errors[-2], 5)
+        self._tail_logit = _clamp(self._tail_logit + 5 * _LEARNING_RATE * errors[-1], 5)
+
+    def _outcomes(self, scores: Sequence[float]) -> list[float]:
+        sharpness = math.exp(self._log_sharpness)
+        weights = [math.exp(sharpness * (score - scores[0])) for score in scores]
+        last = weights[CANDIDATES - 1] if len(weights) >= CANDIDATES else 0.0  # with fewer, the rest are ruled out
+        weights += [math.exp(self._miss_logit), math.exp(self._tail_logit) * last]
+        total = sum(weights)
+        return [weight / total for weight in weights]
 
 
 def _clamp(value: float, size: float) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.tree import ROOT, branch, depths
+from forerun.tree import ROOT, depths
 
 _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
 # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
@@ -24,9 +24,6 @@ class GrowingTree:
         self._depths = depths(hint.parents)
         self._hint = hint
         self._open: set[int] = set()  # nodes that may yet get children
-
-    def branch(self, node: int) -> list[int]:
-        return branch(self.tokens, self.parents, node)
 
     def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
         """Call it for a parent before its children. Tokens in `leaves` end the text, and get no children."""

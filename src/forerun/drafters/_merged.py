@@ -58,6 +58,11 @@ class MergedDrafter:
         self._attached: dict[Sequence, list[Drafter]] = {}
         self._likely_saving, self._usual_reply = math.inf, _USUAL_REPLY
 
+    def most_cached(self, seq: Sequence, cached: int) -> int:
+        for name in self._having("most_cached"):
+            cached = min(cached, max(self.sources[name].most_cached(seq, cached), 0))  # type: ignore[attr-defined]
+        return cached
+
     def attach(self, seq: Sequence, cached: int) -> None:
         self._attached[seq] = []
         for source in self.sources.values():

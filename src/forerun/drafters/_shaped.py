@@ -74,9 +74,6 @@ class ShapedTree:
         self._shape = tree.children_of(tree.clip(shape, budget.rows - 1, budget.depth))
         self._open: list[int] = []
 
-    def branch(self, node: int) -> list[int]:
-        return tree.branch(self.tokens, self.parents, node)
-
     def width(self, node: int) -> int:
         return len(self._shape[self._places[node]])
 

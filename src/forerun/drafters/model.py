@@ -7,21 +7,14 @@ from torch import Tensor
 
 from forerun import tree
 from forerun.cache import Slots
-from forerun.dice import draw_children
-from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Setting, Step, Tap
-from forerun.drafters._calibration import RankCalibration
-from forerun.drafters._growth import GrowingTree
-from forerun.drafters._shaped import RankOdds, ShapedTree, best_shape
-from forerun.drafters._tenants import Tenants
+from forerun.draft import MAX_SEQUENCES, Budget, Sequence, Setting, Step, Tap
+from forerun.drafters._expanding import Expander, Growth
 from forerun.errors import DrafterError, OptionError, check_choice
 from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
-from forerun.ops import PAGE_SLOTS, Ranking, Span
+from forerun.ops import PAGE_SLOTS, Span
 from forerun.tree import ROOT
 
-Tree = GrowingTree | ShapedTree
-
-_CANDIDATES = 8  # ranked at each node
 _CATCH_UP_ROWS = 256
 _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
 # Other drafters' guesses run with the root. A row costs a small share of the step that it may save.
@@ -61,27 +54,23 @@ class _State:
     has_tree: bool = False
     tokens: list[int] = field(default_factory=list)  # of the expanded nodes, in the order of their slots
     parents: list[int] = field(default_factory=list)
-    rankings: dict[int, Ranking] = field(default_factory=dict)  # what each of them, and ROOT, expects next
+    places: dict[int, int] = field(default_factory=dict)  # among them, of each node of the draft
 
     @property
     def seen(self) -> int:
         return self.offset + self.slots.length
 
 
-class ModelDrafter:
+class ModelDrafter(Expander):
     taps: tuple[Tap, ...] = ()
-    runs_model = True
 
     def __init__(self, model: Model, setting: Setting) -> None:
+        super().__init__(setting)
         self._model = model
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
         self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
-        self._calibration = Tenants(RankCalibration)
         self._states: dict[Sequence, _State] = {}
-        self._odds = Tenants(RankOdds)
-        self._clock = setting.clock
-        self._step_seconds = 0.0
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self.is_resting = False
 
@@ -89,6 +78,7 @@ class ModelDrafter:
         self._states[seq] = _State(Slots(salt=seq.params.cache_salt))
 
     def release(self, seq: Sequence) -> None:
+        super().release(seq)
         if state := self._states.pop(seq, None):
             if not state.seen:  # an estimate that keeps it from reading fades, or it could never be corrected
                 self._reading_seconds *= 0.97
@@ -105,69 +95,33 @@ class ModelDrafter:
         return sum(min(max(tokens, 0), window) for tokens in skipped) * self._reading_seconds / self._tokens_read
 
     def observe(self, step: Step) -> None:
+        super().observe(step)
         for advance in step.advances:
             seq, state = advance.seq, self._states[advance.seq]
-            if advance.draft.q:
-                self._odds.of(seq).learn(advance.draft, advance.path)
             if state.has_tree:
                 self._keep_accepted(seq, state)
             elif advance.start < seq.prompt_length and not seq.finish_reason and not self.is_resting:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
-    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        trees = {seq: self._new_tree(seq, budget, len(seqs)) for seq, budget in zip(seqs, budgets, strict=True)}
-        sampled = {seq for seq, budget in zip(seqs, budgets, strict=True) if budget.sampled}
-        trees = {seq: trees[seq] for seq in seqs if self._make_room(seq, self._states[seq], len(trees[seq].tokens))}
-        slot_of: dict[Sequence, dict[int, int]] = {seq: {ROOT: ROOT} for seq in trees}  # node -> expanded node
-        frontiers = {seq: [ROOT, *range(len(growing.tokens))] for seq, growing in trees.items()}
-        while frontiers:
-            began = self._clock()
-            spans = [self._span(seq, trees[seq], nodes, slot_of[seq]) for seq, nodes in frontiers.items()]
-            logits = self._forward.run(spans)[:, : self._target_vocabulary]
-            rows = iter(range(len(logits)))
-            for seq, nodes in frontiers.items():
-                state = self._states[seq]
-                state.slots.length, state.has_tree = len(seq.tokens) - state.offset, True
-                for node in nodes:
-                    if seq in sampled:
-                        self._draw_children(seq, trees[seq], node, logits[next(rows)])
-                    else:
-                        state.rankings[slot_of[seq][node]] = self._rank_children(
-                            seq, trees[seq], node, logits[next(rows)]
-                        )
-            frontiers, gain = self._next_frontiers({seq: trees[seq] for seq in frontiers})
-            seconds = self._clock() - began
-            self._step_seconds += 0.1 * (seconds - self._step_seconds) if self._step_seconds else seconds
-            if gain < budgets[0].rate * self._step_seconds:
-                break
-        return [trees[seq].draft() if seq in trees else Draft() for seq in seqs]
+    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
+        growths = {}
+        for seq, budget in budgets.items():
+            likely = itertools.takewhile(lambda score: score >= _LEAST_HINT_SCORE, budget.hint.scores[:_HINT_ROWS])
+            growth = self._new_growth(seq, budget, len(budgets), budget.hint.select(range(len(list(likely)))))
+            if self._make_room(seq, self._states[seq], len(growth.tree.tokens)):
+                growths[seq] = growth
+        return growths
 
-    def _new_tree(self, seq: Sequence, budget: Budget, batch: int) -> Tree:
-        if budget.shape is not None:
-            return ShapedTree(budget.shape, budget)
-        if budget.sampled:
-            return ShapedTree(
-                best_shape(self._odds.of(seq).acceptance(), budget, budget.rate * self._step_seconds / batch), budget
-            )
-        likely = itertools.takewhile(
-            lambda node: budget.hint.scores[node] >= _LEAST_HINT_SCORE, range(len(budget.hint))
-        )
-        return GrowingTree(budget, budget.hint.select(list(likely)[:_HINT_ROWS]))
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+        logits = self._forward.run([self._span(seq, nodes) for seq, nodes in frontiers.items()])
+        for seq in frontiers:
+            state = self._states[seq]
+            state.slots.length, state.has_tree = len(seq.tokens) - state.offset, True
+        return logits[:, : self._target_vocabulary]
 
-    def _rank_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> Ranking:
-        count = max(_CANDIDATES, growing.width(node)) if isinstance(growing, ShapedTree) else _CANDIDATES
-        ranking = self._model.backend.rank(logits, seq.sampler.guessing_rule(growing.branch(node)), count)
-        growing.add_children(node, ranking.tokens, self._calibration.of(seq).chances(ranking.scores), seq.end_tokens)
-        return ranking
-
-    def _draw_children(self, seq: Sequence, growing: Tree, node: int, logits: Tensor) -> None:
-        assert isinstance(growing, ShapedTree)
-        assert seq.sampler.dice
-        q = self._model.backend.distribution(logits, seq.sampler.rule(growing.branch(node)))
-        if q is not None:
-            growing.q[node] = q
-            tokens = draw_children(q, growing.width(node), seq.sampler.replacement, seq.sampler.dice)
-            growing.add_children(node, tokens, self._odds.of(seq).acceptance() + [0.0] * len(tokens), seq.end_tokens)
+    def _has_room(self, seq: Sequence, nodes: int) -> bool:
+        state = self._states[seq]
+        return self._cache.reserve(state.slots, state.slots.length + len(state.tokens) + nodes)
 
     def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
         """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
@@ -177,37 +131,22 @@ class ModelDrafter:
             self._catch_up(seq, state, len(seq.tokens) - 1)
         return True
 
-    def _span(self, seq: Sequence, growing: Tree, nodes: list[int], slot_of: dict[int, int]) -> Span:
-        state = self._states[seq]
+    def _span(self, seq: Sequence, nodes: list[int]) -> Span:
+        state, growing = self._states[seq], self._growths[seq].tree
         start, tokens = state.slots.length + len(state.tokens), seq.tokens[state.seen :]  # none once the root has run
         for node in nodes:
+            state.places[node] = ROOT if node == ROOT else len(state.tokens)
             if node != ROOT:
-                slot_of[node] = len(state.tokens)
                 tokens.append(growing.tokens[node])
                 state.tokens.append(growing.tokens[node])
-                state.parents.append(slot_of[growing.parents[node]])
+                state.parents.append(state.places[growing.parents[node]])
         return Span(self._embeddable(tokens), start, state.slots.pages, state.parents, len(nodes))
 
-    def _next_frontiers(self, trees: dict[Sequence, Tree]) -> tuple[dict[Sequence, list[int]], float]:
-        frontiers, total_gain = {}, 0.0
-        for seq, growing in trees.items():
-            state = self._states[seq]
-            nodes, gain = growing.frontier()
-            if nodes and self._cache.reserve(state.slots, state.slots.length + len(state.tokens) + len(nodes)):
-                frontiers[seq] = nodes
-                total_gain += gain
-        return frontiers, total_gain
-
     def _keep_accepted(self, seq: Sequence, state: _State) -> None:
-        """Keep the expanded nodes that the text went through, and learn from the picks made there."""
-        won = seq.tokens[state.seen :]
-        path = tree.follow(state.tokens, state.parents, won[:-1])  # the last token is the next root
-        for node, token in zip([ROOT, *path], won, strict=False):
-            if ranking := state.rankings.get(node):
-                tokens, scores = ranking
-                self._calibration.of(seq).learn(scores, tokens.index(token) if token in tokens else None)
+        """Keep the expanded nodes that the text went through. Its last token is the next root."""
+        path = tree.follow(state.tokens, state.parents, seq.tokens[state.seen : -1])
         self._cache.commit(state.slots, state.slots.length, path)
-        state.tokens, state.parents, state.rankings, state.has_tree = [], [], {}, False
+        state.tokens, state.parents, state.places, state.has_tree = [], [], {}, False
 
     def _catch_up(self, seq: Sequence, state: _State, end: int) -> None:
         if not self._reserve(seq, state, len(seq.tokens)):

@@ -92,9 +92,7 @@ class Scheduler:
                 break
             if self._can_wait_for_a_page(seq):
                 continue
-            # The last token must run, for its logits.
-            reusable = -1 if seq.first_unscored_row is None else seq.first_unscored_row
-            slots = self.cache.open(seq.tokens[:reusable], len(seq.tokens), seq.params.cache_salt)
+            slots = self.cache.open(self._reusable(seq), len(seq.tokens), seq.params.cache_salt)
             if slots is None:
                 break
             if not seq.generated:
@@ -103,6 +101,13 @@ class Scheduler:
             self.waiting.remove(seq)
             if self._drafter and seq.speculates:
                 self._drafter.attach(seq, slots.length)
+
+    def _reusable(self, seq: Sequence) -> list[int]:
+        """The last token must run, for its logits, and so must any whose scores or states are wanted."""
+        tokens = seq.tokens[: -1 if seq.first_unscored_row is None else seq.first_unscored_row]
+        if seq.speculates and (most_cached := getattr(self._drafter, "most_cached", None)):
+            return tokens[: most_cached(seq, self.cache.known(tokens, seq.params.cache_salt))]
+        return tokens
 
     def _can_wait_for_a_page(self, seq: Sequence) -> bool:
         """Whether a running sequence is about to compute a page of this one's prompt."""

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from forerun.errors import ForerunError, ModelError, one_line
 from forerun.models import SavedCheckpoint, Tokenizer
-from forerun.models.checkpoint import check_memory, checked_tensor
+from forerun.models.checkpoint import check_memory
 from forerun.models.config import model_spec
+from forerun.models.files import checked_tensor
 
 
 class LoadedCheckpoint:

@@ -1,6 +1,6 @@
 """One decoder with a small spec for each family, an adapter for all other models, and the loading of checkpoints."""
 
-from forerun.models.base import Model, Pass, Tap
+from forerun.models.base import Model, Pass, Tables, Tap
 from forerun.models.checkpoint import Checkpoint, SavedCheckpoint, Tokenizer
 from forerun.models.decoder import Decoder
 from forerun.models.loading import IMPLEMENTATIONS, load_model
@@ -12,6 +12,7 @@ __all__ = [
     "Model",
     "Pass",
     "SavedCheckpoint",
+    "Tables",
     "Tap",
     "Tokenizer",
     "load_model",

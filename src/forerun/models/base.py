@@ -22,6 +22,16 @@ class Tap(NamedTuple):
     normed: bool = False  # passed through the model's final norm
 
 
+class Tables(NamedTuple):
+    """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read."""
+
+    embedding: Tensor
+    head: Tensor
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # 0 is none
+
+
 class Pass(Protocol):
     """A model bound to a cache and to buffers. What a run gives is valid until the next run."""
 
@@ -45,6 +55,8 @@ class Model(Protocol):
 
     @property
     def spec(self) -> ModelSpec: ...
+
+    def tables(self) -> Tables: ...
 
     def new_cache(self, budget: KVBudget) -> KVCache: ...
 

@@ -1,7 +1,6 @@
 """Reads a Hugging Face checkpoint: its configs, its tokenizer and its tensors. Its code runs only if trusted."""
 
 import codecs
-import json
 import math
 import os
 import shutil
@@ -16,7 +15,6 @@ from typing import Any, Protocol
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import logging
@@ -24,17 +22,18 @@ from transformers.utils import logging
 from forerun import machine
 from forerun.errors import ModelError, OptionError, check_flag, one_line
 from forerun.models.config import model_spec
+from forerun.models.files import INDEX, Tensors, checked_tensor, open_safetensors, read_index, read_json
 from forerun.models.hub import ModelFiles
 from forerun.models.spec import ModelSpec
 from forerun.textfile import decode_text
 
 Tokenizer = PreTrainedTokenizerBase
 
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class Checkpoint(Protocol):
+class Checkpoint(Tensors, Protocol):
     """A model that is not yet on a backend: saved in files, or loaded by transformers."""
 
     name: str
@@ -49,10 +48,6 @@ class Checkpoint(Protocol):
     def own_code(self) -> str | None:
         """Why the model may not be what its config describes."""
 
-    def has(self, name: str) -> bool: ...
-
-    def tensor(self, name: str, *shape: int) -> Tensor: ...
-
     def module(self, int8: bool) -> Any:
         """The whole model as transformers builds it, if there is memory to pack it."""
 
@@ -64,16 +59,6 @@ def check_memory(name: str, parameters: int, bytes_per_weight: int) -> None:
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; {remedy}"
         )
-
-
-def checked_tensor(model: str, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    if tensor is None:
-        raise ModelError(f"{model} lacks the tensor {name}; its weights do not match its config.json")
-    if tensor.shape != shape:
-        raise ModelError(f"in {model}, {name} has shape {list(tensor.shape)}; config.json needs {list(shape)}")
-    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ModelError(f"in {model}, {name} is {tensor.dtype}; save it as bfloat16, float16 or float32")
-    return tensor
 
 
 @contextmanager
@@ -97,13 +82,13 @@ class SavedCheckpoint:
         self.name = os.fspath(model)
         self.trusts_code = check_flag("trust_remote_code", trust_remote_code)
         self._files = ModelFiles(self.name, with_code=trust_remote_code)
-        fields = self._read_json("config.json")
+        fields = read_json(self._files.folder / "config.json")
         if fields is None:
             raise ModelError(f"{self.name} has no config.json; give a model saved by transformers")
         self._runs_code = trust_remote_code and "AutoModelForCausalLM" in (fields.get("auto_map") or ())
         self.config, self.spec = self._read_config(fields)
         # Without a file of their own, the generation defaults are in the config, as in transformers.
-        self.generation_config = self._read_json("generation_config.json") or fields
+        self.generation_config = read_json(self._files.folder / "generation_config.json") or fields
 
     def _read_config(self, fields: dict[str, Any]) -> tuple[PreTrainedConfig, ModelSpec]:
         family = fields.get("model_type")
@@ -150,7 +135,7 @@ class SavedCheckpoint:
         """The tensor is mapped from its file, and leaves memory again as soon as it is dropped."""
         if name not in self._homes:
             return checked_tensor(self.name, name, None, shape)
-        with self._open(self._homes[name]) as file:
+        with open_safetensors(self._homes[name]) as file:
             return checked_tensor(self.name, name, file.get_tensor(name), shape)
 
     def module(self, int8: bool) -> Any:
@@ -198,55 +183,24 @@ class SavedCheckpoint:
         """That of the largest tensor. The config may name another, and loading as that would round the weights."""
         sizes = []
         for path in set(self._homes.values()):
-            with self._open(path) as file:
+            with open_safetensors(path) as file:
                 sizes += [(math.prod(part.get_shape()), part.get_dtype()) for part in map(file.get_slice, file.keys())]
         return {"BF16": torch.bfloat16, "F16": torch.float16}.get(max(sizes)[1], torch.float32)
 
     @cached_property
     def _homes(self) -> dict[str, Path]:
         """The file of each tensor. Every file is checked here, before any is loaded."""
-        filenames = ["model.safetensors"]
-        if not (self._files.folder / filenames[0]).is_file() and (index := self._read_json(_INDEX)) is not None:
-            shards = index.get("weight_map")
-            if not isinstance(shards, dict) or not all(
-                isinstance(x, str) and Path(x).name == x for x in shards.values()
-            ):
-                raise ModelError(f"{_INDEX} of {self.name} has no weight_map of plain file names; download it again")
+        filenames = [_WEIGHTS]
+        if not (self._files.folder / _WEIGHTS).is_file() and (shards := read_index(self._files, _WEIGHTS + INDEX)):
             filenames = sorted(set(shards.values()))
         homes: dict[str, Path] = {}
         for filename in filenames:
             path = self._files.fetch(filename)
             if path is None:
                 raise ModelError(f"{self.name} has no {filename}; Forerun needs all the weights, as safetensors")
-            with self._open(path) as file:
+            with open_safetensors(path) as file:
                 homes.update(dict.fromkeys(file.keys(), path))
         return homes
-
-    @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        try:
-            with safe_open(path, framework="pt") as file:
-                yield file
-        except SafetensorError as error:
-            raise ModelError(
-                f"{path} is cut off or damaged ({one_line(error)}); delete {path.resolve().name} and download it again"
-            ) from error
-        except OSError as error:
-            raise ModelError(f"{path} cannot be read: {one_line(error)}") from error
-
-    def _read_json(self, filename: str) -> dict[str, Any] | None:
-        path = self._files.folder / filename
-        if not path.is_file():
-            return None
-        try:
-            content = json.loads(path.read_bytes())  # from bytes, json finds the encoding and skips a BOM
-        except (OSError, ValueError) as error:
-            raise ModelError(
-                f"{path} is not readable JSON ({one_line(error)}); mend it or download it again"
-            ) from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{path} does not hold a JSON object; mend it or download it again")
-        return content
 
 
 def _with_special_floats(value: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.models.checkpoint import Checkpoint, check_memory
+from forerun.models.files import Tensors
 from forerun.models.spec import DecoderSpec, Routing
 from forerun.ops import Backend, Experts, Matrix
 
@@ -32,7 +33,7 @@ class Mixture(NamedTuple):
 
 
 class Layer(NamedTuple):
-    attention_norm: Norm
+    attention_norm: Norm | None
     qkv: Linear
     head_norms: Tensor | None  # [query heads + key heads, dim]
     attention_out: Linear
@@ -49,6 +50,7 @@ class Weights(NamedTuple):
     final_norm: Norm
     head: Matrix
     precision: str
+    tables: tuple[str, str]  # the names of the embedding and the head in the checkpoint
 
 
 def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, int8: bool) -> Weights:
@@ -76,29 +78,33 @@ def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, in
             [checkpoint.tensor(f"{root}{names.positions}.weight", spec.max_positions, spec.hidden)]
         )
     layers = [
-        _Modules(checkpoint, spec, backend, int8, root + names.layer.format(number)).layer(layer.routing)
+        Modules(checkpoint, spec, backend, int8, root + names.layer.format(number)).layer(layer.routing)
         for number, layer in enumerate(spec.each_layer)
     ]
-    final_norm = _Modules(checkpoint, spec, backend, int8, root).norm(names.final_norm, spec.hidden)
+    final_norm = Modules(checkpoint, spec, backend, int8, root).norm(names.final_norm, spec.hidden)
     precision = "int8" if int8 else str(table(tables[0]).dtype)
-    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], precision)
+    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], precision, (tables[0], tables[-1]))
 
 
-class _Modules(NamedTuple):
+class Modules(NamedTuple):
     """The modules whose names start with `prefix`."""
 
-    checkpoint: Checkpoint
+    checkpoint: Tensors
     spec: DecoderSpec
     backend: Backend
     int8: bool
     prefix: str
 
-    def layer(self, routing: Routing | None) -> Layer:
+    def under(self, prefix: str) -> "Modules":
+        return self._replace(prefix=self.prefix + prefix)
+
+    def layer(self, routing: Routing | None = None, has_norm: bool = True, inputs: int | None = None) -> Layer:
+        """A head's attention may lack its norm, or have other `inputs` than the hidden state."""
         spec, names = self.spec, self.spec.names
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         return Layer(
-            self.norm(names.attention_norm, spec.hidden),
-            self.linear(names.qkv, [queries, keys, keys], spec.hidden, spec.qkv_bias),
+            self.norm(names.attention_norm, spec.hidden) if has_norm else None,
+            self.linear(names.qkv, [queries, keys, keys], inputs or spec.hidden, spec.qkv_bias),
             self.head_norms() if names.head_norms else None,
             self.linear([names.attention_out], [spec.hidden], queries, spec.attention_out_bias),
             self.norm(names.after_attention_norm, spec.hidden) if names.after_attention_norm else None,

@@ -107,7 +107,8 @@ class Program(Protocol):
     def add(self, x: Tensor, out: Tensor) -> None:
         """out += x."""
 
-    def copy(self, x: Tensor, out: Tensor) -> None: ...
+    def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
+        """out = as many columns of x as it has, from `first` on."""
 
     def select_outputs(self, x: Tensor, out: Tensor) -> None:
         """Gather the rows that want logits. Operators recorded after this run on those rows alone."""

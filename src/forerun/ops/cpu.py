@@ -72,8 +72,8 @@ class CpuProgram:
     def add(self, x: Tensor, out: Tensor) -> None:
         self._program.add(x.numpy(), out.numpy())
 
-    def copy(self, x: Tensor, out: Tensor) -> None:
-        self._program.copy(x.numpy(), out.numpy())
+    def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
+        self._program.copy(x.numpy(), out.numpy(), first)
 
     def select_outputs(self, x: Tensor, out: Tensor) -> None:
         self._program.select_outputs(x.numpy(), out.numpy())

@@ -182,8 +182,8 @@ class TorchProgram:
     def add(self, x: Tensor, out: Tensor) -> None:
         self._record(out, lambda _, rows: out[:rows] + x[:rows])
 
-    def copy(self, x: Tensor, out: Tensor) -> None:
-        self._record(out, lambda _, rows: x[:rows])
+    def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
+        self._record(out, lambda _, rows: x[:rows, first : first + out.shape[1]])
 
     def select_outputs(self, x: Tensor, out: Tensor) -> None:
         self._selected = True

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft
 from forerun.errors import OptionError
@@ -13,6 +14,8 @@ from forerun.planner.base import Load
 from forerun.planner.tree_files import read_tree
 from forerun.textfile import user_path
 from forerun.tree import ROOT, children_of, depths
+
+_PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("shapes").glob("*.json"))}
 
 
 class FixedPlanner:
@@ -44,10 +47,15 @@ def parse_tree(tree: object) -> Budget | None:
         widths = list(map(int, tree.split("x")))[: MAX_TREE_ROWS + 1]
         _checked_rows(tree, 1 + sum(min(nodes, 10**9) for nodes in itertools.accumulate(widths, operator.mul)))
         shape = _levels_of(widths)
+    elif isinstance(tree, str) and tree in _PUBLISHED and not os.path.isfile(tree):  # noqa: PTH113
+        shape = read_tree(_PUBLISHED[tree])
     elif isinstance(tree, os.PathLike) or (isinstance(tree, str) and (os.path.isfile(tree) or re.search("[./]", tree))):  # noqa: PTH113
         shape = read_tree(user_path(tree))
     else:
-        raise OptionError(f"tree must be auto, rows:N, chain:N, children by level as in 4x2x2, or a file, not {tree!r}")
+        raise OptionError(
+            f"tree must be auto, rows:N, chain:N, children by level as in 4x2x2, {', '.join(_PUBLISHED)}, "
+            f"or a file, not {tree!r}"
+        )
     width = max(map(len, children_of(shape).values()))
     return Budget(_checked_rows(tree, 1 + len(shape)), max(depths(shape), default=0), width, shape=tuple(shape))
 

@@ -1,4 +1,4 @@
-"""Tuned trees, and Sequoia's growmaps, acceptance vectors and search configs. docs/trees.md gives the formats."""
+"""Tuned trees, rank paths, and Sequoia's growmaps, acceptance vectors and search configs. See docs/trees.md."""
 
 import io
 import json
@@ -36,8 +36,14 @@ def read_tree(path: Path) -> list[int]:
     try:
         if isinstance(content, dict) and "Successors" in content:
             return _from_growmap(content)
+        if isinstance(content, dict) and "medusa_choices" in content:
+            return _from_rank_paths(_listed("medusa_choices", content["medusa_choices"]))
+        if isinstance(content, list) and content and isinstance(content[0], list | tuple):
+            return _from_rank_paths(content)
         if not isinstance(content, dict) or "parents" not in content:
-            raise OptionError("it has neither the `parents` of a tuned tree nor the `Successors` of a growmap")
+            raise OptionError(
+                "it has neither the `parents` of a tuned tree nor the `Successors` of a growmap, nor rank paths"
+            )
         if (kind := content.get("format", _FORMAT)) != _FORMAT:
             raise OptionError(f"its format is {kind!r}, and not {_FORMAT!r}")
         if (version := content.get("version", _VERSION)) != _VERSION:
@@ -149,6 +155,20 @@ def _listed(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise OptionError(f"{name} must be a list")
     return list(value)
+
+
+def _from_rank_paths(listed: list[Any]) -> list[int]:
+    """[0, 2] is the best guess, and then the third best after it."""
+    paths = [tuple(check_integer("each rank", rank, 0) for rank in _listed("each path", path)) for path in listed]
+    nodes: dict[tuple[int, ...], int] = {(): ROOT}
+    for path in sorted(paths, key=lambda path: (len(path), path)):
+        if path in nodes:
+            raise OptionError(f"the path {list(path)} is {'there twice' if path else 'empty; the root is implied'}")
+        for needed in (path[:-1], (*path[:-1], path[-1] - 1))[: 1 + (path[-1] > 0)]:
+            if needed not in nodes:
+                raise OptionError(f"the path {list(path)} needs {list(needed)}")
+        nodes[path] = len(nodes) - 1
+    return [nodes[path[:-1]] for path in nodes if path]
 
 
 def _from_growmap(growmap: dict[str, Any]) -> list[int]:

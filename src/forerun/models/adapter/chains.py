@@ -34,14 +34,12 @@ class OwnCaches(KVCache):
         self.texts: dict[int, _Text] = {}  # by the sequence's first page
         self._finished: tuple[list[int], _Text, str | None] | None = None  # with its salt
 
+    def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
+        return common_length(self._finished[0], tokens) if self._finished and self._finished[2] == salt else 0
+
     def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
         slots = super().open(tokens, count, salt)
-        if (
-            slots
-            and self._finished
-            and self._finished[2] == salt
-            and (shared := common_length(self._finished[0], tokens))
-        ):
+        if slots and self._finished and (shared := self.known(tokens, salt)):
             slots.length, self.texts[slots.pages[0]], self._finished = shared, self._finished[1], None
         return slots
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import ModelError, one_line
+from forerun.errors import DrafterError, ModelError, one_line
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
 from forerun.models.adapter.chains import ChainPass, OwnCaches
 from forerun.models.adapter.packed import packed_copy
 from forerun.models.adapter.self_test import SelfTest
-from forerun.models.base import Pass, Speculation, Tap
+from forerun.models.base import Pass, Speculation, Tables, Tap
 from forerun.models.checkpoint import Checkpoint, quiet_transformers
 from forerun.models.rope import VARYING_TYPES
 from forerun.models.spec import Unsupported
@@ -42,20 +42,35 @@ class Adapter:
         self._attention: list[trees.Attention] = []
         original = checkpoint.module(int8)
         self.precision = f"transformers, {'int8' if int8 else original.dtype}"
-        self._module: Any = packed_copy(original, backend, int8)
+        self.module: Any = packed_copy(original, backend, int8)
         del original  # each dense matrix leaves memory as it is packed
-        self._config = self._module.config.get_text_config(decoder=True)
+        self._config = self.module.config.get_text_config(decoder=True)
         self.heads = getattr(self._config, "num_attention_heads", None) or 1
         with quiet_transformers():
-            self._module.set_experts_implementation("eager")  # one product for each expert
-            self._module.set_attn_implementation("eager")
-            self._caller = Caller(self._module, self.spec)
+            self.module.set_experts_implementation("eager")  # one product for each expert
+            self.module.set_attn_implementation("eager")
+            self._caller = Caller(self.module, self.spec)
             try:
-                _fix_rope(self._module, length)
+                _fix_rope(self.module, length)
                 test = SelfTest(self._caller, int8)
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)
+
+    def tables(self) -> Tables:
+        embedding, head, config = self.module.get_input_embeddings(), self.module.get_output_embeddings(), self._config
+        shapes = {getattr(getattr(table, "weight", None), "shape", (0, 0))[1] for table in (embedding, head)}
+        if shapes != {self.spec.hidden}:
+            raise DrafterError(
+                f"the embeddings of {self.checkpoint.name} are not as wide as its states, so no head fits"
+            )
+        return Tables(
+            embedding.weight,
+            head.weight,
+            float(getattr(embedding, "embed_scale", 1.0)),
+            (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0),
+            getattr(config, "final_logit_softcapping", None) or 0.0,
+        )
 
     def new_cache(self, budget: KVBudget) -> KVCache:
         if self._attention:
@@ -89,9 +104,9 @@ class Adapter:
 
     def _set_up(self, speculation: Speculation, caches: bool) -> None:
         self.speculation, self._caches, self._attention = speculation, caches, []
-        self._module.set_attn_implementation("eager")
+        self.module.set_attn_implementation("eager")
         layer_types = set(getattr(self._config, "layer_types", None) or ())
-        if speculation != "none" and (getattr(self._module, "_is_stateful", False) or layer_types & _RECURRENT_LAYERS):
+        if speculation != "none" and (getattr(self.module, "_is_stateful", False) or layer_types & _RECURRENT_LAYERS):
             raise Unsupported("it has a recurrent state, which cannot be rolled back past a rejected guess")
         if speculation != "trees":
             if caches and not self._caller.cache_name:
@@ -101,7 +116,7 @@ class Adapter:
             raise Unsupported(f"it has layers of the type {min(unusual)}")
         if option := next((name for name in _LONG_RANGE_OPTIONS if getattr(self._config, name, None)), None):
             raise Unsupported(f"it has the option {option}")
-        self._module.set_attn_implementation(trees.IMPLEMENTATION)
+        self.module.set_attn_implementation(trees.IMPLEMENTATION)
         self._attention = trees.survey(self._caller, self._length)
         self.heads = max(layer.heads for layer in self._attention)
 

@@ -14,12 +14,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forerun import tree
 from forerun.cache import KVCache
-from forerun.models.adapter.calls import Caller
 from forerun.models.base import Tap, row_buffer
 from forerun.models.spec import Unsupported
 from forerun.ops import Backend, Span
 
 IMPLEMENTATION = "forerun"
+
+Call = Callable[..., tuple[Tensor, dict[Tap, Tensor], Any]]  # a `Caller`, or anything that is called like one
 
 # Arguments that reach the attention function, and do not change what it computes.
 _HARMLESS = frozenset(
@@ -54,7 +55,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, lambda **arguments: _handler.get
 
 
 def _call(
-    caller: Caller, handler: _Handler, tokens: list[int], positions: list[int], outputs: list[int], taps: Iterable[Tap]
+    caller: Call, handler: _Handler, tokens: list[int], positions: list[int], outputs: list[int], taps: Iterable[Tap]
 ) -> tuple[Tensor, dict[Tap, Tensor]]:
     position_ids, previous = torch.tensor([positions], device="cpu"), _handler.set(handler)
     try:
@@ -65,7 +66,7 @@ def _call(
         _handler.reset(previous)
 
 
-def survey(caller: Caller, length: int) -> list[Attention]:
+def survey(caller: Call, length: int) -> list[Attention]:
     """Runs the model once, to see what each layer asks of attention in texts of up to `length` tokens."""
     layers: list[Attention] = []
     masks: list[tuple[Tensor, int]] = []
@@ -108,7 +109,7 @@ def _window(mask_function: Callable[..., Tensor], length: int) -> int:
 
 class TreePass:
     def __init__(
-        self, caller: Caller, backend: Backend, layers: list[Attention], cache: KVCache, taps: Iterable[Tap]
+        self, caller: Call, backend: Backend, layers: list[Attention], cache: KVCache, taps: Iterable[Tap]
     ) -> None:
         self._caller, self._backend, self._layers, self._cache = caller, backend, layers, cache
         self._wanted = tuple(taps)

@@ -1,0 +1,85 @@
+"""`forerun train`."""
+
+import enum
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from forerun.bench.prompts import read_prompts
+from forerun.cli.options import AsJson, TrustsCode
+from forerun.errors import OptionError, check_number
+from forerun.textfile import user_path
+from forerun.train import clock
+
+
+class Goal(enum.StrEnum):
+    medusa = "medusa"
+    eagle = "eagle"
+    eagle3 = "eagle3"
+    mtp = "mtp"
+    mtp_parallel = "mtp-parallel"
+    data = "data"
+
+
+def train(
+    goal: Annotated[Goal, Argument(metavar="METHOD", help="medusa, eagle, eagle3, mtp, mtp-parallel, or data alone.")],
+    model: Annotated[str, Option(help="The target: a Hugging Face id or a folder.")],
+    out: Annotated[Path, Option(help="A new folder, or that of an interrupted run to go on with.")],
+    minutes: Annotated[float, Option(help="For the whole run, and any earlier part of it.")],
+    prompts: Annotated[Path | None, Option(help="For the target to answer. Without them it writes its own.")] = None,
+    own_prompts: Annotated[float | None, Option(help="With --prompts, the share that it still writes itself.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompts as they are, with no chat template.")] = False,
+    data: Annotated[Path | None, Option(help="Learn from what `train data` left here, and write no text.")] = None,
+    max_disk_gb: Annotated[float, Option(help="The most that the run keeps in --out at any time.")] = 8.0,
+    depth: Annotated[int | None, Option(min=1, max=16, help="Heads, modules, or unrolled steps.")] = None,
+    draft_vocabulary: Annotated[int | None, Option(min=2, help="The commonest tokens, for medusa and eagle3.")] = None,
+    learning_rate: Annotated[float | None, Option(help="Its peak. By default, from the target's width.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    quantize: Annotated[str | None, Option(help="int8 has the target write its text sooner.")] = None,
+    device: Annotated[str, Option(help="Where the head learns: auto, cpu, cuda or cuda:N.")] = "auto",
+    threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None,
+    trust_remote_code: TrustsCode = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a head that drafts for a model, on text that the model writes. It needs no data set.
+
+    Run the same command again to go on after an interruption.
+    """
+    began = clock.now()
+    check_number("--minutes", minutes, 0, 10**6, above=True)
+    check_number("--max-disk-gb", max_disk_gb, 0, 10**6, above=True)
+    if learning_rate is not None:
+        check_number("--learning-rate", learning_rate, 0, 1, above=True)
+    own_share = float(prompts is None) if own_prompts is None else check_number("--own-prompts", own_prompts, 0, 1)
+    if goal == "data":
+        _refuse("train data", data=data, depth=depth, draft_vocabulary=draft_vocabulary, learning_rate=learning_rate)
+        _refuse("train data", device=None if device in ("auto", "cpu") else device)
+    elif data:
+        _refuse("--data", prompts=prompts, own_prompts=own_prompts, raw=raw or None, quantize=quantize)
+    if goal not in ("medusa", "eagle3"):
+        _refuse(f"{goal}, whose files have no place for it", draft_vocabulary=draft_vocabulary)
+    if prompts is None and own_share < 1:
+        raise OptionError("--own-prompts below 1 needs --prompts, for the rest")
+    chosen = read_prompts(user_path(prompts)) if prompts else []
+
+    from forerun.train.display import Display
+    from forerun.train.run import Plan, train_head, write_data
+    from forerun.train.writing import Topic, Topics
+
+    topics = Topics([Topic(one.history, one.turns, one.place) for one in chosen], own_share, raw, seed)
+    target = {"model": model, "quantize": quantize, "threads": threads, "trust_remote_code": trust_remote_code}
+    plan = Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
+    with Display(60 * minutes) as display:
+        if goal == "data":
+            result = write_data(plan, display)
+        else:
+            settings = goal.value, depth, draft_vocabulary, learning_rate
+            result = train_head(plan, *settings, data and user_path(data), device, display)
+    print(json.dumps(result) if as_json else result.get("drafter") or result["folder"])
+
+
+def _refuse(context: str, **flags: Any) -> None:
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise OptionError(f"--{given[0].replace('_', '-')} has no effect with {context}")

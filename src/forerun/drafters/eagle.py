@@ -1,0 +1,64 @@
+"""`eagle:ID`: one decoder layer drafts from the target's hidden states and the tokens after them."""
+
+import math
+
+from torch import Tensor
+
+from forerun.draft import Budget, Draft, Sequence, Setting
+from forerun.drafters._expanding import Growth
+from forerun.drafters._head import HeadDrafter, check_source, wants_int8
+from forerun.errors import check_integer
+from forerun.heads.base import Head
+from forerun.heads.eagle import load_eagle
+from forerun.tree import ROOT
+
+
+def build(
+    argument: str, setting: Setting, *, quantize: str = "int8", top_k: int | None = None, depth: int | None = None
+) -> HeadDrafter:
+    """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
+    width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
+    expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
+    head = load_eagle(check_source("eagle", argument), setting, wants_int8("eagle", quantize))
+    if top_k is None and depth is None:
+        return HeadDrafter(head, setting)
+    return _BeamDrafter(head, setting, width, expansions)
+
+
+class _Beam:
+    """Expands the best `width` nodes of each level, and at the end keeps the best of all that it has seen."""
+
+    def __init__(self, budget: Budget, width: int, expansions: int) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self._scores: list[float] = []
+        self._level: list[int] = []
+        self._budget, self._width, self._expansions = budget, width, min(expansions, budget.depth - 1)
+
+    def add_children(self, node: int, tokens: list[int], chances: list[float], leaves: frozenset[int]) -> None:
+        self._level += [len(self.tokens) + place for place, token in enumerate(tokens) if token not in leaves]
+        self._scores += [chance * (1.0 if node == ROOT else self._scores[node]) for chance in chances]
+        self.parents += [node] * len(tokens)
+        self.tokens += tokens
+
+    def frontier(self) -> tuple[list[int], float]:
+        best = sorted(self._level, key=lambda node: -self._scores[node])[: self._width]
+        self._level, self._expansions = [], self._expansions - 1
+        return best if self._expansions >= 0 else [], math.inf
+
+    def draft(self) -> Draft:
+        return Draft(self.tokens, self.parents, self._scores).within(self._budget)
+
+
+class _BeamDrafter(HeadDrafter):
+    def __init__(self, head: Head, setting: Setting, width: int, expansions: int) -> None:
+        super().__init__(head, setting)
+        self._width, self._expansions = width, expansions
+
+    def _new_growth(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> Growth:
+        return Growth(_Beam(budget, self._width, self._expansions), len(seq.tokens))
+
+    def _rank_children(self, seq: Sequence, growth: Growth, node: int, logits: Tensor) -> None:
+        """By the head's own probabilities at temperature 1, whatever the request's settings."""
+        _, (tokens, logprobs) = self._backend.log_probabilities(logits, 0, self._width)
+        growth.tree.add_children(node, tokens, [min(math.exp(logprob), 1.0) for logprob in logprobs], seq.end_tokens)

@@ -1,0 +1,79 @@
+"""Records decoder layers into a program, for the one decoder and for the heads that draft for it."""
+
+import torch
+from torch import Tensor
+
+from forerun.models.base import row_buffer
+from forerun.models.spec import DecoderSpec, Rope
+from forerun.models.weights import Layer, Linear, Mixture, Norm
+from forerun.ops import KVStore, Program
+
+
+class LayerRecorder:
+    """Each layer adds to `states`. `number` is a layer's place in the spec and in the store."""
+
+    def __init__(self, spec: DecoderSpec, program: Program, store: KVStore, max_rows: int) -> None:
+        self._spec, self.program, self._store, self._max_rows = spec, program, store, max_rows
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._rotations: dict[Rope, Tensor] = {}
+        self.states, self.normed = self.buffer("states"), self.buffer("normed")
+
+    def attention(self, number: int, layer: Layer, x: Tensor | None = None) -> None:
+        """It reads `x`, or else the states after the layer's norm."""
+        spec, program, (rope, scale, window, _) = self._spec, self.program, self._spec.each_layer[number]
+        qkv = self.buffer("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
+        attended = self.buffer("attended", spec.heads * spec.head_dim)
+        if x is None:
+            x = self.norm(self.states, layer.attention_norm, self.normed) if layer.attention_norm else self.states
+        program.linear(x, layer.qkv.matrix, qkv, layer.qkv.bias)
+        if layer.head_norms is not None:
+            program.norm_heads(qkv, layer.head_norms, spec.norm_eps)
+        if rope:
+            program.rope(qkv, self._rotations_for(rope), spec.heads + spec.kv_heads, spec.head_dim)
+        program.attention(qkv, self._store, number, scale, attended, window, spec.attention_cap)
+        self._residual(attended, layer.attention_out, layer.after_attention_norm)
+
+    def mlp(self, layer: Layer) -> None:
+        spec, program, mlp = self._spec, self.program, layer.mlp
+        self.norm(self.states, layer.mlp_norm, self.normed)
+        if isinstance(mlp, Mixture):
+            router_logits = self.buffer("router logits", len(mlp.experts.down))
+            program.linear(self.normed, mlp.router, router_logits)
+            program.mix_experts(self.normed, router_logits, mlp.experts, self.states)
+            return
+        wide = self.buffer("wide", (1 + spec.gated) * spec.intermediate)
+        inner = self.buffer("inner", spec.intermediate)
+        program.linear(self.normed, mlp.first.matrix, wide, mlp.first.bias)
+        (program.gate if spec.gated else program.activate)(wide, spec.activation, inner)
+        self._residual(inner, mlp.second, layer.after_mlp_norm)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
+        record_norm(self.program, x, norm, self._spec.norm_eps, out)
+        return out
+
+    def buffer(self, use: str, width: int | None = None) -> Tensor:
+        """All layers share one buffer for each use."""
+        key = use, width or self._spec.hidden
+        if key not in self._buffers:
+            self._buffers[key] = row_buffer(self._max_rows, key[1])
+        return self._buffers[key]
+
+    def _residual(self, x: Tensor, linear: Linear, norm: Norm | None) -> None:
+        """states += norm(linear(x))."""
+        self.program.linear(x, linear.matrix, self.normed if norm else self.states, linear.bias, not norm)
+        if norm:
+            self.program.add(self.norm(self.normed, norm, self.normed), self.states)
+
+    def _rotations_for(self, rope: Rope) -> Tensor:
+        """Computed once in a pass, before the first layer that needs them."""
+        if rope not in self._rotations:
+            self._rotations[rope] = out = row_buffer(self._max_rows, 2 * len(rope.frequencies))
+            self.program.rotations(torch.tensor(rope.frequencies, dtype=out.dtype, device=out.device), rope.scale, out)
+        return self._rotations[rope]
+
+
+def record_norm(program: Program, x: Tensor, norm: Norm, eps: float, out: Tensor) -> None:
+    if norm.bias is None:
+        program.rms_norm(x, norm.weight, eps, out)
+    else:
+        program.layer_norm(x, norm.weight, norm.bias, eps, out)

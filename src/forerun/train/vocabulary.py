@@ -1,0 +1,66 @@
+"""The target's frozen tables, and a softmax over a sample of the vocabulary, which is what a CPU can afford."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.models import Tables
+from forerun.train.samples import Rows
+
+
+class Candidates(NamedTuple):
+    """Some tokens, each weighted to stand for those that were left out, so that the softmax's sum is unbiased."""
+
+    tokens: Tensor  # in ascending order
+    weights: Tensor  # [tokens, hidden]
+    log_shares: Tensor
+    cap: float
+
+    def logits(self, states: Tensor, is_target: bool = False) -> Tensor:
+        if self.cap and is_target:
+            return (functional.linear(states, self.weights) / self.cap).tanh() * self.cap + self.log_shares
+        return functional.linear(states, self.weights, self.log_shares)
+
+    def places(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each token is, and whether it is there at all."""
+        places = torch.searchsorted(self.tokens, tokens.contiguous()).clamp(max=len(self.tokens) - 1)
+        return places, self.tokens[places] == tokens
+
+
+class Vocabulary:
+    def __init__(self, tables: Tables, shards: Sequence[Rows], size: int, sampled: int, device: torch.device) -> None:
+        """A head drafts the `size` commonest tokens. A step scores about `sampled` of them, and its batch's."""
+        self.tables, self._device = tables, device
+        self.target_size = len(tables.head)
+        counts = torch.stack([shard.tokens.bincount(minlength=self.target_size) for shard in shards]).sum(0)
+        self.tokens = counts.argsort(descending=True, stable=True)[:size].sort().values
+        self.head = functional.embedding(self.tokens, tables.head).float() * tables.logit_scale
+        self._chances = _chances((counts[self.tokens] + 0.5) ** 0.75, sampled).to(device)
+        self._whole = Candidates(
+            self.tokens.to(device), self.head.to(device), torch.zeros_like(self._chances), tables.logit_cap
+        )
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return functional.embedding(tokens.cpu(), self.tables.embedding).float().to(self._device)
+
+    def whole(self) -> Candidates:
+        return self._whole
+
+    def sample(self, batch_tokens: Tensor) -> Candidates:
+        whole = self._whole
+        chances = torch.where(torch.isin(whole.tokens, batch_tokens), 1.0, self._chances)
+        chosen = torch.rand_like(chances) < chances
+        return Candidates(whole.tokens[chosen], whole.weights[chosen], -chances[chosen].log(), whole.cap)
+
+
+def _chances(weights: Tensor, total: int) -> Tensor:
+    """In proportion to the weights, as far as 1, and adding up to about `total`."""
+    if total >= len(weights):
+        return torch.ones_like(weights)
+    chances = weights / weights.sum()
+    for _ in range(30):
+        chances = (chances * total / chances.sum()).clamp(max=1)
+    return chances

@@ -1,0 +1,195 @@
+"""Has the target answer prompts, a full batch at a time, and keeps the hidden states of all that it reads."""
+
+import random
+from collections import abc
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Step, Tap
+from forerun.errors import ModelError, PromptError
+from forerun.llm import LLM
+from forerun.notices import notice
+from forerun.ops.threads import torch_threads
+from forerun.records import text_of
+from forerun.sampling import SamplingParams
+from forerun.text import Conversation, encode_conversation, encode_prompt
+from forerun.text.conversations import render_conversation, template_source
+from forerun.text.prompts import encode_rendered
+from forerun.train.samples import Rows, Samples
+
+_REPLY_TOKENS = 192  # many short texts teach more than a few long ones
+_OWN_PROMPT_TOKENS = 128
+_OWN_OPENING_TOKENS = 24  # with no chat template
+_TEMPERATURE = 0.8  # of every other reply; the rest are greedy
+_UNCACHED_EVERY = 8  # texts. A cached prefix gives no states, and a head must also see how texts begin
+_HEADER_BYTES = 8000  # of the last two shards
+_MARK = "FORERUN-MARK"
+
+# It yields a prompt with its settings, and is sent the tokens that followed.
+_Script = abc.Generator[tuple[list[int], SamplingParams], list[int], None]
+
+
+class Topic(NamedTuple):
+    history: Conversation
+    turns: abc.Sequence[str]  # the user's
+    place: str  # in its file
+
+
+@dataclass(frozen=True)
+class Topics:
+    """What the target writes about."""
+
+    topics: abc.Sequence[Topic] = ()
+    own_share: float = 1.0  # of prompts that the target writes itself
+    raw: bool = False
+    seed: int = 0
+
+
+@dataclass
+class _Text:
+    number: int
+    script: _Script
+    first: int = 0  # the position of states[0]
+    states: list[Tensor] = field(default_factory=list)  # [taps, hidden] for each position
+
+
+class _Recorder:
+    """A drafter that guesses nothing."""
+
+    def __init__(self, taps: tuple[Tap, ...]) -> None:
+        self.taps = taps
+        self.texts: dict[Sequence, _Text] = {}
+
+    def attach(self, seq: Sequence, cached: int) -> None:
+        text = self.texts[seq]
+        if not text.first <= cached <= text.first + len(text.states):
+            text.first = cached
+        del text.states[cached - text.first :]
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        return [Draft()] * len(seqs)
+
+    def observe(self, step: Step) -> None:
+        states = torch.stack([step.taps[tap] for tap in self.taps], 1).bfloat16()
+        for advance in step.advances:
+            self.texts[advance.seq].states += states[advance.kept].unbind()
+
+    def release(self, seq: Sequence) -> None:
+        pass
+
+
+class Writer:
+    def __init__(self, llm: LLM, samples: Samples, topics: Topics) -> None:
+        if llm._target.speculation == "none":
+            raise ModelError(f"{llm._model.name} cannot check guesses, so a head would be of no use to it")
+        self._recorder = _Recorder(samples.taps)
+        self._llm = llm.with_drafter(self._recorder, "rows:1")
+        self._model, self._samples, self._topics = llm._model, samples, topics
+        self._is_raw = topics.raw or not template_source(self._model)
+        if self._is_raw and not topics.raw:
+            notice(f"{self._model.name} has no chat template, so it continues the prompts as they are")
+        self._order = random.Random(topics.seed).sample(list(topics.topics), len(topics.topics))
+        self._longest_prompt = max(self._llm._max_length - _REPLY_TOKENS, self._llm._max_length // 2)
+        self._has_cut = False
+        self._most_bytes = 0.0
+
+    def write(self, goes_on: abc.Callable[[], bool], most_bytes: float) -> bool:
+        """`goes_on` is asked before each pass. Returns whether it stopped for `most_bytes`."""
+        samples, texts, engine = self._samples, self._recorder.texts, self._llm._engine
+        self._most_bytes, is_full = most_bytes, False
+        with torch_threads(1):
+            try:
+                while not (is_full := sum(len(text.states) for text in texts.values()) >= self._room()) and goes_on():
+                    # Unfinished texts are mostly prompt, so a small allowance is shared among few.
+                    while len(texts) < min(MAX_SEQUENCES, 2 + self._room() // _REPLY_TOKENS):
+                        self._go_on(_Text(samples.next_text, self._script(samples.next_text)), None)
+                        samples.next_text += 1
+                    engine.step()
+                    for seq in [seq for seq in texts if seq.finish_reason]:
+                        if seq.error:
+                            raise seq.error
+                        self._go_on(texts.pop(seq), seq)
+                    if samples.has_full_shard:
+                        samples.flush()
+                for seq in engine.scheduler.running:
+                    self._keep(texts[seq], seq)
+            finally:
+                engine.cancel(list(texts))
+                texts.clear()
+                samples.flush()
+        return is_full
+
+    def _room(self) -> int:
+        """In rows. A shard's header is counted as a few bytes more for each."""
+        row_bytes = 2 * len(self._samples.taps) * self._model.spec.hidden + 16
+        return int((self._most_bytes - _HEADER_BYTES) // row_bytes) - self._samples.tokens
+
+    def _go_on(self, text: _Text, finished: Sequence | None) -> None:
+        try:
+            script = text.script
+            prompt, params = script.send(finished.tokens[finished.prompt_length :]) if finished else next(script)
+        except StopIteration:
+            assert finished
+            self._keep(text, finished)
+            return
+        if len(prompt) > self._longest_prompt:
+            if not self._has_cut:
+                self._has_cut = True
+                notice(f"of a prompt with more than {self._longest_prompt} tokens, only the end is used")
+            prompt, text.states = prompt[-self._longest_prompt :], []
+        [choice] = self._llm._choices([prompt], params)
+        self._recorder.texts[choice.seq] = text
+        self._llm._engine.add([choice.seq])
+
+    def _keep(self, text: _Text, seq: Sequence) -> None:
+        positions = text.first + torch.arange(max(min(len(text.states), self._room()), 0))
+        if len(positions) > 1:
+            tokens = torch.tensor(seq.tokens, dtype=torch.int32)[positions]
+            replies, states = positions >= seq.prompt_length - 1, torch.stack(text.states[: len(positions)])
+            self._samples.add(Rows(tokens, torch.full_like(tokens, text.number), replies, states))
+
+    def _script(self, number: int) -> _Script:
+        topics, dice = self._topics, random.Random(f"{self._topics.seed}/{number}")
+        salt = str(number) if number % _UNCACHED_EVERY == 0 else None
+
+        def settings(tokens: int, temperature: float) -> SamplingParams:
+            seed = dice.getrandbits(60)
+            return SamplingParams(max_tokens=tokens, temperature=temperature, min_p=0.02, seed=seed, cache_salt=salt)
+
+        # A second greedy reply to a prompt would be the same as the first.
+        is_own = dice.random() < topics.own_share
+        temperature = 0.0 if dice.random() < 0.5 and (is_own or number < len(self._order)) else _TEMPERATURE
+        if is_own:
+            before, after = self._around_a_prompt()
+            written = yield before, settings(_OWN_OPENING_TOKENS if self._is_raw else _OWN_PROMPT_TOKENS, 1.0)
+            yield before + self._without_end(written) + after, settings(_REPLY_TOKENS, temperature)
+            return
+        topic = self._order[number % len(self._order)]
+        messages = list(topic.history)
+        for turn in topic.turns:
+            messages.append({"role": "user", "content": turn})
+            reply = yield self._encode(messages, topic.place), settings(_REPLY_TOKENS, temperature)
+            messages.append({"role": "assistant", "content": self._model.tokenizer.decode(self._without_end(reply))})
+
+    def _without_end(self, tokens: list[int]) -> list[int]:
+        return [token for token in tokens if token not in self._llm._defaults.end_tokens]
+
+    def _encode(self, messages: Conversation, place: str) -> list[int]:
+        try:
+            if self._is_raw:
+                return encode_prompt(self._model, "".join(str(text_of(one.get("content")) or "") for one in messages))
+            return encode_conversation(self._model, messages, {})
+        except PromptError as error:
+            raise PromptError(f"{place}: {error}") from None
+
+    def _around_a_prompt(self) -> tuple[list[int], list[int]]:
+        """Given the template up to where the user speaks, a chat model writes what a user might ask."""
+        if self._is_raw:
+            start = self._model.tokenizer.bos_token_id
+            return [min(self._llm._defaults.end_tokens, default=0) if start is None else start], []
+        before, _, after = render_conversation(self._model, [{"role": "user", "content": _MARK}], {}).partition(_MARK)
+        ending = self._model.tokenizer.encode(after, add_special_tokens=False)
+        return encode_rendered(self._model, before or "\n"), ending
