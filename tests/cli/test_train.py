@@ -24,10 +24,11 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def learnable(tmp_path_factory):
-    """Its next token depends mostly on the last one, and somewhat on those before."""
+    """It counts from 0 to 31, over and over, with a slip now and then."""
     model = tiny.model()
     for name, weight in model.named_parameters():
-        weight *= 0.01 if "o_proj" in name else 0.05 if "down_proj" in name else 3 if "lm_head" in name else 1
+        weight *= 0.01 if "o_proj" in name else 0.02 if "down_proj" in name else 0.1 if "lm_head" in name else 1
+    model.lm_head.weight[:32] = 0.7 * model.model.embed_tokens.weight[:32].roll(1, 0)
     return tiny.save(tmp_path_factory.mktemp("learnable"), model)
 
 
@@ -52,14 +53,14 @@ def train(forerun, learnable, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "floor"), [("medusa", 1.7), ("eagle", 2.0), ("eagle3", 2.0), ("mtp", 2.0), ("mtp-parallel", 1.7)]
+    ("method", "floor"), [("medusa", 3.0), ("eagle", 3.0), ("eagle3", 3.0), ("mtp", 3.0), ("mtp-parallel", 2.5)]
 )
 def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, method, floor):
     status, out, err = train(method, "--data", data, "--json", minutes=0.5)
     result = json.loads(out)
     first, last = result["curve"][0], result["curve"][-1]
     assert (status, result["seconds"] <= 30, last["loss"] < first["loss"]) == (0, True, True)
-    assert first["acceptance"][0] < 0.2 < 0.4 < last["acceptance"][0]
+    assert first["acceptance"][0] < 0.2 < 0.7 < last["acceptance"][0]
     assert "acceptance by depth" in err
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
         "README.md",

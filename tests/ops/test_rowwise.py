@@ -121,3 +121,8 @@ def test_operators_after_the_selection_see_only_the_outputs(backend):
     program.copy(selected, out)
     program.run([Span([0] * 4, 0, [0], outputs=1), Span([0] * 2, 0, [0]), Span([0] * 3, 0, [0], outputs=2)])
     assert torch.equal(out, torch.cat([x[[3, 7, 8]], torch.zeros(1, 5)]))
+
+
+def test_copy_takes_a_run_of_columns(backend):
+    x = torch.randn(5, 23)
+    assert torch.equal(apply(backend, lambda p, out: p.copy(x, out, first=7), 9, flat(5)), x[:, 7:16])

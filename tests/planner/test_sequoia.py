@@ -168,3 +168,25 @@ def test_a_bad_search_config_is_refused(tmp_path, changes, cause):
     )
     with pytest.raises(ForerunError, match=cause):
         read_search_config(tmp_path / "config.json")
+
+
+def test_rank_paths_are_a_tree_in_any_order(tmp_path):
+    for content in ([[0, 1], [1], [0], [0, 0], [1, 0]], {"medusa_choices": [[0], [1], [0, 0], [0, 1], [1, 0]]}):
+        (tmp_path / "paths.json").write_text(json.dumps(content))
+        assert parse_tree(tmp_path / "paths.json").shape == (-1, -1, 0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ([[0, 0]], r"needs \[0\]"),
+        ([[0], [2]], r"needs \[1\]"),
+        ([[0], [0]], "twice"),
+        ([[]], "empty"),
+        ([[0], [-1]], "each rank"),
+    ],
+)
+def test_rank_paths_that_are_no_tree(tmp_path, paths, message):
+    (tmp_path / "paths.json").write_text(json.dumps(paths))
+    with pytest.raises(ForerunError, match=message):
+        parse_tree(tmp_path / "paths.json")

@@ -69,7 +69,7 @@ class HeadTexts:
                 unread = torch.cat(text.unread)
                 inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] * but_last
         if inputs and head.fuse:
-            features = head.fuse(torch.cat(list(inputs.values()))).split([len(one) for one in inputs.values()])
+            features = torch.split(head.fuse(torch.cat(list(inputs.values()))), list(map(len, inputs.values())))
             inputs = dict(zip(inputs, features, strict=True))
         for number in range(len(head.stages)):
             self._run_stage(number, inputs if number == 0 or not head.is_sequential else self._take(number, inputs))
@@ -85,7 +85,9 @@ class HeadTexts:
             slots, start = text.slots[number], text.first + text.slots[number].length + self._lag(number)
             tokens = seq.tokens[start : start + len(states)]
             spans.append(Span(tokens, slots.length, slots.pages, outputs=len(states) if feeds_another else 1))
-        outputs = stage.run(spans, torch.cat(list(inputs.values()))).clone().split([span.outputs for span in spans])
+        outputs = torch.split(
+            stage.run(spans, torch.cat(list(inputs.values()))).clone(), [one.outputs for one in spans]
+        )
         for seq, span, states in zip(inputs, spans, outputs, strict=True):
             text = self._texts[seq]
             waiting, slots = text.given[number], text.slots[number]

@@ -1,5 +1,6 @@
 """Multi-token prediction: sequential modules, and parallel heads on the trunk. docs/heads.md lists the layouts."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from transformers import AutoConfig
 
 from forerun.draft import Setting
 from forerun.errors import DrafterError
-from forerun.heads.base import Head, NativeStage, RowMap, project_by, target_projection
+from forerun.heads.base import Head, NativeStage, project_by, target_projection
 from forerun.heads.files import HeadFiles
 from forerun.heads.identity import Identity
 from forerun.models import Decoder, Tap
@@ -85,7 +86,7 @@ def _layer_spec(fields: dict[str, Any], setting: Setting) -> DecoderSpec | None:
 def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers: range, setting: Setting) -> Head:
     spec, backend, int8 = modules.spec, modules.backend, modules.int8
     stages, readouts = [], []
-    shared: RowMap | None = None
+    shared = functools.cache(lambda: target_projection(setting, int8).readout(backend))
     for number in numbers:
         prefix = names.layer.format(number)
         embedding, head = (
@@ -93,7 +94,7 @@ def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers:
             for name in (f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight")
         )
         if head is None:
-            readouts.append(shared := shared or target_projection(setting, int8).readout(backend))
+            readouts.append(shared())
         else:
             readouts.append(project_by(backend, head, int8, spec.logit_cap).readout(backend))
         stages.append(_module(modules, names, number, embedding, setting))
