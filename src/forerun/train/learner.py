@@ -53,7 +53,7 @@ class Learner:
         torch.manual_seed(recipe.seed)
         start = Start(samples.target, positions, self._vocabulary, recipe.depth, typical, states.median(0).values)
         self.network = recipe.method(start).to(device)
-        self._rate = recipe.learning_rate or _RATE_TIMES_ROOT_OF_WIDTH / self.network.hidden**0.5
+        self._rate = recipe.learning_rate or recipe.method.pace * _RATE_TIMES_ROOT_OF_WIDTH / self.network.hidden**0.5
         self._optimiser = Soap(self.network.parameters(), self._rate, _WEIGHT_DECAY, widest=self.network.hidden)
         self._seed = recipe.seed
         self.steps = 0

@@ -36,6 +36,7 @@ class Network(nn.Module, ABC):
     drafter: ClassVar[str]  # the one that loads it
     default_depth: ClassVar[int]
     trims_vocabulary: ClassVar[bool] = False  # otherwise its files have no way to
+    pace: ClassVar[float] = 1.0  # times the usual learning rate
 
     def __init__(self, start: Start) -> None:
         super().__init__()

@@ -17,6 +17,7 @@ _DECAY = 0.8
 
 class Medusa(Network):
     drafter, default_depth, trims_vocabulary = "medusa", 3, True
+    pace = 4.0  # a block starts at zero, and has to outweigh its input
 
     def __init__(self, start: Start) -> None:
         super().__init__(start)
