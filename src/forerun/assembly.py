@@ -5,12 +5,12 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from forerun import machine
-from forerun.cache import KVBudget, pages_for
+from forerun.cache import KVBudget, Slots, pages_for
 from forerun.draft import Budget, Drafter, Setting
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
@@ -79,7 +79,8 @@ def assemble(
     max_length = _max_length(target.checkpoint, options, kv)
     kv.least_target_pages = pages_for(max_length)
     wanted = "none" if target.speculation == "none" else options.drafter  # loading it gave the reason
-    name, drafter = build_drafter(wanted, options.drafter_options, Setting(target, kv, corpus, clock))
+    running: dict[Any, Slots] = {}
+    name, drafter = build_drafter(wanted, options.drafter_options, Setting(target, kv, cache, running, corpus, clock))
     if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
@@ -95,7 +96,7 @@ def assemble(
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
     return Assembly(
-        Engine(target, forward, Scheduler(cache, drafter, target.backend.threads), drafter, planner, clock),
+        Engine(target, forward, Scheduler(cache, running, drafter, target.backend.threads), drafter, planner, clock),
         name,
         max_length,
         costs,

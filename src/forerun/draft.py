@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from forerun import tree
-from forerun.cache import KVBudget
+from forerun.cache import KVBudget, KVCache, Slots
 from forerun.dice import Distribution
 from forerun.errors import DrafterError, one_line
 from forerun.models import Model, Tap
@@ -24,6 +24,14 @@ MAX_SEQUENCES = 64  # in one pass
 MAX_TREE_ROWS = 1024  # in one pass, over all sequences
 
 
+class Resume(NamedTuple):
+    """The root and then `tokens` have been through the target's first layers, in its own cache, and stand there."""
+
+    layer: int
+    tokens: abc.Sequence[int]  # a chain
+    states: Tensor  # [root + tokens, hidden]: what enters that layer
+
+
 @dataclass(frozen=True)
 class Draft:
     """A tree of guesses at what follows one sequence. An empty one is plain decoding."""
@@ -35,15 +43,24 @@ class Draft:
     # Only if `Budget.sampled`: what each node's children were drawn from, in the order in which they stand.
     # Whether a node exists may not depend on its own token, nor on its descendants.
     q: abc.Mapping[int, Distribution] = field(default_factory=dict)
+    # A second tree, which is run and never accepted. A row's score is the tokens that running it should win later.
+    # Scores may not rise, for the planner keeps the first rows.
+    probe: "Draft | None" = None
+    resume: Resume | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def select(self, nodes: abc.Sequence[int]) -> "Draft":
-        """The tree of these nodes, in this order. Each must come after its parent. It has no q."""
+        """The tree of these nodes, in this order. Each must come after its parent. It has nothing else."""
         parents = tree.subtree_parents(self.parents, nodes)
         sources = [self.sources[node] for node in nodes] if self.sources else ()
         return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes], sources)
+
+    @property
+    def rows(self) -> int:
+        """Beside the root."""
+        return len(self) + len(self.probe or ())
 
     def within(self, budget: "Budget") -> "Draft":
         """The best nodes that the budget allows, best first. A sampled tree that is within it stays as it is."""
@@ -74,6 +91,7 @@ class Budget:
     pass_seconds: float = 0.0  # of this pass without drafts; like the rate, 0 for a fixed tree
     # What cheaper drafters have guessed already, best first. A model can check it in one pass.
     hint: Draft = field(default_factory=Draft)
+    probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the guesses
 
     def worth(self, scores: abc.Iterable[float]) -> float:
         """The tokens that the best of these nodes should win, less the price of their rows."""
@@ -93,6 +111,7 @@ class Advance(NamedTuple):
     path: list[int]  # the accepted nodes
     logits: Tensor  # [root + nodes, vocabulary]; no rows in the middle of a prompt
     prompt_logits: Tensor  # of the kept rows before the root; no rows unless a drafter `wants_prompt_logits`
+    probe_logits: Tensor  # of the rows of `draft.probe`
 
 
 class Step(NamedTuple):
@@ -138,6 +157,8 @@ class Setting(NamedTuple):
 
     target: Model
     kv: KVBudget
+    cache: KVCache  # the target's
+    slots: abc.Mapping[Sequence, Slots]  # in it, of each attached sequence
     corpus: abc.Sequence[Text] = ()  # earlier replies, oldest first
     clock: abc.Callable[[], float] = time.perf_counter
 
@@ -169,4 +190,7 @@ def _checked(draft: Draft, vocabulary: int) -> Draft:
     for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)) if draft.q else ():
         if (q := draft.q.get(parent)) is not None and not (token < len(q) <= vocabulary and q[token] > 0):
             raise ValueError(f"node {node} cannot have been drawn from its parent's q")
-    return Draft(tokens, parents, scores, draft.sources, draft.q if tokens else {})
+    if (resume := draft.resume) is not None and len(resume.states) != 1 + len(resume.tokens):
+        raise ValueError(f"it resumes {len(resume.tokens)} tokens and the root from {len(resume.states)} states")
+    probe = _checked(draft.probe, vocabulary) if draft.probe else None
+    return Draft(tokens, parents, scores, draft.sources, draft.q if tokens else {}, probe, resume)

@@ -47,7 +47,7 @@ def read_text(path: Path) -> str:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+def write_atomically(path: Path, data: bytes | memoryview, mode: int = 0o666) -> None:
     """A file that is replaced keeps its own mode, and any link to it."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced

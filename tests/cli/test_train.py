@@ -8,14 +8,16 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
 from forerun.heads.identity import identity_of
 from forerun.train.batches import Batches
-from forerun.train.learner import Learner, Recipe, checkpoint_bytes
+from forerun.train.exit_learner import dropout_rates, exit_weights
+from forerun.train.head_learner import HeadRecipe
 from forerun.train.methods import METHODS
 from forerun.train.samples import Samples, joined
-from forerun.train.vocabulary import Vocabulary
+from forerun.train.vocabulary import SAMPLED_TOKENS, Vocabulary
 
 from support import heads, tiny
 
@@ -90,11 +92,10 @@ def size_of(folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_checkpoints_are_within_their_estimate(train, data, tmp_path, method):
+def test_checkpoints_are_within_their_estimate(train, learnable, data, tmp_path, method):
     sizes = []
     train(method, "--data", data, minutes=0.15, on_tick=lambda: sizes.append(size_of(tmp_path)))
-    kind = METHODS[method]
-    estimate = checkpoint_bytes(Recipe(kind, kind.default_depth, 261, None, 0), 78)
+    estimate = HeadRecipe(method).disk_bytes(LLM(learnable, "none")._target)
     assert estimate / 4 < 2 * max(sizes) < estimate
 
 
@@ -119,7 +120,8 @@ def test_a_killed_run_goes_on_within_its_time(train, tmp_path, tick):
     killed.rename(out)
     (out / "unfinished/.forerun-0123").write_text("half of a checkpoint")
     assert "began with another method (medusa, not eagle)" in train("eagle")[2]
-    steps = (torch.load(out / "unfinished/checkpoint.pt")["state"]["learner"] or {"steps": 0})["steps"]
+    assert "began with another --raw" in train("medusa", "--raw")[2]
+    steps = (torch.load(out / "unfinished/checkpoint.pt")["state"].get("learner", {"steps": 0}))["steps"]
     assert (steps > 0) == (tick == 300)
     ticks = itertools.count()
     status, printed, err = train("medusa", "--json", minutes=0.6, on_tick=lambda: next(ticks))
@@ -131,8 +133,8 @@ def test_a_killed_run_goes_on_within_its_time(train, tmp_path, tick):
 
 @pytest.mark.parametrize("method", ["eagle3", "medusa"])
 def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, method):
-    samples, tables = samples_in(data, learnable), LLM(learnable, "none")._target.tables()
-    first, second = (Learner(Recipe(METHODS[method], 2, 200, None, 0), samples, tables, 512, CPU) for _ in range(2))
+    samples, model = samples_in(data, learnable), LLM(learnable, "none")._target
+    first, second = (HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU) for _ in range(2))
     for _ in range(10):
         first.step(1.0)
     torch.save(first.state(), tmp_path / "state")
@@ -143,9 +145,9 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
 @pytest.mark.parametrize("method", METHODS)
 def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
     """PyTorch's meta device refuses to mix with the CPU, as a GPU does."""
-    samples, tables, meta = samples_in(data, learnable), LLM(learnable, "none")._target.tables(), torch.device("meta")
-    learner = Learner(Recipe(METHODS[method], 2, 200, None, 0), samples, tables, 512, CPU)
-    words = Vocabulary(tables, samples.shards["train"], 200, 100, meta)
+    samples, model, meta = samples_in(data, learnable), LLM(learnable, "none")._target, torch.device("meta")
+    learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
+    words = Vocabulary(model.tables(), samples.shards["train"], 200, meta)
     words.embed = lambda tokens: torch.empty(*tokens.shape, 78, device=meta)
     network, batch = learner.network.to(meta), Batches(samples.shards["train"], 64, 2, 0, meta)[0]
     network.start = network.start._replace(vocabulary=words)
@@ -153,10 +155,9 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
     assert all(weight.grad.is_meta for weight in network.parameters())
 
 
-def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data):
-    words = Vocabulary(
-        LLM(learnable, "none")._target.tables(), samples_in(data, learnable).shards["train"], 261, 80, CPU
-    )
+def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, monkeypatch):
+    monkeypatch.setitem(SAMPLED_TOKENS, "cpu", 80)
+    words = Vocabulary(LLM(learnable, "none")._target.tables(), samples_in(data, learnable).shards["train"], 261, CPU)
     torch.manual_seed(0)
     state, batch = 0.2 * torch.randn(78), torch.tensor([3, 200])
     draws = [words.sample(batch) for _ in range(2000)]
@@ -172,7 +173,7 @@ def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data):
         (["eagle", "--minutes", "nan"], "--minutes must be a number"),
         (["eagle", "--minutes", 0.001], "too little text"),
         (["eagle", "--data", "{data}", "--minutes", 0.001], "no time to learn"),
-        (["eagle", "--max-disk-gb", 0.001], "the checkpoints alone need"),
+        (["eagle", "--max-disk-gb", 0.001], "the checkpoints and samples need"),
         (["eagle", "--draft-vocabulary", 100], "--draft-vocabulary has no effect with eagle"),
         (["eagle3", "--draft-vocabulary", 999], "has only 261 tokens"),
         (["eagle", "--data", "{data}", "--raw"], "--raw has no effect with --data"),
@@ -182,6 +183,10 @@ def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data):
         (["eagle", "--prompts", "nowhere.txt"], "cannot be read"),
         (["eagle", "--device", "tpu"], "device 'tpu' is not available"),
         (["eagle", "--out", "{other}"], "already holds"),
+        (["eagle", "--curriculum", "gradual"], "--curriculum has no effect with eagle"),
+        (["layerskip", "--curriculum", "steep"], "--curriculum must be"),
+        (["eagle", "--prompts", "any.txt", "--own-prompts", 1], "--prompts has no effect"),
+        (["data", "--out", "{data}", "--minutes", 0.1], "give more, to add to it"),
         (["data", "--depth", 2], "--depth has no effect"),
     ],
 )
@@ -203,3 +208,52 @@ def test_a_damaged_shard_is_named(train, data, tmp_path):
     shard = min(shutil.copytree(data, tmp_path / "data").glob("train-*"))
     shard.write_bytes(shard.read_bytes()[:-5])
     assert f"{shard} is not a whole shard" in train("medusa", "--data", tmp_path / "data")[2]
+
+
+@pytest.mark.parametrize("theirs", ["unfinished/thesis.txt", "README.md"])
+def test_the_users_own_files_are_never_written_over(train, data, tmp_path, theirs):
+    (tmp_path / "out/unfinished").mkdir(parents=True)
+    (tmp_path / "out" / theirs).write_text("mine")
+    assert f"already holds {Path(theirs).name}" in train("medusa", "--data", data)[2]
+    assert (tmp_path / "out" / theirs).read_text() == "mine"
+
+
+def test_a_run_that_is_killed_as_it_tidies_up_is_finished_by_the_next(train, learnable, tmp_path, monkeypatch):
+    unlink = Path.unlink
+
+    def kill(path, **flags):
+        unlink(path, **flags)
+        if path.suffix == ".safetensors":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", kill)
+        assert train("medusa")[0] == 130
+    status, out, _ = train("medusa", "--depth", 3)
+    assert (status, (tmp_path / "out/unfinished").exists()) == (0, False)
+    assert LLM(learnable, out.strip(), "2").generate("a", SamplingParams(max_tokens=5))[0].stats.drafted
+
+
+@pytest.mark.parametrize("curriculum", ["rotational", "gradual"])
+def test_layerskip_teaches_the_early_layers_and_saves_an_ordinary_model(forerun, tmp_path, curriculum):
+    model = tiny.model(num_hidden_layers=4, initializer_range=0.1)
+    for name, weight in model.named_parameters():
+        weight *= 0.01 if "o_proj" in name else 6 if "lm_head" in name else 1
+    before, out = tiny.save(tmp_path / "before", model), tmp_path / "after"
+    with heads.ticking_clock():
+        flags = "--out", out, "--minutes", 1.2, "--curriculum", curriculum, "--threads", 1
+        status, printed, err = forerun("train", "layerskip", "--model", before, *flags)
+    assert (status, printed, "this recipe changes the model" in err) == (0, f"{out}\n", True)
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
+    params, accepted = SamplingParams(max_tokens=30, ignore_eos=True, temperature=0.5, seed=0), []
+    for folder in (before, out):
+        stats = [one.stats for one in LLM(folder, "layerskip:2", "chain:1").generate(list("abcdefgh"), params)]
+        accepted.append(sum(one.accepted for one in stats) / sum(one.drafted for one in stats))
+    assert accepted[1] > accepted[0] + 0.15, (accepted, err)
+
+
+def test_the_recipes_schedules():
+    assert dropout_rates(3, 0.2) == pytest.approx([0, 0.2 * (2**0.5 - 1), 0.2])
+    assert [list(exit_weights(12, "rotational", step, 0)) for step in (0, 1)] == [[0, 5, 10, 11], [1, 6, 11]]
+    assert [len(exit_weights(8, "gradual", 0, progress)) for progress in (0, 0.25, 0.5)] == [1, 4, 8]
+    assert exit_weights(3, "gradual", 0, 1) == pytest.approx({0: 0.1, 1: 0.3, 2: 0.6})

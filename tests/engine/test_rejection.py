@@ -14,7 +14,7 @@ from forerun.ops import open_backend
 from forerun.tree import branch, children_of
 from forerun.verify import verify
 
-from support.scripted import results
+from support.scripted import EveryOutcome, results
 
 BACKEND = open_backend(threads=1)
 RULES = ["rejection", "rejection-replacement"]
@@ -26,25 +26,6 @@ DRAFTS = {
     "exhausted": [[0, 1, 0], [0.5, 0.5, 0], [1, 0, 0]],
     "disjoint after 2": [[0.4, 0.6, 0], [0, 0, 1], [0, 1, 0]],
 }
-
-
-class EveryOutcome:
-    """Dice that replay a list of choices, and note the alternatives to any that lie beyond it."""
-
-    def __init__(self, script, alternatives):
-        self.script, self.alternatives, self.at, self.chance = list(script), alternatives, 0, 1.0
-
-    def draw(self, weights):
-        if self.at == len(self.script):
-            first, *others = np.flatnonzero(weights).tolist()
-            self.alternatives += [[*self.script, other] for other in others]
-            self.script.append(first)
-        choice, self.at = self.script[self.at], self.at + 1
-        self.chance *= weights[choice] / sum(weights)
-        return choice
-
-    def flip(self, chance):
-        return bool(self.draw([1 - min(chance, 1), min(chance, 1)]))
 
 
 def logits_after(tokens):

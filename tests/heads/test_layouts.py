@@ -97,6 +97,7 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
         (new_rope | {"rope_scaling": None}, midlayer | {"midlayer.self_attn.rotary_emb.inv_freq": torch.ones(3)}),
         (forge, midlayer | {"embed_tokens.weight": tables[0]}),
         (forge | {"eagle_config": {key: [1, 3, 4]}}, midlayer),
+        (forge, tensors),
         (config | {key: None}, tensors | {"lm_head.weight": None}),
     ]
     for number, files in enumerate(same):
@@ -104,6 +105,7 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
     different = [
         (config | {key: [1, 3, 4]}, tensors),
         (config, tensors | {"embed_tokens.weight": tables[0].flip(0)}),
+        (flat | {key: [1, 3, 4]}, midlayer),
         (forge | {"norm_output": False}, midlayer),
         (flat | {"rope_theta": 50.0}, midlayer),
         (flat | {"rope_scaling": {"type": "linear", "factor": 4.0}}, midlayer),
@@ -165,11 +167,18 @@ def test_a_head_for_another_target_is_refused(tmp_path, method, other, cause):
         LLM(tiny.save(tmp_path, **other), drafter)
 
 
-def test_a_copy_of_the_target_is_taken_silently_and_a_fine_tune_with_a_notice(target, sibling, notices):
-    LLM(target, heads.trained("eagle3"), "2")
+def test_a_copy_of_the_target_is_taken_silently_and_a_fine_tune_with_a_notice(sibling, tmp_path, notices):
+    LLM(tiny.save(tmp_path / "target"), heads.trained("eagle3"), "2")
     assert not notices
     LLM(sibling, heads.trained("eagle3"), "2")
     assert ["will guess less well" in message for message in notices] == [True]
+
+
+def test_a_heads_copy_of_another_models_embeddings_gets_a_warning(deep, tables, tmp_path, notices):
+    config, tensors = exported("eagle", deep)
+    for table, warns in ((tables[0], False), (tables[0].flip(0), True)):
+        LLM(deep, f"eagle:{heads.save(tmp_path, config, tensors | {'embed_tokens.weight': table})}", "2")
+        assert any("was it made for another model?" in message for message in notices) == warns
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def random_network(method, target, depth=3, vocabulary=tiny.VOCABULARY):
     model = LLM(target, "none")._target
     torch.manual_seed(5)
     counted = Rows(torch.arange(0, model.spec.vocabulary, 2), None, None, None)
-    words = Vocabulary(model.tables(), [counted], vocabulary, 10**6, torch.device("cpu"))
+    words = Vocabulary(model.tables(), [counted], vocabulary, torch.device("cpu"))
     sizes = 0.5 + torch.rand(5, model.spec.hidden)
     network = METHODS[method](Start(identity_of(model), 512, words, depth, sizes, sizes - 1)).eval()
     for weight in network.requires_grad_(False).parameters():
@@ -95,8 +95,11 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     method = drafter.partition(":")[0]
     options = {method: {"quantize": "none"} | (options or {})}
     llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **arguments)
-    head, seen = llm._engine._drafter.sources[method], []
-    expand = head._expand
+    return llm, watch(llm._engine._drafter.sources[method])
+
+
+def watch(head):
+    expand, seen = head._expand, []
 
     def spy(frontiers):
         keys = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
@@ -105,7 +108,7 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
             yield logits
 
     head._expand = spy
-    return llm, seen
+    return seen
 
 
 def drafts(target, drafter, **arguments):

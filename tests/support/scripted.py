@@ -2,6 +2,8 @@
 
 import random
 
+import numpy as np
+
 from forerun.draft import ROOT, Draft
 
 from support.tiny import VOCABULARY
@@ -106,3 +108,22 @@ def results(completions):
 def assert_idle(llm):
     scheduler = llm._engine.scheduler
     assert (len(scheduler.running), len(scheduler.waiting), scheduler.cache.pages_in_use) == (0, 0, 0)
+
+
+class EveryOutcome:
+    """Dice that replay a list of choices, and note the alternatives to any that lie beyond it."""
+
+    def __init__(self, script, alternatives):
+        self.script, self.alternatives, self.at, self.chance = list(script), alternatives, 0, 1.0
+
+    def draw(self, weights):
+        if self.at == len(self.script):
+            first, *others = np.flatnonzero(weights).tolist()
+            self.alternatives += [[*self.script, other] for other in others]
+            self.script.append(first)
+        choice, self.at = self.script[self.at], self.at + 1
+        self.chance *= weights[choice] / sum(weights)
+        return choice
+
+    def flip(self, chance):
+        return bool(self.draw([1 - min(chance, 1), min(chance, 1)]))

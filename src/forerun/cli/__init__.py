@@ -13,13 +13,14 @@ from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.corpus import corpus
 from forerun.cli.generate import generate
+from forerun.cli.image import image
 from forerun.cli.serve import serve
 from forerun.cli.train import train
 from forerun.cli.tune import tune
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, serve, bench, check, tune, train, corpus):
+for command in (generate, chat, serve, bench, check, tune, train, image, corpus):
     app.command()(command)
 
 

@@ -24,7 +24,10 @@ TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code th
 ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DRAFTER_HELP = "auto, none, or any of model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, mtp[:ID] joined by +."
+DRAFTER_HELP = (
+    "auto, none, or any of these joined by +: model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, mtp[:ID], "
+    "lookahead, jacobi, layerskip[:LAYER]."
+)
 
 
 @dataclass
@@ -46,13 +49,7 @@ class ModelFlags:
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""
         arguments = dataclasses.asdict(self)
-        options: dict[str, dict[str, Any]] = {}
-        for item in arguments.pop("drafter_option") or ():
-            key, equals, value = item.partition("=")
-            method, _, name = key.partition(".")
-            if not (equals and method and name):
-                raise OptionError(f"--drafter-option takes METHOD.NAME=VALUE, as in model.quantize=none, not {item!r}")
-            options.setdefault(method, {})[name] = _json_or_text(value)
+        options = parse_drafter_options(arguments.pop("drafter_option"))
         return arguments | {"drafter_options": options}
 
     def load(self, drafter: str, chat_template: str | None = None) -> "LLM":
@@ -117,6 +114,17 @@ class SamplingFlags:
         """For a measurement: with a seed and a length, whether or not the user gave them."""
         defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "seed": 17}
         return self.params(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+
+def parse_drafter_options(items: list[str] | None) -> dict[str, dict[str, Any]]:
+    options: dict[str, dict[str, Any]] = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        method, _, name = key.partition(".")
+        if not (equals and method and name):
+            raise OptionError(f"--drafter-option takes METHOD.NAME=VALUE, as in model.quantize=none, not {item!r}")
+        options.setdefault(method, {})[name] = _json_or_text(value)
+    return options
 
 
 def _json_or_text(value: str) -> Any:

@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 from forerun.bench.prompts import read_prompts
 from forerun.cli.options import AsJson, TrustsCode
-from forerun.errors import OptionError, check_number
+from forerun.errors import OptionError, check_choice, check_number
+from forerun.notices import notice
 from forerun.textfile import user_path
 from forerun.train import clock
 
@@ -20,11 +21,14 @@ class Goal(enum.StrEnum):
     eagle3 = "eagle3"
     mtp = "mtp"
     mtp_parallel = "mtp-parallel"
+    layerskip = "layerskip"
     data = "data"
 
 
 def train(
-    goal: Annotated[Goal, Argument(metavar="METHOD", help="medusa, eagle, eagle3, mtp, mtp-parallel, or data alone.")],
+    goal: Annotated[
+        Goal, Argument(metavar="METHOD", help="medusa, eagle, eagle3, mtp, mtp-parallel, layerskip, or data.")
+    ],
     model: Annotated[str, Option(help="The target: a Hugging Face id or a folder.")],
     out: Annotated[Path, Option(help="A new folder, or that of an interrupted run to go on with.")],
     minutes: Annotated[float, Option(help="For the whole run, and any earlier part of it.")],
@@ -35,6 +39,8 @@ def train(
     max_disk_gb: Annotated[float, Option(help="The most that the run keeps in --out at any time.")] = 8.0,
     depth: Annotated[int | None, Option(min=1, max=16, help="Heads, modules, or unrolled steps.")] = None,
     draft_vocabulary: Annotated[int | None, Option(min=2, help="The commonest tokens, for medusa and eagle3.")] = None,
+    curriculum: Annotated[str | None, Option(help="For layerskip: rotational, the default, or gradual.")] = None,
+    layer_dropout: Annotated[float | None, Option(help="For layerskip: of the last layer.  [default: 0.1]")] = None,
     learning_rate: Annotated[float | None, Option(help="Its peak. By default, from the target's width.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     quantize: Annotated[str | None, Option(help="int8 has the target write its text sooner.")] = None,
@@ -44,6 +50,8 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a head that drafts for a model, on text that the model writes. It needs no data set.
+
+    layerskip trains a copy of the model itself, which then writes other text than the model did.
 
     Run the same command again to go on after an interruption.
     """
@@ -59,25 +67,39 @@ def train(
     elif data:
         _refuse("--data", prompts=prompts, own_prompts=own_prompts, raw=raw or None, quantize=quantize)
     if goal not in ("medusa", "eagle3"):
-        _refuse(f"{goal}, whose files have no place for it", draft_vocabulary=draft_vocabulary)
+        _refuse(goal, draft_vocabulary=draft_vocabulary)
+    exits = {"curriculum": curriculum, "layer_dropout": layer_dropout}
+    if goal == "layerskip":
+        _refuse("layerskip", depth=depth)
+        check_choice("--curriculum", curriculum or "rotational", ("rotational", "gradual"))
+        check_number("--layer-dropout", layer_dropout or 0, 0, 0.9)
+        notice(f"this recipe changes the model: the one in {out} will not write what {model} writes")
+    else:
+        _refuse(goal, **exits)
+    if own_share == 1:
+        _refuse("--own-prompts 1", prompts=prompts)
     if prompts is None and own_share < 1:
         raise OptionError("--own-prompts below 1 needs --prompts, for the rest")
     chosen = read_prompts(user_path(prompts)) if prompts else []
 
+    from forerun.train import run
     from forerun.train.display import Display
-    from forerun.train.run import Plan, train_head, write_data
+    from forerun.train.exit_learner import ExitRecipe
+    from forerun.train.head_learner import HeadRecipe
     from forerun.train.writing import Topic, Topics
 
     topics = Topics([Topic(one.history, one.turns, one.place) for one in chosen], own_share, raw, seed)
     target = {"model": model, "quantize": quantize, "threads": threads, "trust_remote_code": trust_remote_code}
-    plan = Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
+    plan = run.Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
     with Display(60 * minutes) as display:
         if goal == "data":
-            result = write_data(plan, display)
+            result = run.write_data(plan, display)
         else:
-            settings = goal.value, depth, draft_vocabulary, learning_rate
-            result = train_head(plan, *settings, data and user_path(data), device, display)
-    print(json.dumps(result) if as_json else result.get("drafter") or result["folder"])
+            given: dict[str, Any] = {name: value for name, value in exits.items() if value is not None}
+            head = HeadRecipe(goal.value, depth, draft_vocabulary, learning_rate)
+            recipe = ExitRecipe(learning_rate=learning_rate, **given) if goal == "layerskip" else head
+            result = run.train(plan, recipe, data and user_path(data), device, display)
+    print(json.dumps(result) if as_json else result["folder" if goal in ("data", "layerskip") else "drafter"])
 
 
 def _refuse(context: str, **flags: Any) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forerun import tree
-from forerun.draft import Advance, Budget, Draft, Drafter, Sequence, Step, propose_checked
+from forerun.draft import Advance, Budget, Draft, Drafter, Resume, Sequence, Step, propose_checked
 from forerun.drafters._tenants import Tenants
 from forerun.drafters._throttle import Throttle
 from forerun.drafters._union import Judges, Union
@@ -32,6 +32,8 @@ class _Proposal:
     drafts: dict[str, Draft] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
     union: Union | None = None
+    probe: Draft | None = None
+    resume: Resume | None = None
     without_models: Draft | None = None  # None unless models were asked
 
 
@@ -96,7 +98,7 @@ class MergedDrafter:
             self._cheap.seconds = self._clock() - began
         if models and self._models_may_pay(seqs):
             self._ask_models(models, asking)
-        return [self._proposals[seq].draft for seq in seqs]
+        return [replace(one.draft, probe=one.probe, resume=one.resume) for one in self._proposals.values()]
 
     def observe(self, step: Step) -> None:
         self._likely_saving = step.likely_saving
@@ -128,7 +130,7 @@ class MergedDrafter:
         cheap = total = promise = 0.0
         for proposal, advance in judged:
             text, prices = advance.seq.tokens[proposal.start :], proposal.budget.prices
-            won, paid = len(advance.path), sum(prices[: len(advance.draft)])
+            won, paid = len(advance.path), sum(prices[: advance.draft.rows])
             total += won - paid
             if proposal.without_models is not None:
                 # To push out a right guess is bad luck or a bad score, and calibration deals with that.
@@ -175,8 +177,10 @@ class MergedDrafter:
         for name in names if asking else ():
             proposed = propose_checked(self.sources[name], list(asking), list(asking.values()), self._vocabulary)
             for seq, draft in zip(asking, proposed, strict=True):
+                proposal = self._proposals[seq]
+                proposal.probe, proposal.resume = proposal.probe or draft.probe, draft.resume or proposal.resume
                 if draft := _legal(seq, draft):
-                    self._proposals[seq].drafts[name] = draft
+                    proposal.drafts[name] = draft
 
     def _merge(self, seq: Sequence) -> None:
         proposal = self._proposals[seq]

@@ -26,14 +26,14 @@ class Guesses:
     features: list[abc.Sequence[float]] = field(default_factory=list)
     _unclaimed: dict[int, float] = field(default_factory=dict)  # of each parent's chance
 
-    def add(self, parent: int, token: int, *features: float) -> int | None:
+    def add(self, parent: int, token: int, *features: float, always: bool = False) -> int | None:
         """Add siblings best first. Returns the node, or None if it is too unlikely to keep."""
         features = (1.0, self.streak, *features)
         left = self._unclaimed.get(parent, 1.0)
         chance = min(self.model.chance(features), left)
         score = chance * (1.0 if parent == ROOT else self.scores[parent])
         # The root's first child is always kept, so that a drafter that has fallen from favour can still learn.
-        if score < _LEAST_SCORE and self.tokens:
+        if score < _LEAST_SCORE and self.tokens and not always:
             return None
         self._unclaimed[parent] = left - chance
         self.tokens.append(token)
@@ -41,6 +41,10 @@ class Guesses:
         self.scores.append(score)
         self.features.append(features)
         return len(self.tokens) - 1
+
+    def drop_last(self) -> None:
+        for column in (self.tokens, self.parents, self.scores, self.features):
+            column.pop()
 
 
 class TextDrafter:

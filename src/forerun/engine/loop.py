@@ -7,6 +7,7 @@ from torch import Tensor
 
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
+from forerun.engine.passes import Passes
 from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
 from forerun.models import Model, Pass
@@ -35,6 +36,7 @@ class Engine:
         self.crowded_passes = 0  # summed over sequences: those in which not even a good drafter would have paid
         self._target = target
         self._forward = forward
+        self._passes = Passes(target, forward, scheduler.cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
         self._drafter = drafter
         self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
         self._planner = planner
@@ -93,7 +95,7 @@ class Engine:
         proposed = self._clock()
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
-        logits = self._forward.run(spans)
+        logits, tapped, share = self._passes.run(work, spans)
         passed = self._clock()
 
         advances = []
@@ -101,7 +103,7 @@ class Engine:
         for item, span in zip(work, spans, strict=True):
             advances.append(self._advance(item, row, logits[output : output + span.outputs]))
             row, output = row + len(span.tokens), output + span.outputs
-        taps = {tap: states[:row] for tap, states in self._forward.taps.items()}
+        taps = {tap: states[:row] for tap, states in tapped.items()}
         step = Step(advances, taps, self._planner.likely_saving(min(len(generated), MAX_SEQUENCES)))
         committed = self._clock()
         if self._drafter:
@@ -111,7 +113,8 @@ class Engine:
         for seq, before in generated.items():
             seq.stats.add_time(ended - began, (proposed - scheduled) + (ended - committed), is_decoding=before > 0)
         if only_decoding:
-            self._planner.observe(load, passed - proposed, sum(len(one.kept) for one in advances), ended - began)
+            won = sum(len(one.kept) for one in advances)
+            self._planner.observe(load, (passed - proposed) / share, won, ended - began)
         if not step.likely_saving:
             self.crowded_passes += sum(generated[item.seq] > 0 for item in work)
         for listener in self.listeners:
@@ -122,7 +125,8 @@ class Engine:
         seq, start = item.seq, item.slots.length
         path: list[int] = []
         root = len(logits) - item.sampled_rows
-        prompt_logits, logits = logits[:root], logits[root:]
+        probed = len(logits) - len(item.draft.probe or ())
+        prompt_logits, logits, probe_logits = logits[:root], logits[root:probed], logits[probed:]
         score_prompt(self._target.backend, seq, start, prompt_logits)
         if item.samples:
             is_first_token = seq.generated == 0
@@ -133,4 +137,4 @@ class Engine:
         self.scheduler.cache.share(item.slots, seq.tokens)
         tree_row = first_row + item.end - start
         kept = [*range(first_row, tree_row), *(tree_row + node for node in path)]
-        return Advance(seq, start, kept, item.draft, path, logits, prompt_logits)
+        return Advance(seq, start, kept, item.draft, path, logits, prompt_logits, probe_logits)

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
+from forerun import tree
 from forerun.cache import KVCache
-from forerun.draft import MAX_TREE_ROWS, Drafter
+from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Drafter, Resume
 from forerun.engine.scheduler import Work
 from forerun.ops import PAGE_SLOTS
 from forerun.planner import Load, Planner
+from forerun.prefixes import common_length
 
 
 def load_of(work: list[Work]) -> Load:
-    rows = [item.end - item.slots.length + len(item.draft) for item in work]
+    rows = [item.end - item.slots.length + item.draft.rows for item in work]
     pairs = sum(count * item.end for count, item in zip(rows, work, strict=True))
     return Load(sum(rows), sum(item.end for item in work), pairs, len(work))
 
@@ -26,19 +28,49 @@ def add_drafts(work: list[Work], drafter: Drafter, planner: Planner, cache: KVCa
     spare_slots = cache.spare_pages // len(decoding) * PAGE_SLOTS
     budgets = {}
     for item in decoding:
-        rows = min(
-            shared.rows, MAX_TREE_ROWS // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots
-        )
+        most = min(MAX_TREE_ROWS // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots)
+        rows = min(shared.rows, most)
         depth, sampled = min(shared.depth, item.seq.room - 1), item.seq.sampler.dice is not None
-        budgets[item.seq] = replace(shared, rows=rows, depth=depth, sampled=sampled)
+        probe_rows = min(shared.probe_rows, most - rows)
+        budgets[item.seq] = replace(shared, rows=rows, depth=depth, sampled=sampled, probe_rows=probe_rows)
     decoding = [item for item in decoding if budgets[item.seq].rows > 1]
     if not decoding:
         return
     seqs = [item.seq for item in decoding]
     proposed = drafter.propose(seqs, [budgets[seq] for seq in seqs])
-    drafts = [draft.within(budgets[seq]) for draft, seq in zip(proposed, seqs, strict=True)]
-    for item, draft, count in zip(
-        decoding, drafts, planner.choose(drafts, [item.end for item in decoding], load), strict=True
-    ):
-        cache.reserve(item.slots, item.end + count)
-        item.draft = draft if count == len(draft) else draft.select(range(count))
+    drafts, probes = zip(
+        *(_fit(one, budgets[seq], seq.room) for one, seq in zip(proposed, seqs, strict=True)), strict=True
+    )
+    # The planner weighs a probe's rows as it does guesses.
+    counts = planner.choose([*drafts, *probes], [item.end for item in decoding] * 2, load)
+    for number, item in enumerate(decoding):
+        draft, probe = _first(drafts[number], counts[number]), _first(probes[number], counts[len(drafts) + number])
+        if resume := proposed[number].resume:
+            draft = _resumed(draft, resume)
+        item.draft = replace(draft, probe=probe or None)
+        cache.reserve(item.slots, item.end + item.draft.rows)
+
+
+def _fit(draft: Draft, budget: Budget, tokens_left: int) -> tuple[Draft, Draft]:
+    """The guesses and the probe. No row may stand past the end of the reply, where a model may have no position."""
+    if not draft.probe:
+        return draft.within(budget), Draft()
+    shallow = [node for node, depth in enumerate(tree.depths(draft.probe.parents)) if depth < tokens_left]
+    room = budget.rows - 1 + budget.probe_rows
+    if draft.q:  # a sampled tree may not be cut, so the probe gives way
+        return (kept := draft.within(budget)), draft.probe.select(shallow[: room - len(kept)])
+    probe = draft.probe.select(shallow[:room])
+    return draft.within(replace(budget, rows=min(budget.rows, 1 + room - len(probe)))), probe
+
+
+def _first(draft: Draft, count: int) -> Draft:
+    return draft if count == len(draft) else draft.select(range(count))
+
+
+def _resumed(draft: Draft, resume: Resume) -> Draft:
+    """Nodes that have been through the first layers go first, where their keys stand. A sampled tree stays put."""
+    ran = tree.follow(draft.tokens, draft.parents, resume.tokens)
+    if not draft.q:
+        draft = draft.select([*ran, *(node for node in range(len(draft)) if node not in ran)])
+    count = common_length(ran, range(len(ran))) if draft.q else len(ran)
+    return replace(draft, resume=Resume(resume.layer, resume.tokens[:count], resume.states[: 1 + count]))

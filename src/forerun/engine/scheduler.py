@@ -8,6 +8,7 @@ from forerun.cache import KVCache, Slots
 from forerun.draft import MAX_SEQUENCES, Draft, Drafter
 from forerun.ops import PAGE_SLOTS, Span
 from forerun.sequence import Sequence
+from forerun.tree import ROOT
 
 PROMPT_ROWS = 256  # in one pass
 _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
@@ -32,22 +33,24 @@ class Work:
 
     @property
     def sampled_rows(self) -> int:
-        return 1 + len(self.draft) if self.samples else 0
+        return 1 + self.draft.rows if self.samples else 0
 
     def span(self, all_logits: bool) -> Span:
-        tokens = [*self.seq.tokens[self.slots.length : self.end], *self.draft.tokens]
+        draft, probe = self.draft, self.draft.probe or Draft()
+        tokens = [*self.seq.tokens[self.slots.length : self.end], *draft.tokens, *probe.tokens]
+        parents = [*draft.parents, *(ROOT if parent == ROOT else len(draft) + parent for parent in probe.parents)]
         all_logits = (all_logits and self.seq.speculates) or self.seq.first_unscored_row is not None
         outputs = len(tokens) if all_logits else self.sampled_rows
-        return Span(tokens, self.slots.length, self.slots.pages, self.draft.parents, outputs)
+        return Span(tokens, self.slots.length, self.slots.pages, parents, outputs)
 
 
 class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
 
-    def __init__(self, cache: KVCache, drafter: Drafter | None, threads: int) -> None:
+    def __init__(self, cache: KVCache, running: dict[Sequence, Slots], drafter: Drafter | None, threads: int) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, Slots] = {}  # oldest first
+        self.running = running  # oldest first; drafters may read it
         self.preemptions = 0
         self._drafter = drafter
         self._prompt_rows, self._rows_beside_replies = PROMPT_ROWS, _ROWS_FOR_A_THREAD * threads
@@ -69,7 +72,8 @@ class Scheduler:
 
     def restart(self) -> None:
         """Forget all cached state, after a step that broke off. The sequences hold verified tokens only."""
-        interrupted, self.running = list(self.running), {}
+        interrupted = list(self.running)
+        self.running.clear()
         self.waiting.extendleft(seq for seq in reversed(interrupted) if seq not in self.waiting)
         self.cache.clear()
         for seq in interrupted:

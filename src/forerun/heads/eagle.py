@@ -76,7 +76,7 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
 
 def _embedding(files: HeadFiles, spec: DecoderSpec, setting: Setting) -> Tensor:
     if files.has("embed_tokens.weight") or spec.hidden != setting.target.spec.hidden:
-        return files.tensor("embed_tokens.weight", spec.vocabulary, spec.hidden)
+        return files.own_embedding("embed_tokens.weight", setting.target, spec.hidden)
     return setting.target.tables().embedding
 
 
@@ -99,12 +99,16 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: boo
 
 def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
     usual, key = [2, layers // 2, layers - 3], "eagle_aux_hidden_state_layer_ids"
+    first, entering = (
+        "midlayer." if any(name.startswith("midlayer.") for name in files.homes) else "layers.0.",
+        files.setting(key, []),
+    )
     if "speculators_model_type" in files.config:
-        return _Eagle3("layers.0.", files.setting(key, []) or usual, norms_state=files.setting("norm_output", False))
+        return _Eagle3(first, entering or usual, norms_state=files.setting("norm_output", False))
     if "LlamaForCausalLMEagle3" in files.setting("architectures", []) or "eagle_config" in files.config:
         leaving = files.setting(key, [], files.setting("eagle_config", {}))  # SpecForge names the layer before
-        return _Eagle3("midlayer.", [layer + 1 for layer in leaving] or usual, files.setting("norm_output", True))
-    return _Eagle3("midlayer.", usual)
+        return _Eagle3(first, [layer + 1 for layer in leaving] or entering or usual, files.setting("norm_output", True))
+    return _Eagle3(first, entering or usual)
 
 
 def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: bool) -> Head:

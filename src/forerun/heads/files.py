@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from forerun.errors import DrafterError, ForerunError, ModelError, one_line
-from forerun.heads.identity import Identity, check_made_for, identity_of
+from forerun.heads.identity import Identity, check_made_for, fingerprint, identity_of, is_alike
 from forerun.models import Model
 from forerun.models.files import INDEX, checked_tensor, read_index, read_json, read_tensors
 from forerun.models.hub import ModelFiles
+from forerun.notices import warn
 
 FORMAT_VERSION = 1  # of the key `forerun` in the config of a head that was trained here
 
+_KINDS = {bool: "true or false", int: "a whole number", str: "text", list: "a list", dict: "an object"}
 _WHOLE_MODELS = ("model.safetensors", "pytorch_model.bin")
 _FILENAMES = (
     *("medusa_lm_head.safetensors", "medusa_lm_head.pt", "mtp.safetensors"),
@@ -87,6 +89,17 @@ class HeadFiles:
             made_for = made_for._replace(name=None)
         check_made_for(self.name, made_for, identity_of(target))
 
+    def own_embedding(self, name: str, target: Model, width: int) -> Tensor:
+        """Most heads only copy their target's, so one that differs is a sign of another target. A few train it."""
+        table, vocabulary = self.tensor(name, target.spec.vocabulary, width), target.spec.vocabulary
+        if width == target.spec.hidden and not is_alike(
+            fingerprint(table, vocabulary), identity_of(target).fingerprint or []
+        ):
+            warn(
+                f"the {name} of {self.name} is unlike that of {target.checkpoint.name}; was it made for another model?"
+            )
+        return table
+
     @contextmanager
     def config_errors(self) -> Iterator[None]:
         try:
@@ -100,8 +113,9 @@ class HeadFiles:
     def setting(self, name: str, default: Any, fields: dict[str, Any] | None = None) -> Any:
         """A missing or null key is the default, and any other value must be of its type."""
         value = (self.config if fields is None else fields).get(name)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if value is not None and (type(value) is not type(default) or (type(value) is int and value < 0)):
-            raise ModelError(f"the config.json of {self.name} has {name}={value!r}; it must be like {default!r}")
+            raise ModelError(f"the config.json of {self.name} has {name}={value!r}; it must be {_KINDS[type(default)]}")
         return default if value is None else value
 
     def _shard(self, filename: str) -> dict[str, Tensor]:

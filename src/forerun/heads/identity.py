@@ -41,13 +41,17 @@ def check_made_for(what: str, made_for: Identity, target: Identity) -> None:
     for field, words in (("hidden", "hidden size"), ("vocabulary", "vocabulary"), ("layers", "count of layers")):
         theirs, ours = getattr(made_for, field), getattr(target, field)
         if theirs is not None and theirs != ours:
-            raise DrafterError(f"{refusal}: the {words} is {theirs} for one and {ours} for the other")
-    if made_for.fingerprint is not None and made_for.fingerprint != target.fingerprint:
-        a, b = torch.tensor(made_for.fingerprint), torch.tensor(target.fingerprint)
-        if a.shape != b.shape or not functional.cosine_similarity(a, b, 0) >= _LEAST_LIKENESS:
-            raise DrafterError(f"{refusal}: their embeddings differ")
-    if made_for.name and made_for.fingerprint != target.fingerprint and _short(made_for.name) != _short(target.name):
+            raise DrafterError(f"{refusal}: the {words} is {theirs!r} for one and {ours} for the other")
+    if made_for.fingerprint is not None and not is_alike(made_for.fingerprint, target.fingerprint or []):
+        raise DrafterError(f"{refusal}: their embeddings differ")
+    if made_for.name and _short(made_for.name) != _short(target.name):
         notice(f"{what} names {made_for.name} as its target; it will guess less well if {target.name} differs")
+
+
+def is_alike(a: list[float], b: list[float]) -> bool:
+    return a == b or (
+        len(a) == len(b) and bool(torch.cosine_similarity(torch.tensor(a), torch.tensor(b), 0) >= _LEAST_LIKENESS)
+    )
 
 
 def _short(name: str | None) -> str:

@@ -61,6 +61,8 @@ def load_mtp(name: str, setting: Setting, int8: bool) -> Head:
             stages = load_stages(files.name, setting, int8, max(promised, numbered, 1))
             readouts = [target_projection(setting, int8).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
+        if files.setting("mtp_hidden_states_first", False, fields):
+            raise DrafterError(f"{files.name} sets mtp_hidden_states_first, which its family's modules do not take")
         modules = Modules(files, spec, target.backend, int8, "")
         for root in ("model.", ""):
             if count := files.count(root + r"extra_heads\.{}\."):
@@ -89,16 +91,19 @@ def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers:
     shared = functools.cache(lambda: target_projection(setting, int8).readout(backend))
     for number in numbers:
         prefix = names.layer.format(number)
-        embedding, head = (
-            files.tensor(name, spec.vocabulary, spec.hidden) if files.has(name) else None
-            for name in (f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight")
-        )
-        if head is None:
+        table, head = f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight"
+        embedding = files.own_embedding(table, setting.target, spec.hidden) if files.has(table) else None
+        if not files.has(head):
             readouts.append(shared())
         else:
-            readouts.append(project_by(backend, head, int8, spec.logit_cap).readout(backend))
+            readouts.append(
+                project_by(backend, files.tensor(head, spec.vocabulary, spec.hidden), int8, spec.logit_cap).readout(
+                    backend
+                )
+            )
         stages.append(_module(modules, names, number, embedding, setting))
         files.check_all_read(prefix)
+    files.check_all_read("mtp.")
     return Head(True, (Tap(setting.target.spec.layers, normed=True),), readouts, stages)
 
 

@@ -38,8 +38,8 @@ class ModelFiles:
     def __init__(self, name: str, with_code: bool = False) -> None:
         self.name = name
         path = user_path(name)
-        self._is_local = bool(name) and path.is_dir()
-        if self._is_local:
+        self.is_local = bool(name) and path.is_dir()
+        if self.is_local:
             self.folder = path
         elif path.is_file():
             raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
@@ -56,7 +56,7 @@ class ModelFiles:
         path = self.folder / filename
         if path.is_file():
             return path
-        if self._is_local:
+        if self.is_local:
             return None
         with self._hub_errors():
             try:

@@ -43,7 +43,7 @@ class AutoPlanner:
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         counts = [len(draft) if draft.q else 0 for draft in drafts]  # a sampled tree stands or falls whole
-        rate, rows = self._rate(len(contexts), load), load.rows + sum(counts)
+        rate, rows = self._rate(1, load), load.rows + sum(counts)
         offers = [(score, owner) for owner, draft in enumerate(drafts) if not draft.q for score in draft.scores]
         for score, owner in sorted(offers, reverse=True):
             if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, _LEAST_PRICE):

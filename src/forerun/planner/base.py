@@ -18,7 +18,10 @@ class Planner(Protocol):
         """The budget of each drafting sequence. `contexts` are their lengths, and `load` is the pass without drafts."""
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        """How many nodes of each draft to check. They are within budget and best node first, unless they have a q."""
+        """How many nodes to run, of each sequence's draft and then of each one's probe.
+
+        They are within budget and best node first, unless they have a q.
+        """
 
     def likely_saving(self, sequences: int) -> float:
         """The seconds that a good drafter might save on each token, in a batch of this size."""

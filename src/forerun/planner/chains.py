@@ -15,7 +15,9 @@ class ChainPlanner:
         return replace(self._planner.budget(contexts, load), width=1, shape=None)
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        return self._planner.choose(drafts, contexts, load)
+        """The second half are probes, and any one of those would be a branch."""
+        half = len(drafts) // 2
+        return [*self._planner.choose(drafts[:half], contexts[:half], load), *[0] * half]
 
     def likely_saving(self, sequences: int) -> float:
         return self._planner.likely_saving(sequences)

@@ -42,7 +42,7 @@ def parse_tree(tree: object) -> Budget | None:
     if isinstance(tree, str) and (match := re.fullmatch(r"(rows|chain):([0-9]{1,9})", tree)):
         is_chain = match[1] == "chain"
         rows = _checked_rows(tree, int(match[2]) + is_chain)
-        return Budget(rows, depth=rows - 1, width=1 if is_chain else rows)
+        return Budget(rows, depth=rows - 1, width=1 if is_chain else rows, probe_rows=MAX_TREE_ROWS * is_chain)
     if isinstance(tree, str) and re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8})*", tree):
         widths = list(map(int, tree.split("x")))[: MAX_TREE_ROWS + 1]
         _checked_rows(tree, 1 + sum(min(nodes, 10**9) for nodes in itertools.accumulate(widths, operator.mul)))
@@ -57,7 +57,8 @@ def parse_tree(tree: object) -> Budget | None:
             f"or a file, not {tree!r}"
         )
     width = max(map(len, children_of(shape).values()))
-    return Budget(_checked_rows(tree, 1 + len(shape)), max(depths(shape), default=0), width, shape=tuple(shape))
+    rows = _checked_rows(tree, 1 + len(shape))
+    return Budget(rows, max(depths(shape), default=0), width, shape=tuple(shape), probe_rows=MAX_TREE_ROWS)
 
 
 def _checked_rows(tree: object, rows: int) -> int:

@@ -45,7 +45,7 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
         return _timed(clock, lambda: forward.run([Span(tokens, 0, slots.pages, outputs=rows)]))
 
     try:
-        sizes = [rows for rows in _SIZES if cache.reserve(slots, rows)]
+        sizes = [rows for rows in _SIZES if rows < target.spec.max_positions and cache.reserve(slots, rows)]
         one_row = min(time_pass(1) for _ in range(2))  # the first pass pays for fresh memory
         costs = _read(path, key)
         if costs is None or not 1 / _MAX_DRIFT < one_row / costs.points[1] < _MAX_DRIFT:

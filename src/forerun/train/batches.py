@@ -26,12 +26,25 @@ class Batch(Rows):
 
 
 class Batches:
-    def __init__(self, shards: Sequence[Rows], rows: int, stretches: int, seed: int, device: torch.device) -> None:
-        self._shards, self._stretches, self._seed, self._device = shards, stretches, seed, device
+    def __init__(
+        self,
+        shards: Sequence[Rows],
+        rows: int,
+        stretches: int,
+        seed: int,
+        device: torch.device,
+        from_starts: bool = False,
+    ) -> None:
+        """With `from_starts`, each stretch begins where a text does."""
+        self._shards, self._stretches, self.seed, self._device = shards, stretches, seed, device
         self._rows = rows = min(rows, max(len(shard.tokens) for shard in shards))
-        self._starts = [(index, start) for index, one in enumerate(shards) for start in range(0, len(one.tokens), rows)]
+        self._most_shift = 1 if from_starts else rows
+        self._starts = [
+            (index, start)
+            for index, shard in enumerate(shards)
+            for start in (_text_starts(shard, rows // 2) if from_starts else range(0, len(shard.tokens), rows))
+        ]
         self._epoch, self._order = -1, self._starts
-        self.tokens_per_step = rows * stretches
         self.steps_per_epoch = -(-len(self._starts) // stretches)
 
     def __getitem__(self, step: int) -> Batch:
@@ -43,12 +56,22 @@ class Batches:
         """Each epoch has another order and other cuts. A stretch that runs off its shard goes on at the start."""
         epoch, place = divmod(number, len(self._starts))
         if epoch != self._epoch:
-            dice = random.Random(f"{self._seed}/{epoch}")
-            shift = dice.randrange(self._rows) if epoch else 0
+            dice = random.Random(f"{self.seed}/{epoch}")
+            shift = dice.randrange(self._most_shift) if epoch else 0
             self._epoch = epoch
             self._order = [(index, start + shift) for index, start in dice.sample(self._starts, len(self._starts))]
         index, start = self._order[place]
         shard = self._shards[index]
-        laps, rows = (torch.arange(start, start + self._rows) // len(shard.tokens)), torch.arange(self._rows) + start
+        rows = torch.arange(start, start + self._rows)
         tokens, texts, replies, states = (column[rows % len(shard.tokens)] for column in shard)
-        return Rows(tokens, texts + (laps << 32), replies, states)  # a text never runs on into itself
+        return Rows(
+            tokens, texts + (rows // len(shard.tokens) << 32), replies, states
+        )  # a text never runs on into itself
+
+
+def _text_starts(shard: Rows, apart: int) -> list[int]:
+    starts = [0]
+    for start in (shard.texts.diff().nonzero().flatten() + 1).tolist():
+        if start - starts[-1] >= apart:
+            starts.append(start)
+    return starts

@@ -1,17 +1,15 @@
-"""The folder that a run writes to. Until the head is whole, all that the run keeps is in `unfinished`."""
+"""The folder that a run writes to. Until its result is whole, all that the run keeps is in `unfinished`."""
 
 import io
-import json
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
-from safetensors.torch import save
-from torch import Tensor
 
 from forerun.errors import OptionError, one_line
 from forerun.textfile import write_atomically
@@ -22,21 +20,18 @@ _PARTIAL = ".forerun-*"  # what a kill leaves of an atomic write
 
 
 @contextmanager
-def claimed(folder: Path, *ours: str) -> Iterator[None]:
-    """It must be empty, or hold something that matches one of these patterns. One run has it at a time."""
+def locked(folder: Path) -> Iterator[None]:
+    """One run has it at a time."""
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--out {folder} is a file; give a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    is_ours = any(next(folder.glob(pattern), None) for pattern in ours)
-    if not is_ours and (others := [path.name for path in folder.iterdir() if not path.name.startswith(".")]):
-        raise OptionError(f"--out {folder} already holds {min(others)}; give a new folder, so that nothing is lost")
     try:
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise OptionError(f"another run is writing to {folder}; wait for it, or give another folder") from None
     with lock:
         try:
-            for pattern in (_PARTIAL, f"unfinished/**/{_PARTIAL}"):
+            for pattern in (_PARTIAL, f"unfinished/{_PARTIAL}", f"unfinished/samples/{_PARTIAL}"):
                 for path in folder.glob(pattern):
                     path.unlink()
             yield
@@ -44,45 +39,68 @@ def claimed(folder: Path, *ours: str) -> Iterator[None]:
             (folder / _LOCK).unlink(missing_ok=True)
 
 
-class HeadFolder:
-    MARK = "unfinished/checkpoint.pt"
+def check_holds_only(folder: Path, *patterns: str) -> None:
+    others = set(folder.glob("[!.]*")).difference(*map(folder.glob, patterns))
+    if others:
+        raise OptionError(f"{folder} already holds {min(others).name}; give a new --out, so that nothing is lost")
 
+
+class RunFolder:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._checkpoint = folder, folder / self.MARK
-        self.samples = self._checkpoint.with_name("samples")
+        self._folder, self._work = folder, folder / "unfinished"
+        self._checkpoint, self._result, self.samples = (
+            self._work / name for name in ("checkpoint.pt", "result", "samples")
+        )
+        self._settings: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}  # what `save` was last given
+        if self._checkpoint.exists():
+            self._read()
+        else:
+            check_holds_only(self._work)
+        if "result" not in self.state:
+            check_holds_only(folder, "unfinished")
 
-    def resume(self, settings: dict[str, Any]) -> dict[str, Any] | None:
-        """What `save` was last given, if it was given these settings."""
-        if not self._checkpoint.exists():
-            return None
+    def begin(self, settings: dict[str, Any]) -> None:
+        for name, theirs in self._settings.items():
+            if settings.get(name) != theirs:
+                raise OptionError(
+                    f"the run in {self._folder} began with another {name} ({theirs}, not {settings.get(name)}); "
+                    "repeat its command, or give a new --out"
+                )
+        self._settings = settings
+
+    def save(self, state: dict[str, Any]) -> None:
+        self._work.mkdir(exist_ok=True)
+        torch.save({"version": _VERSION, "settings": self._settings, "state": state}, buffer := io.BytesIO())
+        write_atomically(self._checkpoint, buffer.getbuffer())
+
+    def hold_result(self, write: Callable[[Path], None], result: dict[str, Any]) -> None:
+        shutil.rmtree(self._result, ignore_errors=True)
+        self._result.mkdir()
+        write(self._result)
+        for path in self._result.iterdir():
+            if path.is_file():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+        self.save({"result": result})
+
+    def finish(self) -> None:
+        """It can be repeated after a kill. The weights come last, since a folder with weights is taken for whole."""
+        for path in sorted(self._result.glob("*"), key=lambda path: "safetensors" in path.name):
+            if (self._folder / path.name).exists():
+                raise OptionError(f"{self._folder} already holds {path.name}; move that away, and run this again")
+            path.rename(self._folder / path.name)
+        for path in [*self.samples.glob("*-??????.safetensors"), self._checkpoint]:
+            path.unlink()
+        for folder in (self.samples, self._result, self._work):
+            with suppress(OSError):  # it was never made, or someone has put more in it
+                folder.rmdir()
+
+    def _read(self) -> None:
         try:
             saved = torch.load(self._checkpoint, "cpu", weights_only=True)
-            version, theirs, state = saved["version"], saved["settings"], dict(saved["state"])
+            version, self._settings, self.state = saved["version"], dict(saved["settings"]), dict(saved["state"])
         except Exception as error:  # torch raises errors of many types for a damaged file
             raise OptionError(f"{self._checkpoint} is damaged ({one_line(error)}); give a new --out") from error
         if version != _VERSION:
             raise OptionError(f"{self._checkpoint} has version {version} of the format; upgrade Forerun")
-        for name, value in settings.items():
-            if theirs.get(name) != value:
-                raise OptionError(
-                    f"the run in {self._folder} began with another {name} ({theirs.get(name)}, not {value}); "
-                    "repeat its command, or give a new --out"
-                )
-        return state
-
-    def save(self, settings: dict[str, Any], state: dict[str, Any]) -> None:
-        self._checkpoint.parent.mkdir(exist_ok=True)
-        torch.save({"version": _VERSION, "settings": settings, "state": state}, buffer := io.BytesIO())
-        write_atomically(self._checkpoint, buffer.getvalue())
-
-    def finish(self, config: dict[str, Any], tensors: dict[str, Tensor], card: str) -> None:
-        """The weights come last, since a folder with weights is taken for a head."""
-        stored = {
-            name: (tensor.bfloat16() if tensor.is_floating_point() else tensor).cpu().contiguous()
-            for name, tensor in tensors.items()
-        }
-        write_atomically(self._folder / "README.md", card.encode(errors="backslashreplace"))
-        write_atomically(self._folder / "config.json", json.dumps(config, indent=2).encode())
-        write_atomically(self._folder / "model.safetensors", save(stored, {"format": "pt"}))
-        shutil.rmtree(self.samples, ignore_errors=True)
-        shutil.rmtree(self._checkpoint.parent)

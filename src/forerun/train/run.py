@@ -1,7 +1,7 @@
 """A run from start to end, within its time and its disk space."""
 
 import hashlib
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,14 @@ from typing import Any
 import torch
 
 from forerun.errors import OptionError
-from forerun.heads.files import FORMAT_VERSION
 from forerun.heads.identity import identity_of
 from forerun.llm import LLM
-from forerun.notices import notice
 from forerun.ops.threads import torch_threads
 from forerun.train import clock
-from forerun.train.card import model_card, percentages
+from forerun.train.card import percentages
 from forerun.train.display import Display
-from forerun.train.folder import HeadFolder, claimed
-from forerun.train.learner import Learner, Recipe, checkpoint_bytes
-from forerun.train.methods import METHODS
+from forerun.train.folder import RunFolder, check_holds_only, locked
+from forerun.train.learner import Learner, Recipe
 from forerun.train.samples import Samples
 from forerun.train.writing import Topics, Writer
 
@@ -45,99 +42,78 @@ class Plan:
 
 
 def write_data(plan: Plan, display: Display) -> dict[str, Any]:
-    with claimed(plan.out, "train-*.safetensors", "held-out-*.safetensors"):
+    with locked(plan.out):
+        check_holds_only(plan.out, "train-*.safetensors", "held-out-*.safetensors")
         llm = LLM(drafter="none", **plan.target)
         samples = Samples(plan.out, identity_of(llm._target))
         plan.began -= samples.seconds
-        _write(llm, samples, plan, plan.seconds, plan.most_bytes, display)
+        if samples.tokens and plan.spent >= plan.seconds:
+            raise OptionError(f"{plan.out} has had {samples.seconds / 60:.3g} minutes; give more, to add to it")
+        _write(Writer(llm, samples, plan.topics), samples, plan, plan.seconds, plan.most_bytes, display)
         _check_enough(samples, "raise --minutes or --max-disk-gb")
     return {"folder": str(plan.out), "tokens": samples.tokens, "bytes": samples.bytes, "seconds": plan.spent}
 
 
-def train_head(
-    plan: Plan,
-    method: str,
-    depth: int | None,
-    draft_vocabulary: int | None,
-    learning_rate: float | None,
-    data: Path | None,
-    device_name: str,
-    display: Display,
-) -> dict[str, Any]:
-    kind, topics, device = METHODS[method], plan.topics, _device(device_name)
+def train(plan: Plan, recipe: Recipe, data: Path | None, device_name: str, display: Display) -> dict[str, Any]:
+    device = _device(device_name)
     if data and not data.is_dir():
         raise OptionError(f"--data {data} is not a folder; `forerun train data` makes one")
-    settings = {
-        "method": method,
-        "--model": plan.target["model"],
-        "--depth": depth,
-        "--draft-vocabulary": draft_vocabulary,
+    with locked(plan.out):
+        folder = RunFolder(plan.out)
+        llm = LLM(drafter="none", **plan.target)
+        folder.begin({"method": recipe.method, **_settings(plan, data), **recipe.settings(llm._target)})
+        if (result := folder.state.get("result")) is None:
+            samples, threads = _samples(llm, folder, plan, recipe, data, display), llm._target.backend.threads
+            with torch_threads(threads), torch.random.fork_rng([device] if device.type == "cuda" else []):
+                learner = recipe.learner(llm._target, samples, plan.topics.seed, device)
+                del llm  # its packed weights are not needed any more
+                curve = _learn(learner, plan, folder, display)
+                result = {
+                    "method": recipe.method,
+                    "model": samples.target.name,
+                    "folder": str(plan.out),
+                    "drafter": learner.drafter(plan.out),
+                    "tokens": samples.tokens,
+                    "epochs": learner.steps / learner.batches.steps_per_epoch,
+                    "curve": curve,
+                }
+                folder.hold_result(lambda path: learner.write(path, result), result)
+        folder.finish()
+    return {**result, "seconds": plan.spent}
+
+
+def _settings(plan: Plan, data: Path | None) -> dict[str, Any]:
+    model, topics = plan.target["model"], plan.topics
+    return {
+        "--model": str(Path(model).resolve()) if Path(model).exists() else model,
+        "--quantize": plan.target["quantize"],
         "--data": data and str(data.resolve()),
         "--seed": topics.seed,
+        "--raw": topics.raw,
         "set of prompts": hashlib.sha256(ascii([one[:2] for one in topics.topics]).encode()).hexdigest()[:8],
+        "--own-prompts": topics.own_share,
     }
-    with claimed(plan.out, "unfinished"):
-        folder = HeadFolder(plan.out)
-        saved = folder.resume(settings)
-        llm = LLM(drafter="none", **plan.target)
-        target, threads = llm._target, llm._target.backend.threads
-        size = _draft_vocabulary(draft_vocabulary, target.spec.vocabulary, kind.trims_vocabulary)
-        recipe = Recipe(kind, depth or kind.default_depth, size, learning_rate, topics.seed)
-        room = plan.most_bytes - (needed := checkpoint_bytes(recipe, target.spec.hidden))
-        if room < 0:
-            raise OptionError(f"the checkpoints alone need up to {needed / 1e9:.3g} GB; raise --max-disk-gb")
-        samples = Samples(data or folder.samples, identity_of(target))
-        if spent := saved["seconds"] if saved and saved["learner"] else 0 if data else samples.seconds:
-            plan.began -= spent
-            display.line(plan.spent, f"going on with the run in {plan.out}")
-        if not data and not (saved and saved["learner"]):
-            if device.type != "cpu":
-                notice("the target writes its text on the CPU, and only the head learns on the GPU")
-            writer_start = {"learner": None}
-            _write(
-                llm,
-                samples,
-                plan,
-                _WRITING_SHARE * plan.seconds,
-                room,
-                display,
-                lambda: folder.save(settings, writer_start),
-            )
-        _check_enough(samples, "write more with `forerun train data`" if data else "raise --minutes or --max-disk-gb")
-        tables, positions = target.tables(), target.spec.max_positions
-        del llm, target  # only its tables are needed now
-
-        with torch_threads(threads), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            learner = Learner(recipe, samples, tables, positions, device)
-            curve = _learn(learner, plan, saved, lambda state: folder.save(settings, state), display)
-            config, tensors = learner.network.export()
-        result = {
-            "method": method,
-            "model": samples.target.name,
-            "folder": str(plan.out),
-            "drafter": f"{kind.drafter}:{plan.out}",
-            "tokens": samples.tokens,
-            "epochs": learner.steps / learner.batches.steps_per_epoch,
-            "curve": curve,
-        }
-        config["forerun"] = {"version": FORMAT_VERSION, "target": samples.target._asdict()}
-        folder.finish(config, tensors, model_card(result, kind.drafter))
-    return result | {"seconds": plan.spent}
 
 
-def _write(
-    llm: LLM,
-    samples: Samples,
-    plan: Plan,
-    until: float,
-    most_bytes: float,
-    display: Display,
-    on_start: Callable[[], None] = lambda: None,
-) -> None:
-    writer = Writer(llm, samples, plan.topics)
-    on_start()
-    samples.folder.mkdir(parents=True, exist_ok=True)
-    last, longest = plan.spent, 0.0
+def _samples(llm: LLM, folder: RunFolder, plan: Plan, recipe: Recipe, data: Path | None, display: Display) -> Samples:
+    samples, is_learning = Samples(data or folder.samples, identity_of(llm._target)), "learner" in folder.state
+    needed = recipe.disk_bytes(llm._target)
+    if (held := needed + (0 if data else samples.bytes)) > plan.most_bytes:
+        raise OptionError(f"the checkpoints and samples need up to {held / 1e9:.3g} GB; raise --max-disk-gb")
+    if spent := folder.state["seconds"] if is_learning else 0 if data else samples.seconds:
+        plan.began -= spent
+        display.line(plan.spent, f"going on with the run in {plan.out}")
+    if not data and not is_learning:
+        writer = Writer(llm, samples, plan.topics)
+        folder.save({})
+        _write(writer, samples, plan, _WRITING_SHARE * plan.seconds, plan.most_bytes - needed, display)
+    _check_enough(samples, "write more with `forerun train data`" if data else "raise --minutes or --max-disk-gb")
+    return samples
+
+
+def _write(writer: Writer, samples: Samples, plan: Plan, until: float, most_bytes: float, display: Display) -> None:
+    samples.folder.mkdir(exist_ok=True)
+    before, last, longest = samples.tokens, plan.spent, 0.0
 
     def goes_on() -> bool:
         nonlocal last, longest
@@ -146,66 +122,52 @@ def _write(
         display.status(now, f"writing: {samples.tokens:,} tokens, {samples.bytes / 1e9:.2f} GB")
         return now + 2 * longest < until  # one more step, and the last shard
 
-    is_full = writer.write(goes_on, most_bytes)
-    display.line(plan.spent, f"wrote {samples.tokens:,} tokens" + ", which is all that --max-disk-gb allows" * is_full)
+    limit = ", which is all that --max-disk-gb allows" * writer.write(goes_on, most_bytes)
+    display.line(plan.spent, f"wrote {samples.tokens - before:,} tokens{limit}")
 
 
-def _learn(
-    learner: Learner, plan: Plan, saved: dict[str, Any] | None, save: Callable[[dict[str, Any]], None], display: Display
-) -> list[dict[str, Any]]:
-    start, curve = plan.spent, []
-    if saved and saved["learner"]:
-        learner.restore(saved["learner"])
-        start, curve = saved["start"], saved["curve"]
+def _learn(learner: Learner, plan: Plan, folder: RunFolder, display: Display) -> list[dict[str, Any]]:
+    start, curve = folder.state.get("start", plan.spent), folder.state.get("curve", [])
+    if "learner" in folder.state:
+        learner.restore(folder.state.pop("learner"))
     batches = int(min(max((plan.seconds - start) / _SECONDS_FOR_A_SCORED_BATCH, 1), _MOST_SCORED_BATCHES))
 
-    def score() -> None:
-        loss, acceptance = learner.score(batches)
-        curve.append({"seconds": plan.spent, "steps": learner.steps, "loss": loss, "acceptance": acceptance})
-        display.line(
-            plan.spent,
-            f"step {learner.steps}, held out: loss {loss:.3f}, acceptance by depth {percentages(acceptance)}",
-        )
+    def score(until: float = math.inf) -> None:
+        loss, shares = learner.score(batches, lambda: plan.spent < until)
+        curve.append({"seconds": plan.spent, "steps": learner.steps, "loss": loss, "acceptance": shares})
+        acceptance = f"acceptance {learner.acceptance_by} {percentages(shares)}"
+        display.line(plan.spent, f"step {learner.steps}, held out: loss {loss:.3f}, {acceptance}")
 
-    def checkpoint() -> None:
-        save({"learner": learner.state(), "seconds": plan.spent, "start": start, "curve": curve})
+    def checkpoint() -> float:
+        folder.save({"learner": learner.state(), "seconds": plan.spent, "start": start, "curve": curve})
+        return plan.spent
 
     # Timing the first score and checkpoint shows how long the end will take.
     scored = plan.spent
     score()
-    checkpoint()
-    saved_at = plan.spent
-    ending, step_seconds, loss = 1.5 * (saved_at - scored), 0.0, None
+    saved = checkpoint()
+    ending, step_seconds, loss = 1.5 * (saved - scored), 0.0, None
     while (now := plan.spent) + step_seconds + ending < plan.seconds:
         latest = learner.step(time_left=(plan.seconds - ending - now) / (plan.seconds - ending - start))
-        step_seconds, loss = (
-            max(0.9 * step_seconds, plan.spent - now),
-            latest if loss is None else loss + 0.1 * (latest - loss),
-        )
-        display.status(plan.spent, f"step {learner.steps}, loss {loss:.3f}")
-        is_due = plan.spent - scored > max((plan.seconds - start) / _REPORTS, 5 * ending)
-        if plan.spent + 3 * ending < plan.seconds and (is_due or plan.spent - saved_at > _MOST_SECONDS_UNSAVED):
+        step_seconds = max(0.9 * step_seconds, plan.spent - now)
+        loss = latest if loss is None else loss + 0.1 * (latest - loss)
+        display.status(now, f"step {learner.steps}, loss {loss:.3f}")
+        is_due = now - scored > max((plan.seconds - start) / _REPORTS, 10 * ending)
+        if now + 3 * ending < plan.seconds and (is_due or now - saved > _MOST_SECONDS_UNSAVED):
             if is_due:
-                scored = plan.spent
+                scored = now
                 score()
-            checkpoint()
-            saved_at = plan.spent
+            saved = checkpoint()
     if not learner.steps:
         raise OptionError(f"--minutes left no time to learn, after {plan.spent:.0f} s; run this again with more")
     if curve[-1]["steps"] < learner.steps:
-        score()
-    return curve
+        score(until=plan.seconds - ending / 4)
+    return list(curve)
 
 
 def _check_enough(samples: Samples, remedy: str) -> None:
     if not all(samples.shards.values()):
         raise OptionError(f"{samples.folder} has too little text to learn from ({samples.tokens} tokens); {remedy}")
-
-
-def _draft_vocabulary(wanted: int | None, whole: int, is_trimmed: bool) -> int:
-    if wanted and wanted > whole:
-        raise OptionError(f"--draft-vocabulary is {wanted}, and the model has only {whole} tokens")
-    return wanted or (min(whole, max(16_384, min(whole // 3, 32_000))) if is_trimmed else whole)
 
 
 def _device(name: str) -> torch.device:

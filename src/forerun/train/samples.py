@@ -17,6 +17,7 @@ from forerun.textfile import write_atomically
 
 _VERSION = 1
 _SHARD_BYTES = 64_000_000
+_MOST_SECONDS_UNSAVED = 60
 _HELD_OUT_EVERY = 32  # texts
 _PARTS = ("train", "held-out")
 
@@ -28,7 +29,7 @@ class Rows(NamedTuple):
 
     tokens: Tensor
     texts: Tensor  # the number of the text that the row belongs to
-    replies: Tensor  # whether the next token is part of a reply
+    replies: Tensor  # whether the next token is part of the text's last reply
     states: Tensor  # [rows, taps, hidden]
 
 
@@ -58,16 +59,19 @@ class Samples:
             for path in self._paths(part):
                 self.shards[part].append(self._read(path))
                 self._count(self.shards[part][-1])
+        self._flushed = self.seconds
 
     def add(self, text: Rows) -> None:
         self._waiting[_PARTS[int(text.texts[0]) % _HELD_OUT_EVERY == 1]].append(text)
         self._count(text)
 
     @property
-    def has_full_shard(self) -> bool:
-        return sum(text.states.nbytes for text in self._waiting["train"]) >= _SHARD_BYTES
+    def should_flush(self) -> bool:
+        waiting = sum(text.states.nbytes for text in self._waiting["train"])
+        return waiting >= _SHARD_BYTES or (waiting > 0 and self.seconds > self._flushed + _MOST_SECONDS_UNSAVED)
 
     def flush(self) -> None:
+        self._flushed = self.seconds
         about: dict[str, Any] = {"version": _VERSION, "seconds": self.seconds, "next_text": self.next_text}
         about["target"] = self.target._asdict()
         for part, texts in self._waiting.items():

@@ -10,6 +10,8 @@ from torch.nn import functional
 from forerun.models import Tables
 from forerun.train.samples import Rows
 
+SAMPLED_TOKENS = {"cpu": 2560, "cuda": 32768}  # that a step scores, beside those in its batch
+
 
 class Candidates(NamedTuple):
     """Some tokens, each weighted to stand for those that were left out, so that the softmax's sum is unbiased."""
@@ -31,14 +33,14 @@ class Candidates(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, tables: Tables, shards: Sequence[Rows], size: int, sampled: int, device: torch.device) -> None:
-        """A head drafts the `size` commonest tokens. A step scores about `sampled` of them, and its batch's."""
+    def __init__(self, tables: Tables, shards: Sequence[Rows], size: int, device: torch.device) -> None:
+        """A head drafts the `size` commonest tokens."""
         self.tables, self._device = tables, device
         self.target_size = len(tables.head)
         counts = torch.stack([shard.tokens.bincount(minlength=self.target_size) for shard in shards]).sum(0)
         self.tokens = counts.argsort(descending=True, stable=True)[:size].sort().values
         self.head = functional.embedding(self.tokens, tables.head).float() * tables.logit_scale
-        self._chances = _chances((counts[self.tokens] + 0.5) ** 0.75, sampled).to(device)
+        self._chances = _chances((counts[self.tokens] + 0.5) ** 0.75, SAMPLED_TOKENS.get(device.type, size)).to(device)
         self._whole = Candidates(
             self.tokens.to(device), self.head.to(device), torch.zeros_like(self._chances), tables.logit_cap
         )

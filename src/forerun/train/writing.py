@@ -1,5 +1,6 @@
 """Has the target answer prompts, a full batch at a time, and keeps the hidden states of all that it reads."""
 
+import math
 import random
 from collections import abc
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from forerun.train.samples import Rows, Samples
 _REPLY_TOKENS = 192  # many short texts teach more than a few long ones
 _OWN_PROMPT_TOKENS = 128
 _OWN_OPENING_TOKENS = 24  # with no chat template
+_OWN_PROMPT_TEMPERATURE = 1.0
 _TEMPERATURE = 0.8  # of every other reply; the rest are greedy
 _UNCACHED_EVERY = 8  # texts. A cached prefix gives no states, and a head must also see how texts begin
 _HEADER_BYTES = 8000  # of the last two shards
@@ -52,6 +54,7 @@ class Topics:
 class _Text:
     number: int
     script: _Script
+    is_prompt: bool = False  # that it is writing
     first: int = 0  # the position of states[0]
     states: list[Tensor] = field(default_factory=list)  # [taps, hidden] for each position
 
@@ -112,7 +115,7 @@ class Writer:
                         if seq.error:
                             raise seq.error
                         self._go_on(texts.pop(seq), seq)
-                    if samples.has_full_shard:
+                    if samples.should_flush:
                         samples.flush()
                 for seq in engine.scheduler.running:
                     self._keep(texts[seq], seq)
@@ -140,6 +143,7 @@ class Writer:
                 self._has_cut = True
                 notice(f"of a prompt with more than {self._longest_prompt} tokens, only the end is used")
             prompt, text.states = prompt[-self._longest_prompt :], []
+        text.is_prompt = params.temperature == _OWN_PROMPT_TEMPERATURE
         [choice] = self._llm._choices([prompt], params)
         self._recorder.texts[choice.seq] = text
         self._llm._engine.add([choice.seq])
@@ -148,7 +152,10 @@ class Writer:
         positions = text.first + torch.arange(max(min(len(text.states), self._room()), 0))
         if len(positions) > 1:
             tokens = torch.tensor(seq.tokens, dtype=torch.int32)[positions]
-            replies, states = positions >= seq.prompt_length - 1, torch.stack(text.states[: len(positions)])
+            replies, states = (
+                positions >= (math.inf if text.is_prompt else seq.prompt_length - 1),
+                torch.stack(text.states[: len(positions)]),
+            )
             self._samples.add(Rows(tokens, torch.full_like(tokens, text.number), replies, states))
 
     def _script(self, number: int) -> _Script:
@@ -164,7 +171,10 @@ class Writer:
         temperature = 0.0 if dice.random() < 0.5 and (is_own or number < len(self._order)) else _TEMPERATURE
         if is_own:
             before, after = self._around_a_prompt()
-            written = yield before, settings(_OWN_OPENING_TOKENS if self._is_raw else _OWN_PROMPT_TOKENS, 1.0)
+            written = yield (
+                before,
+                settings(_OWN_OPENING_TOKENS if self._is_raw else _OWN_PROMPT_TOKENS, _OWN_PROMPT_TEMPERATURE),
+            )
             yield before + self._without_end(written) + after, settings(_REPLY_TOKENS, temperature)
             return
         topic = self._order[number % len(self._order)]

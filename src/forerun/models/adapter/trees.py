@@ -46,8 +46,13 @@ class _Handler(NamedTuple):
 _handler: ContextVar[_Handler] = ContextVar("handler")
 
 
-def _attend(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    return _handler.get().attend(*args, **kwargs), None
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """A model may run each row several times over, as guidance does. Those copies are cached as more heads."""
+    folded = (x.flatten(0, 1)[None] for x in (query, key, value))
+    out = _handler.get().attend(*folded, *args, **kwargs)  # [1, rows, copies * heads, dim]
+    return out[0].unflatten(1, (len(query), -1)).transpose(0, 1).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

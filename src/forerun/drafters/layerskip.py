@@ -1,0 +1,107 @@
+"""`layerskip[:LAYER]`: the target's first layers and its head draft, and its pass goes on from where they stopped."""
+
+from collections import abc
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from forerun import tree
+from forerun.draft import MAX_SEQUENCES, Budget, Draft, Resume, Sequence, Setting, Tap
+from forerun.drafters._exits import agreements, likely_speedup
+from forerun.drafters._expanding import Expander, Growth
+from forerun.drafters._growth import GrowingTree
+from forerun.errors import DrafterError, OptionError
+from forerun.models import Decoder
+from forerun.notices import notice
+from forerun.ops import Span
+from forerun.ops.threads import torch_threads
+from forerun.tree import ROOT
+
+_MOST_LAYERS_TRIED = 8
+
+
+def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
+    target, name = setting.target, setting.target.checkpoint.name
+    if not isinstance(target, Decoder):
+        raise DrafterError(f"layerskip needs a model that runs natively, and {name} runs on transformers' code")
+    count = target.spec.layers
+    if count < 2:
+        raise DrafterError(f"{name} has one layer, so there is none to skip")
+    if argument and not (argument.isdecimal() and len(argument) < 9 and 1 <= int(argument) < count):
+        raise OptionError(f"layerskip takes the count of layers to draft with, from 1 to {count - 1}, not {argument!r}")
+    spread = {max(count * step // (_MOST_LAYERS_TRIED + 2), 1) for step in range(1, _MOST_LAYERS_TRIED + 1)}
+    agreed = agreements(target, setting.cache, [int(argument)] if argument else sorted(spread))
+    speedup, layer = max((likely_speedup(target.spec, layer, share), layer) for layer, share in agreed.items())
+    found = f"after {layer} of its {count} layers, {name} has its final token {agreed[layer]:.0%} of the time"
+    if speedup <= 1:
+        notice(
+            f"{found}, which is too seldom to pay, so the tree auto will back off; "
+            "layerskip needs a model trained for early exit, as by `forerun train layerskip`"
+        )
+    elif not argument:
+        notice(f"drafting with layerskip:{layer}; {found}")
+    return LayerSkipDrafter(target, layer, setting)
+
+
+class _Spine(GrowingTree):
+    """Only a node's best child is expanded, so what has run is a chain, and need not move in the cache."""
+
+    def add_children(
+        self, node: int, tokens: abc.Sequence[int], chances: abc.Sequence[float], leaves: frozenset[int]
+    ) -> None:
+        best = len(self.tokens)
+        super().add_children(node, tokens, chances, leaves)
+        self._open &= {best}
+
+
+class LayerSkipDrafter(Expander):
+    taps: tuple[Tap, ...] = ()
+
+    def __init__(self, target: Decoder, layer: int, setting: Setting) -> None:
+        super().__init__(setting, is_weak=True)
+        self._exit, self._cache, self._slots = Tap(layer), setting.cache, setting.slots
+        self._forward = target.bind(setting.cache, MAX_SEQUENCES, [self._exit], range(layer))
+        self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
+        self._chains: dict[Sequence, list[int]] = {}
+        self._rows: dict[Sequence, int] = {}
+
+    def attach(self, seq: Sequence, cached: int) -> None:
+        """The target's cache is its cache."""
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        with torch_threads(1):
+            drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
+            self._rows = {}
+            return [
+                replace(
+                    one, resume=Resume(self._exit.layer, self._chains.pop(seq), torch.stack(self._exit_states.pop(seq)))
+                )
+                for one, seq in drafts
+            ]
+
+    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
+        self._exit_states, self._chains = {seq: [] for seq in budgets}, {seq: [] for seq in budgets}
+        self._rows = {seq: budget.rows for seq, budget in budgets.items()}
+        return {
+            seq: self._new_growth(seq, replace(budget, width=1, shape=None), len(budgets), Draft())
+            if budget.sampled
+            else Growth(_Spine(budget, Draft()), len(seq.tokens))
+            for seq, budget in budgets.items()
+        }
+
+    def _has_room(self, seq: Sequence, nodes: int) -> bool:
+        rows = len(self._exit_states[seq]) + nodes
+        return rows <= self._rows[seq] and self._cache.reserve(self._slots[seq], self._slots[seq].length + rows)
+
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+        spans = []
+        for seq, [node] in frontiers.items():
+            growing, slots = self._growths[seq].tree, self._slots[seq]
+            self._chains[seq] = tree.branch(growing.tokens, growing.parents, node)
+            token = seq.tokens[-1] if node == ROOT else growing.tokens[node]
+            spans.append(Span([token], slots.length + len(self._chains[seq]), slots.pages, outputs=1))
+        logits = self._forward.run(spans)
+        for seq, state in zip(frontiers, self._forward.taps[self._exit], strict=False):
+            self._exit_states[seq].append(state.clone())
+        return logits

@@ -1,0 +1,1 @@
+"""`forerun image`: transformers' autoregressive image models, decoded by the same engine as text."""

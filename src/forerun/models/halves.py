@@ -1,0 +1,40 @@
+"""A pass cut in two at a layer, so that rows which a drafter has taken through the first half need not go again."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from forerun.cache import KVCache
+from forerun.models.base import Tap
+from forerun.models.decoder import Decoder
+from forerun.ops import Span
+from forerun.ops.threads import torch_threads
+
+
+class HalvedPass:
+    """It can tap only the second half. The kernels are row-invariant, so its bits are those of a whole pass."""
+
+    def __init__(self, decoder: Decoder, cache: KVCache, max_rows: int, taps: Iterable[Tap], layer: int) -> None:
+        self._middle = Tap(layer)
+        self._first = decoder.bind(cache, max_rows, [self._middle], range(layer))
+        self._second = decoder.bind(cache, max_rows, taps, range(layer, decoder.spec.layers))
+        self.taps = self._second.taps
+        self._first_share = layer / decoder.spec.layers
+        self.share = 1.0  # of a whole pass's weights, that the last run read
+
+    def run(self, spans: Sequence[Span], known: Sequence[Tensor]) -> Tensor:
+        """`known` has the states at the cut for the first rows of each span, whose early keys are in the cache."""
+        rest = [
+            span._replace(tokens=span.tokens[len(states) :], start=span.start + len(states), outputs=0)
+            for span, states in zip(spans, known, strict=True)
+        ]
+        if unknown := [span for span in rest if span.tokens]:
+            self._first.run(unknown)
+        self.share = 1 - self._first_share * (not unknown)
+        counts = [len(span.tokens) for span in rest]
+        computed = torch.split(self._first.taps[self._middle][: sum(counts)], counts)
+        with torch_threads(1):
+            return self._second.run(
+                spans, torch.cat([part for pair in zip(known, computed, strict=True) for part in pair])
+            )
