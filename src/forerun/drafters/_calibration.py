@@ -18,7 +18,7 @@ class RankCalibration:
 
     def __init__(self, is_weak: bool = False) -> None:
         # Where SmolLM2-135M settles as the draft for SmolLM2-1.7B, and where its own heads do.
-        self._log_sharpness, self._miss_logit, self._tail_logit = (0.1, -2.0, 2.0) if is_weak else (0.2, -3.0, -5.0)
+        self._log_sharpness, self._miss_logit, self._tail_logit = (0.0, -2.0, 2.5) if is_weak else (0.2, -3.0, -5.0)
 
     def chances(self, scores: Sequence[float]) -> list[float]:
         """`scores` are sorted, best first."""

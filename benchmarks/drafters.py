@@ -1,0 +1,94 @@
+"""Measures drafters: their speed under `auto`, early exits before and after training, and Jacobi on pictures."""
+
+import argparse
+from pathlib import Path
+
+from planner import Conversations, race, tokens_per_pass
+
+from forerun import LLM, SamplingParams
+from forerun.bench.prompts import read_prompts
+from forerun.choices import Extras
+from forerun.draft import ROOT, Budget, Draft, Sequence, Step
+from forerun.image.painter import Painter
+
+PICTURES, WINDOW = 32, "chain:15"
+
+
+class Neighbour:
+    """Copies the token so many places back, over and over, and never looks at logits."""
+
+    taps = ()
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        drafts = []
+        for seq, budget in zip(seqs, budgets, strict=True):
+            pattern = seq.tokens[-self._places if seq.generated >= self._places else -1 :]
+            tokens = (pattern * budget.depth)[: budget.depth]
+            drafts.append(Draft(tokens, range(ROOT, len(tokens) - 1), [0.5] * len(tokens)))
+        return drafts
+
+    def attach(self, seq: Sequence, cached: int) -> None: ...
+    def observe(self, step: Step) -> None: ...
+    def release(self, seq: Sequence) -> None: ...
+
+
+def pictures(model: str) -> None:
+    painters = {"none": Painter(model, drafter="none")}
+    for name, places in (("left", 1), ("above", painters["none"].checkpoint.side)):
+        painters[f"copying {name}"] = Painter(model, drafter=Neighbour(places), tree=WINDOW)
+    for rule in ("match", "rejection"):
+        for init in ("left", "above", "random"):
+            options = {"jacobi": {"init": init}}
+            painters[f"jacobi, {rule}, {init}"] = Painter(model, tree=WINDOW, verify=rule, drafter_options=options)
+    painters["jacobi, auto"] = Painter(model)
+    stats: dict[str, list] = {name: [] for name in painters}
+    for seed in range(PICTURES):
+        for name, painter in painters.items():
+            stats[name].append(painter.paint(SamplingParams(temperature=1, seed=seed))[0].stats)
+    for name, each in stats.items():
+        gain = 1 + sum(one.accepted for one in each) / sum(one.target_passes for one in each)
+        speed = sum(one.decode_seconds for one in stats["none"]) / sum(one.decode_seconds for one in each)
+        print(f"{name}: {gain:.2f} tokens a pass, {speed:.2f} times as fast")
+
+
+def exits(model: str, conversations: Conversations, params: SamplingParams) -> None:
+    """Acceptance at the middle layer, and the loss on the prompts themselves, which no model wrote."""
+    plain = LLM(model, "none")
+    middle = plain._target.spec.layers // 2
+    accepted = tokens_per_pass(plain.with_drafter(f"layerskip:{middle}", "chain:1"), conversations, params) - 1
+    texts = [plain.tokenizer.encode(conversation[0]["content"])[:256] for conversation in conversations]
+    choices = plain._choices(texts, SamplingParams(max_tokens=1), Extras(scores_prompt=True))
+    list(plain._run(choices))
+    scores = [score for choice in choices for score, _ in choice.seq.prompt_scores]
+    print(f"{model}: {accepted:.1%} accepted after {middle} layers; loss {-sum(scores) / len(scores):.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("speed", "exits", "pictures"))
+    parser.add_argument("model")
+    parser.add_argument("drafters", nargs="*", help="for `speed`: the first is the baseline")
+    parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--tree", default="auto")
+    parser.add_argument("--end", type=int)
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    options = parser.parse_args()
+    prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
+    conversations = [[{"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
+    if options.what == "pictures":
+        pictures(options.model)
+    elif options.what == "exits":
+        exits(options.model, conversations, params)
+    else:
+        plain = LLM(options.model, "none")
+        llms = {name: plain if name == "none" else plain.with_drafter(name, options.tree) for name in options.drafters}
+        race(llms, conversations, params)
+
+
+if __name__ == "__main__":
+    main()
