@@ -47,6 +47,7 @@ class Draft:
     # Scores may not rise, for the planner keeps the first rows.
     probe: "Draft | None" = None
     resume: Resume | None = None
+    is_sized: bool = False  # the drafter has weighed its rows against `Budget.prices`, so the planner keeps them all
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -58,15 +59,19 @@ class Draft:
         return Draft([self.tokens[node] for node in nodes], parents, [self.scores[node] for node in nodes], sources)
 
     @property
+    def stays_whole(self) -> bool:
+        return bool(self.q) or self.is_sized
+
+    @property
     def rows(self) -> int:
         """Beside the root."""
         return len(self) + len(self.probe or ())
 
     def within(self, budget: "Budget") -> "Draft":
-        """The best nodes that the budget allows, best first. A sampled tree that is within it stays as it is."""
-        if self.q and budget.sampled and len(self) < budget.rows:
+        """The best nodes that the budget allows, best first. A whole tree that is within it stays as it is."""
+        if (budget.sampled if self.q else self.is_sized) and len(self) < budget.rows:
             width = max(map(len, tree.children_of(self.parents).values()))
-            if max(tree.depths(self.parents)) <= budget.depth and width <= budget.width:
+            if max(tree.depths(self.parents), default=0) <= budget.depth and width <= budget.width:
                 return self
         if budget.shape is not None:
             return self.select(tree.fit_shape(self.parents, self.scores, budget.shape)).within(
@@ -193,4 +198,4 @@ def _checked(draft: Draft, vocabulary: int) -> Draft:
     if (resume := draft.resume) is not None and len(resume.states) != 1 + len(resume.tokens):
         raise ValueError(f"it resumes {len(resume.tokens)} tokens and the root from {len(resume.states)} states")
     probe = _checked(draft.probe, vocabulary) if draft.probe else None
-    return Draft(tokens, parents, scores, draft.sources, draft.q if tokens else {}, probe, resume)
+    return Draft(tokens, parents, scores, draft.sources, draft.q if tokens else {}, probe, resume, draft.is_sized)

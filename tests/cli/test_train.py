@@ -244,6 +244,8 @@ def test_layerskip_teaches_the_early_layers_and_saves_an_ordinary_model(forerun,
         flags = "--out", out, "--minutes", 1.2, "--curriculum", curriculum, "--threads", 1
         status, printed, err = forerun("train", "layerskip", "--model", before, *flags)
     assert (status, printed, "this recipe changes the model" in err) == (0, f"{out}\n", True)
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == tiny.END
     assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
     params, accepted = SamplingParams(max_tokens=30, ignore_eos=True, temperature=0.5, seed=0), []
     for folder in (before, out):

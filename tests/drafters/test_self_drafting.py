@@ -238,3 +238,31 @@ def test_a_drafter_that_taps_the_early_layers_has_them_run_again(plain, notices)
 def test_refusals(plain, drafter, options, message):
     with pytest.raises(ForerunError, match=message):
         plain.with_drafter(drafter, drafter_options={drafter: options} if options else {})
+
+
+def priced(llm, row_cost):
+    """Under auto, on a machine where each row adds this share of a pass, and drafting takes no time."""
+    llm._engine._planner = planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * row_cost)}))
+    observe = planner.observe
+    planner.observe = lambda load, _, tokens, __: observe(load, planner.costs(load), tokens, planner.costs(load))
+    return llm
+
+
+@pytest.mark.parametrize("verify", ["match", "rejection"])
+def test_auto_keeps_jacobis_window_open_where_only_its_iterations_are_right(forgetful, verify):
+    params = replace(PARAMS, max_tokens=300, temperature=1, seed=1)
+    [got] = priced(LLM(forgetful, "jacobi", verify=verify), 0.05).generate("a", params)
+    assert got.stats.tokens_per_pass > 3
+
+
+@pytest.mark.parametrize(("window", "batch"), [(20, 1), (7, 36)])
+def test_a_wide_window_does_not_push_out_better_guesses(plain, window, batch):
+    llm = priced(plain.with_drafter("suffix+lookahead", drafter_options={"lookahead": {"window": window}}), 0.001)
+    got = llm.generate([[7] * 9] * batch, SamplingParams(max_tokens=60, logit_bias={7: 100}))
+    assert all(one.stats.tokens_per_pass > 4 for one in got)
+
+
+def test_a_fixed_tree_is_filled_or_its_user_is_told(plain, notices):
+    assert len(advances(plain.with_drafter("jacobi", "chain:31"))[1][0][1].draft) == 31
+    plain.with_drafter("layerskip:2", "2x2").generate("a", PARAMS)
+    assert any("fills only part of this tree" in message for message in notices)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -39,8 +40,8 @@ def image(
     """Draw with an autoregressive image model, by speculative Jacobi decoding."""
     params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, n=n)
     out, options = user_path(out), parse_drafter_options(drafter_option)
-    if out.suffix.lower() != ".png" or out.is_dir() or not out.parent.is_dir():
-        raise OptionError(f"--out {out} must name a .png file in a folder that exists")
+    if out.suffix.lower() != ".png" or out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise OptionError(f"--out {out} must name a .png file in a folder that exists and can be written")
     if importlib.util.find_spec("PIL") is None:
         raise OptionError("pictures need Pillow; install forerun[image]")
 

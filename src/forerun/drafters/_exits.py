@@ -46,7 +46,5 @@ def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[i
 
 def likely_speedup(spec: DecoderSpec, layer: int, agreement: float) -> float:
     """Of the best chain, where a pass costs as much as the weights that it reads."""
-    head = spec.vocabulary * spec.hidden
-    body = spec.parameters - head * (1 if spec.tied_embeddings else 2)
-    step = (body * layer / spec.layers + head) / (body + head)
+    step = spec.share_of_a_pass(layer, with_head=True)
     return max(sum(agreement**level for level in range(depth + 1)) / (1 + depth * step) for depth in range(1, _DEEPEST))

@@ -190,7 +190,7 @@ class MergedDrafter:
         name, draft = next(iter(proposal.drafts.items()))
         # Scores matter when they are weighed against another source's, or against a price.
         needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or _brings_guesses(seq) or proposal.budget.rate
-        if len(proposal.drafts) == 1 and (draft.q or not needs_scores):
+        if len(proposal.drafts) == 1 and (draft.stays_whole or not needs_scores):
             proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
         else:
             proposal.union = Union(proposal.drafts, self._judges.of(seq), REQUESTS_OWN)

@@ -42,10 +42,6 @@ class Guesses:
         self.features.append(features)
         return len(self.tokens) - 1
 
-    def drop_last(self) -> None:
-        for column in (self.tokens, self.parents, self.scores, self.features):
-            column.pop()
-
 
 class TextDrafter:
     """Subclasses give `guess`, and `read` if they follow the reply."""

@@ -1,16 +1,19 @@
 """`jacobi`: speculative Jacobi decoding. What the last pass made of a rejected chain is the next chain."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from forerun import tree
 from forerun.dice import Distribution
-from forerun.draft import Budget, Draft, Sequence, Setting, Step
+from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Sequence, Setting, Step
+from forerun.drafters._payoff import Payoff
+from forerun.drafters._tenants import Tenants
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import OptionError, check_choice, check_integer, check_no_argument
 from forerun.ops.threads import torch_threads
+from forerun.prefixes import common_length
 from forerun.tree import ROOT
 
 # Of a constant, the streak, that the guess came from logits, that it is the same as last time, and its margin.
@@ -19,14 +22,19 @@ _MOST_MARGIN = 4.0
 
 
 def build(
-    argument: str, setting: Setting, *, window: int = 16, init: str = "left", row_width: int | None = None
+    argument: str, setting: Setting, *, window: int | None = None, init: str = "left", row_width: int | None = None
 ) -> "JacobiDrafter":
     """`window` counts the root. `init` fills a slot that no pass has reached. `row_width` is an image's, in tokens."""
     check_no_argument("jacobi", argument)
     if check_choice("jacobi.init", init, ("left", "above", "random")) == "above" and row_width is None:
         raise OptionError("jacobi.init=above is for images, and needs jacobi.row_width")
     width = 0 if row_width is None else check_integer("jacobi.row_width", row_width, 1)
-    return JacobiDrafter(setting, check_integer("jacobi.window", window, 2, 1024), init, width)
+    return JacobiDrafter(
+        setting,
+        check_integer("jacobi.window", MAX_TREE_ROWS if window is None else window, 2, MAX_TREE_ROWS),
+        init,
+        width,
+    )
 
 
 @dataclass
@@ -45,6 +53,7 @@ class JacobiDrafter(TextDrafter):
         self._backend, self._vocabulary = setting.target.backend, setting.target.spec.vocabulary
         self._window, self._init, self._row_width = window, init, row_width
         self._iterates: dict[Sequence, _Iterate] = {}
+        self._payoffs = Tenants(Payoff)
 
     def attach(self, seq: Sequence, cached: int) -> None:
         super().attach(seq, cached)
@@ -56,19 +65,18 @@ class JacobiDrafter(TextDrafter):
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
-        return [Draft(one.tokens, one.parents, one.scores, q=self._iterates[seq].q) for one, seq in drafts]
+        return [replace(draft, q=self._iterates[seq].q, is_sized=True) for draft, seq in drafts]
 
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
-        iterate = self._iterates[seq]
+        iterate, payoff = self._iterates[seq], self._payoffs.of(seq)
         iterate.q = {}
         for depth in range(min(self._window - 1, budget.depth, budget.rows - 1)):
+            # The end of the chain is seldom accepted, but checking it is what makes the next chain better.
+            if budget.prices and payoff.of_part(depth) <= budget.prices[depth]:
+                break
             position, parent = len(seq.tokens) + depth, depth + ROOT
             token, features, q = self._next_token(seq, position, guesses.tokens, budget.sampled)
-            # The unlikely end of the chain is kept, since checking it is what makes the next chain better.
             guesses.add(parent, token, *features, always=True)
-            if budget.prices and guesses.scores[-1] <= budget.prices[depth] and (depth or q is not None):
-                guesses.drop_last()
-                break
             if q is not None:
                 iterate.q[parent] = q
 
@@ -82,6 +90,7 @@ class JacobiDrafter(TextDrafter):
                         iterate.tokens[position] = advance.draft.tokens[node]
                         if position + 1 >= end:
                             iterate.logits[position + 1] = advance.logits[node - ROOT].clone()
+                self._payoffs.of(advance.seq).record(common_length(nodes, advance.path), len(nodes))
                 iterate.logits = {at: row for at, row in iterate.logits.items() if at >= end}
                 iterate.tokens = {at: token for at, token in iterate.tokens.items() if at >= end}
         super().observe(step)

@@ -36,12 +36,18 @@ def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
     found = f"after {layer} of its {count} layers, {name} has its final token {agreed[layer]:.0%} of the time"
     if speedup <= 1:
         notice(
-            f"{found}, which is too seldom to pay, so the tree auto will back off; "
+            f"{found}, which is too seldom to pay, so only the tree auto is safe from a slowdown; "
             "layerskip needs a model trained for early exit, as by `forerun train layerskip`"
         )
     elif not argument:
         notice(f"drafting with layerskip:{layer}; {found}")
     return LayerSkipDrafter(target, layer, setting)
+
+
+def _has_side_branches(budget: Budget) -> bool:
+    """A sampled draft has not even leaves."""
+    shape = budget.shape or ()
+    return len(shape if budget.sampled else set(shape)) > max(tree.depths(shape), default=0)
 
 
 class _Spine(GrowingTree):
@@ -65,6 +71,7 @@ class LayerSkipDrafter(Expander):
         self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
         self._chains: dict[Sequence, list[int]] = {}
         self._rows: dict[Sequence, int] = {}
+        self._has_warned = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
         """The target's cache is its cache."""
@@ -82,6 +89,9 @@ class LayerSkipDrafter(Expander):
 
     def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
         self._exit_states, self._chains = {seq: [] for seq in budgets}, {seq: [] for seq in budgets}
+        if not self._has_warned and any(_has_side_branches(budget) for budget in budgets.values()):
+            self._has_warned = True
+            notice("layerskip drafts a chain and leaves beside it, so it fills only part of this tree")
         self._rows = {seq: budget.rows for seq, budget in budgets.items()}
         return {
             seq: self._new_growth(seq, replace(budget, width=1, shape=None), len(budgets), Draft())

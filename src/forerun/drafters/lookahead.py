@@ -1,11 +1,11 @@
 """`lookahead`: a window of Jacobi iterations runs beside the text, and the n-grams that it yields are the guesses."""
 
-import math
 import random
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field, replace
 
 from forerun.draft import Advance, Budget, Draft, Sequence, Setting, Step
+from forerun.drafters._payoff import Payoff
 from forerun.drafters._tenants import Tenants
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import DrafterError, check_flag, check_integer, check_no_argument
@@ -15,8 +15,6 @@ from forerun.tree import ROOT
 Gram = tuple[int, ...]
 
 _WEIGHTS = (-2.0, 0.4, 1.2, 0.9, 0.8)
-_MEMORY = 0.99  # of what the window has won
-_HOPE, _HOPE_PASSES = 0.15, 10.0  # what a window of one column is taken to win in a pass, until it has shown
 
 
 def build(
@@ -47,29 +45,13 @@ class _Window:
     pooled: int = 0  # tokens of the text
 
 
-@dataclass
-class _Yield:
-    """What the window wins. Each further column adds less: the whole is taken to go as the root of their count."""
-
-    tokens: float = _HOPE * _HOPE_PASSES
-    effort: float = _HOPE_PASSES
-
-    def record(self, tokens: int, columns: int) -> None:
-        # It fades towards the first hope, so a window that was closed gets another trial.
-        self.tokens = _MEMORY * self.tokens + (1 - _MEMORY) * _HOPE * _HOPE_PASSES + tokens
-        self.effort = _MEMORY * self.effort + (1 - _MEMORY) * _HOPE_PASSES + math.sqrt(columns)
-
-    def of_column(self, column: int) -> float:
-        return self.tokens / self.effort * (math.sqrt(column + 1) - math.sqrt(column))
-
-
 class LookaheadDrafter(TextDrafter):
     def __init__(self, setting: Setting, width: int, ngram: int, guesses: int, from_text: bool) -> None:
         super().__init__(_WEIGHTS)
         self._backend, self._vocabulary = setting.target.backend, setting.target.spec.vocabulary
         self._width, self._height, self._most_guesses, self._from_text = width, ngram - 1, guesses, from_text
         self._windows: dict[Sequence, _Window] = {}
-        self._yields = Tenants(_Yield)
+        self._payoffs = Tenants(Payoff)
         self._has_warned = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
@@ -93,7 +75,7 @@ class LookaheadDrafter(TextDrafter):
                 if max(gram := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
                     self._pool(window, gram, is_text=True)
             window.pooled = len(seq.tokens)
-        grams = window.pool.get(seq.tokens[-1]) or {}
+        grams = window.pool.get(seq.tokens[-1], OrderedDict())
         # The trie of the n-grams, a level at a time. Those that share a node support it.
         level = [(ROOT, list(reversed(grams)))]
         for depth in range(min(self._height, budget.depth)):
@@ -111,7 +93,7 @@ class LookaheadDrafter(TextDrafter):
         for advance in step.advances:
             if advance.seq in self._open:
                 columns = self._advance_window(advance)
-                self._yields.of(advance.seq).record(
+                self._payoffs.of(advance.seq).record(
                     advance.seq.sources[-1 - len(advance.path) :].count("lookahead"), columns
                 )
         super().observe(step)
@@ -125,13 +107,13 @@ class LookaheadDrafter(TextDrafter):
         if not fitting and not budget.prices and not self._has_warned:
             self._has_warned = True
             notice(
-                f"{budget.rows} rows leave no room for lookahead's window; give the tree more, or lower lookahead.ngram"
+                f"{budget.rows} rows leave no room for lookahead's window; the tree is too small, or the cache is full"
             )
         tokens, parents, scores, top = [], [], [], ROOT
         for number, column in enumerate(
             self._windows[seq].columns[: max(min(fitting, seq.room - self._height + 1), 0)]
         ):
-            parent, worth = top, min(self._yields.of(seq).of_column(number) / self._height, 1.0)
+            parent, worth = top, min(self._payoffs.of(seq).of_part(number) / self._height, 1.0)
             for row, token in enumerate(column):
                 if row or number:
                     tokens.append(token)

@@ -56,11 +56,14 @@ def _fit(draft: Draft, budget: Budget, tokens_left: int) -> tuple[Draft, Draft]:
     if not draft.probe:
         return draft.within(budget), Draft()
     shallow = [node for node, depth in enumerate(tree.depths(draft.probe.parents)) if depth < tokens_left]
-    room = budget.rows - 1 + budget.probe_rows
-    if draft.q:  # a sampled tree may not be cut, so the probe gives way
-        return (kept := draft.within(budget)), draft.probe.select(shallow[: room - len(kept)])
-    probe = draft.probe.select(shallow[:room])
-    return draft.within(replace(budget, rows=min(budget.rows, 1 + room - len(probe)))), probe
+    kept, probe, room = draft.within(budget), draft.probe.select(shallow), budget.rows - 1 + budget.probe_rows
+    if kept.stays_whole:
+        return kept, _first(probe, min(len(probe), room - len(kept)))
+    # In a fixed tree the probe has its rows. Under `auto` they go to whichever is worth more.
+    worth = probe.scores if budget.prices else [2.0] * len(probe)
+    best = sorted([(score, False) for score in kept.scores] + [(score, True) for score in worth], reverse=True)[:room]
+    probed = sum(is_probe for _, is_probe in best)
+    return _first(kept, len(best) - probed), _first(probe, probed)
 
 
 def _first(draft: Draft, count: int) -> Draft:

@@ -56,6 +56,7 @@ class Janus(ImageCheckpoint):
         if missing := [name for name, value in ids.items() if not isinstance(value, int)]:
             raise ModelError(f"the generation_config.json of {self.name} lacks {missing[0]}")
         self._ids: dict[str, Any] = ids
+        self._mean, self._spread = self._numbers("image_mean", 0.5), self._numbers("image_std", 0.5)
         self._decoder = self._model.model.vqmodel.float()
 
     def _sizes(self) -> tuple[int, int]:
@@ -86,4 +87,4 @@ class Janus(ImageCheckpoint):
     @torch.no_grad()
     def pixels(self, tokens: Tensor) -> Tensor:
         normalised: Tensor = self._decoder.decode(tokens[None])[0].permute(1, 2, 0)
-        return normalised * self._numbers("image_std", 0.5) + self._numbers("image_mean", 0.5)
+        return normalised * self._spread + self._mean

@@ -51,7 +51,10 @@ class Painter:
         self._backend, files = open_backend(device, threads), ModelFiles(model)
         family = (read_json(files.folder / "config.json") or {}).get("model_type")
         if not isinstance(family, str) or family not in _FAMILIES:
-            raise ModelError(f"{model} has model_type {family!r}, and pictures need {' or '.join(_FAMILIES)}")
+            raise ModelError(
+                f"{model} has model_type {family!r}, and pictures need {' or '.join(_FAMILIES)} in transformers' "
+                "format, such as deepseek-community/Janus-Pro-1B"
+            )
         self.checkpoint = checkpoint = _FAMILIES[family](files, guidance)
         self._prompt, self.tokens = checkpoint.prompt(prompt), checkpoint.side**2
         length = len(self._prompt) + self.tokens

@@ -20,7 +20,7 @@ class HalvedPass:
         self._first = decoder.bind(cache, max_rows, [self._middle], range(layer))
         self._second = decoder.bind(cache, max_rows, taps, range(layer, decoder.spec.layers))
         self.taps = self._second.taps
-        self._first_share = layer / decoder.spec.layers
+        self._first_share = decoder.spec.share_of_a_pass(layer, with_head=False)
         self.share = 1.0  # of a whole pass's weights, that the last run read
 
     def run(self, spans: Sequence[Span], known: Sequence[Tensor]) -> Tensor:

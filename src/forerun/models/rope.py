@@ -21,6 +21,8 @@ def read_rope(config: Any, dim: int, length: int, layer_type: str | None = None)
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
     else:
         raise ValueError(f"rope_type {kind!r} is not one of default, {', '.join(ROPE_INIT_FUNCTIONS)}")
+    if not frequencies.isfinite().all():
+        raise ValueError(f"its RoPE settings {parameters} give frequencies that are not finite")
     if 2 * len(frequencies) != dim and kind != "proportional":
         raise Unsupported(f"RoPE turns {2 * len(frequencies)} dimensions of a head, and not {dim}")
     return Rope(tuple(frequencies.tolist()), scale)

@@ -85,6 +85,12 @@ class DecoderSpec(ModelSpec):
     attention_cap: float = 0.0  # 0 is none
     logit_cap: float = 0.0
 
+    def share_of_a_pass(self, layers: int, with_head: bool) -> float:
+        """Of the weights that a pass reads, which is what sets its time."""
+        head = self.vocabulary * self.hidden
+        body = self.parameters - head * (1 if self.tied_embeddings else 2)
+        return (body * layers / self.layers + head * with_head) / (body + head)
+
     @property
     def parameters(self) -> int:
         """In the matrices, which is all but a few."""

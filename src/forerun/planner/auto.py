@@ -42,9 +42,11 @@ class AutoPlanner:
         return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        counts = [len(draft) if draft.q else 0 for draft in drafts]  # a sampled tree stands or falls whole
+        counts = [len(draft) * draft.stays_whole for draft in drafts]
         rate, rows = self._rate(1, load), load.rows + sum(counts)
-        offers = [(score, owner) for owner, draft in enumerate(drafts) if not draft.q for score in draft.scores]
+        offers = [
+            (score, owner) for owner, draft in enumerate(drafts) if not draft.stays_whole for score in draft.scores
+        ]
         for score, owner in sorted(offers, reverse=True):
             if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, _LEAST_PRICE):
                 counts[owner] += 1

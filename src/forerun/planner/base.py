@@ -20,7 +20,7 @@ class Planner(Protocol):
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         """How many nodes to run, of each sequence's draft and then of each one's probe.
 
-        They are within budget and best node first, unless they have a q.
+        They are within budget and best node first, unless they stay whole.
         """
 
     def likely_saving(self, sequences: int) -> float:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import GenerationConfig
 
 from forerun.errors import ModelError
 from forerun.models import Decoder, Model
@@ -100,9 +101,12 @@ class ExitLearner(Learner):
         return "layerskip"
 
     def write(self, folder: Path, result: dict[str, Any]) -> None:
+        # transformers refuses to save some settings that it loads, so they are carried over as they were.
+        settings, self._model.generation_config = self._model.generation_config.to_json_string(), GenerationConfig()
         with quiet_transformers():
             self._model.to("cpu", self._stored_type).save_pretrained(folder)
             self._tokenizer.save_pretrained(folder)
+        (folder / "generation_config.json").write_text(settings)
         write_exits_card(folder, result, self.acceptance_by)
 
     def _after_layer(self, rate: float, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

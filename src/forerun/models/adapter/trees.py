@@ -52,7 +52,7 @@ def _attend(
     """A model may run each row several times over, as guidance does. Those copies are cached as more heads."""
     folded = (x.flatten(0, 1)[None] for x in (query, key, value))
     out = _handler.get().attend(*folded, *args, **kwargs)  # [1, rows, copies * heads, dim]
-    return out[0].unflatten(1, (len(query), -1)).transpose(0, 1).contiguous(), None
+    return torch.unflatten(out[0], 1, (len(query), -1)).transpose(0, 1).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
