@@ -184,6 +184,7 @@ def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, 
         (["eagle", "--device", "tpu"], "device 'tpu' is not available"),
         (["eagle", "--out", "{other}"], "already holds"),
         (["eagle", "--curriculum", "gradual"], "--curriculum has no effect with eagle"),
+        (["layerskip", "--exit-layer", 3], "--exit-layer must be an integer from 1 to 2"),
         (["layerskip", "--curriculum", "steep"], "--curriculum must be"),
         (["eagle", "--prompts", "any.txt", "--own-prompts", 1], "--prompts has no effect"),
         (["data", "--out", "{data}", "--minutes", 0.1], "give more, to add to it"),
@@ -258,4 +259,5 @@ def test_the_recipes_schedules():
     assert dropout_rates(3, 0.2) == pytest.approx([0, 0.2 * (2**0.5 - 1), 0.2])
     assert [list(exit_weights(12, "rotational", step, 0)) for step in (0, 1)] == [[0, 5, 10, 11], [1, 6, 11]]
     assert [len(exit_weights(8, "gradual", 0, progress)) for progress in (0, 0.25, 0.5)] == [1, 4, 8]
+    assert [list(exit_weights(30, "rotational", step, 0, [15])) for step in (0, 1)] == [[14, 29]] * 2
     assert exit_weights(3, "gradual", 0, 1) == pytest.approx({0: 0.1, 1: 0.3, 2: 0.6})

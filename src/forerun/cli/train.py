@@ -41,6 +41,7 @@ def train(
     draft_vocabulary: Annotated[int | None, Option(min=2, help="The commonest tokens, for medusa and eagle3.")] = None,
     curriculum: Annotated[str | None, Option(help="For layerskip: rotational, the default, or gradual.")] = None,
     layer_dropout: Annotated[float | None, Option(help="For layerskip: of the last layer.  [default: 0.1]")] = None,
+    exit_layer: Annotated[list[int] | None, Option(help="For layerskip: train only this exit. Repeatable.")] = None,
     learning_rate: Annotated[float | None, Option(help="Its peak. By default, from the target's width.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     quantize: Annotated[str | None, Option(help="int8 has the target write its text sooner.")] = None,
@@ -68,7 +69,7 @@ def train(
         _refuse("--data", prompts=prompts, own_prompts=own_prompts, raw=raw or None, quantize=quantize)
     if goal not in ("medusa", "eagle3"):
         _refuse(goal, draft_vocabulary=draft_vocabulary)
-    exits = {"curriculum": curriculum, "layer_dropout": layer_dropout}
+    exits = {"curriculum": curriculum, "layer_dropout": layer_dropout, "exit_layer": exit_layer or None}
     if goal == "layerskip":
         _refuse("layerskip", depth=depth)
         check_choice("--curriculum", curriculum or "rotational", ("rotational", "gradual"))

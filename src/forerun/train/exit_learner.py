@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, check_integer
 from forerun.models import Decoder, Model
 from forerun.models.checkpoint import check_memory, quiet_transformers
 from forerun.train.batches import Batch, Batches
@@ -23,7 +24,7 @@ from forerun.train.vocabulary import Vocabulary
 _ROWS = 256
 _STRETCHES = {"cpu": 1, "cuda": 8}
 _ROTATION = 5  # under that curriculum, every fifth layer has a loss at each step
-_RATE_TIMES_WIDTH = 0.2
+_RATE_TIMES_WIDTH = 0.1
 _BYTES_FOR_A_WEIGHT = 12  # with Adam's two moments
 
 
@@ -31,12 +32,18 @@ def dropout_rates(layers: int, most: float) -> list[float]:
     return [most * (2 ** (layer / (layers - 1)) - 1) for layer in range(layers)]
 
 
-def exit_weights(layers: int, curriculum: str, step: int, progress: float) -> dict[int, float]:
-    """By layer, from 0, for those whose loss counts at this step. Later layers count for more, and the last always."""
+def exit_weights(
+    layers: int, curriculum: str, step: int, progress: float, exits: Sequence[int] = ()
+) -> dict[int, float]:
+    """By layer, from 0, for those whose loss counts at this step. Later layers count for more, and the last always.
+
+    `exits` are counts of layers. Without any, every layer is one.
+    """
+    early = sorted({count - 1 for count in exits}) or list(range(layers - 1))
     if curriculum == "rotational":
-        enabled = [layer for layer in range(layers - 1) if (layer - step) % min(_ROTATION, layers - 1) == 0]
+        enabled = early[step % min(_ROTATION, len(early)) :: _ROTATION]
     else:
-        enabled = [layer for layer in range(layers - 1) if progress >= 0.5 * (layers - layer) / layers]
+        enabled = [layer for layer in early if progress >= 0.5 * (layers - layer) / layers]
     sums = list(itertools.accumulate(range(1, layers + 1)))
     total = sum(sums[layer] for layer in (*enabled, layers - 1))
     return {layer: sums[layer] / total for layer in (*enabled, layers - 1)}
@@ -45,6 +52,7 @@ def exit_weights(layers: int, curriculum: str, step: int, progress: float) -> di
 class ExitRecipe(NamedTuple):
     curriculum: str = "rotational"
     layer_dropout: float = 0.1  # of the last layer
+    exit_layer: Sequence[int] = ()
     learning_rate: float | None = None
     method: str = "layerskip"
 
@@ -54,7 +62,8 @@ class ExitRecipe(NamedTuple):
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
         check_memory(f"training {target.checkpoint.name}", target.spec.parameters * 2 * _BYTES_FOR_A_WEIGHT, 1)
-        return {"--curriculum": self.curriculum, "--layer-dropout": self.layer_dropout}
+        exits = sorted(check_integer("--exit-layer", count, 1, target.spec.layers - 1) for count in self.exit_layer)
+        return {"--curriculum": self.curriculum, "--layer-dropout": self.layer_dropout, "--exit-layer": exits}
 
     def disk_bytes(self, target: Model) -> int:
         assert isinstance(target, Decoder)
@@ -83,7 +92,7 @@ class ExitLearner(Learner):
         self._outputs: list[Tensor] = []
         for layer, rate in zip(self._layers, dropout_rates(spec.layers, recipe.layer_dropout), strict=True):
             layer.register_forward_hook(functools.partial(self._after_layer, rate))
-        self._scored = sorted({max(spec.layers * quarter // 4, 1) for quarter in (1, 2, 3)})
+        self._scored = sorted({*recipe.exit_layer} or {max(spec.layers * quarter // 4, 1) for quarter in (1, 2, 3)})
         self.acceptance_by = f"after {', '.join(map(str, self._scored))} layers"
 
         shards = samples.shards["train"]
@@ -127,7 +136,8 @@ class ExitLearner(Learner):
             self._outputs = []
 
     def _loss(self, batch: Batch, time_left: float) -> Tensor:
-        weights = exit_weights(len(self._layers), self._recipe.curriculum, self.steps, 1 - time_left)
+        recipe = self._recipe
+        weights = exit_weights(len(self._layers), recipe.curriculum, self.steps, 1 - time_left, recipe.exit_layer)
         candidates = self._vocabulary.sample(batch.tokens)
         labels = target_distribution(batch, candidates).flatten(0, 1)
         losses = [

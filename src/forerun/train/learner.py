@@ -21,6 +21,7 @@ _CLIP = 0.5
 class Score(NamedTuple):
     loss: float
     acceptance: list[float]
+    batches: int
 
 
 class Learner(ABC):
@@ -74,7 +75,7 @@ class Learner(ABC):
             judged.append(self._judge(self._held_out[len(judged)]))
         losses, counts = zip(*judged, strict=True)
         totals = torch.tensor(counts).sum(0).tolist()
-        return Score(sum(losses) / len(losses), [hits / max(tries, 1) for hits, tries in totals])
+        return Score(sum(losses) / len(losses), [hits / max(tries, 1) for hits, tries in totals], len(judged))
 
     def state(self) -> dict[str, Any]:
         return {"steps": self.steps, "network": self._network.state_dict(), "optimiser": self._optimiser.state_dict()}

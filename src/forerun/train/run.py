@@ -23,7 +23,7 @@ from forerun.train.writing import Topics, Writer
 _WRITING_SHARE = 0.5  # of the time
 _REPORTS = 10  # each with a score and a checkpoint
 _MOST_SECONDS_UNSAVED = 120
-_SECONDS_FOR_A_SCORED_BATCH = 60  # of training, so that scoring takes a small share of any run
+_SCORING_SHARE = 0.01  # of the time for learning, for each score
 _MOST_SCORED_BATCHES = 16
 
 
@@ -130,21 +130,24 @@ def _learn(learner: Learner, plan: Plan, folder: RunFolder, display: Display) ->
     start, curve = folder.state.get("start", plan.spent), folder.state.get("curve", [])
     if "learner" in folder.state:
         learner.restore(folder.state.pop("learner"))
-    batches = int(min(max((plan.seconds - start) / _SECONDS_FOR_A_SCORED_BATCH, 1), _MOST_SCORED_BATCHES))
+    batches = folder.state.get("batches", _MOST_SCORED_BATCHES)
 
     def score(until: float = math.inf) -> None:
-        loss, shares = learner.score(batches, lambda: plan.spent < until)
+        nonlocal batches
+        loss, shares, batches = learner.score(batches, lambda: plan.spent < until)
         curve.append({"seconds": plan.spent, "steps": learner.steps, "loss": loss, "acceptance": shares})
         acceptance = f"acceptance {learner.acceptance_by} {percentages(shares)}"
         display.line(plan.spent, f"step {learner.steps}, held out: loss {loss:.3f}, {acceptance}")
 
     def checkpoint() -> float:
-        folder.save({"learner": learner.state(), "seconds": plan.spent, "start": start, "curve": curve})
+        folder.save(
+            {"learner": learner.state(), "seconds": plan.spent, "start": start, "curve": curve, "batches": batches}
+        )
         return plan.spent
 
-    # Timing the first score and checkpoint shows how long the end will take.
+    # The first score finds how many batches the time allows. With the checkpoint, it shows how long the end takes.
     scored = plan.spent
-    score()
+    score(until=scored + _SCORING_SHARE * (plan.seconds - start))
     saved = checkpoint()
     ending, step_seconds, loss = 1.5 * (saved - scored), 0.0, None
     while (now := plan.spent) + step_seconds + ending < plan.seconds:
@@ -152,7 +155,7 @@ def _learn(learner: Learner, plan: Plan, folder: RunFolder, display: Display) ->
         step_seconds = max(0.9 * step_seconds, plan.spent - now)
         loss = latest if loss is None else loss + 0.1 * (latest - loss)
         display.status(now, f"step {learner.steps}, loss {loss:.3f}")
-        is_due = now - scored > max((plan.seconds - start) / _REPORTS, 10 * ending)
+        is_due = now - scored > max((plan.seconds - start) / _REPORTS, 5 * ending)
         if now + 3 * ending < plan.seconds and (is_due or now - saved > _MOST_SECONDS_UNSAVED):
             if is_due:
                 scored = now
