@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.draft import ROOT, Budget, Draft
-from forerun.planner import AutoPlanner, Load, PassCosts, parse_tree
+from forerun.planner import AutoPlanner, ChainPlanner, Load, PassCosts, parse_tree
 from forerun.tree import depths
 
 from support.scripted import chain
@@ -76,3 +76,10 @@ def test_pruning_leaves_a_tree_within_budget_with_its_paths_intact(data, rows, d
         assert parent < node
         assert pruned.parents.count(parent) <= width
         assert parents[pruned.tokens[node]] == (ROOT if parent == ROOT else pruned.tokens[parent])
+
+
+def test_a_model_that_runs_each_sequence_alone_is_planned_for_as_if_there_were_one():
+    planner = ChainPlanner(AutoPlanner(PassCosts({1: 1.0, 5: 1.0, 25: 11.0})))
+    alone, batch = planner.budget([0], Load(1, 0, 0)), planner.budget([0] * 12, Load(12, 0, 0, 12))
+    assert (batch.prices, batch.rate, batch.pass_seconds) == (alone.prices, alone.rate, 12 * alone.pass_seconds)
+    assert planner.choose([likely_chain(9, 0.9)] * 24, [0] * 24, Load(12, 0, 0, 12)) == [4] * 12 + [0] * 12

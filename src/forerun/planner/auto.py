@@ -57,7 +57,7 @@ class AutoPlanner:
         plain, drafted = (self.costs(Load(rows * sequences, 0, 0, sequences)) for rows in (1, 2))
         return max(plain - drafted / (1 + _GOOD_GUESS), 0) / sequences
 
-    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
+    def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         self.costs.correct(load, pass_seconds)
         # Both are in units of a plain pass over the same sequences.
         plain = self.costs(Load(load.sequences, load.cached, load.cached, load.sequences))

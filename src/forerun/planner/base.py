@@ -26,5 +26,5 @@ class Planner(Protocol):
     def likely_saving(self, sequences: int) -> float:
         """The seconds that a good drafter might save on each token, in a batch of this size."""
 
-    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
+    def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         """A step with no prompt rows won `tokens`. The target's pass was part of the step."""

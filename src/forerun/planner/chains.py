@@ -1,4 +1,4 @@
-"""For a model that can check a chain of guesses, but no tree."""
+"""For a model that can check a chain of guesses, but no tree. It runs each sequence by itself."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,15 +12,23 @@ class ChainPlanner:
         self._planner = planner
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
-        return replace(self._planner.budget(contexts, load), width=1, shape=None)
+        budget = self._planner.budget(contexts[:1], _alone(sum(contexts) // len(contexts)))
+        return replace(budget, width=1, shape=None, pass_seconds=budget.pass_seconds * load.sequences)
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         """The second half are probes, and any one of those would be a branch."""
-        half = len(drafts) // 2
-        return [*self._planner.choose(drafts[:half], contexts[:half], load), *[0] * half]
+        pairs = list(zip(drafts, contexts, strict=True))[: len(drafts) // 2]
+        counts = [self._planner.choose([draft], [context], _alone(context))[0] for draft, context in pairs]
+        return counts + [0] * len(counts)
 
     def likely_saving(self, sequences: int) -> float:
-        return self._planner.likely_saving(sequences)
+        return self._planner.likely_saving(1)
 
-    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
-        self._planner.observe(load, pass_seconds, tokens, step_seconds)
+    def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
+        count = load.sequences
+        usual = Load(round(load.rows / count), load.cached // count, load.pairs // count)
+        self._planner.observe(usual, pass_seconds / count, tokens / count, step_seconds / count)
+
+
+def _alone(context: int) -> Load:
+    return Load(1, context, context)

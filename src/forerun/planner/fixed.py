@@ -31,7 +31,7 @@ class FixedPlanner:
     def likely_saving(self, sequences: int) -> float:
         return math.inf
 
-    def observe(self, load: Load, pass_seconds: float, tokens: int, step_seconds: float) -> None:
+    def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         pass
 
 
