@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("speed", "exits", "pictures"))
     parser.add_argument("model")
-    parser.add_argument("drafters", nargs="*", help="for `speed`: the first is the baseline")
+    parser.add_argument("drafters", nargs="*", help="for `speed`: the first two are baselines")
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--tree", default="auto")
     parser.add_argument("--end", type=int)
@@ -87,7 +87,7 @@ def main() -> None:
     else:
         plain = LLM(options.model, "none")
         llms = {name: plain if name == "none" else plain.with_drafter(name, options.tree) for name in options.drafters}
-        race(llms, conversations, params)
+        race(llms, conversations, params, baselines=2)
 
 
 if __name__ == "__main__":

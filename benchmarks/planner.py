@@ -36,8 +36,8 @@ class Useless:
     def release(self, seq: Sequence) -> None: ...
 
 
-def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams) -> None:
-    """Prints each one's decode speed over the first's.
+def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams, baselines: int = 1) -> None:
+    """Prints each one's decode speed over the first's, and over that of any further baselines.
 
     Memory bandwidth wanders from second to second on a shared machine, so they take turns pass by pass:
     whichever has made fewest tokens goes next.
@@ -57,7 +57,8 @@ def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingPar
                 seconds[name].append(1 / stats.tokens_per_second)
                 drafting[name] += stats.draft_seconds / stats.decode_seconds / len(conversations)
                 del made[name]
-    report(seconds, drafting)
+    for first in range(baselines):
+        report(dict(list(seconds.items())[first:]), drafting)
 
 
 def race_batches(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams, rounds: int) -> None:

@@ -44,7 +44,7 @@ DRAFTERS = {
     "eagle3": Entry(lambda *_: heads.trained("eagle3"), 1.2),
     "mtp": Entry(lambda *_: heads.trained("mtp", "--depth", 2), 1.2),
     "mtp-parallel": Entry(lambda *_: heads.trained("mtp-parallel"), 1.2),
-    "lookahead": Entry(lambda *_: "lookahead", 1.0),
+    "lookahead": Entry(lambda *_: "lookahead", 1.005),
     "jacobi": Entry(lambda *_: "jacobi", 1.01),
     "layerskip": Entry(lambda *_: "layerskip:2", 1.3),
     "itself": Entry(lambda *_: f"lookahead+jacobi+layerskip:1+suffix+{heads.trained('eagle')}", 1.2),

@@ -10,6 +10,7 @@ import torch
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.draft import ROOT, Draft
+from forerun.drafters.lookahead import LookaheadDrafter
 from forerun.models.decoder import DecoderPass
 from forerun.planner import AutoPlanner, Load, PassCosts
 from forerun.tree import branch, depths
@@ -87,7 +88,9 @@ def test_the_window_is_the_papers_grid_and_moves_up_a_row_each_pass(plain):
 
 @pytest.mark.parametrize("options", [{}, {"ngram": 2, "window": 3}, {"guesses": 1}])
 @pytest.mark.parametrize("temperature", [0, 0.3])
-def test_the_windows_ngrams_are_accepted(plain, options, temperature):
+def test_the_windows_ngrams_are_accepted(plain, monkeypatch, options, temperature):
+    pool = LookaheadDrafter._pool  # without the text's own n-grams, which would hide a broken window
+    monkeypatch.setattr(LookaheadDrafter, "_pool", lambda *call, is_text: is_text or pool(*call, is_text))
     params = replace(heads.NARROW, max_tokens=150, temperature=temperature, seed=0)
     got = plain.with_drafter("lookahead", "rows:56", drafter_options={"lookahead": options}).generate(PROMPTS, params)
     assert results(got) == results(plain.generate(PROMPTS, params))
@@ -95,14 +98,14 @@ def test_the_windows_ngrams_are_accepted(plain, options, temperature):
 
 
 def test_the_pool_can_be_filled_from_the_prompt(plain):
-    params = SamplingParams(max_tokens=6, logit_bias={7: 100})
+    params = SamplingParams(max_tokens=5, logit_bias={7: 100})
     wins = [
         plain.with_drafter("lookahead", "rows:56", drafter_options={"lookahead": {"prompt": fills}})
-        .generate([[7] * 9], params)[0]
+        .generate([[7] * 9 + [1]], params)[0]
         .stats.accepted
         for fills in (False, True)
     ]
-    assert wins == [0, 4]
+    assert wins == [0, 3]
 
 
 def test_auto_narrows_the_window_as_rows_get_dearer(plain):

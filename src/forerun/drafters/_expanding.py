@@ -57,6 +57,7 @@ class Expander(ABC):
         self._odds = Tenants(RankOdds)
         self._growths: dict[Sequence, Growth] = {}
         self._step_seconds = 0.0
+        self._plant_is_a_step = False  # whether `_plant` runs the root, so that its time is part of the first step's
 
     @abstractmethod
     def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
@@ -71,17 +72,18 @@ class Expander(ABC):
         """To expand that many more."""
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        began = self._clock()
         self._growths = growths = self._plant(dict(zip(seqs, budgets, strict=True)))
         frontiers = {seq: [ROOT, *range(len(growth.tree.tokens))] for seq, growth in growths.items()}
+        began = began if self._plant_is_a_step else self._clock()
         while frontiers:
-            began = self._clock()
             expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
             for (seq, node), logits in zip(expanded, self._expand(frontiers), strict=True):
                 (self._draw_children if growths[seq].draws else self._rank_children)(seq, growths[seq], node, logits)
             offers = {seq: growths[seq].tree.frontier() for seq in frontiers}
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
-            seconds = self._clock() - began
-            self._step_seconds += 0.1 * (seconds - self._step_seconds) if self._step_seconds else seconds
+            seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
+            self._step_seconds += 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds
             if sum(offers[seq][1] for seq in frontiers) < budgets[0].rate * self._step_seconds:
                 break
         return [growths[seq].tree.draft() if seq in growths else Draft() for seq in seqs]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -17,6 +18,8 @@ from forerun.ops.threads import torch_threads
 from forerun.tree import ROOT
 
 _MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
+_PARALLEL_NUMBERS = 32_768  # PyTorch's own threshold
+_USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first guesses fail
 
 
 def check_source(method: str, argument: str) -> str:
@@ -27,6 +30,10 @@ def check_source(method: str, argument: str) -> str:
 
 def wants_int8(method: str, quantize: object) -> bool:
     return check_choice(f"{method}.quantize", quantize, ("int8", "none")) == "int8"
+
+
+def _doubt(hint: Draft) -> float:
+    return max(1 - sum(score for score, parent in zip(hint.scores, hint.parents, strict=True) if parent == ROOT), 0)
 
 
 @dataclass
@@ -42,6 +49,7 @@ class _Nodes:
 class HeadDrafter(Expander):
     def __init__(self, head: Head, setting: Setting) -> None:
         super().__init__(setting, is_weak=True)
+        self._plant_is_a_step = True
         self._head, self._texts = head, HeadTexts(head)
         self.taps, self.most_cached = head.taps, self._texts.most_cached
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
@@ -61,19 +69,22 @@ class HeadDrafter(Expander):
 
     def observe(self, step: Step) -> None:
         super().observe(step)
-        with torch_threads(1):
+        texts, stages = self._texts, self._head.stages
+        # Limiting PyTorch's threads takes longer than copying a few rows, for which it wakes none.
+        is_large = sum(step.taps[tap].numel() for tap in self.taps) >= _PARALLEL_NUMBERS
+        with torch_threads(1) if is_large else nullcontext():
             taps = torch.cat([step.taps[tap] for tap in self.taps], 1)
             for advance in step.advances:
-                unread = self._texts[advance.seq].unread
-                if self._head.stages:
-                    unread.append(taps[advance.kept])
-                else:
-                    unread[:] = [taps[advance.kept[-1:]]]
-            if self._head.stages:
-                seqs = [advance.seq for advance in step.advances]
-                # A finished text is read to its end, for the next turn of the conversation.
-                self._texts.read([seq for seq in seqs if seq.finish_reason in ("stop", "length")])
-                self._texts.read([seq for seq in seqs if self._texts[seq].backlog > _MOST_UNREAD], but_last=True)
+                kept = advance.kept if stages else advance.kept[-1:]
+                rows = taps[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else taps[kept]
+                texts[advance.seq].add(rows, keeps_earlier=bool(stages))
+        seqs = [advance.seq for advance in step.advances if stages]
+        # A finished text is read to its end, for the next turn of the conversation.
+        finished = [seq for seq in seqs if seq.finish_reason in ("stop", "length")]
+        if (behind := [seq for seq in seqs if texts[seq].backlog > _MOST_UNREAD]) or finished:
+            with torch_threads(1):
+                texts.read(finished)
+                texts.read(behind, but_last=True)
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         try:
@@ -83,7 +94,9 @@ class HeadDrafter(Expander):
             self._nodes = {}
 
     def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
-        head, growths = self._head, {}
+        head, growths, price = self._head, {}, self._step_seconds / len(budgets)
+        budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.rate * price}
+        self._step_seconds *= 1 if budgets else 0.98  # or an estimate that is too high could never be corrected
         for seq in self._texts.read(list(budgets)) if head.stages else budgets:
             text, budget = self._texts[seq], budgets[seq]
             roots = (

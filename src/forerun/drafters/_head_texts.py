@@ -23,10 +23,13 @@ class Text:
     unread: list[Tensor] = field(default_factory=list)  # taps side by side, from where the first stage has got to
     # For each stage, the states that it gave and the next has not taken. After `read`, the last is the root's.
     given: list[Tensor | None] = field(default_factory=list)
+    backlog: int = 0  # the rows of `unread`
 
-    @property
-    def backlog(self) -> int:
-        return sum(map(len, self.unread))
+    def add(self, rows: Tensor, keeps_earlier: bool) -> None:
+        if not keeps_earlier:
+            self.unread, self.backlog = [], 0
+        self.unread.append(rows)
+        self.backlog += len(rows)
 
 
 class HeadTexts:
@@ -68,6 +71,7 @@ class HeadTexts:
             if text.backlog > but_last and self._make_room(text):
                 unread = torch.cat(text.unread)
                 inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] * but_last
+                text.backlog = len(text.unread)
         if inputs and head.fuse:
             features = torch.split(head.fuse(torch.cat(list(inputs.values()))), list(map(len, inputs.values())))
             inputs = dict(zip(inputs, features, strict=True))
@@ -117,7 +121,7 @@ class HeadTexts:
                 self._has_warned = True
                 notice("the head's cache is full, so it drafts from the end of the text; kv_cache_gb raises the limit")
             self._start_again(text, text.first + text.slots[0].length + dropped)
-        text.unread = []
+        text.unread, text.backlog = [], 0
         return False
 
     def _start_again(self, text: Text, first: int) -> None:

@@ -19,6 +19,7 @@ from forerun.ops.threads import torch_threads
 from forerun.tree import ROOT
 
 _MOST_LAYERS_TRIED = 8
+_LEAST_HOPE = 0.9  # with a likely speed-up below this, `auto` does not even try
 
 
 def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
@@ -41,7 +42,7 @@ def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
         )
     elif not argument:
         notice(f"drafting with layerskip:{layer}; {found}")
-    return LayerSkipDrafter(target, layer, setting)
+    return LayerSkipDrafter(target, layer, setting, is_hopeless=speedup < _LEAST_HOPE)
 
 
 def _has_side_branches(budget: Budget) -> bool:
@@ -64,19 +65,21 @@ class _Spine(GrowingTree):
 class LayerSkipDrafter(Expander):
     taps: tuple[Tap, ...] = ()
 
-    def __init__(self, target: Decoder, layer: int, setting: Setting) -> None:
+    def __init__(self, target: Decoder, layer: int, setting: Setting, is_hopeless: bool) -> None:
         super().__init__(setting, is_weak=True)
         self._exit, self._cache, self._slots = Tap(layer), setting.cache, setting.slots
         self._forward = target.bind(setting.cache, MAX_SEQUENCES, [self._exit], range(layer))
         self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
         self._chains: dict[Sequence, list[int]] = {}
         self._rows: dict[Sequence, int] = {}
-        self._has_warned = False
+        self._has_warned, self._is_hopeless = False, is_hopeless
 
     def attach(self, seq: Sequence, cached: int) -> None:
         """The target's cache is its cache."""
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        if self._is_hopeless and budgets[0].rate:
+            return [Draft()] * len(seqs)
         with torch_threads(1):
             drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
             self._rows = {}

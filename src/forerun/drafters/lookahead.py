@@ -20,7 +20,7 @@ _WEIGHTS = (-2.0, 0.4, 1.2, 0.9, 0.8)
 def build(
     argument: str, setting: Setting, *, window: int = 7, ngram: int = 5, guesses: int = 7, prompt: bool = False
 ) -> "LookaheadDrafter":
-    """These are the paper's W, N and G. With `prompt`, the text's own n-grams go into the pool too."""
+    """These are the paper's W, N and G. The pool takes the reply's n-grams too, and with `prompt`, the prompt's."""
     check_no_argument("lookahead", argument)
     if setting.target.speculation != "trees":
         raise DrafterError(
@@ -46,10 +46,10 @@ class _Window:
 
 
 class LookaheadDrafter(TextDrafter):
-    def __init__(self, setting: Setting, width: int, ngram: int, guesses: int, from_text: bool) -> None:
+    def __init__(self, setting: Setting, width: int, ngram: int, guesses: int, from_prompt: bool) -> None:
         super().__init__(_WEIGHTS)
         self._backend, self._vocabulary = setting.target.backend, setting.target.spec.vocabulary
-        self._width, self._height, self._most_guesses, self._from_text = width, ngram - 1, guesses, from_text
+        self._width, self._height, self._most_guesses, self._from_prompt = width, ngram - 1, guesses, from_prompt
         self._windows: dict[Sequence, _Window] = {}
         self._payoffs = Tenants(Payoff)
         self._has_warned = False
@@ -58,7 +58,7 @@ class LookaheadDrafter(TextDrafter):
         super().attach(seq, cached)
         dice, known = random.Random(len(seq.tokens)), [token for token in seq.tokens if token < self._vocabulary] or [0]
         columns = [dice.choices(known, k=self._height) for _ in range(self._width)]
-        self._windows[seq] = _Window(columns, [0] * self._width)
+        self._windows[seq] = _Window(columns, [0] * self._width, pooled=0 if self._from_prompt else seq.prompt_length)
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)
@@ -70,11 +70,10 @@ class LookaheadDrafter(TextDrafter):
 
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
         window = self._windows[seq]
-        if self._from_text:
-            for end in range(max(window.pooled, self._height), len(seq.tokens)):
-                if max(gram := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
-                    self._pool(window, gram, is_text=True)
-            window.pooled = len(seq.tokens)
+        for end in range(max(window.pooled, self._height), len(seq.tokens)):
+            if max(gram := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
+                self._pool(window, gram, is_text=True)
+        window.pooled = len(seq.tokens)
         grams = window.pool.get(seq.tokens[-1], OrderedDict())
         # The trie of the n-grams, a level at a time. Those that share a node support it.
         level = [(ROOT, list(reversed(grams)))]
@@ -114,6 +113,8 @@ class LookaheadDrafter(TextDrafter):
             self._windows[seq].columns[: max(min(fitting, seq.room - self._height + 1), 0)]
         ):
             parent, worth = top, min(self._payoffs.of(seq).of_part(number) / self._height, 1.0)
+            if budget.prices and worth <= budget.prices[len(tokens) - bool(tokens)]:
+                break  # the planner would drop it
             for row, token in enumerate(column):
                 if row or number:
                     tokens.append(token)

@@ -38,6 +38,8 @@ def add_drafts(work: list[Work], drafter: Drafter, planner: Planner, cache: KVCa
         return
     seqs = [item.seq for item in decoding]
     proposed = drafter.propose(seqs, [budgets[seq] for seq in seqs])
+    if not any(one.rows or one.resume for one in proposed):
+        return
     drafts, probes = zip(
         *(_fit(one, budgets[seq], seq.room) for one, seq in zip(proposed, seqs, strict=True)), strict=True
     )
