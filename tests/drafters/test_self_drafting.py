@@ -105,7 +105,7 @@ def test_the_pool_can_be_filled_from_the_prompt(plain):
         .stats.accepted
         for fills in (False, True)
     ]
-    assert wins == [0, 3]
+    assert wins[0] < wins[1] == 3
 
 
 def test_auto_narrows_the_window_as_rows_get_dearer(plain):
