@@ -70,7 +70,7 @@ def test_it_writes_transformers_text_with_drafts_as_far_as_it_can_check_them(cas
 
 def test_its_products_run_on_the_backend(case, monkeypatch):
     llm = plain_llm(case[0])
-    stacks = [weight.stack for weight in llm._target._module.parameters() if isinstance(weight, PackedWeight)]
+    stacks = [weight.stack for weight in llm._target.module.parameters() if isinstance(weight, PackedWeight)]
     sizes = {
         is_packed: sum(s._shape.numel() for s in stacks if (s._dense is None) == is_packed) for is_packed in (0, 1)
     }

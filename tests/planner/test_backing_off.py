@@ -29,7 +29,7 @@ class Machine:
         self.pause = 0  # added to the next draft step
 
     def spend(self, forward, rows):
-        is_target = forward._max_rows == MAX_PASS_ROWS
+        is_target = len(forward._states) == MAX_PASS_ROWS
         self.target_passes += is_target
         if not is_target and rows < 6:
             self.now, self.pause = self.now + self.pause, 0
