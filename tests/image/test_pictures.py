@@ -1,5 +1,6 @@
 """Tiny random Janus and ImageGPT models, against transformers in float64."""
 
+import inspect
 import itertools
 import json
 import runpy
@@ -94,7 +95,11 @@ def test_janus_draws_what_transformers_does(janus, drafter, guidance):
     tokens, logits, stats = paint(painter, temperature=0)
     both = []
     hook = model.model.generation_head.register_forward_hook(lambda *call: both.append(call[2]))
-    inputs = processor(text="user: a red cat assistant:", generation_mode="image", return_tensors="pt")
+    inputs = processor(text=["user: a red cat assistant:"], generation_mode="image", return_tensors="pt")
+    # Some releases fail to make their own cache.
+    inputs["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = (
+        transformers.DynamicCache()
+    )
     theirs = model.generate(**inputs, generation_mode="image", do_sample=False, guidance_scale=guidance, max_length=99)
     hook.remove()
     guide = transformers.ClassifierFreeGuidanceLogitsProcessor(guidance or 5)

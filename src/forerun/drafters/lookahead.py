@@ -71,8 +71,8 @@ class LookaheadDrafter(TextDrafter):
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
         window = self._windows[seq]
         for end in range(max(window.pooled, self._height), len(seq.tokens)):
-            if max(gram := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
-                self._pool(window, gram, is_text=True)
+            if max(text := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
+                self._pool(window, text, is_text=True)
         window.pooled = len(seq.tokens)
         grams = window.pool.get(seq.tokens[-1], OrderedDict())
         # The trie of the n-grams, a level at a time. Those that share a node support it.
@@ -108,7 +108,7 @@ class LookaheadDrafter(TextDrafter):
             notice(
                 f"{budget.rows} rows leave no room for lookahead's window; the tree is too small, or the cache is full"
             )
-        tokens, parents, scores, top = [], [], [], ROOT
+        tokens, parents, scores, top = list[int](), list[int](), list[float](), ROOT
         for number, column in enumerate(
             self._windows[seq].columns[: max(min(fitting, seq.room - self._height + 1), 0)]
         ):

@@ -73,7 +73,7 @@ class Janus(ImageCheckpoint):
                 processor = load(self._files.folder if self._files.is_local else self.name)
                 messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
                 written = processor.apply_chat_template(messages, add_generation_prompt=True)
-                tokens = processor(text=written, generation_mode="image", return_tensors="pt")["input_ids"][0]
+                tokens = processor(text=[written], generation_mode="image", return_tensors="pt")["input_ids"][0]
         except Exception as error:  # transformers raises errors of many types
             raise ModelError(f"the processor of {self.name} cannot write the prompt: {one_line(error)}") from error
         return [self.codes + token for token in tokens.tolist()]
