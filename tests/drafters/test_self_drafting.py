@@ -114,6 +114,7 @@ def test_auto_narrows_the_window_as_rows_get_dearer(plain):
     for slope in (0.0, 0.1, 0.9):
         llm._engine._planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * slope)}))
         llm.reset()
+        llm._engine._drafter.sources["lookahead"]._payoffs.unsalted.tokens = 5.0  # it has been winning
         widths.append(len(advances(llm, params=replace(PARAMS, max_tokens=20))[1][0][1].probe_logits))
     assert widths[0] > widths[1] == widths[2] == 0
 

@@ -4,6 +4,7 @@ import random
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field, replace
 
+from forerun import tree
 from forerun.draft import Advance, Budget, Draft, Sequence, Setting, Step
 from forerun.drafters._payoff import Payoff
 from forerun.drafters._tenants import Tenants
@@ -14,6 +15,7 @@ from forerun.tree import ROOT
 
 Gram = tuple[int, ...]
 
+_ROWS_FOR_A_ROW = 2
 _WEIGHTS = (-2.0, 0.4, 1.2, 0.9, 0.8)
 
 
@@ -90,11 +92,11 @@ class LookaheadDrafter(TextDrafter):
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
-            if advance.seq in self._open:
-                columns = self._advance_window(advance)
-                self._payoffs.of(advance.seq).record(
-                    advance.seq.sources[-1 - len(advance.path) :].count("lookahead"), columns
-                )
+            if guesses := self._open.get(advance.seq):
+                won = advance.seq.tokens[guesses.start : guesses.start + len(advance.path)]
+                # The window gets no credit for what the text's own n-grams had too.
+                own = [n for n in tree.follow(guesses.tokens, guesses.parents, won) if not guesses.features[n][-1]]
+                self._payoffs.of(advance.seq).record(len(own), self._advance_window(advance))
         super().observe(step)
 
     def _probe(self, seq: Sequence, budget: Budget) -> Draft:
@@ -113,8 +115,9 @@ class LookaheadDrafter(TextDrafter):
             self._windows[seq].columns[: max(min(fitting, seq.room - self._height + 1), 0)]
         ):
             parent, worth = top, min(self._payoffs.of(seq).of_part(number) / self._height, 1.0)
-            if budget.prices and worth <= budget.prices[len(tokens) - bool(tokens)]:
-                break  # the planner would drop it
+            # Half a column is no use, and its n-grams will need rows of their own to be checked in.
+            if budget.prices and worth <= _ROWS_FOR_A_ROW * budget.prices[max((number + 1) * self._height - 2, 0)]:
+                break
             for row, token in enumerate(column):
                 if row or number:
                     tokens.append(token)
