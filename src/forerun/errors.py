@@ -62,6 +62,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def wants_int8(name: str, value: object) -> bool:
+    return check_choice(name, value, ("int8", "none")) == "int8"
+
+
 def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise OptionError(f"{name} must be true or false, not {value!r}")

@@ -12,7 +12,7 @@ from forerun.assembly import EngineOptions, assemble
 from forerun.choices import Choice, Extras, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
-from forerun.errors import OptionError, PromptError, check_choice
+from forerun.errors import OptionError, PromptError, check_choice, wants_int8
 from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
 from forerun.notices import notice
 from forerun.ops import open_backend
@@ -55,7 +55,7 @@ class LLM:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
         )
-        int8 = quantize is not None and check_choice("quantize", quantize, ("int8", "none")) == "int8"
+        int8 = quantize is not None and wants_int8("quantize", quantize)
         check_choice("model_impl", model_impl, IMPLEMENTATIONS)
         backend = open_backend(device, threads)
         self._open(model, trust_remote_code)

@@ -11,7 +11,7 @@ from torch import Tensor
 from forerun.draft import Budget, Draft, Sequence, Setting, Step
 from forerun.drafters._expanding import Expander, Growth
 from forerun.drafters._head_texts import HeadTexts
-from forerun.errors import OptionError, check_choice
+from forerun.errors import OptionError
 from forerun.heads.base import Head
 from forerun.ops import Span
 from forerun.ops.threads import torch_threads
@@ -26,10 +26,6 @@ def check_source(method: str, argument: str) -> str:
     if not argument:
         raise OptionError(f"the drafter {method} needs an id or a folder, as {method}:ID; `forerun train` makes one")
     return argument
-
-
-def wants_int8(method: str, quantize: object) -> bool:
-    return check_choice(f"{method}.quantize", quantize, ("int8", "none")) == "int8"
 
 
 def _doubt(hint: Draft) -> float:

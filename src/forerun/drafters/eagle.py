@@ -6,8 +6,8 @@ from torch import Tensor
 
 from forerun.draft import Budget, Draft, Sequence, Setting
 from forerun.drafters._expanding import Growth
-from forerun.drafters._head import HeadDrafter, check_source, wants_int8
-from forerun.errors import check_integer
+from forerun.drafters._head import HeadDrafter, check_source
+from forerun.errors import check_integer, wants_int8
 from forerun.heads.base import Head
 from forerun.heads.eagle import load_eagle
 from forerun.tree import ROOT
@@ -19,7 +19,7 @@ def build(
     """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
     width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
     expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
-    head = load_eagle(check_source("eagle", argument), setting, wants_int8("eagle", quantize))
+    head = load_eagle(check_source("eagle", argument), setting, wants_int8("eagle.quantize", quantize))
     if top_k is None and depth is None:
         return HeadDrafter(head, setting)
     return _BeamDrafter(head, setting, width, expansions)

@@ -9,7 +9,7 @@ from forerun import tree
 from forerun.cache import Slots
 from forerun.draft import MAX_SEQUENCES, Budget, Sequence, Setting, Step, Tap
 from forerun.drafters._expanding import Expander, Growth
-from forerun.errors import DrafterError, OptionError, check_choice
+from forerun.errors import DrafterError, OptionError, wants_int8
 from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS, Span
@@ -25,7 +25,7 @@ _LEAST_HINT_SCORE = 0.15
 def build(argument: str, setting: Setting, *, quantize: str = "int8") -> "ModelDrafter":
     if not argument:
         raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
-    int8 = check_choice("model.quantize", quantize, ("int8", "none")) == "int8"
+    int8 = wants_int8("model.quantize", quantize)
     checkpoint = SavedCheckpoint(argument, setting.target.checkpoint.trusts_code)
     _check_same_tokens(setting.target.checkpoint, checkpoint)
     model = load_model(checkpoint, setting.target.backend, int8)

@@ -11,7 +11,7 @@ import torch
 from forerun.assembly import EngineOptions, assemble
 from forerun.draft import Drafter
 from forerun.drafters import methods_of
-from forerun.errors import ModelError, OptionError, PromptError, check_choice, check_number
+from forerun.errors import ModelError, OptionError, PromptError, check_number, wants_int8
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
 from forerun.models.adapter import Adapter
@@ -47,7 +47,7 @@ class Painter:
             raise OptionError(f"the drafter {unfit[0]} is for text; pictures take none, {', '.join(_DRAFTERS)}")
         if guidance is not None:
             check_number("guidance", guidance, 1, 1000)
-        int8 = quantize is not None and check_choice("quantize", quantize, ("int8", "none")) == "int8"
+        int8 = quantize is not None and wants_int8("quantize", quantize)
         self._backend, files = open_backend(device, threads), ModelFiles(model)
         family = (read_json(files.folder / "config.json") or {}).get("model_type")
         if not isinstance(family, str) or family not in _FAMILIES:
