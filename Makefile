@@ -10,7 +10,7 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: run test test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators setup clean
+.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators setup clean
 
 run: setup
 	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -18,13 +18,32 @@ run: setup
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators
+test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators
 
 lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+OPERATOR_TESTS := $(addprefix tests/ops/test_,attention.py products.py ranking.py rowwise.py)
+GPU_TESTS := $(OPERATOR_TESTS) tests/test_contract.py tests/cuda/check_engine.py
+
+# The CUDA path without a GPU: compiled for sm_80 and sm_90, and run by Triton's interpreter. Linux only.
+test-triton: $(VENV)/.triton
+	"$(BIN)/pytest" tests/cuda/check_compile.py $(ARGS)
+	FORERUN_TEST_GPU=interpreted "$(BIN)/pytest" $(GPU_TESTS) $(ARGS)
+
+# The same tests on a GPU, and then its benchmark. It downloads nothing: docs/cuda.md lists what $(PYTHON) must have.
+gpu-check: export PYTHONPATH := $(abspath build/gpu/site)
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU; make test-triton needs none")'
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu/site \
+	  -Cbuild-dir=build/gpu/native -Ccmake.define.FORERUN_CUDA=ON .
+	FORERUN_TEST_GPU=real OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses logical --maxprocesses 12 \
+	  $(GPU_TESTS) tests/cuda/test_automaton.py $(ARGS)
+	$(PYTHON) benchmarks/gpu.py
 
 # Needs Chromium or Chrome on the PATH.
 test-browser: setup
@@ -40,18 +59,17 @@ test-soak: setup
 
 # Runs the native tests on a second build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
 sanitize: setup
-	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON .
+	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON -Ccmake.define.FORERUN_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
 	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix $(ARGS)
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The second build has Arm's dot-product instructions.
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them.
 test-neon: setup
-	for arch in armv8-a armv8.2-a+dotprod; do \
-	  PATH="$(BIN):$$PATH" cmake -S . -B build/$$arch -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
-	    -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-march=$$arch && \
-	  "$(BIN)/cmake" --build build/$$arch && qemu-aarch64 -L /usr/aarch64-linux-gnu build/$$arch/cross_check || exit 1; \
-	done
+	PATH="$(BIN):$$PATH" cmake -S . -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	"$(BIN)/cmake" --build build/neon
+	for cpu in cortex-a72 neoverse-n1; do qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/cross_check || exit 1; done
 
 # Installs a built wheel, and the last commit by its git URL, and runs each outside the checkout.
 test-install: setup
@@ -89,6 +107,10 @@ $(VENV)/.tools: constraints.txt
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing dependencies and compiling the kernels. The first time takes a few minutes."
 	$(BUILD) -Cbuild-dir=build/dev --editable ".[dev]"
+	@touch $@
+
+$(VENV)/.triton: $(VENV)/.built
+	$(PIP) triton
 	@touch $@
 
 clean:

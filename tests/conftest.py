@@ -4,14 +4,22 @@ import io
 import logging
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.devices import GPU, INTERPRETED
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if not GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take a GPU
+if INTERPRETED:
+    importlib.import_module("support.interpreter")
 
 if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a build of its own
     import forerun as package
@@ -26,6 +34,17 @@ def private_cost_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_CACHE_DIR", str(tmp_path_factory.mktemp("costs")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def suites_gpu():
+    """With FORERUN_TEST_GPU, whatever leaves its device to `auto` gets the Triton kernels."""
+    from support.pretend_gpu import PretendGpu
+
+    with pytest.MonkeyPatch.context() as patch, PretendGpu(10**10).installed() if INTERPRETED else nullcontext() as gpu:
+        if GPU:
+            patch.setattr("forerun.ops._AUTO_GPU", "cuda")
+        yield gpu
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,9 @@
 """What every drafter must do: leave tokens and logprobs bit for bit as they were, and get guesses accepted.
 
-A new drafter joins by adding a line to DRAFTERS.
+A new drafter joins by adding a line to DRAFTERS. With FORERUN_TEST_GPU, this runs on the Triton kernels.
 """
 
+import importlib.util
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,9 +15,9 @@ from hypothesis import strategies as st
 
 from forerun import LLM, SamplingParams
 from forerun.drafters import methods
-from forerun.ops import devices
 
 from support import heads, tiny
+from support.devices import GPU, INTERPRETED, exact_devices, few
 from support.scripted import Garbage, Oracle, Scripted, Thicket, assert_idle, results
 
 
@@ -68,17 +69,29 @@ REQUESTS = [
     request(5, temperature=1e-6, seed=4, ignore_eos=False, min_tokens=25, logit_bias={tiny.END: 5}),
     request(7, regex="[a-z]{4} and then [0-9]{60}", ignore_eos=False, temperature=1, seed=6),
 ]
+REQUESTS = few(
+    REQUESTS,
+    request(30, max_tokens=5, temperature=1.3, top_k=20, top_p=0.9, seed=2, repetition_penalty=1.4),
+    request(3, max_tokens=10, logit_bias={64: 100, 65: 100}, temperature=0.2, seed=5, prediction="aabbababbbaaab"),
+    request(2, max_tokens=5, regex="[a-z] and then", ignore_eos=False),
+)
+if not importlib.util.find_spec("llguidance"):  # as on a GPU's host, where `make gpu-check` installs nothing
+    del REQUESTS[-1]
+    DRAFTERS["grammar"] = DRAFTERS["grammar"]._replace(least_tokens_per_pass=1.0)
 PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
+
+
+PRECISIONS = {"bf16": (torch.bfloat16, "float16"), "fp32": (torch.float32, "float32")}
 
 
 def one_at_a_time(llm):
     return [llm.generate([prompt], params)[0] for prompt, params in REQUESTS]
 
 
-@pytest.fixture(scope="module", params=[(torch.bfloat16, "float16"), (torch.float32, "float32")], ids=["bf16", "fp32"])
+@pytest.fixture(scope="module", params=few(list(PRECISIONS), "bf16"))
 def case(request, tmp_path_factory):
     """A model, and what it writes plainly: one request at a time, on one thread."""
-    dtype, kv_dtype = request.param
+    dtype, kv_dtype = PRECISIONS[request.param]
     folder = tiny.save(tmp_path_factory.mktemp("contract"), dtype=dtype)
     expected = one_at_a_time(LLM(folder, drafter="none", threads=1, kv_dtype=kv_dtype))
     return LLM(folder, drafter="none", threads=3, kv_dtype=kv_dtype), expected
@@ -88,18 +101,22 @@ def test_every_built_in_drafter_is_under_contract():
     assert set(methods()) <= set(DRAFTERS)
 
 
-@pytest.mark.parametrize("tree", ["auto", "rows:1", "rows:6", "rows:40", "chain:3", "3x2x1"])
+@pytest.mark.parametrize("tree", few(["auto", "rows:1", "rows:6", "rows:40", "chain:3", "3x2x1"], "rows:6"))
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_speculation_changes_no_bit(case, sibling, name, tree):
     plain, expected = case
     llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), tree)
     together = llm.generate(PROMPTS, PARAMS)
     assert results(together) == results(expected)
-    assert results(llm.generate(PROMPTS[::-1], PARAMS[::-1])) == results(expected[::-1])
+    if INTERPRETED and not DRAFTERS[name].remembers and DRAFTERS[name].least_tokens_per_pass > 1.01:
+        assert sum(c.stats.accepted for c in together) > 0
+    else:
+        assert results(llm.generate(PROMPTS[::-1], PARAMS[::-1])) == results(expected[::-1])
     assert all(len(c.token_ids) - 1 == c.stats.target_passes + c.stats.accepted and c.stats.exact for c in together)
     assert_idle(llm)
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the floors are for the long requests")
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_guesses_are_accepted(case, sibling, name):
     plain, expected = case
@@ -111,13 +128,16 @@ def test_guesses_are_accepted(case, sibling, name):
     assert sum(c.stats.drafted for c in completions) <= 5 * passes
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize("name", few(DRAFTERS, "always right"))
 def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
-    params = [SamplingParams(max_tokens=90, ignore_eos=True, logprobs=1, temperature=1, seed=seed) for seed in range(5)]
-    prompts = [[seed] * (3 + 7 * seed) for seed in range(5)]
+    seeds, length, gigabytes = ((3, 4), 10, 0.000045) if INTERPRETED else (range(5), 90, 0.0002)
+    params = [
+        SamplingParams(max_tokens=length, ignore_eos=True, logprobs=1, temperature=1, seed=seed) for seed in seeds
+    ]
+    prompts = [[seed] * (3 + 7 * seed) for seed in seeds]
     expected = plain.generate(prompts, params)
     drafter = DRAFTERS[name].make(expected, sibling)
-    llm = LLM(target, drafter, "rows:12", max_model_len=128, kv_cache_gb=0.0002)
+    llm = LLM(target, drafter, "rows:12", max_model_len=length + 38, kv_cache_gb=gigabytes)
     assert results(llm.generate(prompts, params)) == results(expected)
     if isinstance(drafter, Scripted):
         assert drafter.attachments > len(prompts), "nothing was preempted"
@@ -125,7 +145,7 @@ def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
     assert_idle(llm)
 
 
-@settings(max_examples=20)
+@settings(max_examples=3 if INTERPRETED else 20)
 @given(
     seed=st.integers(0, 10**6),
     rows=st.integers(2, 30),
@@ -140,14 +160,15 @@ def test_random_trees_batches_and_chunks(case, seed, rows, chunk, batch):
     assert results(got) == results(expected[i] for i in batch)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("device", [device for device in devices() if device != "torch"])
+@pytest.mark.parametrize("quantize", few([None, "int8", "int4"], "int4"))
+@pytest.mark.parametrize("device", exact_devices())
 def test_every_instruction_set_is_exact(target, device, quantize):
     expected = one_at_a_time(LLM(target, "none", device=device, threads=1, quantize=quantize))
     llm = LLM(target, Thicket(expected), "rows:20", device=device, threads=2, quantize=quantize)
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
 
 
+@pytest.mark.skipif(GPU, reason="a GPU rounds activations to the weights' type; tests/cuda compares it")
 def test_the_torch_backend_agrees_up_to_rounding_and_says_so(target, sibling):
     expected = LLM(target, "none", kv_dtype="float32").generate(PROMPTS, PARAMS)
     got = LLM(target, f"model:{sibling}", "rows:6", device="torch", kv_dtype="float32").generate(PROMPTS, PARAMS)

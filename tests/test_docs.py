@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 
 def run_examples(page, target=None, **names):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    exec(code.replace('"HuggingFaceTB/SmolLM2-1.7B-Instruct"', repr(target)), names)
+    exec(code.replace('"HuggingFaceTB/SmolLM2-1.7B-Instruct"', repr(target)).replace('"cuda"', '"cpu"'), names)
     return names
 
 
@@ -36,3 +36,7 @@ def test_the_index_example():
 def test_the_example_drafter(plain):
     llm = plain.with_drafter(run_examples("docs/architecture.md")["Echo"](4), "rows:5")
     assert llm.generate("aaaa", SamplingParams(max_tokens=21, logit_bias={64: 100}))[0].stats.tokens_per_pass == 5
+
+
+def test_the_device_automatons_example():
+    assert run_examples("docs/cuda.md")["matched"].tolist() == [2]

@@ -20,6 +20,7 @@ namespace {
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 using SpanFields = std::tuple<Ids, int, Ids, Ids, int>;
 using RuleFields = std::tuple<float, int, float, float, uint64_t, uint32_t, float, Ids, Ids, std::vector<float>, std::vector<uint32_t>>;
@@ -40,6 +41,20 @@ Buffer buffer(const Floats& array, size_t dimensions = 2) {
 int vocabulary_of(const Logits& logits) {
   require(is_dimension(logits.shape(0)) && is_aligned(logits.data()), "the logits are empty, too many or not aligned");
   return int(logits.shape(0));
+}
+
+FloatRows float_rows(const RawRows& rows, Format format) {
+  const size_t size = format == Format::float32 ? 4 : 2;
+  require(rows.shape(1) % size == 0, "a row is not a whole number of weights");
+  return {rows.data(), format, rows.shape(0), rows.shape(1) / size};
+}
+
+CodeRows code_rows(const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
+  const size_t outputs = zeros.shape(0), groups = zeros.shape(1);
+  require(scales.ndim() == 2 && scales.shape(0) == outputs && scales.shape(1) == groups && is_aligned(scales.data()) &&
+              codes.shape(0) == outputs && codes.shape(1) == groups * kQuantGroup,
+          "each group of codes needs one scale and one zero");
+  return {{codes.data(), scales.data(), zeros.data()}, outputs, groups};
 }
 
 template <class Record, class Fields> Record record_from(Fields& fields) {
@@ -112,7 +127,8 @@ void bind_operators(nb::module_& module) {
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("float32", Format::float32)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
 
   nb::class_<Device>(module, "Device")
@@ -128,6 +144,11 @@ void bind_operators(nb::module_& module) {
              return weigh(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), out.data());
            },
            "logits"_a.noconvert(), "rule"_a, "out"_a.noconvert(), WithoutGil())
+      .def("quantise",
+           [](Device& self, const RawRows& rows, Format stored, Format format, const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
+             quantise(self, float_rows(rows, stored), format, code_rows(codes, scales, zeros));
+           },
+           "rows"_a.noconvert(), "stored"_a, "format"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def("log_probabilities",
            [](Device& self, const Logits& logits, int token, int count) {
@@ -138,13 +159,13 @@ void bind_operators(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, Format, int, int>(), "device"_a, "format"_a, "outputs"_a, "inputs"_a)
       .def_ro("nbytes", &Matrix::bytes)
-      .def("fill",
-           [](Matrix& self, int first, const RawRows& rows, Format format) {
-             const size_t size = format == Format::float32 ? 4 : 2;
-             require(rows.shape(1) % size == 0, "a row is not a whole number of weights");
-             self.fill(first, rows.data(), format, rows.shape(0), rows.shape(1) / size);
+      .def("fill", [](Matrix& self, int first, const RawRows& rows, Format format) { self.fill(first, float_rows(rows, format)); },
+           "first"_a, "rows"_a.noconvert(), "format"_a, WithoutGil())
+      .def("fill_codes",
+           [](Matrix& self, int first, const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
+             self.fill(first, code_rows(codes, scales, zeros));
            },
-           "first"_a, "rows"_a.noconvert(), "format"_a, WithoutGil());
+           "first"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), WithoutGil());
 
   nb::class_<KVStore>(module, "KVStore")
       .def(nb::init<std::shared_ptr<Device>, Format, int, int, int, int>(), "device"_a, "format"_a, "pages"_a, "layers"_a, "heads"_a, "dim"_a)

@@ -1,10 +1,13 @@
 // The text indexes. Their calls take microseconds and keep the GIL, which makes them safe to share.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
+#include "suffix/extend.h"
 #include "suffix/growing_automaton.h"
 #include "suffix/speculate.h"
 
@@ -44,9 +47,42 @@ std::vector<Token> last_tokens(nb::handle tokens, size_t most = SIZE_MAX) {
   return last;
 }
 
+// The arrays are given by address, since they may be on a GPU. `forerun.suffix.device` has checked them.
+void extend_automata(std::array<uintptr_t, 6> arrays, int requests, int draft_width, int accepted_width, int gpu, uintptr_t stream) {
+  auto ints = [&](int index) { return reinterpret_cast<int32_t*>(arrays[index]); };
+  const Extension step{reinterpret_cast<Automaton**>(arrays[0]), ints(1), ints(2), ints(3), ints(4), ints(5), requests, draft_width, accepted_width};
+  if (gpu < 0) {
+    for (int row = 0; row < requests; ++row) extend_request(step, row);
+    return;
+  }
+  const char* failure = "this build has no CUDA kernel";
+#if defined(FORERUN_CUDA)
+  failure = extend_on_gpu(step, gpu, reinterpret_cast<void*>(stream));
+#endif
+  if (failure) throw std::runtime_error(failure);
+}
+
+void build_automaton(nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> block, int capacity, nb::handle tokens) {
+  const std::vector<Token> all = last_tokens(tokens);
+  require(capacity > 0 && capacity <= Automaton::kMaxCapacity && all.size() <= size_t(capacity), "the automaton's capacity is out of range");
+  require(block.size() == Automaton::bytes_for(capacity) && reinterpret_cast<uintptr_t>(block.data()) % 4 == 0, "the block does not fit the automaton");
+  std::memset(block.data(), 0, block.size());
+  Automaton* automaton = Automaton::start(block.data(), capacity);
+  for (Token token : all) automaton->append(token);
+}
+
 }  // namespace
 
 void bind_suffix(nb::module_& module) {
+#if defined(FORERUN_CUDA)
+  module.attr("HAS_CUDA") = true;
+#else
+  module.attr("HAS_CUDA") = false;
+#endif
+  module.def("automaton_bytes", &Automaton::bytes_for, "capacity"_a);
+  module.def("build_automaton", &build_automaton, "block"_a.noconvert(), "capacity"_a, "tokens"_a);
+  module.def("extend_automata", &extend_automata, "arrays"_a, "requests"_a, "draft_width"_a, "accepted_width"_a, "gpu"_a, "stream"_a);
+
   nb::class_<Tree>(module, "SuffixTree")
       .def(nb::init<int>(), "max_depth"_a)
       .def_prop_ro("nbytes", &Tree::bytes)

@@ -13,7 +13,8 @@ static_assert(kTileRows <= kMaxQueries && kPageSlots % kPair == 0 && kValueAlign
 
 extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
-    strip_outputs, strip_bytes, staged_row_bytes, pack_output, unpack_output, stage_row, multiply_strip,
+    strip_outputs, strip_bytes, staged_row_bytes, quantise_output, pack_output, pack_codes, unpack_output, stage_row,
+    multiply_strip,
     store_slot, attend,
     rms_norm, layer_norm, rotate_head, gate, add_scaled, soft_cap,
     peak, exponentials, cutoff, drop_below, add_noise, top,

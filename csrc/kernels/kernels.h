@@ -9,13 +9,22 @@
 
 namespace forerun {
 
-enum class Format { bfloat16, float16, float32, int8 };
+enum class Format { bfloat16, float16, float32, int8, int4 };
 enum class Activation { silu, gelu_tanh };
 
 constexpr int kPageSlots = 32;    // tokens in a page of the KV cache
 constexpr int kValueAlign = 32;   // a cached value is padded to a multiple of this many numbers
-constexpr int kQuantGroup = 64;   // int8 weights and activations share a scale within a group
+constexpr int kQuantGroup = 32;   // quantised weights and activations share a scale within a group
 constexpr int kMaxQueries = 14;   // no instruction set attends for more queries at once
+
+constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
+
+// One output's quantised weights, before they are packed: a byte for each, and a scale and a zero for each group.
+struct Codes {
+  uint8_t* codes;  // padded to whole groups
+  float* scales;
+  uint8_t* zeros;
+};
 
 // A weight matrix [outputs, inputs], packed into panels of a few outputs laid out along the inputs.
 struct Packed {
@@ -82,7 +91,9 @@ struct Kernels {
   int (*strip_outputs)(Format);
   size_t (*strip_bytes)(Format, int inputs);
   size_t (*staged_row_bytes)(Format, int inputs);
-  void (*pack_output)(const Packed&, int output, const void* source, Format source_format);
+  void (*quantise_output)(Format, const void* source, Format source_format, int inputs, const Codes& out);
+  void (*pack_output)(const Packed&, int output, const void* source);
+  void (*pack_codes)(const Packed&, int output, const Codes&);
   void (*unpack_output)(const Packed&, int output, float* out);
   void (*stage_row)(const Product&, int row);
   void (*multiply_strip)(const Product&, int strip);

@@ -5,8 +5,6 @@
 
 namespace forerun::FORERUN_ISA {
 
-// An int8 tile holds two sums for each output: an integer one for the group, and the float total.
-constexpr int kInt8TileRows = kTileRows >= 12 ? 6 : 4;
 constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when there is one tile
 
 // Rows are dealt into tiles of nearly equal height.
@@ -15,7 +13,7 @@ struct Tiling {
 
   explicit Tiling(const Product& product)
       : rows(product.rows),
-        tiles(blocks_of(product.rows, product.weights.format == Format::int8 ? kInt8TileRows : kTileRows)) {}
+        tiles(blocks_of(product.rows, is_quantised(product.weights.format) ? kQuantisedTileRows : kTileRows)) {}
   int first_row(int tile) const { return int(int64_t(tile) * rows / tiles); }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
   int tile_of(int row) const { return int((int64_t(row + 1) * tiles - 1) / rows); }
@@ -28,12 +26,19 @@ inline void stage_row(const Product& product, int row) {
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
   const float* x = product.x + size_t(row) * inputs;
   std::byte* staged = product.staged + first_row * staged_row_bytes(product.weights.format, inputs);
+  int8_t bytes[kQuantGroup];
   if (product.weights.format == Format::int8) {
-    auto* to = reinterpret_cast<ActivationGroup*>(staged) + (row - first_row);
+    auto* to = reinterpret_cast<ByteActivations*>(staged) + (row - first_row);
     for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
       const Group group(x, Format::float32, first, inputs);
-      to->scale = group.scale();
-      to->correction = -kWeightBias * group.quantise(to->scale, to->values);
+      group.round_to(to->scale = group.byte_scale(), 0, -127, 127, bytes);
+      to->correction = spread_bytes(bytes, to->words);
+    }
+  } else if (product.weights.format == Format::int4) {
+    auto* to = reinterpret_cast<NibbleActivations*>(staged) + (row - first_row);
+    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
+      const Group group(x, Format::float32, first, inputs);
+      to->negated_sum = -group.round_to(to->scale = group.byte_scale(), 0, -127, 127, to->words);
     }
   } else {
     float* to = reinterpret_cast<float*>(staged) + (row - first_row) * kBlock;
@@ -88,33 +93,54 @@ template <Format format, int kRows, int kPanels> void multiply_floats(const Tile
     tile.finish(i / (2 * kPanels), i % (2 * kPanels) * kLanes, results[i / (2 * kPanels)][i % (2 * kPanels)]);
 }
 
-template <int kRows> void multiply_int8(const Tile& tile) {
-  constexpr int kStep = sizeof WeightGroup::values[0];
-  const auto* weights = reinterpret_cast<const WeightGroup*>(tile.panel);
-  const auto* x = reinterpret_cast<const ActivationGroup*>(tile.staged);
-  const std::byte* ahead = tile.ahead;
-  const int ahead_step = blocks_of(sizeof(WeightGroup), tile.share);
-  Vec totals[kRows][2] = {};
-  for (int left = blocks_of(tile.product.weights.inputs, kQuantGroup); left > 0; --left) {
-    Ints sums[kRows][2];
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Ints{} + x[r].correction;
-    _Pragma("GCC unroll 2") for (int k = 0; k < kQuantGroup / 4; ++k) {
-      if (k * kStep < ahead_step)
-        for (int line = 0; line < kStep; line += kCacheLine) prefetch(ahead + k * kStep + line);
-      const Ints low = read<Ints>(weights->values[k][0]), high = read<Ints>(weights->values[k][kLanes]);
+// A group's sum is an exact integer. The groups are added up in order, as floats.
+template <int kRows> FORERUN_INLINE void add_group(const ByteWeights& weights, const ByteActivations* x, Vec (*totals)[2]) {
+  Ints sums[kRows][2];
+  FORERUN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = Ints{} + x[r].correction;
+  FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
+    Ints w[2] = {read<Ints>(weights.words[k]), read<Ints>(weights.words[k] + kLanes)};
+    FORERUN_UNROLL for (int step = 0; step < kByteSteps; ++step) {
       FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints activations = Ints{} + read<int32_t>(x[r].values + 4 * k);
-        sums[r][0] = dot_bytes(sums[r][0], low, activations);
-        sums[r][1] = dot_bytes(sums[r][1], high, activations);
+        const Ints activations = Ints{} + x[r].words[k][step];
+        FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_bytes(sums[r][v], w[v], activations);
       }
+      FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = for_next_step(w[v]);
     }
-    prefetch(ahead + ahead_step - 1);
-    Vec scales[2];
-    widen_pair<Format::bfloat16>(weights->scales, scales[0], scales[1]);
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
-      FORERUN_UNROLL for (int v = 0; v < 2; ++v)
-        totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
-    ++weights, x += kRows, ahead += ahead_step;
+  }
+  Vec scales[2];
+  widen_pair<Format::bfloat16>(weights.scales, scales[0], scales[1]);
+  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLL for (int v = 0; v < 2; ++v) totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
+}
+
+template <int kRows> FORERUN_INLINE void add_group(const NibbleWeights& weights, const NibbleActivations* x, Vec (*totals)[2]) {
+  Ints sums[kRows][2] = {};
+  FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
+    Ints w[2];
+    FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = Ints(read<Bits>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kNibbles);
+    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Ints activations = Ints{} + x[r].words[k];
+      FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_nibbles(sums[r][v], w[v], activations);
+    }
+  }
+  FORERUN_UNROLL for (int v = 0; v < 2; ++v) {
+    const Vec scales = widen<Format::float16>(weights.scales + v * kLanes), zeros = to_floats(widen_bytes(weights.zeros + v * kLanes));
+    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Vec sum = madd(zeros, splat(x[r].negated_sum), to_floats(nibble_totals(sums[r][v])));
+      totals[r][v] = madd(sum, scales * x[r].scale, totals[r][v]);
+    }
+  }
+}
+
+template <class Weights, class Activations, int kRows> void multiply_groups(const Tile& tile) {
+  const auto* weights = reinterpret_cast<const Weights*>(tile.panel);
+  const auto* x = reinterpret_cast<const Activations*>(tile.staged);
+  const std::byte* ahead = tile.ahead;
+  const int ahead_step = blocks_of(sizeof(Weights), tile.share);
+  Vec totals[kRows][2] = {};
+  for (int left = blocks_of(tile.product.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
+    for (int line = 0; line < ahead_step; line += kCacheLine) prefetch(ahead + line);
+    add_group<kRows>(*weights, x, totals);
   }
   FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
     FORERUN_UNROLL for (int v = 0; v < 2; ++v) tile.finish(r, v * kLanes, totals[r][v]);
@@ -146,15 +172,19 @@ template <Format format, int kPanels = kStripPanels> void multiply_float_strip(c
     });
 }
 
+template <class Weights, class Activations> void multiply_quantised_strip(const Product& product, int strip) {
+  for_tiles(product, strip, 1, [](const Tile& tile, int height) {
+    with_count<kQuantisedTileRows>(height, [&](auto rows) { multiply_groups<Weights, Activations, rows.value>(tile); });
+  });
+}
+
 inline void multiply_strip(const Product& product, int strip) {
   switch (product.weights.format) {
     case Format::bfloat16: return multiply_float_strip<Format::bfloat16>(product, strip);
     case Format::float16: return multiply_float_strip<Format::float16>(product, strip);
     case Format::float32: return multiply_float_strip<Format::float32>(product, strip);
-    case Format::int8:
-      return for_tiles(product, strip, 1, [](const Tile& tile, int height) {
-        with_count<kInt8TileRows>(height, [&](auto rows) { multiply_int8<rows.value>(tile); });
-      });
+    case Format::int8: return multiply_quantised_strip<ByteWeights, ByteActivations>(product, strip);
+    case Format::int4: return multiply_quantised_strip<NibbleWeights, NibbleActivations>(product, strip);
   }
 }
 

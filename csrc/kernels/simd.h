@@ -1,5 +1,5 @@
 // One vector type over every instruction set. Only what the compiler's vector extensions cannot
-// express is written per set: fused multiply-add, half floats and byte dot products.
+// express is written per set: fused multiply-add and half floats here, and byte dot products in dots.h.
 //
 // Kernels use no standard-library templates: the linker keeps one copy of each, and it might keep
 // the copy that was compiled for an instruction set the processor lacks.
@@ -8,6 +8,12 @@
 #include <cstring>
 
 #include "kernels.h"
+
+#if defined(FORERUN_AVX_VNNI)
+#define FORERUN_AVX2
+#elif defined(FORERUN_NEON_DOT)
+#define FORERUN_NEON
+#endif
 
 #if defined(FORERUN_AVX512) || defined(FORERUN_AVX2)
 #include <immintrin.h>
@@ -38,7 +44,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class T> FORERUN_INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> FORERUN_INLINE T greater(T a, T b) { return a > b ? a : b; }
@@ -93,52 +99,26 @@ FORERUN_INLINE float lane_sum(Vec x) { return fold_lanes(x, [](float a, float b)
 FORERUN_INLINE float lane_max(Vec x) { return fold_lanes(x, [](float a, float b) { return greater(a, b); }); }
 
 // madd(a, b, c) is a * b + c.
-// dot_bytes adds to each lane the dot product of its four weight bytes with four activation bytes.
-// Weights are stored plus kWeightBias, for the instruction that wants them unsigned.
 #if defined(FORERUN_AVX512)
 
-constexpr int kWeightBias = 128;
 FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 FORERUN_INLINE Vec from_halves(Shorts x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
 FORERUN_INLINE Shorts to_halves(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  // With the intrinsic, GCC 12 copies every sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
-  return sums;
-}
 
 #elif defined(FORERUN_AVX2)
 
-constexpr int kWeightBias = 0;
 FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 FORERUN_INLINE Vec from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 FORERUN_INLINE Shorts to_halves(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  // Moving the weights' signs onto x keeps both factors within 127, so the pair sums cannot saturate.
-  const __m256i w = __m256i(weights);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
 
 #elif defined(FORERUN_NEON)
 
-constexpr int kWeightBias = 0;
 FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) { return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
 FORERUN_INLINE Vec from_halves(Shorts x) { return Vec(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(x)))); }
 FORERUN_INLINE Shorts to_halves(Vec x) { return Shorts(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x)))); }
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
-#if defined(__ARM_FEATURE_DOTPROD)
-  return Ints(vdotq_s32(int32x4_t(sums), a, b));
-#else
-  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-  return Ints(vpadalq_s16(int32x4_t(sums), pairs));
-#endif
-}
 
 #else
 
-constexpr int kWeightBias = 0;
 FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) { return a * b + c; }
 
 FORERUN_INLINE Vec from_halves(Shorts halves) {
@@ -154,12 +134,6 @@ FORERUN_INLINE Shorts to_halves(Vec x) {
   const Bits special = size > 0x7f800000u ? Bits{} + 0x7e00u : Bits{} + 0x7c00u;
   const Bits half = size >= (143u << 23) ? special : size < (113u << 23) ? subnormal : normal;
   return __builtin_convertvector(half | (Bits(x) >> 16 & 0x8000u), Shorts);
-}
-
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  FORERUN_UNROLL for (int shift = 0; shift < 32; shift += 8)
-    sums += (Ints(Bits(weights) << shift) >> 24) * (Ints(Bits(x) << shift) >> 24);
-  return sums;
 }
 
 #endif

@@ -1,11 +1,19 @@
 #include "device.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "require.h"
 
 namespace forerun {
 
 namespace avx512 { extern const Kernels kernels; }
+namespace avx_vnni { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
+namespace neon_dot { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 namespace portable { extern const Kernels kernels; }
 
@@ -19,8 +27,17 @@ std::vector<const Kernels*> usable_kernels() {
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     usable.push_back(&avx512::kernels);
+#if defined(FORERUN_HAS_AVX_VNNI)
+  unsigned features = 0, unused;
+  if (has_avx2 && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 1 << 4) usable.push_back(&avx_vnni::kernels);
+#endif
   if (has_avx2) usable.push_back(&avx2::kernels);
 #elif defined(__aarch64__)
+#if defined(__APPLE__)
+  usable.push_back(&neon_dot::kernels);
+#elif defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dot::kernels);
+#endif
   usable.push_back(&neon::kernels);
 #endif
   usable.push_back(&portable::kernels);

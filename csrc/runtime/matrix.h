@@ -5,31 +5,61 @@
 
 namespace forerun {
 
+// Quantised weights [outputs, inputs] that somebody else owns.
+struct CodeRows {
+  Codes first;
+  size_t outputs, groups;
+
+  Codes row(size_t output) const { return {first.codes + output * groups * kQuantGroup, first.scales + output * groups, first.zeros + output * groups}; }
+};
+
+// Weights in floating point [outputs, inputs] that somebody else owns.
+struct FloatRows {
+  const void* data;
+  Format format;
+  size_t outputs, inputs;
+
+  const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * (format == Format::float32 ? 4 : 2); }
+};
+
+inline size_t groups_of(size_t inputs) { return (inputs + kQuantGroup - 1) / kQuantGroup; }
+
+inline void quantise(Device& device, const FloatRows& source, Format format, const CodeRows& out) {
+  require(!is_quantised(source.format) && is_quantised(format), "weights are quantised from floats to int8 or int4");
+  require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
+  require(out.outputs == source.outputs && out.groups == groups_of(source.inputs), "the codes do not fit the weights");
+  const Turn turn(device);
+  device.pool.for_each(int(source.outputs), [&](int output, int) {
+    device.kernels.quantise_output(format, source.row(output), source.format, int(source.inputs), out.row(output));
+  });
+}
+
 // A weight matrix [outputs, inputs], packed for one device's kernels.
 struct Matrix {
-  Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs) : device(std::move(owner)) {
+  // It starts as zeros, unless it is `given` what an equal matrix has packed.
+  Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, std::shared_ptr<std::byte> given = nullptr, size_t given_bytes = 0)
+      : device(std::move(owner)), memory(std::move(given)) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes are out of range");
     const int strip_outputs = device->kernels.strip_outputs(format);
     strips = (outputs + strip_outputs - 1) / strip_outputs;
     bytes = strips * device->kernels.strip_bytes(format, inputs);
+    require(!memory || (given_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0), "the packed bytes do not fit the matrix");
     const Turn turn(*device);
-    memory = device->weights.take(bytes);
+    if (!memory) memory = device->weights.take(bytes);
     packed = {memory.get(), format, outputs, inputs};
   }
 
-  // Sets outputs [first, first + count) from row-major weights.
-  void fill(int first, const void* source, Format source_format, size_t count, size_t inputs) {
-    require(source_format != Format::int8, "weights are quantised from floats");
-    require(packed.format == Format::int8 || packed.format == source_format, "the weights are not of the matrix's type");
-    require(inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
-    require(first >= 0 && first <= packed.outputs && count <= size_t(packed.outputs - first), "the weights do not fit in the matrix");
-    const size_t row_bytes = inputs * (source_format == Format::float32 ? 4 : 2);
-    const int strip_outputs = device->kernels.strip_outputs(packed.format), end = first + int(count);
-    const Turn turn(*device);
-    device->pool.for_each(strips, [&](int strip, int) {
-      for (int output = std::max(first, strip * strip_outputs); output < std::min(end, (strip + 1) * strip_outputs); ++output)
-        device->kernels.pack_output(packed, output, static_cast<const std::byte*>(source) + (output - first) * row_bytes, source_format);
-    });
+  // Each sets the outputs from `first` on.
+  void fill(int first, const FloatRows& source) {
+    require(!is_quantised(packed.format) && packed.format == source.format, "the weights are not of the matrix's type");
+    require(source.inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
+    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_output(packed, output, source.row(output - first)); });
+  }
+
+  void fill(int first, const CodeRows& source) {
+    require(is_quantised(packed.format), "the weights are not of the matrix's type");
+    require(source.groups == groups_of(packed.inputs), "the weights are not as wide as the matrix");
+    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_codes(packed, output, source.row(output - first)); });
   }
 
   std::shared_ptr<Device> device;
@@ -37,6 +67,16 @@ struct Matrix {
   Packed packed;
   int strips;
   size_t bytes;
+
+ private:
+  template <class Pack> void for_outputs(int first, size_t count, const Pack& pack) {
+    require(first >= 0 && first <= packed.outputs && count <= size_t(packed.outputs - first), "the weights do not fit in the matrix");
+    const int strip_outputs = device->kernels.strip_outputs(packed.format), end = first + int(count);
+    const Turn turn(*device);
+    device->pool.for_each(strips, [&](int strip, int) {
+      for (int output = std::max(first, strip * strip_outputs); output < std::min(end, (strip + 1) * strip_outputs); ++output) pack(output);
+    });
+  }
 };
 
 }  // namespace forerun

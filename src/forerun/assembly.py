@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from forerun import machine
 from forerun.cache import KVBudget, Slots, pages_for
 from forerun.draft import Budget, Drafter, Setting
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
@@ -73,7 +72,7 @@ def assemble(
     target: Model, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
 ) -> Assembly:
     # By default the caches may grow into half of the memory that the target left.
-    cap = machine.available_memory() // 2 if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
+    cap = target.backend.free_memory() // 2 if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
     kv = KVBudget(cap, _KV_DTYPES[options.kv_dtype], _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv)
@@ -96,7 +95,7 @@ def assemble(
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
     return Assembly(
-        Engine(target, forward, Scheduler(cache, running, drafter, target.backend.threads), drafter, planner, clock),
+        Engine(target, forward, Scheduler(cache, running, drafter, target.backend), drafter, planner, clock),
         name,
         max_length,
         costs,

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import cast
+from typing import Literal, cast
+
+Quantize = Literal["int8", "int4"]
 
 
 class ForerunError(Exception):
@@ -24,6 +26,10 @@ class PromptLengthError(PromptError):
 
 class ModelError(ForerunError):
     """A model cannot be found, read or run."""
+
+
+class UnfitForGpuError(ModelError):
+    """A model does not run on the GPU, though it may on the CPU."""
 
 
 class DrafterError(ForerunError):
@@ -62,8 +68,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def wants_int8(name: str, value: object) -> bool:
-    return check_choice(name, value, ("int8", "none")) == "int8"
+def check_quantize(name: str, value: object) -> Quantize | None:
+    if value is None or check_choice(name, value, ("int8", "int4", "none")) == "none":
+        return None
+    return cast(Quantize, value)
 
 
 def check_flag(name: str, value: object) -> bool:

@@ -12,10 +12,12 @@ from forerun.assembly import EngineOptions, assemble
 from forerun.choices import Choice, Extras, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
-from forerun.errors import OptionError, PromptError, check_choice, wants_int8
+from forerun.errors import OptionError, PromptError, UnfitForGpuError, check_choice, check_quantize
 from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
+from forerun.models.placement import Offload
 from forerun.notices import notice
 from forerun.ops import open_backend
+from forerun.ops.gpu import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats
@@ -51,17 +53,27 @@ class LLM:
         corpus: str | os.PathLike[str] | None = None,
         model_impl: str = "auto",
         trust_remote_code: bool = False,
+        offload: bool = False,
+        gpu_weights_gb: float | None = None,
     ) -> None:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
         )
-        int8 = quantize is not None and wants_int8("quantize", quantize)
+        kind = check_quantize("quantize", quantize)
         check_choice("model_impl", model_impl, IMPLEMENTATIONS)
         backend = open_backend(device, threads)
+        offloading = Offload.checked(offload, gpu_weights_gb, backend)
         self._open(model, trust_remote_code)
         options.check_fits(self._model)
         texts = self._open_corpus(options)
-        self._target = load_model(self._model, backend, int8, model_impl, max_model_len)
+        try:
+            with memory_errors():
+                self._target = load_model(self._model, backend, kind, model_impl, max_model_len, offloading)
+        except UnfitForGpuError as error:
+            if device != "auto" or offload:
+                raise
+            notice(f"running on the CPU instead, since {error}")
+            self._target = load_model(self._model, open_backend("cpu", threads), kind, model_impl, max_model_len)
         self._assemble(options, texts)
 
     def with_drafter(
@@ -151,7 +163,8 @@ class LLM:
 
     def _assemble(self, options: EngineOptions, corpus: list[Text]) -> None:
         self._options = options
-        self._assembly = assemble(self._target, options, corpus)
+        with memory_errors():
+            self._assembly = assemble(self._target, options, corpus)
         self._engine, self._drafter_name, self._max_length, _ = self._assembly
         self._passes = self._accepted = 0
         self._may_warn = self._drafter_name != "none"

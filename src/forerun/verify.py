@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.dice import Dice, Distribution
 from forerun.draft import Draft
 from forerun.errors import ModelError, OptionError
-from forerun.ops import Backend
+from forerun.ops import Backend, Pick, Ranking, Walk
 from forerun.sampling import Rule
 from forerun.sequence import Sequence
 from forerun.tree import ROOT, children_of
@@ -18,14 +18,32 @@ from forerun.tree import ROOT, children_of
 Decision = tuple[int, int | None]  # the token, and the place among its siblings of the child that guessed it
 
 
-def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor) -> list[int]:
+def pick_ahead(
+    backend: Backend, logits: Tensor, drafts: dict[Sequence, tuple[int, Draft]]
+) -> dict[Sequence, list[Pick]]:
+    """Has a device walk these trees, each given with its root's row, so that one transfer brings every pick back.
+
+    A grammar's masks and a rejection rule's dice follow each pick on the host, so such sequences are left out.
+    """
+    walks = {}
+    for seq, (row, draft) in drafts.items():
+        if seq.sampler.dice is None and seq.sampler.grammar is None:
+            branches: dict[int, tuple[int, ...]] = {ROOT: ()}
+            for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
+                branches[node] = (*branches[parent], token)
+            rules = list(map(seq.sampler.rule, branches.values()))
+            walks[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
+    return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}
+
+
+def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, picks: list[Pick] | None = None) -> list[int]:
     """Append tokens for as long as the draft has guessed them. Returns the accepted nodes.
 
     `logits` is [root + nodes, vocabulary].
     """
     path: list[int] = []
     try:
-        _walk(backend, seq, draft, logits, path)
+        _walk(backend, seq, draft, logits, path, picks)
     except Exception as error:  # it goes to this sequence's caller, and the others in the pass go on
         seq.fail(error)
     return path
@@ -37,17 +55,20 @@ def score_prompt(backend: Backend, seq: Sequence, start: int, logits: Tensor) ->
         seq.prompt_scores.append(_scores(backend, seq, logits[row - start], seq.tokens[row + 1]))
 
 
-def _walk(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, path: list[int]) -> None:
+def _walk(
+    backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, path: list[int], picks: list[Pick] | None
+) -> None:
     children, node = children_of(draft.parents), ROOT
     while True:
         row, guesses = logits[node - ROOT], [draft.tokens[child] for child in children[node]]
-        decision = _decide(backend, seq, row, guesses, draft.q.get(node))
+        picked, scores = picks[len(path)] if picks else (None, None)
+        decision = _matched(picked, guesses) if picks else _decide(backend, seq, row, guesses, draft.q.get(node))
         if decision is None:
             seq.fail(_why_no_token(backend, seq, row))
             return
         token, place = decision
         if seq.params.logprobs is not None:
-            logprob, likeliest = _scores(backend, seq, row, token)
+            logprob, likeliest = _scores(backend, seq, row, token, scores)
             seq.token_logprobs.append(logprob)
             seq.top_logprobs.append(likeliest)
         seq.append(token)
@@ -59,8 +80,10 @@ def _walk(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, path: l
         path.append(node)
 
 
-def _scores(backend: Backend, seq: Sequence, logits: Tensor, token: int) -> tuple[float, dict[int, float]]:
-    logprob, likeliest = backend.log_probabilities(logits, token, seq.params.logprobs or 0)
+def _scores(
+    backend: Backend, seq: Sequence, logits: Tensor, token: int, known: tuple[float, Ranking] | None = None
+) -> tuple[float, dict[int, float]]:
+    logprob, likeliest = known or backend.log_probabilities(logits, token, seq.params.logprobs or 0)
     return logprob, dict(zip(*likeliest, strict=True))
 
 
@@ -91,6 +114,10 @@ def _decide(
         return reject_or_accept(p, q, guesses, sampler.replacement, sampler.dice)
     else:  # guesses with no q are point masses, and testing those in turn comes to one draw from p
         token = sampler.dice.draw(p)
+    return _matched(token, guesses)
+
+
+def _matched(token: int | None, guesses: list[int]) -> Decision | None:
     return None if token is None else (token, guesses.index(token) if token in guesses else None)
 
 

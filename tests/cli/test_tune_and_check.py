@@ -109,9 +109,9 @@ def test_check_fails_different_output_and_shows_where(forerun, target, sibling, 
     """On an exact backend the least change is a fault. On another, a change that no rounding could explain."""
     verify = loop.verify
 
-    def faulty(backend, seq, draft, logits):
+    def faulty(backend, seq, draft, logits, picks):
         logits[1:, ::2] += fault
-        return verify(backend, seq, draft, logits)
+        return verify(backend, seq, draft, logits, picks)
 
     monkeypatch.setattr(loop, "verify", faulty)
     flags = ["--drafter", f"model:{sibling}", "--tree", "chain:2", "--device", device]

@@ -198,6 +198,6 @@ USES = {
 @pytest.mark.parametrize("first", ["linear", "matmul", "slice"])
 def test_a_packed_weight_acts_as_its_tensor_whichever_use_packed_it(first):
     module, x = torch.nn.ParameterList([torch.randn(3, 5, 7).bfloat16()]).requires_grad_(False), torch.randn(4, 7)
-    [packed] = packed_copy(module, open_backend(), int8=False)._parameters.values()
+    [packed] = packed_copy(module, open_backend(), quantize=None)._parameters.values()
     for use in (first, *USES):
         torch.testing.assert_close(USES[use](packed, x), USES[use](module[0].float(), x))

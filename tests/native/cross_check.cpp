@@ -25,7 +25,17 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
   // Random signs and mantissas, at a size of about 0.1 in each format.
   for (uint16_t& word : words) word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
   auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
-  matrix->fill(0, words.data(), format == Format::int8 ? Format::bfloat16 : format, outputs, inputs);
+  const FloatRows floats{words.data(), is_quantised(format) ? Format::bfloat16 : format, size_t(outputs), size_t(inputs)};
+  if (is_quantised(format)) {
+    const size_t groups = groups_of(inputs);
+    std::vector<uint8_t> codes(outputs * groups * kQuantGroup), zeros(outputs * groups);
+    std::vector<float> scales(outputs * groups);
+    const CodeRows rounded{{codes.data(), scales.data(), zeros.data()}, size_t(outputs), groups};
+    quantise(*device, floats, format, rounded);
+    matrix->fill(0, rounded);
+  } else {
+    matrix->fill(0, floats);
+  }
   return matrix;
 }
 
@@ -61,11 +71,11 @@ int main() {
   const auto portable = std::make_shared<Device>("portable", 1);
   int failures = 0;
   for (const std::string& name : instruction_sets())
-    for (Format format : {Format::bfloat16, Format::float16, Format::float32, Format::int8}) {
+    for (Format format : {Format::bfloat16, Format::float16, Format::float32, Format::int8, Format::int4}) {
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
       // Rounding to int8 or to a float16 cache magnifies the last bit in which instruction sets differ.
-      const float tolerance = format == Format::int8 ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
+      const float tolerance = is_quantised(format) ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
       bool agrees = true, invariant = true;
       for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;

@@ -1,16 +1,19 @@
 import pytest
 
-from forerun.ops import devices, open_backend
+from forerun.ops import open_backend
+
+from support.devices import all_devices, exact_devices
+from support.operators import opened
 
 
-@pytest.fixture(scope="session", params=devices())
+@pytest.fixture(scope="session", params=all_devices())
 def backend(request):
-    return open_backend(request.param, threads=3)
+    return opened(request.param, threads=3)
 
 
-@pytest.fixture(scope="session", params=[device for device in devices() if device != "torch"])
+@pytest.fixture(scope="session", params=exact_devices())
 def native(request):
-    return open_backend(request.param, threads=3)
+    return opened(request.param, threads=3)
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from forerun.ops import PAGE_SLOTS, KVShape, Span
 from forerun.tree import ROOT
 
+from support.devices import INTERPRETED, few
 from support.operators import apply, randn, same_bits
 
 PAGES = 12
+SHAPES = few([(1, 1, 2), (2, 3, 18), (3, 1, 64), (1, 17, 80)], (2, 3, 18), (1, 1, 64), (1, 17, 6))
 
 
 class Layer:
@@ -20,7 +22,8 @@ class Layer:
         self.backend, self.shape, self.width = backend, KVShape(2, kv_heads, dim, dtype), kv_heads * group * dim
         self.store = backend.kv_store(self.shape, PAGES)
         # Whatever an earlier sequence left in a page must never be read.
-        self.attend(self.rows(PAGES * PAGE_SLOTS) * math.nan, [Span([0] * PAGES * PAGE_SLOTS, 0, range(PAGES))])
+        self.attend(self.rows(1) * math.nan, [Span([0], 0, [0])])
+        self.store.move([0] * PAGES * PAGE_SLOTS, range(PAGES * PAGE_SLOTS))
 
     def rows(self, count, seed=0):
         return randn(count, self.width + 2 * self.shape.heads * self.shape.dim, seed=seed)
@@ -53,9 +56,11 @@ trees = st.integers(0, 40).flatmap(lambda size: st.tuples(*(st.integers(ROOT, no
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("kv_heads", "group", "dim"), [(1, 1, 2), (2, 3, 18), (3, 1, 64), (1, 17, 80)])
-@pytest.mark.parametrize(("window", "cap"), [(0, 0), (1, 0), (3, 1.5), (40, 0)])
+@pytest.mark.parametrize(("kv_heads", "group", "dim"), SHAPES)
+@pytest.mark.parametrize(("window", "cap"), few([(0, 0), (1, 0), (3, 1.5), (40, 0)], (0, 0), (3, 1.5)))
 def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads, group, dim, window, cap):
+    if backend.name == "cuda:cublas":
+        pytest.skip("its attention is that of cuda")
     layer = Layer(backend, kv_heads, group, dim, dtype, window, cap)
     parents, trunk = [-1, -1, 1, 0, 2, -1, 4, 4], 61
     qkv = layer.rows(trunk + len(parents))
@@ -65,8 +70,8 @@ def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads
         torch.testing.assert_close(got[row], layer.in_float64(qkv[list(seen)]), rtol=1e-4, atol=1e-5)
 
 
-@settings(max_examples=50)
-@given(parents=trees, trunk=st.integers(1, 70), group=st.integers(1, 4), seed=st.integers(0, 99))
+@settings(max_examples=6 if INTERPRETED else 50)
+@given(parents=trees, trunk=st.integers(1, 100), group=st.integers(1, 4), seed=st.integers(0, 99))
 def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, seed):
     chance = random.Random(seed)
     dtype, window = chance.choice([torch.float16, torch.float32]), chance.choice([0, 0, 2, 8, 33])
@@ -75,15 +80,26 @@ def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, se
     qkv, neighbour = layer.rows(trunk + len(parents), seed), layer.rows(5, seed + 1)
     # In two passes, cut anywhere, and beside another sequence.
     cut = chance.randint(1, len(qkv))
-    got = layer.attend(qkv[:cut], [Span([0] * cut, 0, pages[:4], parents[: max(cut - trunk, 0)])])
+    got = layer.attend(qkv[:cut], [Span([0] * cut, 0, pages[:5], parents[: max(cut - trunk, 0)])])
     if cut < len(qkv):
-        spans = [Span([0] * 5, 0, pages[4:5]), Span([0] * (len(qkv) - cut), cut, pages[:4], parents)]
+        spans = [Span([0] * 5, 0, pages[5:6]), Span([0] * (len(qkv) - cut), cut, pages[:5], parents)]
         got = torch.cat([got, layer.attend(torch.cat([neighbour, qkv[cut:]]), spans)[5:]])
 
-    assert same_bits(got[:trunk], layer.one_by_one(qkv[:trunk], pages[5:]))
+    assert same_bits(got[:trunk], layer.one_by_one(qkv[:trunk], pages[6:]))
     for leaf in set(range(len(parents))) - set(parents):
         path = [trunk + node for node in ancestry(parents, leaf)]
-        assert same_bits(got[path], layer.one_by_one(qkv[path], pages[5:], trunk))
+        assert same_bits(got[path], layer.one_by_one(qkv[path], pages[6:], trunk))
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_a_long_trunk_is_shared_by_the_rows_of_a_tree(native, window):
+    layer, parents, trunk = Layer(native, kv_heads=1, group=2, window=window), [-1, -1, 1, 0, 2, -1, 4, 4, 7, 8], 253
+    qkv, pages = layer.rows(trunk + len(parents)), [11, 3, 5, 0, 8, 2, 9, 7, 1]
+    layer.attend(qkv[: trunk - 1], [Span([0] * (trunk - 1), 0, pages)])
+    got = layer.attend(qkv[trunk - 1 :], [Span([0] * (1 + len(parents)), trunk - 1, pages, parents)])
+    path = [trunk + node for node in ancestry(parents, 9)]
+    assert same_bits(got[[row - trunk + 1 for row in path]], layer.one_by_one(qkv[path], pages, trunk))
+    torch.testing.assert_close(got[-1], layer.in_float64(qkv[[*range(trunk), *path]]), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -100,10 +116,8 @@ def test_values_are_rounded_to_the_caches_type_before_their_own_row_reads_them(b
     halves = torch.arange(0, 0x7C00, 7).short().view(torch.float16).float()
     ties = (halves + (halves.half().view(torch.int16) + 1).view(torch.float16).float()) / 2
     values = torch.cat([halves, ties, -ties, ties.nextafter(halves), torch.tensor([65519.0, 65520.0, 1e9, 1e-9])])
-    heads = len(values)
-    store, qkv = (
-        backend.kv_store(KVShape(1, heads, 1, torch.float16), 1),
-        torch.cat([torch.zeros(2 * heads), values])[None],
-    )
-    got = apply(backend, lambda p, out: p.attention(qkv, store, 0, 1.0, out), heads, [Span([0], 0, [0])])
+    values = torch.cat([values, torch.zeros(-len(values) % 128)])
+    store = backend.kv_store(KVShape(1, len(values) // 128, 128, torch.float16), 1)
+    qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
+    got = apply(backend, lambda p, out: p.attention(qkv, store, 0, 1.0, out), len(values), [Span([0], 0, [0])])
     assert torch.equal(got[0], values.half().float())

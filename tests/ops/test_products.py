@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 
-from forerun.ops import Span, open_backend
+from forerun.ops import Codes, Span, open_backend
 
-from support.operators import apply, flat, randn, same_bits
+from support.devices import rounded
+from support.operators import apply, flat, opened, randn, same_bits
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-FORMATS = [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)]
+KINDS = ["int8", "int4"]
+FORMATS = [*((dtype, None) for dtype in DTYPES), *((torch.bfloat16, kind) for kind in KINDS)]
 
 
 def product(backend, x, matrix, outputs, bias=None):
@@ -16,11 +18,14 @@ def product(backend, x, matrix, outputs, bias=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (3, 64, 64), (7, 131, 77), (31, 33, 300)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (3, 64, 64), (7, 131, 77), (31, 33, 300), (2, 9, 1100)]
+)
 def test_product_agrees_with_float64(backend, dtype, rows, outputs, inputs):
     x, weights, bias = randn(rows, inputs), randn(outputs, inputs, seed=1).to(dtype), randn(outputs, seed=2)
     got = product(backend, x, backend.matrix([weights]), outputs, bias)
-    torch.testing.assert_close(got.double(), x.double() @ weights.double().T + bias, rtol=1e-5, atol=1e-4)
+    expected = rounded(backend, x, dtype).double() @ weights.double().T + bias
+    torch.testing.assert_close(got.double(), expected, rtol=1e-5, atol=2e-4 if inputs > 1000 else 1e-4)
 
 
 def test_stacked_parts_of_mixed_types_and_accumulation(backend):
@@ -32,40 +37,66 @@ def test_stacked_parts_of_mixed_types_and_accumulation(backend):
     torch.testing.assert_close(out, before + x @ torch.cat([part.float() for part in parts]).T, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.02), ("int4", 0.15)])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 5, 3), (4, 64, 128), (13, 45, 203)])
-def test_int8_product_agrees_with_the_reference_and_nearly_with_floats(backend, reference, rows, outputs, inputs):
+def test_a_quantised_product_agrees_with_the_reference(backend, reference, kind, error, rows, outputs, inputs):
     x, weights = randn(rows, inputs), randn(outputs, inputs, seed=1).bfloat16()
-    got, expected = (product(b, x, b.matrix([weights], int8=True), outputs) for b in (backend, reference))
+    codes = open_backend("cpu").quantised(weights, kind)
+    got, expected = (product(b, x, b.matrix([codes]), outputs) for b in (backend, reference))
+    if backend.gpu:
+        expected = x.bfloat16().float() @ codes.floats().bfloat16().float().T
     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-4)
-    assert (got - x @ weights.float().T).norm() < 0.02 * got.norm()
+    own = product(backend, x, backend.matrix([weights[:2], weights[2:]], kind), outputs)
+    assert (own - x @ weights.float().T).norm() < error * own.norm()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15), (15, 14)])
+def test_int4_sums_do_not_saturate(backend, sign, code, zero):
+    codes, zeros = torch.full((3, 64), code).byte(), torch.full((3, 2), zero).byte()
+    matrix = backend.matrix([Codes("int4", 64, codes, torch.ones(3, 2), zeros)])
+    assert product(backend, torch.full((2, 64), sign * 127.0), matrix, 3).eq(sign * 127 * (code - zero) * 64).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_int8_sums_do_not_saturate(backend, sign):
     x, weights = torch.full((2, 128), 127.0), torch.full((3, 128), sign * 127.0)
-    assert product(backend, x, backend.matrix([weights], int8=True), 3).eq(sign * 127 * 127 * 128).all()
+    assert product(backend, x, backend.matrix([weights], "int8"), 3).eq(sign * 127 * 127 * 128).all()
 
 
-def test_int8_passes_on_zeros_and_faults(backend):
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantising_passes_on_zeros_and_faults(backend, kind):
     x = torch.zeros(3, 70)
     x[1, 3], x[2, 69] = math.nan, math.inf
-    got = product(backend, x, backend.matrix([randn(4, 70)], int8=True), 4)
+    got = product(backend, x, backend.matrix([randn(4, 70)], kind), 4)
     assert got[0].eq(0).all()
     assert not got[1:].isfinite().any()
+    got = product(backend, torch.ones(1, 70), backend.matrix([x], kind), 3)
+    assert (got[0, 0], got[0, 1:].isfinite().any()) == (0, False)
 
 
-@pytest.mark.parametrize(("dtype", "int8"), FORMATS)
-def test_a_row_has_the_same_bits_in_every_batch_and_thread_count(native, dtype, int8):
+@pytest.mark.parametrize(("dtype", "kind"), FORMATS)
+def test_a_row_has_the_same_bits_in_every_batch_and_thread_count(native, dtype, kind):
     x, weights, bias = randn(45, 150), randn(139, 150, seed=1).to(dtype), randn(139, seed=2)
-    single = open_backend(native.name, threads=1)
-    matrix = single.matrix([weights], int8)
+    single = opened(native.name, threads=1)
+    matrix = single.matrix([weights], kind)
     alone = torch.cat([product(single, row[None], matrix, 139, bias) for row in x])
-    matrix = native.matrix([weights], int8)
+    matrix = native.matrix([weights], kind)
     for rows in [*range(1, 31), 45]:
         assert same_bits(product(native, x[-rows:], matrix, 139, bias), alone[-rows:]), rows
 
 
+@pytest.mark.parametrize("kind", [None, "int4"])
+def test_so_has_a_row_of_a_long_product_in_a_large_batch(native, kind):
+    x, matrix = randn(140, 1100), native.matrix([randn(20, 1100, seed=1).bfloat16()], kind)
+    together = product(native, x, matrix, 20)
+    for rows in (1, 17, 40, 70):
+        assert same_bits(product(native, x[-rows:], matrix, 20), together[-rows:]), rows
+
+
 def test_bits_do_not_depend_on_the_callers_floating_point_mode(native):
+    if native.gpu:
+        pytest.skip("a GPU has no such mode")
     x, matrix = torch.full((2, 8), 1e-30), native.matrix([torch.full((300, 8), 1e-10)])
     expected = product(native, x, matrix, 300)
     assert expected.gt(0).all()
@@ -77,15 +108,16 @@ def test_bits_do_not_depend_on_the_callers_floating_point_mode(native):
     assert same_bits(got, expected)
 
 
-@pytest.mark.parametrize(("dtype", "int8"), FORMATS)
-def test_embedding_reads_the_weights_back(backend, reference, dtype, int8):
+@pytest.mark.parametrize(("dtype", "kind"), FORMATS)
+def test_embedding_reads_the_weights_back(backend, reference, dtype, kind):
     table, spans = randn(70, 67).to(dtype), [Span([69, 0, 17, 32, 17], 0, [0])]
+    stored = open_backend("cpu").quantised(table, kind)
     got, expected = (
-        apply(b, lambda program, out, b=b: program.embed(b.matrix([table], int8), out), 67, spans)
+        apply(b, lambda program, out, b=b: program.embed(b.matrix([stored]), out), 67, spans)
         for b in (backend, reference)
     )
     assert torch.equal(got, expected)
-    assert int8 or torch.equal(got, table[spans[0].tokens].float())
+    assert torch.equal(got, (stored.floats() if kind else table.float())[spans[0].tokens])
 
 
 def test_every_finite_half_widens_exactly(backend):

@@ -14,6 +14,7 @@ from transformers import (
 from forerun.ops.reference_sampling import gumbel, threefry
 from forerun.sampling import Rule
 
+from support.devices import INTERPRETED, few
 from support.operators import randn
 
 
@@ -28,10 +29,12 @@ def test_threefry_gives_its_published_values():
 
 
 def test_noise_is_the_references_and_is_gumbel(backend):
-    size, key = 5003, 0xFEDCBA9876543210
+    size, key = 503 if INTERPRETED else 5003, 0xFEDCBA9876543210
     tokens, scores = backend.rank(torch.zeros(size), Rule(temperature=1, key=key, position=9), size)
     torch.testing.assert_close(torch.tensor(scores), gumbel(key, 9, torch.tensor(tokens)), rtol=1e-5, atol=2e-6)
-    assert backend.noise(Rule(key=key, position=9), tokens[:50]) == pytest.approx(scores[:50], rel=1e-6)
+    assert backend.noise(Rule(key=key, position=9), tokens[:50]) == pytest.approx(
+        scores[:50], rel=1e-5 if backend.gpu else 1e-6
+    )
     assert stats.kstest(scores, "gumbel_r").pvalue > 0.01
 
 
@@ -55,7 +58,7 @@ def test_greedy_is_the_argmax_and_ties_go_to_the_lower_id(backend, size):
 @pytest.mark.parametrize("temperature", [0.5, 1.7])
 def test_filters_keep_what_transformers_keeps(backend, top_k, top_p, min_p, temperature):
     warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 999), TopPLogitsWarper(top_p)]
-    for seed in range(5):
+    for seed in few(range(5), 0):
         expected = (logits := randn(301, seed=seed) * 2)[None]
         for warper in [*warpers, MinPLogitsWarper(min_p)]:
             expected = warper(None, expected)
@@ -92,7 +95,7 @@ def test_penalties_apply_to_a_copy_and_skip_ids_beyond_the_row(backend):
 @pytest.mark.parametrize("temperature", [1e-6, 1e-39, 1e-60])
 def test_a_tiny_temperature_picks_the_best(backend, temperature):
     logits = randn(100) * 30
-    for key in range(20):
+    for key in few(range(20), 0, 1):
         tokens, scores = backend.rank(logits, Rule(temperature, top_p=0.9, min_p=0.01, key=key), 1)
         assert tokens == [logits.argmax()]
         assert math.isfinite(scores[0])
@@ -118,3 +121,11 @@ def test_a_mask_may_be_shorter_or_longer_than_the_row(backend, temperature):
     logits = randn(70)
     for words, expected in (([0b101], [0, 2]), ([0, 1 << 31, 0xFFFFFFE0, 7], [63, 69]), ([0], [])):
         assert sorted(backend.rank(logits, Rule(temperature, top_k=9, allowed=words), 70).tokens) == expected
+
+
+def test_rows_ranked_together_are_ranked_as_alone(native):
+    logits = randn(4, 263)[:, :261]
+    rules = [Rule(), Rule(0.8, 30, 0.9, key=3), Rule(repetition_penalty=2, repeated=[1, 2]), Rule(allowed=[0])]
+    assert native.rank_rows(logits, rules, 3) == [native.rank(*pair, 3) for pair in zip(logits, rules, strict=True)]
+    assert native.likeliest(logits, 2) == [native.log_probabilities(row, 0, 2)[1] for row in logits]
+    assert native.likeliest(logits[:0], 2) == []

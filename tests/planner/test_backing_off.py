@@ -204,3 +204,21 @@ class TestCostCache:
         (tmp_path / "costs").write_text("a file")
         assert self.passes_to_load(machine, target) > 20
         assert "FORERUN_CACHE_DIR" in notices[0]
+
+
+def test_where_a_pass_is_slow_and_flat_the_tree_has_hundreds_of_rows(machine, target, sibling, monkeypatch):
+    """As with offloading: a pass takes 5 seconds for up to 512 rows, and a draft step a thirtieth of a second."""
+
+    def spend(forward, rows):
+        is_target = len(forward._states) == MAX_PASS_ROWS
+        machine.now += 5 * max(rows / 512, 1) if is_target else 0.03
+
+    machine.spend = spend
+    monkeypatch.setattr("forerun.planner.measure._SIZES", forerun.planner.measure._GPU_SIZES)
+    params = replace(PARAMS, max_tokens=100)
+    [wide], [narrow] = (
+        LLM(target, f"model:{sibling}", tree).generate(PROMPTS[:1], params) for tree in ("auto", "rows:64")
+    )
+    assert wide.token_ids == narrow.token_ids
+    assert 200 < wide.stats.drafted / wide.stats.target_passes < 600
+    assert wide.stats.decode_seconds < narrow.stats.decode_seconds

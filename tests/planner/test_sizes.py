@@ -83,3 +83,14 @@ def test_a_model_that_runs_each_sequence_alone_is_planned_for_as_if_there_were_o
     alone, batch = planner.budget([0], Load(1, 0, 0)), planner.budget([0] * 12, Load(12, 0, 0, 12))
     assert (batch.prices, batch.rate, batch.pass_seconds) == (alone.prices, alone.rate, 12 * alone.pass_seconds)
     assert planner.choose([likely_chain(9, 0.9)] * 24, [0] * 24, Load(12, 0, 0, 12)) == [4] * 12 + [0] * 12
+
+
+def test_a_budget_prices_each_row_as_the_curve_does():
+    costs = PassCosts({1: 4.0, 128: 4.0, 256: 4.1, 512: 5.0, 1024: 9.0})
+    for sequences in (1, 3):
+        budget = AutoPlanner(costs).budget([0] * sequences, Load(sequences, 0, 0, sequences))
+        slopes = [costs.one_more_row(sequences * (1 + node), 0) for node in range(budget.rows - 1)]
+        assert budget.rows == 1024 // sequences
+        assert budget.prices == pytest.approx(
+            [max(slope * budget.rate, 2e-4 * budget.rate, 0.02 / 256) for slope in slopes]
+        )

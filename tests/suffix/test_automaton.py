@@ -1,8 +1,4 @@
-import os
 import random
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,14 +6,7 @@ import torch
 
 from forerun.suffix import sa_spec
 
-
-def brute_force(text, most):
-    """The longest suffix that also ends earlier, and what follows its first occurrence."""
-    for length in range(len(text) - 1, 0, -1):
-        for end in range(length, len(text)):
-            if text[end - length : end] == text[-length:]:
-                return length, text[end : end + most]
-    return 0, []
+from support.automaton import brute_force
 
 
 @pytest.mark.parametrize("kind", [np.int32, np.int64, torch.int32, torch.int64], ids=str)
@@ -93,24 +82,3 @@ def test_misuse_is_named_and_changes_nothing(misuse, cause):
     with pytest.raises(ValueError, match=cause):
         misuse(automata)
     assert (automata.extend(matched, ints(2, 3), ints(2, 4), ints(2)), matched.tolist()) == ([2, 0], [2, 0])
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_same_header_compiles_for_cuda(tmp_path):
-    (tmp_path / "step.cu").write_text(
-        '#include "suffix/automaton.h"\n'
-        "__global__ void step(void* block, int32_t* out) {\n"
-        "  auto* automaton = forerun::suffix::Automaton::start(block, 8);\n"
-        "  if (automaton->append(out[0])) out[0] = automaton->draft(out + 1, 4);\n"
-        "}\n"
-    )
-    command = [
-        "nvcc",
-        "-std=c++17",
-        "-arch=sm_80",
-        "-ptx",
-        "-Werror=all-warnings",
-        f"-I{Path(__file__).parents[2] / 'csrc'}",
-    ]
-    subprocess.run([*command, "step.cu"], cwd=tmp_path, check=True, env=os.environ | {"LD_PRELOAD": ""})  # no ASan
-    assert ".entry" in (tmp_path / "step.ptx").read_text()

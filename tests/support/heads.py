@@ -45,7 +45,7 @@ def ticking_clock(on_tick=lambda: None):
 
 def train(*arguments):
     with ticking_clock(), contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as exit_:
-        main(["train", "--json", "--threads", "1", *map(str, arguments)])
+        main(["train", "--json", "--threads", "1", "--device", "cpu", *map(str, arguments)])
     assert exit_.value.code == 0
     return json.loads(out.getvalue())
 
@@ -103,9 +103,10 @@ def watch(head):
 
     def spy(frontiers):
         keys = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
-        for (seq, node), logits in zip(keys, expand(frontiers), strict=True):
-            seen.append((list(seq.tokens), head._growths[seq].branch(node), logits.clone()))
-            yield logits
+        rows = expand(frontiers)
+        for (seq, node), logits in zip(keys, rows, strict=True):
+            seen.append((list(seq.tokens), head._growths[seq].branch(node), logits.cpu().clone()))
+        return rows
 
     head._expand = spy
     return seen

@@ -4,7 +4,14 @@ import math
 
 import torch
 
-from forerun.ops import PAGE_SLOTS, Span
+from forerun.ops import PAGE_SLOTS, Span, open_backend
+
+from support.devices import Mirrored
+
+
+def opened(device, threads):
+    backend = open_backend(device, threads)
+    return Mirrored(backend) if backend.gpu else backend
 
 
 def randn(*shape, seed=0):

@@ -109,7 +109,7 @@ def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:
         advice.append("--verify match accepts about as much, and gives the same text for a seed.")
-    if arguments["device"] not in ("auto", "cpu"):
+    if arguments["device"].startswith(("cpu:", "torch")):
         advice.append("--device auto uses the fastest kernels.")
     if result["speedup"] < 1.05 and not advice:
         advice.append("Speculation gains little on these prompts. --drafter none is as fast, and takes less memory.")

@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun import machine
 from forerun.bench.memory import peak_memory
 from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved, summarise
@@ -19,6 +18,7 @@ from forerun.errors import CorpusError, OptionError
 from forerun.llm import LLM
 from forerun.models import SavedCheckpoint
 from forerun.notices import notice
+from forerun.ops import Backend
 from forerun.outputs import Completion
 from forerun.planner import parse_tree
 from forerun.sampling import SamplingParams
@@ -52,7 +52,7 @@ def compare_drafters(
     with tempfile.TemporaryDirectory() as folder:
         if arguments["corpus"] is not None:
             settings = _with_corpus_copies(settings, arguments, Path(folder))
-        records, traces, longest = _time(shared, settings, prompts, params, method)
+        records, traces, longest, backend = _time(shared, settings, prompts, params, method)
         gc.collect()  # the timed models are no longer needed
         if memory:
             notice("measuring peak memory on the longest prompt")
@@ -60,7 +60,7 @@ def compare_drafters(
     given = {name: value for name, value in asdict(params).items() if value is not None}
     return {
         "version": 1,
-        "machine": {"processor": machine.processor(), "threads": arguments["threads"] or machine.usable_cores()},
+        "machine": {"processor": backend.hardware, "threads": backend.threads},
         "arguments": arguments,
         "params": {name: str(value) if name == "logit_bias" else value for name, value in given.items()},
         "index": "warm" if method.warm else "cold" if arguments["corpus"] is None else "cold but for the corpus",
@@ -114,8 +114,8 @@ def _with_corpus_copies(settings: Settings, arguments: dict[str, Any], folder: P
 
 def _time(
     shared: dict[str, Any], settings: Settings, prompts: Sequence[Prompt], params: SamplingParams, method: Method
-) -> tuple[list[Record], dict[str, Record], list[int]]:
-    """The runs, what each drafter's trees looked like, and the longest prompt among them."""
+) -> tuple[list[Record], dict[str, Record], list[int], Backend]:
+    """The runs, what each drafter's trees looked like, the longest prompt among them, and where they ran."""
     plain = LLM(**shared, drafter="none")
     check_prompts(plain, prompts, params, method.raw, method.prompt_tokens)
     llms = {name: plain if name == PLAIN else plain.with_drafter(**one) for name, one in settings.items()}
@@ -141,4 +141,9 @@ def _time(
         llm.reset()
     records = run_interleaved(contenders, prompts, method.turns, cool)
     drafting = {name: sum(record["draft_seconds"] for record in records if record["name"] == name) for name in traces}
-    return records, {name: trace.summary(drafting[name]) for name, trace in traces.items()}, longest
+    return (
+        records,
+        {name: trace.summary(drafting[name]) for name, trace in traces.items()},
+        longest,
+        plain._target.backend,
+    )

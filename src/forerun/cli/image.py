@@ -31,7 +31,7 @@ def image(
     seed: Annotated[int | None, Option(help="The same seed gives the same picture, with any drafter.")] = None,
     n: Annotated[int, Option(min=1, max=64, help="Pictures, side by side.")] = 1,
     scale: Annotated[int, Option(min=1, max=32, help="Repeat each pixel, to enlarge a small picture.")] = 1,
-    quantize: Annotated[str | None, Option(help="int8 quantises the model, which changes its pictures.")] = None,
+    quantize: Annotated[str | None, Option(help="int8 or int4 quantises it, and changes its pictures.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto",
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None,
     kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16",

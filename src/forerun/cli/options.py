@@ -35,8 +35,8 @@ class ModelFlags:
     model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
     tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")] = "auto"
     verify: Annotated[str, Option(help="match, rejection or rejection-replacement.")] = "match"
-    quantize: Annotated[str | None, Option(help="int8 quantises the target, which changes its text.")] = None
-    device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto"
+    quantize: Annotated[str | None, Option(help="int8 or int4 quantises the target, and changes its text.")] = None
+    device: Annotated[str, Option(help="auto, cpu[:INSTRUCTION_SET], cuda[:N][:cublas], or torch[:cuda[:N]].")] = "auto"
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None
     drafter_option: Annotated[list[str] | None, Option(metavar="METHOD.NAME=VALUE", help="Repeatable.")] = None
     max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None
@@ -45,6 +45,8 @@ class ModelFlags:
     corpus: Annotated[str | None, Option(metavar="PATH", help="A file of earlier replies to draft from.")] = None
     model_impl: Annotated[str, Option(help="auto, native (exact), or transformers (its code, our kernels).")] = "auto"
     trust_remote_code: TrustsCode = False
+    offload: Annotated[bool, Option("--offload", help="Stream in the layers that do not fit on the GPU.")] = False
+    gpu_weights_gb: Annotated[float | None, Option(help="With --offload, a cap on the weights kept there.")] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""

@@ -91,6 +91,7 @@ def train(
 
     topics = Topics([Topic(one.history, one.turns, one.place) for one in chosen], own_share, raw, seed)
     target = {"model": model, "quantize": quantize, "threads": threads, "trust_remote_code": trust_remote_code}
+    target["device"] = "cpu"  # --device is the learner's
     plan = run.Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
     with Display(60 * minutes) as display:
         if goal == "data":

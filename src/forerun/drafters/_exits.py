@@ -36,7 +36,7 @@ def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[i
         for tap, states in forward.taps.items():
             with torch_threads(1):
                 logits = head.run([span._replace(outputs=len(tokens))], states)
-            picks[tap.layer] = [target.backend.rank(row, Rule(), 1).tokens for row in logits]
+            picks[tap.layer] = [best.tokens for best in target.backend.rank_rows(logits, [Rule()] * len(logits), 1)]
     finally:
         cache.release(slots)
     return {

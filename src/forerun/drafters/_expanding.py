@@ -3,7 +3,6 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,6 +22,8 @@ from forerun.tree import ROOT
 class Tree(Protocol):
     tokens: list[int]
     parents: list[int]
+
+    def width(self, node: int) -> int: ...
 
     def add_children(self, node: int, tokens: list[int], chances: list[float], leaves: frozenset[int]) -> None: ...
 
@@ -64,7 +65,7 @@ class Expander(ABC):
         """A new tree, from `_new_growth`, for each sequence that can draft."""
 
     @abstractmethod
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Iterable[Tensor]:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
         """The logits after each node, over the target's ids. The first frontier is the root and any hinted nodes."""
 
     @abstractmethod
@@ -78,8 +79,7 @@ class Expander(ABC):
         began = began if self._plant_is_a_step else self._clock()
         while frontiers:
             expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
-            for (seq, node), logits in zip(expanded, self._expand(frontiers), strict=True):
-                (self._draw_children if growths[seq].draws else self._rank_children)(seq, growths[seq], node, logits)
+            self._add_children(expanded, self._expand(frontiers))
             offers = {seq: growths[seq].tree.frontier() for seq in frontiers}
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
             seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
@@ -111,12 +111,26 @@ class Expander(ABC):
         growing = GrowingTree(budget, hint) if shape is None else ShapedTree(shape, budget)
         return Growth(growing, len(seq.tokens), draws=budget.sampled)
 
-    def _rank_children(self, seq: Sequence, growth: Growth, node: int, logits: Tensor) -> None:
-        count = max(CANDIDATES, growth.tree.width(node)) if isinstance(growth.tree, ShapedTree) else CANDIDATES
-        branch = growth.branch(node)
-        growth.rankings[node] = ranking = self._backend.rank(logits, seq.sampler.guessing_rule(branch), count)
-        chances = self._calibration(seq, len(branch)).chances(ranking.scores)
-        growth.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
+    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
+        """All rows are ranked in one call, which on a GPU is one wait."""
+        rows, rules, counts = [], [], []
+        for row, (seq, node) in enumerate(nodes):
+            growth = self._growths[seq]
+            if growth.draws:
+                self._draw_children(seq, growth, node, logits[row])
+            else:
+                rows.append(row)
+                rules.append(seq.sampler.guessing_rule(growth.branch(node)))
+                counts.append(max(CANDIDATES, growth.tree.width(node)))
+        if not rows:
+            return
+        rankings = self._backend.rank_rows(logits if len(rows) == len(nodes) else logits[rows], rules, max(counts))
+        for row, count, (tokens, scores) in zip(rows, counts, rankings, strict=True):
+            seq, node = nodes[row]
+            growth = self._growths[seq]
+            growth.rankings[node] = ranking = Ranking(tokens[:count], scores[:count])
+            chances = self._calibration(seq, len(growth.branch(node))).chances(ranking.scores)
+            growth.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
 
     def _draw_children(self, seq: Sequence, growth: Growth, node: int, logits: Tensor) -> None:
         assert isinstance(growth.tree, ShapedTree)

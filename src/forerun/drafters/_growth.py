@@ -1,5 +1,7 @@
 """Grows a tree best-first, for any drafter that can rank the tokens after a node."""
 
+import bisect
+import math
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
@@ -9,6 +11,8 @@ _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model littl
 # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
 # would hide the sure children, which are the ones that clear a high price.
 _CHILD_SHARES = (0.98, 0.8, 0.45)
+_CHEAP = 0.03  # a price; with many rows below it, the tree will be large, and grows faster
+_WIDEST = 32
 _UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter's own candidates
 
 
@@ -23,7 +27,12 @@ class GrowingTree:
         self._own_scores = [0.0] * len(hint)
         self._depths = depths(hint.parents)
         self._hint = hint
+        self._cheap_rows = bisect.bisect(budget.prices, _CHEAP) if budget.prices else budget.rows
         self._open: set[int] = set()  # nodes that may yet get children
+
+    def width(self, node: int) -> int:
+        """The candidates that are worth ranking, if that is more than the usual few."""
+        return min(self._cheap_rows // 16, _WIDEST)
 
     def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
         """Call it for a parent before its children. Tokens in `leaves` end the text, and get no children."""
@@ -53,7 +62,7 @@ class GrowingTree:
         """The nodes to expand next, and how many more tokens that should win."""
         bar = self._bar()
         nodes = sorted((node for node in self._open if self._scores[node] > bar), key=lambda node: -self._scores[node])
-        nodes = nodes[: max(_FRONTIER, 0 if self.budget.prices else self.budget.rows // 8)]
+        nodes = nodes[: max(_FRONTIER, self._cheap_rows // 8)]
         hoped = [self.budget.worth(self._scores + [share * self._scores[n] for n in nodes]) for share in _CHILD_SHARES]
         return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
 
@@ -62,8 +71,10 @@ class GrowingTree:
 
     def _bar(self) -> float:
         """The score that a new node must beat, to displace the worst one or to pay for a row of its own."""
-        best, prices = sorted(self._scores, reverse=True), self.budget.prices
-        bar = float("inf")
-        for place in range(min(self.budget.rows - 1, len(best) + 1)):
-            bar = min(bar, max(best[place] if place < len(best) else -1.0, prices[place] if prices else -1.0))
-        return bar
+        best, prices = [*sorted(self._scores, reverse=True), -1.0], self.budget.prices
+        places = range(min(self.budget.rows - 1, len(best)))
+        if not prices:
+            return best[places[-1]] if places else math.inf
+        # Scores fall and prices rise, so the lowest bar is where they cross.
+        crossing = bisect.bisect(places, False, key=lambda place: prices[place] >= best[place])
+        return min((max(best[at], prices[at]) for at in places[max(crossing - 1, 0) : crossing + 1]), default=math.inf)

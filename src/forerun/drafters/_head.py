@@ -1,7 +1,6 @@
 """Drafts with any `Head`."""
 
 import math
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +12,7 @@ from forerun.drafters._expanding import Expander, Growth
 from forerun.drafters._head_texts import HeadTexts
 from forerun.errors import OptionError
 from forerun.heads.base import Head
+from forerun.models.base import row_buffer
 from forerun.ops import Span
 from forerun.ops.threads import torch_threads
 from forerun.tree import ROOT
@@ -49,8 +49,9 @@ class HeadDrafter(Expander):
         self._head, self._texts = head, HeadTexts(head)
         self.taps, self.most_cached = head.taps, self._texts.most_cached
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
-        # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over this.
-        self._row = torch.full([setting.target.spec.vocabulary], -math.inf, dtype=torch.float32, device="cpu")
+        # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
+        self._rows = row_buffer(0, setting.target.spec.vocabulary, self._backend.device)
+        self._tokens = None if head.tokens is None else head.tokens.to(self._backend.device)
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._texts.open(seq, cached)
@@ -111,7 +112,7 @@ class HeadDrafter(Expander):
             stage.cache.reserve(slots, slots.length + len(ran.parents) + nodes) for stage, slots, ran in parts
         )
 
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Iterator[Tensor]:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
         head = self._head
         # The number of the readout that ranks a node's children.
         numbers = {
@@ -126,8 +127,12 @@ class HeadDrafter(Expander):
                 self._run_nodes(number, [key for key, own in numbers.items() if own <= number and key[1] != ROOT])
             if keys := [key for key, own in numbers.items() if own == number]:
                 logits.update(zip(keys, self._read_out(number, keys), strict=True))
-        for key in numbers:
-            yield logits[key] if head.tokens is None else self._row.index_copy_(0, head.tokens, logits[key])
+        rows = torch.stack([logits[key] for key in numbers])
+        if self._tokens is None:
+            return rows
+        if len(rows) > len(self._rows):
+            self._rows = self._rows.new_full((len(rows), self._rows.shape[1]), -math.inf)
+        return self._rows[: len(rows)].index_copy_(1, self._tokens, rows)
 
     def _run_nodes(self, number: int, keys: list[tuple[Sequence, int]]) -> None:
         keys = [(seq, node) for seq, node in keys if number < len(self._nodes[seq])]

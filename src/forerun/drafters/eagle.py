@@ -7,19 +7,22 @@ from torch import Tensor
 from forerun.draft import Budget, Draft, Sequence, Setting
 from forerun.drafters._expanding import Growth
 from forerun.drafters._head import HeadDrafter, check_source
-from forerun.errors import check_integer, wants_int8
+from forerun.drafters._precision import draft_precision
+from forerun.errors import check_integer
 from forerun.heads.base import Head
 from forerun.heads.eagle import load_eagle
 from forerun.tree import ROOT
 
 
 def build(
-    argument: str, setting: Setting, *, quantize: str = "int8", top_k: int | None = None, depth: int | None = None
+    argument: str, setting: Setting, *, quantize: str = "auto", top_k: int | None = None, depth: int | None = None
 ) -> HeadDrafter:
     """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
     width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
     expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
-    head = load_eagle(check_source("eagle", argument), setting, wants_int8("eagle.quantize", quantize))
+    head = load_eagle(
+        check_source("eagle", argument), setting, draft_precision("eagle", quantize, setting.target.backend)
+    )
     if top_k is None and depth is None:
         return HeadDrafter(head, setting)
     return _BeamDrafter(head, setting, width, expansions)
@@ -34,6 +37,9 @@ class _Beam:
         self._scores: list[float] = []
         self._level: list[int] = []
         self._budget, self._width, self._expansions = budget, width, min(expansions, budget.depth - 1)
+
+    def width(self, node: int) -> int:
+        return self._width
 
     def add_children(self, node: int, tokens: list[int], chances: list[float], leaves: frozenset[int]) -> None:
         self._level += [len(self.tokens) + place for place, token in enumerate(tokens) if token not in leaves]
@@ -58,7 +64,8 @@ class _BeamDrafter(HeadDrafter):
     def _new_growth(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> Growth:
         return Growth(_Beam(budget, self._width, self._expansions), len(seq.tokens))
 
-    def _rank_children(self, seq: Sequence, growth: Growth, node: int, logits: Tensor) -> None:
+    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
         """By the head's own probabilities at temperature 1, whatever the request's settings."""
-        _, (tokens, logprobs) = self._backend.log_probabilities(logits, 0, self._width)
-        growth.tree.add_children(node, tokens, [min(math.exp(logprob), 1.0) for logprob in logprobs], seq.end_tokens)
+        for (seq, node), (tokens, logprobs) in zip(nodes, self._backend.likeliest(logits, self._width), strict=True):
+            chances = [min(math.exp(logprob), 1.0) for logprob in logprobs]
+            self._growths[seq].tree.add_children(node, tokens, chances, seq.end_tokens)

@@ -2,11 +2,14 @@
 
 from forerun.draft import Setting
 from forerun.drafters._head import HeadDrafter, check_source
-from forerun.errors import wants_int8
+from forerun.drafters._precision import draft_precision
 from forerun.heads.medusa import load_medusa
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "int8") -> HeadDrafter:
+def build(argument: str, setting: Setting, *, quantize: str = "auto") -> HeadDrafter:
     return HeadDrafter(
-        load_medusa(check_source("medusa", argument), setting, wants_int8("medusa.quantize", quantize)), setting
+        load_medusa(
+            check_source("medusa", argument), setting, draft_precision("medusa", quantize, setting.target.backend)
+        ),
+        setting,
     )

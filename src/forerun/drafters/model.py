@@ -9,10 +9,11 @@ from forerun import tree
 from forerun.cache import Slots
 from forerun.draft import MAX_SEQUENCES, Budget, Sequence, Setting, Step, Tap
 from forerun.drafters._expanding import Expander, Growth
-from forerun.errors import DrafterError, OptionError, wants_int8
+from forerun.drafters._precision import draft_precision
+from forerun.errors import DrafterError, OptionError
 from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
-from forerun.ops import PAGE_SLOTS, Span
+from forerun.ops import PAGE_SLOTS, Span, open_backend
 from forerun.tree import ROOT
 
 _CATCH_UP_ROWS = 256
@@ -22,13 +23,15 @@ _HINT_ROWS = 10
 _LEAST_HINT_SCORE = 0.15
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "int8") -> "ModelDrafter":
+def build(argument: str, setting: Setting, *, quantize: str = "auto", device: str | None = None) -> "ModelDrafter":
+    """It runs where the target does, unless it has a `device` of its own."""
     if not argument:
         raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
-    int8 = wants_int8("model.quantize", quantize)
+    backend = setting.target.backend if device is None else open_backend(device, setting.target.backend.threads)
+    precision = draft_precision("model", quantize, backend)
     checkpoint = SavedCheckpoint(argument, setting.target.checkpoint.trusts_code)
     _check_same_tokens(setting.target.checkpoint, checkpoint)
-    model = load_model(checkpoint, setting.target.backend, int8)
+    model = load_model(checkpoint, backend, precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
     return ModelDrafter(model, setting)
@@ -66,7 +69,7 @@ class ModelDrafter(Expander):
 
     def __init__(self, model: Model, setting: Setting) -> None:
         super().__init__(setting)
-        self._model = model
+        self._model, self._backend = model, model.backend
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
         self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
@@ -156,6 +159,7 @@ class ModelDrafter(Expander):
             began = self._clock()
             self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
             if len(tokens) >= _ROWS_WITH_ROOT:  # a shorter read costs a whole step, which says little of a long one
+                self._backend.wait()
                 self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
                 self._tokens_read = 0.7 * self._tokens_read + len(tokens)
             state.slots.length += len(tokens)

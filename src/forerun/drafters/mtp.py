@@ -2,9 +2,9 @@
 
 from forerun.draft import Setting
 from forerun.drafters._head import HeadDrafter
-from forerun.errors import wants_int8
+from forerun.drafters._precision import draft_precision
 from forerun.heads.mtp import load_mtp
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "int8") -> HeadDrafter:
-    return HeadDrafter(load_mtp(argument, setting, wants_int8("mtp.quantize", quantize)), setting)
+def build(argument: str, setting: Setting, *, quantize: str = "auto") -> HeadDrafter:
+    return HeadDrafter(load_mtp(argument, setting, draft_precision("mtp", quantize, setting.target.backend)), setting)

@@ -9,14 +9,12 @@ import math
 from array import array
 from collections import OrderedDict, abc, defaultdict
 
-from torch import Tensor
-
 from forerun.draft import Budget, Sequence, Setting, Step
 from forerun.drafters._logistic import logit
 from forerun.drafters._tenants import Tenants
 from forerun.drafters._text import Guesses, TextDrafter
 from forerun.errors import check_flag, check_integer, check_no_argument
-from forerun.ops import Backend
+from forerun.ops import Backend, Ranking
 from forerun.tree import ROOT
 
 Context = tuple[int, ...]
@@ -37,8 +35,7 @@ def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt:
 
 
 class _Memory:
-    def __init__(self, backend: Backend, max_contexts: int) -> None:
-        self._backend = backend
+    def __init__(self, max_contexts: int) -> None:
         self._max_contexts = max_contexts
         self.table: OrderedDict[Context, tuple[array[int], array[float]]] = OrderedDict()  # least recent first
         # What follows anything, for a context that has never been seen.
@@ -46,8 +43,7 @@ class _Memory:
         self._fallback: dict[int, float] = {}
         self._rows = self._fallback_rows = 0
 
-    def remember(self, context: Context, logits: Tensor) -> None:
-        _, likeliest = self._backend.log_probabilities(logits, 0, _SUCCESSORS)
+    def remember(self, context: Context, likeliest: Ranking) -> None:
         fresh = {token: math.exp(value) for token, value in zip(*likeliest, strict=True) if value <= 0}
         for token, chance in fresh.items():
             self._usual[token] += chance
@@ -83,7 +79,7 @@ class RecycleDrafter(TextDrafter):
         self.wants_prompt_logits = from_prompt
         self._backend = backend
         self._max_contexts = max_contexts
-        self._memories = Tenants(lambda: _Memory(backend, max_contexts))
+        self._memories = Tenants(lambda: _Memory(max_contexts))
 
     def forget(self) -> None:
         self._memories.clear()
@@ -97,15 +93,15 @@ class RecycleDrafter(TextDrafter):
         for advance in step.advances:
             tokens, draft, memory = advance.seq.tokens, advance.draft, self._memories.of(advance.seq)
             if self.wants_prompt_logits:
-                for row in range(len(advance.prompt_logits)):
-                    memory.remember(_context(tokens, advance.start + row + 1), advance.prompt_logits[row])
-            if len(advance.logits):
+                for row, best in enumerate(self._backend.likeliest(advance.prompt_logits, _SUCCESSORS)):
+                    memory.remember(_context(tokens, advance.start + row + 1), best)
+            if likeliest := self._backend.likeliest(advance.logits, _SUCCESSORS):
                 contexts = {ROOT: _context(tokens, advance.start + len(advance.kept) - len(advance.path))}
                 for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
                     contexts[node] = (*contexts[parent], token)[-_LONGEST_CONTEXT:]
                 # Rows of the real text go last, so that they count for most.
                 for node in sorted(contexts, key=lambda node: node == ROOT or node in advance.path):
-                    memory.remember(contexts[node], advance.logits[node - ROOT])
+                    memory.remember(contexts[node], likeliest[node - ROOT])
 
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
         recent = _context(seq.tokens, len(seq.tokens))

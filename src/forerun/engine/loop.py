@@ -1,5 +1,6 @@
 """Schedule, propose, forward, verify, commit, observe."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
 
@@ -11,9 +12,10 @@ from forerun.engine.passes import Passes
 from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
 from forerun.models import Model, Pass
+from forerun.ops import Pick, Span
 from forerun.planner import Planner
 from forerun.sequence import Sequence
-from forerun.verify import score_prompt, verify
+from forerun.verify import pick_ahead, score_prompt, verify
 
 MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
 
@@ -96,12 +98,14 @@ class Engine:
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
         logits, tapped, share = self._passes.run(work, spans)
+        picks = self._pick_ahead(work, spans, logits) if self._target.backend.walks else {}
+        self._target.backend.wait()
         passed = self._clock()
 
         advances = []
         row = output = 0
         for item, span in zip(work, spans, strict=True):
-            advances.append(self._advance(item, row, logits[output : output + span.outputs]))
+            advances.append(self._advance(item, row, logits[output : output + span.outputs], picks.get(item.seq)))
             row, output = row + len(span.tokens), output + span.outputs
         taps = {tap: states[:row] for tap, states in tapped.items()}
         step = Step(advances, taps, self._planner.likely_saving(min(len(generated), MAX_SEQUENCES)))
@@ -120,7 +124,12 @@ class Engine:
         for listener in self.listeners:
             listener(step)
 
-    def _advance(self, item: Work, first_row: int, logits: Tensor) -> Advance:
+    def _pick_ahead(self, work: list[Work], spans: list[Span], logits: Tensor) -> dict[Sequence, list[Pick]]:
+        ends = zip(work, itertools.accumulate(span.outputs for span in spans), strict=True)
+        drafts = {item.seq: (end - item.sampled_rows, item.draft) for item, end in ends if item.samples}
+        return pick_ahead(self._target.backend, logits, drafts)
+
+    def _advance(self, item: Work, first_row: int, logits: Tensor, picks: list[Pick] | None) -> Advance:
         """Verify one sequence's draft, and keep the accepted path in the cache."""
         seq, start = item.seq, item.slots.length
         path: list[int] = []
@@ -130,7 +139,7 @@ class Engine:
         score_prompt(self._target.backend, seq, start, prompt_logits)
         if item.samples:
             is_first_token = seq.generated == 0
-            path = verify(self._target.backend, seq, item.draft, logits)
+            path = verify(self._target.backend, seq, item.draft, logits, picks)
             if not is_first_token:
                 seq.stats.add_pass(item.draft.sources, [item.draft.sources[node] for node in path])
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))

@@ -5,12 +5,12 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from forerun.cache import KVCache, Slots
-from forerun.draft import MAX_SEQUENCES, Draft, Drafter
-from forerun.ops import PAGE_SLOTS, Span
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Draft, Drafter
+from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
 from forerun.tree import ROOT
 
-PROMPT_ROWS = 256  # in one pass
+PROMPT_ROWS = 256  # in one pass; a GPU also gives them the rows of the trees, when there are none
 _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
 
 
@@ -47,13 +47,17 @@ class Work:
 class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
 
-    def __init__(self, cache: KVCache, running: dict[Sequence, Slots], drafter: Drafter | None, threads: int) -> None:
+    def __init__(
+        self, cache: KVCache, running: dict[Sequence, Slots], drafter: Drafter | None, backend: Backend
+    ) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running = running  # oldest first; drafters may read it
         self.preemptions = 0
         self._drafter = drafter
-        self._prompt_rows, self._rows_beside_replies = PROMPT_ROWS, _ROWS_FOR_A_THREAD * threads
+        self._prompt_rows, self._rows_beside_replies = (
+            (MAX_TREE_ROWS, PROMPT_ROWS) if backend.gpu else (PROMPT_ROWS, _ROWS_FOR_A_THREAD * backend.threads)
+        )
 
     def schedule(self) -> list[Work]:
         for seq in list(self.running):

@@ -10,12 +10,14 @@ from torch.nn import functional
 
 from forerun.cache import KVCache, pages_for
 from forerun.draft import Setting
+from forerun.errors import Quantize
 from forerun.models import Tap
 from forerun.models.base import row_buffer
 from forerun.models.layers import LayerRecorder, record_norm
 from forerun.models.spec import DecoderSpec
 from forerun.models.weights import Layer, Norm
 from forerun.ops import Backend, Matrix, Program, Span
+from forerun.ops.gpu import upload
 
 _LEAST_ROWS = 64
 
@@ -62,7 +64,10 @@ class Recording:
 
     def __call__(self, x: Tensor, spans: Sequence[Span] | None = None) -> Tensor:
         if self._bound is None or len(x) > len(self._bound[1]):
-            program, inputs = self.backend.program(), row_buffer(max(2 * len(x), _LEAST_ROWS), x.shape[1])
+            program, inputs = (
+                self.backend.program(),
+                row_buffer(max(2 * len(x), _LEAST_ROWS), x.shape[1], self.backend.device),
+            )
             self._bound = program, inputs, self.record(program, inputs)
         program, inputs, outputs = self._bound
         inputs[: len(x)] = x
@@ -80,7 +85,7 @@ class Projection:
     cap: float = 0.0
 
     def record(self, program: Program, x: Tensor) -> Tensor:
-        program.linear(x, self.matrix, logits := row_buffer(len(x), self.size))
+        program.linear(x, self.matrix, logits := row_buffer(len(x), self.size, x.device))
         if self.cap:
             program.soft_cap(logits, self.cap)
         return logits
@@ -94,16 +99,16 @@ class Projection:
         return Recording(backend, record)
 
 
-def project_by(backend: Backend, weights: Tensor, int8: bool, cap: float = 0.0) -> Projection:
-    return Projection(backend.matrix([weights], int8), len(weights), cap)
+def project_by(backend: Backend, weights: Tensor, quantize: Quantize | None, cap: float = 0.0) -> Projection:
+    return Projection(backend.matrix([weights], quantize), len(weights), cap)
 
 
-def target_projection(setting: Setting, int8: bool, tokens: Tensor | None = None) -> Projection:
+def target_projection(setting: Setting, quantize: Quantize | None, tokens: Tensor | None = None) -> Projection:
     """The target's own head, or its rows for these tokens."""
     tables = setting.target.tables()
     weights = tables.head[:] if tokens is None else functional.embedding(tokens, tables.head)
     scaled = weights if tables.logit_scale == 1 else weights.float() * tables.logit_scale
-    return project_by(setting.target.backend, scaled, int8, tables.logit_cap)
+    return project_by(setting.target.backend, scaled, quantize, tables.logit_cap)
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
@@ -145,5 +150,5 @@ class NativeStage:
         if self._embedding is not None:
             tokens = torch.tensor([token for span in spans for token in span.tokens], device="cpu")
             embedded = functional.embedding(tokens, self._embedding).float()
-            states = torch.cat([embedded * self._embedding_scale, states], 1)
+            states = torch.cat([upload(embedded * self._embedding_scale, states.device), states], 1)
         return self._recording(states, spans)

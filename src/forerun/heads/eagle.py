@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from forerun.draft import Setting
-from forerun.errors import DrafterError
+from forerun.errors import DrafterError, Quantize
 from forerun.heads.base import Head, NativeStage, Recording, project_by, target_projection
 from forerun.heads.files import HeadFiles
 from forerun.heads.identity import Identity
@@ -35,7 +35,7 @@ class _Eagle3(NamedTuple):
     norms_state: bool = False  # before it is fed back
 
 
-def load_eagle(name: str, setting: Setting, int8: bool) -> Head:
+def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
     files = HeadFiles(name, "eagle")
     with files.config_errors():
         kind = files.config.get("speculators_model_type")
@@ -49,7 +49,7 @@ def load_eagle(name: str, setting: Setting, int8: bool) -> Head:
         hidden = files.setting("target_hidden_size", spec.hidden)
         files.check_target(setting.target, Identity(made_for, hidden, spec.vocabulary))
         is_third = kind or "draft_vocab_size" in fields or files.has("midlayer.hidden_norm.weight")
-        head = (_load_third if is_third else _load_first)(files, spec, setting, int8)
+        head = (_load_third if is_third else _load_first)(files, spec, setting, quantize)
         files.check_all_read(harmless=("verifier_norm.weight", "verifier_lm_head.weight"))
         return head
 
@@ -80,9 +80,9 @@ def _embedding(files: HeadFiles, spec: DecoderSpec, setting: Setting) -> Tensor:
     return setting.target.tables().embedding
 
 
-def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: bool) -> Head:
+def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
     backend = setting.target.backend
-    modules = Modules(files, spec, backend, int8, "")
+    modules = Modules(files, spec, backend, quantize, "")
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
     layers = [modules.under(f"layers.{n}.").layer(has_norm=n > 0) for n in range(spec.layers)]
 
@@ -90,9 +90,9 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: boo
         recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
 
     if files.has("lm_head.weight"):
-        projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), int8)
+        projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
     else:
-        projection = target_projection(setting, int8)
+        projection = target_projection(setting, quantize)
     stage = NativeStage(setting, spec, layers, entrance, _embedding(files, spec, setting))
     return Head(True, (Tap(setting.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
 
@@ -111,9 +111,9 @@ def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
     return _Eagle3(first, entering or usual)
 
 
-def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: bool) -> Head:
+def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
     target, backend, hidden = setting.target.spec, setting.target.backend, spec.hidden
-    layout, modules = _third_layout(files, target.layers), Modules(files, spec, backend, int8, "")
+    layout, modules = _third_layout(files, target.layers), Modules(files, spec, backend, quantize, "")
     if not all(type(layer) is int and 0 <= layer <= target.layers for layer in layout.feature_layers):
         raise DrafterError(
             f"{files.name} reads what enters layers {layout.feature_layers}, and the target has {target.layers}"
@@ -136,9 +136,9 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, int8: boo
     tokens = _draft_tokens(files, target.vocabulary)
     if files.has("lm_head.weight") or "speculators_model_type" not in files.config or hidden != target.hidden:
         size = target.vocabulary if tokens is None else len(tokens)
-        projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), int8)
+        projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
     else:  # speculators then takes the target's rows
-        projection = target_projection(setting, int8, tokens)
+        projection = target_projection(setting, quantize, tokens)
     readout = projection.readout(
         backend, norm if layout.norms_logits and not layout.norms_state else None, spec.norm_eps
     )
@@ -160,7 +160,7 @@ def _fuse(files: HeadFiles, modules: Modules, count: int, width: int) -> Recordi
     def record(program: Program, x: Tensor) -> Tensor:
         for weights in norms:
             program.norm_heads(x, weights, spec.norm_eps)
-        program.linear(x, fc.matrix, feature := row_buffer(len(x), spec.hidden))
+        program.linear(x, fc.matrix, feature := row_buffer(len(x), spec.hidden, x.device))
         return feature
 
     return Recording(modules.backend, record)

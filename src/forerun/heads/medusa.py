@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from forerun.draft import Setting
-from forerun.errors import DrafterError
+from forerun.errors import DrafterError, Quantize
 from forerun.heads.base import Head, Projection, Recording, RowMap, project_by, target_projection
 from forerun.heads.files import HeadFiles
 from forerun.heads.identity import Identity
@@ -27,13 +27,13 @@ _LAYOUTS = (
 )
 
 
-def load_medusa(name: str, setting: Setting, int8: bool) -> Head:
+def load_medusa(name: str, setting: Setting, quantize: Quantize | None) -> Head:
     files = HeadFiles(name, "medusa")
     with files.config_errors():
-        return _load(files, setting, int8)
+        return _load(files, setting, quantize)
 
 
-def _load(files: HeadFiles, setting: Setting, int8: bool) -> Head:
+def _load(files: HeadFiles, setting: Setting, quantize: Quantize | None) -> Head:
     target, backend, hidden = setting.target, setting.target.backend, setting.target.spec.hidden
     for layout in _LAYOUTS:
         block = layout.prefix + layout.block
@@ -50,7 +50,7 @@ def _load(files: HeadFiles, setting: Setting, int8: bool) -> Head:
     has_bias = not layout.is_vllm or files.setting("medusa_fc_bias", False)
 
     def linear(module: str) -> Linear:
-        matrix = backend.matrix([files.tensor(f"{module}.weight", hidden, hidden)], int8)
+        matrix = backend.matrix([files.tensor(f"{module}.weight", hidden, hidden)], quantize)
         return Linear(matrix, files.tensor(f"{module}.bias", hidden).float().clone() if has_bias else None)
 
     blocks = [[linear(block.format(k=k, j=j)) for j in range(depth)] for k in range(heads)]
@@ -60,10 +60,12 @@ def _load(files: HeadFiles, setting: Setting, int8: bool) -> Head:
     ]
     if files.setting("original_lm_head", False) if layout.is_vllm else not any(map(files.has, names)):
         own = next(filter(files.has, [names[0], *[f"{layout.prefix}lm_head.weight"] * layout.is_vllm]), None)
-        shared = _projection(files, own, tokens, setting, int8) if own else target_projection(setting, int8, tokens)
+        shared = (
+            _projection(files, own, tokens, setting, quantize) if own else target_projection(setting, quantize, tokens)
+        )
         projections = [shared] * heads
     else:
-        projections = [_projection(files, name, tokens, setting, int8) for name in names]
+        projections = [_projection(files, name, tokens, setting, quantize) for name in names]
     files.check_all_read(layout.prefix)
     readouts = [_readout(backend, *parts) for parts in zip(blocks, projections, strict=True)]
     return Head(False, (Tap(target.spec.layers, normed=True),), readouts, tokens=tokens)
@@ -78,18 +80,20 @@ def _token_map(files: HeadFiles, layout: _Layout, vocabulary: int) -> Tensor | N
     return files.check_tokens(name, files.integers(name, size), vocabulary)
 
 
-def _projection(files: HeadFiles, name: str, tokens: Tensor | None, setting: Setting, int8: bool) -> Projection:
+def _projection(
+    files: HeadFiles, name: str, tokens: Tensor | None, setting: Setting, quantize: Quantize | None
+) -> Projection:
     spec, given = setting.target.spec, files.peek(name)
     if tokens is not None and given is not None and given.shape[:1] == tokens.shape and len(tokens) < spec.vocabulary:
         weights = files.tensor(name, len(tokens), spec.hidden)
     else:
         weights = files.tensor(name, spec.vocabulary, spec.hidden)[slice(None) if tokens is None else tokens]
-    return project_by(setting.target.backend, weights, int8)
+    return project_by(setting.target.backend, weights, quantize)
 
 
 def _readout(backend: Backend, blocks: list[Linear], projection: Projection) -> RowMap:
     def record(program: Program, x: Tensor) -> Tensor:
-        inner = row_buffer(*x.shape)
+        inner = row_buffer(len(x), x.shape[1], x.device)
         for block in blocks:
             program.linear(x, block.matrix, inner, block.bias)
             program.activate(inner, "silu", inner)

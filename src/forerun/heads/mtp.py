@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from forerun.draft import Setting
-from forerun.errors import DrafterError
+from forerun.errors import DrafterError, Quantize
 from forerun.heads.base import Head, NativeStage, project_by, target_projection
 from forerun.heads.files import HeadFiles
 from forerun.heads.identity import Identity
@@ -38,7 +38,7 @@ _NUMBERED = _Names(  # as in DeepSeek-V3, where the numbers go on from the targe
 _APART = _Names("mtp.layers.{}.", ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"), "mtp.fc", "mtp.norm")
 
 
-def load_mtp(name: str, setting: Setting, int8: bool) -> Head:
+def load_mtp(name: str, setting: Setting, quantize: Quantize | None) -> Head:
     """With no name, from the target's own files."""
     target = setting.target
     files = HeadFiles(name or target.checkpoint.name, "mtp")
@@ -58,12 +58,12 @@ def load_mtp(name: str, setting: Setting, int8: bool) -> Head:
         if spec is None:
             from forerun.heads.mtp_of_transformers import load_stages  # transformers' modelling code is slow to import
 
-            stages = load_stages(files.name, setting, int8, max(promised, numbered, 1))
-            readouts = [target_projection(setting, int8).readout(target.backend)] * len(stages)
+            stages = load_stages(files.name, setting, quantize, max(promised, numbered, 1))
+            readouts = [target_projection(setting, quantize).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
         if files.setting("mtp_hidden_states_first", False, fields):
             raise DrafterError(f"{files.name} sets mtp_hidden_states_first, which its family's modules do not take")
-        modules = Modules(files, spec, target.backend, int8, "")
+        modules = Modules(files, spec, target.backend, quantize, "")
         for root in ("model.", ""):
             if count := files.count(root + r"extra_heads\.{}\."):
                 return _load_parallel(files, modules.under(root), count, setting)
@@ -86,9 +86,9 @@ def _layer_spec(fields: dict[str, Any], setting: Setting) -> DecoderSpec | None:
 
 
 def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers: range, setting: Setting) -> Head:
-    spec, backend, int8 = modules.spec, modules.backend, modules.int8
+    spec, backend, quantize = modules.spec, modules.backend, modules.quantize
     stages, readouts = [], []
-    shared = functools.cache(lambda: target_projection(setting, int8).readout(backend))
+    shared = functools.cache(lambda: target_projection(setting, quantize).readout(backend))
     for number in numbers:
         prefix = names.layer.format(number)
         table, head = f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight"
@@ -97,7 +97,7 @@ def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers:
             readouts.append(shared())
         else:
             readouts.append(
-                project_by(backend, files.tensor(head, spec.vocabulary, spec.hidden), int8, spec.logit_cap).readout(
+                project_by(backend, files.tensor(head, spec.vocabulary, spec.hidden), quantize, spec.logit_cap).readout(
                     backend
                 )
             )
@@ -136,6 +136,6 @@ def _load_parallel(files: HeadFiles, modules: Modules, count: int, setting: Sett
         norm = target.weights.final_norm
     else:
         norm = modules.norm(spec.names.final_norm, spec.hidden)
-    readout = target_projection(setting, modules.int8).readout(target.backend, norm, spec.norm_eps)
+    readout = target_projection(setting, modules.quantize).readout(target.backend, norm, spec.norm_eps)
     stages = [NativeStage(setting, spec, [layer], entrance) for layer in layers]
     return Head(False, (Tap(target.spec.layers - 1),), [readout] * count, stages)

@@ -10,7 +10,7 @@ from transformers import modeling_layers
 
 from forerun.cache import KVCache
 from forerun.draft import Setting
-from forerun.errors import DrafterError, one_line
+from forerun.errors import DrafterError, Quantize, one_line
 from forerun.models import Tap
 from forerun.models.adapter import Adapter, trees
 from forerun.models.adapter.packed import packed_copy
@@ -18,7 +18,7 @@ from forerun.models.checkpoint import quiet_transformers
 from forerun.ops import Span
 
 
-def load_stages(name: str, setting: Setting, int8: bool, count: int) -> list["_Stage"]:
+def load_stages(name: str, setting: Setting, quantize: Quantize | None, count: int) -> list["_Stage"]:
     target = setting.target
     kind: Any = getattr(modeling_layers, "MtpModel", None)
     if not isinstance(target, Adapter):
@@ -37,7 +37,7 @@ def load_stages(name: str, setting: Setting, int8: bool, count: int) -> list["_S
         with quiet_transformers():
             modules = kind.from_pretrained(main)
             for part in {"layers", "shared_post_norm"} & dict(modules.named_children()).keys():
-                setattr(modules, part, packed_copy(getattr(modules, part), target.backend, int8))
+                setattr(modules, part, packed_copy(getattr(modules, part), target.backend, quantize))
             return [_Stage(modules.eval(), number, setting) for number in range(count)]
     except Exception as error:  # the model's own code may raise anything
         cause = str(error).rpartition("conversion mapping?): ")

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.errors import ForerunError, ModelError, one_line
+from forerun.errors import ForerunError, ModelError, Quantize, one_line
 from forerun.models import SavedCheckpoint, Tokenizer
 from forerun.models.checkpoint import check_memory
 from forerun.models.config import model_spec
 from forerun.models.files import checked_tensor
+from forerun.ops.codes import bytes_per_weight
 
 
 class LoadedCheckpoint:
@@ -46,6 +47,6 @@ class LoadedCheckpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return checked_tensor(self.name, name, self._tensors.get(name), shape)
 
-    def module(self, int8: bool) -> Any:
-        check_memory(self.name, self._model.num_parameters(), 1 if int8 else self._model.dtype.itemsize)
+    def module(self, quantize: Quantize | None) -> Any:
+        check_memory(self.name, self._model.num_parameters(), bytes_per_weight(quantize, self._model.dtype))
         return self._model

@@ -38,6 +38,8 @@ def accelerate(model: HFModel, drafter: Any = "auto", *, tokenizer: Tokenizer | 
     known = list(inspect.signature(LLM).parameters)[1:]
     if unknown := set(options) - set(known):
         raise OptionError(f"accelerate has no option {min(unknown)!r}; it has tokenizer, {', '.join(known)}")
+    if options.get("device", "auto") == "auto":
+        options["device"] = "cpu"  # where the model is
     vars(model)["generate"] = _Generate(model, tokenizer, options | {"drafter": drafter})
     return model
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from forerun.errors import ModelError, one_line
+from forerun.errors import ModelError, Quantize, one_line
 from forerun.models import Tokenizer
 from forerun.models.checkpoint import quiet_transformers
 from forerun.models.config import model_spec
@@ -105,7 +105,7 @@ class ImageCheckpoint(ABC):
     def prompt(self, text: str | None) -> list[int]: ...
 
     @abstractmethod
-    def module(self, int8: bool) -> ImageModule: ...
+    def module(self, quantize: Quantize | None) -> ImageModule: ...
 
     @abstractmethod
     def pixels(self, tokens: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.errors import ModelError, OptionError
+from forerun.errors import ModelError, OptionError, Quantize
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
 from forerun.models.hub import ModelFiles
 
@@ -46,7 +46,7 @@ class ImageGpt(ImageCheckpoint):
             raise OptionError(f"{self.name} takes no prompt; leave it out")
         return [self.codes]
 
-    def module(self, int8: bool) -> ImageModule:
+    def module(self, quantize: Quantize | None) -> ImageModule:
         return _Module(self._model)
 
     def pixels(self, tokens: Tensor) -> Tensor:

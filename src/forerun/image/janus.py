@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor
 
-from forerun.errors import ModelError, OptionError, PromptError, one_line
+from forerun.errors import ModelError, OptionError, PromptError, Quantize, one_line
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
 from forerun.models.checkpoint import quiet_transformers
 from forerun.models.hub import ModelFiles
@@ -78,7 +78,7 @@ class Janus(ImageCheckpoint):
             raise ModelError(f"the processor of {self.name} cannot write the prompt: {one_line(error)}") from error
         return [self.codes + token for token in tokens.tolist()]
 
-    def module(self, int8: bool) -> ImageModule:
+    def module(self, quantize: Quantize | None) -> ImageModule:
         model, self._model = self._model.model, None  # each matrix can then leave memory as it is packed
         return _Module(
             model, self._guidance, [self._ids["bos_token_id"], self._ids["boi_token_id"]], self._ids["pad_token_id"]

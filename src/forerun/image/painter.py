@@ -11,7 +11,7 @@ import torch
 from forerun.assembly import EngineOptions, assemble
 from forerun.draft import Drafter
 from forerun.drafters import methods_of
-from forerun.errors import ModelError, OptionError, PromptError, check_number, wants_int8
+from forerun.errors import ModelError, OptionError, PromptError, check_number, check_quantize
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
 from forerun.models.adapter import Adapter
@@ -47,8 +47,8 @@ class Painter:
             raise OptionError(f"the drafter {unfit[0]} is for text; pictures take none, {', '.join(_DRAFTERS)}")
         if guidance is not None:
             check_number("guidance", guidance, 1, 1000)
-        int8 = quantize is not None and wants_int8("quantize", quantize)
-        self._backend, files = open_backend(device, threads), ModelFiles(model)
+        kind = check_quantize("quantize", quantize)
+        self._backend, files = open_backend("cpu" if device == "auto" else device, threads), ModelFiles(model)
         family = (read_json(files.folder / "config.json") or {}).get("model_type")
         if not isinstance(family, str) or family not in _FAMILIES:
             raise ModelError(
@@ -64,7 +64,7 @@ class Painter:
         if "jacobi" in methods_of(drafter):
             jacobi = {"row_width": checkpoint.side, **options.drafter_options.get("jacobi", {})}
             options = replace(options, drafter_options={**options.drafter_options, "jacobi": jacobi})
-        target = Adapter(checkpoint, self._backend, int8, length)
+        target = Adapter(checkpoint, self._backend, kind, length)
         self._engine, self._drafter_name, *_ = assemble(target, replace(options, max_model_len=length), [])
         self._verify = verify
 

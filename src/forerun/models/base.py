@@ -11,6 +11,7 @@ from forerun.errors import DrafterError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.spec import ModelSpec
 from forerun.ops import Backend, Span
+from forerun.ops.base import HOST
 
 Speculation = Literal["trees", "chains", "none"]
 
@@ -63,8 +64,8 @@ class Model(Protocol):
     def bind(self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = ()) -> Pass: ...
 
 
-def row_buffer(rows: int, width: int) -> Tensor:
-    return torch.empty(rows, width, dtype=torch.float32, device="cpu")  # rows take memory once used
+def row_buffer(rows: int, width: int, device: torch.device = HOST) -> Tensor:
+    return torch.empty(rows, width, dtype=torch.float32, device=device)  # on the host, rows take memory once used
 
 
 def check_taps(taps: Iterable[Tap], layers: range) -> None:

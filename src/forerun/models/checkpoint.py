@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import logging
 
 from forerun import machine
-from forerun.errors import ModelError, OptionError, check_flag, one_line
+from forerun.errors import ModelError, OptionError, Quantize, check_flag, one_line
 from forerun.models.config import model_spec
 from forerun.models.files import INDEX, Tensors, checked_tensor, open_safetensors, read_index, read_json
 from forerun.models.hub import ModelFiles
@@ -48,16 +48,17 @@ class Checkpoint(Tensors, Protocol):
     def own_code(self) -> str | None:
         """Why the model may not be what its config describes."""
 
-    def module(self, int8: bool) -> Any:
+    def module(self, quantize: Quantize | None) -> Any:
         """The whole model as transformers builds it, if there is memory to pack it."""
 
 
-def check_memory(name: str, parameters: int, bytes_per_weight: int) -> None:
+def check_memory(name: str, parameters: int, bytes_per_weight: float) -> None:
     needed, available = parameters * bytes_per_weight, machine.available_memory()
     if needed > available:
-        remedy = "free some memory, or choose a smaller model" + (" or quantize='int8'" if bytes_per_weight > 1 else "")
+        smaller = " or quantize='int8'" if bytes_per_weight >= 2 else " or quantize='int4'" * (bytes_per_weight > 1)
         raise ModelError(
-            f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; {remedy}"
+            f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; "
+            f"free some memory, or choose a smaller model{smaller}"
         )
 
 
@@ -138,7 +139,7 @@ class SavedCheckpoint:
         with open_safetensors(self._homes[name]) as file:
             return checked_tensor(self.name, name, file.get_tensor(name), shape)
 
-    def module(self, int8: bool) -> Any:
+    def module(self, quantize: Quantize | None) -> Any:
         # transformers reads the weights at their stored size, whatever they become.
         check_memory(self.name, sum(path.stat().st_size for path in set(self._homes.values())), 1)
         load: Any = transformers.AutoModelForCausalLM.from_pretrained

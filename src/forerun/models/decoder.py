@@ -1,14 +1,16 @@
 """The one decoder. Its forward pass is recorded once as a program of operators, and then replayed."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import DrafterError
+from forerun.errors import DrafterError, Quantize
 from forerun.models.base import Speculation, Tables, Tap, check_taps, row_buffer
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.layers import LayerRecorder
+from forerun.models.placement import Offload
 from forerun.models.spec import DecoderSpec
 from forerun.models.weights import load_weights
 from forerun.ops import Backend, Span
@@ -17,11 +19,18 @@ from forerun.ops import Backend, Span
 class Decoder:
     speculation: Speculation = "trees"
 
-    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, int8: bool = False) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        spec: DecoderSpec,
+        backend: Backend,
+        quantize: Quantize | None = None,
+        offload: Offload | None = None,
+    ) -> None:
         self.checkpoint = checkpoint
         self.spec = spec
         self.backend = backend
-        self.weights = load_weights(checkpoint, spec, backend, int8)
+        self.weights = load_weights(checkpoint, spec, backend, quantize, offload)
         self.precision, self.exact, self.heads = self.weights.precision, backend.exact, spec.heads
 
     def tables(self) -> Tables:
@@ -53,7 +62,7 @@ class DecoderPass:
         spec, weights = decoder.spec, decoder.weights
         self._program = program = decoder.backend.program()
         recorder = LayerRecorder(spec, program, cache.store, max_rows)
-        self.taps = {tap: row_buffer(max_rows, spec.hidden) for tap in taps}
+        self.taps = {tap: row_buffer(max_rows, spec.hidden, program.device) for tap in taps}
         check_taps(self.taps, layers)
         self._needs_states = layers.start > 0
         self._states = x = recorder.states
@@ -72,6 +81,8 @@ class DecoderPass:
                 program.embed_positions(weights.positions, normed)
                 program.add(normed, x)
         for number in layers:
+            if weights.streamer and (streamed := number - spec.layers + len(weights.streamer)) >= 0:
+                program.call(functools.partial(weights.streamer.enter, streamed))
             record_taps(number)
             recorder.attention(number, weights.layers[number])
             recorder.mlp(weights.layers[number])

@@ -55,7 +55,7 @@ class LayerRecorder:
         """All layers share one buffer for each use."""
         key = use, width or self._spec.hidden
         if key not in self._buffers:
-            self._buffers[key] = row_buffer(self._max_rows, key[1])
+            self._buffers[key] = row_buffer(self._max_rows, key[1], self.program.device)
         return self._buffers[key]
 
     def _residual(self, x: Tensor, linear: Linear, norm: Norm | None) -> None:
@@ -67,8 +67,8 @@ class LayerRecorder:
     def _rotations_for(self, rope: Rope) -> Tensor:
         """Computed once in a pass, before the first layer that needs them."""
         if rope not in self._rotations:
-            self._rotations[rope] = out = row_buffer(self._max_rows, 2 * len(rope.frequencies))
-            self.program.rotations(torch.tensor(rope.frequencies, dtype=out.dtype, device=out.device), rope.scale, out)
+            self._rotations[rope] = out = row_buffer(self._max_rows, 2 * len(rope.frequencies), self.program.device)
+            self.program.rotations(torch.tensor(rope.frequencies, dtype=out.dtype, device="cpu"), rope.scale, out)
         return self._rotations[rope]
 
 

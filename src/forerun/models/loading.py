@@ -1,10 +1,11 @@
 """Chooses between the decoder and the adapter."""
 
-from forerun.errors import ModelError, one_line
+from forerun.errors import ModelError, Quantize, UnfitForGpuError, one_line
 from forerun.models.base import Model
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.families import decoder_spec
+from forerun.models.placement import Offload
 from forerun.models.rope import short_length
 from forerun.models.spec import DecoderSpec, Unsupported
 from forerun.notices import notice
@@ -16,9 +17,10 @@ IMPLEMENTATIONS = ("auto", "native", "transformers")
 def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
-    int8: bool = False,
+    quantize: Quantize | None = None,
     implementation: str = "auto",
     max_model_len: int | None = None,
+    offload: Offload | None = None,
 ) -> Model:
     name, length = checkpoint.name, max_model_len or checkpoint.spec.max_positions
     short = short_length(checkpoint.config.get_text_config(decoder=True), checkpoint.spec.max_positions)
@@ -30,16 +32,18 @@ def load_model(
     reason = "model_impl is transformers"
     if implementation != "transformers":
         try:
-            return Decoder(checkpoint, _native_spec(checkpoint, length), backend, int8)
+            return Decoder(checkpoint, _native_spec(checkpoint, length), backend, quantize, offload)
         except Unsupported as unsupported:
             reason = str(unsupported)
     if implementation == "native":
         raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
+    if backend.gpu:
+        raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
 
     from forerun.models.adapter import Adapter  # transformers' modelling code is slow to import
 
     notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")
-    return Adapter(checkpoint, backend, int8, length)
+    return Adapter(checkpoint, backend, quantize, length)
 
 
 def _native_spec(checkpoint: Checkpoint, length: int) -> DecoderSpec:

@@ -6,10 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.models.checkpoint import Checkpoint, check_memory
+from forerun.errors import Quantize
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.files import Tensors
+from forerun.models.placement import Offload, resident_layers, table_precision
 from forerun.models.spec import DecoderSpec, Routing
+from forerun.notices import notice
 from forerun.ops import Backend, Experts, Matrix
+from forerun.ops.streamer import LayerStreamer
 
 
 class Linear(NamedTuple):
@@ -42,6 +46,13 @@ class Layer(NamedTuple):
     mlp: Mlp | Mixture
     after_mlp_norm: Norm | None
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        mlp, attention = self.mlp, [self.qkv.matrix, self.attention_out.matrix]
+        if isinstance(mlp, Mixture):
+            return [*attention, mlp.router, *mlp.experts.gate_and_up, *mlp.experts.down]
+        return [*attention, mlp.first.matrix, mlp.second.matrix]
+
 
 class Weights(NamedTuple):
     embedding: Matrix
@@ -51,11 +62,14 @@ class Weights(NamedTuple):
     head: Matrix
     precision: str
     tables: tuple[str, str]  # the names of the embedding and the head in the checkpoint
+    streamer: LayerStreamer | None  # of the last layers, if they are offloaded
 
 
-def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, int8: bool) -> Weights:
+def load_weights(
+    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: Quantize | None, offload: Offload | None
+) -> Weights:
     names = spec.names
-    check_memory(checkpoint.name, spec.parameters, 1 if int8 else 2)  # the least it could need, before any download
+    resident_layers(checkpoint.name, spec, backend, quantize, torch.float16, offload)  # the least, before any download
     root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
 
@@ -68,22 +82,34 @@ def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, in
         tables = [module for module in tables if checkpoint.has(f"{module}.weight")] or tables
         if len(tables) == 2 and torch.equal(*map(table, tables)):
             del tables[1]
-    if not int8:
-        check_memory(checkpoint.name, spec.parameters, table(tables[0]).dtype.itemsize)
+    stored = table(tables[0]).dtype
+    resident = resident_layers(checkpoint.name, spec, backend, quantize, stored, offload)
     # The largest tensors go first, while there is most room to map them.
-    matrices = [backend.matrix([table(module)], int8) for module in tables]
+    matrices = [backend.matrix([table(module)], table_precision(quantize)) for module in tables]
     positions = None
     if names.positions:
         positions = backend.matrix(
             [checkpoint.tensor(f"{root}{names.positions}.weight", spec.max_positions, spec.hidden)]
         )
-    layers = [
-        Modules(checkpoint, spec, backend, int8, root + names.layer.format(number)).layer(layer.routing)
-        for number, layer in enumerate(spec.each_layer)
-    ]
-    final_norm = Modules(checkpoint, spec, backend, int8, root).norm(names.final_norm, spec.hidden)
-    precision = "int8" if int8 else str(table(tables[0]).dtype)
-    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], precision, (tables[0], tables[-1]))
+    streamer = LayerStreamer(backend.gpu) if backend.gpu and resident < spec.layers else None
+    layers = []
+    for number, layer in enumerate(spec.each_layer):
+        modules = Modules(checkpoint, spec, backend, quantize, root + names.layer.format(number))
+        layers.append(modules.layer(layer.routing))
+        if streamer is not None and number >= resident:
+            streamer.take(layers[-1].matrices)
+    final_norm = Modules(checkpoint, spec, backend, quantize, root).norm(names.final_norm, spec.hidden)
+    precision = quantize or str(stored)
+    if streamer:
+        streamer.open_bays()
+        precision += f", {len(streamer)} layers offloaded"
+    if offload:
+        notice(
+            f"{resident} of the {spec.layers} layers stay on the GPU" + ", and the others stream in" * bool(streamer)
+        )
+    return Weights(
+        matrices[0], positions, layers, final_norm, matrices[-1], precision, (tables[0], tables[-1]), streamer
+    )
 
 
 class Modules(NamedTuple):
@@ -92,7 +118,7 @@ class Modules(NamedTuple):
     checkpoint: Tensors
     spec: DecoderSpec
     backend: Backend
-    int8: bool
+    quantize: Quantize | None
     prefix: str
 
     def under(self, prefix: str) -> "Modules":
@@ -135,7 +161,7 @@ class Modules(NamedTuple):
         else:
             parts = [self.tensor(f"{module}.weight", count, inputs) for module, count in sizes]
         bias = torch.cat([self.vector(f"{module}.bias", count) for module, count in sizes]) if has_bias else None
-        return Linear(self.backend.matrix(parts, self.int8), bias)
+        return Linear(self.backend.matrix(parts, self.quantize), bias)
 
     def mlp(self, first: Sequence[str], second: str, inner: int) -> Mlp:
         spec = self.spec
@@ -150,7 +176,10 @@ class Modules(NamedTuple):
         if self.checkpoint.has(f"{self.prefix}mlp.experts.gate_up_proj"):
             router = "mlp.gate"
             first, second = (
-                [self.backend.matrix([part], self.int8) for part in self.tensor(f"mlp.experts.{name}", count, *shape)]
+                [
+                    self.backend.matrix([part], self.quantize)
+                    for part in self.tensor(f"mlp.experts.{name}", count, *shape)
+                ]
                 for name, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
             )
         else:

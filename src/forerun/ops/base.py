@@ -1,15 +1,20 @@
 """The operators that every backend provides. Activations are float32 tensors [rows, width]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from forerun import machine
 from forerun.dice import Distribution
+from forerun.errors import Quantize
+from forerun.ops.codes import Codes
+from forerun.ops.gpu import Gpu
 from forerun.sampling import Rule
 
 PAGE_SLOTS = 32
+HOST = torch.device("cpu")
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix = Any  # whatever a backend makes of a weight matrix; only that backend reads it
@@ -51,6 +56,21 @@ class Ranking(NamedTuple):
     scores: list[float]
 
 
+class Walk(NamedTuple):
+    """A draft tree to be verified under the match rule."""
+
+    first_row: int  # of the logits: the root's, which the nodes' follow
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    rules: Sequence[Rule]  # for the token after the root, and after each node
+    likeliest: int | None  # how many log-probabilities are wanted beside the pick's, if any is
+
+
+class Pick(NamedTuple):
+    token: int | None  # None where `rank` would be empty
+    scores: tuple[float, Ranking] | None  # as from `log_probabilities`
+
+
 class KVStore(Protocol):
     """A pool of pages of keys and values, which takes memory as pages are first written."""
 
@@ -59,7 +79,12 @@ class KVStore(Protocol):
 
 
 class Program(Protocol):
-    """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers."""
+    """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers.
+
+    The buffers are on `device`. Constants, such as a norm's weights, may be given on the host.
+    """
+
+    device: torch.device
 
     def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         """out = table[tokens] * scale."""
@@ -113,16 +138,41 @@ class Program(Protocol):
     def select_outputs(self, x: Tensor, out: Tensor) -> None:
         """Gather the rows that want logits. Operators recorded after this run on those rows alone."""
 
-    def run(self, spans: Sequence[Span]) -> None: ...
+    def call(self, function: Callable[[], None]) -> None:
+        """Call it at this point of each pass, as the work is queued. Only a GPU's programs have this."""
+        raise TypeError("this backend has no host between its operators")
+
+    def run(self, spans: Sequence[Span]) -> None:
+        """A GPU may still be at work when this returns."""
 
 
 class Backend(Protocol):
+    """What has a body here suits a CPU. A GPU does those in batches, since each wait for a result costs it time."""
+
     name: str
     threads: int
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
+    gpu: Gpu | None = None
+    walks: bool = False  # whether it has `walk`
 
-    def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
-        """Stack weights [outputs, inputs], in their own precision or quantised. Keeps no reference to them."""
+    @property
+    def device(self) -> torch.device:
+        return self.gpu.device if self.gpu else HOST
+
+    @property
+    def hardware(self) -> str:
+        return self.gpu.name if self.gpu else machine.processor()
+
+    def free_memory(self) -> int:
+        return self.gpu.free_memory() if self.gpu else machine.available_memory()
+
+    def wait(self) -> None:
+        """For all work that is queued."""
+        if self.gpu:
+            self.gpu.wait()
+
+    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
+        """Stack weights [outputs, inputs], as they are or quantised. Keeps no reference to them."""
 
     def kv_page_bytes(self, shape: KVShape) -> int: ...
 
@@ -144,3 +194,14 @@ class Backend(Protocol):
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""
+
+    def rank_rows(self, logits: Tensor, rules: Sequence[Rule], count: int) -> list[Ranking]:
+        return [self.rank(row, rule, count) for row, rule in zip(logits, rules, strict=True)]
+
+    def likeliest(self, logits: Tensor, count: int) -> list[Ranking]:
+        """Of each row, with their log-probabilities."""
+        return [self.log_probabilities(row, 0, count)[1] for row in logits]
+
+    def walk(self, logits: Tensor, trees: Sequence[Walk]) -> list[list[Pick]]:
+        """For each tree, the picks from the root down, for as long as a child has guessed them."""
+        raise TypeError("this backend picks one row at a time")

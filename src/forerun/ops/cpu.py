@@ -5,11 +5,26 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun import _native
 from forerun.dice import Distribution
-from forerun.ops.base import PAGE_SLOTS, Activation, Experts, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.errors import Quantize
+from forerun.ops.base import (
+    HOST,
+    PAGE_SLOTS,
+    Activation,
+    Backend,
+    Experts,
+    KVShape,
+    KVStore,
+    Matrix,
+    Program,
+    Ranking,
+    Span,
+)
+from forerun.ops.codes import GROUP, Codes
 from forerun.sampling import Rule
 
 assert PAGE_SLOTS == _native.PAGE_SLOTS
@@ -21,7 +36,13 @@ _FORMATS = {
 }
 
 
-class CpuProgram:
+def _raw(weights: Tensor) -> NDArray[np.uint8]:
+    return weights.contiguous().view(torch.uint8).numpy()
+
+
+class CpuProgram(Program):
+    device = HOST
+
     def __init__(self, device: _native.Device) -> None:
         self._program = _native.Program(device)
 
@@ -82,7 +103,7 @@ class CpuProgram:
         self._program.run(spans)
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     exact = True
 
     def __init__(self, instruction_set: str, threads: int) -> None:
@@ -90,17 +111,31 @@ class CpuBackend:
         self.threads = threads
         self._device = _native.Device(instruction_set, threads)
 
-    def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
-        if len({part.dtype for part in parts}) > 1:
-            parts = [part.float() for part in parts]  # which holds either half type exactly
-        stored = _FORMATS[parts[0].dtype]
-        outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-        matrix = _native.Matrix(self._device, _native.Format.int8 if int8 else stored, outputs, inputs)
+    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
+        types = {part.dtype for part in parts if isinstance(part, Tensor)}
+        dtype = types.pop() if len(types) == 1 else torch.float32  # which holds either half type exactly
+        kind = parts[0].kind if isinstance(parts[0], Codes) else quantize
+        outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        matrix = _native.Matrix(self._device, _native.Format[kind] if kind else _FORMATS[dtype], outputs, inputs)
         first = 0
         for part in parts:
-            matrix.fill(first, part.contiguous().view(torch.uint8).numpy(), stored)
-            first += len(part)
+            if isinstance(rows := self.quantised(part, kind), Codes):
+                matrix.fill_codes(first, rows.codes.numpy(), rows.scales.numpy(), rows.zeros.numpy())
+            else:
+                matrix.fill(first, _raw(rows.to(dtype)), _FORMATS[dtype])
+            first += part.shape[0]
         return matrix
+
+    def quantised(self, weights: Tensor | Codes, kind: Quantize | None) -> Tensor | Codes:
+        """The one quantiser, which the other backends use too."""
+        if kind is None or isinstance(weights, Codes):
+            return weights
+        outputs, inputs = weights.shape
+        groups = -(-inputs // GROUP)
+        codes, zeros = np.empty((outputs, groups * GROUP), np.uint8), np.empty((outputs, groups), np.uint8)
+        scales = np.empty((outputs, groups), np.float32)
+        self._device.quantise(_raw(weights), _FORMATS[weights.dtype], _native.Format[kind], codes, scales, zeros)
+        return Codes(kind, inputs, *map(torch.from_numpy, (codes, scales, zeros)))
 
     def kv_page_bytes(self, shape: KVShape) -> int:
         return _native.KVStore.page_bytes(_FORMATS[shape.dtype], shape.layers, shape.heads, shape.dim)

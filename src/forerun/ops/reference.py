@@ -1,43 +1,44 @@
-"""Every operator in plain PyTorch: the `torch` backend, and what the native kernels are tested against.
+"""Every operator in plain PyTorch: the `torch` backends, and what the kernels are tested against.
 
-PyTorch rounds differently as the batch changes, so this backend is not exact.
+PyTorch rounds differently as the batch changes, so these backends are not exact.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun import _native
 from forerun.dice import Distribution
+from forerun.errors import Quantize
 from forerun.ops import reference_sampling
-from forerun.ops.base import PAGE_SLOTS, Activation, Experts, KVShape, KVStore, Matrix, Ranking, Span
+from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
+from forerun.ops.codes import GROUP, Codes
+from forerun.ops.cpu import CpuBackend
+from forerun.ops.gpu import Gpu, upload
+from forerun.ops.tensors import TensorMatrix, TensorStore
 from forerun.ops.threads import torch_threads
 from forerun.sampling import Rule
 from forerun.tree import ROOT
 
 
-def _round_to_int8(x: Tensor, bfloat16_scales: bool) -> Tensor:
+def _round_to_int8(x: Tensor) -> Tensor:
     """x as it reads back from int8 groups, each scaled to its largest magnitude."""
     width = x.shape[1]
-    groups = functional.pad(x.float(), (0, -width % _native.QUANT_GROUP)).reshape(len(x), -1, _native.QUANT_GROUP)
+    groups = functional.pad(x, (0, -width % GROUP)).reshape(len(x), -1, GROUP)
     scales = groups.abs().amax(-1, keepdim=True) / 127
-    if bfloat16_scales:  # rounded up
-        scales = ((scales.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
     return ((groups * torch.where(scales > 1e-30, scales.reciprocal(), 0)).round() * scales).flatten(1)[:, :width]
 
 
-@dataclass
-class _Matrix:
-    weights: Tensor
-    int8: bool
-
-    def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        inputs = _round_to_int8(x, bfloat16_scales=False) if self.int8 else x
-        return functional.linear(inputs, self.weights.float(), bias)
+def _times(x: Tensor, matrix: TensorMatrix) -> Tensor:
+    """Each device rounds the activations as its own kernels do."""
+    if x.device.type == "cpu":
+        return functional.linear(_round_to_int8(x) if matrix.kind else x, matrix.dense().float())
+    factors = x.to(matrix.input_type), matrix.dense().to(matrix.input_type).T
+    return torch.mm(*factors) if matrix.input_type == torch.float32 else torch.mm(*factors, out_dtype=torch.float32)
 
 
 def _activated(x: Tensor, activation: Activation) -> Tensor:
@@ -49,20 +50,13 @@ def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
     return _activated(gate, activation) * up
 
 
-class _Store:
-    def __init__(self, shape: KVShape, pages: int) -> None:
-        self.shape = shape
-        self.slots = torch.empty(pages * PAGE_SLOTS, shape.layers, 2, shape.heads, shape.dim, dtype=shape.dtype)
-
-    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for source, target in zip(sources, targets, strict=True):
-            self.slots[target] = self.slots[source]
-
-
 class _Batch:
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self.tokens = torch.tensor([token for span in spans for token in span.tokens])
-        self.sights: list[tuple[slice, Tensor, Tensor]] = []  # a span's rows, its pool slots, what each row sees
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self.tokens = upload(torch.tensor([token for span in spans for token in span.tokens]), device)
+        self.last_page = max(max(span.pages) for span in spans)
+        positions = []
+        # A span's rows, the page of each of its slots, the place in that page, and the slots that each row sees.
+        self.sights: list[tuple[slice, Tensor, Tensor, Tensor]] = []
         outputs: list[int] = []
         first_row = 0
         for span in spans:
@@ -75,50 +69,63 @@ class _Batch:
                 while node != ROOT:
                     visible[slot - span.start, trunk + node] = True
                     node = span.parents[node]
-            pool_slots = torch.tensor(span.pages)[slots // PAGE_SLOTS] * PAGE_SLOTS + slots % PAGE_SLOTS
-            self.sights.append((rows, pool_slots, visible))
+            pages, places = torch.tensor(span.pages)[slots // PAGE_SLOTS], slots % PAGE_SLOTS
+            self.sights.append((rows, upload(pages, device), upload(places, device), upload(visible, device)))
+            positions.append(visible.sum(1) - 1)
             outputs += range(rows.stop - span.outputs, rows.stop)
             first_row = rows.stop
-        self.positions = torch.cat([visible.sum(1) - 1 for _, _, visible in self.sights])
-        self.outputs = torch.tensor(outputs, dtype=torch.long)
+        self.positions = upload(torch.cat(positions), device)
+        self.outputs = upload(torch.tensor(outputs, dtype=torch.long), device)
 
 
-class TorchProgram:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+class TorchProgram(Program):
+    def __init__(self, backend: Backend) -> None:
+        self.device, self._backend = backend.device, backend
         self._selected = False
-        # Each computes the first `rows` rows of its output.
-        self._operators: list[tuple[Tensor, Callable[[_Batch, int], Tensor], bool]] = []
+        self._operators: list[Callable[[_Batch], None]] = []
 
     def _record(self, out: Tensor, compute: Callable[[_Batch, int], Tensor]) -> None:
-        self._operators.append((out, compute, self._selected))
+        """It computes the first `rows` rows of `out`."""
+        on_outputs = self._selected
+
+        def operator(batch: _Batch) -> None:
+            if rows := len(batch.outputs if on_outputs else batch.tokens):
+                out[:rows] = compute(batch, rows)
+
+        self._operators.append(operator)
 
     def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
-        self._record(out, lambda batch, _: table.weights[batch.tokens].float() * scale)
+        self._record(out, lambda batch, _: table.dense(batch.tokens).float() * scale)
 
     def embed_positions(self, table: Matrix, out: Tensor) -> None:
-        self._record(out, lambda batch, _: table.weights[batch.positions.clamp(max=len(table.weights) - 1)])
+        self._record(out, lambda batch, _: table.dense(batch.positions.clamp(max=table.outputs - 1)))
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> None:
+        bias = None if bias is None else bias.to(self.device)
+
         def compute(_: _Batch, rows: int) -> Tensor:
-            product: Tensor = weights.times(x[:rows], bias)
+            product = _times(x[:rows], weights) if bias is None else _times(x[:rows], weights) + bias
             return out[:rows] + product if accumulate else product
 
         self._record(out, compute)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        weight = weight.to(self.device)
         self._record(out, lambda _, rows: functional.rms_norm(x[:rows], list(weight.shape), weight, eps))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        weight, bias = weight.to(self.device), bias.to(self.device)
         self._record(out, lambda _, rows: functional.layer_norm(x[:rows], list(weight.shape), weight, bias, eps))
 
     def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        heads = torch.unflatten(x[:, : weights.numel()], 1, weights.shape)
+        heads, weights = torch.unflatten(x[:, : weights.numel()], 1, weights.shape), weights.to(self.device)
         self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * weights)
 
     def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        frequencies = frequencies.to(self.device)
+
         def compute(batch: _Batch, _: int) -> Tensor:
             angles = batch.positions[:, None].float() * frequencies
             return torch.cat([angles.cos(), angles.sin()], 1) * scale
@@ -138,13 +145,14 @@ class TorchProgram:
     def attention(
         self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
     ) -> None:
-        assert isinstance(store, _Store)
+        assert isinstance(store, TensorStore)
         _, heads, dim, dtype = store.shape
-        cache, width = store.slots[:, layer], out.shape[1]
+        width = out.shape[1]
 
-        def attend(rows: slice, slots: Tensor, visible: Tensor) -> Tensor:
-            cache[slots[-len(visible) :]] = qkv[rows, width:].reshape(-1, 2, heads, dim).to(dtype)
-            keys, values = cache[slots].float().permute(1, 2, 0, 3)  # [head, slot, dim]
+        def attend(rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
+            cache, new = store.data[:, layer], slice(-len(visible), None)
+            cache[pages[new], :, :, places[new]] = qkv[rows, width:].reshape(-1, 2, heads, dim).to(dtype)
+            keys, values = cache[pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
             queries = qkv[rows, :width].reshape(len(visible), heads, -1, dim)
             scores = torch.einsum("rhgd,hsd->hgrs", queries, keys) * scale
             if soft_cap:
@@ -154,6 +162,7 @@ class TorchProgram:
             weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
+        self._operators.append(lambda batch: store.reach(batch.last_page))
         self._record(out, lambda batch, _: torch.cat([attend(*sight) for sight in batch.sights]))
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
@@ -170,8 +179,8 @@ class TorchProgram:
             total = out[:rows].clone()
             for expert in sorted(set(choices.flatten().tolist())):
                 visitors, places = torch.where(choices == expert)
-                inner = _gated(experts.gate_and_up[expert].times(x[visitors]), experts.activation)
-                total[visitors] += experts.down[expert].times(inner) * weights[visitors, places, None]
+                inner = _gated(_times(x[visitors], experts.gate_and_up[expert]), experts.activation)
+                total[visitors] += _times(inner, experts.down[expert]) * weights[visitors, places, None]
             return total
 
         self._record(out, compute)
@@ -189,33 +198,37 @@ class TorchProgram:
         self._selected = True
         self._record(out, lambda batch, _: x[batch.outputs])
 
+    def call(self, function: Callable[[], None]) -> None:
+        self._operators.append(lambda _: function())
+
     def run(self, spans: Sequence[Span]) -> None:
-        with torch_threads(self._threads):
-            batch = _Batch(spans)
-            for out, compute, on_outputs in self._operators:
-                if rows := len(batch.outputs if on_outputs else batch.tokens):
-                    out[:rows] = compute(batch, rows)
+        gpu = self._backend.gpu
+        with torch_threads(self._backend.threads), gpu.turn() if gpu else nullcontext():
+            batch = _Batch(spans, self.device)
+            for operator in self._operators:
+                operator(batch)
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
     exact = False
+    _input_multiple = 1
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, host: CpuBackend) -> None:
+        self._host, self.threads = host, host.threads
 
-    def matrix(self, parts: Sequence[Tensor], int8: bool = False) -> Matrix:
-        weights = torch.cat(list(parts))
-        return _Matrix(_round_to_int8(weights, bfloat16_scales=True) if int8 else weights, int8)
+    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
+        rounded: Any = [self._host.quantised(part, quantize) for part in parts]
+        return TensorMatrix.stack(rounded, self.device, self._input_multiple)
 
     def kv_page_bytes(self, shape: KVShape) -> int:
-        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * shape.dtype.itemsize
+        return TensorStore.page_bytes(shape)
 
     def kv_store(self, shape: KVShape, pages: int) -> KVStore:
-        return _Store(shape, pages)
+        return TensorStore(shape, pages, self.device)
 
-    def program(self) -> TorchProgram:
-        return TorchProgram(self.threads)
+    def program(self) -> Program:
+        return TorchProgram(self)
 
     def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
         return reference_sampling.top(reference_sampling.scores(logits, rule), count)
@@ -230,3 +243,25 @@ class TorchBackend:
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         values = logits.log_softmax(0)
         return values[token].item(), reference_sampling.top(values, count)
+
+
+class TorchGpuBackend(TorchBackend):
+    """It samples on the host, where a row takes one call, and not dozens of small kernels."""
+
+    name = "torch:cuda"
+
+    def __init__(self, host: CpuBackend, gpu: Gpu) -> None:
+        super().__init__(host)
+        self.gpu = gpu
+
+    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+        return self._host.rank(logits.cpu(), rule, count)
+
+    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+        return self._host.distribution(logits.cpu(), rule)
+
+    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+        return self._host.noise(rule, tokens)
+
+    def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
+        return self._host.log_probabilities(logits.cpu(), token, count)

@@ -4,15 +4,16 @@ Time is priced in tokens, at the rate at which the engine now makes them. A node
 when its chance of acceptance exceeds the price of the time that its row adds to the pass.
 """
 
+import math
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
 from forerun.planner.base import Load
 from forerun.planner.costs import PassCosts
 
-_MAX_ROWS = 64
+_USUAL_ROWS = 64  # a tree may have more only where larger passes were worth measuring
 _MEMORY = 0.97  # the share of the running gain that survives a step
-_LEAST_PRICE = 0.02  # a row that seems free still costs some sampling and Python
+_LEAST_PRICE, _ROW_SECONDS = 0.02, 2e-4
 _GOOD_GUESS = 0.75  # how often a good draft model's first guess is right
 
 
@@ -29,26 +30,32 @@ class AutoPlanner:
         plain = self.costs(Load(sequences, load.cached, load.cached, sequences))
         return sequences / plain * max(self._plain_seconds / self._seconds, 1.0)
 
+    def _least_price(self, rate: float) -> float:
+        """A row that seems free still costs some sampling and Python. That is little beside a slow and flat pass."""
+        diluted = _LEAST_PRICE * (_USUAL_ROWS / max(self.costs.points)) ** 2
+        return min(max(_ROW_SECONDS * rate, diluted), _LEAST_PRICE)
+
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         rate, context = self._rate(len(contexts), load), sum(contexts) / len(contexts)
         # Each sequence is priced as if the others drafted as much. `choose` then shares the rows out.
         prices: list[float] = []
-        while len(prices) < _MAX_ROWS - 1:
-            price = self.costs.one_more_row(load.rows + len(prices) * len(contexts), context) * rate
-            if price >= 1:
-                break
-            prices.append(max(price, _LEAST_PRICE))
+        most = max(_USUAL_ROWS, max(self.costs.points) // len(contexts)) - 1
+        for end, seconds in self.costs.slopes(load.rows, context):
+            if seconds * rate < 1:
+                count = math.ceil(min((end - load.rows) / len(contexts), most))
+                prices += [max(seconds * rate, self._least_price(rate))] * (count - len(prices))
         size = len(prices) + 1
         return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
 
     def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         counts = [len(draft) * draft.stays_whole for draft in drafts]
         rate, rows = self._rate(1, load), load.rows + sum(counts)
+        least = self._least_price(rate)
         offers = [
             (score, owner) for owner, draft in enumerate(drafts) if not draft.stays_whole for score in draft.scores
         ]
         for score, owner in sorted(offers, reverse=True):
-            if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, _LEAST_PRICE):
+            if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, least):
                 counts[owner] += 1
                 rows += 1
         return counts

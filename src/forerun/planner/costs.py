@@ -2,7 +2,8 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 from forerun.planner.base import Load
 
@@ -28,6 +29,13 @@ class PassCosts:
 
     def one_more_row(self, rows: int, context: float) -> float:
         return self._scale * (_slope(*self._segment(rows)) + self.per_pair * context)
+
+    def slopes(self, rows: int, context: float) -> Iterator[tuple[float, float]]:
+        """What one more row costs from `rows` on, a straight piece at a time: the rows where it ends, and the cost."""
+        for end, _ in self._hull[1:-1]:
+            if end > rows:
+                yield end, self.one_more_row(end - 1, context)
+        yield math.inf, self.one_more_row(self._hull[-1][0], context)
 
     def correct(self, load: Load, seconds: float) -> None:
         # Bounded, so that a pause of the whole process teaches little.

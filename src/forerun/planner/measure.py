@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import statistics
 import time
@@ -13,17 +14,18 @@ from typing import Any
 
 import torch
 
-from forerun import machine
 from forerun.cache import KVCache, Slots, pages_for
 from forerun.models import Model, Pass
 from forerun.notices import notice
-from forerun.ops import Span
+from forerun.ops import Backend, Span
 from forerun.planner.costs import PassCosts
 from forerun.textfile import user_path, write_atomically
 
 Clock = Callable[[], float]
 
 _SIZES = (1, 4, 6, 8, 10, 12, 14, 18, 24, 32, 48, 64)
+_GPU_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)  # the ends of its buckets
+_PATIENCE = 20.0  # seconds; an offloaded pass is slow, and steady enough to be timed once
 _HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
 _ROUNDS = 3
 _STRIDE = 97
@@ -37,40 +39,47 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
     """From the cache on disk, unless that is missing, stale or damaged."""
     key = _key(target, cache)
     path = _cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    slots = Slots()
+    slots, compiled = Slots(), set[int]()
+    wanted, patience = (_GPU_SIZES, _PATIENCE) if target.backend.gpu else (_SIZES, math.inf)
 
     def time_pass(rows: int) -> float:
         # Different tokens, as in a draft: in a mixture of experts, equal ones would share their experts.
         tokens = [(1 + row) * _STRIDE % target.spec.vocabulary for row in range(rows)]
-        return _timed(clock, lambda: forward.run([Span(tokens, 0, slots.pages, outputs=rows)]))
+        spans = [Span(tokens, 0, slots.pages, outputs=rows)]
+        if rows not in compiled and target.backend.walks:
+            compiled.add(rows)
+            forward.run(spans)
+        return _timed(clock, target.backend, lambda: forward.run(spans))
 
     try:
-        sizes = [rows for rows in _SIZES if rows < target.spec.max_positions and cache.reserve(slots, rows)]
+        sizes = [rows for rows in wanted if rows < target.spec.max_positions and cache.reserve(slots, rows)]
         one_row = min(time_pass(1) for _ in range(2))  # the first pass pays for fresh memory
         costs = _read(path, key)
         if costs is None or not 1 / _MAX_DRIFT < one_row / costs.points[1] < _MAX_DRIFT:
-            costs = PassCosts(_time_sizes(sizes, time_pass), *_time_attention(target, cache, clock))
-            if len(sizes) == len(_SIZES):  # a curve that a tiny cache cut short is no use to the next run
+            costs = PassCosts(_time_sizes(sizes, time_pass, patience), *_time_attention(target, cache, clock))
+            if len(sizes) == len(wanted):  # a curve that a tiny cache cut short is no use to the next run
                 _write(path, key, costs)
         return costs
     finally:
         cache.release(slots)
 
 
-def _timed(clock: Clock, run: Callable[[], object]) -> float:
+def _timed(clock: Clock, backend: Backend, run: Callable[[], object]) -> float:
+    backend.wait()
     began = clock()
     run()
+    backend.wait()
     return max(clock() - began, 1e-9)
 
 
-def _time_sizes(sizes: list[int], time_pass: Callable[[int], float]) -> dict[int, float]:
+def _time_sizes(sizes: list[int], time_pass: Callable[[int], float], patience: float) -> dict[int, float]:
     """Medians, since the knee of the curve moves with the memory bandwidth that the machine usually has."""
     seconds: dict[int, list[float]] = {}
     for rows in sizes:
         seconds[rows] = [time_pass(rows)]
         if rows >= 12 and seconds[rows][0] > _HOPELESS * seconds[1][0]:
             break
-    for _ in range(_ROUNDS - 1):
+    for _ in range(_ROUNDS - 1 if sum(map(sum, seconds.values())) < patience else 0):
         for rows, times in seconds.items():
             times.append(time_pass(rows))
     return {rows: statistics.median(times) for rows, times in seconds.items()}
@@ -80,14 +89,14 @@ def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float,
     """One layer's, by itself: within a whole pass it would be lost in the noise."""
     (layers, kv_heads, dim, _), pages = cache.shape, range(pages_for(_CONTEXT + _ATTENTION_ROWS))
     qkv, out = (
-        torch.zeros(_ATTENTION_ROWS, heads * dim, dtype=torch.float32, device="cpu")
+        torch.zeros(_ATTENTION_ROWS, heads * dim, dtype=torch.float32, device=target.backend.device)
         for heads in (target.heads + 2 * kv_heads, target.heads)
     )
     program = target.backend.program()
     program.attention(qkv, target.backend.kv_store(cache.shape._replace(layers=1), len(pages)), 0, 1.0, out)
 
     def seconds(rows: int, start: int = _CONTEXT) -> float:
-        return _timed(clock, lambda: program.run([Span([0] * rows, start, pages)]))
+        return _timed(clock, target.backend, lambda: program.run([Span([0] * rows, start, pages)]))
 
     for start in range(0, _CONTEXT, _ATTENTION_ROWS):
         seconds(_ATTENTION_ROWS, start)  # fills the context
@@ -104,7 +113,7 @@ def _cache_folder() -> Path:
 
 def _key(target: Model, cache: KVCache) -> str:
     backend, shape = target.backend, (target.spec, *cache.shape)
-    return repr((version("forerun"), machine.processor(), backend.name, backend.threads, target.precision, shape))
+    return repr((version("forerun"), backend.hardware, backend.name, backend.threads, target.precision, shape))
 
 
 def _read(path: Path, key: str) -> PassCosts | None:

@@ -4,7 +4,7 @@ The module's functions share one `SuffixAutomata`, as sa_spec's do. Make your ow
 No size is fixed: an automaton grows with its text, and the arrays give the batch and the draft's length.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,23 +23,17 @@ class SuffixAutomata:
 
     def add_request(self, request_id: Hashable, context: Any) -> None:
         """Index a prompt: a list, an array or a CPU tensor of token ids."""
-        if request_id in self._automata:
-            raise OptionError(f"request {request_id!r} was already added; remove it first")
         automaton = SuffixAutomaton()
-        automaton.append(_integers("context", context, (None,)).tolist())
+        automaton.append(context_tokens(self._automata, request_id, context))
         self._automata[request_id] = automaton
 
     def remove_request(self, request_id: Hashable) -> None:
-        self._check_added([request_id])
+        check_added(self._automata, [request_id])
         del self._automata[request_id]
 
     def prepare(self, request_ids: Iterable[Hashable]) -> None:
         """Say which request each row of the next `extend` calls belongs to."""
-        batch = list(request_ids.tolist() if hasattr(request_ids, "tolist") else request_ids)
-        self._check_added(batch)
-        if len(set(batch)) < len(batch):
-            raise OptionError("a request may have only one row in a batch")
-        self._batch = batch
+        self._batch = checked_batch(self._automata, request_ids)
 
     def extend(self, match_len_out: Any, draft_out: Any, accepted_in: Any, accepted_lens_in: Any) -> list[int]:
         """Append each row's accepted tokens, then draft what followed the first occurrence of its longest match.
@@ -47,7 +41,7 @@ class SuffixAutomata:
         The shapes are [B], [B, K], [B, K + 1] with padding, and [B]. A draft that is shorter than K is padded
         with zeros. Returns the drafts' lengths.
         """
-        self._check_added(self._batch)
+        check_added(self._automata, self._batch)
         rows = len(self._batch)
         match_lengths = _output("match_len_out", match_len_out, (rows,))
         drafts = _output("draft_out", draft_out, (rows, None))
@@ -67,16 +61,31 @@ class SuffixAutomata:
             lengths.append(len(draft))
         return lengths
 
-    def _check_added(self, request_ids: list[Hashable]) -> None:
-        for request_id in request_ids:
-            if request_id not in self._automata:
-                raise OptionError(f"request {request_id!r} has not been added, or has been removed")
+
+def context_tokens(added: Container[Hashable], request_id: Hashable, context: Any) -> list[int]:
+    if request_id in added:
+        raise OptionError(f"request {request_id!r} was already added; remove it first")
+    return list(_integers("context", context, (None,)).tolist())
+
+
+def checked_batch(added: Container[Hashable], request_ids: Iterable[Hashable]) -> list[Hashable]:
+    batch = list(request_ids.tolist() if hasattr(request_ids, "tolist") else request_ids)
+    check_added(added, batch)
+    if len(set(batch)) < len(batch):
+        raise OptionError("a request may have only one row in a batch")
+    return batch
+
+
+def check_added(added: Container[Hashable], request_ids: list[Hashable]) -> None:
+    for request_id in request_ids:
+        if request_id not in added:
+            raise OptionError(f"request {request_id!r} has not been added, or has been removed")
 
 
 def _integers(name: str, value: Any, shape: tuple[int | None, ...]) -> NDArray[np.int64]:
     """A view, where `value` is an array or a tensor."""
     if getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
-        raise OptionError(f"{name} is on {value.device}; the automata run on the CPU")
+        raise OptionError(f"{name} is on {value.device}; these automata run on the CPU, and DeviceAutomata on a GPU")
     array = np.asarray(value)
     if array.size and array.dtype.kind not in "iu":
         raise OptionError(f"{name} must hold integers, not {array.dtype}")

@@ -79,7 +79,7 @@ class ExitLearner(Learner):
 
     def __init__(self, recipe: ExitRecipe, target: Decoder, samples: Samples, seed: int, device: torch.device) -> None:
         spec, self._recipe, self._tokenizer = target.spec, recipe, target.checkpoint.tokenizer
-        self._model = model = target.checkpoint.module(int8=False)
+        self._model = model = target.checkpoint.module(quantize=None)
         self._stored_type = model.dtype
         model.to(device, torch.float32)
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import DrafterError, ModelError, one_line
+from forerun.errors import DrafterError, ModelError, Quantize, UnfitForGpuError, one_line
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
 from forerun.models.adapter.chains import ChainPass, OwnCaches
@@ -36,13 +36,15 @@ _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
 class Adapter:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, int8: bool, length: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantize: Quantize | None, length: int) -> None:
+        if backend.gpu:
+            raise UnfitForGpuError(f"{checkpoint.name} runs on transformers' code, which Forerun does only on a CPU")
         self.checkpoint, self.spec, self.backend = checkpoint, checkpoint.spec, backend
         self._length = length
         self._attention: list[trees.Attention] = []
-        original = checkpoint.module(int8)
-        self.precision = f"transformers, {'int8' if int8 else original.dtype}"
-        self.module: Any = packed_copy(original, backend, int8)
+        original = checkpoint.module(quantize)
+        self.precision = f"transformers, {quantize or original.dtype}"
+        self.module: Any = packed_copy(original, backend, quantize)
         del original  # each dense matrix leaves memory as it is packed
         self._config = self.module.config.get_text_config(decoder=True)
         self.heads = getattr(self._config, "num_attention_heads", None) or 1
@@ -52,7 +54,7 @@ class Adapter:
             self._caller = Caller(self.module, self.spec)
             try:
                 _fix_rope(self.module, length)
-                test = SelfTest(self._caller, int8)
+                test = SelfTest(self._caller, quantize)
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)

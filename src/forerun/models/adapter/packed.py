@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from forerun.errors import Quantize
 from forerun.models.base import row_buffer
 from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def packed_copy(module: Module, backend: Backend, int8: bool) -> Module:
+def packed_copy(module: Module, backend: Backend, quantize: Quantize | None) -> Module:
     """The same model, computing in float32. The original is not changed."""
     replacements: dict[int, Any] = {}
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and _is_matrices(tensor):
-            replacements[id(tensor)] = PackedWeight(_Stack(tensor.detach(), backend, int8), tensor.shape)
+            replacements[id(tensor)] = PackedWeight(_Stack(tensor.detach(), backend, quantize), tensor.shape)
         else:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             replacements[id(tensor)] = tensor.detach().to(dtype, copy=True)
@@ -42,10 +43,10 @@ def _spans(tokens: Sequence[int]) -> list[Span]:
 class _Stack:
     """One matrix, or one for each expert. It is packed at its first use, which shows which way round it is."""
 
-    def __init__(self, weights: Tensor, backend: Backend, int8: bool) -> None:
+    def __init__(self, weights: Tensor, backend: Backend, quantize: Quantize | None) -> None:
         self._dense: Tensor | None = weights.reshape(-1, *weights.shape[-2:])
         self._shape = self._dense.shape
-        self._backend, self._int8 = backend, int8
+        self._backend, self._quantize = backend, quantize
         self._matrices: list[Matrix] = []
         self._transposed = False
 
@@ -79,7 +80,7 @@ class _Stack:
         """False if it is already packed the other way round."""
         if self._dense is not None:
             dense = self._dense if self._dense.dtype.itemsize <= 4 else self._dense.float()
-            self._matrices = [self._backend.matrix([one.T if transposed else one], self._int8) for one in dense]
+            self._matrices = [self._backend.matrix([one.T if transposed else one], self._quantize) for one in dense]
             self._dense, self._transposed = None, transposed
         return transposed == self._transposed
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache, Slots
+from forerun.errors import Quantize
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
 from forerun.models.spec import Unsupported
@@ -18,13 +19,13 @@ _TOLERANCE, _INT8_TOLERANCE = 2e-3, 0.1
 
 
 class SelfTest:
-    def __init__(self, caller: Caller, int8: bool) -> None:
+    def __init__(self, caller: Caller, quantize: Quantize | None) -> None:
         vocabulary = caller.spec.vocabulary
         # From the middle of the vocabulary, where there are no special tokens.
         *self._text, self._wrong = random.Random(0).choices(
             range(vocabulary // 4, vocabulary // 2 + 1), k=_PROMPT + _REPLY + 1
         )
-        self._tolerance = _INT8_TOLERANCE if int8 else _TOLERANCE
+        self._tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
         self._expected = caller(self._text, list(range(len(self._text))), use_cache=False)[0]
 
     def run(

@@ -1,0 +1,216 @@
+"""A model of Llama 3 8B's shape with random weights, on a GPU, beside transformers with a compiled static cache."""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from forerun import SamplingParams
+from forerun.assembly import EngineOptions, assemble
+from forerun.cache import KVBudget, Slots
+from forerun.draft import ROOT, Draft
+from forerun.drafters._merged import MergedDrafter
+from forerun.drafters.automaton import AutomatonDrafter
+from forerun.models import Model, load_model
+from forerun.models.config import model_spec
+from forerun.ops import Backend, Span, open_backend
+from forerun.sequence import Sequence
+from forerun.suffix.device import DeviceAutomata
+
+SHAPES = {
+    "8b": (4096, 14336, 32, 32, 8, 128256),
+    "tiny": (64, 96, 2, 4, 2, 300),  # to try this script
+}
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+ACCEPTANCE, DEPTH = 0.8, 7  # of the replaying drafter: each guess's chance given its parent, and its chain's length
+NEVER = 2**31
+
+
+class RandomCheckpoint:
+    name, trusts_code = "random", False
+
+    def __init__(self, model: Any) -> None:
+        self.config, self.spec, self._tensors = model.config, model_spec(model.config), model.state_dict()
+
+    def own_code(self) -> None:
+        return None
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        return self._tensors[name]
+
+
+class Replay:
+    """Knows the text, and spoils each guess by the throw of a die that depends on its place alone."""
+
+    taps = ()
+
+    def __init__(self, text: list[int]) -> None:
+        dice = random.Random(0)
+        self._guesses = [token if dice.random() < ACCEPTANCE else token ^ 1 for token in text]
+
+    def propose(self, seqs: list[Sequence], budgets: list[Any]) -> list[Draft]:
+        chains = [self._guesses[len(seq.tokens) :][:DEPTH] for seq in seqs]
+        return [
+            Draft(one, range(ROOT, len(one) - 1), [ACCEPTANCE ** (n + 1) for n in range(len(one))]) for one in chains
+        ]
+
+    def attach(self, seq: Sequence, cached: int) -> None: ...
+    def observe(self, step: Any) -> None: ...
+    def release(self, seq: Sequence) -> None: ...
+
+
+def timed(backend: Backend, work: Callable[[], object]) -> float:
+    backend.wait()
+    began = time.perf_counter()
+    work()
+    backend.wait()
+    return time.perf_counter() - began
+
+
+def in_turn(rounds: int, **sides: Callable[[], float]) -> dict[str, list[float]]:
+    """The first round compiles and captures, and is dropped."""
+    figures = [[side() for side in sides.values()] for _ in range(1 + rounds)][1:]
+    return dict(zip(sides, map(list, zip(*figures, strict=True)), strict=True))
+
+
+def report(label: str, values: list[float], others: list[float] | None = None, target: str = "") -> None:
+    values = [a / b for a, b in zip(values, others, strict=True)] if others else values
+    spread = f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
+    print(f"{label}: {spread}" + f"; the target is {target}" * bool(target), flush=True)
+
+
+def bandwidth(backend: Backend, size: int) -> float:
+    """Bytes a second: the better of reading and of copying."""
+    source = torch.ones(size // 4, device=backend.device)
+    copy = torch.empty_like(source)
+    works = (size, source.sum), (2 * size, lambda: copy.copy_(source))
+    return max(moved / timed(backend, work) for moved, work in works for _ in range(10))
+
+
+class Writer:
+    def __init__(self, target: Model, prompt: list[int], tokens: int, drafter: Any = "none") -> None:
+        tree = "auto" if drafter == "none" else f"chain:{DEPTH}"
+        options = EngineOptions(drafter, {}, tree, "match", None, 2.0, "float16", None)
+        self._engine, self._prompt, self._tokens = assemble(target, options, []).engine, prompt, tokens
+
+    def __call__(self) -> float:
+        """Tokens a second."""
+        params = SamplingParams(max_tokens=self._tokens, temperature=0)
+        self.last = seq = Sequence(self._prompt, params, max_length=NEVER)
+        self._engine.add([seq])
+        while not seq.generated:
+            self._engine.step()
+        began = time.perf_counter()
+        while not seq.finish_reason:
+            self._engine.step()
+        if seq.error:
+            raise seq.error
+        return (self._tokens - 1) / (time.perf_counter() - began)
+
+
+def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: int) -> float:
+    """On a GPU, `generate` compiles its step when the cache is static. It too is timed from the first token on."""
+    ids, times = torch.tensor([prompt], device=backend.device), list[float]()
+    watch = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None, "streamer": watch}
+    model.generate(ids, max_new_tokens=tokens, cache_implementation="static", **options)
+    _, first, *later = times  # it is given the prompt too
+    return len(later) / (later[-1] - first)
+
+
+def time_rows(target: Model, context: int, rounds: int) -> None:
+    cache, slots = target.new_cache(KVBudget(2 * 10**9, torch.float16)), Slots()
+    cache.reserve(slots, context + 512)
+    forward = target.bind(cache, max(context, 512))
+    forward.run([Span(range(context), 0, slots.pages)])
+
+    def side(rows: int) -> Callable[[], float]:
+        parents = [node // 3 - 1 for node in range(rows - 1)]  # three children for each node
+        spans = [Span([row % target.spec.vocabulary for row in range(rows)], context, slots.pages, parents, rows)]
+        return lambda: 1000 * timed(target.backend, lambda: forward.run(spans))
+
+    times = in_turn(4 * rounds, **{str(rows): side(rows) for rows in (1, 8, 64, 512)})
+    report("A pass of 1 row, ms", times["1"])
+    for rows, target_ratio in (("8", ""), ("64", "at most 1.25"), ("512", "")):
+        report(f"A pass of {rows} rows, over that", times[rows], times["1"], target_ratio)
+
+
+def time_device_automaton(backend: Backend, prompt: list[int], rounds: int, step_seconds: float) -> None:
+    automata = DeviceAutomata(backend.device)
+    automata.add_request(0, prompt)
+    automata.prepare([0])
+    matched, drafts, counts = (torch.zeros(shape, dtype=torch.int32, device=backend.device) for shape in (1, (1, 7), 1))
+    accepted = torch.tensor([prompt[:8]], dtype=torch.int32, device=backend.device)
+    counts += 4
+
+    def steps() -> None:
+        for _ in range(100):
+            automata.extend(matched, drafts, accepted, counts)
+
+    steps()
+    replay = backend.gpu.capture(steps) if backend.gpu else steps
+    shares = in_turn(rounds, share=lambda: timed(backend, replay) / step_seconds)["share"]
+    report("A captured `extend` of the device's automaton, % of a step", shares, target="at most 1")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--shape", choices=SHAPES, default="8b")
+    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    backend, tokens, rounds = open_backend(arguments.device), arguments.tokens, arguments.rounds
+    config = LlamaConfig(**dict(zip(SIZES, SHAPES[arguments.shape], strict=True)), max_position_embeddings=8192)
+    torch.manual_seed(0)
+    with backend.device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+    model.generation_config.pad_token_id = 0
+    target = load_model(RandomCheckpoint(model), backend)
+    prompt = random.Random(0).choices(range(config.vocab_size), k=arguments.context)
+    read = 2 * (target.spec.parameters - config.vocab_size * config.hidden_size)  # all but the embedding
+    peak = bandwidth(backend, min(read, 2**32))
+    print(f"{backend.name} on {backend.hardware}, which moves {peak / 1e9:.0f} GB/s. A pass reads {read / 1e9:.1f} GB.")
+    time_rows(target, arguments.context, rounds)
+
+    plain = Writer(target, prompt, tokens)
+    plain()
+    text = plain.last.tokens
+    off, on = (
+        Writer(
+            target, prompt, tokens, MergedDrafter({"replay": Replay(text)} | more, config.vocab_size, time.perf_counter)
+        )
+        for more in ({}, {"automaton": AutomatonDrafter(NEVER)})
+    )
+    speeds = in_turn(rounds, plain=plain, off=off, on=on)
+    if backend.exact and not text == plain.last.tokens == off.last.tokens == on.last.tokens:
+        raise SystemExit("speculation changed the text")
+    report("Plain, tokens a second", speeds["plain"])
+    report("Plain, share of the bandwidth", [speed * read / peak for speed in speeds["plain"]], target="at least 0.7")
+    replayed = f"{ACCEPTANCE:.0%} acceptance and {off.last.stats.tokens_per_pass:.2f} tokens a pass"
+    report(f"Replaying at {replayed}, over plain", speeds["off"], speeds["plain"])
+    report("The automaton on, with an infinite threshold, over off", speeds["on"], speeds["off"], "at least 0.99")
+    time_device_automaton(backend, prompt, rounds, 1 / statistics.median(speeds["plain"]))
+    speeds = in_turn(rounds, plain=plain, theirs=lambda: transformers_speed(backend, model, prompt, tokens))
+    report("Plain, over transformers with a compiled static cache", speeds["plain"], speeds["theirs"], "at least 1")
+
+
+if __name__ == "__main__":
+    main()

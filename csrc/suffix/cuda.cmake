@@ -1,0 +1,21 @@
+# Adds the automaton's kernel to the module. CUDA's runtime is linked in, so the module still loads without a driver.
+if(FORERUN_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(WANTS_CUDA ${CMAKE_CUDA_COMPILER})
+else()
+  set(WANTS_CUDA ${FORERUN_CUDA})
+endif()
+
+if(WANTS_CUDA)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+    add_library(automaton_gpu STATIC csrc/suffix/extend.cu)
+    # sm_90's PTX serves later chips.
+    set_target_properties(automaton_gpu PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES "80-real;90" CUDA_RUNTIME_LIBRARY Static)
+    target_link_libraries(_native PRIVATE automaton_gpu)
+    target_compile_definitions(_native PRIVATE FORERUN_CUDA)
+  elseif(NOT FORERUN_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "FORERUN_CUDA needs CUDA 12 or later, and this is ${CMAKE_CUDA_COMPILER_VERSION}")
+  endif()
+endif()

@@ -1,0 +1,255 @@
+"""Records operators as launches of Triton kernels, fusing each with its neighbour where it can."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Span
+from forerun.ops.cuda import tiling
+from forerun.ops.cuda.kernels import attention, product, routing, rowwise
+from forerun.ops.cuda.replay import Launch, Replayer, Shape
+from forerun.ops.gpu import Gpu
+from forerun.ops.tensors import TensorMatrix, TensorStore
+
+
+class CudaProgram(Program):
+    def __init__(self, gpu: Gpu, uses_cublas: bool) -> None:
+        self.device, self._gpu, self._uses_cublas = gpu.device, gpu, uses_cublas
+        self._replayer = replayer = Replayer(gpu)
+        self._table = lambda: replayer.table
+        self._selected = False
+        self._scratches: dict[tuple[Any, ...], Tensor] = {}
+
+    def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        self._replayer.vocabulary = min(self._replayer.vocabulary, table.outputs)
+        self._look_up(table, out, scale, by_position=False)
+
+    def embed_positions(self, table: Matrix, out: Tensor) -> None:
+        self._look_up(table, out, 1.0, by_position=True)
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+    ) -> None:
+        self._admit(x, out, fit=(x.shape[1], out.shape[1]) == (weights.inputs, weights.outputs))
+        staged, bias = self._stage(x, weights), None if bias is None else self._constant(bias)
+        if self._uses_cublas and not weights.kind:
+            sums, transposed = self._scratch("sums", len(x), weights.outputs), weights.tensors[0].T
+            widening: Any = {} if staged.dtype == torch.float32 else {"out_dtype": torch.float32}
+            self._append(lambda rows: torch.mm(staged[:rows], transposed, **widening, out=sums[:rows]))
+            self._map("add" if accumulate else "copy", sums, out, bias=bias)
+            return
+        splits = tiling.product_splits(self._gpu, weights)
+        arguments = {"bias": bias, "accumulates": accumulate, "splits": splits, "count": self._count}
+        if splits > 1:
+            tiles = cdiv(len(x), tiling.LEAST_ROWS) * cdiv(weights.outputs, tiling.LEAST_OUTPUTS)
+            arguments["partials"] = self._scratch("sums", len(x), splits * weights.outputs)
+            arguments["arrivals"] = self._scratch("arrivals", 1, tiles, torch.int32)
+        self._multiply(staged, weights, out, splits, arguments)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        self._norm(x, weight[None], None, eps, out)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        self._norm(x, weight[None], self._constant(bias), eps, out)
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        self._norm(x, weights, None, eps, x)
+
+    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+        self._admit(out, fit=out.shape[1] == 2 * len(frequencies))
+        arguments = {"frequencies": self._constant(frequencies), "scale": float(scale), "half": len(frequencies)}
+        self._launch(attention.rotations, tiling.whole_rows(len(frequencies)), out=out, table=self._table, **arguments)
+
+    def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
+        self._admit(x, rotations, fit=rotations.shape[1] <= dim and heads * dim <= x.shape[1])
+        self._turn_and_cache(x, heads, dim, turns=rotations, half=rotations.shape[1] // 2, turned=heads)
+
+    def attention(
+        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+    ) -> None:
+        assert isinstance(store, TensorStore)
+        layers, heads, dim, _ = store.shape
+        queries = out.shape[1] // dim
+        is_whole = qkv.shape[1] == (queries + 2 * heads) * dim and queries % heads == 0
+        self._admit(qkv, out, fit=is_whole and 0 <= layer < layers)
+        self._replayer.stores.add(store)
+        cache = {"cache": lambda: store.data[:, layer], "layers": layers, "kv_heads": heads}
+        rope = self._last(attention.turn_and_cache, "x", qkv)
+        fused = {}
+        if rope and rope.arguments["dim"] == dim and "cache" not in rope.arguments:
+            self._replayer.steps.pop()
+            fused = {name: rope.arguments[name] for name in ("turns", "half", "turned")}
+        self._turn_and_cache(qkv, queries + 2 * heads, dim, **cache, **fused)
+
+        splits = tiling.attention_splits(self._gpu, heads)
+        parts = {
+            "weighted": self._scratch("weighted", len(qkv), queries * splits * dim),
+            "softmaxes": self._scratch("softmaxes", len(qkv), queries * splits * 2),
+            "table": self._table,
+            "splits": splits,
+            "dim": dim,
+        }
+        focus = {"scale": float(scale), "window": window, "cap": float(soft_cap)}
+        shape = tiling.queries(heads, queries // heads, dim, splits)
+        self._launch(attention.attend, shape, qkv=qkv, group=queries // heads, **cache, **parts, **focus)
+        self._launch(attention.combine, tiling.whole_rows(dim, queries, splits), out=out, heads=queries, **parts)
+
+    def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
+        self._admit(gate_and_up, out, fit=gate_and_up.shape[1] == 2 * out.shape[1])
+        self._map(activation, gate_and_up, out, is_gated=True)
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None:
+        self._admit(x, out, fit=x.shape[1] == out.shape[1])
+        self._map(activation, x, out)
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
+        first, second = experts.gate_and_up, experts.down
+        is_whole = len(first) == len(second) == router_logits.shape[1] >= experts.chosen
+        self._admit(x, router_logits, out, fit=is_whole and x.shape[1] == out.shape[1] == first[0].inputs)
+        staged, chosen = self._stage(x, first[0]), experts.chosen
+        # A visit is one row's to one of its experts, and has the number row * chosen + rank.
+        weights, visits, loads = self._route(router_logits, chosen, experts.normalise, len(x))
+        both = self._scratch("gates", len(x) * chosen, first[0].outputs)
+        inner = self._staging(len(both), second[0])
+        results = self._scratch("results", len(both), out.shape[1])
+        routes = {"count": loads, "visits": visits, "capacity": len(x)}
+        self._multiply(staged, first[0], both, len(first), routes | {"others": self._offsets(first), "share": chosen})
+        gating = {"width": second[0].inputs, "each": chosen, "is_gated": True, "staged": inner}
+        self._map(experts.activation, both, None, **gating)
+        self._multiply(inner, second[0], results, len(second), routes | {"others": self._offsets(second)})
+        self._map("mix", results, out, shares=weights, chosen=chosen)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._admit(x)
+        self._map("cap", x, x, cap=float(cap))
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        self._admit(x, out, fit=x.shape[1] == out.shape[1])
+        self._map("add", x, out)
+
+    def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
+        self._admit(x, out, fit=0 <= first <= x.shape[1] - out.shape[1])
+        self._map("copy", x, out, first=first)
+
+    def select_outputs(self, x: Tensor, out: Tensor) -> None:
+        self._admit(x, fit=x.shape[1] == out.shape[1] and not self._selected)
+        self._selected = True
+        self._admit(out)
+        # In place, a row could be overwritten before it is read.
+        gathered = self._scratch("gathered", *out.shape) if x.data_ptr() == out.data_ptr() else out
+        self._map("select", x, gathered, table=self._table)
+        if gathered is not out:
+            self._map("copy", gathered, out)
+
+    def call(self, function: Callable[[], None]) -> None:
+        self._replayer.may_capture = False
+        self._append(lambda _: function())
+
+    def run(self, spans: Sequence[Span]) -> None:
+        self._replayer.run(spans)
+
+    @property
+    def _count(self) -> Callable[[], Tensor]:
+        return self._replayer.counter(self._selected)
+
+    def _admit(self, *buffers: Tensor, fit: bool = True) -> None:
+        if not fit:
+            raise ValueError("the buffers do not fit the operator")
+        if not all(one.device == self.device and one.dtype == torch.float32 and one.is_contiguous() for one in buffers):
+            raise ValueError(f"a buffer is not a contiguous float32 tensor on {self.device}")
+        limit = "most_outputs" if self._selected else "most_rows"
+        setattr(self._replayer, limit, min(getattr(self._replayer, limit), *map(len, buffers)))
+
+    def _append(self, step: Callable[[int], Any]) -> None:
+        self._replayer.steps.append((step, self._selected))
+
+    def _launch(self, kernel: Any, shape: Shape, **arguments: Any) -> None:
+        self._append(Launch(kernel, shape, arguments))
+
+    def _last(self, kernel: Any, argument: str, buffer: Tensor) -> Launch | None:
+        """The launch before this one, if it is of that kernel and on that buffer."""
+        step, on_outputs = self._replayer.steps[-1] if self._replayer.steps else (None, False)
+        is_match = isinstance(step, Launch) and step.kernel is kernel and step.arguments.get(argument) is buffer
+        return step if isinstance(step, Launch) and is_match and on_outputs == self._selected else None
+
+    def _constant(self, values: Tensor) -> Tensor:
+        return values.to(self.device, torch.float32, copy=True).contiguous()
+
+    def _scratch(self, use: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """All layers share one for each use and shape. It starts as zeros."""
+        key = use, rows, width, dtype
+        if key not in self._scratches:
+            self._scratches[key] = torch.zeros(rows, width, dtype=dtype, device=self.device)
+        return self._scratches[key]
+
+    def _staging(self, rows: int, weights: TensorMatrix) -> Tensor:
+        """Its padding is never written, and so stays zero."""
+        return self._scratch(f"{weights.inputs} inputs", rows, tiling.padded(weights.inputs), weights.input_type)
+
+    def _stage(self, x: Tensor, weights: TensorMatrix) -> Tensor:
+        """x as a product reads it. If the kernel before wrote all of x, that writes this too."""
+        staged = self._staging(len(x), weights)
+        writers = (self._last(kernel, "out", x) for kernel in (rowwise.norm, rowwise.map_rows, attention.combine))
+        writer = next(filter(None, writers), None)
+        if writer and "staged" not in writer.arguments and writer.arguments.get("width", x.shape[1]) == x.shape[1]:
+            writer.arguments["staged"] = staged
+        else:
+            self._map("copy", x, None, width=x.shape[1], staged=staged)
+        return staged
+
+    def _map(self, kind: str, x: Tensor, out: Tensor | None, **arguments: Any) -> None:
+        arguments = {"kind": kind, "x": x, "out": out, "count": self._count, "stride": x.shape[1]} | arguments
+        width = arguments.setdefault("width", 0 if out is None else out.shape[1])
+        self._launch(rowwise.map_rows, tiling.columns(width, arguments.get("each", 1)), **arguments)
+
+    def _norm(self, x: Tensor, weights: Tensor, bias: Tensor | None, eps: float, out: Tensor) -> None:
+        heads, width = weights.shape
+        self._admit(x, out, fit=weights.numel() <= x.shape[1] == out.shape[1])
+        arguments = {"weights": self._constant(weights), "bias": bias, "eps": float(eps), "count": self._count}
+        sizes = {"stride": x.shape[1], "heads": heads, "width": width}
+        self._launch(rowwise.norm, tiling.whole_rows(width, heads), x=x, out=out, **arguments, **sizes)
+
+    def _look_up(self, table: TensorMatrix, out: Tensor, scale: float, by_position: bool) -> None:
+        self._admit(out, fit=out.shape[1] == table.inputs and not self._selected)
+        arguments = {"out": out, "table": self._table, "scale": float(scale), "by_position": by_position}
+        self._launch(product.look_up, tiling.look_up(table.inputs), **_described(table), **arguments)
+
+    def _turn_and_cache(self, x: Tensor, heads: int, dim: int, **arguments: Any) -> None:
+        sizes = {"stride": x.shape[1], "heads": heads, "dim": dim}
+        self._launch(
+            attention.turn_and_cache, tiling.whole_rows(dim, heads), x=x, table=self._table, **sizes, **arguments
+        )
+
+    def _multiply(self, x: Tensor, weights: TensorMatrix, out: Tensor, parts: int, arguments: dict[str, Any]) -> None:
+        shape = tiling.product(self._gpu, weights, parts)
+        self._launch(product.multiply, shape, x=x, out=out, **_described(weights), **arguments)
+
+    def _route(self, logits: Tensor, chosen: int, normalise: bool, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each visit's weight, each expert's visits, and how many those are."""
+        total = logits.shape[1]
+        shares, choices = self._scratch("shares", rows, chosen), self._scratch("choices", rows, chosen, torch.int32)
+        visits, loads = self._scratch("visits", total, rows, torch.int32), self._scratch("loads", 1, total, torch.int32)
+        common = {"choices": choices, "count": self._count, "chosen": chosen}
+        scoring = {"logits": logits, "shares": shares, "experts": total, "normalises": normalise}
+        self._launch(routing.route, tiling.whole_rows(total), **scoring, **common)
+        self._launch(routing.gather, lambda _: ((total,), {}), visits=visits, loads=loads, capacity=rows, **common)
+        return shares, visits, loads
+
+    def _offsets(self, matrices: Sequence[TensorMatrix]) -> Tensor:
+        """[expert, 3]: how many elements each one's tensors lie after the first one's."""
+        if len({(one.outputs, one.inputs, one.kind, one.input_type) for one in matrices}) > 1:
+            raise ValueError("the experts differ in their sizes or types")
+        offsets = torch.zeros(len(matrices), 3, dtype=torch.int64, device="cpu")
+        for expert, matrix in enumerate(matrices):
+            for number, (ours, first) in enumerate(zip(matrix.tensors, matrices[0].tensors, strict=True)):
+                offsets[expert, number] = (ours.data_ptr() - first.data_ptr()) // first.element_size()
+        self._scratches |= {("kept", id(one)): one for matrix in matrices for one in matrix.tensors}
+        return offsets.to(self.device)
+
+
+def _described(matrix: TensorMatrix) -> dict[str, Any]:
+    tensors = dict(zip(("weights", "scales", "zeros"), [*matrix.tensors, None, None], strict=False))
+    return tensors | {"outputs": matrix.outputs, "inputs": matrix.inputs, "kind": matrix.kind}

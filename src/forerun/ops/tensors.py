@@ -1,0 +1,92 @@
+"""Weights and cached keys as plain tensors, for the PyTorch and the Triton operators alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.errors import Quantize
+from forerun.ops.base import PAGE_SLOTS, KVShape
+from forerun.ops.codes import GROUP, Codes, decode
+from forerun.ops.gpu import memory_errors, upload
+
+_LEAST_PAGES = 64
+_GROWTH = 1.25
+
+
+@dataclass
+class TensorMatrix:
+    """Offloading may point `tensors` at other memory, until a program has recorded them."""
+
+    outputs: int
+    inputs: int
+    kind: Quantize | None
+    # The weights [outputs, padded inputs], or the codes, scales and zeros. A byte holds two codes of int4, low first.
+    tensors: list[Tensor]
+
+    @staticmethod
+    def stack(parts: Sequence[Tensor] | Sequence[Codes], device: torch.device, multiple: int = 1) -> "TensorMatrix":
+        """The inputs are padded with zeros to a `multiple`."""
+        outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        padded = inputs + -inputs % multiple
+
+        def join(tensors: Sequence[Tensor], width: int) -> Tensor:
+            whole = torch.cat([one.to(device) for one in tensors])
+            return functional.pad(whole, (0, width - whole.shape[1])) if width > whole.shape[1] else whole
+
+        coded = [part for part in parts if isinstance(part, Codes)]
+        if not coded:
+            return TensorMatrix(
+                outputs, inputs, None, [join([one for one in parts if isinstance(one, Tensor)], padded)]
+            )
+        kind, groups = coded[0].kind, -(-padded // GROUP)
+        codes = join([part.codes for part in coded], groups * GROUP)
+        scales = join([part.scales.to(torch.bfloat16 if kind == "int8" else torch.float16) for part in coded], groups)
+        zeros = join([part.zeros for part in coded], groups)
+        codes = codes[:, ::2] | codes[:, 1::2] << 4 if kind == "int4" else codes
+        return TensorMatrix(outputs, inputs, kind, [codes.contiguous(), scales, zeros])
+
+    @property
+    def input_type(self) -> torch.dtype:
+        """What a GPU rounds activations to, as its matrix units take two factors of one type."""
+        return torch.bfloat16 if self.kind else self.tensors[0].dtype
+
+    def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        weights, *rest = (tensor[rows] for tensor in self.tensors)
+        if self.kind == "int4":
+            weights = torch.stack([weights & 15, weights >> 4], 2)
+        return (decode(weights, *rest) if self.kind else weights)[:, : self.inputs]
+
+
+class TensorStore:
+    """[page, layer, key or value, head, slot, dim]. It grows as pages are used, and `data` is then a new tensor."""
+
+    def __init__(self, shape: KVShape, pages: int, device: torch.device) -> None:
+        self.shape, self.pages = shape, pages
+        self.data = torch.empty(
+            0, shape.layers, 2, shape.heads, PAGE_SLOTS, shape.dim, dtype=shape.dtype, device=device
+        )
+
+    @staticmethod
+    def page_bytes(shape: KVShape) -> int:
+        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * shape.dtype.itemsize
+
+    def reach(self, page: int) -> None:
+        if page >= self.pages:
+            raise ValueError("a page is outside the cache")
+        if page >= len(old := self.data):
+            with memory_errors():
+                self.data = old.new_empty(min(max(int((page + 1) * _GROWTH), _LEAST_PAGES), self.pages), *old.shape[1:])
+            self.data[: len(old)] = old
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        origins: dict[int, int] = {}  # so that all can be copied at once
+        for source, target in zip(sources, targets, strict=True):
+            origins[target] = origins.get(source, source)
+        if origins:
+            slots = torch.tensor([list(origins.values()), list(origins)], device="cpu")
+            self.reach(int(slots.max()) // PAGE_SLOTS)
+            pages, offsets = upload(torch.stack([slots // PAGE_SLOTS, slots % PAGE_SLOTS]), self.data.device)
+            self.data[pages[1], :, :, :, offsets[1]] = self.data[pages[0], :, :, :, offsets[0]]

@@ -1,0 +1,141 @@
+"""Compiles every kernel ahead of time, as an 8B model and each family's options launch it. It needs no GPU."""
+
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from forerun.models.base import row_buffer
+from forerun.ops import Experts, KVShape, Span, Walk, open_backend
+from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
+from forerun.sampling import Rule
+
+from support.pretend_gpu import PretendGpu
+
+# Processors, and the shared memory of a block. Cards of 8.6 and 8.9 have the least, and compile as sm_80 does.
+CHIPS = {80: (108, 101_376), 90: (132, 232_448)}
+HIDDEN, ROWS = 4096, 128
+
+
+def span(rows):
+    return Span([0] * rows, 0, range(4), outputs=rows)
+
+
+def launch_a_layer(backend, dtype, kind, heads, dim, kv_dtype, sizes):
+    def matrix(outputs, inputs):
+        return backend.matrix([torch.zeros(outputs, inputs, dtype=dtype)], kind)
+
+    widths = HIDDEN, HIDDEN, (heads + 16) * dim, heads * dim, dim, 512, 256
+    x, normed, qkv, attended, turns, wide, inner = (row_buffer(ROWS, width, backend.device) for width in widths)
+    program = backend.program()
+    program.embed(matrix(8, HIDDEN), x)
+    program.rotations(torch.ones(dim // 2), 1.0, turns)
+    program.rms_norm(x, torch.ones(HIDDEN), 1e-5, normed)
+    program.linear(normed, matrix(512, HIDDEN), wide)
+    program.gate(wide, "silu", inner)
+    program.linear(inner, matrix(HIDDEN, 256), x, accumulate=True)
+    program.rope(qkv, turns, heads + 8, dim)
+    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, kv_dtype), 4), 1, 0.1, attended)
+    program.select_outputs(x, x)
+    for rows in sizes:
+        program.run([span(rows)])
+
+
+def launch_the_rest(backend):
+    x, logits, out = (row_buffer(ROWS, width, backend.device) for width in (768, 128, 768))
+    program = backend.program()
+    program.embed_positions(backend.matrix([torch.zeros(8, 768)]), x)
+    program.layer_norm(x, torch.ones(768), torch.ones(768), 1e-5, out)
+    program.linear(out, backend.matrix([torch.zeros(128, 768).half()]), logits, torch.ones(128))
+    program.norm_heads(x, torch.ones(5, 128), 1e-5)
+    program.activate(x, "gelu_tanh", out)
+    program.soft_cap(x, 30.0)
+    for kind in (None, "int4"):
+        first, second = (backend.matrix([torch.zeros(shape).bfloat16()], kind) for shape in ((256, 768), (768, 128)))
+        program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, 8, True, "silu"), out)
+    program.run([span(5)])
+    odd = row_buffer(2, 128_257, backend.device)
+    backend.rank(odd[0], Rule(), 1)
+    backend.log_probabilities(odd[1], 3, 16)
+    backend.walk(odd, [Walk(0, [1], [-1], [Rule()] * 2, 5)])
+
+
+@pytest.fixture(scope="module", params=CHIPS, ids="sm_{}".format)
+def compiled(request):
+    """The chip, and each kernel's variants with the arguments that they were made for."""
+    chip, variants, run = request.param, defaultdict(dict), JITFunction.run
+
+    def compile_only(self, *, grid, warmup, **arguments):
+        with torch._C.DisableTorchFunction():
+            kernel = run(self, grid=grid, warmup=True, **arguments)
+        variants[self.__name__][kernel.hash] = kernel, arguments
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: chip,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", chip, 32),
+    )
+    processors, shared_bytes = CHIPS[chip]
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        PretendGpu(10**10, processors, (chip // 10, 0), shared_bytes).installed(),
+    ):
+        patch.setattr(JITFunction, "run", compile_only)
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        backend = open_backend("cuda")
+        launch_a_layer(backend, torch.bfloat16, None, 32, 128, torch.float16, (1, 32, 64, 128))
+        for kind, dim in (("int8", 64), ("int4", 256)):
+            launch_a_layer(backend, torch.bfloat16, kind, 16, dim, torch.float16, (1, 128))
+        launch_a_layer(backend, torch.float32, None, 56, 96, torch.float32, (1,))
+        launch_the_rest(backend)
+    return chip, {name: list(each.values()) for name, each in variants.items()}
+
+
+def test_every_kernel_compiles_and_fits_in_shared_memory(compiled):
+    chip, variants = compiled
+    modules = attention, product, routing, rowwise, sampling
+    own = [(name, one) for module in modules for name, one in vars(module).items() if isinstance(one, JITFunction)]
+    assert set(variants) == {name for name, one in own if name[0] != "_" and not one.fn.__module__.endswith("batch")}
+    for name, each in variants.items():
+        for kernel, _ in each:
+            assert kernel.asm["cubin"]
+            assert kernel.metadata.shared <= CHIPS[chip][1], name
+
+
+def test_a_product_uses_one_matrix_instruction_at_every_height_and_reads_ahead(compiled):
+    chip, variants = compiled
+    heights = set()
+    for kernel, arguments in variants["multiply"]:
+        if arguments["x"].dtype == torch.bfloat16:
+            ptx = kernel.asm["ptx"]
+            instructions = set(re.findall(r"(wgmma|mma)\S*\.m([0-9]+)n[0-9]+k([0-9]+)", ptx))
+            assert instructions == {("wgmma", "64", "16") if chip == 90 else ("mma", "16", "16")}
+            assert "fma.rn.f32" not in ptx
+            if arguments["kind"] is None:
+                assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx), "no pipeline of 16-byte reads"
+            heights.add(arguments["height"])
+    assert heights >= {16, 32, 64}
+
+
+def test_sums_outside_products_have_one_compiled_form_whatever_the_batch(compiled):
+    _, variants = compiled
+    assert len(variants["choose"]) == 1
+    assert sum(arguments["dim"] == 128 for _, arguments in variants["attend"]) == 1
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("chip", CHIPS)
+def test_nvcc_compiles_the_automatons_kernel(chip, tmp_path):
+    source, cubin = Path(__file__).parents[2] / "csrc/suffix/extend.cu", tmp_path / "extend.cubin"
+    subprocess.run(
+        ["nvcc", "-std=c++17", f"-arch=sm_{chip}", "-cubin", "-Werror=all-warnings", "-o", cubin, source], check=True
+    )
+    assert b"extend_kernel" in cubin.read_bytes()

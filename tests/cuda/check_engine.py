@@ -1,0 +1,127 @@
+"""The engine on the Triton kernels: under the interpreter, or on a GPU."""
+
+import pytest
+import torch
+
+from forerun import LLM, SamplingParams
+from forerun.ops import KVShape, Span, Walk, open_backend
+from forerun.sampling import Rule
+
+from support import tiny
+from support.devices import INTERPRETED
+from support.operators import randn, same_bits
+from support.scripted import Oracle, Thicket, results
+
+PROMPTS = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [9, 8]]
+PARAMS = SamplingParams(max_tokens=4, logprobs=2, ignore_eos=True)
+pretended = pytest.mark.skipif(not INTERPRETED, reason="only the pretend GPU counts what it is asked")
+FAMILIES = {
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "norm_topk_prob": True},
+    "gemma2": {"sliding_window": 4, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
+    "phi3": {"head_dim": tiny.UNSET, "hidden_size": 120, "partial_rotary_factor": 0.7},
+    "gpt2": dict.fromkeys(["head_dim", "intermediate_size", "num_key_value_heads"], tiny.UNSET),
+}
+
+
+def assert_close(got, expected, tolerance):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.token_logprobs[0] == pytest.approx(theirs.token_logprobs[0], abs=tolerance)
+        assert tolerance > 0.01 or ours.token_ids == theirs.token_ids
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_kind_of_layer_agrees_with_the_cpu_and_is_exact(tmp_path, family):
+    folder = tiny.save(tmp_path, dtype=torch.float32, family=family, num_hidden_layers=2, **FAMILIES[family])
+    plain = LLM(folder, "none", kv_dtype="float32")
+    expected = plain.generate(PROMPTS, PARAMS)
+    assert_close(expected, LLM(folder, "none", device="cpu", kv_dtype="float32").generate(PROMPTS, PARAMS), 1e-3)
+    got = plain.with_drafter(Thicket(expected, 1), "rows:8").generate(PROMPTS[::-1], PARAMS)
+    assert results(got) == results(expected[::-1])
+    assert all(one.stats.exact for one in got)
+
+
+@pytest.mark.parametrize(
+    ("device", "quantize"), [("cuda", None), ("cuda", "int8"), ("cuda:cublas", None), ("torch:cuda", None)]
+)
+def test_sixteen_bits_are_near_the_cpu_and_only_our_products_claim_to_be_exact(target, device, quantize):
+    got = LLM(target, "none", device=device, quantize=quantize).generate(PROMPTS, PARAMS)
+    assert_close(got, LLM(target, "none", device="cpu", quantize=quantize).generate(PROMPTS, PARAMS), 0.2)
+    assert got[0].stats.exact == (device == "cuda")
+
+
+def test_offloading_changes_no_bit(tmp_path):
+    folder = tiny.save(tmp_path, num_hidden_layers=4, family="mixtral", num_local_experts=2)
+    expected = LLM(folder, "none").generate(PROMPTS, PARAMS)
+    llm = LLM(folder, Oracle(expected, right=1), "chain:2", offload=True, gpu_weights_gb=0.00055)
+    assert len(llm._target.weights.streamer) == 3
+    assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
+
+
+def test_the_planner_measures_the_device_and_drafts(target, sibling, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr("forerun.planner.measure._GPU_SIZES", (1, 4))
+        monkeypatch.setattr("forerun.planner.measure._CONTEXT", 12)
+    llm = LLM(target, f"model:{sibling}")
+    assert max(llm._assembly.costs().points) >= (4 if INTERPRETED else 16)
+    assert results(llm.generate(PROMPTS, PARAMS)) == results(LLM(target, "none").generate(PROMPTS, PARAMS))
+
+
+def test_the_walk_follows_the_picks_and_brings_back_only_their_path():
+    backend = open_backend("cuda")
+    logits = randn(9, 300)
+    for row, token in enumerate([0, 7, 5, 1, 8, 2, 9, 0, 0]):
+        logits[row, token] = 50
+    logits[8, 1] = torch.nan
+    logits = logits.to(backend.device)
+    trees = [
+        Walk(1, [3, 7, 7, 1, 1], [-1, -1, -1, 2, 1], [Rule()] * 6, 2),
+        Walk(0, [], [], [Rule(1.0, offset_ids=[4], offsets=[99.0])], None),
+        Walk(7, [0], [-1], [Rule()] * 2, 0),
+    ]
+    first, second, third = backend.walk(logits, trees)
+    assert first == [
+        (token, backend.log_probabilities(logits[row], token, 2)) for row, token in ((1, 7), (3, 1), (6, 9))
+    ]
+    assert second == [(4, None)]
+    assert [pick.token for pick in third] == [0, None]
+
+
+def test_graphs_are_captured_again_when_the_cache_or_the_table_moves():
+    backend = open_backend("cuda")
+    qkv, out = randn(2, 48).to(backend.device), torch.zeros(2, 16, device=backend.device)
+    program = backend.program()
+    program.attention(qkv, backend.kv_store(KVShape(1, 1, 16, torch.float32), 500), 0, 1.0, out, window=1)
+    program.run([Span([0], 0, [0])])
+    expected = out[0].cpu()
+    for span in (Span([0], 0, [400]), Span([0], 20_000 * 32, [1] * 20_001), Span([0], 0, [2])):
+        program.run([Span([0], 63, [1, 1])])
+        out.zero_()
+        program.run([span])
+        assert same_bits(out[0].cpu(), expected)
+        assert not out[1].any()
+
+
+@pretended
+def test_a_step_is_one_graph_and_one_transfer_back_with_ten_kernels_for_a_layer(target, suites_gpu):
+    gpu, params = suites_gpu, SamplingParams(max_tokens=13, temperature=0.7, seed=1, logprobs=1, ignore_eos=True)
+    plain = LLM(target, "none")
+    launches = gpu.launches
+    expected = plain.generate([[1]], params)
+    # The pass is launched once and captured once. Beside its layers it embeds, turns, selects, norms and projects.
+    assert gpu.launches - launches == 2 * (3 * 10 + 5) + 13 * 2
+    stream = plain.with_drafter(Oracle(expected, right=1), "chain:3").stream(plain.tokenizer.decode([1]), params)
+    next(stream), next(stream)
+    before = gpu.replays, gpu.transfers_back, gpu.captures
+    assert [len(next(stream).token_ids) for _ in range(3)] == [2, 2, 2]
+    assert (gpu.replays - 3, gpu.transfers_back - 3, gpu.captures) == before
+
+
+@pretended
+def test_a_draft_step_is_one_more_of_each(target, sibling, suites_gpu):
+    gpu = suites_gpu
+    stream = LLM(target, f"model:{sibling}", "2x2").stream("a", SamplingParams(max_tokens=30, ignore_eos=True))
+    next(stream), next(stream)
+    before = gpu.replays + gpu.captures, gpu.transfers_back
+    next(stream)
+    assert (gpu.replays + gpu.captures - 3, gpu.transfers_back - 3) == before
+    assert gpu.replays

@@ -1,0 +1,128 @@
+"""Choosing a device, and the engine on PyTorch's operators for CUDA. The GPU is pretended."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.hf import accelerate
+from forerun.ops import KVShape, open_backend
+
+from support import heads, tiny
+from support.pretend_gpu import PretendGpu
+
+PROMPTS = [[1, 2, 3], list(range(40))]
+PARAMS = SamplingParams(max_tokens=24, logit_bias={4: 100, 8: 100, 12: 100}, temperature=0.5, seed=1, logprobs=2)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """In float32, where a GPU rounds no more than a CPU."""
+    return tiny.save(tmp_path_factory.mktemp("wide"), dtype=torch.float32)
+
+
+def assert_close(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=0.02)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:0", "cuda:cublas", "torch:cuda"])
+def test_without_a_gpu_its_devices_are_refused(device):
+    with pytest.raises(ForerunError, match="finds no NVIDIA GPU"):
+        open_backend(device)
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"),
+    [
+        ("cuda:1", "numbered from 0 to 0"),
+        ("torch:cuda:cublas", "choose from"),
+        ("gpu", r"cuda\[:N\]"),
+        (0, "choose from"),
+    ],
+)
+def test_a_wrong_name_is_refused(gpu, device, cause):
+    with pytest.raises(ForerunError, match=cause):
+        open_backend(device)
+
+
+def test_without_triton_the_remedy_is_named(gpu, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(ForerunError, match="cuda extra, or use torch:cuda"):
+        open_backend("cuda")
+
+
+def test_auto_takes_pytorchs_operators_and_says_once_that_they_are_untried(gpu, target, notices):
+    for _ in range(2):
+        llm = LLM(target, "none")
+    assert llm._target.backend.name == "torch:cuda"
+    assert not llm.generate("a", PARAMS)[0].stats.exact
+    assert sum("not yet been run on a GPU" in message for message in notices) == 1
+
+
+@pytest.mark.parametrize(
+    ("hardware", "arguments", "cause"),
+    [
+        ({"capability": (7, 5)}, {}, "Ampere"),
+        ({"memory": 200_000}, {}, "offload streams"),
+        ({}, {"model_impl": "transformers"}, "only on a CPU"),
+    ],
+)
+def test_what_a_gpu_cannot_run_goes_to_the_cpu_only_under_auto(target, notices, hardware, arguments, cause):
+    with PretendGpu(**hardware).installed():
+        assert LLM(target, "none", **arguments)._target.backend.name.startswith("cpu")
+        assert any("running on the CPU" in message and cause in message for message in notices)
+        with pytest.raises(ForerunError, match=cause):
+            LLM(target, "none", device="torch:cuda", **arguments)
+
+
+def test_running_out_of_memory_is_one_line(target):
+    with PretendGpu(memory=2_000_000).installed(), pytest.raises(ForerunError, match="GPU is out of memory"):
+        LLM(target, "none")
+
+
+@pytest.mark.parametrize("verify", ["match", "rejection"])
+@pytest.mark.parametrize(
+    "drafter", ["suffix+recycle", "model:{}", "layerskip:2", "jacobi", "lookahead", "medusa", "eagle", "eagle3", "mtp"]
+)
+def test_every_kind_of_drafter_keeps_its_tensors_on_the_gpu(wide, sibling, drafter, verify):
+    name = heads.trained(drafter) if drafter[:3] in ("med", "eag", "mtp") else drafter.format(sibling)
+    with PretendGpu().installed():
+        got = LLM(wide, name, "rows:12", verify).generate(PROMPTS, PARAMS)
+    assert sum(one.stats.accepted for one in got) > 0
+    if verify == "match":
+        assert_close(got, LLM(wide, "none").generate(PROMPTS, PARAMS))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("torch:cuda", "cpu"), ("cpu", "torch:cuda")])
+def test_the_target_and_the_draft_may_be_on_different_devices(gpu, wide, sibling, ours, theirs):
+    llm = LLM(wide, f"model:{sibling}", device=ours, drafter_options={"model": {"device": theirs}})
+    draft = llm._engine._drafter.sources["model"]._model
+    assert (bool(draft.backend.gpu), draft.precision) == (
+        (False, "int8") if theirs == "cpu" else (True, "torch.bfloat16")
+    )
+    got = llm.with_drafter(f"model:{sibling}", "rows:6", drafter_options={"model": {"device": theirs}}).generate(
+        PROMPTS, PARAMS
+    )
+    assert_close(got, LLM(wide, "none", device="cpu").generate(PROMPTS, PARAMS))
+    assert got[0].stats.tokens_per_pass > 2
+
+
+def test_the_drop_in_stays_on_the_cpu_unless_it_is_sent_away(gpu, wide):
+    model, ids = AutoModelForCausalLM.from_pretrained(wide), torch.tensor([[1, 2, 3]])
+    expected = model.generate(ids, max_new_tokens=8)
+    for options, on_gpu in (({}, False), ({"device": "torch:cuda"}, True)):
+        accelerate(model, "suffix", **options)
+        assert bool(model.generate.llm._target.backend.gpu) == on_gpu
+        assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
+
+
+def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
+    store = open_backend("torch:cuda").kv_store(KVShape(2, 1, 4, torch.float32), 1000)
+    store.reach(3)
+    store.data.zero_()[3, :, :, :, 5] = 7
+    assert len(store.data) < 100
+    store.move([3 * 32 + 5, 999 * 32], [999 * 32, 1])
+    assert len(store.data) == 1000
+    assert store.data[0, :, :, :, 1].eq(7).all()

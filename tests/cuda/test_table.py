@@ -1,0 +1,61 @@
+"""Buckets, and the table that tells the kernels what each row sees."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun.ops import PAGE_SLOTS, Span
+from forerun.ops.base import HOST
+from forerun.ops.cuda.replay import bucket
+from forerun.ops.cuda.table import RECORD, tabulate
+from forerun.ops.reference import _Batch
+
+
+def test_a_bucket_is_the_next_power_of_two():
+    assert [bucket(rows) for rows in (0, 1, 2, 3, 16, 17, 64, 65, 1344)] == [0, 1, 2, 4, 16, 32, 64, 128, 2048]
+
+
+@st.composite
+def spans(draw):
+    parents = [draw(st.integers(-1, node - 1)) for node in range(draw(st.integers(0, 20)))]
+    end = draw(st.integers(1, 70)) + len(parents)
+    rows = draw(st.integers(1, end))
+    return Span(range(rows), end - rows, draw(st.permutations(range(5))), parents, draw(st.integers(0, rows)))
+
+
+@given(st.lists(spans(), min_size=1, max_size=3))
+def test_each_row_sees_the_slots_of_the_reference_in_order_of_position(batch):
+    table, expected = tabulate(batch), _Batch(batch, HOST)
+    sights = [
+        (pages * PAGE_SLOTS + places)[seen].tolist() for _, pages, places, rows in expected.sights for seen in rows
+    ]
+    numbers = table.numbers
+    assert numbers[:2] == [len(sights), len(expected.outputs)] == [table.rows, table.outputs]
+    assert numbers[RECORD + 6 :: RECORD][: table.outputs] == expected.outputs.tolist()
+    for row, sight in enumerate(sights):
+        token, position, trunk, own, pages, branch = numbers[RECORD * (1 + row) :][:6]
+        in_trunk = [numbers[pages + slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in range(trunk)]
+        assert in_trunk + numbers[branch : branch + position + 1 - trunk] == sight
+        assert (token, own) == (expected.tokens[row], sight[-1])
+
+
+def test_a_chain_needs_no_branches():
+    assert len(tabulate([Span([0] * 1000, 0, range(32), range(-1, 998))]).numbers) == RECORD * 1001 + 32
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        Span([], 0, [0]),
+        Span([0], -1, [0]),
+        Span([0], 32, [0]),
+        Span([0], 0, [-1]),
+        Span([-1], 0, [0]),
+        Span([0], 0, [0], outputs=2),
+        Span([0], 0, [0], [-1]),
+        Span([0, 0], 0, [0], [0]),
+    ],
+)
+def test_a_span_that_would_lead_a_kernel_astray_is_refused(span):
+    with pytest.raises(ValueError, match=r"span|tree"):
+        tabulate([span])

@@ -1,0 +1,97 @@
+"""Runs Triton's interpreter on the pretend GPU, with what it lacks for these tests.
+
+It computes wrongly with bfloat16, its matrix product has no fixed order, and it checks no address.
+"""
+
+import functools
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from support.pretend_gpu import PretendGpu
+
+Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+_bounds = []
+
+
+def _floats(handle):
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data.astype(np.float32, copy=False)
+
+
+def _cast(self, source, to, cast=Builder.cast_impl):
+    if source.dtype.scalar == tl.bfloat16:
+        source = Handle(_floats(source), tl.float32)
+    if to.scalar == tl.bfloat16:
+        return Handle(torch.from_numpy(_floats(source).copy()).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    return cast(self, source, to)
+
+
+def _dot(self, a, b, sums, *_):
+    """One term after another, so that a change of order changes the bits."""
+    terms = np.empty((1 + a.data.shape[1], *sums.data.shape), np.float32)
+    terms[0] = sums.data
+    np.multiply(_floats(a).T[:, :, None], _floats(b)[:, None, :], out=terms[1:])
+    return Handle(np.add.reduce(terms), tl.float32)
+
+
+def _binary(self, left, right, operation):
+    """Its own gives a comparison the type of the numbers that were compared."""
+    result = operation(left.data, right.data)
+    return Handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+
+
+def _check(pointers, mask):
+    if (addresses := pointers.data[mask.data.astype(bool, copy=False)]).size:
+        low, high = int(addresses.min()), int(addresses.max())
+        assert any(start <= low and high < end for start, end in _bounds), "an address is outside its tensor"
+
+
+def _load(self, pointers, mask, other, *more, load=Builder.create_masked_load):
+    _check(pointers, mask)
+    if other is None and pointers.get_element_ty() == tl.float32:  # a GPU leaves these undefined
+        other = Handle(np.full(pointers.data.shape, np.nan, np.float32), tl.float32)
+    return load(self, pointers, mask, other, *more)
+
+
+def _store(self, pointers, values, mask, *more, store=Builder.create_masked_store):
+    _check(pointers, mask)
+    return store(self, pointers, values, mask, *more)
+
+
+def _run(self, *args, run=interpreter.InterpretedFunction.run, **arguments):
+    gpu = PretendGpu.active
+    tensors = [one for one in (*args, *arguments.values()) if isinstance(one, torch.Tensor)]
+
+    def work():
+        with torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
+            reaches_far = arguments.get("others") is not None
+            storages = list(gpu.storages.values()) if reaches_far else [one.untyped_storage() for one in tensors]
+            _bounds[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
+            run(self, *args, **arguments)
+
+    gpu.launches += 1
+    gpu.queue(work, tensors)
+
+
+@functools.cache
+def _patch_once(function, patch=interpreter._patch_lang):
+    """It would patch the language again at every call, which takes most of the time."""
+    scope = patch(function)
+    scope.restore = lambda: None
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # its own fails with NumPy 2.4
+    return scope
+
+
+Builder.cast_impl, Builder.create_dot, Builder.binary_op = _cast, _dot, _binary
+Builder.create_masked_load, Builder.create_masked_store = _load, _store
+interpreter.InterpretedFunction.run, interpreter._patch_lang = _run, _patch_once
+interpreter.GridExecutor._init_args_hst = lambda self, args, arguments: (args, arguments)
+interpreter.GridExecutor._restore_args_dev = lambda *_: None
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
