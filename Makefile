@@ -35,7 +35,7 @@ test-triton: $(VENV)/.triton
 	FORERUN_TEST_GPU=interpreted "$(BIN)/pytest" $(GPU_TESTS) $(ARGS)
 
 # The same tests on a GPU, and then its benchmark. It downloads nothing: docs/cuda.md lists what $(PYTHON) must have.
-gpu-check: export PYTHONPATH := $(abspath build/gpu/site)
+gpu-check: export PYTHONPATH := $(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no GPU; make test-triton needs none")'

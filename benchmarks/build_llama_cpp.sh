@@ -17,7 +17,7 @@ if [ ! -d llama.cpp ]; then
 fi
 cmake -S llama.cpp -B llama.cpp/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
-cmake --build llama.cpp/build --target llama-server llama-bench
+cmake --build llama.cpp/build --target llama-server llama-bench llama-quantize llama-perplexity
 
 pip install --quiet --upgrade --target converter sentencepiece protobuf requests
 convert() {
@@ -29,3 +29,8 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensor
 }
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
 convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf
+for type in q8_0 q4_0; do
+  [ -f "target-$type.gguf" ] && continue
+  llama.cpp/build/bin/llama-quantize target-f16.gguf "partial-$type.gguf" $type
+  mv "partial-$type.gguf" "target-$type.gguf"
+done

@@ -1,6 +1,6 @@
-"""Forerun and its peers, each as a function from a conversation to a greedy completion.
+"""Forerun and its peers, each as a function from a conversation to a completion.
 
-All get the same prompt tokens, threads and length, and time their decoding from the first token on.
+All get the same prompt tokens, threads, length and temperature, and time their decoding from the first token on.
 """
 
 import functools
@@ -10,13 +10,15 @@ import subprocess
 import time
 import urllib.request
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, Completion, SamplingParams
+from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages
 from forerun.hf import accelerate
 from forerun.machine import usable_cores
@@ -27,6 +29,14 @@ DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = 400  # the most characters in a short prompt
 PEERS = Path(__file__).resolve().parent.parent / "build/peers"
 LLAMA_CPP_BIN = PEERS / "llama.cpp/build/bin"
+GGUF = {None: "target-f16.gguf", "int8": "target-q8_0.gguf", "int4": "target-q4_0.gguf"}
+
+
+class Task(NamedTuple):
+    max_tokens: int
+    quantize: str | None = None  # llama.cpp gets the file of the same precision
+    temperature: float = 0.0  # with no filter
+    keeps_prefix: bool = False  # for a long context, which is then read once
 
 
 def _llama_cpp_draft(types: str, tokens: int, least_chance: float = 0) -> list[str]:
@@ -47,30 +57,53 @@ LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLA
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
 
 
-def open_contender(name: str, max_tokens: int, resources: ExitStack) -> Contender:
+def open_contender(name: str, task: Task, resources: ExitStack) -> Contender:
     """`name` is forerun/DRAFTER, adapter/DRAFTER, drop-in/DRAFTER, llama.cpp/SETTING or transformers/SETTING."""
     engine, _, setting = name.partition("/")
+    max_tokens = task.max_tokens
+    if engine in ("drop-in", "transformers") and task != Task(max_tokens):
+        raise SystemExit(f"{name} is measured only in 16 bits, greedily, on cold prompts")
     if engine in ("forerun", "adapter"):
-        target = _forerun_target("native" if engine == "forerun" else "transformers")
-        return functools.partial(_ask_forerun, target.with_drafter(setting), max_tokens)
+        target = _forerun_target("native" if engine == "forerun" else "transformers", task.quantize)
+        return functools.partial(_ask_forerun, target.with_drafter(setting), task)
     if engine == "drop-in":
         model = accelerate(AutoModelForCausalLM.from_pretrained(TARGET, dtype="bfloat16"), setting)
         return functools.partial(_ask_drop_in, model, max_tokens)
     if engine == "llama.cpp" and setting in LLAMA_CPP:
-        return functools.partial(_ask_llama_cpp, start_llama_cpp(setting, resources), max_tokens)
+        return functools.partial(_ask_llama_cpp, start_llama_cpp(setting, resources, task=task), task)
     if engine == "transformers" and setting in TRANSFORMERS:
         return functools.partial(_ask_transformers, setting, max_tokens)
     raise SystemExit(f"there is no contender {name}; see --help")
 
 
 @functools.cache
-def _forerun_target(implementation: str) -> LLM:
-    return LLM(TARGET, drafter="none", model_impl=implementation)
+def _forerun_target(implementation: str, quantize: str | None) -> LLM:
+    return LLM(TARGET, drafter="none", quantize=quantize, device="cpu", model_impl=implementation)
 
 
-def _ask_forerun(llm: LLM, max_tokens: int, messages: Messages) -> Completion:
-    llm.reset()  # no cached prefix, and no text from earlier prompts
-    return llm.chat(messages, SamplingParams(max_tokens=max_tokens, temperature=0))[0]
+def _ask_forerun(llm: LLM, task: Task, messages: Messages) -> Completion:
+    forget_text(llm, task.keeps_prefix)
+    return llm.chat(messages, SamplingParams(max_tokens=task.max_tokens, temperature=task.temperature, seed=17))[0]
+
+
+def forget_text(llm: LLM, keeps_prefix: bool) -> None:
+    """No text from earlier prompts is left to draft from."""
+    if not keeps_prefix:
+        llm.reset()
+        return
+    llm._engine.scheduler.cache.keep_idle(8192)
+    for name, source in getattr(llm._engine._drafter, "sources", {}).items():
+        if name != "model" and hasattr(source, "forget"):  # all that a draft model keeps is prefixes
+            source.forget()
+
+
+def after_a_long_turn(prompts: list[Prompt], articles: list[Prompt], tokens: int) -> list[Prompt]:
+    """Each prompt as the second turn of one conversation, whose first has this many tokens of other articles."""
+    asked = {prompt.id for prompt in prompts}
+    texts = [one.turns[0].removeprefix("Summarize: ") for one in articles if one.id not in asked]
+    text = _tokenizer().decode(_tokenizer().encode("\n\n".join(texts[:20]), verbose=False)[:tokens])
+    history = {"role": "user", "content": text}, {"role": "assistant", "content": "I have read these articles."}
+    return [replace(prompt, history=history) for prompt in prompts]
 
 
 @functools.cache
@@ -97,19 +130,20 @@ def _completion(prompt: list[int], tokens: list[int], stats: Stats) -> Completio
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def start_llama_cpp(setting: str, resources: ExitStack, clients: int = 1) -> str:
-    if not (PEERS / "draft-q8_0.gguf").exists():
+def start_llama_cpp(setting: str, resources: ExitStack, clients: int = 1, task: Task | None = None) -> str:
+    model, context = GGUF[task and task.quantize], 8192 if task and task.keeps_prefix else 4096
+    if not (PEERS / model).exists():
         raise SystemExit("llama.cpp is not built; run benchmarks/build_llama_cpp.sh")
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
-    command = [LLAMA_CPP_BIN / "llama-server", "--model", PEERS / "target-f16.gguf", "--threads", usable_cores()]
+    command = [LLAMA_CPP_BIN / "llama-server", "--model", PEERS / model, "--threads", usable_cores()]
     command += [
         "--host",
         "127.0.0.1",
         "--port",
         port,
         "--ctx-size",
-        max(4096, 512 * clients),
+        max(context, 512 * clients),
         "--parallel",
         clients,
         "--cache-ram",
@@ -130,9 +164,12 @@ def start_llama_cpp(setting: str, resources: ExitStack, clients: int = 1) -> str
     raise SystemExit(f"llama-server did not start; see {log}")
 
 
-def _ask_llama_cpp(address: str, max_tokens: int, messages: Messages) -> Completion:
+def _ask_llama_cpp(address: str, task: Task, messages: Messages) -> Completion:
     prompt = _prompt_tokens(messages)
-    body = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False, "return_tokens": True}
+    body = {"prompt": prompt, "n_predict": task.max_tokens, "cache_prompt": task.keeps_prefix, "return_tokens": True}
+    body |= {"temperature": task.temperature} | (
+        {"top_k": 0, "top_p": 1, "min_p": 0, "seed": 17} if task.temperature else {}
+    )
     request = urllib.request.Request(
         f"{address}/completion", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )

@@ -104,15 +104,15 @@ def bandwidth(backend: Backend, size: int) -> float:
 
 
 class Writer:
-    def __init__(self, target: Model, prompt: list[int], tokens: int, drafter: Any = "none") -> None:
+    def __init__(self, target: Model, prompt: list[int], tokens: int, drafter: Any = "none", **sampling: Any) -> None:
+        self._params = SamplingParams(max_tokens=tokens, **{"temperature": 0} | sampling)
         tree = "auto" if drafter == "none" else f"chain:{DEPTH}"
         options = EngineOptions(drafter, {}, tree, "match", None, 2.0, "float16", None)
         self._engine, self._prompt, self._tokens = assemble(target, options, []).engine, prompt, tokens
 
     def __call__(self) -> float:
         """Tokens a second."""
-        params = SamplingParams(max_tokens=self._tokens, temperature=0)
-        self.last = seq = Sequence(self._prompt, params, max_length=NEVER)
+        self.last = seq = Sequence(self._prompt, self._params, max_length=NEVER)
         self._engine.add([seq])
         while not seq.generated:
             self._engine.step()
@@ -199,11 +199,15 @@ def main() -> None:
         )
         for more in ({}, {"automaton": AutomatonDrafter(NEVER)})
     )
-    speeds = in_turn(rounds, plain=plain, off=off, on=on)
+    sampled = Writer(target, prompt, tokens, temperature=0.7, top_p=0.9)
+    long = Writer(target, prompt * 16, tokens)
+    speeds = in_turn(rounds, plain=plain, off=off, on=on, sampled=sampled, long=long)
     if backend.exact and not text == plain.last.tokens == off.last.tokens == on.last.tokens:
         raise SystemExit("speculation changed the text")
     report("Plain, tokens a second", speeds["plain"])
     report("Plain, share of the bandwidth", [speed * read / peak for speed in speeds["plain"]], target="at least 0.7")
+    report("Sampling with top-p, over plain", speeds["sampled"], speeds["plain"])
+    report(f"After {16 * len(prompt)} tokens, over plain", speeds["long"], speeds["plain"])
     replayed = f"{ACCEPTANCE:.0%} acceptance and {off.last.stats.tokens_per_pass:.2f} tokens a pass"
     report(f"Replaying at {replayed}, over plain", speeds["off"], speeds["plain"])
     report("The automaton on, with an infinite threshold, over off", speeds["on"], speeds["off"], "at least 0.99")

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import torch
-from contenders import DRAFT, LLAMA_CPP_BIN, PEERS, TARGET
+from contenders import DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
@@ -24,8 +24,8 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
-def time_rows(device: str, rounds: int) -> None:
-    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device))
+def time_rows(device: str, quantize: str | None, rounds: int) -> None:
+    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize)
     cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), Slots()
     cache.reserve(slots, CONTEXT + max(ROWS))
     forward = decoder.bind(cache, CONTEXT)
@@ -39,7 +39,6 @@ def time_rows(device: str, rounds: int) -> None:
     for rows, times in seconds.items():
         ratios = [ours / one for ours, one in zip(times, seconds[1], strict=True)]
         print(f"{rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
-    print(f"One row reads the weights at {2e-9 * decoder.spec.parameters / statistics.median(seconds[1]):.0f} GB/s")
 
 
 def llama_bench(model: str, prompt: int, reply: int) -> float:
@@ -50,26 +49,26 @@ def llama_bench(model: str, prompt: int, reply: int) -> float:
     return max(result["avg_ts"] for result in results)
 
 
-def time_prefill(device: str, rounds: int) -> None:
-    llm, ours, theirs = LLM(TARGET, drafter="none", device=device), [], []
+def time_prefill(device: str, quantize: str | None, rounds: int) -> None:
+    llm, ours, theirs = LLM(TARGET, drafter="none", quantize=quantize, device=device), [], []
     for _ in range(rounds):
         llm.reset()
         ours.append(PREFILL / llm.generate([range(PREFILL)], SamplingParams(max_tokens=1))[0].stats.prefill_seconds)
-        theirs.append(llama_bench("target-f16.gguf", PREFILL, 0))
-    print(f"Tokens a second, Forerun: {spread(ours)}; llama.cpp f16: {spread(theirs)}")
+        theirs.append(llama_bench(GGUF[quantize], PREFILL, 0))
+    print(f"Tokens a second, Forerun: {spread(ours)}; llama.cpp: {spread(theirs)}")
     print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
 
 
-def time_draft_step(device: str, rounds: int) -> None:
+def time_draft_step(device: str, quantize: str | None, rounds: int) -> None:
     """Ours is a whole step of the engine, with sampling and Python. llama-bench times the pass alone."""
-    llm = LLM(DRAFT, drafter="none", quantize="int8", device=device)
+    llm = LLM(DRAFT, drafter="none", quantize=quantize or "int8", device=device)
     params = SamplingParams(max_tokens=CONTEXT, ignore_eos=True)
     llm.generate([[1]], params)
     ours, theirs = [], []
     for _ in range(rounds):
         ours.append(1000 / llm.generate([[1]], params)[0].stats.tokens_per_second)
         theirs.append(1000 / llama_bench("draft-q8_0.gguf", 0, CONTEXT))
-    print(f"Forerun int8: {spread(ours)} ms; llama.cpp Q8_0: {spread(theirs)} ms")
+    print(f"Forerun: {spread(ours)} ms; llama.cpp Q8_0: {spread(theirs)} ms")
     print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
 
 
@@ -78,6 +77,7 @@ if __name__ == "__main__":
     measures = {"rows": time_rows, "prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=measures)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
-    measures[arguments.what](arguments.device, arguments.rounds)
+    measures[arguments.what](arguments.device, arguments.quantize, arguments.rounds)

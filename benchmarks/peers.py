@@ -6,7 +6,7 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from contenders import LLAMA_CPP, TRANSFORMERS, open_contender
+from contenders import LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, open_contender
 
 from forerun import machine
 from forerun.bench.prompts import read_prompts
@@ -30,12 +30,19 @@ def main() -> None:
     parser.add_argument("--end", type=int, help="stop before this prompt")
     parser.add_argument("--every", type=int, default=1, help="use every Nth prompt")
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--quantize", choices=("int8", "int4"))
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
     parser.add_argument("--save", type=Path, help="write every run to this JSON file")
     arguments = parser.parse_args()
 
     prompts = read_prompts(arguments.prompts, end=arguments.end)[:: arguments.every]
+    if arguments.context:
+        articles = [prompt for prompt in read_prompts(arguments.prompts) if prompt.category == "summarization"]
+        prompts = after_a_long_turn(prompts, articles, arguments.context)
+    task = Task(arguments.max_tokens, arguments.quantize, arguments.temperature, bool(arguments.context))
     with ExitStack() as resources:
-        contenders = {name: open_contender(name, arguments.max_tokens, resources) for name in arguments.contenders}
+        contenders = {name: open_contender(name, task, resources) for name in arguments.contenders}
         for contender in contenders.values():
             contender([{"role": "user", "content": "Say only the word hello."}])  # to warm up
         records = run_interleaved(contenders, prompts)

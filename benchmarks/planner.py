@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from contenders import DRAFT, SHORT, TARGET
+from contenders import DRAFT, SHORT, TARGET, forget_text
 from passes import spread
 
 from forerun import LLM, SamplingParams
@@ -36,7 +36,13 @@ class Useless:
     def release(self, seq: Sequence) -> None: ...
 
 
-def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams, baselines: int = 1) -> None:
+def race(
+    llms: dict[str, LLM],
+    conversations: Conversations,
+    params: SamplingParams,
+    baselines: int = 1,
+    keeps_prefix: bool = False,
+) -> None:
     """Prints each one's decode speed over the first's, and over that of any further baselines.
 
     Memory bandwidth wanders from second to second on a shared machine, so they take turns pass by pass:
@@ -46,7 +52,7 @@ def race(llms: dict[str, LLM], conversations: Conversations, params: SamplingPar
     drafting = dict.fromkeys(llms, 0.0)
     for conversation in conversations:
         for llm in llms.values():
-            llm.reset()
+            forget_text(llm, keeps_prefix)
         streams, made = {name: llm.stream(conversation, params) for name, llm in llms.items()}, dict.fromkeys(llms, 0)
         while made:
             name = min(made, key=made.__getitem__)

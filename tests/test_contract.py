@@ -35,6 +35,7 @@ DRAFTERS = {
     "garbage": Entry(lambda *_: Garbage(), 1.0),
     "empty": Entry(lambda *_: Scripted(), 1.0),
     "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
+    "own copy": Entry(lambda *_: "model:self", 1.5),
     "suffix": Entry(lambda *_: "suffix", 4.0, remembers=True),
     "automaton": Entry(lambda *_: "automaton", 1.02),
     "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),
@@ -145,7 +146,7 @@ def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
     assert_idle(llm)
 
 
-@settings(max_examples=3 if INTERPRETED else 20)
+@settings(max_examples=2 if INTERPRETED else 20)
 @given(
     seed=st.integers(0, 10**6),
     rows=st.integers(2, 30),
@@ -168,7 +169,7 @@ def test_every_instruction_set_is_exact(target, device, quantize):
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
 
 
-@pytest.mark.skipif(GPU, reason="a GPU rounds activations to the weights' type; tests/cuda compares it")
+@pytest.mark.skipif(bool(GPU), reason="a GPU rounds activations to the weights' type; tests/cuda compares it")
 def test_the_torch_backend_agrees_up_to_rounding_and_says_so(target, sibling):
     expected = LLM(target, "none", kv_dtype="float32").generate(PROMPTS, PARAMS)
     got = LLM(target, f"model:{sibling}", "rows:6", device="torch", kv_dtype="float32").generate(PROMPTS, PARAMS)

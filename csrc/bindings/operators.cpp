@@ -21,6 +21,7 @@ using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using PackedBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 using SpanFields = std::tuple<Ids, int, Ids, Ids, int>;
 using RuleFields = std::tuple<float, int, float, float, uint64_t, uint32_t, float, Ids, Ids, std::vector<float>, std::vector<uint32_t>>;
@@ -158,7 +159,17 @@ void bind_operators(nb::module_& module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, Format, int, int>(), "device"_a, "format"_a, "outputs"_a, "inputs"_a)
+      .def("__init__",
+           [](Matrix* self, std::shared_ptr<Device> device, Format format, int outputs, int inputs, const PackedBytes& packed) {
+             const std::shared_ptr<std::byte> memory(std::make_shared<PackedBytes>(packed), reinterpret_cast<std::byte*>(packed.data()));
+             new (self) Matrix(std::move(device), format, outputs, inputs, memory, packed.size());
+           },
+           "device"_a, "format"_a, "outputs"_a, "inputs"_a, "packed"_a.noconvert())
       .def_ro("nbytes", &Matrix::bytes)
+      .def_prop_ro("format", [](const Matrix& self) { return self.packed.format; })
+      .def_prop_ro("outputs", [](const Matrix& self) { return self.packed.outputs; })
+      .def_prop_ro("inputs", [](const Matrix& self) { return self.packed.inputs; })
+      .def_prop_ro("packed", [](Matrix& self) { return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(self.memory.get(), {self.bytes}, nb::find(self)); })
       .def("fill", [](Matrix& self, int first, const RawRows& rows, Format format) { self.fill(first, float_rows(rows, format)); },
            "first"_a, "rows"_a.noconvert(), "format"_a, WithoutGil())
       .def("fill_codes",

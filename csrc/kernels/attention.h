@@ -21,6 +21,29 @@ template <Format format> struct Pages {
   std::byte* value(int slot) const { return values(slot / kPageSlots) + slot % kPageSlots * value_bytes(); }
 };
 
+// While two pages are read, it fetches the next two, at an even pace: memory serves two streams faster than one.
+// The keys of pages [first, last] lead on to their values, and those to the keys of the next head.
+template <Format format> struct Fetcher {
+  static constexpr int kEvery = 2 * kCacheLine / (kPair * kBytes<format>);  // steps, each of which reads kPair numbers
+  const Pages<format>& pages;
+  int first, last;
+  const std::byte *one = nullptr, *other = nullptr;
+
+  // `page` counts on from the last of the keys to the values.
+  const std::byte* start(int page) const {
+    const int count = last + 1 - first;
+    if (page <= last) return pages.keys(page);
+    if (page - count <= last) return pages.values(page - count);
+    return pages.values(lesser(page - 2 * count, last)) + kPageSlots * pages.value_bytes();
+  }
+  FORERUN_INLINE void enter(int page) {
+    if ((page - first) % 2 == 0 || !one) one = start(page + 2), other = start(page + 3);
+  }
+  FORERUN_INLINE void step(int number) {
+    if (number % kEvery == 0) prefetch(one), prefetch(other), one += kCacheLine, other += kCacheLine;
+  }
+};
+
 template <Format format> void store_slot_as(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
   const Pages<format> pages{cache, &page};
   constexpr int kSize = kBytes<format>;
@@ -41,19 +64,20 @@ inline void store_slot(const HeadCache& cache, int page, int offset, const float
 }
 
 // Scores every query against slots [first, slots), rounded out to whole vectors.
-template <Format format, int kCount> void score_keys(const Queries& queries, const Pages<format>& pages, int first, int slots) {
+template <Format format, int kCount> void score_keys(const Queries& queries, Fetcher<format> fetcher, int first, int slots) {
+  const Pages<format>& pages = fetcher.pages;
   constexpr int kSize = kBytes<format>;
-  const int dim = pages.cache.dim, last_page = (slots - 1) / kPageSlots;
+  const int dim = pages.cache.dim;
   float* interleaved = queries.scores + kCount * queries.score_stride;  // [dim, query]
   for (int q = 0; q < kCount; ++q)
     for (int d = 0; d < dim; ++d) interleaved[d * kCount + q] = queries.query[q][d];
   for (int slot = first / kPair * kPair; slot < slots; slot += kPair) {
     const int page = slot / kPageSlots, offset = slot % kPageSlots * kSize;
     const std::byte* keys = pages.keys(page) + offset;
-    const std::byte* ahead = (page < last_page ? pages.keys(page + 1) : pages.values(first / kPageSlots)) + offset;
+    if (offset == 0 || slot <= first) fetcher.enter(page);
     Vec sums[kCount][2] = {};
-    for (int d = 0; d < dim; ++d, keys += kPageSlots * kSize, ahead += kPageSlots * kSize) {
-      prefetch(ahead);
+    for (int d = 0; d < dim; ++d, keys += kPageSlots * kSize) {
+      fetcher.step(d);
       const Vec low = widen<format>(keys), high = widen<format>(keys + kLanes * kSize);
       FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
         const Vec query = splat(interleaved[d * kCount + q]);
@@ -68,28 +92,31 @@ template <Format format, int kCount> void score_keys(const Queries& queries, con
   }
 }
 
-// Sums the weighted values of slots [oldest, shared) for all queries, over dimensions [d, d + kPair).
-template <Format format, int kCount>
-FORERUN_INLINE void weigh_shared(const Queries& queries, const Pages<format>& pages, int oldest, int shared, int d, Vec (*out)[2]) {
+// Sums the weighted values of slots [oldest, shared) for all queries, a page at a time, into [dim / kPair, query, kPair].
+template <Format format, int kCount> void weigh_shared(const Queries& queries, Fetcher<format> fetcher, int oldest, int shared, float* out) {
   constexpr int kSize = kBytes<format>;
-  const int step = pages.value_bytes();
-  Vec sums[kCount][2] = {};
+  const Pages<format>& pages = fetcher.pages;
+  const int step = pages.value_bytes(), dim = pages.cache.dim;
+  std::memset(out, 0, sizeof(float) * blocks_of(dim, kPair) * kCount * kPair);
   for (int first = oldest, end; first < shared; first = end) {
-    const int page = first / kPageSlots;
-    end = lesser(shared, (page + 1) * kPageSlots);
-    const std::byte* value = pages.value(first) + d * kSize;
-    const std::byte* ahead = end < shared ? pages.values(page + 1) + d * kSize : value;
-    for (int slot = first; slot < end; ++slot, value += step, ahead += step) {
-      prefetch(ahead);
-      const Vec low = widen<format>(value), high = widen<format>(value + kLanes * kSize);
-      FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
-        const Vec weight = splat(queries.scores[q * queries.score_stride + slot]);
-        sums[q][0] = madd(low, weight, sums[q][0]);
-        sums[q][1] = madd(high, weight, sums[q][1]);
+    end = lesser(shared, (first / kPageSlots + 1) * kPageSlots);
+    fetcher.enter(first / kPageSlots + fetcher.last + 1 - fetcher.first);
+    for (int d = 0; d < dim; d += kPair) {
+      const std::byte* value = pages.value(first) + d * kSize;
+      Vec sums[kCount][2];
+      FORERUN_UNROLL for (int i = 0; i < 2 * kCount; ++i) sums[i / 2][i % 2] = load(out + d * kCount + i * kLanes);
+      for (int slot = first; slot < end; ++slot, value += step) {
+        fetcher.step(slot);
+        const Vec low = widen<format>(value), high = widen<format>(value + kLanes * kSize);
+        FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
+          const Vec weight = splat(queries.scores[q * queries.score_stride + slot]);
+          sums[q][0] = madd(low, weight, sums[q][0]);
+          sums[q][1] = madd(high, weight, sums[q][1]);
+        }
       }
+      FORERUN_UNROLL for (int i = 0; i < 2 * kCount; ++i) store(out + d * kCount + i * kLanes, sums[i / 2][i % 2]);
     }
   }
-  FORERUN_UNROLL for (int q = 0; q < kCount; ++q) out[q][0] = sums[q][0], out[q][1] = sums[q][1];
 }
 
 template <Format format> void attend_as(const Queries& queries) {
@@ -103,7 +130,8 @@ template <Format format> void attend_as(const Queries& queries) {
     oldest = lesser(oldest, first_seen(*queries.sights[q]));
   }
   shared = greater(shared, oldest);
-  with_count<kTileRows>(queries.count, [&](auto count) { score_keys<format, count.value>(queries, pages, oldest, slots); });
+  const Fetcher<format> fetcher{pages, oldest / kPageSlots, (slots - 1) / kPageSlots};
+  with_count<kTileRows>(queries.count, [&](auto count) { score_keys<format, count.value>(queries, fetcher, oldest, slots); });
 
   float totals[kMaxQueries];
   for (int q = 0; q < queries.count; ++q) {
@@ -119,12 +147,12 @@ template <Format format> void attend_as(const Queries& queries) {
     totals[q] = exponentials(scores, length, peak(scores, length), focus.soft_cap > 0 ? 1 : focus.scale, scores);
   }
 
+  float* sums = queries.scores + queries.count * queries.score_stride;
+  with_count<kTileRows>(queries.count, [&](auto count) { weigh_shared<format, count.value>(queries, fetcher, oldest, shared, sums); });
   for (int d = 0; d < queries.cache.dim; d += kPair) {
-    Vec sums[kMaxQueries][2];
-    with_count<kTileRows>(queries.count, [&](auto count) { weigh_shared<format, count.value>(queries, pages, oldest, shared, d, sums); });
-    for (int q = 0; q < queries.count; ++q) {
+    for (int q = 0; q < queries.count; ++q, sums += kPair) {
       const Sight& sight = *queries.sights[q];
-      Vec low = sums[q][0], high = sums[q][1];
+      Vec low = load(sums), high = load(sums + kLanes);
       for (int position = shared; position < sight.trunk + sight.branch_length; ++position) {
         const int slot = position < sight.trunk ? position : sight.branch[position - sight.trunk];
         const std::byte* value = pages.value(slot) + d * kBytes<format>;

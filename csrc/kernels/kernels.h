@@ -79,7 +79,7 @@ struct Queries {
   const Sight* sights[kMaxQueries];
   const float* query[kMaxQueries];
   float* out[kMaxQueries];
-  float* scores;  // scratch: [count, score_stride], then room for [dim, count]
+  float* scores;  // scratch: [count, score_stride], then room for [padded dim, count]
   size_t score_stride;
 };
 

@@ -55,7 +55,7 @@ inline size_t panel_bytes(Format format, int inputs) {
   return size_t(blocks_of(inputs, kBlock)) * kBlock * kPair * (format == Format::float32 ? 4 : 2);
 }
 
-inline int strip_panels(Format format) { return is_quantised(format) ? 1 : kStripPanels; }
+inline int strip_panels(Format format) { return is_quantised(format) ? 2 : kStripPanels; }
 inline int strip_outputs(Format format) { return strip_panels(format) * kPair; }
 inline size_t strip_bytes(Format format, int inputs) { return strip_panels(format) * panel_bytes(format, inputs); }
 

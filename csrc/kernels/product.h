@@ -74,15 +74,16 @@ template <Format format, int kRows, int kPanels> void multiply_floats(const Tile
   const float* x = reinterpret_cast<const float*>(tile.staged);
   Vec sums[kRows][2 * kPanels] = {};
   for (int block = blocks_of(inputs, kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
-    _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; ++k, ++x, weights += kStep, ahead += ahead_step) {
-      Vec w[2 * kPanels];
-      FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) {
-        for (int line = 0; line < kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
-        widen_pair<format>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
-      }
-      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec activation = splat(x[r * kBlock]);
-        FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = madd(w[v], activation, sums[r][v]);
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < kBlock / 2; ++pair, ahead += 2 * ahead_step) {
+      FORERUN_UNROLL for (int p = 0; p < kPanels; ++p)
+        for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
+      FORERUN_UNROLL for (int k = 0; k < 2; ++k, ++x, weights += kStep) {
+        Vec w[2 * kPanels];
+        FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) widen_pair<format>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+        FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec activation = splat(x[r * kBlock]);
+          FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = madd(w[v], activation, sums[r][v]);
+        }
       }
     }
   }
@@ -137,9 +138,11 @@ template <class Weights, class Activations, int kRows> void multiply_groups(cons
   const auto* x = reinterpret_cast<const Activations*>(tile.staged);
   const std::byte* ahead = tile.ahead;
   const int ahead_step = blocks_of(sizeof(Weights), tile.share);
+  const size_t next_panel = panel_bytes(tile.product.weights.format, tile.product.weights.inputs);
   Vec totals[kRows][2] = {};
   for (int left = blocks_of(tile.product.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
-    for (int line = 0; line < ahead_step; line += kCacheLine) prefetch(ahead + line);
+    FORERUN_UNROLL for (int line = 0; line < int(sizeof(Weights)) / 2; line += kCacheLine)
+      if (line < ahead_step) prefetch(ahead + line), prefetch(ahead + next_panel + line);
     add_group<kRows>(*weights, x, totals);
   }
   FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
@@ -172,10 +175,18 @@ template <Format format, int kPanels = kStripPanels> void multiply_float_strip(c
     });
 }
 
+// Each tile of each panel fetches its share of both panels of the next strip: memory serves two streams faster than one.
 template <class Weights, class Activations> void multiply_quantised_strip(const Product& product, int strip) {
-  for_tiles(product, strip, 1, [](const Tile& tile, int height) {
-    with_count<kQuantisedTileRows>(height, [&](auto rows) { multiply_groups<Weights, Activations, rows.value>(tile); });
-  });
+  const Tiling tiling(product);
+  const Packed& weights = product.weights;
+  const size_t bytes = panel_bytes(weights.format, weights.inputs), row_bytes = staged_row_bytes(weights.format, weights.inputs);
+  const std::byte* panels = weights.data + strip * 2 * bytes;
+  for (int turn = 0, turns = 2 * tiling.tiles; turn < turns; ++turn) {
+    const int row = tiling.first_row(turn / 2), panel = turn % 2;
+    const std::byte* ahead = panels + 2 * bytes + bytes * turn / turns;
+    const Tile tile{product, panels + panel * bytes, product.staged + row * row_bytes, row, (2 * strip + panel) * kPair, ahead, turns};
+    with_count<kQuantisedTileRows>(tiling.height(turn / 2), [&](auto rows) { multiply_groups<Weights, Activations, rows.value>(tile); });
+  }
 }
 
 inline void multiply_strip(const Product& product, int strip) {

@@ -146,7 +146,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, F
     const int tiles = int(cuts.size()) - 1;
     // Not a power of two, so that the queries' scores fall in different cache sets.
     const size_t score_stride = (batch.longest + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
-    const size_t per_thread = kernels.tile_rows * (score_stride + (dim + 15) / 16 * 16);
+    const size_t per_thread = kernels.tile_rows * (score_stride + (dim + kValueAlign - 1) / kValueAlign * kValueAlign);
     float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
     device_->pool.for_each(heads * tiles, [&](int index, int thread) {
       const int head = index / tiles, tile = index % tiles;

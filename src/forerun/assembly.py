@@ -17,12 +17,14 @@ from forerun.errors import ModelError, OptionError, check_choice, check_integer,
 from forerun.models import Checkpoint, Model
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS
+from forerun.ops.gpu import Gpu
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
 from forerun.sampling import VERIFY_RULES
 from forerun.suffix.corpus import Corpus, Text
 
 _KV_DTYPES = {"float16": torch.float16, "float32": torch.float32}
 _TARGET_SHARE = 0.75  # of the caches' memory, when that decides the length limit
+_GPU_CACHE_SHARE = 0.7  # of what the drafter and the buffers leave, at most, since a cache grows in steps
 _IDLE_BYTES = 250_000_000  # the most that the caches grow by for reuse alone, unless the user sets their size
 
 
@@ -79,12 +81,16 @@ def assemble(
     kv.least_target_pages = pages_for(max_length)
     wanted = "none" if target.speculation == "none" else options.drafter  # loading it gave the reason
     running: dict[Any, Slots] = {}
-    name, drafter = build_drafter(wanted, options.drafter_options, Setting(target, kv, cache, running, corpus, clock))
+    name, drafter = build_drafter(
+        wanted, options.drafter_options, Setting(target, kv, cache, running, corpus, lambda: clock() - Gpu.cold_seconds)
+    )
     if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
         )
     forward = target.bind(cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
+    if target.backend.gpu and options.kv_cache_gb is None:
+        kv.cap_bytes = min(cap, int(_GPU_CACHE_SHARE * target.backend.free_memory()))
 
     fixed = parse_tree(options.tree)
     if drafter is None and fixed and fixed.rows > 1:

@@ -4,6 +4,7 @@ import codecs
 import os
 import secrets
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from forerun.errors import OptionError, PromptError
@@ -27,6 +28,13 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return path
 
 
+def cache_folder() -> Path:
+    """For what is safe to delete."""
+    if folder := os.environ.get("FORERUN_CACHE_DIR"):
+        return Path(folder)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
+
+
 def decode_text(data: bytes, source: str) -> str:
     """UTF-8, or whatever a byte-order mark says, with every kind of line end read as a newline."""
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
@@ -47,18 +55,18 @@ def read_text(path: Path) -> str:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def write_atomically(path: Path, data: bytes | memoryview, mode: int = 0o666) -> None:
+def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], mode: int = 0o666) -> None:
     """A file that is replaced keeps its own mode, and any link to it."""
-    path = Path(os.path.realpath(path))
+    path, pieces = Path(os.path.realpath(path)), [data] if isinstance(data, bytes | memoryview) else data
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(data)
+        path.write_bytes(b"".join(pieces))
         return
     partial = path.with_name(f".forerun-{secrets.token_hex(8)}")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if path.exists():
                 shutil.copymode(path, partial)
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

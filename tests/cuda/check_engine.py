@@ -1,10 +1,13 @@
 """The engine on the Triton kernels: under the interpreter, or on a GPU."""
 
+import weakref
+
 import pytest
 import torch
 
 from forerun import LLM, SamplingParams
 from forerun.ops import KVShape, Span, Walk, open_backend
+from forerun.ops.gpu import Gpu, without_collection
 from forerun.sampling import Rule
 
 from support import tiny
@@ -60,6 +63,7 @@ def test_offloading_changes_no_bit(tmp_path):
 def test_the_planner_measures_the_device_and_drafts(target, sibling, monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr("forerun.planner.measure._GPU_SIZES", (1, 4))
+        monkeypatch.setattr("forerun.planner.measure._GPU_SCALE", 1)
         monkeypatch.setattr("forerun.planner.measure._CONTEXT", 12)
     llm = LLM(target, f"model:{sibling}")
     assert max(llm._assembly.costs().points) >= (4 if INTERPRETED else 16)
@@ -101,14 +105,28 @@ def test_graphs_are_captured_again_when_the_cache_or_the_table_moves():
         assert not out[1].any()
 
 
+def test_a_dropped_program_goes_at_once_and_only_its_first_pass_is_cold():
+    backend = open_backend("cuda")
+    x, program, times = torch.zeros(2, 16, device=backend.device), backend.program(), [Gpu.cold_seconds]
+    program.soft_cap(x, 1.0)
+    for _ in range(2):
+        program.run([Span([0], 0, [0])])
+        times.append(Gpu.cold_seconds)
+    assert times[0] < times[1] == times[2]
+    with without_collection():
+        graphs = weakref.ref(program._replayer)
+        del program
+        assert graphs() is None
+
+
 @pretended
 def test_a_step_is_one_graph_and_one_transfer_back_with_ten_kernels_for_a_layer(target, suites_gpu):
     gpu, params = suites_gpu, SamplingParams(max_tokens=13, temperature=0.7, seed=1, logprobs=1, ignore_eos=True)
     plain = LLM(target, "none")
     launches = gpu.launches
     expected = plain.generate([[1]], params)
-    # The pass is launched once and captured once. Beside its layers it embeds, turns, selects, norms and projects.
-    assert gpu.launches - launches == 2 * (3 * 10 + 5) + 13 * 2
+    # The pass is launched once and captured once. Six kernels embed, turn, select, norm and project.
+    assert gpu.launches - launches == 2 * (3 * 10 + 6) + 13 * 2
     stream = plain.with_drafter(Oracle(expected, right=1), "chain:3").stream(plain.tokenizer.decode([1]), params)
     next(stream), next(stream)
     before = gpu.replays, gpu.transfers_back, gpu.captures

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from forerun import ForerunError
+from forerun.ops.gpu import without_collection
 from forerun.suffix.device import FAILED, DeviceAutomata
 
 from support.automaton import brute_force
@@ -22,7 +23,7 @@ def ints(*shape):
 def replayable(step):
     if DEVICE == "cpu":
         return step
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with without_collection(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
     return graph.replay
 

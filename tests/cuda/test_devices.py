@@ -126,3 +126,15 @@ def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
     store.move([3 * 32 + 5, 999 * 32], [999 * 32, 1])
     assert len(store.data) == 1000
     assert store.data[0, :, :, :, 1].eq(7).all()
+
+
+def test_it_grows_to_nearly_all_of_the_memory_and_survives_a_refusal():
+    with PretendGpu(memory=1024 * 700).installed():
+        store = open_backend("torch:cuda").kv_store(KVShape(1, 1, 4, torch.float32), 1000)
+        store.reach(400)
+        store.data.fill_(7)
+        store.reach(520)
+        with pytest.raises(ForerunError, match="out of memory"):
+            store.reach(690)
+        assert len(store.data) == 651
+        assert store.data[:500].eq(7).all()

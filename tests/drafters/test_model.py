@@ -74,6 +74,32 @@ def test_a_draft_with_fewer_positions_uses_a_window(tmp_path, plain, notices, pr
     assert sum("48 positions" in message for message in notices) == 1
 
 
+def test_a_chosen_window_bounds_the_context_and_the_next_turn_reuses_it(target, plain, notices):
+    llm = plain.with_drafter(f"model:{target}", "chain:2", drafter_options={"model": {"window": 128}})
+    drafter, spans = llm._engine._drafter.sources["model"], []
+    run = drafter._forward.run
+    drafter._forward.run = lambda given: spans.extend(given) or run(given)
+    params = SamplingParams(max_tokens=9, temperature=4, seed=1, ignore_eos=True)
+    [first] = llm.generate([list(range(230))], params)
+    assert result(first) == result(plain.generate([list(range(230))], params)[0])
+    assert first.stats.accepted > 2
+    assert 64 <= max(span.start + len(span.tokens) for span in spans) <= 128
+    spans.clear()
+    llm.generate([[*range(230), *first.token_ids, 1, 2]], params)
+    assert sum(len(span.tokens) for span in spans) < 30
+    assert not notices
+
+
+def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain, sibling, tmp_path, monkeypatch):
+    def draft():
+        return plain.with_drafter("model:self")._engine._drafter.sources["model"]._model
+
+    assert (draft().checkpoint, draft().precision) == (plain._target.checkpoint, "int4")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "self").symlink_to(sibling)
+    assert (draft().checkpoint.name, draft().precision) == ("self", "int8")
+
+
 @pytest.mark.parametrize("size", [200, 300])
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_output_sizes_may_differ_either_way(tmp_path, plain, size, params):

@@ -214,7 +214,7 @@ def test_a_config_that_its_tensors_do_not_bear_out(deep, tmp_path, method, chang
         ("eagle:{target}", {}, "is no EAGLE head"),
         ("eagle:{empty}", {}, "has none of the files model.safetensors"),
         ("eagle:{target}", {"eagle": {"top_k": 0}}, "eagle.top_k must be"),
-        ("mtp", {"mtp": {"quantize": "int4"}}, "mtp.quantize must be"),
+        ("mtp", {"mtp": {"quantize": "int3"}}, "mtp.quantize must be"),
     ],
 )
 def test_what_is_no_head(plain, target, tmp_path, drafter, options, message):

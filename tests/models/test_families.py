@@ -61,7 +61,7 @@ def test_logits_match_transformers(folder, device):
     assert_matches_transformers(folder, device=device)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_trees_batches_and_threads_change_no_bit(folder, quantize):
     """The trees are larger than the windows, and guesses are rejected long after those have filled."""
     alone = LLM(folder, "none", threads=1, quantize=quantize)

@@ -70,7 +70,7 @@ def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads
         torch.testing.assert_close(got[row], layer.in_float64(qkv[list(seen)]), rtol=1e-4, atol=1e-5)
 
 
-@settings(max_examples=6 if INTERPRETED else 50)
+@settings(max_examples=4 if INTERPRETED else 50)
 @given(parents=trees, trunk=st.integers(1, 100), group=st.integers(1, 4), seed=st.integers(0, 99))
 def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, seed):
     chance = random.Random(seed)

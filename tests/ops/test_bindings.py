@@ -21,6 +21,10 @@ def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)
 
 
+def codes(outputs, groups):
+    return zeros(outputs, 32 * groups, dtype=np.uint8), zeros(outputs, groups), zeros(outputs, groups, dtype=np.uint8)
+
+
 def matrix(device=DEVICE):
     return Matrix(device, Format.float32, 6, 4)
 
@@ -63,6 +67,14 @@ MISUSES = {
     "fill before the start": lambda: matrix().fill(-1, zeros(1, 16, dtype=np.uint8), Format.float32),
     "fill too narrow": lambda: matrix().fill(0, zeros(1, 12, dtype=np.uint8), Format.float32),
     "fill with another type": lambda: matrix().fill(0, zeros(1, 8, dtype=np.uint8), Format.float16),
+    "codes for floats": lambda: matrix().fill_codes(0, *codes(1, 1)),
+    "codes too wide": lambda: Matrix(DEVICE, Format.int4, 4, 32).fill_codes(0, *codes(4, 2)),
+    "codes past the end": lambda: Matrix(DEVICE, Format.int4, 4, 32).fill_codes(1, *codes(4, 1)),
+    "too few scales": lambda: Matrix(DEVICE, Format.int4, 4, 64).fill_codes(0, codes(4, 2)[0], *codes(4, 1)[1:]),
+    "no room for codes": lambda: DEVICE.quantise(
+        zeros(2, 132, dtype=np.uint8), Format.float32, Format.int8, *codes(2, 1)
+    ),
+    "too few packed bytes": lambda: Matrix(DEVICE, Format.int8, 4, 4, zeros(8, dtype=np.uint8)),
     "int8 cache": lambda: KVStore(DEVICE, Format.int8, 1, 1, 1, 2),
     "enormous cache": lambda: KVStore(DEVICE, Format.float32, 2**24, 2**12, 2**12, 4096),
     "move outside": lambda: store().move([64], [0]),

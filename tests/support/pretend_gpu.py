@@ -5,6 +5,7 @@ arguments of that time. A copy on a side stream arrives only when it is awaited,
 """
 
 import contextlib
+import gc
 import itertools
 import weakref
 from types import SimpleNamespace
@@ -58,6 +59,7 @@ class _Graph:
 
     def capture_begin(self, capture_error_mode):
         assert self._owner.current is not self._owner.main, "the default stream cannot be captured"
+        assert not gc.isenabled(), "the collector could destroy another graph meanwhile"
         self._owner.capturing = self._work
 
     def capture_end(self):

@@ -97,7 +97,9 @@ def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
         except ForerunError as error:
             notice(f"drafting with {'+'.join(_WITHOUT_MODEL)} instead, because {error}")
     else:
-        notice(f"drafting with {'+'.join(_WITHOUT_MODEL)}, as no smaller sibling of {target.name} is known")
+        is_wide = setting.target.precision.startswith("torch.") and not setting.target.backend.gpu
+        advice = "; suffix+model:self may be faster, for a third more memory" * is_wide
+        notice(f"drafting with {'+'.join(_WITHOUT_MODEL)}, as no smaller sibling of {target.name} is known{advice}")
     parts = {part: _build(part, options, setting) for part in (_WITH_MODEL if model else _WITHOUT_MODEL)} | model
     if unused := set(options) - {part.partition(":")[0] for part in parts}:
         raise OptionError(

@@ -1,4 +1,4 @@
-"""`model:ID`: a small model with the same vocabulary drafts for the large one."""
+"""`model:ID`: a small model with the same vocabulary drafts for the large one. `model:self` is its 4-bit copy."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from forerun import tree
-from forerun.cache import Slots
+from forerun.cache import KVCache, Slots
 from forerun.draft import MAX_SEQUENCES, Budget, Sequence, Setting, Step, Tap
 from forerun.drafters._expanding import Expander, Growth
 from forerun.drafters._precision import draft_precision
-from forerun.errors import DrafterError, OptionError
-from forerun.models import Checkpoint, Model, SavedCheckpoint, load_model
+from forerun.errors import DrafterError, OptionError, check_integer
+from forerun.models import Checkpoint, Decoder, Model, SavedCheckpoint, load_model
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS, Span, open_backend
+from forerun.textfile import user_path
 from forerun.tree import ROOT
 
 _CATCH_UP_ROWS = 256
@@ -21,20 +22,29 @@ _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
 # Other drafters' guesses run with the root. A row costs a small share of the step that it may save.
 _HINT_ROWS = 10
 _LEAST_HINT_SCORE = 0.15
+_CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; tokens
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "auto", device: str | None = None) -> "ModelDrafter":
-    """It runs where the target does, unless it has a `device` of its own."""
+def build(
+    argument: str, setting: Setting, *, quantize: str = "auto", device: str | None = None, window: int | None = None
+) -> "ModelDrafter":
+    """It runs where the target does, unless it has a `device` of its own. It sees at most `window` tokens."""
+    window = None if window is None else check_integer("model.window", window, 2)
     if not argument:
         raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
-    backend = setting.target.backend if device is None else open_backend(device, setting.target.backend.threads)
+    target = setting.target
+    backend = target.backend if device is None else open_backend(device, target.backend.threads)
     precision = draft_precision("model", quantize, backend)
-    checkpoint = SavedCheckpoint(argument, setting.target.checkpoint.trusts_code)
-    _check_same_tokens(setting.target.checkpoint, checkpoint)
+    if argument == "self" and not user_path(argument).is_dir():
+        checkpoint, precision = target.checkpoint, "int4" if quantize == "auto" else precision
+    else:
+        checkpoint = saved = SavedCheckpoint(argument, target.checkpoint.trusts_code)
+        precision = None if saved.awq and quantize == "auto" else precision
+        _check_same_tokens(target.checkpoint, checkpoint)
     model = load_model(checkpoint, backend, precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
-    return ModelDrafter(model, setting)
+    return ModelDrafter(model, setting, window)
 
 
 def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
@@ -48,12 +58,20 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
             )
 
 
+def _paying_window(model: Model, cache: KVCache) -> int:
+    """A far context improves few guesses, so a CPU drops it once it would slow every step by much."""
+    if model.backend.gpu or not isinstance(model, Decoder):
+        return model.spec.max_positions
+    token_bytes = model.backend.kv_page_bytes(cache.shape) / PAGE_SLOTS
+    return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)
+
+
 @dataclass
 class _State:
     """The draft model's cache for one sequence: seq.tokens[offset:] so far, then the last tree's expanded nodes."""
 
     slots: Slots
-    offset: int = 0  # above 0 once the text outgrows the draft model's positions
+    offset: int = 0  # above 0 once the text outgrows the window
     has_tree: bool = False
     tokens: list[int] = field(default_factory=list)  # of the expanded nodes, in the order of their slots
     parents: list[int] = field(default_factory=list)
@@ -67,12 +85,13 @@ class _State:
 class ModelDrafter(Expander):
     taps: tuple[Tap, ...] = ()
 
-    def __init__(self, model: Model, setting: Setting) -> None:
+    def __init__(self, model: Model, setting: Setting, window: int | None = None) -> None:
         super().__init__(setting)
         self._model, self._backend = model, model.backend
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
         self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
+        self._window = min(window or _paying_window(model, self._cache), model.spec.max_positions)
         self._states: dict[Sequence, _State] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self.is_resting = False
@@ -93,9 +112,8 @@ class ModelDrafter(Expander):
         self._cache.forget_idle()
 
     def backlog_seconds(self, seqs: list[Sequence]) -> float:
-        window = self._model.spec.max_positions
         skipped = (len(seq.tokens) - self._states[seq].seen - 2 for seq in seqs)  # a step may leave two tokens unread
-        return sum(min(max(tokens, 0), window) for tokens in skipped) * self._reading_seconds / self._tokens_read
+        return sum(min(max(tokens, 0), self._window) for tokens in skipped) * self._reading_seconds / self._tokens_read
 
     def observe(self, step: Step) -> None:
         super().observe(step)
@@ -166,13 +184,16 @@ class ModelDrafter(Expander):
         self._cache.share(state.slots, seq.tokens[state.offset :])
 
     def _reserve(self, seq: Sequence, state: _State, end: int) -> bool:
-        """Slots up to position `end`. Past the draft model's last position, it starts again from half a window back."""
-        window = min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
+        """Slots up to position `end`. Past the window, it starts again from at least half a window back."""
+        most = min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
+        window = min(self._window, most)
         if len(seq.tokens) - state.offset > window:
-            if state.offset == 0:
+            if state.offset == 0 and window == most:
                 notice(f"the text is longer than the draft model's {window} positions, so it drafts from the end of it")
             self._cache.release(state.slots)
-            state.offset = len(seq.tokens) - (window + 1) // 2
+            # In steps, so that the next turn of a conversation starts at the same place and reuses the cache.
+            step = max(window // 4, 1)
+            state.offset = (len(seq.tokens) - (window + 1) // 2) // step * step
         if not state.slots.pages:
             opened = self._cache.open(seq.tokens[state.offset : -1], end - state.offset, seq.params.cache_salt)
             state.slots = opened or state.slots

@@ -20,7 +20,9 @@ class LoadedCheckpoint:
         if model.config.is_encoder_decoder:
             raise ModelError(f"{self.name} is an encoder-decoder model, and Forerun runs causal ones")
         if getattr(model, "is_quantized", False):
-            raise ModelError(f"{self.name} is already quantised; load its 16-bit checkpoint")
+            raise ModelError(
+                f"{self.name} is already quantised; load its 16-bit checkpoint, and give accelerate quantize"
+            )
         if elsewhere := {weight.device.type for weight in model.parameters()} - {"cpu"}:
             raise ModelError(f"{self.name} has weights on {min(elsewhere)}; Forerun needs them on the CPU")
         self.config, self.spec = copy.deepcopy(model.config), model_spec(model.config)

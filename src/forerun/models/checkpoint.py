@@ -21,10 +21,12 @@ from transformers.utils import logging
 
 from forerun import machine
 from forerun.errors import ModelError, OptionError, Quantize, check_flag, one_line
+from forerun.models.awq import REMEDY, Awq
 from forerun.models.config import model_spec
 from forerun.models.files import INDEX, Tensors, checked_tensor, open_safetensors, read_index, read_json
 from forerun.models.hub import ModelFiles
 from forerun.models.spec import ModelSpec
+from forerun.ops import Codes
 from forerun.textfile import decode_text
 
 Tokenizer = PreTrainedTokenizerBase
@@ -84,9 +86,12 @@ class SavedCheckpoint:
         self.trusts_code = check_flag("trust_remote_code", trust_remote_code)
         self._files = ModelFiles(self.name, with_code=trust_remote_code)
         fields = read_json(self._files.folder / "config.json")
+        if self._files.has_only_gguf():
+            raise ModelError(f"{self.name} holds GGUF files, which Forerun does not read; {REMEDY}")
         if fields is None:
             raise ModelError(f"{self.name} has no config.json; give a model saved by transformers")
         self._runs_code = trust_remote_code and "AutoModelForCausalLM" in (fields.get("auto_map") or ())
+        self.awq = Awq.of(self.name, settings) if (settings := fields.get("quantization_config")) else None
         self.config, self.spec = self._read_config(fields)
         # Without a file of their own, the generation defaults are in the config, as in transformers.
         self.generation_config = read_json(self._files.folder / "generation_config.json") or fields
@@ -98,8 +103,7 @@ class SavedCheckpoint:
             if fields.get("auto_map"):
                 remedy = "it brings its own code, which runs with --trust-remote-code; read that code first"
             raise ModelError(f"{self.name} has model_type {family!r}, which transformers does not know; {remedy}")
-        if fields.get("quantization_config"):
-            raise ModelError(f"{self.name} is already quantised; use the model's 16-bit checkpoint")
+        fields = {name: value for name, value in fields.items() if name != "quantization_config"}
         if family == "mistral" and "layer_types" in fields:
             fields = fields | {"model_type": "ministral"}  # as transformers takes it
         try:
@@ -134,12 +138,30 @@ class SavedCheckpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor is mapped from its file, and leaves memory again as soon as it is dropped."""
+        return checked_tensor(self.name, name, self._read(name), shape)
+
+    def codes(self, module: str, outputs: int, inputs: int) -> Codes | None:
+        """None for a module that is stored in floating point."""
+        if self.awq is None or self.has(f"{module}.weight"):
+            return None
+        return self.awq.codes(self._read, module, outputs, inputs)
+
+    def stamp(self) -> tuple[str, str]:
+        """Where the model is, and what changes whenever its weights do."""
+        files = ((path.resolve(), path.stat()) for path in sorted(set(self._homes.values())))
+        changes = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
+        return str(self._files.folder.resolve()) if self._files.is_local else self.name, repr((changes, self.awq))
+
+    def _read(self, name: str) -> Tensor | None:
         if name not in self._homes:
-            return checked_tensor(self.name, name, None, shape)
+            return None
         with open_safetensors(self._homes[name]) as file:
-            return checked_tensor(self.name, name, file.get_tensor(name), shape)
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
 
     def module(self, quantize: Quantize | None) -> Any:
+        if self.awq:
+            raise ModelError(f"{self.name} is AWQ, which only Forerun's own decoder runs; use its 16-bit checkpoint")
         # transformers reads the weights at their stored size, whatever they become.
         check_memory(self.name, sum(path.stat().st_size for path in set(self._homes.values())), 1)
         load: Any = transformers.AutoModelForCausalLM.from_pretrained

@@ -80,15 +80,20 @@ class DecoderPass:
             if weights.positions is not None:
                 program.embed_positions(weights.positions, normed)
                 program.add(normed, x)
+        # The last MLP adds nothing to the cache, so a row that wants no logits can skip it, unless that is tapped.
+        selects_early = bool(layers) and all(tap.layer < layers.stop for tap in self.taps)
         for number in layers:
             if weights.streamer and (streamed := number - spec.layers + len(weights.streamer)) >= 0:
                 program.call(functools.partial(weights.streamer.enter, streamed))
             record_taps(number)
             recorder.attention(number, weights.layers[number])
+            if number == layers[-1] and selects_early:
+                program.select_outputs(x, x)
             recorder.mlp(weights.layers[number])
         record_taps(layers.stop)
-        program.select_outputs(x, normed)
-        program.linear(recorder.norm(normed, weights.final_norm, normed), weights.head, self._logits)
+        if not selects_early:
+            program.select_outputs(x, x)
+        program.linear(recorder.norm(x, weights.final_norm, normed), weights.head, self._logits)
         if spec.logit_cap:
             program.soft_cap(self._logits, spec.logit_cap)
 

@@ -10,6 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from forerun.errors import ModelError, one_line
+from forerun.models.awq import REMEDY
 from forerun.textfile import user_path
 
 _SMALL_FILES = [
@@ -41,6 +42,8 @@ class ModelFiles:
         self.is_local = bool(name) and path.is_dir()
         if self.is_local:
             self.folder = path
+        elif name.lower().endswith(".gguf"):
+            raise ModelError(f"{name} is a GGUF file, which Forerun does not read; {REMEDY}")
         elif path.is_file():
             raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
         elif name.startswith(("/", ".", "~")):
@@ -50,6 +53,12 @@ class ModelFiles:
             with self._hub_errors():
                 folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=_NoProgress)
             self.folder = Path(folder)
+
+    def has_only_gguf(self) -> bool:
+        """On the Hub, by the name, which by custom ends so."""
+        if not self.is_local:
+            return self.name.lower().endswith("gguf") and not (self.folder / "tokenizer_config.json").is_file()
+        return any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors"))
 
     def fetch(self, filename: str) -> Path | None:
         """The file's path, after a download with progress if need be. None if the model has no such file."""

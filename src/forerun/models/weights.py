@@ -1,18 +1,20 @@
 """Loads a checkpoint's tensors into a backend, one at a time, so that the weights are in memory once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from forerun.errors import Quantize
-from forerun.models.checkpoint import Checkpoint
+from forerun.models.checkpoint import Checkpoint, SavedCheckpoint
 from forerun.models.files import Tensors
 from forerun.models.placement import Offload, resident_layers, table_precision
 from forerun.models.spec import DecoderSpec, Routing
+from forerun.models.weight_cache import WeightCache, is_enabled
 from forerun.notices import notice
-from forerun.ops import Backend, Experts, Matrix
+from forerun.ops import Backend, Codes, Experts, Matrix
+from forerun.ops.cpu import CpuBackend
 from forerun.ops.streamer import LayerStreamer
 
 
@@ -85,7 +87,9 @@ def load_weights(
     stored = table(tables[0]).dtype
     resident = resident_layers(checkpoint.name, spec, backend, quantize, stored, offload)
     # The largest tensors go first, while there is most room to map them.
-    matrices = [backend.matrix([table(module)], table_precision(quantize)) for module in tables]
+    cache = _open_cache(checkpoint, spec, backend, quantize)
+    top = Modules(checkpoint, spec, backend, quantize, "", cache)
+    matrices = [top.table(module) for module in tables]
     positions = None
     if names.positions:
         positions = backend.matrix(
@@ -94,11 +98,12 @@ def load_weights(
     streamer = LayerStreamer(backend.gpu) if backend.gpu and resident < spec.layers else None
     layers = []
     for number, layer in enumerate(spec.each_layer):
-        modules = Modules(checkpoint, spec, backend, quantize, root + names.layer.format(number))
-        layers.append(modules.layer(layer.routing))
+        layers.append(top.under(root + names.layer.format(number)).layer(layer.routing))
         if streamer is not None and number >= resident:
             streamer.take(layers[-1].matrices)
-    final_norm = Modules(checkpoint, spec, backend, quantize, root).norm(names.final_norm, spec.hidden)
+    final_norm = top.under(root).norm(names.final_norm, spec.hidden)
+    if cache:
+        cache.save()
     precision = quantize or str(stored)
     if streamer:
         streamer.open_bays()
@@ -112,6 +117,16 @@ def load_weights(
     )
 
 
+def _open_cache(
+    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: Quantize | None
+) -> WeightCache | None:
+    if not (quantize and is_enabled() and isinstance(backend, CpuBackend) and isinstance(checkpoint, SavedCheckpoint)):
+        return None
+    place, stamp = checkpoint.stamp()
+    sizes = spec.names, spec.vocabulary, spec.hidden, spec.heads, spec.kv_heads, spec.head_dim, spec.parameters
+    return WeightCache(backend, f"{place} {quantize}", f"{stamp} {sizes}")
+
+
 class Modules(NamedTuple):
     """The modules whose names start with `prefix`."""
 
@@ -120,6 +135,7 @@ class Modules(NamedTuple):
     backend: Backend
     quantize: Quantize | None
     prefix: str
+    cache: WeightCache | None = None
 
     def under(self, prefix: str) -> "Modules":
         return self._replace(prefix=self.prefix + prefix)
@@ -156,12 +172,30 @@ class Modules(NamedTuple):
     def linear(self, modules: Sequence[str], outputs: Sequence[int], inputs: int, has_bias: bool) -> Linear:
         """One module holds all of the outputs, or there is one for each part."""
         sizes = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
-        if self.spec.names.transposed:
-            parts = [self.tensor(f"{module}.weight", inputs, count).T for module, count in sizes]
-        else:
-            parts = [self.tensor(f"{module}.weight", count, inputs) for module, count in sizes]
         bias = torch.cat([self.vector(f"{module}.bias", count) for module, count in sizes]) if has_bias else None
-        return Linear(self.backend.matrix(parts, self.quantize), bias)
+        matrix = self._matrix(modules[0], lambda: [self._weights(module, count, inputs) for module, count in sizes])
+        return Linear(matrix, bias)
+
+    def table(self, module: str) -> Matrix:
+        tables = self._replace(quantize=table_precision(self.quantize))
+        return tables._matrix(module, lambda: [self.tensor(f"{module}.weight", self.spec.vocabulary, self.spec.hidden)])
+
+    def _weights(self, module: str, outputs: int, inputs: int) -> Tensor | Codes:
+        saved = self.checkpoint
+        if isinstance(saved, SavedCheckpoint) and (codes := saved.codes(self.prefix + module, outputs, inputs)):
+            return codes
+        if self.spec.names.transposed:
+            return self.tensor(f"{module}.weight", inputs, outputs).T
+        return self.tensor(f"{module}.weight", outputs, inputs)
+
+    def _matrix(self, name: str, read: Callable[[], Sequence[Tensor | Codes]]) -> Matrix:
+        def make() -> Matrix:
+            parts = read()
+            # What AWQ left in floating point is too delicate for 4 bits, so it keeps 8 unless it is stacked with them.
+            is_spared = getattr(self.checkpoint, "awq", None) and not any(isinstance(part, Codes) for part in parts)
+            return self.backend.matrix(parts, "int8" if is_spared else self.quantize)
+
+        return self.cache.matrix(self.prefix + name, make) if self.cache else make()
 
     def mlp(self, first: Sequence[str], second: str, inner: int) -> Mlp:
         spec = self.spec
@@ -175,19 +209,20 @@ class Modules(NamedTuple):
         router = self.spec.names.router
         if self.checkpoint.has(f"{self.prefix}mlp.experts.gate_up_proj"):
             router = "mlp.gate"
-            first, second = (
-                [
-                    self.backend.matrix([part], self.quantize)
-                    for part in self.tensor(f"mlp.experts.{name}", count, *shape)
-                ]
-                for name, shape in (("gate_up_proj", (2 * inner, hidden)), ("down_proj", (hidden, inner)))
-            )
+            first = self._stacked("mlp.experts.gate_up_proj", count, 2 * inner, hidden)
+            second = self._stacked("mlp.experts.down_proj", count, hidden, inner)
         else:
             names = ([name.format(expert) for name in self.spec.names.expert] for expert in range(count))
             mlps = [self.mlp([gate, up], down, inner) for gate, up, down in names]
             first, second = [mlp.first.matrix for mlp in mlps], [mlp.second.matrix for mlp in mlps]
         # The router is never quantised: it is small, and a near tie decides much.
         return Mixture(
-            self.backend.matrix([self.tensor(f"{router}.weight", count, hidden)]),
+            self.backend.matrix([self._weights(router, count, hidden)]),
             Experts(first, second, routing.chosen, routing.normalise, self.spec.activation),
         )
+
+    def _stacked(self, name: str, count: int, *shape: int) -> list[Matrix]:
+        def matrix(expert: int) -> Matrix:
+            return self._matrix(f"{name}.{expert}", lambda: [self.tensor(name, count, *shape)[expert]])
+
+        return list(map(matrix, range(count)))

@@ -171,7 +171,7 @@ class Backend(Protocol):
         if self.gpu:
             self.gpu.wait()
 
-    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
         """Stack weights [outputs, inputs], as they are or quantised. Keeps no reference to them."""
 
     def kv_page_bytes(self, shape: KVShape) -> int: ...

@@ -111,7 +111,7 @@ class CpuBackend(Backend):
         self.threads = threads
         self._device = _native.Device(instruction_set, threads)
 
-    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
         types = {part.dtype for part in parts if isinstance(part, Tensor)}
         dtype = types.pop() if len(types) == 1 else torch.float32  # which holds either half type exactly
         kind = parts[0].kind if isinstance(parts[0], Codes) else quantize
@@ -125,6 +125,10 @@ class CpuBackend(Backend):
                 matrix.fill(first, _raw(rows.to(dtype)), _FORMATS[dtype])
             first += part.shape[0]
         return matrix
+
+    def packed_matrix(self, kind: str, outputs: int, inputs: int, packed: NDArray[np.uint8]) -> Matrix:
+        """On the very bytes that such a matrix gave as its `packed`."""
+        return _native.Matrix(self._device, _native.Format[kind], outputs, inputs, packed)
 
     def quantised(self, weights: Tensor | Codes, kind: Quantize | None) -> Tensor | Codes:
         """The one quantiser, which the other backends use too."""

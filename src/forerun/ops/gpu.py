@@ -1,10 +1,12 @@
-"""One NVIDIA GPU. Every call to `torch.cuda` is here, and all work but the streaming of weights is on one stream."""
+"""One NVIDIA GPU. All work but the streaming of weights is on one stream."""
 
+import gc
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.cuda
@@ -19,14 +21,16 @@ def gpu_count() -> int:
     return int(cuda.device_count()) if cuda.is_available() and not torch.version.hip else 0
 
 
+def out_of_memory() -> ModelError:
+    return ModelError("the GPU is out of memory; free some, lower kv_cache_gb, or offload with a lower gpu_weights_gb")
+
+
 @contextmanager
 def memory_errors() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise ModelError(
-            "the GPU is out of memory; free some, lower kv_cache_gb, or set offload with a lower gpu_weights_gb"
-        ) from error
+        raise out_of_memory() from error
 
 
 def upload(host: Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:
@@ -37,7 +41,22 @@ def upload(host: Tensor, device: torch.device, out: Tensor | None = None) -> Ten
     return out.copy_(host.pin_memory(), non_blocking=True)
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """If the garbage collector destroyed a graph during a capture, that would break the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Gpu:
+    # What all GPUs have spent on compiling and capturing. It says nothing of what a later pass will cost.
+    cold_seconds: ClassVar[float] = 0.0
+
     def __init__(self, number: int) -> None:
         self.device = torch.device("cuda", number)
         properties = cuda.get_device_properties(number)
@@ -48,6 +67,14 @@ class Gpu:
         self._copies, self._captures = cuda.Stream(self.device), cuda.Stream(self.device)
         self._stream = cuda.default_stream(self.device)
         self._lock = threading.RLock()
+        self._kept_graphs: list[Any] = []
+
+    @staticmethod
+    @contextmanager
+    def first_time(is_first: bool) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        Gpu.cold_seconds += (time.perf_counter() - began) * is_first
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -69,10 +96,12 @@ class Gpu:
     def wait(self) -> None:
         self._stream.synchronize()
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Returns what replays the work. `torch.cuda.graph` would also collect garbage and empty the allocator."""
+    def capture(self, work: Callable[[], None], uses_cublas: bool = False) -> Callable[[], None]:
+        """Returns what replays the work. `torch.cuda.graph` would also wait for the GPU and empty the allocator."""
         graph = cuda.CUDAGraph()
-        with cuda.stream(self._captures):
+        if uses_cublas:  # graphs share its workspace, which some versions of PyTorch free with any one of them
+            self._kept_graphs.append(graph)
+        with cuda.stream(self._captures), without_collection():
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 work()

@@ -6,7 +6,6 @@ PyTorch rounds differently as the batch changes, so these backends are not exact
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -217,8 +216,8 @@ class TorchBackend(Backend):
     def __init__(self, host: CpuBackend) -> None:
         self._host, self.threads = host, host.threads
 
-    def matrix(self, parts: Sequence[Tensor] | Sequence[Codes], quantize: Quantize | None = None) -> Matrix:
-        rounded: Any = [self._host.quantised(part, quantize) for part in parts]
+    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
+        rounded = [self._host.quantised(part, quantize) for part in parts]
         return TensorMatrix.stack(rounded, self.device, self._input_multiple)
 
     def kv_page_bytes(self, shape: KVShape) -> int:

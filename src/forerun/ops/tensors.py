@@ -10,7 +10,7 @@ from torch.nn import functional
 from forerun.errors import Quantize
 from forerun.ops.base import PAGE_SLOTS, KVShape
 from forerun.ops.codes import GROUP, Codes, decode
-from forerun.ops.gpu import memory_errors, upload
+from forerun.ops.gpu import out_of_memory, upload
 
 _LEAST_PAGES = 64
 _GROWTH = 1.25
@@ -27,8 +27,8 @@ class TensorMatrix:
     tensors: list[Tensor]
 
     @staticmethod
-    def stack(parts: Sequence[Tensor] | Sequence[Codes], device: torch.device, multiple: int = 1) -> "TensorMatrix":
-        """The inputs are padded with zeros to a `multiple`."""
+    def stack(parts: Sequence[Tensor | Codes], device: torch.device, multiple: int = 1) -> "TensorMatrix":
+        """All parts are quantised, or none. The inputs are padded with zeros to a `multiple`."""
         outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         padded = inputs + -inputs % multiple
 
@@ -65,6 +65,7 @@ class TensorStore:
 
     def __init__(self, shape: KVShape, pages: int, device: torch.device) -> None:
         self.shape, self.pages = shape, pages
+        self.moves = 0  # of `data`
         self.data = torch.empty(
             0, shape.layers, 2, shape.heads, PAGE_SLOTS, shape.dim, dtype=shape.dtype, device=device
         )
@@ -76,10 +77,24 @@ class TensorStore:
     def reach(self, page: int) -> None:
         if page >= self.pages:
             raise ValueError("a page is outside the cache")
-        if page >= len(old := self.data):
-            with memory_errors():
-                self.data = old.new_empty(min(max(int((page + 1) * _GROWTH), _LEAST_PAGES), self.pages), *old.shape[1:])
-            self.data[: len(old)] = old
+        if page < len(self.data):
+            return
+        pages, old = min(max(int((page + 1) * _GROWTH), _LEAST_PAGES), self.pages), self.data
+        self.moves += 1
+        if not self._allocate(pages):  # there is no room for both, so the old pages wait on the host
+            old = old.cpu()
+            self._allocate(0)
+            if not self._allocate(pages):
+                self.data = old.to(self.data.device)
+                raise out_of_memory()
+        self.data[: len(old)] = old
+
+    def _allocate(self, pages: int) -> bool:
+        try:
+            self.data = self.data.new_empty(pages, *self.data.shape[1:])
+        except torch.OutOfMemoryError:
+            return False
+        return True
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         origins: dict[int, int] = {}  # so that all can be copied at once

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -12,14 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from forerun.cache import KVCache, Slots, pages_for
 from forerun.models import Model, Pass
+from forerun.models.base import row_buffer
 from forerun.notices import notice
 from forerun.ops import Backend, Span
 from forerun.planner.costs import PassCosts
-from forerun.textfile import user_path, write_atomically
+from forerun.textfile import cache_folder, write_atomically
 
 Clock = Callable[[], float]
 
@@ -30,6 +28,7 @@ _HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row;
 _ROUNDS = 3
 _STRIDE = 97
 _CONTEXT, _ATTENTION_ROWS = 512, 12
+_GPU_SCALE = 8  # times the context and the layers, to outweigh the launches
 _VERSION = 1
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
@@ -38,7 +37,7 @@ _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it 
 def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time.perf_counter) -> PassCosts:
     """From the cache on disk, unless that is missing, stale or damaged."""
     key = _key(target, cache)
-    path = _cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    path = cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     slots, compiled = Slots(), set[int]()
     wanted, patience = (_GPU_SIZES, _PATIENCE) if target.backend.gpu else (_SIZES, math.inf)
 
@@ -86,29 +85,28 @@ def _time_sizes(sizes: list[int], time_pass: Callable[[int], float], patience: f
 
 
 def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float, float]:
-    """One layer's, by itself: within a whole pass it would be lost in the noise."""
-    (layers, kv_heads, dim, _), pages = cache.shape, range(pages_for(_CONTEXT + _ATTENTION_ROWS))
+    """By itself, since within a whole pass it would be lost in the noise, and less what it takes with no context."""
+    backend, (layers, kv_heads, dim, _) = target.backend, cache.shape
+    context, repeats = (_CONTEXT * _GPU_SCALE, _GPU_SCALE) if backend.gpu else (_CONTEXT, 1)
+    pages = range(pages_for(context + _ATTENTION_ROWS))
     qkv, out = (
-        torch.zeros(_ATTENTION_ROWS, heads * dim, dtype=torch.float32, device=target.backend.device)
+        row_buffer(_ATTENTION_ROWS, heads * dim, backend.device).zero_()
         for heads in (target.heads + 2 * kv_heads, target.heads)
     )
-    program = target.backend.program()
-    program.attention(qkv, target.backend.kv_store(cache.shape._replace(layers=1), len(pages)), 0, 1.0, out)
+    program, store = backend.program(), backend.kv_store(cache.shape._replace(layers=repeats), len(pages))
+    for layer in range(repeats):
+        program.attention(qkv, store, layer, 1.0, out)
 
-    def seconds(rows: int, start: int = _CONTEXT) -> float:
-        return _timed(clock, target.backend, lambda: program.run([Span([0] * rows, start, pages)]))
+    def seconds(rows: int, start: int, tries: int = 5) -> float:
+        return min(_timed(clock, backend, lambda: program.run([Span([0] * rows, start, pages)])) for _ in range(tries))
 
-    for start in range(0, _CONTEXT, _ATTENTION_ROWS):
-        seconds(_ATTENTION_ROWS, start)  # fills the context
-    one, many = (min(seconds(rows) for _ in range(5)) * layers / _CONTEXT for rows in (1, _ATTENTION_ROWS))
+    seconds(1, 0, tries=1)
+    store.move([0] * context, range(context))
+    one, many = (
+        max(seconds(rows, context) - seconds(rows, 0), 0) * layers / repeats / context for rows in (1, _ATTENTION_ROWS)
+    )
     per_pair = max(many - one, 0) / (_ATTENTION_ROWS - 1)
     return max(one - per_pair, 0), per_pair
-
-
-def _cache_folder() -> Path:
-    if folder := os.environ.get("FORERUN_CACHE_DIR"):
-        return Path(folder)
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
 
 
 def _key(target: Model, cache: KVCache) -> str:

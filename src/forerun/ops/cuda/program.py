@@ -18,8 +18,8 @@ from forerun.ops.tensors import TensorMatrix, TensorStore
 class CudaProgram(Program):
     def __init__(self, gpu: Gpu, uses_cublas: bool) -> None:
         self.device, self._gpu, self._uses_cublas = gpu.device, gpu, uses_cublas
-        self._replayer = replayer = Replayer(gpu)
-        self._table = lambda: replayer.table
+        self._replayer = Replayer(gpu, uses_cublas)
+        self._table = self._replayer.table.whole
         self._selected = False
         self._scratches: dict[tuple[Any, ...], Tensor] = {}
 
@@ -153,7 +153,7 @@ class CudaProgram(Program):
 
     @property
     def _count(self) -> Callable[[], Tensor]:
-        return self._replayer.counter(self._selected)
+        return self._replayer.table.count_of_outputs if self._selected else self._table
 
     def _admit(self, *buffers: Tensor, fit: bool = True) -> None:
         if not fit:

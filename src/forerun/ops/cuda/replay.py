@@ -19,7 +19,7 @@ Shape = Callable[[int], tuple[tuple[int, ...], dict[str, Any]]]  # from a bucket
 
 
 def bucket(rows: int) -> int:
-    """The rows that a pass is launched for. Those beyond its own are padding: no kernel reads or writes them."""
+    """The rows that a pass is launched for. Those beyond its own are padding: our kernels leave them alone."""
     return rows and 1 << (rows - 1).bit_length()
 
 
@@ -42,19 +42,29 @@ class Launch:
         launch(self.kernel, grid, **current, **more)
 
 
+@dataclass
+class DeviceTable:
+    """Launches refer to this, and not to their owner, so that a dropped program frees its memory at once."""
+
+    numbers: Tensor
+
+    def whole(self) -> Tensor:
+        return self.numbers
+
+    def count_of_outputs(self) -> Tensor:
+        return self.numbers[1:]
+
+
 class Replayer:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self.table = torch.zeros(_LEAST_TABLE, dtype=torch.int32, device=gpu.device)
+    def __init__(self, gpu: Gpu, uses_cublas: bool) -> None:
+        self._gpu, self._uses_cublas = gpu, uses_cublas
+        self.table = DeviceTable(torch.zeros(_LEAST_TABLE, dtype=torch.int32, device=gpu.device))
         self.steps: list[tuple[Callable[[int], None], bool]] = []  # each with whether it runs on the outputs alone
         self.stores: set[TensorStore] = set()
         self.may_capture = True
         self.most_rows = self.most_outputs = self.vocabulary = 2**31
-        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
+        self._graphs: dict[tuple[int, int], Callable[[], None] | None] = {}
         self._captured: object = None
-
-    def counter(self, on_outputs: bool) -> Callable[[], Tensor]:
-        return lambda: self.table[int(on_outputs) :]
 
     def run(self, spans: Sequence[Span]) -> None:
         table = tabulate(spans)
@@ -66,20 +76,22 @@ class Replayer:
         with self._gpu.turn():
             for store in self.stores:
                 store.reach(table.last_page)
-            if len(table.numbers) > len(self.table):
-                self.table = self.table.new_zeros(2 * len(table.numbers))
+            if len(table.numbers) > len(self.table.numbers):
+                self.table.numbers = self.table.numbers.new_zeros(2 * len(table.numbers))
             numbers = torch.from_numpy(np.array(table.numbers, np.int32))
-            upload(numbers, self._gpu.device, self.table[: len(numbers)])
-            # A graph holds addresses, and each of these sizes changes whenever one of them does.
-            sizes = len(self.table), [len(store.data) for store in self.stores], len(self.steps)
+            upload(numbers, self._gpu.device, self.table.numbers[: len(numbers)])
+            # A graph holds addresses, and one of these changes whenever one of them does.
+            sizes = len(self.table.numbers), [store.moves for store in self.stores], len(self.steps)
             if sizes != self._captured:
                 self._graphs, self._captured = {}, sizes
             if replay := self._graphs.get(buckets):
                 replay()
                 return
-            self._launch(buckets)  # which compiles the kernels, as a capture may not
-            if self.may_capture and table.rows:
-                self._graphs[buckets] = self._gpu.capture(lambda: self._launch(buckets))
+            with Gpu.first_time(buckets not in self._graphs):
+                self._launch(buckets)  # which compiles the kernels, as a capture may not
+                self._graphs[buckets] = None
+                if self.may_capture and table.rows:
+                    self._graphs[buckets] = self._gpu.capture(lambda: self._launch(buckets), self._uses_cublas)
 
     def _launch(self, buckets: tuple[int, int]) -> None:
         for step, on_outputs in self.steps:

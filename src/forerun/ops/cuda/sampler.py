@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +64,7 @@ def _ranking(numbers: NDArray[np.int32], count: int) -> Ranking:
 class DeviceSampler:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._compiled: set[tuple[str, int]] = set()
 
     def rank(self, logits: Tensor, rules: Sequence[Rule], count: int) -> list[Ranking]:
         jobs = [_Job(row, rule, count) for row, rule in zip(range(len(logits)), rules, strict=True)]
@@ -76,7 +78,7 @@ class DeviceSampler:
         return list(map(layout.scores, records))
 
     def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
-        with self._gpu.turn():
+        with self._turn("choose", logits):
             _, _, weights, _ = self._choose(logits, [_Job(0, rule, weighs=True)])
         chances = weights[0, : logits.shape[1]].cpu().numpy().astype(np.float64)
         return chances / chances.sum() if chances.any() else None
@@ -92,7 +94,7 @@ class DeviceSampler:
             scoring = (_NONE, 0) if tree.likeliest is None else (_THE_PICK, tree.likeliest)
             jobs += (_Job(row, rule, 1, *scoring) for row, rule in enumerate(tree.rules, tree.first_row))
         steps = 1 + max(max(depths(tree.parents), default=0) for tree in trees)
-        with self._gpu.turn():
+        with self._turn("walk", logits):
             layout, records, _, shapes = self._choose(logits, jobs, heads + nodes)
             paths = records.new_empty(len(trees), 1 + steps * layout.width)
             sizes = {"width": layout.width, "path_width": paths.shape[1], "block": sampling.MOST_WALKED}
@@ -107,10 +109,16 @@ class DeviceSampler:
             for tree, path in zip(trees, paths.cpu().numpy(), strict=True)
         ]
 
+    @contextmanager
+    def _turn(self, kernel: str, logits: Tensor) -> Iterator[None]:
+        with self._gpu.turn(), Gpu.first_time((form := (kernel, logits.shape[1])) not in self._compiled):
+            self._compiled.add(form)
+            yield
+
     def _fetch(self, logits: Tensor, jobs: list[_Job]) -> tuple[_Records, Sequence[NDArray[np.int32]]]:
         if not jobs:
             return _Records(0, 0), []
-        with self._gpu.turn():
+        with self._turn("choose", logits):
             layout, records, _, _ = self._choose(logits, jobs)
         return layout, list(records.cpu().numpy())
 

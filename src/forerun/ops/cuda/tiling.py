@@ -68,7 +68,7 @@ def columns(width: int, each: int = 1) -> Shape:
 
 def attention_splits(gpu: Gpu, kv_heads: int) -> int:
     """Blocks of positions are dealt out among this many programs, so that one long text keeps the GPU busy."""
-    return int(min(next_power_of_2(cdiv(gpu.processors, kv_heads)), _MOST_SPLITS))
+    return int(min(next_power_of_2(cdiv(gpu.processors, kv_heads)), 2 * _MOST_SPLITS))
 
 
 def queries(kv_heads: int, group: int, dim: int, splits: int) -> Shape:

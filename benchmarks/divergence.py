@@ -1,0 +1,76 @@
+"""The mean KL divergence of each quantised model from its own engine's 16-bit model, on the same tokens."""
+
+import argparse
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from contenders import GGUF, LLAMA_CPP_BIN, PEERS, TARGET
+
+from forerun.bench.prompts import read_prompts
+from forerun.cache import KVBudget, Slots
+from forerun.machine import usable_cores
+from forerun.models import SavedCheckpoint, load_model
+from forerun.ops import Span, open_backend
+
+CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
+KINDS = "int8", "int4"
+
+
+def llama_perplexity(kind: str | None, *flags: object) -> str:
+    command = [
+        LLAMA_CPP_BIN / "llama-perplexity",
+        "-m",
+        PEERS / GGUF[kind],
+        "-t",
+        usable_cores(),
+        "-c",
+        CONTEXT,
+        "-b",
+        CONTEXT,
+    ]
+    done = subprocess.run(list(map(str, [*command, *flags])), capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
+def log_probabilities(kind: str | None, chunks: list[list[int]]) -> torch.Tensor:
+    model = load_model(SavedCheckpoint(TARGET), open_backend("cpu"), kind)
+    cache, slots = model.new_cache(KVBudget(10**9, torch.float16)), Slots()
+    cache.reserve(slots, CONTEXT)
+    forward = model.bind(cache, CONTEXT)
+    spans = (Span(chunk[:-1], 0, slots.pages, outputs=CONTEXT // 2 - 1) for chunk in chunks)
+    return torch.cat([forward.run([span]).log_softmax(1) for span in spans])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", type=Path, required=True, help="the text is these prompts, joined")
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--chunks", type=int, default=6)
+    arguments = parser.parse_args()
+    text, base = PEERS / "divergence.txt", PEERS / "divergence.logits"
+    # A long prompt is cut, so that every kind of prompt has its share.
+    text.write_text(
+        "\n\n".join(prompt.turns[0][:1000] for prompt in read_prompts(arguments.prompts)[:: arguments.every])
+    )
+    llama_perplexity(None, "-f", text, "--chunks", arguments.chunks, "--kl-divergence-base", base)
+    # The file starts with a mark of 8 bytes, the context, the vocabulary, the count of chunks, and their tokens.
+    count = int(np.fromfile(base, np.int32, 5)[4])
+    chunks = np.fromfile(base, np.int32, count * CONTEXT, offset=20).reshape(count, CONTEXT).tolist()
+    wide = log_probabilities(None, chunks)
+    for kind in KINDS:
+        each = (wide.exp() * (wide - log_probabilities(kind, chunks))).sum(1)
+        ours, error = each.mean().item(), each.std().item() / len(each) ** 0.5
+        report = llama_perplexity(kind, "--kl-divergence-base", base, "--kl-divergence")
+        [(theirs, their_error)] = re.findall(r"Mean\s+KLD:\s+([0-9.]+)\s+±\s+([0-9.]+)", report)
+        print(
+            f"{kind}, {len(each)} tokens: Forerun {ours:.6f} ± {error:.6f}, llama.cpp {theirs} ± {their_error}, "
+            f"ratio {ours / float(theirs):.2f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Splits a step into target, draft, attention and Python, and sets each beside the least that this machine allows."""
+
+import argparse
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from contenders import TARGET, after_a_long_turn, forget_text
+from passes import spread
+
+from forerun import LLM, SamplingParams
+from forerun.bench.prompts import read_prompts
+from forerun.cache import KVCache
+from forerun.machine import usable_cores
+from forerun.models import Decoder
+from forerun.models.base import row_buffer
+from forerun.ops import PAGE_SLOTS, Program, Span
+
+
+@functools.cache
+def peaks() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread"
+        source = Path(__file__).with_name("peaks.cpp")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", f"{folder}/peaks.so"], check=True)
+        library = ctypes.CDLL(f"{folder}/peaks.so")
+    library.bytes_per_second.restype = library.multiply_adds_per_second.restype = ctypes.c_double
+    return library
+
+
+def bandwidth() -> float:
+    """By whichever way of reading is fastest."""
+    return max(peaks().bytes_per_second(usable_cores(), streams) for streams in (1, 2, 4))
+
+
+def weight_bytes(model: Decoder) -> int:
+    return model.weights.head.nbytes + sum(one.nbytes for layer in model.weights.layers for one in layer.matrices)
+
+
+def plain_share(quantize: str | None, rounds: int) -> None:
+    llm, shares, rates = LLM(TARGET, "none", quantize=quantize, device="cpu"), [], []
+    for _ in range(rounds):
+        rates.append(bandwidth())
+        stats = llm.generate([[1]], SamplingParams(max_tokens=8, ignore_eos=True))[0].stats
+        shares.append(stats.tokens_per_second * weight_bytes(llm._target) / rates[-1])
+    print(f"Bandwidth: {spread([rate / 1e9 for rate in rates])} GB/s. Plain decoding's share of it: {spread(shares)}")
+
+
+class Meter:
+    """Times one model's passes. Attention is timed by running it again alone, on a cache of its own."""
+
+    def __init__(self, model: Decoder, cache: KVCache, program: Program) -> None:
+        self.model, self._cache, self._run = model, cache, program.run
+        self.passes: list[tuple[list[Span], float]] = []
+        program.run = self._timed
+
+    def _timed(self, spans: list[Span]) -> None:
+        began = time.perf_counter()
+        self._run(spans)
+        seconds = time.perf_counter() - began
+        self.passes.append(([one._replace(pages=range(256), parents=list(one.parents)) for one in spans], seconds))
+
+    def totals(self, rate: float, peak: float) -> Counter[str]:
+        spec, backend, totals = self.model.spec, self.model.backend, Counter[str]()
+        qkv, out = (
+            row_buffer(256, heads * spec.head_dim).zero_() for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
+        )
+        store, program = backend.kv_store(self._cache.shape, 256), backend.program()
+        for layer in range(spec.layers):
+            program.attention(qkv, store, layer, 1.0, out)
+        longest = max(spans[0].start for spans, _ in self.passes)
+        store.move([0] * longest, range(longest))
+        # Integers multiply twice as fast as floats with AVX2, and int4's four times.
+        speed = peak * {"int8": 2, "int4": 4}.get(self.model.precision, 1)
+        for [span], seconds in self.passes:
+            began = time.perf_counter()
+            program.run([span])
+            attention, rows = time.perf_counter() - began, len(span.tokens)
+            cached = span.start * backend.kv_page_bytes(self._cache.shape) / PAGE_SLOTS
+            pairs = rows * span.start * 2 * spec.layers * spec.heads * spec.head_dim
+            totals.update(passes=1, rows=rows, products=seconds - attention, attention=attention)
+            totals["products floor"] += max(weight_bytes(self.model) / rate, rows * spec.parameters / speed)
+            totals["attention floor"] += max(cached / rate, pairs / peak)
+        return totals
+
+
+def timing(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def timed(*args: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*args)
+        seconds.append(time.perf_counter() - began)
+        return result
+
+    return timed
+
+
+def profile(
+    quantize: str | None, conversations: list[list[dict[str, str]]], max_tokens: int, keeps_prefix: bool
+) -> None:
+    llm = LLM(TARGET, quantize=quantize, device="cpu")
+    engine, draft, ranking = llm._engine, llm._engine._drafter.sources["model"], list[float]()
+    meters = {
+        "Target": Meter(llm._target, engine.scheduler.cache, engine._forward._program),
+        "Draft": Meter(draft._model, draft._cache, draft._forward._program),
+    }
+    llm._target.backend.rank = timing(llm._target.backend.rank, ranking)
+    logs, seconds, tokens, rates = [ranking, *(meter.passes for meter in meters.values())], 0.0, 0, []
+    for conversation in conversations:
+        forget_text(llm, keeps_prefix)
+        lengths = list(map(len, logs))
+        stream = llm.stream(conversation, SamplingParams(max_tokens=max_tokens, temperature=0))
+        next(stream)
+        for log, length in zip(logs, lengths, strict=True):
+            del log[length:]  # the prompt's
+        began = time.perf_counter()
+        tokens += sum(len(chunk.token_ids) for chunk in stream)
+        seconds += time.perf_counter() - began
+        rates.append(bandwidth())
+    rate, peak = sum(rates) / len(rates), max(peaks().multiply_adds_per_second(usable_cores()) for _ in range(5))
+    steps, rest = len(meters["Target"].passes), seconds - sum(ranking)
+    print(f"{rate / 1e9:.1f} GB/s, {peak / 1e9:.0f} G multiply-adds a second. A step: {tokens / steps:.2f} tokens")
+    for name, meter in meters.items():
+        totals = meter.totals(rate, peak)
+        print(f"{name}: {totals['passes'] / steps:.2f} passes of {totals['rows'] / totals['passes']:.1f} rows")
+        for part in ("products", "attention"):
+            rest -= totals[part]
+            print(f"  {part}: {1000 * totals[part] / steps:.1f} ms, floor {1000 * totals[f'{part} floor'] / steps:.1f}")
+    print(f"Sampling: {1000 * sum(ranking) / steps:.1f} ms")
+    print(f"Python: {1000 * rest / steps:.1f} ms, {rest / seconds:.1%} of the step's {1000 * seconds / steps:.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("plain", "step"))
+    parser.add_argument("--quantize", choices=("int8", "int4"))
+    parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--end", type=int)
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if options.what == "plain":
+        plain_share(options.quantize, rounds=15)
+        return
+    prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
+    if options.context:
+        articles = [prompt for prompt in read_prompts(options.prompts) if prompt.category == "summarization"]
+        prompts = after_a_long_turn(prompts, articles, options.context)
+    conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
+    profile(options.quantize, conversations, options.max_tokens, bool(options.context))
+
+
+if __name__ == "__main__":
+    main()

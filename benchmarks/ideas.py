@@ -1,0 +1,74 @@
+"""Races other ways to draft against the default, pass by pass."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from contenders import DRAFT, TARGET, after_a_long_turn
+from planner import race
+
+from forerun import LLM, SamplingParams
+from forerun.bench.prompts import read_prompts
+from forerun.draft import Draft
+
+KEPT_TOKENS = 24_576  # half of the vocabulary. A tokenizer numbers its merges from the commonest on
+
+
+def with_options(plain: LLM, draft: str = DRAFT, **options: object) -> LLM:
+    return plain.with_drafter(f"suffix+model:{draft}", drafter_options={"model": options})
+
+
+def trimmed(plain: LLM) -> LLM:
+    llm = with_options(plain)
+    drafter = llm._engine._drafter.sources["model"]
+    model, spec = drafter._model, drafter._model.spec
+    model.weights = model.weights._replace(head=model.backend.matrix([model.tables().head[:KEPT_TOKENS]], "int8"))
+    model.spec = replace(spec, vocabulary=KEPT_TOKENS)
+    drafter._forward, model.spec = model.bind(drafter._cache, 256), spec
+    return llm
+
+
+def unhinted(plain: LLM) -> LLM:
+    llm = with_options(plain)
+    drafter = llm._engine._drafter.sources["model"]
+    propose = drafter.propose
+    drafter.propose = lambda seqs, budgets: propose(seqs, [replace(budget, hint=Draft()) for budget in budgets])
+    return llm
+
+
+IDEAS: dict[str, Callable[[LLM], LLM]] = {
+    "plain": lambda plain: plain,
+    "default": with_options,
+    "int4-draft": lambda plain: with_options(plain, quantize="int4"),
+    "trimmed": trimmed,
+    "unhinted": unhinted,
+    "no-window": lambda plain: with_options(plain, window=8192),
+    "window-512": lambda plain: with_options(plain, window=512),
+    "suffix+recycle": lambda plain: plain.with_drafter("suffix+recycle"),
+    "own-int4": lambda plain: with_options(plain, "self"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ideas", nargs="+", choices=IDEAS, help="the first is the baseline")
+    parser.add_argument("--quantize", choices=("int8", "int4"))
+    parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
+    options = parser.parse_args()
+    every = read_prompts(options.prompts)
+    prompts = every[:: options.every]
+    if options.context:
+        prompts = after_a_long_turn(prompts, [one for one in every if one.category == "summarization"], options.context)
+    conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
+    plain = LLM(TARGET, "none", quantize=options.quantize, device="cpu")
+    llms = {name: IDEAS[name](plain) for name in options.ideas}
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
+    race(llms, conversations, params, keeps_prefix=bool(options.context))
+
+
+if __name__ == "__main__":
+    main()
