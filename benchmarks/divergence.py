@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=Path, required=True, help="the text is these prompts, joined")
     parser.add_argument("--every", type=int, default=1)
-    parser.add_argument("--chunks", type=int, default=6)
+    parser.add_argument("--chunks", type=int, default=4)
     arguments = parser.parse_args()
     text, base = PEERS / "divergence.txt", PEERS / "divergence.logits"
     # A long prompt is cut, so that every kind of prompt has its share.

@@ -34,7 +34,7 @@ def test_the_index_example():
 
 
 def test_the_example_drafter(plain):
-    llm = plain.with_drafter(run_examples("docs/architecture.md")["Echo"](4), "rows:5")
+    llm = plain.with_drafter(run_examples("docs/writing-a-drafter.md")["Echo"](4), "rows:5")
     assert llm.generate("aaaa", SamplingParams(max_tokens=21, logit_bias={64: 100}))[0].stats.tokens_per_pass == 5
 
 

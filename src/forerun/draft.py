@@ -1,4 +1,4 @@
-"""What a drafter is given and what it returns. docs/architecture.md shows how to write one."""
+"""What a drafter is given and what it returns. docs/writing-a-drafter.md shows how to write one."""
 
 import math
 import operator

@@ -198,18 +198,7 @@ class LLM:
         return choices
 
     def _run(self, choices: list[Choice]) -> Generator[None, None, None]:
-        """Yields after each step, until every choice is finished."""
-        seqs = [choice.seq for choice in choices]
-        try:
-            self._engine.add(seqs)
-            while unfinished := [seq for seq in seqs if not seq.finish_reason]:
-                self._engine.step()
-                for seq in unfinished:
-                    if seq.error:
-                        raise seq.error
-                yield
-        finally:
-            self._engine.cancel(seqs)
+        return self._engine.run([choice.seq for choice in choices])
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
         choices = self._choices(prompts, params)

@@ -137,4 +137,4 @@ def test_it_grows_to_nearly_all_of_the_memory_and_survives_a_refusal():
         with pytest.raises(ForerunError, match="out of memory"):
             store.reach(690)
         assert len(store.data) == 651
-        assert store.data[:500].eq(7).all()
+        assert store.data[:500].cpu().eq(7).all()

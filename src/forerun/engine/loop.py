@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 
 from torch import Tensor
 
@@ -47,6 +47,19 @@ class Engine:
     def add(self, seqs: Iterable[Sequence]) -> None:
         with self.lock:
             self.scheduler.waiting.extend(seqs)
+
+    def run(self, seqs: list[Sequence]) -> Generator[None, None, None]:
+        """Yields after each step, until all are finished. Closing it cancels them."""
+        try:
+            self.add(seqs)
+            while unfinished := [seq for seq in seqs if not seq.finish_reason]:
+                self.step()
+                for seq in unfinished:
+                    if seq.error:
+                        raise seq.error
+                yield
+        finally:
+            self.cancel(seqs)
 
     def cancel(self, seqs: Iterable[Sequence]) -> None:
         """Never waits, since the garbage collector may call it from within a step. That step or the next tidies up."""

@@ -3,6 +3,7 @@
 import io
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -78,16 +79,9 @@ class Painter:
         ]
         for seq in seqs:
             seq.stats.drafter, seq.stats.verify, seq.stats.exact = self._drafter_name, self._verify, False
-        try:
-            self._engine.add(seqs)
-            while not all(seq.finish_reason for seq in seqs):
-                self._engine.step()
-                for seq in seqs:
-                    if seq.error:
-                        raise seq.error
+        with closing(self._engine.run(seqs)) as steps:
+            for _ in steps:
                 on_step(sum(seq.generated for seq in seqs))
-        finally:
-            self._engine.cancel(seqs)
         return seqs
 
     def png(self, seqs: list[Sequence], scale: int = 1) -> bytes:

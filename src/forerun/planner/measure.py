@@ -27,8 +27,9 @@ _PATIENCE = 20.0  # seconds; an offloaded pass is slow, and steady enough to be 
 _HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
 _ROUNDS = 3
 _STRIDE = 97
-_CONTEXT, _ATTENTION_ROWS = 512, 12
-_GPU_SCALE = 8  # times the context and the layers, to outweigh the launches
+# Attention is timed on more keys than a processor's cache holds, and for a tree of the usual size.
+_CONTEXT, _LAYERS, _ATTENTION_ROWS = 1024, 8, 6
+_GPU_SCALE = 4  # times the context, to outweigh the launches
 _VERSION = 1
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
@@ -87,7 +88,7 @@ def _time_sizes(sizes: list[int], time_pass: Callable[[int], float], patience: f
 def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float, float]:
     """By itself, since within a whole pass it would be lost in the noise, and less what it takes with no context."""
     backend, (layers, kv_heads, dim, _) = target.backend, cache.shape
-    context, repeats = (_CONTEXT * _GPU_SCALE, _GPU_SCALE) if backend.gpu else (_CONTEXT, 1)
+    context, repeats = _CONTEXT * (_GPU_SCALE if backend.gpu else 1), _LAYERS
     pages = range(pages_for(context + _ATTENTION_ROWS))
     qkv, out = (
         row_buffer(_ATTENTION_ROWS, heads * dim, backend.device).zero_()
