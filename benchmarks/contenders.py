@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, Completion, SamplingParams
-from forerun.bench.prompts import Prompt
+from forerun.bench.prompts import Prompt, read_prompts
 from forerun.bench.runs import Contender, Messages
 from forerun.hf import accelerate
 from forerun.machine import usable_cores
@@ -52,6 +52,9 @@ LLAMA_CPP = {
     "ngram+draft5": _llama_cpp_draft("ngram-mod,draft-simple", 5, 0.4),
     "ngram+draft7": _llama_cpp_draft("ngram-mod,draft-simple", 7, 0.4),
 }
+_SAMPLED = "--spec-draft-sampling", "probabilistic"  # for a temperature above 0; it wants no least chance
+LLAMA_CPP |= {f"draft{count}-sampled": [*_llama_cpp_draft("draft-simple", count), *_SAMPLED] for count in (3, 5)}
+LLAMA_CPP["ngram+draft5-sampled"] = [*_llama_cpp_draft("ngram-mod,draft-simple", 5), *_SAMPLED]
 LLAMA_CPP |= {f"{name}-no-flash": [*flags, "--flash-attn", "off"] for name, flags in LLAMA_CPP.items()}
 LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLAMA_CPP.items()}  # for several clients
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
@@ -97,11 +100,17 @@ def forget_text(llm: LLM, keeps_prefix: bool) -> None:
             source.forget()
 
 
-def after_a_long_turn(prompts: list[Prompt], articles: list[Prompt], tokens: int) -> list[Prompt]:
+def after_a_long_turn(prompts: list[Prompt], file: Path | None, tokens: int) -> list[Prompt]:
     """Each prompt as the second turn of one conversation, whose first has this many tokens of other articles."""
+    articles = [prompt for prompt in read_prompts(file) if prompt.category == "summarization"]
     asked = {prompt.id for prompt in prompts}
     texts = [one.turns[0].removeprefix("Summarize: ") for one in articles if one.id not in asked]
-    text = _tokenizer().decode(_tokenizer().encode("\n\n".join(texts[:20]), verbose=False)[:tokens])
+    encoded = _tokenizer().encode("\n\n".join(texts), verbose=False)
+    if len(encoded) < tokens:
+        raise SystemExit(
+            f"--context needs {tokens} tokens of summarization prompts that are not asked, and has {len(encoded)}"
+        )
+    text = _tokenizer().decode(encoded[:tokens])
     history = {"role": "user", "content": text}, {"role": "assistant", "content": "I have read these articles."}
     return [replace(prompt, history=history) for prompt in prompts]
 

@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=4)
     arguments = parser.parse_args()
     text, base = PEERS / "divergence.txt", PEERS / "divergence.logits"
-    # A long prompt is cut, so that every kind of prompt has its share.
+    # A long prompt is cut. The text is scored in the second half of each of its first chunks.
     text.write_text(
         "\n\n".join(prompt.turns[0][:1000] for prompt in read_prompts(arguments.prompts)[:: arguments.every])
     )

@@ -76,11 +76,13 @@ class Meter:
         store, program = backend.kv_store(self._cache.shape, 256), backend.program()
         for layer in range(spec.layers):
             program.attention(qkv, store, layer, 1.0, out)
+        flush = torch.ones(2**25)  # in a real pass, the weights push the keys out of the processor's cache
         longest = max(spans[0].start for spans, _ in self.passes)
         store.move([0] * longest, range(longest))
-        # Integers multiply twice as fast as floats with AVX2, and int4's four times.
+        # Assumed, from the instructions of AVX2. VNNI and Arm's dot products have a higher peak.
         speed = peak * {"int8": 2, "int4": 4}.get(self.model.precision, 1)
         for [span], seconds in self.passes:
+            flush.sum()
             began = time.perf_counter()
             program.run([span])
             attention, rows = time.perf_counter() - began, len(span.tokens)
@@ -153,8 +155,7 @@ def main() -> None:
         return
     prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
     if options.context:
-        articles = [prompt for prompt in read_prompts(options.prompts) if prompt.category == "summarization"]
-        prompts = after_a_long_turn(prompts, articles, options.context)
+        prompts = after_a_long_turn(prompts, options.prompts, options.context)
     conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
     profile(options.quantize, conversations, options.max_tokens, bool(options.context))
 

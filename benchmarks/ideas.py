@@ -59,10 +59,9 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
     options = parser.parse_args()
-    every = read_prompts(options.prompts)
-    prompts = every[:: options.every]
+    prompts = read_prompts(options.prompts)[:: options.every]
     if options.context:
-        prompts = after_a_long_turn(prompts, [one for one in every if one.category == "summarization"], options.context)
+        prompts = after_a_long_turn(prompts, options.prompts, options.context)
     conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
     plain = LLM(TARGET, "none", quantize=options.quantize, device="cpu")
     llms = {name: IDEAS[name](plain) for name in options.ideas}

@@ -18,7 +18,9 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
     seconds = {name: [record["prefill_seconds"] for record in records if record["name"] == name] for name in names}
     for name in names[1:]:
         ratios = [theirs / ours for theirs, ours in zip(seconds[names[0]], seconds[name], strict=True)]
-        print(f"Prefill speed, {name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
+        print(
+            f"Prefill speed with any draft model's, {name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+        )
 
 
 def main() -> None:
@@ -38,8 +40,7 @@ def main() -> None:
 
     prompts = read_prompts(arguments.prompts, end=arguments.end)[:: arguments.every]
     if arguments.context:
-        articles = [prompt for prompt in read_prompts(arguments.prompts) if prompt.category == "summarization"]
-        prompts = after_a_long_turn(prompts, articles, arguments.context)
+        prompts = after_a_long_turn(prompts, arguments.prompts, arguments.context)
     task = Task(arguments.max_tokens, arguments.quantize, arguments.temperature, bool(arguments.context))
     with ExitStack() as resources:
         contenders = {name: open_contender(name, task, resources) for name in arguments.contenders}
@@ -50,7 +51,10 @@ def main() -> None:
         arguments.save.write_text(json.dumps(records))
     where = {"processor": machine.processor(), "threads": machine.usable_cores()}
     print_report({"summary": summarise(records), "machine": where, "peak_memory_bytes": {}})
-    print_prefill(records, list(contenders))
+    lengths = [record["prompt_tokens"] for record in records]
+    print(f"The prompts have {min(lengths)} to {max(lengths)} tokens.")
+    if not arguments.context:
+        print_prefill(records, list(contenders))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from passes import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
+from forerun.bench.runs import is_looping
 from forerun.bench.trace import Trace
 from forerun.draft import ROOT, Budget, Draft, Sequence, Step
 from forerun.planner.sequoia import Search
@@ -49,20 +50,29 @@ def race(
     whichever has made fewest tokens goes next.
     """
     seconds: dict[str, list[float]] = {name: [] for name in llms}
-    drafting = dict.fromkeys(llms, 0.0)
+    shares: dict[str, list[float]] = {name: [] for name in llms}
+    gains: dict[str, list[float]] = {name: [] for name in llms}
     for conversation in conversations:
         for llm in llms.values():
             forget_text(llm, keeps_prefix)
         streams, made = {name: llm.stream(conversation, params) for name, llm in llms.items()}, dict.fromkeys(llms, 0)
+        done = {}
         while made:
             name = min(made, key=made.__getitem__)
             chunk = next(streams[name])
             made[name] += len(chunk.token_ids)
             if chunk.completion:
-                stats = chunk.completion.stats
-                seconds[name].append(1 / stats.tokens_per_second)
-                drafting[name] += stats.draft_seconds / stats.decode_seconds / len(conversations)
+                done[name] = chunk.completion
                 del made[name]
+        if any(is_looping(one.token_ids) or not one.stats.target_passes for one in done.values()):
+            print("A reply that loops, or has one token, is left out")
+            continue
+        for name, one in done.items():
+            seconds[name].append(1 / one.stats.tokens_per_second)
+            shares[name].append(one.stats.draft_seconds / one.stats.decode_seconds)
+            gains[name].append(one.stats.tokens_per_pass)
+    drafting = {name: statistics.mean(each) for name, each in shares.items()}
+    print("Tokens a pass: " + ", ".join(f"{name} {statistics.median(each):.2f}" for name, each in gains.items()))
     for first in range(baselines):
         report(dict(list(seconds.items())[first:]), drafting)
 

@@ -119,7 +119,7 @@ def test_a_product_uses_one_matrix_instruction_at_every_height_and_reads_ahead(c
             instructions = set(re.findall(r"(wgmma|mma)\S*\.m([0-9]+)n[0-9]+k([0-9]+)", ptx))
             assert instructions == {("wgmma", "64", "16") if chip == 90 else ("mma", "16", "16")}
             assert "fma.rn.f32" not in ptx
-            if arguments["kind"] is None:
+            if arguments["kind"] is None and arguments["inputs"] > 128:  # one step has nothing ahead
                 assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx), "no pipeline of 16-byte reads"
             heights.add(arguments["height"])
     assert heights >= {16, 32, 64}

@@ -1,6 +1,7 @@
 """The quantiser, AWQ's checkpoints, the formats that are refused, and the cache of packed weights."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -106,6 +107,25 @@ def test_an_awq_checkpoint_has_its_weights_and_is_exact(tmp_path, arguments):
 def test_an_awq_checkpoint_drafts(tmp_path):
     awq, dense = save_awq(tmp_path)
     assert LLM(dense, f"model:{awq}", "chain:2").generate(PROMPTS, PARAMS)[0].stats.tokens_per_pass > 2
+    with pytest.raises(ForerunError, match=r"leave model\.quantize unset"):
+        LLM(dense, f"model:{awq}", drafter_options={"model": {"quantize": "none"}})
+    with pytest.raises(ForerunError, match="no faster than a target"):
+        LLM(awq, "model:self")
+
+
+def test_layerskip_refuses_to_train_awq_before_it_writes_anything(tmp_path, forerun):
+    status, _, error = forerun("train", "layerskip", "--model", save_awq(tmp_path)[0], "--out", tmp_path / "out")
+    assert (status, "is AWQ" in error, list(tmp_path.glob("out/**/*.safetensors"))) == (1, True, [])
+
+
+def test_the_adapter_keeps_more_bits_for_tables_and_routers(tmp_path):
+    llm = LLM(
+        tiny.save(tmp_path, family="mixtral", num_local_experts=3), "none", quantize="int4", model_impl="transformers"
+    )
+    module = llm._target.module
+    layer = module.model.layers[0]
+    parts = module.model.embed_tokens, module.lm_head, layer.mlp.gate, layer.self_attn.q_proj
+    assert [part.weight.stack._matrices[0].format.name for part in parts] == ["int8", "int8", "bfloat16", "int4"]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +222,17 @@ class TestTheCache:
         monkeypatch.setenv("FORERUN_WEIGHT_CACHE", "0")
         self.start()
         assert not self.folder.exists()
+
+    def test_files_that_were_long_unused_or_half_written_go_with_the_next_write(self):
+        self.start()
+        [used] = self.folder.iterdir()
+        for name in (used.name, "weights-0.bin", ".forerun-0", "costs-0.json"):
+            (self.folder / name).touch()
+            os.utime(self.folder / name, (0, 0))
+        self.start()
+        self.start("int8")
+        assert sorted(path.name[:5] for path in self.folder.iterdir()) == ["costs", "weigh", "weigh"]
+        assert not self.start()[1]
 
     def test_a_folder_that_cannot_be_written_is_a_notice(self, notices):
         self.folder.write_text("a file")

@@ -77,7 +77,8 @@ def run_interleaved(
             except PromptError as error:
                 raise PromptError(f"{prompt.place}, turn {turn + 1}: {error}") from None
             baseline = completions[names[0]]
-            records += [_record(name, prompt, turn, completions[name], baseline) for name in names]
+            loops = {"loops": any(is_looping(one.token_ids) for one in completions.values())}
+            records += [_record(name, prompt, turn, completions[name], baseline) | loops for name in names]
             messages.append({"role": "assistant", "content": baseline.text})
     return records
 
@@ -97,7 +98,6 @@ def _record(name: str, prompt: Prompt, turn: int, completion: Completion, baseli
         "total_speedup": (base.prefill_seconds + base.decode_seconds) / (stats.prefill_seconds + stats.decode_seconds),
         "tokens_per_pass": stats.tokens_per_pass if decodes else None,
         "same_text": completion.token_ids == baseline.token_ids,
-        "loops": is_looping(baseline.token_ids),
         **vars(stats),
     }
 

@@ -44,7 +44,7 @@ def train(
     exit_layer: Annotated[list[int] | None, Option(help="For layerskip: train only this exit. Repeatable.")] = None,
     learning_rate: Annotated[float | None, Option(help="Its peak. By default, from the target's width.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
-    quantize: Annotated[str | None, Option(help="int8 has the target write its text sooner.")] = None,
+    quantize: Annotated[str | None, Option(help="int8 or int4 has the target write sooner.")] = None,
     device: Annotated[str, Option(help="Where the head learns: auto, cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None,
     trust_remote_code: TrustsCode = False,

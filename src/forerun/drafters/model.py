@@ -37,10 +37,15 @@ def build(
     precision = draft_precision("model", quantize, backend)
     if argument == "self" and not user_path(argument).is_dir():
         checkpoint, precision = target.checkpoint, "int4" if quantize == "auto" else precision
+        if "int4" in target.precision:
+            raise OptionError("model:self is no faster than a target that is already in int4; use another drafter")
     else:
-        checkpoint = saved = SavedCheckpoint(argument, target.checkpoint.trusts_code)
-        precision = None if saved.awq and quantize == "auto" else precision
+        checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
         _check_same_tokens(target.checkpoint, checkpoint)
+    if getattr(checkpoint, "awq", None):
+        if quantize not in ("auto", "int4"):
+            raise OptionError(f"{checkpoint.name} is AWQ, and so already in int4; leave model.quantize unset")
+        precision = "int4"
     model = load_model(checkpoint, backend, precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")

@@ -10,9 +10,11 @@ import json
 import mmap
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,8 @@ from forerun.textfile import cache_folder, write_atomically
 _VERSION = 1  # of the file, of the quantiser and of the kernels' layouts
 _ALIGNMENT = 64
 _SPARE_DISK = 2  # times the file's size
+_WORTH_A_NOTICE = 500_000_000
+_DAY = 24 * 3600
 
 
 def is_enabled() -> bool:
@@ -52,8 +56,12 @@ class WeightCache:
             return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(self._path.parent).free < _SPARE_DISK * sum(m.nbytes for m in self._matrices.values()):
+            _tidy(self._path.parent)
+            size = sum(matrix.nbytes for matrix in self._matrices.values())
+            if shutil.disk_usage(self._path.parent).free < _SPARE_DISK * size:
                 raise OSError(0, "its disk is nearly full")
+            if size >= _WORTH_A_NOTICE:
+                notice(f"keeping {size / 1e9:.1f} GB of packed weights for the next start, in {self._path}")
             write_atomically(self._path, self._pieces(), 0o600)
         except OSError as error:
             notice(
@@ -79,11 +87,22 @@ class WeightCache:
             index: Any = json.loads(mapping[end:-8])
             data = np.frombuffer(mapping, np.uint8, end)
             if index["key"] == self._key and index["checksum"] == _checksum(index["places"], zlib.crc32(data.data)):
+                with contextlib.suppress(OSError):
+                    self._path.touch()
                 return {
                     name: self._backend.packed_matrix(kind, outputs, inputs, data[start : start + size])
                     for name, (kind, outputs, inputs, start, size) in index["places"].items()
                 }
         return {}
+
+
+def _tidy(folder: Path) -> None:
+    """Removes weights that no start has used for a month, and what a killed process left half-written."""
+    for pattern, age in (("weights-*.bin", 30 * _DAY), (".forerun-*", _DAY)):
+        for path in folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > age:
+                    path.unlink()
 
 
 def _checksum(places: object, of_data: int) -> int:

@@ -61,6 +61,10 @@ class ExitRecipe(NamedTuple):
             raise ModelError(
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
+        if getattr(target.checkpoint, "awq", None):
+            raise ModelError(
+                f"layerskip trains the model itself, and {target.checkpoint.name} is AWQ; use its 16-bit one"
+            )
         check_memory(f"training {target.checkpoint.name}", target.spec.parameters * 2 * _BYTES_FOR_A_WEIGHT, 1)
         exits = sorted(check_integer("--exit-layer", count, 1, target.spec.layers - 1) for count in self.exit_layer)
         return {"--curriculum": self.curriculum, "--layer-dropout": self.layer_dropout, "--exit-layer": exits}

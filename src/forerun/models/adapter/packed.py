@@ -15,17 +15,28 @@ from torch.utils._pytree import tree_map_only
 
 from forerun.errors import Quantize
 from forerun.models.base import row_buffer
+from forerun.models.placement import table_precision
 from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
 
 Module = TypeVar("Module", bound=nn.Module)
+_HEADS, _ROUTERS = ("lm_head", "embed_out"), ("gate", "router")  # transformers' names for them
 
 
 def packed_copy(module: Module, backend: Backend, quantize: Quantize | None) -> Module:
     """The same model, computing in float32. The original is not changed."""
     replacements: dict[int, Any] = {}
+    precisions: dict[int, Quantize | None] = {}
+    for name, part in module.named_modules():
+        last = name.rpartition(".")[2]
+        for weights in part.parameters(recurse=False):
+            if isinstance(part, nn.Embedding) or last in _HEADS:
+                precisions[id(weights)] = table_precision(quantize)
+            elif last in _ROUTERS:
+                precisions[id(weights)] = None
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and _is_matrices(tensor):
-            replacements[id(tensor)] = PackedWeight(_Stack(tensor.detach(), backend, quantize), tensor.shape)
+            stack = _Stack(tensor.detach(), backend, precisions.get(id(tensor), quantize))
+            replacements[id(tensor)] = PackedWeight(stack, tensor.shape)
         else:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             replacements[id(tensor)] = tensor.detach().to(dtype, copy=True)
