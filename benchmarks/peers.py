@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
 from contenders import LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, open_contender
+from passes import spread
 
 from forerun import machine
 from forerun.bench.prompts import read_prompts
@@ -18,9 +18,7 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
     seconds = {name: [record["prefill_seconds"] for record in records if record["name"] == name] for name in names}
     for name in names[1:]:
         ratios = [theirs / ours for theirs, ours in zip(seconds[names[0]], seconds[name], strict=True)]
-        print(
-            f"Prefill speed with any draft model's, {name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        )
+        print(f"Prefill speed, a draft model's share included, {name}: {spread(ratios)}")
 
 
 def main() -> None:

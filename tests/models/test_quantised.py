@@ -114,7 +114,9 @@ def test_an_awq_checkpoint_drafts(tmp_path):
 
 
 def test_layerskip_refuses_to_train_awq_before_it_writes_anything(tmp_path, forerun):
-    status, _, error = forerun("train", "layerskip", "--model", save_awq(tmp_path)[0], "--out", tmp_path / "out")
+    status, _, error = forerun(
+        "train", "layerskip", "--model", save_awq(tmp_path)[0], "--out", tmp_path / "out", "--minutes", 1
+    )
     assert (status, "is AWQ" in error, list(tmp_path.glob("out/**/*.safetensors"))) == (1, True, [])
 
 
