@@ -57,19 +57,19 @@ def devices() -> list[str]:
 
 def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     threads = usable_cores() if threads is None else check_integer("threads", threads, 1, 1024)
-    host = CpuBackend(_native.instruction_sets()[0], threads)
+    host = functools.partial(CpuBackend, _native.instruction_sets()[0], threads)  # each one starts its threads
     if device == "auto" and gpu_count():
         if _gpu(0).capability >= _LEAST_CAPABILITY:
             return open_backend(_AUTO_GPU, threads)
         notice(f"running on the CPU, since the {_gpu(0).name} is older than Ampere")
-    if device in ("auto", "cpu", host.name):
-        return host
+    if device in ("auto", "cpu"):
+        return host()
     if isinstance(device, str) and (parts := _GPU_NAME.fullmatch(device)):
-        return _open_gpu(device, int(parts["number"] or 0), bool(parts["torch"]), bool(parts["cublas"]), host)
+        return _open_gpu(device, int(parts["number"] or 0), bool(parts["torch"]), bool(parts["cublas"]), host())
     if device not in devices():
         choices = ["auto", "cpu", *devices(), *["cuda[:N]", "cuda[:N]:cublas", "torch:cuda[:N]"] * bool(gpu_count())]
         raise OptionError(f"device {device!r} is not available; choose from {', '.join(choices)}")
-    return TorchBackend(host) if device == "torch" else CpuBackend(device.removeprefix("cpu:"), threads)
+    return TorchBackend(host()) if device == "torch" else CpuBackend(device.removeprefix("cpu:"), threads)
 
 
 @functools.cache
