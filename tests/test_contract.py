@@ -36,6 +36,7 @@ DRAFTERS = {
     "empty": Entry(lambda *_: Scripted(), 1.0),
     "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
     "own copy": Entry(lambda *_: "model:self", 1.5),
+    "own copy after layerskip": Entry(lambda *_: "layerskip:2+model:self", 1.5),  # whose keys it must not overwrite
     "suffix": Entry(lambda *_: "suffix", 4.0, remembers=True),
     "automaton": Entry(lambda *_: "automaton", 1.02),
     "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),

@@ -97,11 +97,24 @@ class KVCache:
             self.release(slots)
             return None
         if copied:
-            offsets = range(copied)
-            sources = [source.number * PAGE_SLOTS + offset for offset in offsets]
-            self.store.move(sources, [slots.in_pool(slots.length + offset) for offset in offsets])
-            slots.length += copied
+            self._append_copy(slots, source.number, copied)
         return slots
+
+    def fork(self, slots: Slots, count: int) -> Slots | None:
+        """`count` slots that start with the same text, and can be written without touching `slots`.
+
+        It borrows their full pages, so it must be dropped before they change. None if there is no room.
+        """
+        full, rest = divmod(slots.length, PAGE_SLOTS)
+        fork = Slots(slots.pages[:full], full * PAGE_SLOTS)
+        if not self.reserve(fork, count):
+            return None
+        if rest:
+            self._append_copy(fork, slots.pages[full], rest)
+        return fork
+
+    def drop_fork(self, fork: Slots) -> None:
+        self._trim(fork, fork.length // PAGE_SLOTS)
 
     def reserve(self, slots: Slots, count: int) -> bool:
         """Make sure of `count` slots in all, or take nothing and return False."""
@@ -153,6 +166,11 @@ class KVCache:
     def forget_idle(self) -> None:
         while self._prefixes.idle_pages:
             heapq.heappush(self._free, self._prefixes.evict())
+
+    def _append_copy(self, slots: Slots, page: int, count: int) -> None:
+        sources = [page * PAGE_SLOTS + offset for offset in range(count)]
+        self.store.move(sources, [slots.in_pool(slots.length + offset) for offset in range(count)])
+        slots.length += count
 
     def _share_next(self, slots: Slots, tokens: Sequence[int]) -> None:
         index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root(slots.salt)

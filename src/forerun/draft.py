@@ -137,6 +137,7 @@ class Drafter(Protocol):
     - `runs_model = True`, to be asked after the others in a merge, with their guesses, or not at all.
     - `is_resting`, which is set while a model would not pay, so that it can put off reading prompts.
     - `backlog_seconds(seqs)`, the time that a model would need to catch up on what it has skipped.
+    - `spare_seconds`, which is set before that is asked: what drafting may yet win for a sequence.
     - `most_cached(seq, cached)`, before `attach`: how many of the cached tokens it can do without the taps of.
     - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
     - `forget()`, which drops what it has learnt from finished requests' text.

@@ -34,6 +34,14 @@ def branch(tokens: Sequence[int], parents: Sequence[int], node: int) -> list[int
     return path[::-1]
 
 
+def branches(tokens: Sequence[int], parents: Sequence[int]) -> dict[int, tuple[int, ...]]:
+    """The same for the root and then every node."""
+    found: dict[int, tuple[int, ...]] = {ROOT: ()}
+    for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+        found[node] = (*found[parent], token)
+    return found
+
+
 def children_by_token(tokens: Sequence[int], parents: Sequence[int]) -> dict[tuple[int, int], int]:
     """(parent, token) -> node. Of siblings with the same token, the first stands for all."""
     children: dict[tuple[int, int], int] = {}

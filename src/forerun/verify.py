@@ -13,7 +13,7 @@ from forerun.errors import ModelError, OptionError
 from forerun.ops import Backend, Pick, Ranking, Walk
 from forerun.sampling import Rule
 from forerun.sequence import Sequence
-from forerun.tree import ROOT, children_of
+from forerun.tree import ROOT, branches, children_of
 
 Decision = tuple[int, int | None]  # the token, and the place among its siblings of the child that guessed it
 
@@ -28,10 +28,7 @@ def pick_ahead(
     walks = {}
     for seq, (row, draft) in drafts.items():
         if seq.sampler.dice is None and seq.sampler.grammar is None:
-            branches: dict[int, tuple[int, ...]] = {ROOT: ()}
-            for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-                branches[node] = (*branches[parent], token)
-            rules = list(map(seq.sampler.rule, branches.values()))
+            rules = list(map(seq.sampler.rule, branches(draft.tokens, draft.parents).values()))
             walks[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
     return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}
 

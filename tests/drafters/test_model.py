@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -6,9 +7,10 @@ import torch
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.drafters import _pairing
 from forerun.drafters._calibration import RankCalibration
+from forerun.drafters._window import choose_start
 
 from support import tiny
-from support.scripted import result
+from support.scripted import assert_idle, result
 
 PROMPT = [list(range(40))]
 GREEDY = SamplingParams(max_tokens=61, ignore_eos=True, logprobs=0)
@@ -98,6 +100,45 @@ def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "self").symlink_to(sibling)
     assert (draft().checkpoint.name, draft().precision) == ("self", "int8")
+
+
+@pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
+def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
+    llm = plain.with_drafter("model:self", "chain:5", drafter_options=UNQUANTISED)
+    drafter, spans = llm._engine._drafter.sources["model"], []
+    run = drafter._forward.run
+    drafter._forward.run = lambda given: spans.extend(given) or run(given)
+    stats = llm.generate(PROMPT, params)[0].stats
+    assert (stats.target_passes, stats.drafted, stats.accepted) == (10, 50, 50)
+    assert [len(span.tokens) for span in spans] == [1] * 50
+    assert_idle(llm)
+
+
+def test_with_a_window_the_own_copy_has_a_cache_of_its_own(plain):
+    llm = plain.with_drafter("model:self", "chain:2", drafter_options={"model": {"window": 128}})
+    assert llm._engine._drafter.sources["model"]._cache is not llm._engine.scheduler.cache
+    assert llm.generate(PROMPT, GREEDY)[0].stats.accepted > 2
+
+
+@pytest.mark.parametrize(
+    ("length", "new_from", "affordable", "cached_at", "start"),
+    [
+        (100, 0, 0, None, 0),  # no shorter tail is worth having
+        (1000, 0, 1000, None, 0),
+        (1000, 0, 999, None, 640),
+        (1000, 0, 10, 0, 0),
+        (4000, 0, math.inf, None, 3072),  # half a window at most
+        (4000, 0, 1800, None, 3456),
+        (4000, 3100, 1000, None, 3072),  # all of the new turn
+        (4000, 3900, 1800, 2048, 2048),
+        (4000, 3900, 1800, 1920, 3456),  # that cache is beyond the window
+    ],
+)
+def test_where_reading_starts(length, new_from, affordable, cached_at, start):
+    def unread(start):
+        return 5 if start == cached_at else length - start
+
+    assert choose_start(length, 2048, new_from, affordable, unread) == start
 
 
 @pytest.mark.parametrize("size", [200, 300])

@@ -110,6 +110,24 @@ def test_nor_for_replies_that_turn_out_short(machine, target, sibling):
     assert llm.generate([[30] * 200], PARAMS)[0].stats.accepted > 80  # a long reply still gets its drafts
 
 
+def test_a_text_too_long_to_read_is_drafted_from_its_end(machine, tmp_path):
+    folder = tiny.save(tmp_path / "long", max_position_embeddings=2048)
+    llm, params = LLM(folder, f"model:{folder}"), replace(PARAMS, max_tokens=20, temperature=4)
+    llm.generate([[1] * 100], params)  # which shows how dear reading is
+    drafter, spans = llm._engine._drafter.sources["model"], []
+    run = drafter._forward.run
+    drafter._forward.run = lambda given: spans.extend(given) or run(given)
+    assert llm.generate([[2] * 1900], params)[0].stats.accepted > 10
+    assert 256 <= max(span.start for span in spans) < 450
+
+
+def test_a_cached_history_does_not_count_as_unread(machine, target, sibling):
+    machine.draft_cost = 0.1
+    llm = LLM(target, f"model:{sibling}")
+    llm.generate([[1] * 240], PARAMS)
+    assert llm.generate([[1] * 240 + [2]], replace(PARAMS, max_tokens=8))[0].stats.drafted > 0
+
+
 def test_one_pause_does_not_end_drafting(machine, target, sibling):
     llm = LLM(target, f"model:{sibling}")
     before = llm.generate(PROMPTS[:1], PARAMS)[0].stats.accepted

@@ -115,15 +115,22 @@ class MergedDrafter:
 
     def _backlog_seconds(self, seqs: list[Sequence]) -> float:
         behind: list[Any] = [self.sources[name] for name in self._having("backlog_seconds")]
+        for source in behind:
+            if hasattr(source, "spare_seconds") and seqs:
+                source.spare_seconds = self._seconds_to_win(seqs) / len(seqs)
         return float(sum(source.backlog_seconds(seqs) for source in behind))
+
+    def _seconds_to_win(self, seqs: list[Sequence]) -> float:
+        if self._likely_saving == math.inf:
+            return math.inf
+        # A reply that outlasts the usual one is expected to go on for as long again.
+        to_come = sum(min(seq.room - 1, max(self._usual_reply - seq.generated, seq.generated)) for seq in seqs)
+        return to_come * self._likely_saving
 
     def _models_may_pay(self, seqs: list[Sequence]) -> bool:
         """Not if reading the text so far costs more than the rest of the replies can win back."""
-        if self._likely_saving == math.inf:
-            return True
-        # A reply that outlasts the usual one is expected to go on for as long again.
-        to_come = sum(min(seq.room - 1, max(self._usual_reply - seq.generated, seq.generated)) for seq in seqs)
-        return self._models.throttle.is_awake and self._backlog_seconds(seqs) < to_come * self._likely_saving
+        to_win = self._seconds_to_win(seqs)
+        return to_win == math.inf or (self._models.throttle.is_awake and self._backlog_seconds(seqs) < to_win)
 
     def _settle_accounts(self, judged: list[tuple[_Proposal, Advance]]) -> None:
         """The models are credited with what the step won beyond what the cheap sources alone would have."""
@@ -206,11 +213,11 @@ def _legal(seq: Sequence, draft: Draft) -> Draft:
     grammar = seq.sampler.grammar
     if grammar is None or draft.q:
         return draft
-    branches: dict[int, tuple[int, ...]] = {tree.ROOT: ()}
+    branches, legal = tree.branches(draft.tokens, draft.parents), [tree.ROOT]
     for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-        if parent in branches and allows(grammar.allowed(branches[parent]), token):
-            branches[node] = (*branches[parent], token)
-    return draft.select(list(branches)[1:])
+        if parent in legal and allows(grammar.allowed(branches[parent]), token):
+            legal.append(node)
+    return draft.select(legal[1:])
 
 
 def _alone(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> tuple[int, float]:

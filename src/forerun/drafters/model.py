@@ -1,33 +1,33 @@
 """`model:ID`: a small model with the same vocabulary drafts for the large one. `model:self` is its 4-bit copy."""
 
-import itertools
+import functools
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from forerun import tree
-from forerun.cache import KVCache, Slots
-from forerun.draft import MAX_SEQUENCES, Budget, Sequence, Setting, Step, Tap
+from forerun.cache import Slots
+from forerun.draft import MAX_SEQUENCES, Budget, Drafter, Sequence, Setting, Step, Tap
+from forerun.drafters._expanded import HINT_ROWS, Expanded, likely_hint
 from forerun.drafters._expanding import Expander, Growth
+from forerun.drafters._own_copy import OwnCopyDrafter
 from forerun.drafters._precision import draft_precision
+from forerun.drafters._window import choose_start, paying_window
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.models import Checkpoint, Decoder, Model, SavedCheckpoint, load_model
+from forerun.models.awq import awq_precision
 from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS, Span, open_backend
 from forerun.textfile import user_path
-from forerun.tree import ROOT
 
 _CATCH_UP_ROWS = 256
 _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
-# Other drafters' guesses run with the root. A row costs a small share of the step that it may save.
-_HINT_ROWS = 10
-_LEAST_HINT_SCORE = 0.15
-_CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; tokens
 
 
 def build(
     argument: str, setting: Setting, *, quantize: str = "auto", device: str | None = None, window: int | None = None
-) -> "ModelDrafter":
+) -> Drafter:
     """It runs where the target does, unless it has a `device` of its own. It sees at most `window` tokens."""
     window = None if window is None else check_integer("model.window", window, 2)
     if not argument:
@@ -39,13 +39,13 @@ def build(
         checkpoint, precision = target.checkpoint, "int4" if quantize == "auto" else precision
         if "int4" in target.precision:
             raise OptionError("model:self is no faster than a target that is already in int4; use another drafter")
+        if isinstance(target, Decoder) and device is None and window is None:
+            return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), setting)
     else:
         checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
         _check_same_tokens(target.checkpoint, checkpoint)
-    if getattr(checkpoint, "awq", None):
-        if quantize not in ("auto", "int4"):
-            raise OptionError(f"{checkpoint.name} is AWQ, and so already in int4; leave model.quantize unset")
-        precision = "int4"
+    if checkpoint.awq:
+        precision = awq_precision(checkpoint.name, "model.quantize", None if quantize == "auto" else quantize)
     model = load_model(checkpoint, backend, precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
@@ -63,24 +63,16 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
             )
 
 
-def _paying_window(model: Model, cache: KVCache) -> int:
-    """A far context improves few guesses, so a CPU drops it once it would slow every step by much."""
-    if model.backend.gpu or not isinstance(model, Decoder):
-        return model.spec.max_positions
-    token_bytes = model.backend.kv_page_bytes(cache.shape) / PAGE_SLOTS
-    return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)
-
-
 @dataclass
 class _State:
     """The draft model's cache for one sequence: seq.tokens[offset:] so far, then the last tree's expanded nodes."""
 
     slots: Slots
-    offset: int = 0  # above 0 once the text outgrows the window
+    new_from: int  # the target had the text before this in its cache
+    offset: int = 0
+    cached_from: dict[int, int] = field(default_factory=dict)  # tokens, for each offset that has been considered
     has_tree: bool = False
-    tokens: list[int] = field(default_factory=list)  # of the expanded nodes, in the order of their slots
-    parents: list[int] = field(default_factory=list)
-    places: dict[int, int] = field(default_factory=dict)  # among them, of each node of the draft
+    expanded: Expanded = field(default_factory=Expanded)
 
     @property
     def seen(self) -> int:
@@ -95,19 +87,20 @@ class ModelDrafter(Expander):
         self._model, self._backend = model, model.backend
         self._target_vocabulary = setting.target.spec.vocabulary
         self._cache = model.new_cache(setting.kv)
-        self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + _HINT_ROWS))
-        self._window = min(window or _paying_window(model, self._cache), model.spec.max_positions)
+        self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + HINT_ROWS))
+        self._window = min(window or paying_window(model, self._cache), model.spec.max_positions)
         self._states: dict[Sequence, _State] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
-        self.is_resting = False
+        self._has_warned = False
+        self.is_resting, self.spare_seconds = False, math.inf
 
     def attach(self, seq: Sequence, cached: int) -> None:
-        self._states[seq] = _State(Slots(salt=seq.params.cache_salt))
+        self._states[seq] = _State(Slots(salt=seq.params.cache_salt), cached)
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)
         if state := self._states.pop(seq, None):
-            if not state.seen:  # an estimate that keeps it from reading fades, or it could never be corrected
+            if not state.slots.length:  # an estimate that keeps it from reading fades, or it could never be corrected
                 self._reading_seconds *= 0.97
             self._cache.release(state.slots, seq.tokens[state.offset :])
         if not self._states and self._cache.pages_in_use:
@@ -117,8 +110,8 @@ class ModelDrafter(Expander):
         self._cache.forget_idle()
 
     def backlog_seconds(self, seqs: list[Sequence]) -> float:
-        skipped = (len(seq.tokens) - self._states[seq].seen - 2 for seq in seqs)  # a step may leave two tokens unread
-        return sum(min(max(tokens, 0), self._window) for tokens in skipped) * self._reading_seconds / self._tokens_read
+        skipped = (self._backlog(seq, self._states[seq]) - 2 for seq in seqs)  # a step may leave two tokens unread
+        return sum(max(tokens, 0) for tokens in skipped) * self._reading_seconds / self._tokens_read
 
     def observe(self, step: Step) -> None:
         super().observe(step)
@@ -132,8 +125,7 @@ class ModelDrafter(Expander):
     def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
         growths = {}
         for seq, budget in budgets.items():
-            likely = itertools.takewhile(lambda score: score >= _LEAST_HINT_SCORE, budget.hint.scores[:_HINT_ROWS])
-            growth = self._new_growth(seq, budget, len(budgets), budget.hint.select(range(len(list(likely)))))
+            growth = self._new_growth(seq, budget, len(budgets), likely_hint(budget))
             if self._make_room(seq, self._states[seq], len(growth.tree.tokens)):
                 growths[seq] = growth
         return growths
@@ -147,7 +139,7 @@ class ModelDrafter(Expander):
 
     def _has_room(self, seq: Sequence, nodes: int) -> bool:
         state = self._states[seq]
-        return self._cache.reserve(state.slots, state.slots.length + len(state.tokens) + nodes)
+        return self._cache.reserve(state.slots, state.slots.length + len(state.expanded.tokens) + nodes)
 
     def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
         """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
@@ -158,21 +150,17 @@ class ModelDrafter(Expander):
         return True
 
     def _span(self, seq: Sequence, nodes: list[int]) -> Span:
-        state, growing = self._states[seq], self._growths[seq].tree
-        start, tokens = state.slots.length + len(state.tokens), seq.tokens[state.seen :]  # none once the root has run
-        for node in nodes:
-            state.places[node] = ROOT if node == ROOT else len(state.tokens)
-            if node != ROOT:
-                tokens.append(growing.tokens[node])
-                state.tokens.append(growing.tokens[node])
-                state.parents.append(state.places[growing.parents[node]])
-        return Span(self._embeddable(tokens), start, state.slots.pages, state.parents, len(nodes))
+        state = self._states[seq]
+        start = state.slots.length + len(state.expanded.tokens)
+        unread = seq.tokens[state.seen :]  # none once the root has run
+        tokens = unread + state.expanded.add(self._growths[seq].tree, nodes)
+        return Span(self._embeddable(tokens), start, state.slots.pages, state.expanded.parents, len(nodes))
 
     def _keep_accepted(self, seq: Sequence, state: _State) -> None:
         """Keep the expanded nodes that the text went through. Its last token is the next root."""
-        path = tree.follow(state.tokens, state.parents, seq.tokens[state.seen : -1])
+        path = tree.follow(state.expanded.tokens, state.expanded.parents, seq.tokens[state.seen : -1])
         self._cache.commit(state.slots, state.slots.length, path)
-        state.tokens, state.parents, state.places, state.has_tree = [], [], {}, False
+        state.expanded, state.has_tree = Expanded(), False
 
     def _catch_up(self, seq: Sequence, state: _State, end: int) -> None:
         if not self._reserve(seq, state, len(seq.tokens)):
@@ -189,20 +177,39 @@ class ModelDrafter(Expander):
         self._cache.share(state.slots, seq.tokens[state.offset :])
 
     def _reserve(self, seq: Sequence, state: _State, end: int) -> bool:
-        """Slots up to position `end`. Past the window, it starts again from at least half a window back."""
-        most = min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
-        window = min(self._window, most)
-        if len(seq.tokens) - state.offset > window:
-            if state.offset == 0 and window == most:
-                notice(f"the text is longer than the draft model's {window} positions, so it drafts from the end of it")
+        """Slots up to position `end`. When the text outgrows the window, it starts again further on."""
+        if not self._goes_on(seq, state):
+            if len(seq.tokens) > self._most_tokens and self._window >= self._most_tokens and not self._has_warned:
+                self._has_warned = True
+                positions = f"the draft model's {self._most_tokens} positions"
+                notice(f"the text is longer than {positions}, so it drafts from the end of it")
             self._cache.release(state.slots)
-            # In steps, so that the next turn of a conversation starts at the same place and reuses the cache.
-            step = max(window // 4, 1)
-            state.offset = (len(seq.tokens) - (window + 1) // 2) // step * step
-        if not state.slots.pages:
+            state.offset = self._start(seq, state)
             opened = self._cache.open(seq.tokens[state.offset : -1], end - state.offset, seq.params.cache_salt)
             state.slots = opened or state.slots
         return self._cache.reserve(state.slots, end - state.offset)
+
+    @property
+    def _most_tokens(self) -> int:
+        return min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
+
+    def _goes_on(self, seq: Sequence, state: _State) -> bool:
+        return bool(state.slots.pages) and len(seq.tokens) - state.offset <= min(self._window, self._most_tokens)
+
+    def _backlog(self, seq: Sequence, state: _State) -> int:
+        if self._goes_on(seq, state):
+            return len(seq.tokens) - state.seen
+        return self._unread(seq, state, self._start(seq, state))
+
+    def _start(self, seq: Sequence, state: _State) -> int:
+        affordable = self.spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
+        unread = functools.partial(self._unread, seq, state)
+        return choose_start(len(seq.tokens), min(self._window, self._most_tokens), state.new_from, affordable, unread)
+
+    def _unread(self, seq: Sequence, state: _State, start: int) -> int:
+        if start not in state.cached_from:
+            state.cached_from[start] = self._cache.known(seq.tokens[start:-1], seq.params.cache_salt)
+        return len(seq.tokens) - start - state.cached_from[start]
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
         """The target may use ids that this model lacks. Any stand-in is safe, as it only affects guesses."""

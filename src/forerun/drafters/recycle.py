@@ -9,6 +9,7 @@ import math
 from array import array
 from collections import OrderedDict, abc, defaultdict
 
+from forerun import tree
 from forerun.draft import Budget, Sequence, Setting, Step
 from forerun.drafters._logistic import logit
 from forerun.drafters._tenants import Tenants
@@ -96,12 +97,11 @@ class RecycleDrafter(TextDrafter):
                 for row, best in enumerate(self._backend.likeliest(advance.prompt_logits, _SUCCESSORS)):
                     memory.remember(_context(tokens, advance.start + row + 1), best)
             if likeliest := self._backend.likeliest(advance.logits, _SUCCESSORS):
-                contexts = {ROOT: _context(tokens, advance.start + len(advance.kept) - len(advance.path))}
-                for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-                    contexts[node] = (*contexts[parent], token)[-_LONGEST_CONTEXT:]
+                recent = _context(tokens, advance.start + len(advance.kept) - len(advance.path))
+                branches = tree.branches(draft.tokens, draft.parents)
                 # Rows of the real text go last, so that they count for most.
-                for node in sorted(contexts, key=lambda node: node == ROOT or node in advance.path):
-                    memory.remember(contexts[node], likeliest[node - ROOT])
+                for node in sorted(branches, key=lambda node: node == ROOT or node in advance.path):
+                    memory.remember((recent + branches[node])[-_LONGEST_CONTEXT:], likeliest[node - ROOT])
 
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
         recent = _context(seq.tokens, len(seq.tokens))

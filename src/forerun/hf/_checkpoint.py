@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forerun.errors import ForerunError, ModelError, Quantize, one_line
 from forerun.models import SavedCheckpoint, Tokenizer
+from forerun.models.awq import Awq
 from forerun.models.checkpoint import check_memory
 from forerun.models.config import model_spec
 from forerun.models.files import checked_tensor
@@ -28,6 +29,7 @@ class LoadedCheckpoint:
         self.config, self.spec = copy.deepcopy(model.config), model_spec(model.config)
         self.generation_config: dict[str, Any] = {}  # `generate` applies it
         self.trusts_code = trusts_code
+        self.awq: Awq | None = None
         self._model, self._tokenizer = model, tokenizer
         self._tensors = model.state_dict()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from forerun.errors import ModelError, Quantize, one_line
 from forerun.models import Tokenizer
+from forerun.models.awq import Awq
 from forerun.models.checkpoint import quiet_transformers
 from forerun.models.config import model_spec
 from forerun.models.files import read_json
@@ -78,6 +79,7 @@ class ImageCheckpoint(ABC):
 
     model_class: ClassVar[str]
     trusts_code = False
+    awq: Awq | None = None
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files

@@ -12,7 +12,7 @@ import torch
 from forerun.assembly import EngineOptions, assemble
 from forerun.draft import Drafter
 from forerun.drafters import methods_of
-from forerun.errors import ModelError, OptionError, PromptError, check_number, check_quantize
+from forerun.errors import ModelError, OptionError, PromptError, UnfitForGpuError, check_number, check_quantize
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
 from forerun.models.adapter import Adapter
@@ -50,6 +50,8 @@ class Painter:
             check_number("guidance", guidance, 1, 1000)
         kind = check_quantize("quantize", quantize)
         self._backend, files = open_backend("cpu" if device == "auto" else device, threads), ModelFiles(model)
+        if self._backend.gpu:
+            raise UnfitForGpuError(f"{model} runs on transformers' code, which Forerun does only on a CPU")
         family = (read_json(files.folder / "config.json") or {}).get("model_type")
         if not isinstance(family, str) or family not in _FAMILIES:
             raise ModelError(

@@ -6,13 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, OptionError, Quantize
 from forerun.ops import Codes
 from forerun.ops.codes import GROUP
 
 REMEDY = "use the model's 16-bit checkpoint with quantize='int8' or 'int4', or one in AutoAWQ's format"
 # The outputs of a word, from its lowest nibble up, are 0, 2, 4, 6, 1, 3, 5, 7.
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+
+
+def awq_precision(model: str, option: str, asked: str | None) -> Quantize:
+    if asked not in (None, "int4"):
+        raise OptionError(f"{model} is AWQ, and so already in int4; leave {option} unset")
+    return "int4"
 
 
 class Awq(NamedTuple):

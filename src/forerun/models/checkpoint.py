@@ -43,6 +43,7 @@ class Checkpoint(Tensors, Protocol):
     spec: ModelSpec
     generation_config: dict[str, Any]
     trusts_code: bool
+    awq: Awq | None
 
     @property
     def tokenizer(self) -> Tokenizer: ...

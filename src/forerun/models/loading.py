@@ -1,8 +1,9 @@
 """Chooses between the decoder and the adapter."""
 
-from forerun.errors import ModelError, OptionError, Quantize, UnfitForGpuError, one_line
+from forerun.errors import ModelError, Quantize, UnfitForGpuError, one_line
+from forerun.models.awq import awq_precision
 from forerun.models.base import Model
-from forerun.models.checkpoint import Checkpoint, SavedCheckpoint
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.families import decoder_spec
 from forerun.models.placement import Offload
@@ -29,10 +30,8 @@ def load_model(
             f"the RoPE frequencies of {name} are fixed for {length} tokens; "
             f"max_model_len={short} gives those that transformers uses for shorter texts"
         )
-    if isinstance(checkpoint, SavedCheckpoint) and checkpoint.awq:
-        if quantize == "int8":
-            raise OptionError(f"{name} is AWQ, and so already in int4; leave quantize unset")
-        quantize = "int4"
+    if checkpoint.awq:
+        quantize = awq_precision(name, "quantize", quantize)
     reason = "model_impl is transformers"
     if implementation != "transformers":
         try:
@@ -41,7 +40,7 @@ def load_model(
             reason = str(unsupported)
     if implementation == "native":
         raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
-    if isinstance(checkpoint, SavedCheckpoint) and checkpoint.awq:
+    if checkpoint.awq:
         raise ModelError(
             f"{name} is AWQ, which runs only natively, and it cannot because {reason}; use its 16-bit checkpoint"
         )

@@ -13,7 +13,8 @@ from forerun.planner.costs import PassCosts
 
 _USUAL_ROWS = 64  # a tree may have more only where larger passes were worth measuring
 _MEMORY = 0.97  # the share of the running gain that survives a step
-_LEAST_PRICE, _ROW_SECONDS = 0.02, 2e-4
+_LEAST_PRICE = 0.02  # tokens
+_ROW_SECONDS = 2e-4  # the sampling and the Python that one more row takes
 _GOOD_GUESS = 0.75  # how often a good draft model's first guess is right
 
 

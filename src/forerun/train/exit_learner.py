@@ -61,7 +61,7 @@ class ExitRecipe(NamedTuple):
             raise ModelError(
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
-        if getattr(target.checkpoint, "awq", None):
+        if target.checkpoint.awq:
             raise ModelError(
                 f"layerskip trains the model itself, and {target.checkpoint.name} is AWQ; use its 16-bit one"
             )

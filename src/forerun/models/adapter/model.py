@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import DrafterError, ModelError, Quantize, UnfitForGpuError, one_line
+from forerun.errors import DrafterError, ModelError, Quantize, one_line
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
 from forerun.models.adapter.chains import ChainPass, OwnCaches
@@ -37,8 +37,6 @@ class Adapter:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend, quantize: Quantize | None, length: int) -> None:
-        if backend.gpu:
-            raise UnfitForGpuError(f"{checkpoint.name} runs on transformers' code, which Forerun does only on a CPU")
         self.checkpoint, self.spec, self.backend = checkpoint, checkpoint.spec, backend
         self._length = length
         self._attention: list[trees.Attention] = []

@@ -1,0 +1,35 @@
+"""How much of a long text a draft model reads. Far context improves few guesses, and takes time to read."""
+
+from collections.abc import Callable
+
+from forerun.cache import KVCache
+from forerun.models import Decoder, Model
+from forerun.ops import PAGE_SLOTS
+
+_CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; tokens
+_LEAST_TAIL = 256
+_STARTS = 16  # in a window; few, so that a later turn finds the cache of an earlier one
+_SHARE_FOR_A_TAIL = 1 / 3  # of what the reply can win back
+
+
+def paying_window(model: Model, cache: KVCache) -> int:
+    """A CPU drops the far context once it would slow every step by much."""
+    if model.backend.gpu or not isinstance(model, Decoder):
+        return model.spec.max_positions
+    token_bytes = model.backend.kv_page_bytes(cache.shape) / PAGE_SLOTS
+    return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)
+
+
+def choose_start(length: int, window: int, new_from: int, affordable: float, unread: Callable[[int], int]) -> int:
+    """The earliest place to read a text from. `unread(start)` counts the tokens that the cache would then lack.
+
+    The reply can win back the time of `affordable` tokens. What is new in this request, most often the subject of the
+    reply, is worth all of that. Any other start gets a share, and leaves half of the window for the text to grow into.
+    """
+    step, half = max(window // _STARTS, 1), (window + 1) // 2
+    last = max(length - min(_LEAST_TAIL, half), 0) // step * step
+    for start in range(-(-max(length - window, 0) // step) * step, last, step):
+        is_of_new_text = start <= new_from < start + step
+        if unread(start) <= (affordable if is_of_new_text else min(affordable * _SHARE_FOR_A_TAIL, half)):
+            return start
+    return last
