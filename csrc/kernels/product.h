@@ -1,7 +1,7 @@
 // Matrix products for few rows: weights stream from memory once, while a tile of rows sits in registers.
 #pragma once
 
-#include "packing.h"
+#include "full_tile.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -56,6 +56,13 @@ struct Tile {
   const std::byte* ahead;
   int share;
 
+  // Each row's outputs lie in lines of their own, which have long left the cache.
+  FORERUN_INLINE void fetch_outputs(int rows, int columns) const {
+    for (int row = first_row; row < first_row + rows; ++row)
+      for (int column = 0; column < columns; column += kCacheLine / 4)
+        prefetch(product.out + size_t(row) * product.weights.outputs + first_output + column);
+  }
+
   FORERUN_INLINE void finish(int row, int column, Vec sums) const {
     const int output = first_output + column, count = product.weights.outputs - output;
     if (count <= 0) return;
@@ -73,7 +80,13 @@ template <Format format, int kRows, int kPanels> void multiply_floats(const Tile
   const std::byte *weights = tile.panel, *ahead = tile.ahead;
   const float* x = reinterpret_cast<const float*>(tile.staged);
   Vec sums[kRows][2 * kPanels] = {};
+  tile.fetch_outputs(kRows, kPanels * kPair);
   for (int block = blocks_of(inputs, kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
+    if constexpr (kIsFullTile<format, kRows, kPanels>) {
+      add_full_block(sums, weights, x, ahead, 2 * ahead_step);
+      x += kBlock, weights += kBlock * kStep;
+      continue;
+    }
     _Pragma("GCC unroll 1") for (int pair = 0; pair < kBlock / 2; ++pair, ahead += 2 * ahead_step) {
       FORERUN_UNROLL for (int p = 0; p < kPanels; ++p)
         for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
@@ -140,6 +153,7 @@ template <class Weights, class Activations, int kRows> void multiply_groups(cons
   const int ahead_step = blocks_of(sizeof(Weights), tile.share);
   const size_t next_panel = panel_bytes(tile.product.weights.format, tile.product.weights.inputs);
   Vec totals[kRows][2] = {};
+  tile.fetch_outputs(kRows, kPair);
   for (int left = blocks_of(tile.product.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
     FORERUN_UNROLL for (int line = 0; line < int(sizeof(Weights)) / 2; line += kCacheLine)
       if (line < ahead_step) prefetch(ahead + line), prefetch(ahead + next_panel + line);

@@ -1,0 +1,44 @@
+// AVX2's tallest bfloat16 tile needs all 16 registers, and compilers spill some. So one block of it is in assembly.
+// It makes the same sums as multiply_floats, in the same order.
+#pragma once
+
+#include "packing.h"
+
+namespace forerun::FORERUN_ISA {
+
+#if defined(FORERUN_AVX2)
+
+template <Format format, int kRows, int kPanels> constexpr bool kIsFullTile = format == Format::bfloat16 && kRows == 6 && kPanels == 1;
+
+#define FORERUN_ROW(row, low, high) \
+  "vbroadcastss 4*\\k+64*" #row "(%[x]), %%ymm15\n vfmadd231ps %%ymm13, %%ymm15, %" #low "\n vfmadd231ps %%ymm14, %%ymm15, %" #high "\n"
+
+// A shift competes with the multipliers. So in the second half of a cache line, a load from two bytes earlier does its work.
+FORERUN_INLINE void add_full_block(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step) {
+  static_assert(kBlock == 16);
+  asm volatile(
+      ".irp k,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n"
+      ".if \\k & 1\n"
+      "vandps 32*\\k-2(%[weights]), %[mask], %%ymm13\n vandps 32*\\k(%[weights]), %[mask], %%ymm14\n"
+      ".else\n"
+      "prefetcht0 (%[ahead])\n add %[step], %[ahead]\n"
+      "vmovups 32*\\k(%[weights]), %%ymm14\n vpslld $16, %%ymm14, %%ymm13\n vandps %%ymm14, %[mask], %%ymm14\n"
+      ".endif\n"
+      FORERUN_ROW(0, 0, 1) FORERUN_ROW(1, 2, 3) FORERUN_ROW(2, 4, 5) FORERUN_ROW(3, 6, 7) FORERUN_ROW(4, 8, 9) FORERUN_ROW(5, 10, 11)
+      ".endr"
+      : "+x"(sums[0][0]), "+x"(sums[0][1]), "+x"(sums[1][0]), "+x"(sums[1][1]), "+x"(sums[2][0]), "+x"(sums[2][1]),
+        "+x"(sums[3][0]), "+x"(sums[3][1]), "+x"(sums[4][0]), "+x"(sums[4][1]), "+x"(sums[5][0]), "+x"(sums[5][1]), [ahead] "+&r"(ahead)
+      : [weights] "r"(weights), [x] "r"(x), [step] "r"(ahead_step), [mask] "x"(Bits{} + 0xffff0000u)
+      : "xmm13", "xmm14", "xmm15", "cc", "memory");
+}
+
+#undef FORERUN_ROW
+
+#else
+
+template <Format format, int kRows, int kPanels> constexpr bool kIsFullTile = false;
+void add_full_block(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step);
+
+#endif
+
+}  // namespace forerun::FORERUN_ISA
