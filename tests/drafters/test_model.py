@@ -187,3 +187,19 @@ class TestAuto:
     def test_says_when_it_knows_no_sibling(self, target, notices):
         assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
         assert "no smaller sibling" in notices[0]
+
+    def test_a_large_target_with_no_sibling_drafts_with_its_own_copy(self, plain, target, monkeypatch, notices):
+        monkeypatch.setattr(_pairing, "_LEAST_FOR_A_COPY", 1000)
+        [got] = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)
+        assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
+        assert (got.stats.drafter, got.stats.accepted > 25) == ("suffix+recycle+model:self", True)
+        assert "its 4-bit copy takes" in notices[0]
+
+    @pytest.mark.parametrize(
+        ("options", "share"),
+        [({"quantize": "int8"}, 0.25), ({"quantize": "int4"}, 0.25), ({"model_impl": "transformers"}, 0.25), ({}, 0)],
+    )
+    def test_makes_no_copy_that_would_not_pay_or_fit(self, target, monkeypatch, options, share):
+        monkeypatch.setattr(_pairing, "_LEAST_FOR_A_COPY", 1000)
+        monkeypatch.setattr(_pairing, "_COPY_SHARE", share)
+        assert LLM(target, tree="rows:4", **options).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"

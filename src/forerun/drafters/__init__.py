@@ -13,7 +13,7 @@ from typing import Any
 
 from forerun.draft import Drafter, Setting, Tap
 from forerun.drafters._merged import REQUESTS_OWN, MergedDrafter
-from forerun.drafters._pairing import sibling_of
+from forerun.drafters._pairing import own_copy_bytes, sibling_of
 from forerun.errors import DrafterError, ForerunError, OptionError
 from forerun.notices import notice
 
@@ -85,22 +85,22 @@ def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) ->
 
 def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
     target = setting.target.checkpoint
-    model: dict[str, Drafter] = {}
+    text, model, reason = _WITHOUT_MODEL, [], f", as no smaller sibling of {target.name} is known"
     if sibling := sibling_of(target):
-        name = f"model:{sibling.name}"
-        download = "" if sibling.is_downloaded else f", a download of {sibling.size}"
-        notice(f"drafting with {'+'.join([*_WITH_MODEL, name])}{download}")
-        try:
-            model[name] = _build(name, options, setting)
-        except OptionError:
-            raise
-        except ForerunError as error:
-            notice(f"drafting with {'+'.join(_WITHOUT_MODEL)} instead, because {error}")
-    else:
-        is_wide = setting.target.precision.startswith("torch.") and not setting.target.backend.gpu
-        advice = "; suffix+model:self may be faster, for a third more memory" * is_wide
-        notice(f"drafting with {'+'.join(_WITHOUT_MODEL)}, as no smaller sibling of {target.name} is known{advice}")
-    parts = {part: _build(part, options, setting) for part in (_WITH_MODEL if model else _WITHOUT_MODEL)} | model
+        text, model = _WITH_MODEL, [f"model:{sibling.name}"]
+        reason = "" if sibling.is_downloaded else f", a download of {sibling.size}"
+    elif size := own_copy_bytes(setting.target):
+        model = ["model:self"]
+        reason += f"; its 4-bit copy takes {size / 1e9:.1f} GB"
+    notice(f"drafting with {'+'.join(text + model)}{reason}")
+    try:
+        models = {part: _build(part, options, setting) for part in model}
+    except OptionError:
+        raise
+    except ForerunError as error:
+        text, models = _WITHOUT_MODEL, {}
+        notice(f"drafting with {'+'.join(text)} instead, because {error}")
+    parts = {part: _build(part, options, setting) for part in text} | models
     if unused := set(options) - {part.partition(":")[0] for part in parts}:
         raise OptionError(
             f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"

@@ -3,9 +3,26 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 CANDIDATES = 8  # ranked at each node
 _LEARNING_RATE = 0.02
+
+
+class Prior(NamedTuple):
+    """What is expected of a kind of drafter, before any of its guesses have been checked."""
+
+    start: tuple[float, float, float]  # of a calibration: its log sharpness, and the logits of a surprise and the tail
+    # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
+    # would hide the sure children, which are the ones that clear a high price.
+    child_shares: tuple[float, ...] = (0.98, 0.8, 0.45)
+    depths: int = 1  # that have a calibration each; the deeper ones share the last
+
+
+# Where these settle: SmolLM2-135M as the draft for SmolLM2-1.7B, the former's heads, and the latter's 4-bit copy.
+SIBLING = Prior((0.2, -3.0, -5.0))
+HEAD = Prior((0.0, -2.0, 2.5), depths=4)
+OWN_COPY = Prior((0.8, -4.5, -5.0), child_shares=(0.995, 0.98, 0.85))
 
 
 class RankCalibration:
@@ -16,9 +33,8 @@ class RankCalibration:
     logits differ. That makes one calibration serve every temperature.
     """
 
-    def __init__(self, is_weak: bool = False) -> None:
-        # Where SmolLM2-135M settles as the draft for SmolLM2-1.7B, and where its own heads do.
-        self._log_sharpness, self._miss_logit, self._tail_logit = (0.0, -2.0, 2.5) if is_weak else (0.2, -3.0, -5.0)
+    def __init__(self, prior: Prior = SIBLING) -> None:
+        self._log_sharpness, self._miss_logit, self._tail_logit = prior.start
 
     def chances(self, scores: Sequence[float]) -> list[float]:
         """`scores` are sorted, best first."""

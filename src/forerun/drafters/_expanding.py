@@ -11,7 +11,7 @@ from torch import Tensor
 from forerun import tree
 from forerun.dice import draw_children
 from forerun.draft import Budget, Draft, Sequence, Setting, Step
-from forerun.drafters._calibration import CANDIDATES, RankCalibration
+from forerun.drafters._calibration import CANDIDATES, SIBLING, Prior, RankCalibration
 from forerun.drafters._growth import GrowingTree
 from forerun.drafters._shaped import RankOdds, ShapedTree, best_shape
 from forerun.drafters._tenants import Tenants
@@ -49,11 +49,9 @@ class Growth:
 class Expander(ABC):
     runs_model = True
 
-    def __init__(self, setting: Setting, is_weak: bool = False) -> None:
-        """A weak drafter, which is a head, starts from a humbler calibration, and has one for each depth."""
-        self._backend, self._clock = setting.target.backend, setting.clock
-        self._calibrated_depth = 3 if is_weak else 0
-        calibration = functools.partial(RankCalibration, is_weak)
+    def __init__(self, setting: Setting, prior: Prior = SIBLING) -> None:
+        self._backend, self._clock, self._prior = setting.target.backend, setting.clock, prior
+        calibration = functools.partial(RankCalibration, prior)
         self._calibrations: Tenants[dict[int, RankCalibration]] = Tenants(lambda: defaultdict(calibration))
         self._odds = Tenants(RankOdds)
         self._growths: dict[Sequence, Growth] = {}
@@ -108,7 +106,7 @@ class Expander(ABC):
         shape = budget.shape
         if shape is None and budget.sampled:
             shape = best_shape(self._odds.of(seq).acceptance(), budget, budget.rate * self._step_seconds / batch)
-        growing = GrowingTree(budget, hint) if shape is None else ShapedTree(shape, budget)
+        growing = GrowingTree(budget, hint, self._prior.child_shares) if shape is None else ShapedTree(shape, budget)
         return Growth(growing, len(seq.tokens), draws=budget.sampled)
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
@@ -144,4 +142,4 @@ class Expander(ABC):
             )
 
     def _calibration(self, seq: Sequence, depth: int) -> RankCalibration:
-        return self._calibrations.of(seq)[min(depth, self._calibrated_depth)]
+        return self._calibrations.of(seq)[min(depth, self._prior.depths - 1)]

@@ -8,9 +8,6 @@ from forerun.draft import Budget, Draft
 from forerun.tree import ROOT, depths
 
 _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
-# A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean
-# would hide the sure children, which are the ones that clear a high price.
-_CHILD_SHARES = (0.98, 0.8, 0.45)
 _CHEAP = 0.03  # a price; with many rows below it, the tree will be large, and grows faster
 _WIDEST = 32
 _UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter's own candidates
@@ -19,8 +16,8 @@ _UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter'
 class GrowingTree:
     """It may start from other drafters' guesses. Their scores help to steer it, but it reports only its own."""
 
-    def __init__(self, budget: Budget, hint: Draft) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, hint: Draft, child_shares: Sequence[float]) -> None:
+        self.budget, self._child_shares = budget, child_shares
         self.tokens = list(hint.tokens)
         self.parents = list(hint.parents)
         self._scores = list(hint.scores)
@@ -63,7 +60,8 @@ class GrowingTree:
         bar = self._bar()
         nodes = sorted((node for node in self._open if self._scores[node] > bar), key=lambda node: -self._scores[node])
         nodes = nodes[: max(_FRONTIER, self._cheap_rows // 8)]
-        hoped = [self.budget.worth(self._scores + [share * self._scores[n] for n in nodes]) for share in _CHILD_SHARES]
+        children = ([share * self._scores[node] for node in nodes] for share in self._child_shares)
+        hoped = [self.budget.worth(self._scores + scores) for scores in children]
         return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
 
     def draft(self) -> Draft:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forerun.draft import Budget, Draft, Sequence, Setting, Step
+from forerun.drafters._calibration import HEAD
 from forerun.drafters._expanding import Expander, Growth
 from forerun.drafters._head_texts import HeadTexts
 from forerun.errors import OptionError
@@ -44,7 +45,7 @@ class _Nodes:
 
 class HeadDrafter(Expander):
     def __init__(self, head: Head, setting: Setting) -> None:
-        super().__init__(setting, is_weak=True)
+        super().__init__(setting, HEAD)
         self._plant_is_a_step = True
         self._head, self._texts = head, HeadTexts(head)
         self.taps, self.most_cached = head.taps, self._texts.most_cached

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from forerun.cache import Slots
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, Sequence, Setting, Tap
+from forerun.drafters._calibration import OWN_COPY
 from forerun.drafters._expanded import HINT_ROWS, Expanded, likely_hint
 from forerun.drafters._expanding import Expander, Growth
 from forerun.models import Decoder
@@ -18,7 +19,7 @@ class OwnCopyDrafter(Expander):
     taps: tuple[Tap, ...] = ()
 
     def __init__(self, model: Decoder, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting, OWN_COPY)
         self._model, self._cache, self._slots = model, setting.cache, setting.slots
         self._forward = model.bind(setting.cache, MAX_SEQUENCES * (1 + HINT_ROWS) + MAX_TREE_ROWS)
         self._forks: dict[Sequence, tuple[Slots, Expanded]] = {}

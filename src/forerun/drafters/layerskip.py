@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forerun import tree
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, Resume, Sequence, Setting, Tap
+from forerun.drafters._calibration import HEAD
 from forerun.drafters._exits import agreements, likely_speedup
 from forerun.drafters._expanding import Expander, Growth
 from forerun.drafters._growth import GrowingTree
@@ -66,7 +67,7 @@ class LayerSkipDrafter(Expander):
     taps: tuple[Tap, ...] = ()
 
     def __init__(self, target: Decoder, layer: int, setting: Setting, is_hopeless: bool) -> None:
-        super().__init__(setting, is_weak=True)
+        super().__init__(setting, HEAD)
         self._exit, self._cache, self._slots = Tap(layer), setting.cache, setting.slots
         self._forward = target.bind(setting.cache, MAX_SEQUENCES, [self._exit], range(layer))
         self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
@@ -99,7 +100,7 @@ class LayerSkipDrafter(Expander):
         return {
             seq: self._new_growth(seq, replace(budget, width=1, shape=None), len(budgets), Draft())
             if budget.sampled
-            else Growth(_Spine(budget, Draft()), len(seq.tokens))
+            else Growth(_Spine(budget, Draft(), self._prior.child_shares), len(seq.tokens))
             for seq, budget in budgets.items()
         }
 
