@@ -28,6 +28,7 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensor
   mv "partial-$3" "$3"
 }
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
+convert HuggingFaceTB/SmolLM2-1.7B-Instruct bf16 target-bf16.gguf
 convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf
 for type in q8_0 q4_0; do
   [ -f "target-$type.gguf" ] && continue

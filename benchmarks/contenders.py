@@ -30,6 +30,7 @@ SHORT = 400  # the most characters in a short prompt
 PEERS = Path(__file__).resolve().parent.parent / "build/peers"
 LLAMA_CPP_BIN = PEERS / "llama.cpp/build/bin"
 GGUF = {None: "target-f16.gguf", "int8": "target-q8_0.gguf", "int4": "target-q4_0.gguf"}
+BF16_GGUF = "target-bf16.gguf"  # the other 16-bit format, which some processors multiply faster
 
 
 class Task(NamedTuple):
@@ -57,6 +58,7 @@ LLAMA_CPP |= {f"draft{count}-sampled": [*_llama_cpp_draft("draft-simple", count)
 LLAMA_CPP["ngram+draft5-sampled"] = [*_llama_cpp_draft("ngram-mod,draft-simple", 5), *_SAMPLED]
 LLAMA_CPP |= {f"{name}-no-flash": [*flags, "--flash-attn", "off"] for name, flags in LLAMA_CPP.items()}
 LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLAMA_CPP.items()}  # for several clients
+LLAMA_CPP |= {f"{name}-bf16": flags for name, flags in LLAMA_CPP.items()}
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
 
 
@@ -141,6 +143,10 @@ _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def start_llama_cpp(setting: str, resources: ExitStack, clients: int = 1, task: Task | None = None) -> str:
     model, context = GGUF[task and task.quantize], 8192 if task and task.keeps_prefix else 4096
+    if setting.endswith("-bf16"):
+        if task and task.quantize:
+            raise SystemExit(f"llama.cpp/{setting} is a 16-bit setting, so it takes no --quantize")
+        model = BF16_GGUF
     if not (PEERS / model).exists():
         raise SystemExit("llama.cpp is not built; run benchmarks/build_llama_cpp.sh")
     with socket.create_server(("127.0.0.1", 0)) as vacant:

@@ -46,7 +46,7 @@ IDEAS: dict[str, Callable[[LLM], LLM]] = {
     "no-window": lambda plain: with_options(plain, window=8192),
     "window-512": lambda plain: with_options(plain, window=512),
     "suffix+recycle": lambda plain: plain.with_drafter("suffix+recycle"),
-    "own-int4": lambda plain: with_options(plain, "self"),
+    "own-int4": lambda plain: plain.with_drafter("suffix+recycle+model:self"),
 }
 
 

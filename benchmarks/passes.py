@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import torch
-from contenders import DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
+from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
@@ -50,13 +50,17 @@ def llama_bench(model: str, prompt: int, reply: int) -> float:
 
 
 def time_prefill(device: str, quantize: str | None, rounds: int) -> None:
-    llm, ours, theirs = LLM(TARGET, drafter="none", quantize=quantize, device=device), [], []
+    llm, ours = LLM(TARGET, drafter="none", quantize=quantize, device=device), []
+    theirs: dict[str, list[float]] = {file: [] for file in [GGUF[quantize]] + [BF16_GGUF] * (quantize is None)}
     for _ in range(rounds):
         llm.reset()
         ours.append(PREFILL / llm.generate([range(PREFILL)], SamplingParams(max_tokens=1))[0].stats.prefill_seconds)
-        theirs.append(llama_bench(GGUF[quantize], PREFILL, 0))
-    print(f"Tokens a second, Forerun: {spread(ours)}; llama.cpp: {spread(theirs)}")
-    print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
+        for file, speeds in theirs.items():
+            speeds.append(llama_bench(file, PREFILL, 0))
+    print(f"Tokens a second, Forerun: {spread(ours)}")
+    for file, speeds in theirs.items():
+        ratios = [a / b for a, b in zip(ours, speeds, strict=True)]
+        print(f"llama.cpp with {file}: {spread(speeds)}. Ratio: {spread(ratios)}")
 
 
 def time_draft_step(device: str, quantize: str | None, rounds: int) -> None:
