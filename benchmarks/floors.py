@@ -79,8 +79,8 @@ class Meter:
         flush = torch.ones(2**25)  # in a real pass, the weights push the keys out of the processor's cache
         longest = max(spans[0].start for spans, _ in self.passes)
         store.move([0] * longest, range(longest))
-        # Assumed, from the instructions of AVX2. VNNI and Arm's dot products have a higher peak.
-        speed = peak * {"int8": 2, "int4": 4}.get(self.model.precision, 1)
+        # Assumed, from the integers that one instruction multiplies in each lane.
+        speed = peak * {"int8": 2 if backend.name == "cpu:avx2" else 4, "int4": 4}.get(self.model.precision, 1)
         for [span], seconds in self.passes:
             flush.sum()
             began = time.perf_counter()

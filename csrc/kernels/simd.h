@@ -101,7 +101,11 @@ FORERUN_INLINE float lane_max(Vec x) { return fold_lanes(x, [](float a, float b)
 // madd(a, b, c) is a * b + c.
 #if defined(FORERUN_AVX512)
 
-FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+// With the intrinsic, GCC 12 moves a tile's sums from register to register, and spills those of the tallest.
+FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 FORERUN_INLINE Vec from_halves(Shorts x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
 FORERUN_INLINE Shorts to_halves(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
 
