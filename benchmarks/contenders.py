@@ -59,17 +59,22 @@ LLAMA_CPP["ngram+draft5-sampled"] = [*_llama_cpp_draft("ngram-mod,draft-simple",
 LLAMA_CPP |= {f"{name}-no-flash": [*flags, "--flash-attn", "off"] for name, flags in LLAMA_CPP.items()}
 LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLAMA_CPP.items()}  # for several clients
 LLAMA_CPP |= {f"{name}-bf16": flags for name, flags in LLAMA_CPP.items()}
+FORERUN = {
+    "forerun": ("cpu", "native"),
+    "forerun-bf16": ("cpu:avx512_bf16", "native"),
+    "adapter": ("cpu", "transformers"),
+}
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]
 
 
 def open_contender(name: str, task: Task, resources: ExitStack) -> Contender:
-    """`name` is forerun/DRAFTER, adapter/DRAFTER, drop-in/DRAFTER, llama.cpp/SETTING or transformers/SETTING."""
+    """`name` is one of FORERUN or drop-in, with /DRAFTER, or else llama.cpp/SETTING or transformers/SETTING."""
     engine, _, setting = name.partition("/")
     max_tokens = task.max_tokens
     if engine in ("drop-in", "transformers") and task != Task(max_tokens):
         raise SystemExit(f"{name} is measured only in 16 bits, greedily, on cold prompts")
-    if engine in ("forerun", "adapter"):
-        target = _forerun_target("native" if engine == "forerun" else "transformers", task.quantize)
+    if engine in FORERUN:
+        target = _forerun_target(engine, task.quantize)
         return functools.partial(_ask_forerun, target.with_drafter(setting), task)
     if engine == "drop-in":
         model = accelerate(AutoModelForCausalLM.from_pretrained(TARGET, dtype="bfloat16"), setting)
@@ -82,8 +87,9 @@ def open_contender(name: str, task: Task, resources: ExitStack) -> Contender:
 
 
 @functools.cache
-def _forerun_target(implementation: str, quantize: str | None) -> LLM:
-    return LLM(TARGET, drafter="none", quantize=quantize, device="cpu", model_impl=implementation)
+def _forerun_target(engine: str, quantize: str | None) -> LLM:
+    device, implementation = FORERUN[engine]
+    return LLM(TARGET, drafter="none", quantize=quantize, device=device, model_impl=implementation)
 
 
 def _ask_forerun(llm: LLM, task: Task, messages: Messages) -> Completion:

@@ -13,7 +13,7 @@ from forerun.bench.prompts import read_prompts
 from forerun.cache import KVBudget, Slots
 from forerun.machine import usable_cores
 from forerun.models import SavedCheckpoint, load_model
-from forerun.ops import Span, open_backend
+from forerun.ops import Span, devices, open_backend
 
 CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
 KINDS = "int8", "int4"
@@ -35,8 +35,8 @@ def llama_perplexity(kind: str | None, *flags: object) -> str:
     return done.stdout + done.stderr
 
 
-def log_probabilities(kind: str | None, chunks: list[list[int]]) -> torch.Tensor:
-    model = load_model(SavedCheckpoint(TARGET), open_backend("cpu"), kind)
+def log_probabilities(kind: str | None, chunks: list[list[int]], device: str = "cpu") -> torch.Tensor:
+    model = load_model(SavedCheckpoint(TARGET), open_backend(device), kind)
     cache, slots = model.new_cache(KVBudget(10**9, torch.float16)), Slots()
     cache.reserve(slots, CONTEXT)
     forward = model.bind(cache, CONTEXT)
@@ -60,6 +60,8 @@ def main() -> None:
     count = int(np.fromfile(base, np.int32, 5)[4])
     chunks = np.fromfile(base, np.int32, count * CONTEXT, offset=20).reshape(count, CONTEXT).tolist()
     wide = log_probabilities(None, chunks)
+    if (device := "cpu:avx512_bf16") in devices():
+        print(f"{device}: {(wide.exp() * (wide - log_probabilities(None, chunks, device))).sum(1).mean():.6f}")
     for kind in KINDS:
         each = (wide.exp() * (wide - log_probabilities(kind, chunks))).sum(1)
         ours, error = each.mean().item(), each.std().item() / len(each) ** 0.5

@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from contenders import LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, open_contender
+from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, open_contender
 from passes import spread
 
 from forerun import machine
@@ -23,7 +23,7 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    settings = f"{{forerun,adapter,drop-in}}/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}}"
+    settings = f"{{{','.join(FORERUN)},drop-in}}/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}}"
     settings += f" or transformers/{{{','.join(TRANSFORMERS)}}}"
     parser.add_argument("contenders", nargs="+", help=settings)
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")

@@ -5,10 +5,11 @@
 #pragma once
 
 #include "quantising.h"
+#include "twins.h"
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kBlock = 16;  // float activations are staged in blocks of this many inputs
+constexpr int kBlock = 16;  // float activations are staged in blocks of this many words
 // With narrow vectors, few rows make too few independent sums to keep up with memory, so they take several panels.
 constexpr int kStripPanels = 16 / kLanes;
 
@@ -52,7 +53,7 @@ template <Format format> FORERUN_INLINE void widen_pair(const void* from, Vec& l
 
 inline size_t panel_bytes(Format format, int inputs) {
   if (is_quantised(format)) return blocks_of(inputs, kQuantGroup) * (format == Format::int8 ? sizeof(ByteWeights) : sizeof(NibbleWeights));
-  return size_t(blocks_of(inputs, kBlock)) * kBlock * kPair * (format == Format::float32 ? 4 : 2);
+  return size_t(blocks_of(words_of(format, inputs), kBlock)) * kBlock * kPair * (format == Format::float32 || has_twins(format) ? 4 : 2);
 }
 
 inline int strip_panels(Format format) { return is_quantised(format) ? 2 : kStripPanels; }
@@ -61,11 +62,17 @@ inline size_t strip_bytes(Format format, int inputs) { return strip_panels(forma
 
 inline size_t staged_row_bytes(Format format, int inputs) {
   if (is_quantised(format)) return blocks_of(inputs, kQuantGroup) * (format == Format::int8 ? sizeof(ByteActivations) : sizeof(NibbleActivations));
-  return size_t(blocks_of(inputs, kBlock)) * kBlock * sizeof(float);
+  return size_t(blocks_of(words_of(format, inputs), kBlock)) * kBlock * sizeof(float);
 }
 
 inline std::byte* panel_of(const Packed& weights, int output) {
   return weights.data + output / kPair * panel_bytes(weights.format, weights.inputs);
+}
+
+// Where a weight in floating point lies in its panel, in numbers.
+FORERUN_INLINE size_t place_of(Format format, int column, size_t input) {
+  if (has_twins(format)) return (input / 2 * kPair + column) * 2 + input % 2;
+  return input * kPair + (format == Format::bfloat16 ? interleaved(column) : column);
 }
 
 inline void pack_codes(const Packed& weights, int output, const Codes& given) {
@@ -87,12 +94,12 @@ inline void pack_codes(const Packed& weights, int output, const Codes& given) {
 inline void pack_output(const Packed& weights, int output, const void* source) {
   std::byte* panel = panel_of(weights, output);
   const int column = output % kPair;
-  auto scatter = [&](auto* to) {
+  auto scatter = [=](auto* to) {
     const std::byte* from = static_cast<const std::byte*>(source);
-    for (size_t k = 0; k < size_t(weights.inputs); ++k) std::memcpy(to + k * kPair, from + k * sizeof *to, sizeof *to);
+    for (size_t k = 0; k < size_t(weights.inputs); ++k) std::memcpy(to + place_of(weights.format, column, k), from + k * sizeof *to, sizeof *to);
   };
-  if (weights.format == Format::float32) scatter(reinterpret_cast<float*>(panel) + column);
-  else scatter(reinterpret_cast<uint16_t*>(panel) + (weights.format == Format::bfloat16 ? interleaved(column) : column));
+  if (weights.format == Format::float32) scatter(reinterpret_cast<float*>(panel));
+  else scatter(reinterpret_cast<uint16_t*>(panel));
 }
 
 // Reads one output's weights back, so that tied embeddings are stored once.
@@ -111,11 +118,11 @@ inline void unpack_output(const Packed& weights, int output, float* out) {
       const int code = group.words[k % kQuantGroup / 8][column] >> (k % 4 * 8 + k % 8 / 4 * 4) & 15;
       out[k] = (code - group.zeros[column]) * from_halves(Shorts{group.scales[column]})[0];
     } else if (weights.format == Format::bfloat16) {
-      out[k] = from_bfloat16(halves[k * kPair + interleaved(column)]);
+      out[k] = from_bfloat16(halves[place_of(Format::bfloat16, column, k)]);
     } else if (weights.format == Format::float16) {
-      out[k] = from_halves(Shorts{halves[k * kPair + column]})[0];
+      out[k] = from_halves(Shorts{halves[place_of(Format::float16, column, k)]})[0];
     } else {
-      out[k] = reinterpret_cast<const float*>(panel)[k * kPair + column];
+      out[k] = reinterpret_cast<const float*>(panel)[place_of(Format::float32, column, k)];
     }
   }
 }

@@ -42,8 +42,10 @@ inline void stage_row(const Product& product, int row) {
     }
   } else {
     float* to = reinterpret_cast<float*>(staged) + (row - first_row) * kBlock;
-    for (int first = 0; first < inputs; first += kBlock, to += height * kBlock)
-      for (int k = 0; k < kBlock; k += kLanes) store(to + k, load(x + first + k, inputs - first - k));
+    auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };
+    for (int first = 0; first < words_of(product.weights.format, inputs); first += kBlock, to += height * kBlock)
+      for (int k = 0; k < kBlock; k += kLanes)
+        store(to + k, has_twins(product.weights.format) ? to_twins(from(2 * (first + k)), from(2 * (first + k) + kLanes)) : from(first + k));
   }
 }
 
@@ -74,14 +76,15 @@ struct Tile {
 };
 
 template <Format format, int kRows, int kPanels> void multiply_floats(const Tile& tile) {
-  constexpr int kStep = kPair * kBytes<format>;  // a panel's bytes for one input
+  constexpr Format kRead = has_twins(format) ? Format::float32 : format;
+  constexpr int kStep = kPair * kBytes<kRead>;  // a panel's bytes for one word of activations
   const int inputs = tile.product.weights.inputs, ahead_step = blocks_of(kStep, tile.share);
   const size_t next_panel = panel_bytes(format, inputs);
   const std::byte *weights = tile.panel, *ahead = tile.ahead;
   const float* x = reinterpret_cast<const float*>(tile.staged);
   Vec sums[kRows][2 * kPanels] = {};
   tile.fetch_outputs(kRows, kPanels * kPair);
-  for (int block = blocks_of(inputs, kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
+  for (int block = blocks_of(words_of(format, inputs), kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
     if constexpr (kIsFullTile<format, kRows, kPanels>) {
       add_full_block(sums, weights, x, ahead, 2 * ahead_step);
       x += kBlock, weights += kBlock * kStep;
@@ -92,10 +95,11 @@ template <Format format, int kRows, int kPanels> void multiply_floats(const Tile
         for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
       FORERUN_UNROLL for (int k = 0; k < 2; ++k, ++x, weights += kStep) {
         Vec w[2 * kPanels];
-        FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) widen_pair<format>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+        FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) widen_pair<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
         FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
           const Vec activation = splat(x[r * kBlock]);
-          FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = madd(w[v], activation, sums[r][v]);
+          FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v)
+            sums[r][v] = has_twins(format) ? madd_twins(w[v], activation, sums[r][v]) : madd(w[v], activation, sums[r][v]);
         }
       }
     }

@@ -74,8 +74,9 @@ int main() {
     for (Format format : {Format::bfloat16, Format::float16, Format::float32, Format::int8, Format::int4}) {
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
-      // Rounding to int8 or to a float16 cache magnifies the last bit in which instruction sets differ.
-      const float tolerance = is_quantised(format) ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
+      // Rounding to int8, to bfloat16 or to a float16 cache magnifies the last bit in which instruction sets differ.
+      const bool rounds = is_quantised(format) || (format == Format::bfloat16 && name == "avx512_bf16");
+      const float tolerance = rounds ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
       bool agrees = true, invariant = true;
       for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;

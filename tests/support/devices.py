@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from torch import Tensor
 
 GPU = os.environ.get("FORERUN_TEST_GPU")
@@ -53,7 +54,8 @@ def few(everything, *chosen):
 
 def rounded(backend, x, dtype):
     """x as a product of this backend reads it, beside weights of this type."""
-    return x.to(dtype).float() if backend.gpu else x
+    rounds = backend.gpu or (backend.name, dtype) == ("cpu:avx512_bf16", torch.bfloat16)
+    return x.to(dtype).float() if rounds else x
 
 
 def exact_devices():

@@ -51,7 +51,7 @@ _LEAST_CAPABILITY = (8, 0)  # for bfloat16
 
 
 def devices() -> list[str]:
-    """Every backend that runs on this processor, fastest first."""
+    """Every backend that runs on this processor, the default first."""
     return [*(f"cpu:{name}" for name in _native.instruction_sets()), "torch"]
 
 
