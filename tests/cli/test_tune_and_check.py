@@ -91,6 +91,13 @@ def test_check_passes_a_good_drafter(forerun, target, sibling, more):
     assert all(words in out for words in ("drafts for", "identical to plain", "depth 2:", "predicted", "--tree auto"))
 
 
+def test_check_judges_the_drafter_that_auto_chose_first(forerun, target, monkeypatch):
+    sizes = iter([1e6])  # the first copy takes the memory that a second would have been granted
+    monkeypatch.setattr("forerun.drafters.own_copy_bytes", lambda target: next(sizes, None))
+    result = json.loads(forerun("check", "--model", target, "--json", *FLAGS)[1])
+    assert result["accepted_by_depth"]["model"][0] > 0
+
+
 def test_check_fails_a_drafter_that_accepts_nothing(forerun, target):
     status, out, _ = forerun("check", "--model", target, "--drafter", "prediction", "--json", *FLAGS)
     result = json.loads(out)

@@ -138,7 +138,16 @@ def test_where_reading_starts(length, new_from, affordable, cached_at, start):
     def unread(start):
         return 5 if start == cached_at else length - start
 
-    assert choose_start(length, 2048, new_from, affordable, unread) == start
+    assert choose_start(length, 0, 2048, new_from, affordable, unread) == start
+
+
+def test_a_cached_history_is_kept_if_it_costs_no_more_than_the_new_turn():
+    assert choose_start(1800, 0, 2048, 1500, 600, lambda start: 1800 - start if start else 300) == 0
+
+
+@pytest.mark.parametrize(("length", "to_come", "start"), [(2040, 8, 0), (2040, 9, 1024), (1792, 9000, 0)])
+def test_reading_leaves_room_for_the_reply(length, to_come, start):
+    assert choose_start(length, to_come, 2048, 0, math.inf, lambda start: length - start) == start
 
 
 @pytest.mark.parametrize("size", [200, 300])
@@ -195,11 +204,25 @@ class TestAuto:
         assert (got.stats.drafter, got.stats.accepted > 25) == ("suffix+recycle+model:self", True)
         assert "its 4-bit copy takes" in notices[0]
 
-    @pytest.mark.parametrize(
-        ("options", "share"),
-        [({"quantize": "int8"}, 0.25), ({"quantize": "int4"}, 0.25), ({"model_impl": "transformers"}, 0.25), ({}, 0)],
-    )
-    def test_makes_no_copy_that_would_not_pay_or_fit(self, target, monkeypatch, options, share):
+    def test_the_copy_stands_in_for_a_sibling_that_fails(self, tmp_path, target, monkeypatch, notices):
+        self.pair(monkeypatch, str(tmp_path / "missing"))
         monkeypatch.setattr(_pairing, "_LEAST_FOR_A_COPY", 1000)
-        monkeypatch.setattr(_pairing, "_COPY_SHARE", share)
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "self").mkdir()  # which holds no model
+        assert LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle+model:self"
+        assert "model:self instead, because there is no folder" in notices[1]
+
+    def test_makes_no_wide_copy_unless_it_is_named(self, plain, target, monkeypatch, notices):
+        monkeypatch.setattr(_pairing, "_LEAST_FOR_A_COPY", 1000)
+        with pytest.raises(ForerunError, match="auto did not choose"):
+            LLM(target, drafter_options=UNQUANTISED)
+        plain.with_drafter("model:self", "rows:4", drafter_options=UNQUANTISED)
+        assert "no narrower than the target" in notices[-1]
+
+    @pytest.mark.parametrize(
+        "options", [{"quantize": "int8"}, {"quantize": "int4"}, {"model_impl": "transformers"}, {"device": "torch"}, {}]
+    )
+    def test_makes_no_copy_that_would_not_pay_or_fit(self, target, monkeypatch, options):
+        monkeypatch.setattr(_pairing, "_LEAST_FOR_A_COPY", 1000)
+        monkeypatch.setattr(_pairing, "_COPY_SHARE", 0.25 if options else 0)
         assert LLM(target, tree="rows:4", **options).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"

@@ -10,6 +10,7 @@ from forerun.bench.runs import Contender, Messages, Record, check_prompts, compl
 from forerun.bench.trace import Trace
 from forerun.errors import OptionError
 from forerun.llm import LLM
+from forerun.ops import devices
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 
@@ -26,7 +27,7 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     llms = {"plain": llm.with_drafter("none"), "timed": llm}
     if arguments["tree"] == "auto":  # it rests a drafter that does not pay, which would leave nothing to judge
         own = {name: arguments[name] for name in ("drafter_options", "corpus")}
-        llms["steady"] = llm.with_drafter(arguments["drafter"], _STEADY_TREE, **own)
+        llms["steady"] = llm.with_drafter(llm._drafter_name, _STEADY_TREE, **own)
     judged, params = list(llms)[-1], replace(params, logprobs=2)
     traces = {name: Trace(llms[name]) for name in ("timed", judged)}
     records, differences = _compare(llms, prompts, params, raw)
@@ -104,12 +105,15 @@ def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
     elif first < 0.4:
         advice.append(f"Only {first:.0%} of first guesses were right. A draft model of the target's family gets more.")
     if result["draft_share"] > 0.4:
-        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. Use a smaller draft model.")
+        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. A small draft model takes less.")
     if arguments["tree"] != "auto":
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:
         advice.append("--verify match accepts about as much, and gives the same text for a seed.")
-    if arguments["device"].startswith(("cpu:", "torch")):
+    if arguments["device"].startswith(("cpu:", "torch")) and arguments["device"] not in (
+        devices()[0],
+        "cpu:avx512_bf16",
+    ):
         advice.append("--device auto uses the fastest kernels.")
     if result["speedup"] < 1.05 and not advice:
         advice.append("Speculation gains little on these prompts. --drafter none is as fast, and takes less memory.")

@@ -8,7 +8,7 @@ underscore are shared parts.
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.draft import Drafter, Setting, Tap
@@ -84,28 +84,36 @@ def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) ->
 
 
 def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
-    target = setting.target.checkpoint
-    text, model, reason = _WITHOUT_MODEL, [], f", as no smaller sibling of {target.name} is known"
-    if sibling := sibling_of(target):
-        text, model = _WITH_MODEL, [f"model:{sibling.name}"]
-        reason = "" if sibling.is_downloaded else f", a download of {sibling.size}"
-    elif size := own_copy_bytes(setting.target):
-        model = ["model:self"]
-        reason += f"; its 4-bit copy takes {size / 1e9:.1f} GB"
-    notice(f"drafting with {'+'.join(text + model)}{reason}")
-    try:
-        models = {part: _build(part, options, setting) for part in model}
-    except OptionError:
-        raise
-    except ForerunError as error:
-        text, models = _WITHOUT_MODEL, {}
-        notice(f"drafting with {'+'.join(text)} instead, because {error}")
+    failure = ""
+    for text, model, cost in _candidates(options, setting):
+        name, no_sibling = (
+            "+".join(text + model),
+            f", as no smaller sibling of {setting.target.checkpoint.name} is known",
+        )
+        notice(f"drafting with {name}{failure or no_sibling * (text is _WITHOUT_MODEL)}{cost}")
+        try:
+            models = {part: _build(part, options, setting) for part in model}
+            break
+        except OptionError:
+            raise
+        except ForerunError as error:
+            failure = f" instead, because {error}"
     parts = {part: _build(part, options, setting) for part in text} | models
     if unused := set(options) - {part.partition(":")[0] for part in parts}:
         raise OptionError(
             f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
         )
     return parts
+
+
+def _candidates(options: Options, setting: Setting) -> Iterator[tuple[list[str], list[str], str]]:
+    """What `auto` tries, best first: text drafters, any draft model, and words on what that costs."""
+    if sibling := sibling_of(setting.target.checkpoint):
+        yield _WITH_MODEL, [f"model:{sibling.name}"], "" if sibling.is_downloaded else f", a download of {sibling.size}"
+    is_narrow = options.get("model", {}).get("quantize", "auto") in ("auto", "int4")
+    if is_narrow and (size := own_copy_bytes(setting.target)):
+        yield _WITHOUT_MODEL, ["model:self"], f"; its 4-bit copy takes {size / 1e9:.1f} GB"
+    yield _WITHOUT_MODEL, [], ""
 
 
 def _parts(drafter: str) -> list[str]:

@@ -7,6 +7,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from forerun.errors import ModelError
 from forerun.models import Checkpoint, Decoder, Model
+from forerun.ops.cpu import CpuBackend
 
 _LEAST_FOR_A_COPY = 1e9  # parameters; below that, a step of the copy is not much cheaper than a pass
 _COPY_BYTES, _COPY_SHARE = 0.65, 0.25  # for each parameter, and the most of the free memory that it may take
@@ -65,10 +66,11 @@ def sibling_of(target: Checkpoint) -> Sibling | None:
 
 def own_copy_bytes(target: Model) -> float | None:
     """The memory that a 4-bit copy would take, if that pays: where reading wide, dense weights sets the pace."""
-    if not isinstance(target, Decoder) or target.backend.gpu or not target.precision.startswith("torch."):
+    if not isinstance(target, Decoder) or not isinstance(target.backend, CpuBackend):
         return None
     spec = target.spec
+    is_wide = target.precision.startswith("torch.")
     is_dense = not any(layer.routing for layer in spec.each_layer)
     size = spec.parameters * _COPY_BYTES
     has_room = size <= _COPY_SHARE * target.backend.free_memory()
-    return size if is_dense and has_room and spec.parameters >= _LEAST_FOR_A_COPY else None
+    return size if is_wide and is_dense and has_room and spec.parameters >= _LEAST_FOR_A_COPY else None

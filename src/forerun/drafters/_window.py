@@ -10,6 +10,7 @@ _CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; to
 _LEAST_TAIL = 256
 _STARTS = 16  # in a window; few, so that a later turn finds the cache of an earlier one
 _SHARE_FOR_A_TAIL = 1 / 3  # of what the reply can win back
+_SHARE_FOR_THE_REPLY = 1 / 8  # of the window, so that a prompt is not read twice
 
 
 def paying_window(model: Model, cache: KVCache) -> int:
@@ -20,16 +21,18 @@ def paying_window(model: Model, cache: KVCache) -> int:
     return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)
 
 
-def choose_start(length: int, window: int, new_from: int, affordable: float, unread: Callable[[int], int]) -> int:
+def choose_start(
+    length: int, to_come: int, window: int, new_from: int, affordable: float, unread: Callable[[int], int]
+) -> int:
     """The earliest place to read a text from. `unread(start)` counts the tokens that the cache would then lack.
 
     The reply can win back the time of `affordable` tokens. What is new in this request, most often the subject of the
-    reply, is worth all of that. Any other start gets a share, and leaves half of the window for the text to grow into.
+    reply, is worth all of that. Any start that costs more gets a share, and leaves half of the window to grow into.
     """
     step, half = max(window // _STARTS, 1), (window + 1) // 2
+    first = -(-max(length + min(to_come, int(window * _SHARE_FOR_THE_REPLY)) - window, 0) // step) * step
     last = max(length - min(_LEAST_TAIL, half), 0) // step * step
-    for start in range(-(-max(length - window, 0) // step) * step, last, step):
-        is_of_new_text = start <= new_from < start + step
-        if unread(start) <= (affordable if is_of_new_text else min(affordable * _SHARE_FOR_A_TAIL, half)):
-            return start
-    return last
+    new_start, most = new_from // step * step, min(affordable * _SHARE_FOR_A_TAIL, half)
+    if first <= new_start < last and unread(new_start) <= affordable:
+        most = max(most, unread(new_start))
+    return next((start for start in range(first, last, step) if unread(start) <= most), last)

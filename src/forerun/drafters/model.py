@@ -35,10 +35,12 @@ def build(
     target = setting.target
     backend = target.backend if device is None else open_backend(device, target.backend.threads)
     precision = draft_precision("model", quantize, backend)
-    if argument == "self" and not user_path(argument).is_dir():
+    if argument == "self" and not (user_path(argument) / "config.json").is_file():
         checkpoint, precision = target.checkpoint, "int4" if quantize == "auto" else precision
         if "int4" in target.precision:
             raise OptionError("model:self is no faster than a target that is already in int4; use another drafter")
+        if device is None and precision in (None, target.precision):
+            notice("this copy is no narrower than the target, so model:self will not pay; leave model.quantize unset")
         if isinstance(target, Decoder) and device is None and window is None:
             return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), setting)
     else:
@@ -204,7 +206,8 @@ class ModelDrafter(Expander):
     def _start(self, seq: Sequence, state: _State) -> int:
         affordable = self.spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
         unread = functools.partial(self._unread, seq, state)
-        return choose_start(len(seq.tokens), min(self._window, self._most_tokens), state.new_from, affordable, unread)
+        window, to_come = min(self._window, self._most_tokens), seq.max_length - len(seq.tokens)
+        return choose_start(len(seq.tokens), to_come, window, state.new_from, affordable, unread)
 
     def _unread(self, seq: Sequence, state: _State, start: int) -> int:
         if start not in state.cached_from:

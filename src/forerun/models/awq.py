@@ -45,8 +45,8 @@ class Awq(NamedTuple):
         ):
             if not is_read:
                 raise ModelError(
-                    f"{model} is AWQ with {what}; Forerun reads 4-bit GEMM with zero points and groups of a "
-                    f"multiple of {GROUP}. Otherwise use the model's 16-bit checkpoint with quantize='int4'"
+                    f"{model} is AWQ with {what}; Forerun reads 4-bit GEMM with zero points, whose group_size "
+                    f"is an integer and a multiple of {GROUP}. Otherwise quantize the model's 16-bit checkpoint"
                 )
         return Awq(model, size)
 

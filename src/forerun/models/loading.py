@@ -42,7 +42,8 @@ def load_model(
         raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
     if checkpoint.awq:
         raise ModelError(
-            f"{name} is AWQ, which runs only natively, and it cannot because {reason}; use its 16-bit checkpoint"
+            f"{name} is AWQ, which runs only natively, and it cannot because {reason}; "
+            "check its config.json, or use its 16-bit checkpoint"
         )
     if backend.gpu:
         raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
