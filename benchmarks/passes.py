@@ -1,10 +1,12 @@
 """Times single passes: the target's by count of rows, or a prefill or a draft step beside llama.cpp's."""
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 
 import torch
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
@@ -24,21 +26,25 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
-def time_rows(device: str, quantize: str | None, rounds: int) -> None:
+def bind_pass(device: str, quantize: str | None) -> Callable[[int], object]:
     decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize)
     cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), Slots()
     cache.reserve(slots, CONTEXT + max(ROWS))
     forward = decoder.bind(cache, CONTEXT)
     forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])
-    seconds: dict[int, list[float]] = {rows: [] for rows in ROWS}
-    for _ in range(rounds):
-        for rows in ROWS:
-            began = time.perf_counter()
-            forward.run([Span(range(rows), CONTEXT, slots.pages, outputs=rows)])
-            seconds[rows].append(time.perf_counter() - began)
-    for rows, times in seconds.items():
-        ratios = [ours / one for ours, one in zip(times, seconds[1], strict=True)]
-        print(f"{rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
+    return lambda rows: forward.run([Span(range(rows), CONTEXT, slots.pages, outputs=rows)])
+
+
+def time_rows(devices: str, quantize: str | None, rounds: int) -> None:
+    passes = {device: bind_pass(device, quantize) for device in devices.split(",")}
+    seconds: dict[tuple[str, int], list[float]] = {(device, rows): [] for device in passes for rows in ROWS}
+    for _, rows, device in itertools.product(range(rounds), ROWS, passes):
+        began = time.perf_counter()
+        passes[device](rows)
+        seconds[device, rows].append(time.perf_counter() - began)
+    for (device, rows), times in seconds.items():
+        ratios = [ours / one for ours, one in zip(times, seconds[device, 1], strict=True)]
+        print(f"{device}, {rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
 
 
 def llama_bench(model: str, prompt: int, reply: int) -> float:
@@ -80,7 +86,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     measures = {"rows": time_rows, "prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=measures)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", help="for rows, several may be joined by commas, and take turns")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()

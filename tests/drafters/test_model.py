@@ -145,6 +145,11 @@ def test_a_cached_history_is_kept_if_it_costs_no_more_than_the_new_turn():
     assert choose_start(1800, 0, 2048, 1500, 600, lambda start: 1800 - start if start else 300) == 0
 
 
+@pytest.mark.parametrize(("unread", "start"), [(30, 0), (300, 896)])
+def test_a_cached_history_needs_no_room_for_the_reply(unread, start):
+    assert choose_start(1830, 6000, 2048, 1800, math.inf, lambda at: 1830 - at if at else unread) == start
+
+
 @pytest.mark.parametrize(("length", "to_come", "start"), [(2040, 8, 0), (2040, 9, 1024), (1792, 9000, 0)])
 def test_reading_leaves_room_for_the_reply(length, to_come, start):
     assert choose_start(length, to_come, 2048, 0, math.inf, lambda start: length - start) == start

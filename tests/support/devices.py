@@ -54,7 +54,7 @@ def few(everything, *chosen):
 
 def rounded(backend, x, dtype):
     """x as a product of this backend reads it, beside weights of this type."""
-    rounds = backend.gpu or (backend.name, dtype) == ("cpu:avx512_bf16", torch.bfloat16)
+    rounds = backend.gpu or (backend.rounds_to_bfloat16 and dtype == torch.bfloat16)
     return x.to(dtype).float() if rounds else x
 
 

@@ -28,11 +28,16 @@ def choose_start(
 
     The reply can win back the time of `affordable` tokens. What is new in this request, most often the subject of the
     reply, is worth all of that. Any start that costs more gets a share, and leaves half of the window to grow into.
+    A start that leaves the reply no room is taken only if nearly all of it is cached.
     """
     step, half = max(window // _STARTS, 1), (window + 1) // 2
-    first = -(-max(length + min(to_come, int(window * _SHARE_FOR_THE_REPLY)) - window, 0) // step) * step
+    first = -(-max(length - window, 0) // step) * step
+    roomy = length + min(to_come, int(window * _SHARE_FOR_THE_REPLY)) - window
     last = max(length - min(_LEAST_TAIL, half), 0) // step * step
     new_start, most = new_from // step * step, min(affordable * _SHARE_FOR_A_TAIL, half)
-    if first <= new_start < last and unread(new_start) <= affordable:
+    if roomy <= new_start < last and unread(new_start) <= affordable:
         most = max(most, unread(new_start))
-    return next((start for start in range(first, last, step) if unread(start) <= most), last)
+    for start in range(first, last, step):
+        if unread(start) <= (most if start >= roomy else min(most, _LEAST_TAIL)):
+            return start
+    return last

@@ -154,6 +154,7 @@ class Backend(Protocol):
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
     gpu: Gpu | None = None
     walks: bool = False  # whether it has `walk`
+    rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
 
     @property
     def device(self) -> torch.device:

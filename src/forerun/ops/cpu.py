@@ -109,6 +109,7 @@ class CpuBackend(Backend):
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
+        self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
         self._device = _native.Device(instruction_set, threads)
 
     def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:

@@ -52,7 +52,7 @@ class Adapter:
             self._caller = Caller(self.module, self.spec)
             try:
                 _fix_rope(self.module, length)
-                test = SelfTest(self._caller, quantize)
+                test = SelfTest(self._caller, bool(quantize) or backend.rounds_to_bfloat16)
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)

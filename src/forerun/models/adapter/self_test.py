@@ -7,25 +7,24 @@ import torch
 from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache, Slots
-from forerun.errors import Quantize
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
 from forerun.models.spec import Unsupported
 from forerun.ops import Span
 
 _PROMPT, _REPLY = 5, 3
-# Shares of the logits' spread. In int8, a difference in the last bit can move a whole step.
-_TOLERANCE, _INT8_TOLERANCE = 2e-3, 0.1
+# Shares of the logits' spread. Where activations are rounded, a difference in the last bit can move a whole step.
+_TOLERANCE, _ROUNDED_TOLERANCE = 2e-3, 0.1
 
 
 class SelfTest:
-    def __init__(self, caller: Caller, quantize: Quantize | None) -> None:
+    def __init__(self, caller: Caller, rounds_activations: bool) -> None:
         vocabulary = caller.spec.vocabulary
         # From the middle of the vocabulary, where there are no special tokens.
         *self._text, self._wrong = random.Random(0).choices(
             range(vocabulary // 4, vocabulary // 2 + 1), k=_PROMPT + _REPLY + 1
         )
-        self._tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
+        self._tolerance = _ROUNDED_TOLERANCE if rounds_activations else _TOLERANCE
         self._expected = caller(self._text, list(range(len(self._text))), use_cache=False)[0]
 
     def run(
