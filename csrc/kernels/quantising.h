@@ -55,11 +55,22 @@ struct Group {
   }
 };
 
-// The scale is a bfloat16, rounded up so that 127 steps reach every weight.
+// The scale is a bfloat16. Of the first few with which 127 steps reach every weight, it is the one that errs least.
 FORERUN_INLINE void quantise_to_bytes(const Group& group, uint8_t* codes, float& scale, uint8_t& zero) {
   const float exact = group.byte_scale();
-  const uint32_t bits = exact == exact ? (read<uint32_t>(&exact) + 0xffffu) & 0xffff0000u : 0x7fc00000u;
+  uint32_t bits = exact == exact ? (read<uint32_t>(&exact) + 0xffffu) & 0xffff0000u : 0x7fc00000u;
   scale = read<float>(&bits), zero = 128;
+  const float unit = inverse(scale);  // keeps the squares within range
+  float least_error = kInfinity;
+  for (int tried = 0; tried < 8; ++tried, bits += 0x10000u) {
+    const float step = read<float>(&bits), per_step = inverse(step);
+    Vec squares{};
+    for (Vec part : group.parts) {
+      const Vec miss = (part - nearest(part * per_step) * step) * unit;
+      squares = madd(miss, miss, squares);
+    }
+    if (const float error = lane_sum(squares); error < least_error) least_error = error, scale = step;
+  }
   group.round_to(scale, zero, 1, 255, codes);
 }
 

@@ -50,6 +50,16 @@ def test_a_quantised_product_agrees_with_the_reference(backend, reference, kind,
     assert (own - x @ weights.float().T).norm() < error * own.norm()
 
 
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_int8_errs_less_than_the_scale_that_just_spans_a_group(size):
+    weights = (randn(500, 32) * size).bfloat16()
+    codes, exact = open_backend("cpu").quantised(weights, "int8"), weights.double()
+    step = exact.abs().amax(1, keepdim=True) / 127
+    misses = codes.floats().double() - exact
+    assert misses.square().sum() < 0.9 * ((exact / step).round() * step - exact).square().sum()
+    assert (misses.abs() <= 0.501 * codes.scales).all()
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15), (15, 14)])
 def test_int4_sums_do_not_saturate(backend, sign, code, zero):

@@ -24,7 +24,7 @@ from forerun.ops import Matrix
 from forerun.ops.cpu import CpuBackend
 from forerun.textfile import cache_folder, write_atomically
 
-_VERSION = 1  # of the file, of the quantiser and of the kernels' layouts
+_VERSION = 2  # of the file, of the quantiser and of the kernels' layouts
 _ALIGNMENT = 64
 _SPARE_DISK = 2  # times the file's size
 _WORTH_A_NOTICE = 500_000_000
