@@ -193,7 +193,7 @@ class TestTheCache:
             lambda data: data[64:],
             lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:],
             lambda data: data.replace(b'"int4"', b'"int8"'),
-            lambda data: data.replace(b'"key": "(1', b'"key": "(2'),
+            lambda data: data.replace(b'"key": "(', b'"key": "(9'),
             lambda data: b"[]" + (2).to_bytes(8, "little"),
         ],
     )
