@@ -23,13 +23,7 @@ SPECIAL = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 
 @pytest.fixture(scope="module")
 def imagegpt(tmp_path_factory):
-    torch.manual_seed(0)
-    config = transformers.ImageGPTConfig(
-        vocab_size=8, n_positions=36, n_embd=24, n_layer=2, n_head=3, initializer_range=0.15
-    )
-    model = transformers.ImageGPTForCausalImageModeling(config).double().eval()
-    model.save_pretrained(folder := tmp_path_factory.mktemp("imagegpt"))
-    (folder / "preprocessor_config.json").write_text(json.dumps({"clusters": (2 * torch.rand(7, 3) - 1).tolist()}))
+    model = tiny.imagegpt(folder := tmp_path_factory.mktemp("imagegpt"))
     return str(folder), model
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, ImageGPTForCausalImageModeling, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 disable_progress_bar()
@@ -59,6 +59,16 @@ def save(folder, weights=None, dtype=torch.bfloat16, words=None, shard_size="1GB
     if generation is not None:
         (Path(folder) / "generation_config.json").write_text(json.dumps(generation))
     return str(folder)
+
+
+def imagegpt(folder):
+    """Saves it, and returns it in float64."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 8, "n_positions": 36, "n_embd": 24, "n_layer": 2, "n_head": 3, "initializer_range": 0.15}
+    result = ImageGPTForCausalImageModeling(AutoConfig.for_model("imagegpt", **sizes)).double().eval()
+    result.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"clusters": (2 * torch.rand(7, 3) - 1).tolist()}))
+    return result
 
 
 def edit_json(path, **changes):
