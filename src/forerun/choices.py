@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from forerun.errors import ModelError, OptionError, PromptLengthError
-from forerun.grammar import Grammar, Vocabulary, choice_rule, json_rule, regex_rule
 from forerun.models import Checkpoint
 from forerun.notices import notice
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
+from forerun.structured.grammar import Grammar, Vocabulary, choice_rule, json_rule, regex_rule
 from forerun.text import Detokenizer, encode_prediction
 
 # The generation config's name for each parameter that it can give.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from forerun.dice import Dice
 from forerun.errors import OptionError, check_flag, check_integer, check_number
-from forerun.grammar import Grammar, Mask
-from forerun.schemas import check_pattern, check_schema
+from forerun.structured.checks import check_pattern, check_schema
+from forerun.structured.grammar import Grammar, Mask
 
 MAX_LOGPROBS = 20
 VERIFY_RULES = ("match", "rejection", "rejection-replacement")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from forerun.grammar import Grammar
 from forerun.sampling import Sampler, SamplingParams
+from forerun.structured.grammar import Grammar
 
 
 @dataclass

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import LLM, ForerunError
-from forerun.grammar import Vocabulary, allows, json_rule
 from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import CALL_FORMS, thinking_after
 from forerun.server.replies.reader import Reader
 from forerun.server.replies.shape import Shape, lark_of
+from forerun.structured.grammar import Vocabulary, allows, json_rule
 
 from support import tiny
 from support.servers import HELLO, TOOLS, in_thread

@@ -11,7 +11,7 @@ from forerun.draft import Advance, Budget, Draft, Drafter, Resume, Sequence, Ste
 from forerun.drafters._tenants import Tenants
 from forerun.drafters._throttle import Throttle
 from forerun.drafters._union import Judges, Union
-from forerun.grammar import allows
+from forerun.structured.grammar import allows
 
 # These guess from what a request itself gives. They are always tried, and get the credit for a shared guess.
 REQUESTS_OWN = ("grammar", "prediction")

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from forerun.grammar import allows
 from forerun.ops.base import Ranking
 from forerun.sampling import Rule
+from forerun.structured.grammar import allows
 
 _WORD = 0xFFFFFFFF
 

@@ -4,7 +4,6 @@ import inspect
 from typing import Any
 
 from forerun.choices import Extras, answer_rule
-from forerun.schemas import check_schema
 from forerun.server.answer import Plan
 from forerun.server.chat_writer import ChatWriter
 from forerun.server.errors import ApiError
@@ -13,6 +12,7 @@ from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import thinking_after
 from forerun.server.replies.shape import Shape, lark_of
 from forerun.server.served import Served
+from forerun.structured.checks import check_schema
 from forerun.text.conversations import render_conversation, template_source
 from forerun.text.prompts import encode_rendered
 

@@ -1,4 +1,4 @@
-"""What one request may ask for. The limits on schemas are the library's, in `forerun.schemas`."""
+"""What one request may ask for. The limits on schemas are the library's, in `forerun.structured.checks`."""
 
 MAX_BODY_BYTES = 8_000_000
 MAX_SILENT_SECONDS = 30  # within a body; a stalled client would hold up a shutdown

@@ -7,12 +7,12 @@ from typing import Any
 
 from forerun.choices import Choice, Extras
 from forerun.errors import ModelError, PromptLengthError
-from forerun.grammar import Vocabulary
 from forerun.llm import LLM
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Request
 from forerun.server.replies.dialect import call_form_of, takes_several_calls, thinks
+from forerun.structured.grammar import Vocabulary
 from forerun.text import encode_prediction
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity

@@ -3,7 +3,7 @@
 from typing import Any
 
 from forerun.errors import OptionError
-from forerun.grammar import fault_of, json_rule
+from forerun.structured.grammar import fault_of, json_rule
 
 _PLAIN_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", "title", "type"}
 # What is given up, in turn, if llguidance cannot compile it: a look-ahead, say, or the bounds of a 64-bit integer.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from forerun.grammar import Vocabulary, text_rule
 from forerun.server.replies.dialect import END_THINK, THINK, CallForm
+from forerun.structured.grammar import Vocabulary, text_rule
 
 _ANY = "/(?s:.*)/"
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call

@@ -1,0 +1,1 @@
+"""Structured output: from a request's schema or pattern to the tokens that may come next, by llguidance."""
