@@ -52,7 +52,7 @@ test-browser: setup
 
 test-fuzz: setup
 	$(PIP) schemathesis
-	"$(BIN)/pytest" -s tests/server/check_fuzz.py $(ARGS)
+	"$(BIN)/pytest" -s tests/server/check_fuzz.py tests/structured/check_fuzz.py $(ARGS)
 
 test-soak: setup
 	"$(BIN)/pytest" -s tests/server/check_soak.py $(ARGS)

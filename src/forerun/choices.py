@@ -13,7 +13,9 @@ from forerun.notices import notice
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
-from forerun.structured.grammar import Grammar, Vocabulary, choice_rule, json_rule, regex_rule
+from forerun.structured.grammar import Grammar, Vocabulary, choice_rule, regex_rule
+from forerun.structured.rules import checked_rule, schema_rule
+from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prediction
 
 # The generation config's name for each parameter that it can give.
@@ -135,13 +137,13 @@ class Choice:
         )
 
 
-def answer_rule(params: SamplingParams) -> str | None:
+def answer_rule(params: SamplingParams, sandbox: Sandbox, strict: bool = True) -> str | None:
     """What the parameters say the reply must look like, as the right side of a Lark rule."""
     if params.json_schema is not None:
-        return json_rule(params.json_schema)
+        return schema_rule("the schema", params.json_schema, sandbox, strict=strict)
     if params.regex is not None:
-        return regex_rule(params.regex)
-    return choice_rule(params.choice) if params.choice else None
+        return checked_rule("the pattern", regex_rule(params.regex), sandbox)
+    return checked_rule("the list of choices", choice_rule(params.choice), sandbox) if params.choice else None
 
 
 def make_choices(
@@ -189,10 +191,10 @@ def make_choices(
 
 def _grammars(defaults: ModelDefaults, params: SamplingParams, lark: str | None) -> list[Grammar] | list[None]:
     """One for each choice."""
-    if lark is None and (rule := answer_rule(params)):
+    if lark is None and (rule := answer_rule(params, Sandbox(params.cache_salt))):
         lark = f"start: {rule}"
     if lark is None:
         return [None] * params.n
     if params.ignore_eos:
         raise OptionError("ignore_eos cannot go with a schema, a pattern or tools, which say where a reply ends")
-    return defaults.vocabulary.compile(lark, params.n, params.stop_token_ids or ())
+    return defaults.vocabulary.compile(lark, params.n, params.stop_token_ids or (), params.cache_salt)

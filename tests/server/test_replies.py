@@ -13,14 +13,15 @@ from forerun.server.replies.dialect import CALL_FORMS, thinking_after
 from forerun.server.replies.reader import Reader
 from forerun.server.replies.shape import Shape, lark_of
 from forerun.structured.grammar import Vocabulary, allows, json_rule
+from forerun.structured.sandbox import Sandbox
 
 from support import tiny
 from support.servers import HELLO, TOOLS, in_thread
 
 HERMES, LLAMA = CALL_FORMS.values()
 FUNCTIONS = {
-    "say": arguments_rule("say", {"properties": {"it": {"type": "string"}}}, True),
-    "stop": arguments_rule("stop", {"properties": {}}, True),
+    "say": arguments_rule("say", {"properties": {"it": {"type": "string"}}}, True, Sandbox()),
+    "stop": arguments_rule("stop", {"properties": {}}, True, Sandbox()),
 }
 SAY, STOP = '{"it": "} \\"</tool_call>\\\\"}', "{}"
 NAMED = json_rule({"type": "object", "properties": {"name": {"type": "string"}}})
@@ -178,10 +179,10 @@ def test_an_unknown_form_names_the_remedy(target):
 )
 def test_only_a_strict_function_is_refused_for_a_keyword(awkward):
     schema = {"properties": {"a": awkward, "pattern": {"type": "null"}}}
-    loose = Shape(form=HERMES, functions={"f": arguments_rule("f", schema, False)}, calls="required")
+    loose = Shape(form=HERMES, functions={"f": arguments_rule("f", schema, False, Sandbox())}, calls="required")
     assert [is_legal(loose, HERMES.write("f", {"pattern": value}), "added") for value in (None, 1)] == [True, False]
     with pytest.raises(ForerunError, match="the tool f cannot be enforced"):
-        arguments_rule("f", schema, True)
+        arguments_rule("f", schema, True, Sandbox())
 
 
 def test_a_reply_has_no_more_calls_than_its_template_takes_back(roomy):

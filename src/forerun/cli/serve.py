@@ -11,6 +11,7 @@ from forerun.errors import OptionError, check_choice
 from forerun.notices import warn
 
 _KEY_VARIABLE = "FORERUN_API_KEY"
+_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "referencing", "uvicorn")
 
 
 @with_flag_groups
@@ -35,7 +36,7 @@ def serve(
         raise OptionError(
             f"--api-key or {_KEY_VARIABLE} must be printable ASCII, not empty and with no space around it"
         )
-    if missing := [name for name in ("fastapi", "llguidance", "prometheus_client", "uvicorn") if not find_spec(name)]:
+    if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise OptionError(f"the server needs {', '.join(missing)}; install Forerun with its extra `server`")
 
     from forerun.server.app import build_app

@@ -13,6 +13,7 @@ from forerun.server.replies.dialect import thinking_after
 from forerun.server.replies.shape import Shape, lark_of
 from forerun.server.served import Served
 from forerun.structured.checks import check_schema
+from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation, template_source
 from forerun.text.prompts import encode_rendered
 
@@ -30,7 +31,8 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
     params = served.params(request, max_tokens=next(iter(lengths), None), logprobs=logprobs)
 
     tools = [{"type": "function", **tool.model_dump(exclude_unset=True)} for tool in request.tools]
-    shape = Shape(answer=answer_rule(params), functions=_functions(request))
+    sandbox = Sandbox(params.cache_salt)
+    shape = Shape(answer=answer_rule(params, sandbox, request.is_strict), functions=_functions(request, sandbox))
     text = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
     prompt = encode_rendered(served.checkpoint, served.check_length(text))
     continues = request.chat_template_kwargs.get("continue_final_message") and request.messages[-1].content
@@ -56,7 +58,7 @@ def _hidden_tokens(served: Served, markers: list[str]) -> frozenset[int] | None:
     return frozenset(id_ for id_, token in added.items() if token.special and token.content not in markers)
 
 
-def _functions(request: ChatRequest) -> dict[str, str]:
+def _functions(request: ChatRequest, sandbox: Sandbox) -> dict[str, str]:
     functions = {}
     for number, function in enumerate(tool.function for tool in request.tools):
         param = f"tools.{number}.function.parameters"
@@ -65,7 +67,7 @@ def _functions(request: ChatRequest) -> dict[str, str]:
             raise ApiError(f"{param} must describe an object", param=param)
         if function.name in functions:
             raise ApiError(f"two tools have the name {function.name}", param="tools")
-        functions[function.name] = arguments_rule(function.name, schema, function.strict)
+        functions[function.name] = arguments_rule(function.name, schema, function.strict, sandbox)
     return functions
 
 

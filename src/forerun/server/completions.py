@@ -2,12 +2,13 @@
 
 from typing import cast
 
-from forerun.choices import Choice, Extras
+from forerun.choices import Choice, Extras, answer_rule
 from forerun.server.answer import Fields, Plan
 from forerun.server.errors import ApiError
 from forerun.server.protocol import CompletionRequest
 from forerun.server.runner import Update
 from forerun.server.served import Served, finite
+from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prompt
 
 Prompt = str | list[int]
@@ -34,7 +35,8 @@ def plan_completion(served: Served, request: CompletionRequest) -> Plan:
     tokens = [
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
-    choices = served.choices(tokens, params, Extras(scores_prompt=scores_prompt))
+    rule = answer_rule(params, Sandbox(params.cache_salt), request.is_strict)
+    choices = served.choices(tokens, params, Extras(rule and f"start: {rule}", scores_prompt=scores_prompt))
     echoes = [_echo(served, *pair) if request.echo else None for pair in zip(prompts, tokens, strict=True)]
     return Plan(
         [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)],

@@ -89,7 +89,7 @@ class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
-    strict: bool = True  # it is enforced either way
+    strict: bool = True  # if not, what cannot be enforced is passed over
 
 
 class ResponseFormat(Body):
@@ -139,6 +139,11 @@ class Request(Body):
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     cache_salt: Annotated[str, Field(max_length=limits.MAX_SALT_CHARACTERS)] | None = None
     speculate: bool = True
+
+    @property
+    def is_strict(self) -> bool:
+        named = self.response_format and self.response_format.json_schema
+        return named.strict if named else True
 
     def sampling_fields(self) -> dict[str, Any]:
         """Those that the request and `SamplingParams` spell and mean alike."""

@@ -1,13 +1,13 @@
-"""Structured output, by llguidance: which tokens may come next, in the text or on a branch of a draft."""
+"""Which tokens may come next, in the text or on a branch of a draft."""
 
 import json
-import re
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ModelError, OptionError, one_line
 from forerun.prefixes import common_length
+from forerun.structured.sandbox import PARSER_LIMITS, Sandbox, llguidance, reason_for
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -23,26 +23,18 @@ def text_rule(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_rule(schema: dict[str, Any], **options: bool) -> str:
-    own = schema.get("x-guidance")
-    layout = _JSON_LAYOUT | options | (own if isinstance(own, dict) else {})
-    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
+def json_rule(schema: dict[str, Any], /, **options: Any) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_LAYOUT | options})}"
 
 
 def regex_rule(pattern: str) -> str:
-    return f"/{_llguidance().regex_to_lark(pattern, 'd')}/"
+    return f"/{llguidance().regex_to_lark(pattern, 'd')}/"
 
 
 def choice_rule(choices: Iterable[str]) -> str:
     """As one pattern, since the parser can follow only so many rules at once."""
     escaped = ("".join(one if one.isalnum() else f"\\x{{{ord(one):x}}}" for one in text) for text in choices)
     return f"/{'|'.join(escaped)}/"
-
-
-def fault_of(rule: str) -> str | None:
-    """Why the right side of a rule cannot be compiled."""
-    is_error, messages = _llguidance().LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-    return _reason(messages[0]) if is_error else None
 
 
 def allows(mask: Mask, token: int) -> bool:
@@ -53,11 +45,11 @@ class Vocabulary:
     """A tokenizer as llguidance sees it. Making one takes up to a second."""
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
-        llguidance, self._end_tokens = _llguidance(), end_tokens
+        library, self._end_tokens = llguidance(), end_tokens
         try:
             described, size = tokenizer.backend_tokenizer.to_str(), max(size, len(tokenizer))
             ends = sorted(token for token in end_tokens if token < size)
-            self._tokens = llguidance.LLTokenizer(_without_limits(described), size, ends)
+            self._tokens = library.LLTokenizer(_without_limits(described), size, ends)
         except (AttributeError, ValueError) as error:
             raise ModelError(f"structured output does not work with this tokenizer: {one_line(error)}") from error
         self._ids: dict[str, int] = tokenizer.get_added_vocab()
@@ -73,15 +65,18 @@ class Vocabulary:
         lost = self._tokens.is_special_token(token) and token not in self._added and token < self._count
         return b"\xff" * lost + bytes(self._tokens.decode_bytes([token]))
 
-    def compile(self, lark: str, copies: int, stop_tokens: Iterable[int] = ()) -> list["Grammar"]:
+    def compile(
+        self, lark: str, copies: int, stop_tokens: Iterable[int] = (), salt: str | None = None
+    ) -> list["Grammar"]:
         """`stop_tokens` are allowed wherever the end tokens are."""
-        llguidance = _llguidance()
-        limits = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=1_000_000, verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokens, lark, log_level=0, limits=limits)
+        if fault := Sandbox(salt).fault_of_grammar(lark):
+            raise OptionError(f"the schema or pattern cannot be enforced: {fault}")
+        limits = llguidance().LLParserLimits(**PARSER_LIMITS)
+        matcher = llguidance().LLMatcher(self._tokens, lark, log_level=0, limits=limits)
         grammars = [Grammar(matcher.deep_copy(), {*self._end_tokens, *stop_tokens}) for _ in range(copies)]
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise OptionError(f"the schema or pattern cannot be enforced: {_reason(matcher.get_error())}")
+            raise OptionError(f"the schema or pattern cannot be enforced: {reason_for(matcher.get_error())}")
         return grammars
 
 
@@ -100,7 +95,7 @@ class Grammar:
 
     @property
     def error(self) -> str | None:
-        return _reason(self._judge.get_error()) if self._judge.is_error() else None
+        return reason_for(self._judge.get_error()) if self._judge.is_error() else None
 
     def allowed(self, branch: Sequence[int] = ()) -> Mask:
         """After the committed tokens and then `branch`. Nothing may follow an illegal token, or an end token."""
@@ -149,17 +144,3 @@ class Grammar:
 def _without_limits(tokenizer_json: str) -> str:
     """Truncation or padding would spoil the tokens of forced text."""
     return json.dumps(json.loads(tokenizer_json) | {"truncation": None, "padding": None})
-
-
-def _reason(error: str) -> str:
-    """Without the quoted lines of the grammar, which the user did not write."""
-    lines = [line for line in error.splitlines() if not line.lstrip(" 0123456789").startswith("|")]
-    return one_line(ValueError(re.sub(r"at \d+\(\d+\): |<non-verbose/>", "", " ".join(lines))))
-
-
-def _llguidance() -> Any:
-    try:
-        import llguidance
-    except ImportError:
-        raise OptionError("structured output needs llguidance; install Forerun with its extra `server`") from None
-    return llguidance

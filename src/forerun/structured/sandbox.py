@@ -1,0 +1,172 @@
+"""Tries a grammar in a child process, before this process compiles it.
+
+llguidance recurses on chains of references, on an object's properties and on patterns, and some small schemas take it
+exponential time or memory. No check of a schema's shape finds all of those, and each would end the whole process.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import json
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError, OptionError, one_line
+
+PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "verbose_errors": False}
+MAX_SECONDS = 5.0  # of processor time, for all the trials of one request
+_MAX_MEMORY = 2**30
+_MAX_FORCED_BYTES = 2**16  # llguidance tokenizes all that is forced again at each step
+_IDLE_CHILDREN = 2
+_REMEMBERED = 4096
+
+# llguidance's words, and what they mean to someone who wrote only the schema.
+_REASONS = {
+    r"Unimplemented keys": "it is not supported",
+    r"oneOf constraints": "a reply could fit two of its branches; use anyOf, or give each branch a constant tag",
+    r"NoExtension": "it leads to a point where no text fits",
+    r"[Tt]oo (many (?!digits)|large|big|expensive)|limit|fuel|Unable to determine|can't determine": "it is too complex",
+    r"circular references": "a reference to what contains it cannot have other keywords beside it",
+    r"decimal literal invalid": "a count is too large",
+    r"panic": "the compiler fails on it",
+}
+_QUOTED = re.compile(r"[ \d]*\||\s*\^+$|\s+while processing|<non-verbose")
+
+_idle: list["subprocess.Popen[bytes]"] = []
+_faults: dict[bytes, str] = {}  # by a digest of the salt and the grammar; "" is none
+
+
+class Sandbox:
+    """One request's trials. They share an allowance of time with the calling thread's own work."""
+
+    def __init__(self, salt: str | None = None) -> None:
+        """Results are remembered within one salt, or timing would tell a tenant of another's schemas."""
+        self._salt, self._deadline = salt, time.thread_time() + MAX_SECONDS
+
+    def seconds_left(self) -> float:
+        if (left := self._deadline - time.thread_time()) <= 0:
+            raise OptionError(f"the schema or pattern takes more than {MAX_SECONDS:g} seconds to compile; simplify it")
+        return left
+
+    def fault_of_rule(self, rule: str) -> str:
+        """Why the right side of a Lark rule cannot be compiled, or fails on a few random replies. Empty if neither."""
+        return self._fault(f"start: {rule}", walks=True)
+
+    def fault_of_grammar(self, lark: str) -> str:
+        return self._fault(lark, walks=False)
+
+    def _fault(self, lark: str, walks: bool) -> str:
+        key, seconds = hashlib.sha256(json.dumps([self._salt, walks, lark]).encode()).digest(), self.seconds_left()
+        if (fault := _faults.get(key)) is None:
+            fault, seconds = _ask(lark, walks, seconds)
+            self._deadline -= seconds
+            self.seconds_left()
+            if len(_faults) >= _REMEMBERED:
+                _faults.clear()
+            _faults[key] = fault
+        return fault
+
+
+def reason_for(error: str) -> str:
+    """Without llguidance's options, or the lines of a grammar that the user did not write."""
+    lines = [line for line in error.splitlines() if not _QUOTED.match(line)]
+    # An error in a pattern quotes the pattern first.
+    text = next((line for line in reversed(lines) if line.startswith("error: ")), " ".join(lines))
+    text = re.sub(r"^error: |at \d+\(\d+\): |failed to compile JSON schema: |Unsatisfiable schema: ", "", text)
+    return next((reason for sign, reason in _REASONS.items() if re.search(sign, text)), one_line(ValueError(text)))
+
+
+def llguidance() -> Any:
+    try:
+        import llguidance
+        import referencing  # noqa: F401 (`json_schema` needs it)
+    except ImportError as error:
+        raise OptionError(f"structured output needs {error.name}; install Forerun with its extra `server`") from None
+    return llguidance
+
+
+def _ask(lark: str, walks: bool, seconds: float) -> tuple[str, float]:
+    """The fault, and the processor time that finding it took."""
+    child, began, answer = _take_child(), time.monotonic(), b""
+    assert child.stdin
+    assert child.stdout
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(json.dumps([lark, walks, seconds]).encode() + b"\n")
+            child.stdin.flush()
+        if answer := child.stdout.readline():
+            fault, seconds = json.loads(answer)
+            return fault and reason_for(fault), seconds
+        if child.wait() == -signal.SIGPROF:
+            return "", float("inf")
+        if child.returncode == -signal.SIGABRT:  # as Rust does when it gets no more memory
+            return f"it needs more than {_MAX_MEMORY >> 30} GB to compile", time.monotonic() - began
+        if child.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
+            return "it is nested too deeply, or has too many properties or parts in a row", time.monotonic() - began
+        raise ForerunError(f"the process that tries schemas and patterns ended with status {child.returncode}")
+    finally:
+        if answer and len(_idle) < _IDLE_CHILDREN:
+            _idle.append(child)
+        else:
+            _end(child)
+
+
+def _take_child() -> "subprocess.Popen[bytes]":
+    with contextlib.suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            _end(child)
+        return child
+    # It has less stack than any thread here, so what it can compile, they can. Without a limit, glibc gives 2 MB.
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    stack = min(2**21 if limit == resource.RLIM_INFINITY else limit, 2**23)
+    if own := threading.stack_size():
+        threading.stack_size(own)  # reading it resets it
+        stack = min(stack, own)
+    settings = {"limits": PARSER_LIMITS, "memory": _MAX_MEMORY, "most_forced": _MAX_FORCED_BYTES}
+    settings["stack"] = (stack * 7 // 8) >> 14 << 14
+    program = Path(__file__).with_name("sandbox_child.py")
+    try:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-S", program, json.dumps(settings)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": str(Path(llguidance().__file__).parent.parent), "RUST_BACKTRACE": "0"},
+            start_new_session=True,  # Ctrl-C is not for it; it ends with its input
+        )
+    except OSError as error:
+        raise ForerunError(f"structured output needs a child process, and {one_line(error)}") from error
+    if not (child.stdout and child.stdout.readline()):
+        _end(child)
+        raise ForerunError(f"structured output needs a child process, and {sys.executable} could not run {program}")
+    return child
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    child.kill()
+    with contextlib.suppress(OSError), child:  # closes its pipes, and waits
+        pass
+
+
+def _disown() -> None:
+    """After a fork, they are the parent's."""
+    while _idle:
+        _idle[-1].returncode = 0
+        _end(_idle.pop())
+
+
+@atexit.register
+def _end_all() -> None:
+    while _idle:
+        _end(_idle.pop())
+
+
+os.register_at_fork(after_in_child=_disown)
