@@ -3,10 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from forerun.text import Detokenizer
 
 from support import tiny
+from support.work import lines_run
 
 BYTES = tiny.tokenizer()
 
@@ -69,3 +71,54 @@ def test_any_tokens_give_the_tokenizers_own_text(tokens):
 def test_the_text_ends_before_the_first_stop_to_be_completed(text, stops):
     matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert feed(BYTES.encode(text), stops)[1] == (text[: min(matches)[1]] if matches else text)
+
+
+@given(st.lists(st.sampled_from([b"a", b"\xff", b"\xe6\x97", b"\xa5", b"\xf0\x9f\x99", b"\x82", b"\x80" * 20])))
+def test_long_runs_of_broken_characters_give_pythons_own_text(pieces):
+    ids = {bytes([byte]): BYTES.convert_tokens_to_ids(letter) for byte, letter in bytes_to_unicode().items()}
+    data = b"".join(pieces)
+    assert feed([ids[bytes([byte])] for byte in data])[1] == data.decode(errors="replace")
+
+
+def test_text_goes_on_after_a_long_run_of_bad_fallback_bytes():
+    for bad in range(14, 40):
+        tokens = [4 + 0xFF] * bad + [4 + byte for byte in "日本語".encode()] + [1, 2]
+        assert feed(tokens, tokenizer=sentencepiece_like(), prompt=[3])[1].endswith(" Hello world")
+
+
+MARKED = tiny.tokenizer()
+MARKED.add_tokens(["<|turn|>"], special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|turn|>", "a\n"),
+        ("\n<|turn|>user", "a"),
+        ("<|turn|>us", "a\n"),
+        ("<|", "a\n"),
+        ("\nuser", "a"),  # the text as it is shown
+        ("<|turn|>system", "a\nuser b"),
+        ("turn", "a\nuser b"),
+        ("<", "a\nuser b"),
+    ],
+)
+def test_a_stop_may_spell_out_a_special_token(stop, text):
+    assert feed(MARKED.encode("a\n<|turn|>user b"), [stop], MARKED)[1] == text
+
+
+@pytest.mark.parametrize("token", ["<|turn|>", "ÿ", "a", None], ids=["special", "not UTF-8", "a letter", "unknown"])
+def test_a_token_costs_the_same_however_long_the_reply_and_its_stops(token):
+    token = 999 if token is None else MARKED.convert_tokens_to_ids(token)
+
+    def cost(replied, stops):
+        detokenizer, decoded = Detokenizer(MARKED, [70], stops, 0), []
+        for _ in range(replied):
+            detokenizer.push(token)
+        decode = detokenizer._decode
+        detokenizer._decode = lambda tokens: decoded.extend(tokens) or decode(tokens)
+        lines = lines_run(lambda: [(detokenizer.push(token), detokenizer.certain_text) for _ in range(110)])
+        return lines + len(decoded)
+
+    long_stops = ["a" * 999 + chr(0x100 + number) for number in range(64)]
+    assert cost(2000, long_stops) < 1.1 * cost(20, ["ab"])

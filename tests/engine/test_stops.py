@@ -114,3 +114,9 @@ def test_a_small_cache_lowers_the_limit_and_says_so(target, notices):
     [completion] = LLM(target, "none", kv_cache_gb=60e-6).generate([[1]], SamplingParams(ignore_eos=True))
     assert (len(completion.token_ids), completion.finish_reason) == (63, "length")
     assert any("holds 64 tokens" in message for message in notices)
+
+
+def test_a_stop_string_that_is_a_special_token(plain):
+    params = SamplingParams(max_tokens=4, ignore_eos=True, logit_bias={tiny.END: 100}, stop="<end>")
+    [got] = plain.generate([PROMPT], params)
+    assert (got.text, got.token_ids, got.finish_reason) == ("", [tiny.END], "stop")

@@ -91,7 +91,7 @@ def test_a_late_failure_is_an_error_event_and_harms_no_neighbour(target, monkeyp
     from forerun.text import Detokenizer
 
     def push(self, token, real=Detokenizer.push):
-        if "fail" in self._stops and len(self.token_ends) == 5:
+        if self._stops and "fail" in self._stops._shown._stops and len(self.token_ends) == 5:
             raise RuntimeError("a secret")
         return real(self, token)
 
