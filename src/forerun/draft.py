@@ -140,6 +140,7 @@ class Drafter(Protocol):
     - `spare_seconds`, which is set before that is asked: what drafting may yet win for a sequence.
     - `most_cached(seq, cached)`, before `attach`: how many of the cached tokens it can do without the taps of.
     - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
+    - `has_match(seq, tokens)`, whether the last so many tokens have occurred before. It is then asked even at rest.
     - `forget()`, which drops what it has learnt from finished requests' text.
     """
 

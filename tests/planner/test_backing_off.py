@@ -176,6 +176,19 @@ def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machi
     assert seconds[-1] < 249 / 3
 
 
+@pytest.mark.parametrize("drafter", ["suffix+recycle", "automaton"])
+def test_a_long_match_is_used_while_the_text_drafters_rest(machine, tmp_path, drafter):
+    counter = tiny.save(tmp_path / "counter", tiny.counter(200))
+    llm = LLM(counter, drafter)
+    throttle = llm._engine._drafter._cheap.throttle
+    throttle.is_awake, throttle._credit, throttle._savings = False, -20, -20  # as a busy machine leaves it
+    params = SamplingParams(max_tokens=48)
+    assert llm.generate([[100]], params)[0].stats.drafted == 0
+    [copy] = llm.generate([[*range(60), 0]], params)
+    assert copy.token_ids == list(range(1, 49))
+    assert copy.stats.tokens_per_pass > 3.5
+
+
 class TestCostCache:
     def passes_to_load(self, machine, target, **options):
         before = machine.target_passes

@@ -21,15 +21,6 @@ from support.releases import TARGET, run
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "head_dim": 8}
 
 
-def save_target():
-    """It counts from 0 to 31, over and over, which a head learns in a few steps."""
-    model = tiny.model(**SIZES, max_position_embeddings=160)
-    for name, weight in model.named_parameters():
-        weight *= 0.01 if "o_proj" in name or "down_proj" in name else 0.1 if "lm_head" in name else 1
-    model.lm_head.weight[:32] = 1.5 * torch.nn.functional.normalize(model.model.embed_tokens.weight[:32]).roll(1, 0)
-    tiny.save("target", model)
-
-
 def store(scratch):
     llm = LLM(TARGET, "suffix", corpus="replies.corpus")
     llm.generate("!", releases.COUNTING)
@@ -61,7 +52,7 @@ if __name__ == "__main__":
     os.chdir(folder)
     with tempfile.TemporaryDirectory() as name, hub.running(Path(name, "hub")) as running:
         os.environ["FORERUN_CACHE_DIR"] = name
-        save_target()
+        tiny.save("target", tiny.counter(32, **SIZES, max_position_embeddings=160))  # a head learns it in a few steps
         running.publish(TARGET, "target")
         store(Path(name))
         parts = {"names": releases.names(), "flags": releases.flags(), "routes": releases.routes()}

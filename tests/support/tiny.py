@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.nn.functional import normalize
 from transformers import AutoConfig, AutoModelForCausalLM, ImageGPTForCausalImageModeling, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
@@ -50,6 +51,15 @@ def model(seed=0, noise=0.0, family="llama", **config):
             weight += 0.2 * torch.randn_like(weight)
     for weight in result.parameters():
         weight += noise * weight.std() * torch.randn_like(weight)
+    return result
+
+
+def counter(period, **config):
+    """It counts from 0 up to `period`, over and over."""
+    result = model(**config)
+    for name, weight in result.named_parameters():
+        weight *= 0.01 if "o_proj" in name or "down_proj" in name else 0.1 if "lm_head" in name else 1
+    result.lm_head.weight[:period] = 1.5 * normalize(result.model.embed_tokens.weight[:period]).roll(1, 0)
     return result
 
 

@@ -20,6 +20,7 @@ REQUESTS_OWN = ("grammar", "prediction")
 _CONFIDENT_NODES = 8
 _CONFIDENT_SHARE = 0.75
 _WORTH_DROPPING_Q = 1.5  # tokens; weaker guesses do not spoil a sampled tree by being merged with it
+_LONG_MATCH = 4  # tokens
 _USUAL_REPLY = 128.0  # tokens, until some replies have been seen
 
 
@@ -88,7 +89,7 @@ class MergedDrafter:
         asking = dict(zip(seqs, budgets, strict=True))
         self._cheap.seconds = self._models.seconds = None
         self._models.backlog_seconds = self._backlog_seconds(seqs)
-        if self._cheap.throttle.is_awake or any(map(_brings_guesses, seqs)):
+        if self._cheap.throttle.is_awake or any(map(_brings_guesses, seqs)) or self._has_long_match(seqs):
             began = self._clock()
             self._ask(overriding, asking)
             asking = {seq: budget for seq, budget in asking.items() if not self._proposals[seq].drafts}
@@ -112,6 +113,11 @@ class MergedDrafter:
                 proposal.union.learn(advance.seq.tokens[proposal.start :])
         if judged and judged[0][0].budget.rate:
             self._settle_accounts(judged)
+
+    def _has_long_match(self, seqs: list[Sequence]) -> bool:
+        """Finding one takes microseconds, and it is likely to go on, however badly guessing has paid so far."""
+        indexes: list[Any] = [self.sources[name] for name in self._having("has_match")]
+        return any(index.has_match(seq, _LONG_MATCH) for index in indexes for seq in seqs)
 
     def _backlog_seconds(self, seqs: list[Sequence]) -> float:
         behind: list[Any] = [self.sources[name] for name in self._having("backlog_seconds")]

@@ -36,6 +36,9 @@ class AutomatonDrafter(TextDrafter):
     def read(self, seq: Sequence, tokens: list[int]) -> None:
         self._automata[seq].append(tokens)
 
+    def has_match(self, seq: Sequence, tokens: int) -> bool:
+        return self._automata[seq].draft(0)[0] >= max(tokens, self._threshold)
+
     def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
         matched, tokens = self._automata[seq].draft(min(budget.depth, budget.rows - 1))
         node: int | None = ROOT if matched >= self._threshold else None

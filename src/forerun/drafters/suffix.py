@@ -102,6 +102,10 @@ class SuffixDrafter(TextDrafter):
         found = cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
         add_counted(guesses, found, self._vocabulary)
 
+    def has_match(self, seq: Sequence, tokens: int) -> bool:
+        # With this offset, a shorter match may draft nothing.
+        return bool(self._active[seq].speculate(self._ids[seq], seq.tokens, 1, 1.0, 1.0 - tokens, 0.5).token_ids)
+
     def forget(self) -> None:
         self._caches.salted.clear()
         cache = self._caches.unsalted
