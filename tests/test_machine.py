@@ -45,3 +45,9 @@ def test_cores_follow_affinity_topology_and_quota(tmp_path, monkeypatch, files, 
 )
 def test_memory_follows_the_cgroups_limit(tmp_path, files):
     assert machine.available_memory(system(tmp_path, files)) == 4000
+
+
+def test_memory_follows_the_commit_limit_where_linux_does_not_overcommit(tmp_path):
+    files = {"proc/meminfo": "CommitLimit:     900 kB\nCommitted_AS:    400 kB\n", "proc/sys/vm/overcommit_memory": "2"}
+    assert machine.available_memory(system(tmp_path, files)) == 500 * 1024
+    assert machine.available_memory(system(tmp_path, {"proc/sys/vm/overcommit_memory": "0"})) > 10**8

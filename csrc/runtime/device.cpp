@@ -6,6 +6,10 @@
 #include <sys/auxv.h>
 #endif
 
+#include <pthread.h>
+
+#include <set>
+
 #include "require.h"
 
 namespace forerun {
@@ -60,6 +64,27 @@ int checked_threads(int threads) {
   return threads;
 }
 
+// A fork waits for every device's turn to end. The child would otherwise have a lock that no thread will let go.
+struct Devices {
+  Devices() { pthread_atfork(lock_all, unlock_all, unlock_all); }
+
+  static Devices& get() {
+    static Devices& devices = *new Devices;  // never destroyed, since a device may outlive the statics
+    return devices;
+  }
+  static void lock_all() {
+    get().mutex.lock();
+    for (Device* device : get().all) device->mutex.lock();
+  }
+  static void unlock_all() {
+    for (Device* device : get().all) device->mutex.unlock();
+    get().mutex.unlock();
+  }
+
+  std::mutex mutex;
+  std::set<Device*> all;
+};
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -69,6 +94,14 @@ std::vector<std::string> instruction_sets() {
 }
 
 Device::Device(const std::string& instruction_set, int threads)
-    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {}
+    : kernels(kernels_named(instruction_set)), pool(checked_threads(threads)) {
+  const std::lock_guard lock(Devices::get().mutex);
+  Devices::get().all.insert(this);
+}
+
+Device::~Device() {
+  const std::lock_guard lock(Devices::get().mutex);
+  Devices::get().all.erase(this);
+}
 
 }  // namespace forerun

@@ -17,6 +17,7 @@ std::vector<std::string> instruction_sets();
 // The kernels of one instruction set, with the threads and the memory that they use.
 struct Device {
   Device(const std::string& instruction_set, int threads);
+  ~Device();
 
   const Kernels& kernels;
   ThreadPool pool;

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from forerun import machine
 from forerun.cache import KVBudget, Slots, pages_for
 from forerun.draft import Budget, Drafter, Setting
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
@@ -73,8 +74,7 @@ class Assembly(NamedTuple):
 def assemble(
     target: Model, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
 ) -> Assembly:
-    # By default the caches may grow into half of the memory that the target left.
-    cap = target.backend.free_memory() // 2 if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
+    cap = _default_cache_bytes(target) if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
     kv = KVBudget(cap, _KV_DTYPES[options.kv_dtype], _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv)
@@ -106,6 +106,12 @@ def assemble(
         max_length,
         costs,
     )
+
+
+def _default_cache_bytes(target: Model) -> int:
+    """Half of the memory that the target left. On the host, each cache maps its most at once, and so do the buffers."""
+    half = target.backend.free_memory() // 2
+    return half if target.backend.gpu else int(min(half, machine.address_space() / 4))
 
 
 def _max_length(model: Checkpoint, options: EngineOptions, kv: KVBudget) -> int:

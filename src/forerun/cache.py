@@ -22,18 +22,25 @@ class KVBudget:
     All get the same number of pages, unless the target needs more to hold its longest text.
     """
 
-    def __init__(self, cap_bytes: int, dtype: torch.dtype, idle_bytes: int = 0) -> None:
+    def __init__(self, cap_bytes: int, dtype: torch.dtype, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
         """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
         self.cap_bytes = cap_bytes
         self.dtype = dtype
         self.page_bytes: list[int] = []  # of each cache
         self.least_target_pages = 0
         self.idle_bytes = idle_bytes
+        self._most_pages = most_pages
 
     def pages(self, cache: int) -> int:
         target = max(self.cap_bytes // sum(self.page_bytes), self.least_target_pages)
         left = max(self.cap_bytes - target * self.page_bytes[0], 0)
-        return min(left // sum(self.page_bytes[1:]) if cache else target, _MOST_PAGES)
+        return min(left // sum(self.page_bytes[1:]) if cache else target, self._most_pages)
+
+    def most_pages(self, cache: int) -> int:
+        """The most that `pages` can come to, whatever caches follow. A cache maps this much address space."""
+        target, own = self.page_bytes[0], self.page_bytes[cache]
+        shared = self.cap_bytes // (target + own) + target // own + 2 if cache else self._most_pages
+        return max(min(self.cap_bytes // own, shared, self._most_pages), 1)
 
     @property
     def idle_pages(self) -> int:
@@ -59,7 +66,7 @@ class KVCache:
         self._budget = budget
         self._number = len(budget.page_bytes)
         budget.page_bytes.append(backend.kv_page_bytes(shape))
-        self.store = backend.kv_store(shape, min(max(budget.cap_bytes // budget.page_bytes[-1], 1), _MOST_PAGES))
+        self.store = backend.kv_store(shape, budget.most_pages(self._number))
         self._prefixes = PrefixTree()
         # Pages take memory when first written, so the lowest free one is always used next.
         self._free: list[int] = []
@@ -175,7 +182,7 @@ class KVCache:
     def _share_next(self, slots: Slots, tokens: Sequence[int]) -> None:
         index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root(slots.salt)
         content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, slots.length)])
-        page = parent.children.setdefault(content, SharedPage(slots.pages[index], content, parent))
+        page = parent.child(content, slots.pages[index])
         if page.number != slots.pages[index]:  # another sequence computed the same
             heapq.heappush(self._free, slots.pages[index])
             slots.pages[index] = page.number

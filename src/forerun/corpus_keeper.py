@@ -1,9 +1,11 @@
 """Saves an `LLM`'s replies to its corpus. Prompts are never saved."""
 
+import multiprocessing
 import threading
 import time
 from collections.abc import Iterable
 
+from forerun import forks
 from forerun.errors import CorpusError
 from forerun.notices import notice
 from forerun.suffix.corpus import Corpus
@@ -18,11 +20,18 @@ class CorpusKeeper:
         self._next_save = 0.0
         self._reported = 0  # how many unsaved replies the user has been told of
         self._lock = threading.Lock()
+        self._is_forked = False
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        """The parent saves what it had."""
+        self._lock, self._unsaved, self._reported, self._is_forked = threading.Lock(), [], 0, True
 
     def add(self, replies: Iterable[list[int]]) -> None:
         with self._lock:
             self._unsaved += map(list, replies)
-        if time.monotonic() >= self._next_save:
+        # A worker process may end without Python's exit handlers, as those of a pool do, so it puts no save off.
+        if self._is_forked or multiprocessing.parent_process() or time.monotonic() >= self._next_save:
             self.try_to_save()
 
     def save(self) -> None:

@@ -1,15 +1,18 @@
 """Errors that a user can fix. Each message is one line, with the cause and the remedy."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 Quantize = Literal["int8", "int4"]
 
 
 class ForerunError(Exception):
     """The base of every error that a user can fix."""
+
+    # If some replies of a batch failed after they began: every `Completion` of that call, with None for those.
+    completions: Sequence[Any] = ()
 
 
 class OptionError(ForerunError, ValueError):
@@ -30,6 +33,10 @@ class ModelError(ForerunError):
 
 class UnfitForGpuError(ModelError):
     """A model does not run on the GPU, though it may on the CPU."""
+
+
+class OutOfMemoryError(ModelError, MemoryError):
+    """The host refused memory, or address space."""
 
 
 class DrafterError(ForerunError):

@@ -12,7 +12,7 @@ from forerun.assembly import EngineOptions, assemble
 from forerun.choices import Choice, Extras, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
-from forerun.errors import OptionError, PromptError, UnfitForGpuError, check_choice, check_quantize
+from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuError, check_choice, check_quantize
 from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
 from forerun.models.placement import Offload
 from forerun.notices import notice
@@ -202,9 +202,23 @@ class LLM:
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
         choices = self._choices(prompts, params)
-        for _ in self._run(choices):
-            pass
+        try:
+            for _ in self._run(choices):
+                pass
+        except ForerunError as error:
+            if len(choices) == 1 or not any(choice.seq.error is error for choice in choices):
+                raise
+            raise self._with_completions(error, choices) from error
         return self._finish(choices)
+
+    def _with_completions(self, error: ForerunError, choices: list[Choice]) -> ForerunError:
+        finished = iter(self._finish([choice for choice in choices if not choice.seq.error]))
+        completions = [None if choice.seq.error else next(finished) for choice in choices]
+        failed = f"reply {completions.index(None) + 1} of {len(choices)} failed"
+        kept = "; the others are in this error's `completions`" * any(completions)
+        whole = type(error)(f"{failed}: {error}{kept}")
+        whole.completions = completions
+        return whole
 
     def _stream(self, choice: Choice) -> Generator[Chunk, None, None]:
         sent_tokens = sent_text = 0

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be taken without swapping or meeting a cgroup's limit."""
-    available = psutil.virtual_memory().available
+    """Bytes that can still be taken without swapping or meeting a limit."""
+    available = int(min(psutil.virtual_memory().available, address_space(root)))
     for group in _cgroups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -48,6 +49,18 @@ def available_memory(root: Path = Path("/")) -> int:
             stats = dict(zip(words[::2], words[1::2], strict=False))
             available = min(available, int(limit) - int(stats.get("anon", stats.get("total_rss", 0))))
     return max(available, 0)
+
+
+def address_space(root: Path = Path("/")) -> float:
+    """Bytes that can still be mapped, used or not: under `ulimit -v` and `-d`, and where Linux does not overcommit."""
+    taken, left = psutil.Process().memory_info(), math.inf
+    for kind, used in ((resource.RLIMIT_AS, taken.vms), (resource.RLIMIT_DATA, getattr(taken, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left = min(left, limit - used)
+    if _read(root / "proc/sys/vm/overcommit_memory") == "2":
+        kilobytes = dict(re.findall(r"(\w+): +(\d+) kB", _read(root / "proc/meminfo")))
+        left = min(left, 1024 * (int(kilobytes["CommitLimit"]) - int(kilobytes["Committed_AS"])))
+    return max(left, 0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

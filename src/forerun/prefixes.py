@@ -1,5 +1,6 @@
 """Finds cached pages by the tokens that lead up to them."""
 
+import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,15 @@ class SharedPage:
     tokens: tuple[int, ...]
     parent: "SharedPage | None"
     children: dict[tuple[int, ...], "SharedPage"] = field(default_factory=dict)
+    order: list[tuple[int, ...]] = field(default_factory=list)  # the keys of `children`, sorted
     users: int = 0
+
+    def child(self, tokens: tuple[int, ...], number: int) -> "SharedPage":
+        """The one that has these tokens. If there is none, page `number` becomes it."""
+        if tokens not in self.children:
+            self.children[tokens] = SharedPage(number, tokens, self)
+            bisect.insort(self.order, tokens)
+        return self.children[tokens]
 
 
 class PrefixTree:
@@ -53,16 +62,16 @@ class PrefixTree:
         """Forget the page that has been idle longest, and return its number."""
         page, _ = self._idle.popitem(last=False)
         assert page.parent
-        del page.parent.children[page.tokens]
+        del page.parent.children[page.tokens], page.parent.order[bisect.bisect_left(page.parent.order, page.tokens)]
         return page.number
 
 
-def _closest_child(parent: SharedPage, tokens: Sequence[int]) -> tuple[SharedPage, int]:
+def _closest_child(parent: SharedPage, tokens: tuple[int, ...]) -> tuple[SharedPage, int]:
     """The child that starts with most of these tokens, and with how many. That may be none."""
-    best, most = parent, 0
-    for child in parent.children.values():
-        if (shared := common_length(child.tokens, tokens)) > most:
-            best, most = child, shared
+    best, most, at = parent, 0, bisect.bisect_left(parent.order, tokens)
+    for key in parent.order[max(at - 1, 0) : at + 1]:  # in sorted order, it is one of the two neighbours
+        if (shared := common_length(key, tokens)) > most:
+            best, most = parent.children[key], shared
     return best, most
 
 

@@ -211,3 +211,12 @@ def test_a_bad_request_is_refused(plain, call, cause):
     with pytest.raises(ForerunError, match=cause):
         call(plain)
     assert_idle(plain)
+
+
+def test_a_reply_that_fails_costs_no_other_its_result(plain, expected):
+    impossible = SamplingParams(choice=["a"], min_tokens=5)
+    with pytest.raises(ForerunError, match=r"reply 1 of 4 failed: .*min_tokens.*`completions`") as failure:
+        plain.generate(["a", *PROMPTS], [impossible, *[PARAMS] * 3])
+    assert failure.value.completions[0] is None
+    assert results(failure.value.completions[1:]) == results(expected)
+    assert_idle(plain)

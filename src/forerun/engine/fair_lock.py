@@ -7,13 +7,13 @@ class FairLock:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[object] = deque()  # the holder, then those waiting
+        self._queue: deque[tuple[int, object]] = deque()  # the holder, then those waiting, with their threads
 
     def acquire(self, blocking: bool = True) -> bool:
         with self._changed:
             if self._queue and not blocking:
                 return False
-            self._queue.append(ticket := object())
+            self._queue.append(ticket := (threading.get_ident(), object()))
             try:
                 self._changed.wait_for(lambda: self._queue[0] is ticket)
             except BaseException:
@@ -26,6 +26,13 @@ class FairLock:
         with self._changed:
             self._queue.popleft()
             self._changed.notify_all()
+
+    def drop_other_threads(self) -> bool:
+        """After a fork. Returns whether one of them held it."""
+        was_held = bool(self._queue) and self._queue[0][0] != threading.get_ident()
+        self._changed = threading.Condition()
+        self._queue = deque(ticket for ticket in self._queue if ticket[0] == threading.get_ident())
+        return was_held
 
     def __enter__(self) -> None:
         self.acquire()

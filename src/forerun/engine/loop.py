@@ -1,16 +1,21 @@
 """Schedule, propose, forward, verify, commit, observe."""
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from forerun import forks
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
 from forerun.engine.passes import Passes
 from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
+from forerun.errors import ForerunError
 from forerun.models import Model, Pass
 from forerun.ops import Pick, Span
 from forerun.planner import Planner
@@ -18,6 +23,15 @@ from forerun.sequence import Sequence
 from forerun.verify import pick_ahead, score_prompt, verify
 
 MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
+
+
+@dataclass
+class _Ticket:
+    """A sequence's stats count the steps that it waits through too, which are added up when it next runs."""
+
+    thread: int  # that added it
+    seconds: float  # the engine's totals, as far as its stats have them
+    drafting: float
 
 
 class Engine:
@@ -43,21 +57,27 @@ class Engine:
         self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
         self._planner = planner
         self._clock = clock
+        self._seconds = self._drafting = 0.0  # of all steps
+        self._tickets: WeakKeyDictionary[Sequence, _Ticket] = WeakKeyDictionary()
+        self._has_lost_a_step = False
+        forks.watch(self)
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         with self.lock:
-            self.scheduler.waiting.extend(seqs)
+            for seq in seqs:
+                self._tickets[seq] = _Ticket(threading.get_ident(), self._seconds, self._drafting)
+                self.scheduler.waiting[seq] = None
 
     def run(self, seqs: list[Sequence]) -> Generator[None, None, None]:
-        """Yields after each step, until all are finished. Closing it cancels them."""
+        """Yields after each step, until all are finished. Closing it cancels them. One's error waits for the rest."""
         try:
             self.add(seqs)
-            while unfinished := [seq for seq in seqs if not seq.finish_reason]:
-                self.step()
-                for seq in unfinished:
-                    if seq.error:
-                        raise seq.error
-                yield
+            for seq in seqs:
+                while not seq.finish_reason:
+                    self.step()
+                    yield
+            if error := next((seq.error for seq in seqs if seq.error), None):
+                raise error
         finally:
             self.cancel(seqs)
 
@@ -65,6 +85,7 @@ class Engine:
         """Never waits, since the garbage collector may call it from within a step. That step or the next tidies up."""
         for seq in seqs:
             seq.finish_reason = seq.finish_reason or "cancelled"
+            self.scheduler.cancelled.append(seq)
         if self.lock.acquire(blocking=False):
             try:
                 self.scheduler.retire_finished()
@@ -87,9 +108,19 @@ class Engine:
                 seq.speculates, seq.stats.drafter = False, "none"
             return bool(seqs)
 
+    def after_fork(self) -> None:
+        """Other threads' requests go on in the parent alone. So do all that a step of theirs was working on."""
+        self._has_lost_a_step |= (was_held := self.lock.drop_other_threads())
+        for seq in (*self.scheduler.running, *self.scheduler.waiting):
+            if not seq.finish_reason and (was_held or self._tickets[seq].thread != threading.get_ident()):
+                seq.fail(ForerunError("the process forked while another thread worked on this reply; ask again"))
+
     def step(self) -> None:
         with self.lock:
             try:
+                if self._has_lost_a_step:
+                    self._has_lost_a_step = False
+                    self.scheduler.restart()
                 self.scheduler.retire_finished()
                 self._step()
                 self.scheduler.retire_finished()
@@ -102,7 +133,7 @@ class Engine:
         work = self.scheduler.schedule()
         if not work:
             return
-        generated = {seq: seq.generated for seq in (*self.scheduler.running, *self.scheduler.waiting)}
+        generated = {seq: seq.generated for seq in self.scheduler.running}
         only_decoding = all(item.is_decoding for item in work)
         scheduled = self._clock()
         if self._drafter:
@@ -121,14 +152,19 @@ class Engine:
             advances.append(self._advance(item, row, logits[output : output + span.outputs], picks.get(item.seq)))
             row, output = row + len(span.tokens), output + span.outputs
         taps = {tap: states[:row] for tap, states in tapped.items()}
-        step = Step(advances, taps, self._planner.likely_saving(min(len(generated), MAX_SEQUENCES)))
+        crowd = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
+        step = Step(advances, taps, self._planner.likely_saving(crowd))
         committed = self._clock()
         if self._drafter:
             self._drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
         ended = self._clock()
 
+        self._seconds += ended - began
+        self._drafting += (proposed - scheduled) + (ended - committed)
         for seq, before in generated.items():
-            seq.stats.add_time(ended - began, (proposed - scheduled) + (ended - committed), is_decoding=before > 0)
+            ticket = self._tickets[seq]
+            seq.stats.add_time(self._seconds - ticket.seconds, self._drafting - ticket.drafting, is_decoding=before > 0)
+            ticket.seconds, ticket.drafting = self._seconds, self._drafting
         if only_decoding:
             won = sum(len(one.kept) for one in advances)
             self._planner.observe(load, (passed - proposed) / share, won, ended - began)

@@ -1,7 +1,7 @@
 """Decides which sequences are in the next pass, and gives them room in the cache."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from forerun.cache import KVCache, Slots
@@ -51,7 +51,8 @@ class Scheduler:
         self, cache: KVCache, running: dict[Sequence, Slots], drafter: Drafter | None, backend: Backend
     ) -> None:
         self.cache = cache
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.cancelled: deque[Sequence] = deque()  # any thread may append, so that no step need search the queue
         self.running = running  # oldest first; drafters may read it
         self.preemptions = 0
         self._drafter = drafter
@@ -71,14 +72,15 @@ class Scheduler:
     def retire_finished(self) -> None:
         for seq in [seq for seq in self.running if seq.finish_reason]:
             self._release(seq)
-        if any(seq.finish_reason for seq in self.waiting):
-            self.waiting = deque(seq for seq in self.waiting if not seq.finish_reason)
+        while self.cancelled:
+            self.waiting.pop(self.cancelled.popleft(), None)
 
     def restart(self) -> None:
         """Forget all cached state, after a step that broke off. The sequences hold verified tokens only."""
         interrupted = list(self.running)
         self.running.clear()
-        self.waiting.extendleft(seq for seq in reversed(interrupted) if seq not in self.waiting)
+        for seq in reversed(interrupted):
+            self._put_first(seq)
         self.cache.clear()
         for seq in interrupted:
             if self._drafter and seq.speculates:
@@ -98,6 +100,9 @@ class Scheduler:
         for seq in list(itertools.islice(self.waiting, MAX_SEQUENCES)):
             if len(self.running) == MAX_SEQUENCES:
                 break
+            if seq.finish_reason:
+                del self.waiting[seq]
+                continue
             if self._can_wait_for_a_page(seq):
                 continue
             slots = self.cache.open(self._reusable(seq), len(seq.tokens), seq.params.cache_salt)
@@ -106,7 +111,7 @@ class Scheduler:
             if not seq.generated:
                 seq.stats.cached_tokens = slots.length
             self.running[seq] = slots
-            self.waiting.remove(seq)
+            del self.waiting[seq]
             if self._drafter and seq.speculates:
                 self._drafter.attach(seq, slots.length)
 
@@ -132,9 +137,13 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         seq = next(reversed(self.running))
-        self.waiting.appendleft(seq)
+        self._put_first(seq)
         self.preemptions += 1
         self._release(seq)
+
+    def _put_first(self, seq: Sequence) -> None:
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
 
     def _release(self, seq: Sequence) -> None:
         self.cache.release(self.running.pop(seq), seq.tokens)

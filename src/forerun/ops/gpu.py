@@ -12,7 +12,7 @@ import torch
 import torch.cuda
 from torch import Tensor
 
-from forerun.errors import ModelError, one_line
+from forerun.errors import ModelError, OutOfMemoryError, one_line
 
 cuda: Any = torch.cuda
 
@@ -31,6 +31,12 @@ def memory_errors() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise out_of_memory() from error
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, ModelError) or not (isinstance(error, MemoryError) or "allocate memory" in str(error)):
+            raise
+        raise OutOfMemoryError(
+            "the system gives no more memory; free some, raise `ulimit -v`, lower kv_cache_gb or choose a smaller model"
+        ) from error
 
 
 def upload(host: Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:

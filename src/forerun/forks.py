@@ -1,0 +1,25 @@
+"""A forked child has only the thread that forked. Whatever the others were holding must be set right there."""
+
+import os
+from typing import Protocol
+from weakref import WeakSet
+
+
+class Shared(Protocol):
+    def after_fork(self) -> None: ...
+
+
+_shared: WeakSet[Shared] = WeakSet()
+
+
+def watch(shared: Shared) -> None:
+    """Its `after_fork` is called in each child, for as long as it lives."""
+    _shared.add(shared)
+
+
+def _in_child() -> None:
+    for shared in list(_shared):
+        shared.after_fork()
+
+
+os.register_at_fork(after_in_child=_in_child)
