@@ -70,12 +70,14 @@ def plain(target):
     return LLM(target, drafter="none")
 
 
-def downloaded(name):
+def downloaded(name, with_weights=True):
     from forerun import ForerunError
     from forerun.models import SavedCheckpoint
 
     try:
-        SavedCheckpoint(name).has("model.norm.weight")
+        checkpoint = SavedCheckpoint(name)
+        if with_weights:
+            checkpoint.has("model.norm.weight")
     except ForerunError as error:
         if os.environ.get("FORERUN_REQUIRE_MODELS"):
             raise
@@ -89,6 +91,14 @@ def smollm2():
 
 
 @pytest.fixture(scope="session")
+def smollm3_words():
+    """SmolLM3 for its tokenizer and template. Its weights are never fetched."""
+    from forerun.models import SavedCheckpoint
+
+    return SavedCheckpoint(downloaded("HuggingFaceTB/SmolLM3-3B", with_weights=False))
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     downloaded("distilbert/distilgpt2")
     return downloaded("openai-community/gpt2")
@@ -96,6 +106,9 @@ def gpt2():
 
 @pytest.fixture
 def notices():
+    from forerun.notices import notice_once
+
+    notice_once.cache_clear()
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())

@@ -12,7 +12,15 @@ from forerun.assembly import EngineOptions, assemble
 from forerun.choices import Choice, Extras, ModelDefaults, make_choices
 from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
-from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuError, check_choice, check_quantize
+from forerun.errors import (
+    ForerunError,
+    OptionError,
+    PromptError,
+    UnfitForGpuError,
+    check_choice,
+    check_flag,
+    check_quantize,
+)
 from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
 from forerun.models.placement import Offload
 from forerun.notices import notice
@@ -55,15 +63,18 @@ class LLM:
         trust_remote_code: bool = False,
         offload: bool = False,
         gpu_weights_gb: float | None = None,
+        parse_special: bool = False,
     ) -> None:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
         )
         kind = check_quantize("quantize", quantize)
         check_choice("model_impl", model_impl, IMPLEMENTATIONS)
+        check_flag("parse_special", parse_special)
         backend = open_backend(device, threads)
         offloading = Offload.checked(offload, gpu_weights_gb, backend)
         self._open(model, trust_remote_code)
+        self._model.parse_special = parse_special
         options.check_fits(self._model)
         texts = self._open_corpus(options)
         try:

@@ -1,5 +1,6 @@
 """What Forerun chose or gave up on the user's behalf. It goes to standard error, by the `forerun` logger."""
 
+import functools
 import logging
 import sys
 import traceback
@@ -23,6 +24,12 @@ if _logger.level == logging.NOTSET:
 
 def notice(message: str) -> None:
     _logger.info(message)
+
+
+@functools.lru_cache(1024)
+def notice_once(message: str) -> None:
+    """For what each request of a client might bring again."""
+    notice(message)
 
 
 def warn(message: str, error: Exception | None = None) -> None:

@@ -9,15 +9,25 @@ from typing import Any
 from forerun.errors import PromptError
 
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks in the middle
+_RECORD_KEY = re.compile(r'[{,]\s*"(messages|conversations|choices|role|from|turns|prompt|response|completion)"\s*:')
 
 
 def is_json(text: str, path: Path) -> bool:
-    if path.suffix.lower() in (".txt", ".md"):  # JSON only if that is plainly what was saved under this name
+    """A damaged log counts, whatever its name, so that it is refused and not taken for prose."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    starts_as_json = bool(re.match(r'\s*(\{\s*"|\[[\s[]*["{])', text))
+    if (starts_as_json and _RECORD_KEY.search(text)) or 2 * sum(map(_has_record_key, lines)) > len(lines):
+        return True
+    if path.suffix.lower() in (".txt", ".md"):  # otherwise JSON only if that is plainly what was saved under this name
         try:
             return all(isinstance(record, dict | list) for _, record in json_records(text, path))
         except PromptError:
             return False
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\{\s*"|\[\s*["{])', text))
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or starts_as_json
+
+
+def _has_record_key(line: str) -> bool:
+    return bool(_RECORD_KEY.search(line))
 
 
 def whole_or_float(number: str) -> float:

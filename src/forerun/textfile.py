@@ -1,21 +1,20 @@
 """Reads text as people really save it, and writes files whole or not at all."""
 
-import codecs
+import fcntl
+import json
 import os
+import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from forerun.errors import OptionError, PromptError
 
-# UTF-32's marks come first, since one begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_PARTIAL = ".forerun-"  # starts the name of a file that is being written
+_MOMENT = 60  # seconds
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
@@ -36,15 +35,16 @@ def cache_folder() -> Path:
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or whatever a byte-order mark says, with every kind of line end read as a newline."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    """UTF-8, UTF-16 or UTF-32, with every kind of line end read as a newline."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise PromptError(f"{source}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+        line = len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
+        raise PromptError(
+            f"{source}, line {line}: this is not {error.encoding.upper()} text; save it as UTF-8"
+        ) from None
     if "\0" in text:
-        raise PromptError(f"{source} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+        raise PromptError(f"{source} is binary, and not text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -61,14 +61,26 @@ def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | mem
     if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
         path.write_bytes(b"".join(pieces))
         return
-    partial = path.with_name(f".forerun-{secrets.token_hex(8)}")
+    remove_partial_files(path.parent)
+    partial = path.with_name(_PARTIAL + secrets.token_hex(8))
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with suppress(OSError):  # where there are no locks, nothing is removed either
+                fcntl.flock(file, fcntl.LOCK_EX)
             if path.exists():
                 shutil.copymode(path, partial)
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that a killed process left. One that is still being written is locked, or is about to be."""
+    for path in folder.glob(_PARTIAL + "[0-9a-f]" * 16):
+        with suppress(OSError), path.open("rb") as file:
+            if (stat := path.stat()).st_size or time.time() - stat.st_mtime > _MOMENT:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()

@@ -118,6 +118,9 @@ FORMS = {
     "array.json": json.dumps(TEXTS, indent=1),
     "objects.txt": json.dumps([{"turns": [text]} for text in TEXTS]),
     "lines.txt": "\n\n".join(TEXTS),
+    "commas.csv": f'Notes,Prompt\n"one, two",{TEXTS[0]}\n,\n"a\nb","{TEXTS[1]}"',
+    "semicolons.txt": f"question;answer\n{TEXTS[0]};1,5\n{TEXTS[1]};",
+    "tabs.tsv": f"text\n{TEXTS[0]}\t\n{TEXTS[1]}",
 }
 
 
@@ -127,6 +130,20 @@ FORMS = {
 def test_prompt_files_as_people_save_them(tmp_path, form, newline, encoding):
     (tmp_path / form).write_bytes(f"\n{FORMS[form]}\n \n".replace("\n", newline).encode(encoding))
     assert read_prompts(tmp_path / form) == [Prompt(str(i), "general", (text,)) for i, text in enumerate(TEXTS)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a,b\n1,2", "names no column prompt"),
+        ("prompt\nWhy, then?", "line 2: it has more"),
+        ('prompt\na\n"b', "line 3"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(tmp_path, content, cause):
+    (path := tmp_path / "prompts.csv").write_text(content)
+    with pytest.raises(ForerunError, match=cause):
+        read_prompts(path)
 
 
 def test_a_logged_conversation_keeps_its_history_and_drops_the_last_reply(tmp_path):

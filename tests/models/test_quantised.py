@@ -228,7 +228,7 @@ class TestTheCache:
     def test_files_that_were_long_unused_or_half_written_go_with_the_next_write(self):
         self.start()
         [used] = self.folder.iterdir()
-        for name in (used.name, "weights-0.bin", ".forerun-0", "costs-0.json"):
+        for name in (used.name, "weights-0.bin", ".forerun-" + "0" * 16, "costs-0.json"):
             (self.folder / name).touch()
             os.utime(self.folder / name, (0, 0))
         self.start()

@@ -1,7 +1,7 @@
 import pytest
 
 from forerun import LLM
-from forerun.text.conversations import read_template
+from forerun.text.templates import read_template
 
 from support import servers, tiny
 

@@ -188,7 +188,7 @@ def test_only_a_strict_function_is_refused_for_a_keyword(awkward):
 def test_a_reply_has_no_more_calls_than_its_template_takes_back(roomy):
     llm = LLM(roomy[0], "none")
     llm.tokenizer.chat_template = TEMPLATES["parameters"].replace(
-        "{{ m.content }}", "{{ raise_exception('one call') if (m.tool_calls or []) | length > 1 }}"
+        "{{ m.content }}", "{{ m.content }}{{ raise_exception('one call') if (m.tool_calls or []) | length > 1 }}"
     )
     with in_thread(llm) as server:
         reply = server.chat(tools=TOOLS, tool_choice="required", temperature=2, seed=1, n=8, max_tokens=200)

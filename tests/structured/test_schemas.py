@@ -12,7 +12,6 @@ import pytest
 
 from forerun import ForerunError, SamplingParams
 from forerun.server.replies.arguments import arguments_rule
-from forerun.structured import rules
 from forerun.structured.grammar import Vocabulary, allows
 from forerun.structured.rules import schema_rule
 from forerun.structured.sandbox import Sandbox
@@ -22,11 +21,6 @@ from support import tiny
 WORDS = tiny.tokenizer()
 VOCABULARY = Vocabulary(WORDS, tiny.VOCABULARY, {tiny.END})
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-
-
-@pytest.fixture(autouse=True)
-def notices_are_new():
-    rules._say_once.cache_clear()
 
 
 def takes(rule, value):

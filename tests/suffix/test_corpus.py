@@ -169,3 +169,23 @@ def test_a_bad_log_is_named_by_line(tmp_path, content, cause):
     (tmp_path / "log.jsonl").write_text(content)
     with pytest.raises(ForerunError, match=cause):
         read_replies(tmp_path / "log.jsonl")
+
+
+LOGGED = json.dumps({"messages": [{"role": "user", "content": "secret"}, {"role": "assistant", "content": "a"}]})
+
+
+@pytest.mark.parametrize("name", ["log.txt", "log.md", "log.log", "log"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (f"{LOGGED}\n{LOGGED[:-9]}", "line 2"),
+        (f"{LOGGED[9:]}\n{LOGGED}\n{LOGGED}", "line 1"),
+        (f"12:00 {LOGGED}\n12:01 {LOGGED}", "line 1"),
+        ("prompt,response\nsecret,a", "users' words"),
+    ],
+    ids=["cut at the end", "cut at the start", "prefixed", "table"],
+)
+def test_a_damaged_log_is_never_taken_for_prose(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ForerunError, match=cause):
+        read_replies(tmp_path / name)

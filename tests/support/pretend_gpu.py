@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from forerun import ops
+from forerun.notices import notice_once
 from forerun.ops import gpu
 
 DEVICE = torch.device("cuda", 0)
@@ -99,7 +100,7 @@ class PretendGpu(TorchFunctionMode):
             patch.setattr(PretendGpu, "active", self)
             try:
                 ops._gpu.cache_clear()
-                ops._say_once.cache_clear()
+                notice_once.cache_clear()
                 yield self
             finally:
                 ops._gpu.cache_clear()

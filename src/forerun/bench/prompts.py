@@ -1,14 +1,17 @@
-"""Reads prompt files: Spec-Bench or OpenAI JSONL, a JSON array of either, or plain text."""
+"""Reads prompt files: Spec-Bench or OpenAI JSONL, a JSON array of either, a table, or plain text."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import OptionError, PromptError
 from forerun.records import is_json, json_records, text_of
+from forerun.tables import is_table, table_records
 from forerun.textfile import read_text
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written
+_COLUMNS = ("prompt", "question", "instruction", "text")  # of a table; the first that it has holds the prompts
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,8 @@ class Prompt:
 
 def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> list[Prompt]:
     path = path or _BUILT_IN
-    text = read_text(path)
-    lines = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     prompts: list[Prompt] = []
-    for place, record in json_records(text, path) if is_json(text, path) else lines:
+    for place, record in _records(read_text(path), path):
         try:
             prompts.append(replace(_prompt(record, default_id=str(len(prompts))), place=f"{path}, {place}"))
         except ValueError as error:
@@ -35,6 +36,20 @@ def read_prompts(path: Path | None, start: int = 0, end: int | None = None) -> l
     if not prompts[start:end]:
         raise OptionError(f"--start and --end leave none of the {len(prompts)} prompts")
     return prompts[start:end]
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    if is_json(text, path):
+        yield from json_records(text, path)
+    elif is_table(text, path, _COLUMNS):
+        for place, row in table_records(text, path, _COLUMNS):
+            prompt = next((row[name] for name in _COLUMNS if name in row), "")
+            yield (
+                place,
+                {"prompt": prompt} | {name: row.get(name) or None for name in ("question_id", "id", "category")},
+            )
+    else:
+        yield from ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
 def _prompt(record: Any, default_id: str) -> Prompt:

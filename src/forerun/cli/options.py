@@ -47,6 +47,9 @@ class ModelFlags:
     trust_remote_code: TrustsCode = False
     offload: Annotated[bool, Option("--offload", help="Stream in the layers that do not fit on the GPU.")] = False
     gpu_weights_gb: Annotated[float | None, Option(help="With --offload, a cap on the weights kept there.")] = None
+    parse_special: Annotated[
+        bool, Option("--parse-special", help="Read a special token that a message spells out as that token.")
+    ] = False
 
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""
@@ -58,7 +61,7 @@ class ModelFlags:
         arguments = self.arguments()
 
         from forerun.llm import LLM
-        from forerun.text.conversations import read_template
+        from forerun.text.templates import read_template
 
         template = None if chat_template is None else read_template(chat_template)
         llm = LLM(drafter=drafter, **arguments)
@@ -69,7 +72,7 @@ class ModelFlags:
 
 @dataclass
 class PromptFlags:
-    prompts: Annotated[Path | None, Option(help="JSONL, a JSON array, or text with a prompt on each line.")] = None
+    prompts: Annotated[Path | None, Option(help="JSONL, a JSON array, CSV, or a prompt on each line.")] = None
     start: Annotated[int, Option(min=0, help="Skip this many prompts.")] = 0
     end: Annotated[int | None, Option(min=1, help="Stop before this prompt, counting from 0.")] = None
     every: Annotated[int, Option(min=1, help="Of those, take every Nth prompt.")] = 1

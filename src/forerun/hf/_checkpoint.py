@@ -16,6 +16,8 @@ from forerun.ops.codes import bytes_per_weight
 
 
 class LoadedCheckpoint:
+    parse_special = True  # `generate` is given token ids
+
     def __init__(self, model: Any, tokenizer: Tokenizer | None, trusts_code: bool) -> None:
         self.name = model.name_or_path or type(model).__name__
         if model.config.is_encoder_decoder:

@@ -79,6 +79,7 @@ class ImageCheckpoint(ABC):
 
     model_class: ClassVar[str]
     trusts_code = False
+    parse_special = False
     awq: Awq | None = None
 
     def __init__(self, files: ModelFiles) -> None:

@@ -43,6 +43,7 @@ class Checkpoint(Tensors, Protocol):
     spec: ModelSpec
     generation_config: dict[str, Any]
     trusts_code: bool
+    parse_special: bool  # whether a special token that a message spells out is that token, and not text
     awq: Awq | None
 
     @property
@@ -80,6 +81,8 @@ def quiet_transformers() -> Iterator[None]:
 
 
 class SavedCheckpoint:
+    parse_special = False
+
     def __init__(self, model: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f"a model is a Hugging Face id or a folder, not {model!r}")
@@ -125,11 +128,14 @@ class SavedCheckpoint:
         if not has_code and not any((folder / name).is_file() for name in _TOKENIZER_FILES):
             raise ModelError(f"{self.name} has no tokenizer; save one beside the weights with `save_pretrained`")
         try:
-            return AutoTokenizer.from_pretrained(
+            tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
                 self._plain_folder, config=self.config, trust_remote_code=self.trusts_code
             )
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise ModelError(f"the tokenizer of {self.name} cannot be read: {one_line(error)}") from error
+        if not tokenizer.chat_template:  # a multimodal model may have saved it for its processor alone
+            tokenizer.chat_template = (read_json(folder / "chat_template.json") or {}).get("chat_template")
+        return tokenizer
 
     def own_code(self) -> str | None:
         return "it brings its own code" if self._runs_code else None

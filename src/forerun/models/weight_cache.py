@@ -22,13 +22,13 @@ import numpy as np
 from forerun.notices import notice
 from forerun.ops import Matrix
 from forerun.ops.cpu import CpuBackend
-from forerun.textfile import cache_folder, write_atomically
+from forerun.textfile import cache_folder, remove_partial_files, write_atomically
 
 _VERSION = 2  # of the file, of the quantiser and of the kernels' layouts
 _ALIGNMENT = 64
 _SPARE_DISK = 2  # times the file's size
 _WORTH_A_NOTICE = 500_000_000
-_DAY = 24 * 3600
+_MONTH = 30 * 24 * 3600
 
 
 def is_enabled() -> bool:
@@ -98,11 +98,11 @@ class WeightCache:
 
 def _tidy(folder: Path) -> None:
     """Removes weights that no start has used for a month, and what a killed process left half-written."""
-    for pattern, age in (("weights-*.bin", 30 * _DAY), (".forerun-*", _DAY)):
-        for path in folder.glob(pattern):
-            with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime > age:
-                    path.unlink()
+    remove_partial_files(folder)
+    for path in folder.glob("weights-*.bin"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _MONTH:
+                path.unlink()
 
 
 def _checksum(places: object, of_data: int) -> int:

@@ -7,7 +7,7 @@ import re
 from forerun import _native
 from forerun.errors import OptionError, check_integer
 from forerun.machine import usable_cores
-from forerun.notices import notice
+from forerun.notices import notice, notice_once
 from forerun.ops.base import (
     PAGE_SLOTS,
     Activation,
@@ -89,7 +89,7 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
     if gpu.capability < _LEAST_CAPABILITY:
         raise OptionError(f"device {device!r} needs an Ampere GPU or a later one, and not a {gpu.name}; use cpu")
     if is_torch:
-        _say_once(
+        notice_once(
             f"running on the {gpu.name} with PyTorch's operators, which are exact only up to rounding. This path has "
             "not yet been run on a GPU by Forerun's tests. device=cuda has the exact kernels, and cpu the tested ones"
         )
@@ -99,8 +99,5 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
 
     from forerun.ops.cuda.backend import CudaBackend
 
-    _say_once("the Triton kernels have not yet been run on a GPU by Forerun's tests; `make gpu-check` does that")
+    notice_once("the Triton kernels have not yet been run on a GPU by Forerun's tests; `make gpu-check` does that")
     return CudaBackend(host, gpu, uses_cublas)
-
-
-_say_once = functools.cache(notice)

@@ -14,8 +14,9 @@ from forerun.server.replies.shape import Shape, lark_of
 from forerun.server.served import Served
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
-from forerun.text.conversations import render_conversation, template_source
+from forerun.text.conversations import render_conversation
 from forerun.text.prompts import encode_rendered
+from forerun.text.templates import template_source
 
 # The only arguments of transformers' own that a request may set. Another would let it bring a template to run.
 _SAFE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")

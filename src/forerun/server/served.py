@@ -14,6 +14,7 @@ from forerun.server.protocol import Request
 from forerun.server.replies.dialect import call_form_of, takes_several_calls, thinks
 from forerun.structured.grammar import Vocabulary
 from forerun.text import encode_prediction
+from forerun.text.special_tokens import MARK
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
@@ -39,9 +40,9 @@ class Served:
 
     def check_length(self, text: str, what: str = "prompt") -> str:
         """Tokenizing megabytes takes seconds, so a text that cannot possibly fit is refused unread."""
-        if len(text) > self._most_characters:
+        if (length := len(text) - len(MARK) * text.count(MARK)) > self._most_characters:
             limit = self.llm._max_length
-            raise PromptLengthError(f"the {what} has {len(text)} characters, far over the limit of {limit} tokens")
+            raise PromptLengthError(f"the {what} has {length} characters, far over the limit of {limit} tokens")
         return text
 
     def params(self, request: Request, **own: Any) -> SamplingParams:

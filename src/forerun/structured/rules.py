@@ -1,14 +1,13 @@
 """Turns a request's schema or pattern into a Lark rule that is known to compile, or says which part of it will not."""
 
 import bisect
-import functools
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from forerun.errors import OptionError
-from forerun.notices import notice
+from forerun.notices import notice_once
 from forerun.structured.any_order import any_order_rule
 from forerun.structured.grammar import json_rule
 from forerun.structured.json_schema import Node, Schema, read_schema
@@ -19,8 +18,6 @@ from forerun.structured.sandbox import Sandbox, llguidance
 _STRUCTURE = {"$ref", "allOf", "anyOf", "properties", "additionalProperties", "items", "prefixItems", "additionalItems"}
 _NEVER_PASSED_OVER = {"type", "const", "enum", "required"}
 _PATTERN_PIECES = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
-
-_say_once = functools.lru_cache(1024)(notice)
 
 
 def checked_rule(what: str, rule: str, sandbox: Sandbox) -> str:
@@ -48,7 +45,7 @@ def schema_rule(
     if any_order:
         if not (fault := sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left))):
             return rule
-        _say_once(f"in {what}, properties must come in the schema's order, since for one of them {fault}")
+        notice_once(f"in {what}, properties must come in the schema's order, since for one of them {fault}")
     return rule_of(schema)
 
 
@@ -64,11 +61,11 @@ def _enforceable(what: str, schema: Schema, fault_of: Callable[[Schema], str], s
         alike = [one for one in schema.nodes() if _have_same(one, node, "type", keyword)] if fault_of(alone) else [node]
         others = f" and {len(alike) - 1} more" * (len(alike) > 1)
         if keyword == "pattern" and (rest := _without_look_around(node[keyword])) != node[keyword]:
-            _say_once(f"in {what}, the look-around in the pattern of {node.place}{others} is not enforced")
+            notice_once(f"in {what}, the look-around in the pattern of {node.place}{others} is not enforced")
             for one in alike:
                 one[keyword] = rest
         else:
-            _say_once(f"in {what}, {keyword} in {node.place}{others} is not enforced: {fault}")
+            notice_once(f"in {what}, {keyword} in {node.place}{others} is not enforced: {fault}")
             schema = schema.without({(id(one), keyword) for one in alike})
     return schema
 

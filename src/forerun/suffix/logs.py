@@ -6,11 +6,13 @@ from typing import Any
 
 from forerun.errors import PromptError
 from forerun.records import is_json, json_records
+from forerun.tables import separator_of
 from forerun.textfile import read_text
 
 _CONVERSATION_KEYS = ("messages", "conversations")
 _REPLY_KEYS = ("choices", "message", "response", "completion", "output", "text")
 _SPEAKER_KEYS = ("role", "from", "sender", "author", "speaker", "type")
+_USERS_COLUMNS = ("prompt", "question", "instruction", "role", "speaker")
 _MODEL_NAMES = ("assistant", "gpt", "ai", "bot", "model")
 
 
@@ -18,6 +20,8 @@ def read_replies(path: Path) -> list[str]:
     """A text file is one reply."""
     text = read_text(path)
     replies = [] if is_json(text, path) else [text]
+    if replies and separator_of(text, _USERS_COLUMNS):
+        raise PromptError(f"{path} is a table that holds users' words too; save its replies as JSONL, or as text")
     for place, record in () if replies else json_records(text, path):
         try:
             replies += [reply.encode().decode() for reply in _replies(record)]

@@ -1,77 +1,93 @@
 """Checks a conversation, and writes it out with the model's chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.models import Checkpoint
+from forerun.notices import notice_once
 from forerun.records import text_of
-from forerun.textfile import read_text, user_path
+from forerun.text.dropped import Message, arrangements, dropped_by
+from forerun.text.special_tokens import MARK, as_text, message_as_text
+from forerun.text.templates import template_source
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Any]  # OpenAI's descriptions of functions, or whatever else transformers takes
 
+_TEXTS = {"tools", "documents"}  # a template's arguments that hold more of the prompt
 _TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-tools for a ChatML model"
-
-
-def read_template(name: str) -> str:
-    """A file, or one of the templates that come with Forerun."""
-    shipped = {path.stem: path for path in Path(__file__).parent.glob("*.jinja")}
-    path = shipped.get(name) or user_path(name)
-    if not path.exists():
-        raise OptionError(f"there is no chat template {name!r}; give a Jinja file, or {' or '.join(shipped)}")
-    if not (template := read_text(path)).strip():
-        raise OptionError(f"the chat template {path} is empty")
-    try:
-        _compile_jinja_template(template)
-    except TemplateSyntaxError as error:
-        raise OptionError(f"the chat template {path}, line {error.lineno}: {error.message}") from None
-    return template
-
-
-def template_source(model: Checkpoint) -> str:
-    """All of them, if the model has several."""
-    template = model.tokenizer.chat_template
-    return "\n".join(template.values()) if isinstance(template, dict) else str(template or "")
 
 
 def render_conversation(
     model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
 ) -> str:
+    """For `encode_rendered`. Every message is in it, or the conversation is refused."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
     if not isinstance(tools, list | tuple | None):
         raise OptionError(f"tools must be a list, not {type(tools).__name__}")
     source = str(template_kwargs.get("chat_template") or template_source(model))
-    messages = [_checked_message(number, message, source) for number, message in enumerate(conversation, 1)]
+    messages = [_checked_message(number, message) for number, message in enumerate(conversation, 1)]
     if not source:
         raise PromptError(
             f"{model.name} has no chat template; give it raw text, with LLM.generate, --raw or /v1/completions"
         )
     defaults = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
-    arguments = {**defaults, **template_kwargs, "tokenize": False}
-    with_tools: dict[str, Any] = arguments | ({"tools": tools} if tools else {})
-    try:
-        text = str(model.tokenizer.apply_chat_template(messages, **with_tools))
-    except Exception as error:  # a template may raise anything
-        raise PromptError(f"the chat template of {model.name} refused the conversation: {one_line(error)}") from error
-    without_tools = None
-    with suppress(Exception):  # a template that cannot do without them does not ignore them
-        without_tools = model.tokenizer.apply_chat_template(messages, **arguments) if tools else None
-    if text == without_tools:
-        raise OptionError(f"the chat template of {model.name} ignores tools; {_TOOLS_REMEDY}")
+    arguments: dict[str, Any] = {**defaults, **template_kwargs, "tokenize": False} | ({"tools": tools} if tools else {})
+    if not model.parse_special:
+        try:
+            messages = [message_as_text(model.tokenizer, source, message) for message in messages]
+            arguments |= {name: as_text(model.tokenizer, source, arguments[name]) for name in _TEXTS & set(arguments)}
+        except RecursionError:
+            raise PromptError("the conversation is nested too deeply") from None
+
+    def render(messages: list[Message], **changes: Any) -> str:
+        return str(model.tokenizer.apply_chat_template(messages, **arguments | changes))
+
+    messages, text = _whole(f"the chat template of {model.name}", render, messages, source)
+    for name in sorted(name for name in _TEXTS if arguments.get(name)):
+        without = None
+        with suppress(Exception):  # a template that cannot do without them does not ignore them
+            without = render(messages, **{name: None})
+        if text == without:
+            remedy = _TOOLS_REMEDY if name == "tools" else "put them in a message"
+            raise OptionError(f"the chat template of {model.name} ignores {name}; {remedy}")
     if "tool_calls" not in source and any("tool_calls" in message for message in messages):
         raise OptionError(f"the chat template of {model.name} ignores tool_calls in messages; {_TOOLS_REMEDY}")
     return text
 
 
-def _checked_message(number: int, message: object, template: str) -> dict[str, Any]:
+def _whole(
+    template: str, render: Callable[[list[Message]], str], given: list[Message], source: str
+) -> tuple[list[Message], str]:
+    """The first arrangement of the messages that the template takes and leaves nothing out of, and its text."""
+    refusal: PromptError | None = None
+    for numbered, change in arrangements(given, source):
+        messages = [message for _, message in numbered]
+        try:
+            text = render(messages)
+        except Exception as error:  # a template may raise anything
+            cause = one_line(ValueError(str(error).replace(MARK, "")))
+            refusal = refusal or PromptError(f"{template} refused the conversation: {cause}")
+            continue
+        dropped = [one for one in dropped_by(render, numbered) if one.part != "tool_calls" or "tool_calls" in source]
+        if lost := next((one for one in dropped if one.part != "remark"), None):
+            what = f"message {lost.number}, whose role is {lost.role!r}"
+            what = f"a call in message {lost.number}" if lost.part == "tool_calls" else what
+            refusal = PromptError(f"{template} leaves out {what}; change that message, or use another template")
+            continue
+        if change:
+            notice_once(f"{template} cannot take system messages as they were given, so they are {change}")
+        if dropped:  # the model's own words, which Llama 3 and others were trained not to see again
+            notice_once(f"{template} leaves out what the assistant said beside a call")
+        return messages, text
+    assert refusal
+    raise refusal
+
+
+def _checked_message(number: int, message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f"message {number} must be a dictionary with a 'role' and a 'content'")
     checked = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
@@ -82,8 +98,6 @@ def _checked_message(number: int, message: object, template: str) -> dict[str, A
     checked["content"] = content = text_of(checked.get("content", "" if message["role"] == "assistant" else None))
     if not isinstance(content, str):
         raise PromptError(f"the content of message {number} must be text, not {type(content).__name__}")
-    if checked["role"] == "developer" and "developer" not in template:
-        checked["role"] = "system"
     return checked
 
 

@@ -5,13 +5,15 @@ from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer
 from forerun.models import Checkpoint
+from forerun.notices import notice_once
 from forerun.text.conversations import Tools, render_conversation
+from forerun.text.special_tokens import MARK, encode_marked
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
     """Text, which gets the tokenizer's start token if it has one, or token ids, which are used as they are."""
     if isinstance(prompt, str):
-        return _checked(model, _encode(model, prompt, add_special_tokens=True) if prompt else [])
+        return _checked(model, _encode_raw(model, prompt) if prompt else [])
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise PromptError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
     try:
@@ -29,19 +31,35 @@ def encode_conversation(
 
 def encode_rendered(model: Checkpoint, text: str) -> list[int]:
     """A template writes its own start token."""
-    return _checked(model, _encode(model, text, add_special_tokens=False))
+    return _checked(model, encode_marked(model.tokenizer, _valid(text)))
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:
-    return _encode(model, text, add_special_tokens=False, what="prediction") if text else []
+    return model.tokenizer.encode(_valid(text, "prediction"), add_special_tokens=False, verbose=False) if text else []
 
 
-def _encode(model: Checkpoint, text: str, add_special_tokens: bool, what: str = "prompt") -> list[int]:
+def _encode_raw(model: Checkpoint, text: str) -> list[int]:
+    """As transformers would, with a notice if the tokenizer adds what the user is unlikely to want."""
+    tokenizer = model.tokenizer
+    tokens = list(tokenizer.encode(_valid(text), verbose=False))
+    start, end, remedy = tokenizer.bos_token, tokenizer.eos_token, "give token ids, which are used as they are"
+    if start and tokens[:2] == [tokenizer.bos_token_id] * 2 and not text.lstrip().startswith(start * 2):
+        notice_once(f"the prompt starts with {start} and the tokenizer adds another; leave it out, or {remedy}")
+    if end and tokens[-1:] == [tokenizer.eos_token_id] and not text.rstrip().endswith(end):
+        notice_once(
+            f"the tokenizer of {model.name} ends each prompt with {end}, so the model will start a new text; "
+            f"save it without add_eos_token, or {remedy}"
+        )
+    return tokens
+
+
+def _valid(text: str, what: str = "prompt") -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise PromptError(f"the {what} is not valid Unicode at character {error.start}; give it as UTF-8") from None
-    return list(model.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        place = len(text[: error.start].replace(MARK, ""))
+        raise PromptError(f"the {what} is not valid Unicode at character {place}; give it as UTF-8") from None
+    return text
 
 
 def _checked(model: Checkpoint, tokens: list[int]) -> list[int]:

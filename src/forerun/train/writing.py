@@ -17,8 +17,9 @@ from forerun.ops.threads import torch_threads
 from forerun.records import text_of
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
-from forerun.text.conversations import render_conversation, template_source
+from forerun.text.conversations import render_conversation
 from forerun.text.prompts import encode_rendered
+from forerun.text.templates import template_source
 from forerun.train.samples import Rows, Samples
 
 _REPLY_TOKENS = 192  # many short texts teach more than a few long ones

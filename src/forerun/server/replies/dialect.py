@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError
 from forerun.models import Checkpoint
-from forerun.text.conversations import render_conversation, template_source
+from forerun.text.conversations import render_conversation
+from forerun.text.templates import template_source
 
 THINK, END_THINK = "<think>", "</think>"
 
