@@ -20,6 +20,7 @@ from forerun.notices import notice
 from forerun.ops import PAGE_SLOTS
 from forerun.ops.gpu import Gpu
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
+from forerun.progress import doing
 from forerun.sampling import VERIFY_RULES
 from forerun.suffix.corpus import Corpus, Text
 
@@ -97,7 +98,8 @@ def assemble(
         notice(f"there is no drafter, so the tree {options.tree} has no effect")
     costs = functools.cache(lambda: pass_costs(target, forward, cache, clock))
     plain = Budget(rows=1, depth=0, width=0)
-    planner: Planner = AutoPlanner(costs()) if drafter and not fixed else FixedPlanner(fixed or plain)
+    with doing("measuring what a pass costs on this machine"):
+        planner: Planner = AutoPlanner(costs()) if drafter and not fixed else FixedPlanner(fixed or plain)
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
     return Assembly(

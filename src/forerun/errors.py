@@ -87,6 +87,15 @@ def check_flag(name: str, value: object) -> bool:
     return value
 
 
+def check_version(what: object, found: object, known: int | str, kind: type[ForerunError] = OptionError) -> None:
+    """Of a stored format. A tool that has rewritten 1 as "1" or 1.0 has not changed it."""
+    number = str(found).removesuffix(".0")
+    if number != str(known):
+        is_later = number.isdecimal() and int(number) > int(known)
+        remedy = "upgrade Forerun" if is_later else "no release wrote that, so it is damaged"
+        raise kind(f"{what} has version {found!r} of the format, and this release reads {known}; {remedy}")
+
+
 def check_no_argument(drafter: str, argument: str) -> None:
     if argument:
         raise OptionError(f"the drafter {drafter} takes nothing after a colon; its settings go in drafter_options")

@@ -64,6 +64,8 @@ class LLM:
         offload: bool = False,
         gpu_weights_gb: float | None = None,
         parse_special: bool = False,
+        revision: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
     ) -> None:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
@@ -73,11 +75,13 @@ class LLM:
         check_flag("parse_special", parse_special)
         backend = open_backend(device, threads)
         offloading = Offload.checked(offload, gpu_weights_gb, backend)
-        self._open(model, trust_remote_code)
+        self._open(model, trust_remote_code, revision, lora)
         self._model.parse_special = parse_special
         options.check_fits(self._model)
         texts = self._open_corpus(options)
         try:
+            if device == "auto" and not offload and backend.expands_codes and (kind or self._model.awq):
+                raise UnfitForGpuError("PyTorch's operators are slow on quantised weights; device=cuda has kernels")
             with memory_errors():
                 self._target = load_model(self._model, backend, kind, model_impl, max_model_len, offloading)
         except UnfitForGpuError as error:
@@ -159,8 +163,8 @@ class LLM:
             raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
         self._keeper.save()
 
-    def _open(self, model: str | os.PathLike[str], trust_remote_code: bool) -> None:
-        self._model: Checkpoint = SavedCheckpoint(model, trust_remote_code)
+    def _open(self, model: Any, trust_remote_code: bool, revision: str | None, lora: Any) -> None:
+        self._model: Checkpoint = SavedCheckpoint(model, trust_remote_code, revision, lora)
         self._defaults = ModelDefaults(self._model)
 
     def _open_corpus(self, options: EngineOptions) -> list[Text]:

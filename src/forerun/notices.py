@@ -4,6 +4,8 @@ import functools
 import logging
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _StandardError(logging.Handler):
@@ -30,6 +32,24 @@ def notice(message: str) -> None:
 def notice_once(message: str) -> None:
     """For what each request of a client might bring again."""
     notice(message)
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Until the end of the block."""
+    records: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return False
+
+    _logger.addFilter(hold)
+    try:
+        yield
+    finally:
+        _logger.removeFilter(hold)
+        for record in records:
+            _logger.callHandlers(record)
 
 
 def warn(message: str, error: Exception | None = None) -> None:

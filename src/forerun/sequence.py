@@ -1,7 +1,8 @@
 """One choice of one request, as the engine and the drafters see it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from forerun.sampling import Sampler, SamplingParams
 from forerun.structured.grammar import Grammar
@@ -48,6 +49,10 @@ class Stats:
     @property
     def tokens_per_second(self) -> float:
         return (self.target_passes + self.accepted) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+def stats_as_json(stats: Stats) -> dict[str, Any]:
+    return asdict(stats) | {"tokens_per_pass": stats.tokens_per_pass, "tokens_per_second": stats.tokens_per_second}
 
 
 class Sequence:

@@ -4,6 +4,7 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -29,32 +30,61 @@ def test_it_keeps_the_history_until_it_is_cleared(forerun, target, plain):
     assert (status, errors.count("/clear")) == (1, 1)
 
 
-def test_ctrl_c_stops_a_reply_and_not_the_chat(tmp_path):
-    folder = tiny.save(tmp_path, max_position_embeddings=100_000)
+def test_commands_never_reach_the_model(forerun, target, plain):
+    status, output, errors = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=b"/help\n/claer\n/a/b")
+    assert (status, output.splitlines()) == (1, [answer(plain, "Hi", "/a/b")])
+    assert ("/clear starts again" in errors, "no command /claer" in errors) == (True, True)
+
+
+@contextmanager
+def terminal(*flags):
+    """Yields the process, a way to type, and a way to read up to some text."""
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "forerun", "chat", "--model", folder, "--logit-bias", "257=100"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
+    command = [sys.executable, "-m", "forerun", "chat", *map(str, flags)]
+    settings = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=settings)
 
     def read_until(wanted):
         seen = b""
-        while wanted not in seen:
+        while not seen.endswith(wanted):
             assert select.select([ours], [], [], 120)[0], seen
-            seen += os.read(ours, 65536)
+            seen += os.read(ours, 1)
         return seen
 
     try:
-        read_until(b"> ")
-        for _ in range(2):
-            os.write(ours, b"Go on\n")
-            read_until(b"hellohello")
-            process.send_signal(signal.SIGINT)
-            assert b"Traceback" not in read_until(b"> ")
-        os.write(ours, b"\x04")
-        assert process.wait(60) == 0
+        yield process, lambda keys: os.write(ours, keys), read_until
     finally:
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+READY = b"\x1b[?2004h"  # asks the terminal to mark pastes
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(tmp_path):
+    folder = tiny.save(tmp_path, max_position_embeddings=100_000)
+    with terminal("--model", folder, "--logit-bias", "257=100") as (process, type_, read_until):
+        read_until(READY)
+        for _ in range(2):
+            type_(b"Go on\n")
+            read_until(b"hellohello")
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in read_until(READY)
+        type_(b"\x04")
+        assert process.wait(60) == 0
+
+
+def test_several_lines_are_one_message_however_they_arrive(target, plain):
+    expected = answer(plain, "Hi", "one\ntwo").encode()
+    assert expected != answer(plain, "Hi", "one").encode()
+    with terminal("--model", target, "--system", "Hi", *FLAGS) as (_, type_, read_until):
+        read_until(READY)
+        for keys in (b"\x1b[200~one\rtwo\x1b[201~\r", b"one\rtwo\r", b"one\\\rtwo\r", b"one\x1b\rtwo\r"):
+            type_(keys)
+            assert expected in read_until(READY)
+            type_(b"/clear\r")
+            read_until(READY)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -5,7 +5,11 @@ import sys
 
 import pytest
 
-from forerun import SamplingParams
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.cli.generate import _speed
+from forerun.cli.spelling import with_flags
+from forerun.notices import notice
+from forerun.sequence import Stats
 
 from support.scripted import result
 
@@ -28,6 +32,54 @@ def test_text_goes_to_standard_output_and_figures_to_standard_error(forerun, tar
         plain.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=20, ignore_eos=True))[0].text + "\n",
     )
     assert all(words in err for words in ("speculative: 20 tokens", "plain: 20 tokens", "The two texts are identical"))
+
+
+@pytest.mark.parametrize(
+    ("stats", "verdict"),
+    [
+        (Stats(9, 0, 0, decode_seconds=0.7), "No guess was accepted, so the difference in speed is noise."),
+        (Stats(9, 5, 0, decode_seconds=2), "in speed is noise, and what guessing cost (0.50x)."),
+        (Stats(8, 5, 1, decode_seconds=0.5), "2.00x plain. Saved passes explain 1.12x at most, and the rest is noise."),
+        (Stats(3, 9, 6, decode_seconds=0.5), "Decode speed: 2.00x plain."),
+    ],
+)
+def test_compare_claims_no_gain_that_speculation_cannot_explain(stats, verdict):
+    assert _speed(stats, Stats(9, decode_seconds=1)).endswith(verdict)
+
+
+def test_a_notice_waits_until_the_reply_has_ended(forerun, target, monkeypatch):
+    def stream(*arguments):
+        notice("before")
+        for chunk in original(*arguments):
+            yield chunk
+            notice("during")
+
+    original = LLM.stream
+    monkeypatch.setattr(LLM, "stream", stream)
+    monkeypatch.setattr(sys, "stderr", sys.stdout)
+    flags = ["--model", target, "--drafter", "none", "--logit-bias", "64=100", "--max-tokens", 3]
+    lines = forerun("generate", "Hi", *flags)[1].splitlines()
+    assert lines[:-1] == ["forerun: before", "aaa", *["forerun: during"] * 3]
+
+
+def test_advice_is_spelt_as_flags_and_only_on_the_command_line(forerun, target, monkeypatch):
+    monkeypatch.setattr("forerun.machine.available_memory", lambda: 1000)
+    assert forerun("generate", "Hi", "--model", target)[2].endswith("a smaller model or --quantize int8\n")
+    with pytest.raises(ForerunError, match=r"or quantize='int8'$"):
+        LLM(target)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("raise kv_cache_gb, or lower max_model_len", "raise --kv-cache-gb, or lower --max-model-len"),
+        ("max_model_len=40 gives; device=cuda:0, lora=a/b", "--max-model-len 40 gives; --device cuda:0, --lora a/b"),
+        ("drafter_options has options", "--drafter-option has options"),
+        ("a/max_model_len 'kv_dtype' kv_dtype.json model.quantize=none, the model's tree", None),
+    ],
+)
+def test_only_options_are_respelt(message, expected):
+    assert with_flags(message) == (expected or message)
 
 
 def test_compare_shares_a_seed_when_sampling(forerun, target, sibling):
@@ -70,7 +122,12 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
     flags += ["--stop-token-ids", 4, "--stop-token-ids", 5, "--ignore-eos", "--logit-bias", "7=3.5", "--n", 1]
     status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)
     printed = json.loads(out)
-    assert (status, printed.pop("stats")["exact"]) == (0, True)
+    stats = printed.pop("stats")
+    assert (status, stats["exact"]) == (0, True)
+    assert (stats["tokens_per_pass"], stats["tokens_per_second"]) == (
+        24 / stats["target_passes"],
+        24 / stats["decode_seconds"],
+    )
     assert printed == json.loads(json.dumps(result(plain.generate("Hi", params)[0])))
 
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate
 from forerun.ops import KVShape, open_backend
+from forerun.ops.codes import decode
 
 from support import heads, tiny
 from support.pretend_gpu import PretendGpu
@@ -45,6 +46,21 @@ def test_without_a_gpu_its_devices_are_refused(device):
 def test_a_wrong_name_is_refused(gpu, device, cause):
     with pytest.raises(ForerunError, match=cause):
         open_backend(device)
+
+
+def test_auto_runs_quantised_weights_on_the_cpu(gpu, target, notices):
+    assert LLM(target, "none", quantize="int4")._target.backend.name.startswith("cpu")
+    assert any("running on the CPU" in message and "quantised" in message for message in notices)
+
+
+def test_pytorchs_operators_decode_a_strip_of_a_matrix_at_a_time(gpu, target, monkeypatch):
+    llm, sizes = LLM(target, "none", quantize="int8", device="torch:cuda"), []
+    expected = llm.generate(PROMPTS, PARAMS)
+    llm.reset()
+    monkeypatch.setattr("forerun.ops.reference._DECODED_AT_ONCE", 5000)
+    monkeypatch.setattr("forerun.ops.tensors.decode", lambda *parts: sizes.append(parts[0].numel()) or decode(*parts))
+    assert_close(llm.generate(PROMPTS, PARAMS), expected)
+    assert 5000 / 2 < max(sizes) < 5000 * 2  # rows are padded
 
 
 def test_without_triton_the_remedy_is_named(gpu, monkeypatch):

@@ -98,6 +98,8 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
         (forge, midlayer | {"embed_tokens.weight": tables[0]}),
         (forge | {"eagle_config": {key: [1, 3, 4]}}, midlayer),
         (forge, tensors),
+        (forge | {"norm_output": False}, midlayer),
+        (forge, renamed(midlayer, "^(?!lm_head|d2t|t2d)", "model.")),
         (config | {key: None}, tensors | {"lm_head.weight": None}),
     ]
     for number, files in enumerate(same):
@@ -106,12 +108,32 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
         (config | {key: [1, 3, 4]}, tensors),
         (config, tensors | {"embed_tokens.weight": tables[0].flip(0)}),
         (flat | {key: [1, 3, 4]}, midlayer),
-        (forge | {"norm_output": False}, midlayer),
         (flat | {"rope_theta": 50.0}, midlayer),
         (flat | {"rope_scaling": {"type": "linear", "factor": 4.0}}, midlayer),
     ]
     for files in different:
         assert_differ(drafts(deep, "eagle", tmp_path / "different", *files), expected)
+
+
+@pytest.mark.parametrize(
+    ("option", "norms"),
+    [
+        ("norm_output", {}),
+        ("fc_norm", {f"fc_norm.{n}.weight": 78 for n in range(3)}),
+        ("norm_before_fc", {"input_norm.weight": 3 * 78}),
+        ("norm_before_residual", {}),
+    ],
+)
+def test_an_option_of_eagle3_means_the_same_in_each_layout(deep, tmp_path, option, norms):
+    """`make test-speculators` checks the first layout against its own package."""
+    config, plain = exported("eagle3", deep, 3, 100)
+    tensors = plain | {name: 0.5 + torch.rand(size) for name, size in norms.items()}
+    expected = drafts(deep, "eagle", tmp_path, config | {option: True}, tensors)
+    assert_differ(drafts(deep, "eagle", tmp_path, config, plain), expected)
+    flat, midlayer = as_safeailab(config, tensors)
+    for change in ({option: True}, {"eagle_config": {option: True}}):
+        forge = flat | {"architectures": ["LlamaForCausalLMEagle3"]} | change
+        heads.assert_same(drafts(deep, "eagle", tmp_path, forge, midlayer), expected)
 
 
 def test_eagle1_takes_its_biases_from_its_config(deep, tmp_path):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from transformers import (
     DynamicCache,
@@ -46,7 +47,7 @@ def theirs(target):
 @pytest.fixture(scope="module")
 def ours(target, sibling):
     model = accelerated(target, f"model:{sibling}")
-    model.model.norm.weight.data.fill_(torch.nan)  # unseen by Forerun, so any use of transformers' forward shows
+    model.model.norm.variance_epsilon = torch.nan  # unseen by Forerun, so any use of transformers' forward shows
     return model
 
 
@@ -273,11 +274,23 @@ def test_the_model_stays_usable_and_restore_frees_the_copy(target, theirs, tmp_p
     assert (weights(), model.generate.__func__) == (None, theirs.generate.__func__)
 
 
-def test_changed_weights_are_packed_again(target, notices):
+def merge_lora(model):
+    torch.manual_seed(0)
+    assert get_peft_model(model, LoraConfig(lora_alpha=99, init_lora_weights=False)).merge_and_unload() is model
+    model.eval().requires_grad_(False)
+
+
+def swap_rows(model):
+    table, tokens = model.lm_head.weight.data, [0, int(model(ONE["input_ids"]).logits[0, -1].argmax())]
+    table[tokens] = table[tokens[::-1]]
+
+
+@pytest.mark.parametrize("change", [lambda model: model.lm_head.weight.neg_(), merge_lora, swap_rows])
+def test_changed_weights_are_packed_again(target, theirs, notices, change):
     model, other = accelerated(target, "suffix"), reference(target)
     for one in (model, other):
-        one.lm_head.weight.neg_()
-    assert model.generate(**BATCH).tolist() == other.generate(**BATCH).tolist()
+        change(one)
+    assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
     assert ("has changed" in notices[0], any("falls back" in one for one in notices)) == (True, False)
 
 

@@ -1,12 +1,6 @@
 """Each way in which loading fails gives one line that names the cause."""
 
-import http.server
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import threading
 
 import pytest
 import torch
@@ -136,33 +130,26 @@ def test_names_that_are_no_model(target):
     assert "neither a folder nor" in refusal("")
 
 
-class EmptyHub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(404)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-
-    def log_message(self, *args):
-        pass
+def test_scales_beside_the_weights_are_not_passed_over(copy):
+    """NVIDIA's quantiser says so only in a file of its own."""
+    tensors = load_file(copy / "model.safetensors") | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, copy / "model.safetensors")
+    for implementation in ("native", "transformers"):
+        assert "already quantised" in refusal(copy, model_impl=implementation)
 
 
-@pytest.mark.parametrize(
-    ("hub", "cause"), [("empty", "there is no model nobody/nothing"), ("down", "cannot be reached")]
-)
-def test_an_unknown_model_and_no_network(tmp_path, hub, cause):
-    """In a process of its own, because the Hub's client reads its address once."""
-    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as server, socket.socket() as deaf:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        deaf.bind(("127.0.0.1", 0))
-        port = server.server_port if hub == "empty" else deaf.getsockname()[1]
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_OFFLINE": "0",
-            "no_proxy": "*",
-        }
-        command = [sys.executable, "-m", "forerun", "generate", "--model", "nobody/nothing", "Hi"]
-        process = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-        server.shutdown()
-    assert (process.returncode, process.stdout, len(process.stderr.splitlines())) == (1, "", 1), process.stderr
-    assert cause in process.stderr
+def test_a_config_may_name_its_weights(copy, sibling):
+    shutil.copy(f"{sibling}/model.safetensors", copy / "tuned.safetensors")
+    tiny.edit_json(copy / "config.json", transformers_weights="tuned.safetensors")
+    ours, theirs = (LLM(one, "none").generate("a", SamplingParams(max_tokens=2, logprobs=0)) for one in (copy, sibling))
+    assert ours[0].token_logprobs == theirs[0].token_logprobs
+    tiny.edit_json(copy / "config.json", transformers_weights="../tuned.safetensors")
+    assert "must name a file" in refusal(copy)
+
+
+def test_a_byte_level_tokenizer_that_is_declared_as_llamas_keeps_its_spaces(copy):
+    """As DeepSeek-R1-Distill-Llama's is. `make test-oldest` has a transformers that would drop them."""
+    tiny.edit_json(copy / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
+    words = LLM(copy, "none").tokenizer
+    assert words.encode("How are you") == tiny.tokenizer().encode("How are you")
+    assert (words.decode(words.encode("How are you")), words.chat_template) == ("How are you", tiny.TEMPLATE)

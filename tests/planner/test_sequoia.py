@@ -69,6 +69,11 @@ def test_a_growmap_is_written_in_sequoias_layout(tmp_path):
     assert mask[[5, 7]].tolist() == [[1, 0, 1, 0, 0, 1, 0, 0], [1, 1, 0, 1, 0, 0, 1, 1]]
 
 
+def test_a_version_that_became_text_is_still_that_version(tmp_path):
+    (path := tmp_path / "tree.json").write_text('{"version": "1", "parents": [-1, 0, 1]}')
+    assert parse_tree(path) == parse_tree("1x1")
+
+
 def test_version_1_of_a_tuned_tree_opens(tmp_path):
     """Every later release must pass this as it stands."""
     text = '{"format": "forerun-tree", "version": 1, "parents": [-1, 0, 0, 1, 1, 2, 3, 6], "acceptance": [0.5, 0.1]}'
@@ -130,6 +135,7 @@ def test_no_code_in_a_file_runs(tmp_path):
         ({"parents": [-1, 2, 0]}, "node 1's parent"),
         ({"parents": [0, 0]}, "start with -1"),
         ({"parents": [-1], "version": 2}, "upgrade"),
+        ({"parents": [-1], "version": "one"}, "damaged"),
         ({"parents": [-1, *[0] * 1024]}, "1025 rows"),
         (torch.zeros(3), "neither"),
     ],

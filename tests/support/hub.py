@@ -29,6 +29,9 @@ class Hub(http.server.ThreadingHTTPServer):
         self.answers = threading.Event()  # while it is clear, a request is accepted and left waiting
         self.answers.set()
 
+    def handle_error(self, *_):
+        """A client that has given up waiting leaves a broken pipe."""
+
     def publish(self, name, folder, revision="main"):
         commit = _digest(f"{name} {revision} {len(self.commits)}".encode())
         self.commits[name, revision] = self.commits[name, commit] = commit, Path(folder)

@@ -104,7 +104,8 @@ def _with_corpus_copies(settings: Settings, arguments: dict[str, Any], folder: P
     users = [name for name, one in settings.items() if "suffix" in methods_of(one["drafter"])]
     if not users:
         raise OptionError("--corpus is for the drafter suffix, which none of the drafters uses")
-    path, model = arguments["corpus"], SavedCheckpoint(arguments["model"], arguments["trust_remote_code"])
+    path = arguments["corpus"]
+    model = SavedCheckpoint(**{name: arguments[name] for name in ("model", "trust_remote_code", "revision", "lora")})
     corpus = Corpus(path, model.tokenizer.get_vocab())
     if not corpus.read():
         raise CorpusError(f"the corpus {path} is missing or empty; fill it with `forerun corpus`")

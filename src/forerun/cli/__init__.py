@@ -15,6 +15,7 @@ from forerun.cli.corpus import corpus
 from forerun.cli.generate import generate
 from forerun.cli.image import image
 from forerun.cli.serve import serve
+from forerun.cli.spelling import notices_with_flags, with_flags
 from forerun.cli.train import train
 from forerun.cli.tune import tune
 from forerun.errors import ForerunError
@@ -38,10 +39,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still shows the rest
     try:
-        status = app(arguments, prog_name="forerun", standalone_mode=False)
+        with notices_with_flags():
+            status = app(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()
     except ForerunError as error:
-        _fail(str(error))
+        _fail(with_flags(str(error)))
     except MemoryError:
         _fail("out of memory; free some, lower --kv-cache-gb or choose a smaller model")
     except (KeyboardInterrupt, typer.Abort):

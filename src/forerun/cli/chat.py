@@ -1,16 +1,18 @@
 """`forerun chat`."""
 
+import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from forerun.cli.colours import Palette
-from forerun.cli.generate import report
 from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, SamplingFlags, ShowDrafts, with_flag_groups
+from forerun.cli.replies import ReplyPrinter, report
+from forerun.cli.spelling import with_flags
 from forerun.errors import PromptError
 from forerun.sampling import SamplingParams
 from forerun.textfile import decode_text
@@ -18,7 +20,10 @@ from forerun.textfile import decode_text
 if TYPE_CHECKING:
     from forerun.llm import LLM
 
-_HELP = "Ctrl-C stops a reply. /clear starts again, and /exit or Ctrl-D leaves. End a line with \\ to add another."
+_HELP = """\
+Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
+Ctrl-C stops a reply. /clear starts again, /help shows this, and /exit or Ctrl-D leaves."""
+_COMMAND = re.compile(r"/[a-z?]+")
 
 
 @with_flag_groups
@@ -39,52 +44,64 @@ def chat(
     messages, palette = opening, Palette() if show_drafts else None
     has_failed = False
     for text in _messages():
-        if text.strip() in ("/exit", "/quit"):
+        line = text.strip()
+        if line in ("/exit", "/quit", "/bye"):
             break
-        if text.strip() == "/clear":
+        if line == "/clear":
             messages = opening
-        elif text.strip():
+        elif line in ("/help", "/?"):
+            print(_HELP, file=sys.stderr)
+        elif _COMMAND.fullmatch(line):
+            print(f"forerun: error: there is no command {line}; /help lists them", file=sys.stderr)
+            has_failed = True
+        elif line:
             asked = [*messages, {"role": "user", "content": text}]
             try:
                 if reply := _reply(llm, asked, params, palette):
                     messages = [*asked, {"role": "assistant", "content": reply}]
             except PromptError as error:
-                print(f"forerun: error: {error}, or start again with /clear", file=sys.stderr)
+                print(f"forerun: error: {with_flags(str(error))}, or start again with /clear", file=sys.stderr)
                 has_failed = True
     if has_failed and not sys.stdin.isatty():
         raise Exit(1)
 
 
 def _messages() -> Iterator[str]:
-    held = ""
-    for line in (
-        _typed_lines() if sys.stdin.isatty() else decode_text(sys.stdin.buffer.read(), "standard input").split("\n")
-    ):
-        if line is None:
-            held = ""
-        elif line.endswith("\\"):
-            held += line[:-1] + "\n"
+    if sys.stdin.isatty():
+        return _typed_messages()
+    text = decode_text(sys.stdin.buffer.read(), "standard input")
+    return (message.replace("\\\n", "\n") for message in re.split(r"(?<!\\)\n", text))
+
+
+def _typed_messages() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter")
+    def add_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("enter")
+    def send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.text.endswith("\\"):
+            buffer.cursor_position = len(buffer.text)
+            buffer.delete_before_cursor()
+            add_line(event)
+        elif any(key.data.isprintable() for key in event.key_processor.input_queue if key.data):
+            add_line(event)  # a terminal that does not mark a paste still sends it all at once
         else:
-            yield held + line
-            held = ""
-    yield held
+            buffer.validate_and_handle()
 
-
-def _typed_lines() -> Iterator[str | None]:
-    """None is a Ctrl-C."""
-    with suppress(ImportError):
-        import readline  # noqa: F401 (it gives `input` editing, and earlier lines on the arrow keys)
+    session = PromptSession[str]("> ", multiline=True, key_bindings=keys, output=create_output(always_prefer_tty=True))
     print(_HELP, file=sys.stderr)
-    while True:
-        try:
-            line = input("> ")
-        except KeyboardInterrupt:
-            print()
-            line = None
-        except EOFError:
-            print()
-            return
-        yield line
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                yield session.prompt()
 
 
 def _reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams, palette: Palette | None) -> str:
@@ -96,18 +113,17 @@ def _reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams, p
         if len(interrupts) > 1 or not text:
             raise KeyboardInterrupt
 
-    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
-        cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
-        for chunk in cleanup.enter_context(closing(llm.stream(messages, params))):
-            text += chunk.text
-            print(palette.paint(chunk) if palette else chunk.text, end="\n" if chunk.completion else "", flush=True)
-            if chunk.completion:
-                report(chunk.completion)
-                if palette:
-                    palette.print_legend()
-                return text
+    completion = None
+    with ReplyPrinter(palette) as printer, suppress(KeyboardInterrupt):
+        printer.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
+        for chunk in printer.enter_context(closing(llm.stream(messages, params))):
+            text, completion = text + chunk.text, printer.print(chunk)
             if interrupts:
                 break
-    print(flush=True)
-    print("stopped", file=sys.stderr)
+    if completion is None:
+        print("stopped", file=sys.stderr)
+    else:
+        report(completion)
+        if palette:
+            palette.print_legend()
     return text

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from forerun.cli.options import DEFAULT_MODEL, AsJson, TrustsCode
+from forerun.cli.options import DEFAULT_MODEL, AsJson, Lora, Revision, TrustsCode
 from forerun.errors import CorpusError
 
 
@@ -14,6 +14,8 @@ def corpus(
     path: Annotated[Path, Argument(help="The corpus. It is made if it does not exist.")],
     files: Annotated[list[Path] | None, Argument(help="Text files, or logs as JSON or JSONL.")] = None,
     model: Annotated[str, Option(help="The model whose tokenizer to use. Its weights are not loaded.")] = DEFAULT_MODEL,
+    revision: Revision = None,
+    lora: Lora = None,
     trust_remote_code: TrustsCode = False,
     as_json: AsJson = False,
 ) -> None:
@@ -27,7 +29,7 @@ def corpus(
     from forerun.models import SavedCheckpoint
     from forerun.suffix.corpus import Corpus
 
-    tokenizer = SavedCheckpoint(model, trust_remote_code).tokenizer
+    tokenizer = SavedCheckpoint(model, trust_remote_code, revision, lora).tokenizer
     store = Corpus(path, tokenizer.get_vocab())
     encoded = (tokenizer.encode(reply, add_special_tokens=False, verbose=False) for reply in replies)
     texts = store.add(encoded) if replies else store.read()

@@ -20,9 +20,11 @@ from forerun.cli.options import (
     ShowDrafts,
     with_flag_groups,
 )
+from forerun.cli.replies import ReplyPrinter, report
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
+from forerun.sequence import Stats, stats_as_json
 from forerun.textfile import decode_text, read_text
 
 if TYPE_CHECKING:
@@ -75,17 +77,16 @@ def generate(
 
     if as_json:
         completions = complete(llm)
-        objects = [dataclasses.asdict(completion) for completion in completions]
+        objects = [dataclasses.asdict(one) | {"stats": stats_as_json(one.stats)} for one in completions]
         print(json.dumps(objects[0] if n == 1 else {"choices": objects}))
     elif n > 1:
         completions = complete(llm)
         print("\n\n".join(completion.text for completion in completions))
     else:
-        completions, palette = [], Palette()
-        for chunk in llm.stream(prompt if raw else conversation, params):
-            print(palette.paint(chunk) if show_drafts else chunk.text, end="\n" if chunk.completion else "", flush=True)
-            completions += [chunk.completion] if chunk.completion else []
-        if show_drafts:
+        palette = Palette() if show_drafts else None
+        with ReplyPrinter(palette) as printer:
+            completions = [*filter(None, map(printer.print, llm.stream(prompt if raw else conversation, params)))]
+        if palette:
             palette.print_legend()
     for completion in completions:
         report(completion)
@@ -94,17 +95,6 @@ def generate(
     if compare:
         print("Decoding the same prompt plainly, to compare...", file=sys.stderr)
         _compare(completions, complete(llm.with_drafter("none"), dataclasses.replace(params, prediction=None)))
-
-
-def report(completion: Completion) -> None:
-    stats = completion.stats
-    figures = [f"{len(completion.token_ids)} tokens", f"the first after {stats.prefill_seconds:.2f} s"]
-    if stats.target_passes:
-        figures += [f"then {stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_pass:.2f} a pass"]
-    if len(stats.accepted_by_source) > 1:
-        figures[-1] += f" ({', '.join(f'{count} from {name}' for name, count in stats.accepted_by_source.items())})"
-    label = "plain" if stats.drafter == "none" else "speculative"
-    print(f"{label}: {', '.join(figures)}" + ("" if stats.exact else " (not bit-exact)"), file=sys.stderr)
 
 
 def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:
@@ -120,7 +110,17 @@ def _compare(completions: list[Completion], plain_completions: list[Completion])
                 "." if ours.stats.exact else ", as these settings allow."
             )
         if ours.stats.target_passes and plain.stats.target_passes:
-            verdict += f" Decode speed: {ours.stats.tokens_per_second / plain.stats.tokens_per_second:.2f}x plain."
+            verdict += " " + _speed(ours.stats, plain.stats)
         print(verdict, file=sys.stderr)
         if ours.stats.exact and ours.token_ids != plain.token_ids:
             raise typer.Exit(1)
+
+
+def _speed(ours: Stats, plain: Stats) -> str:
+    """Speculation cannot gain more than the passes that it saved."""
+    ratio = ours.tokens_per_second / plain.tokens_per_second
+    if not ours.accepted:
+        cost = f", and what guessing cost ({ratio:.2f}x)" * (ours.drafted > 0 and ratio < 1)
+        return f"No guess was accepted, so the difference in speed is noise{cost}."
+    noise = f" Saved passes explain {ours.tokens_per_pass:.2f}x at most, and the rest is noise."
+    return f"Decode speed: {ratio:.2f}x plain." + noise * (round(ratio, 2) > round(ours.tokens_per_pass, 2))

@@ -1,6 +1,5 @@
 """`forerun image`."""
 
-import dataclasses
 import importlib.util
 import json
 import os
@@ -13,6 +12,7 @@ from typer import Argument, Option
 from forerun.cli.options import AsJson, parse_drafter_options
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
+from forerun.sequence import stats_as_json
 from forerun.textfile import user_path, write_atomically
 
 
@@ -61,5 +61,5 @@ def image(
         f"{n * painter.tokens} tokens in {seconds:.1f} s, {n * (painter.tokens - 1) / max(passes, 1):.2f} a pass",
         file=sys.stderr,
     )
-    pictures = [{"token_ids": seq.tokens[seq.prompt_length :], "stats": dataclasses.asdict(seq.stats)} for seq in seqs]
+    pictures = [{"token_ids": seq.tokens[seq.prompt_length :], "stats": stats_as_json(seq.stats)} for seq in seqs]
     print(json.dumps({"file": str(out), "pictures": pictures}) if as_json else out)

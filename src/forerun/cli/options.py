@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from forerun import progress
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that a model brings.")]
+Revision = Annotated[str | None, Option(help="A branch, a tag or a commit of --model on the Hub.")]
+Lora = Annotated[str | None, Option(metavar="PATH_OR_ID", help="A PEFT LoRA adapter to merge into the model.")]
 ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -33,6 +38,8 @@ DRAFTER_HELP = (
 @dataclass
 class ModelFlags:
     model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
+    revision: Revision = None
+    lora: Lora = None
     tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")] = "auto"
     verify: Annotated[str, Option(help="match, rejection or rejection-replacement.")] = "match"
     quantize: Annotated[str | None, Option(help="int8 or int4 quantises the target, and changes its text.")] = None
@@ -57,14 +64,17 @@ class ModelFlags:
         options = parse_drafter_options(arguments.pop("drafter_option"))
         return arguments | {"drafter_options": options}
 
-    def load(self, drafter: str, chat_template: str | None = None) -> "LLM":
+    def load(self, drafter: str, chat_template: str | None = None, logs_progress: bool = False) -> "LLM":
+        """A terminal always shows the progress of a slow start."""
         arguments = self.arguments()
 
         from forerun.llm import LLM
         from forerun.text.templates import read_template
 
         template = None if chat_template is None else read_template(chat_template)
-        llm = LLM(drafter=drafter, **arguments)
+        reports = progress.reported() if logs_progress or sys.stderr.isatty() else nullcontext()
+        with reports, progress.doing(f"loading {self.model}"):
+            llm = LLM(drafter=drafter, **arguments)
         if template:
             llm.tokenizer.chat_template = template
         return llm

@@ -49,7 +49,7 @@ def serve(
     with take_address(host, port) as listener:
         if key is None and not is_loopback(listener):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")
-        llm = model.load(drafter, chat_template)
+        llm = model.load(drafter, chat_template, logs_progress=True)
         served, runner = Served(llm, served_model_name or model.model, tool_call_format), Runner(llm, max_queue)
         try:
             run(build_app(served, runner, key, allow_origin or []), listener, served.name)

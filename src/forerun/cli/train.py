@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from forerun.bench.prompts import read_prompts
-from forerun.cli.options import AsJson, TrustsCode
+from forerun.cli.options import AsJson, Lora, Revision, TrustsCode
 from forerun.errors import OptionError, check_choice, check_number
 from forerun.notices import notice
 from forerun.textfile import user_path
@@ -47,6 +47,8 @@ def train(
     quantize: Annotated[str | None, Option(help="int8 or int4 has the target write sooner.")] = None,
     device: Annotated[str, Option(help="Where the head learns: auto, cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None,
+    revision: Revision = None,
+    lora: Lora = None,
     trust_remote_code: TrustsCode = False,
     as_json: AsJson = False,
 ) -> None:
@@ -91,7 +93,7 @@ def train(
 
     topics = Topics([Topic(one.history, one.turns, one.place) for one in chosen], own_share, raw, seed)
     target = {"model": model, "quantize": quantize, "threads": threads, "trust_remote_code": trust_remote_code}
-    target["device"] = "cpu"  # --device is the learner's
+    target |= {"revision": revision, "lora": lora, "device": "cpu"}  # --device is the learner's
     plan = run.Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
     with Display(60 * minutes) as display:
         if goal == "data":

@@ -31,8 +31,6 @@ class _Eagle3(NamedTuple):
 
     first_layer: str
     feature_layers: list[int]  # the target's states that enter these
-    norms_logits: bool = True
-    norms_state: bool = False  # before it is fed back
 
 
 def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
@@ -41,6 +39,8 @@ def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
         kind = files.config.get("speculators_model_type")
         if kind not in (None, "eagle3"):
             raise DrafterError(f"{name} is a speculators head of the type {kind!r}, and only eagle3 is read")
+        if files.has("model.fc.weight"):
+            files.drop_prefix("model.")
         if not any(tensor.startswith(("fc.", "midlayer.", "layers.")) for tensor in files.homes):
             raise DrafterError(f"{name} is no EAGLE head: it has no tensor fc.weight")
         fields = files.config["transformer_layer_config"] if kind else files.config
@@ -104,11 +104,14 @@ def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
         files.setting(key, []),
     )
     if "speculators_model_type" in files.config:
-        return _Eagle3(first, entering or usual, norms_state=files.setting("norm_output", False))
-    if "LlamaForCausalLMEagle3" in files.setting("architectures", []) or "eagle_config" in files.config:
-        leaving = files.setting(key, [], files.setting("eagle_config", {}))  # SpecForge names the layer before
-        return _Eagle3(first, [layer + 1 for layer in leaving] or entering or usual, files.setting("norm_output", True))
-    return _Eagle3(first, entering or usual)
+        return _Eagle3(first, entering or usual)
+    leaving = files.setting(key, [], files.setting("eagle_config", {}))  # SpecForge names the layer before
+    return _Eagle3(first, [layer + 1 for layer in leaving] or entering or usual)
+
+
+def _is_on(files: HeadFiles, option: str) -> bool:
+    """Some writers put their options inside eagle_config."""
+    return bool(files.setting(option, files.setting(option, False), files.setting("eagle_config", {})))
 
 
 def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
@@ -122,7 +125,7 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize:
     layers = [first.layer(has_norm=False, inputs=2 * hidden)]
     layers += [modules.under(f"layers.{n}.").layer() for n in range(1, spec.layers)]
     both_norms = torch.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
-    norms_residual = files.setting("norm_before_residual", False)
+    norms_residual = _is_on(files, "norm_before_residual")
 
     def entrance(recorder: LayerRecorder, x: Tensor) -> Tensor:
         if not norms_residual:
@@ -132,18 +135,17 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize:
             recorder.program.copy(x, recorder.states, first=hidden)
         return x
 
-    norm = modules.norm("norm", hidden) if layout.norms_logits or files.has("norm.weight") else None
+    # The logits always come from the normed state. `norm_output` says whether that is also the one fed back.
+    norm, feeds_normed = modules.norm("norm", hidden), _is_on(files, "norm_output")
     tokens = _draft_tokens(files, target.vocabulary)
     if files.has("lm_head.weight") or "speculators_model_type" not in files.config or hidden != target.hidden:
         size = target.vocabulary if tokens is None else len(tokens)
         projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
     else:  # speculators then takes the target's rows
         projection = target_projection(setting, quantize, tokens)
-    readout = projection.readout(
-        backend, norm if layout.norms_logits and not layout.norms_state else None, spec.norm_eps
-    )
+    readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
     embedding = _embedding(files, spec, setting)
-    stage = NativeStage(setting, spec, layers, entrance, embedding, norm if layout.norms_state else None)
+    stage = NativeStage(setting, spec, layers, entrance, embedding, norm if feeds_normed else None)
     fuse = _fuse(files, modules, len(layout.feature_layers), target.hidden)
     return Head(True, tuple(map(Tap, layout.feature_layers)), [readout], [stage], fuse, tokens)
 
@@ -152,9 +154,9 @@ def _fuse(files: HeadFiles, modules: Modules, count: int, width: int) -> Recordi
     spec = modules.spec
     fc = modules.linear(["fc"], [spec.hidden], count * width, has_bias=False)
     norms = []  # each is [parts, the width of one]
-    if files.setting("norm_before_fc", False):
+    if _is_on(files, "norm_before_fc"):
         norms.append(modules.norm("input_norm", count * width).weight[None])
-    if files.setting("fc_norm", False):
+    if _is_on(files, "fc_norm"):
         norms.append(torch.stack([modules.norm(f"fc_norm.{n}", width).weight for n in range(count)]))
 
     def record(program: Program, x: Tensor) -> Tensor:

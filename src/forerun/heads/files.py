@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.errors import DrafterError, ForerunError, ModelError, one_line
+from forerun.errors import DrafterError, ForerunError, ModelError, check_version, one_line
 from forerun.heads.identity import Identity, check_made_for, fingerprint, identity_of, is_alike
 from forerun.models import Model
 from forerun.models.files import INDEX, checked_tensor, read_index, read_json, read_tensors
@@ -28,9 +28,10 @@ _FILENAMES = (
 class HeadFiles:
     """Of a sharded checkpoint, only the shards that are read are downloaded."""
 
-    def __init__(self, name: str, method: str) -> None:
-        self.name = name
-        self._files = ModelFiles(name)
+    def __init__(self, source: str | ModelFiles, method: str) -> None:
+        self._files = ModelFiles(source) if isinstance(source, str) else source
+        self.name = name = self._files.name
+        self._prefix = ""
         self.config = read_json(self._files.folder / "config.json") or {}
         self._shards: dict[str, dict[str, Tensor]] = {}
         self._read: set[str] = set()
@@ -47,13 +48,18 @@ class HeadFiles:
     def has(self, name: str) -> bool:
         return name in self.homes
 
+    def drop_prefix(self, prefix: str) -> None:
+        """From each name that has it."""
+        self._prefix, self.homes = prefix, {name.removeprefix(prefix): home for name, home in self.homes.items()}
+
     def count(self, pattern: str) -> int:
         """One more than the highest number that stands for `{}` at the start of a name. `pattern` is a regex."""
         found = (re.match(pattern.replace("{}", "([0-9]{1,4})"), name) for name in self.homes)
         return max((int(match[1]) + 1 for match in found if match), default=0)
 
     def peek(self, name: str) -> Tensor | None:
-        return self._shard(self.homes[name]).get(name) if name in self.homes else None
+        shard = self._shard(self.homes[name]) if name in self.homes else {}
+        return shard.get(name, shard.get(self._prefix + name))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         self._read.add(name)
@@ -83,8 +89,7 @@ class HeadFiles:
     def check_target(self, target: Model, made_for: Identity) -> None:
         """`made_for` is what the method's own layout says. A head that was trained here says more."""
         if (ours := self.config.get("forerun")) is not None:
-            if ours["version"] != FORMAT_VERSION:
-                raise ModelError(f"{self.name} has version {ours['version']!r} of the format; upgrade Forerun")
+            check_version(self.name, ours["version"], FORMAT_VERSION, ModelError)
             check_made_for(self.name, Identity(**ours["target"]), identity_of(target))
             made_for = made_for._replace(name=None)
         check_made_for(self.name, made_for, identity_of(target))

@@ -13,7 +13,7 @@ from forerun.errors import DrafterError, Quantize
 from forerun.heads.base import Head, NativeStage, project_by, target_projection
 from forerun.heads.files import HeadFiles
 from forerun.heads.identity import Identity
-from forerun.models import Decoder, Tap
+from forerun.models import Decoder, SavedCheckpoint, Tap
 from forerun.models.families import FAMILIES, decoder_spec
 from forerun.models.layers import LayerRecorder
 from forerun.models.spec import DecoderSpec
@@ -41,7 +41,8 @@ _APART = _Names("mtp.layers.{}.", ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm
 def load_mtp(name: str, setting: Setting, quantize: Quantize | None) -> Head:
     """With no name, from the target's own files."""
     target = setting.target
-    files = HeadFiles(name or target.checkpoint.name, "mtp")
+    own = target.checkpoint.files if isinstance(target.checkpoint, SavedCheckpoint) and not name else None
+    files = HeadFiles(own or name or target.checkpoint.name, "mtp")
     with files.config_errors():
         fields, layers = files.config.get("text_config") or files.config, target.spec.layers
         files.check_target(
@@ -58,7 +59,7 @@ def load_mtp(name: str, setting: Setting, quantize: Quantize | None) -> Head:
         if spec is None:
             from forerun.heads.mtp_of_transformers import load_stages  # transformers' modelling code is slow to import
 
-            stages = load_stages(files.name, setting, quantize, max(promised, numbered, 1))
+            stages = load_stages(str(own.folder) if own else files.name, setting, quantize, max(promised, numbered, 1))
             readouts = [target_projection(setting, quantize).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
         if files.setting("mtp_hidden_states_first", False, fields):

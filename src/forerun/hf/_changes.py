@@ -1,17 +1,21 @@
 """Notices what a user has done to a loaded model. Forerun works on a copy, in which none of it would take effect."""
 
 import copy
+import zlib
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from forerun.models.checkpoint import quiet_transformers
+
+_BLOCK = 2048  # bytes
 
 
 def fingerprint(model: nn.Module) -> list[Any]:
     """It changes when weights are trained, loaded or replaced, or when modules or hooks come or go."""
-    weights = [(x.data_ptr(), 0 if torch.is_inference(x) else x._version) for x in model.parameters()]
+    weights = [(x.data_ptr(), x.shape, _checksum(x)) for x in model.parameters()]
     return [*weights, *((id(module), _is_hooked(module)) for module in model.modules())]
 
 
@@ -27,6 +31,19 @@ def modification(model: Any) -> str | None:
         return "a class that its config is not enough to build"
     differences = _parts(model) ^ _parts(usual)
     return f"a changed {min(name for name, _ in differences)}" if differences else None
+
+
+def _checksum(weight: Tensor) -> int:
+    """Of every byte, since PyTorch does not count a write through `.data`, which is how peft merges.
+
+    Blocks are summed first, which is as fast as memory is.
+    """
+    if weight.device.type != "cpu":
+        return 0
+    data = weight.detach().flatten().contiguous().view(torch.uint8).numpy()
+    whole = len(data) - len(data) % _BLOCK
+    sums = data[:whole].view(np.uint64).reshape(-1, _BLOCK // 8).sum(1)
+    return zlib.crc32(sums.tobytes() + data[whole:].tobytes())
 
 
 def _parts(model: nn.Module) -> set[tuple[str, Any]]:

@@ -25,6 +25,7 @@ _ARGUMENTS = frozenset(
     {"inputs", "input_ids", "attention_mask", "generation_config", "tokenizer", "streamer"}
     | {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
 )
+_NOT_FOR_A_LOADED_MODEL = ("model", "revision", "lora", "parse_special")
 
 
 def accelerate(model: HFModel, drafter: Any = "auto", *, tokenizer: Tokenizer | None = None, **options: Any) -> HFModel:
@@ -35,7 +36,7 @@ def accelerate(model: HFModel, drafter: Any = "auto", *, tokenizer: Tokenizer | 
     if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         remedy = "; merge its adapters first, with merge_and_unload()" if hasattr(model, "merge_and_unload") else ""
         raise OptionError(f"accelerate takes a causal model of transformers, not {type(model).__name__}{remedy}")
-    known = list(inspect.signature(LLM).parameters)[1:]
+    known = [name for name in inspect.signature(LLM).parameters if name not in _NOT_FOR_A_LOADED_MODEL]
     if unknown := set(options) - set(known):
         raise OptionError(f"accelerate has no option {min(unknown)!r}; it has tokenizer, {', '.join(known)}")
     if options.get("device", "auto") == "auto":

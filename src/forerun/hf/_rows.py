@@ -22,7 +22,7 @@ _MOST_AHEAD = 64  # tokens, each of which keeps a row of logits
 class Prepared(LLM):
     """An engine for a loaded model. It queues the logits of each token that it generates."""
 
-    def _open(self, model: Any, trust_remote_code: bool) -> None:
+    def _open(self, model: Any, trust_remote_code: bool, revision: str | None, lora: Any) -> None:
         self._model = model
         self.queues: dict[Sequence, deque[tuple[Tensor, int]]] = {}
 

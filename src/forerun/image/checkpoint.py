@@ -88,7 +88,13 @@ class ImageCheckpoint(ABC):
             with quiet_transformers():
                 load: Any = getattr(transformers, self.model_class).from_pretrained
                 source = files.folder if files.is_local else files.name
-                self._model, report = load(source, dtype="auto", output_loading_info=True, ignore_mismatched_sizes=True)
+                self._model, report = load(
+                    source,
+                    dtype="auto",
+                    local_files_only=files.is_offline,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                )
         except Exception as error:  # transformers raises errors of many types
             raise ModelError(f"transformers cannot load {self.name}: {one_line(error)}") from error
         if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:

@@ -1,38 +1,32 @@
 """Reads a Hugging Face checkpoint: its configs, its tokenizer and its tensors. Its code runs only if trusted."""
 
-import codecs
-import math
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from logging import CRITICAL
-from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
 from forerun import machine
 from forerun.errors import ModelError, OptionError, Quantize, check_flag, one_line
 from forerun.models.awq import REMEDY, Awq
 from forerun.models.config import model_spec
-from forerun.models.files import INDEX, Tensors, checked_tensor, open_safetensors, read_index, read_json
+from forerun.models.files import Tensors, checked_tensor, read_json
 from forerun.models.hub import ModelFiles
+from forerun.models.lora import TABLES, base_and_adapters, plain_name
+from forerun.models.shards import Shards, stamp_of
 from forerun.models.spec import ModelSpec
+from forerun.models.tokenizer import Tokenizer, has_tokenizer, read_tokenizer
+from forerun.notices import notice
 from forerun.ops import Codes
-from forerun.textfile import decode_text
+from forerun.progress import doing
 
-Tokenizer = PreTrainedTokenizerBase
-
-_WEIGHTS = "model.safetensors"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SIGNS_OF_CODES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".SCB", ".absmax", ".scales")
 
 
 class Checkpoint(Tensors, Protocol):
@@ -83,22 +77,38 @@ def quiet_transformers() -> Iterator[None]:
 class SavedCheckpoint:
     parse_special = False
 
-    def __init__(self, model: str | os.PathLike[str], trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f"a model is a Hugging Face id or a folder, not {model!r}")
         self.name = os.fspath(model)
         self.trusts_code = check_flag("trust_remote_code", trust_remote_code)
-        self._files = ModelFiles(self.name, with_code=trust_remote_code)
-        fields = read_json(self._files.folder / "config.json")
-        if self._files.has_only_gguf():
-            raise ModelError(f"{self.name} holds GGUF files, which Forerun does not read; {REMEDY}")
+        self.files, self._adapters = base_and_adapters(ModelFiles(self.name, trust_remote_code, revision), lora)
+        base, fields = self.files.name, read_json(self.files.folder / "config.json")
+        if self.files.has_only_gguf():
+            raise ModelError(f"{base} holds GGUF files, which Forerun does not read; {REMEDY}")
         if fields is None:
-            raise ModelError(f"{self.name} has no config.json; give a model saved by transformers")
+            raise ModelError(f"{base} has no config.json; give a model saved by transformers")
         self._runs_code = trust_remote_code and "AutoModelForCausalLM" in (fields.get("auto_map") or ())
-        self.awq = Awq.of(self.name, settings) if (settings := fields.get("quantization_config")) else None
+        settings = fields.get("quantization_config")
+        if settings and self._adapters:
+            raise ModelError(
+                f"{base} is already quantised, and an adapter is merged before that; "
+                f"give its 16-bit checkpoint as the model, and lora={self._adapters[0].name}"
+            )
+        self.awq = Awq.of(base, settings) if settings else None
+        self._weights_file = fields.get("transformers_weights")
+        # What an adapter was saved with is what it was trained with, so its files come first.
+        self._sources = [*(adapter.files for adapter in reversed(self._adapters)), self.files]
         self.config, self.spec = self._read_config(fields)
         # Without a file of their own, the generation defaults are in the config, as in transformers.
-        self.generation_config = read_json(self._files.folder / "generation_config.json") or fields
+        defaults = (read_json(files.folder / "generation_config.json") for files in self._sources)
+        self.generation_config = next(filter(None, defaults), fields)
 
     def _read_config(self, fields: dict[str, Any]) -> tuple[PreTrainedConfig, ModelSpec]:
         family = fields.get("model_type")
@@ -108,129 +118,103 @@ class SavedCheckpoint:
                 remedy = "it brings its own code, which runs with --trust-remote-code; read that code first"
             raise ModelError(f"{self.name} has model_type {family!r}, which transformers does not know; {remedy}")
         fields = {name: value for name, value in fields.items() if name != "quantization_config"}
+        rows = next(filter(None, (adapter.vocabulary() for adapter in reversed(self._adapters))), None)
         if family == "mistral" and "layer_types" in fields:
             fields = fields | {"model_type": "ministral"}  # as transformers takes it
         try:
             if self._runs_code:
-                config = AutoConfig.from_pretrained(self._plain_folder, trust_remote_code=True)
+                config = AutoConfig.from_pretrained(self.files.plain_folder, trust_remote_code=True)
             else:
                 config = AutoConfig.for_model(**_with_special_floats(fields))
             if config.is_encoder_decoder:
                 raise ValueError("it is an encoder-decoder model, and not a causal one")
+            config.name_or_path = self.files.name  # by which transformers knows models that name a wrong tokenizer
+            if rows:
+                config.get_text_config(decoder=True).vocab_size = rows
             return config, model_spec(config)
         except Exception as error:  # transformers validates configs with errors of many types
-            raise ModelError(f"the config.json of {self.name} cannot be run: {one_line(error)}") from error
+            raise ModelError(f"the config.json of {self.files.name} cannot be run: {one_line(error)}") from error
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        folder = self._files.folder
-        has_code = self.trusts_code and (folder / "tokenizer_config.json").is_file()
-        if not has_code and not any((folder / name).is_file() for name in _TOKENIZER_FILES):
-            raise ModelError(f"{self.name} has no tokenizer; save one beside the weights with `save_pretrained`")
-        try:
-            tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-                self._plain_folder, config=self.config, trust_remote_code=self.trusts_code
-            )
-        except Exception as error:  # the tokenizers library raises plain exceptions
-            raise ModelError(f"the tokenizer of {self.name} cannot be read: {one_line(error)}") from error
-        if not tokenizer.chat_template:  # a multimodal model may have saved it for its processor alone
-            tokenizer.chat_template = (read_json(folder / "chat_template.json") or {}).get("chat_template")
-        return tokenizer
+        return read_tokenizer(next(filter(has_tokenizer, self._sources), self.files), self.config, self.trusts_code)
 
     def own_code(self) -> str | None:
         return "it brings its own code" if self._runs_code else None
 
     def has(self, name: str) -> bool:
-        return name in self._homes
+        return self._stored_name(name) in self._shards.homes
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """The tensor is mapped from its file, and leaves memory again as soon as it is dropped."""
-        return checked_tensor(self.name, name, self._read(name), shape)
+    def tensor(self, name: str, *shape: int, is_transposed: bool = False) -> Tensor:
+        """With any adapters merged in, which have to know if a matrix is stored as [inputs, outputs]."""
+        tensor = self._shards.read(self._stored_name(name))
+        for adapter in self._adapters:
+            tensor = None if tensor is None else adapter.merged(name, tensor, is_transposed)
+        return checked_tensor(self.name, name, tensor, shape)
 
     def codes(self, module: str, outputs: int, inputs: int) -> Codes | None:
         """None for a module that is stored in floating point."""
         if self.awq is None or self.has(f"{module}.weight"):
             return None
-        return self.awq.codes(self._read, module, outputs, inputs)
+        return self.awq.codes(self._shards.read, module, outputs, inputs)
+
+    def check_adapters_fit(self) -> None:
+        for adapter in self._adapters:
+            adapter.check_fits(self.files.name, [*self._shards.homes, *TABLES * bool(self._shared_table)])
 
     def stamp(self) -> tuple[str, str]:
         """Where the model is, and what changes whenever its weights do."""
-        files = ((path.resolve(), path.stat()) for path in sorted(set(self._homes.values())))
-        changes = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files]
-        return str(self._files.folder.resolve()) if self._files.is_local else self.name, repr((changes, self.awq))
-
-    def _read(self, name: str) -> Tensor | None:
-        if name not in self._homes:
-            return None
-        with open_safetensors(self._homes[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        paths = [*self._shards.paths, *(adapter.path for adapter in self._adapters)]
+        changes = stamp_of(paths), self.awq, *(adapter.stamp() for adapter in self._adapters)
+        return " + ".join(files.place for files in reversed(self._sources)), repr(changes)
 
     def module(self, quantize: Quantize | None) -> Any:
         if self.awq:
             raise ModelError(f"{self.name} is AWQ, which only Forerun's own decoder runs; use its 16-bit checkpoint")
         # transformers reads the weights at their stored size, whatever they become.
-        check_memory(self.name, sum(path.stat().st_size for path in set(self._homes.values())), 1)
+        check_memory(self.name, sum(path.stat().st_size for path in self._shards.paths), 1)
         load: Any = transformers.AutoModelForCausalLM.from_pretrained
         try:
-            with quiet_transformers():
+            with quiet_transformers(), doing(f"loading {self.name} with transformers"):
                 module, report = load(
-                    self._plain_folder,
+                    self.files.plain_folder,
                     config=self.config,
-                    dtype=self._stored_type(),
+                    dtype=self._shards.stored_type(),
                     trust_remote_code=self._runs_code,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,  # to be named below
                 )
         except Exception as error:
             raise ModelError(f"transformers cannot load {self.name} as a causal model: {one_line(error)}") from error
-        if lacking := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+        lacking = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+        if lacking := [name for name in lacking if not any(adapter.replaces(name) for adapter in self._adapters)]:
             raise ModelError(
                 f"{self.name} lacks the tensor {min(lacking)}, or has it in a shape that config.json does not give"
             )
+        for adapter in self._adapters:
+            adapter.merge_into(module, self.files.name)
         return module
 
-    @cached_property
-    def _plain_folder(self) -> Path:
-        """transformers refuses JSON with a byte-order mark, which Windows editors add. It then gets a copy without."""
-        folder, marked = self._files.folder, set()
-        for path in folder.glob("*.json"):
-            with suppress(OSError), path.open("rb") as file:
-                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                    marked.add(path)
-        if not marked:
-            return folder
-        copy = Path(tempfile.mkdtemp())
-        weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
-        for path in folder.iterdir():
-            if path in marked:
-                (copy / path.name).write_text(decode_text(path.read_bytes(), str(path)), "utf-8")
-            else:
-                (copy / path.name).symlink_to(path.absolute())
-        return copy
-
-    def _stored_type(self) -> torch.dtype:
-        """That of the largest tensor. The config may name another, and loading as that would round the weights."""
-        sizes = []
-        for path in set(self._homes.values()):
-            with open_safetensors(path) as file:
-                sizes += [(math.prod(part.get_shape()), part.get_dtype()) for part in map(file.get_slice, file.keys())]
-        return {"BF16": torch.bfloat16, "F16": torch.float16}.get(max(sizes)[1], torch.float32)
+    def _stored_name(self, name: str) -> str:
+        is_shared = self._shared_table and name not in self._shards.homes and plain_name(name) in TABLES
+        return self._shared_table if is_shared else name
 
     @cached_property
-    def _homes(self) -> dict[str, Path]:
-        """The file of each tensor. Every file is checked here, before any is loaded."""
-        filenames = [_WEIGHTS]
-        if not (self._files.folder / _WEIGHTS).is_file() and (shards := read_index(self._files, _WEIGHTS + INDEX)):
-            filenames = sorted(set(shards.values()))
-        homes: dict[str, Path] = {}
-        for filename in filenames:
-            path = self._files.fetch(filename)
-            if path is None:
-                raise ModelError(f"{self.name} has no {filename}; Forerun needs all the weights, as safetensors")
-            with open_safetensors(path) as file:
-                homes.update(dict.fromkeys(file.keys(), path))
-        return homes
+    def _shared_table(self) -> str:
+        """The one tensor that is both embedding and head, if an adapter may part them."""
+        is_tied = getattr(self.config.get_text_config(decoder=True), "tie_word_embeddings", False)
+        if is_tied and any(adapter.changes(name) for adapter in self._adapters for name in TABLES):
+            return next((name for name in self._shards.homes if plain_name(name) in TABLES), "")
+        return ""
+
+    @cached_property
+    def _shards(self) -> Shards:
+        shards = Shards(self.files, self._weights_file)
+        if not self.awq and (sign := next((name for name in shards.homes if name.endswith(_SIGNS_OF_CODES)), None)):
+            raise ModelError(f"{self.files.name} is already quantised, as its tensor {sign} shows; {REMEDY}")
+        for adapter in self._adapters:
+            notice(f"the LoRA adapter {adapter.name} is merged into {self.files.name}")
+        return shards
 
 
 def _with_special_floats(value: Any) -> Any:

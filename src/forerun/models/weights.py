@@ -16,6 +16,7 @@ from forerun.notices import notice
 from forerun.ops import Backend, Codes, Experts, Matrix
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.streamer import LayerStreamer
+from forerun.progress import doing
 
 
 class Linear(NamedTuple):
@@ -72,6 +73,8 @@ def load_weights(
 ) -> Weights:
     names = spec.names
     resident_layers(checkpoint.name, spec, backend, quantize, torch.float16, offload)  # the least, before any download
+    if isinstance(checkpoint, SavedCheckpoint):
+        checkpoint.check_adapters_fit()
     root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
 
@@ -89,7 +92,9 @@ def load_weights(
     # The largest tensors go first, while there is most room to map them.
     cache = _open_cache(checkpoint, spec, backend, quantize)
     top = Modules(checkpoint, spec, backend, quantize, "", cache)
-    matrices = [top.table(module) for module in tables]
+    step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
+    with doing(f"{step}: its embeddings"):
+        matrices = [top.table(module) for module in tables]
     positions = None
     if names.positions:
         positions = backend.matrix(
@@ -98,12 +103,14 @@ def load_weights(
     streamer = LayerStreamer(backend.gpu) if backend.gpu and resident < spec.layers else None
     layers = []
     for number, layer in enumerate(spec.each_layer):
-        layers.append(top.under(root + names.layer.format(number)).layer(layer.routing))
+        with doing(f"{step}: layer {number + 1} of {spec.layers}"):
+            layers.append(top.under(root + names.layer.format(number)).layer(layer.routing))
         if streamer is not None and number >= resident:
             streamer.take(layers[-1].matrices)
     final_norm = top.under(root).norm(names.final_norm, spec.hidden)
     if cache:
-        cache.save()
+        with doing(f"{step}: keeping its weights for the next start"):
+            cache.save()
     precision = quantize or str(stored)
     if streamer:
         streamer.open_bays()
@@ -181,12 +188,14 @@ class Modules(NamedTuple):
         return tables._matrix(module, lambda: [self.tensor(f"{module}.weight", self.spec.vocabulary, self.spec.hidden)])
 
     def _weights(self, module: str, outputs: int, inputs: int) -> Tensor | Codes:
-        saved = self.checkpoint
+        saved, name = self.checkpoint, f"{self.prefix}{module}.weight"
         if isinstance(saved, SavedCheckpoint) and (codes := saved.codes(self.prefix + module, outputs, inputs)):
             return codes
-        if self.spec.names.transposed:
-            return self.tensor(f"{module}.weight", inputs, outputs).T
-        return self.tensor(f"{module}.weight", outputs, inputs)
+        if not self.spec.names.transposed:
+            return saved.tensor(name, outputs, inputs)
+        if isinstance(saved, SavedCheckpoint):
+            return saved.tensor(name, inputs, outputs, is_transposed=True).T
+        return saved.tensor(name, inputs, outputs).T
 
     def _matrix(self, name: str, read: Callable[[], Sequence[Tensor | Codes]]) -> Matrix:
         def make() -> Matrix:

@@ -154,6 +154,7 @@ class Backend(Protocol):
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
     gpu: Gpu | None = None
     walks: bool = False  # whether it has `walk`
+    expands_codes: bool = False  # on a GPU, whether it decodes a quantised matrix again at each product
     rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
 
     @property

@@ -6,6 +6,7 @@ PyTorch rounds differently as the batch changes, so these backends are not exact
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from forerun.ops.threads import torch_threads
 from forerun.sampling import Rule
 from forerun.tree import ROOT
 
+_DECODED_AT_ONCE = 2**23  # weights; few enough to fit in the share of a GPU's memory that loading leaves free
+
 
 def _round_to_int8(x: Tensor) -> Tensor:
     """x as it reads back from int8 groups, each scaled to its largest magnitude."""
@@ -36,8 +39,11 @@ def _times(x: Tensor, matrix: TensorMatrix) -> Tensor:
     """Each device rounds the activations as its own kernels do."""
     if x.device.type == "cpu":
         return functional.linear(_round_to_int8(x) if matrix.kind else x, matrix.dense().float())
-    factors = x.to(matrix.input_type), matrix.dense().to(matrix.input_type).T
-    return torch.mm(*factors) if matrix.input_type == torch.float32 else torch.mm(*factors, out_dtype=torch.float32)
+    x, step = x.to(matrix.input_type), max(_DECODED_AT_ONCE // matrix.inputs, 1) if matrix.kind else matrix.outputs
+    strips = (matrix.dense(slice(row, row + step)).to(x.dtype).T for row in range(0, matrix.outputs, step))
+    widening: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
+    parts = [torch.mm(x, strip, **widening) for strip in strips]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
 def _activated(x: Tensor, activation: Activation) -> Tensor:
@@ -248,6 +254,7 @@ class TorchGpuBackend(TorchBackend):
     """It samples on the host, where a row takes one call, and not dozens of small kernels."""
 
     name = "torch:cuda"
+    expands_codes = True
 
     def __init__(self, host: CpuBackend, gpu: Gpu) -> None:
         super().__init__(host)

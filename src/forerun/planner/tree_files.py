@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from forerun.draft import MAX_TREE_ROWS
-from forerun.errors import ForerunError, OptionError, check_integer, check_number
+from forerun.errors import ForerunError, OptionError, check_integer, check_number, check_version
 from forerun.records import whole_or_float
 from forerun.textfile import decode_text, write_atomically
 from forerun.tree import ROOT, children_of, depths
@@ -46,8 +46,7 @@ def read_tree(path: Path) -> list[int]:
             )
         if (kind := content.get("format", _FORMAT)) != _FORMAT:
             raise OptionError(f"its format is {kind!r}, and not {_FORMAT!r}")
-        if (version := content.get("version", _VERSION)) != _VERSION:
-            raise OptionError(f"it has format version {version!r}, and this release reads {_VERSION}; upgrade Forerun")
+        check_version("it", content.get("version", _VERSION), _VERSION)
         parents = _listed("parents", content["parents"])
         if parents[:1] != [-1]:
             raise OptionError("`parents` must start with -1, for the root")

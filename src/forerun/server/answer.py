@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.choices import Choice
-from forerun.sequence import Stats
+from forerun.sequence import Stats, stats_as_json
 from forerun.server.errors import Json, api_error, encode
 from forerun.server.protocol import StreamOptions
 from forerun.server.runner import Job, Runner, Update
@@ -144,8 +144,7 @@ class Answer(Response):
 
 
 def _stats(number: int, stats: Stats) -> Fields:
-    rates = {"tokens_per_pass": stats.tokens_per_pass, "tokens_per_second": stats.tokens_per_second}
-    return {"index": number, **vars(stats), **rates}
+    return {"index": number, **stats_as_json(stats)}
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from forerun.errors import CorpusError, OptionError
+from forerun.errors import CorpusError, OptionError, check_version
 from forerun.textfile import user_path, write_atomically
 
 Text = NDArray[np.int32]
@@ -84,11 +84,7 @@ class Corpus:
     def _check_header(self, metadata: Mapping[str, str]) -> None:
         if metadata.get("format") != _FORMAT:
             raise self._unreadable()
-        if metadata.get("version") != _VERSION:
-            raise CorpusError(
-                f"the corpus {self.path} has format version {metadata.get('version')!r}, "
-                f"and this release reads version {_VERSION}; upgrade Forerun"
-            )
+        check_version(f"the corpus {self.path}", metadata.get("version"), _VERSION, CorpusError)
 
     def _unreadable(self) -> CorpusError:
         return CorpusError(

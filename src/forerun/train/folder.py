@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 import torch
 
-from forerun.errors import OptionError, one_line
+from forerun.errors import OptionError, check_version, one_line
 from forerun.textfile import write_atomically
 
 _VERSION = 1
@@ -61,8 +61,8 @@ class RunFolder:
             check_holds_only(folder, "unfinished")
 
     def begin(self, settings: dict[str, Any]) -> None:
-        for name, theirs in self._settings.items():
-            if settings.get(name) != theirs:
+        for name in self._settings and self._settings | settings:  # an earlier release had fewer
+            if settings.get(name) != (theirs := self._settings.get(name)):
                 raise OptionError(
                     f"the run in {self._folder} began with another {name} ({theirs}, not {settings.get(name)}); "
                     "repeat its command, or give a new --out"
@@ -103,5 +103,4 @@ class RunFolder:
             version, self._settings, self.state = saved["version"], dict(saved["settings"]), dict(saved["state"])
         except Exception as error:  # torch raises errors of many types for a damaged file
             raise OptionError(f"{self._checkpoint} is damaged ({one_line(error)}); give a new --out") from error
-        if version != _VERSION:
-            raise OptionError(f"{self._checkpoint} has version {version} of the format; upgrade Forerun")
+        check_version(self._checkpoint, version, _VERSION)

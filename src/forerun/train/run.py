@@ -83,9 +83,10 @@ def train(plan: Plan, recipe: Recipe, data: Path | None, device_name: str, displ
 
 
 def _settings(plan: Plan, data: Path | None) -> dict[str, Any]:
-    model, topics = plan.target["model"], plan.topics
+    names, topics = {name: plan.target[name] for name in ("model", "lora")}, plan.topics
     return {
-        "--model": str(Path(model).resolve()) if Path(model).exists() else model,
+        **{f"--{name}": str(Path(one).resolve()) if one and Path(one).exists() else one for name, one in names.items()},
+        "--revision": plan.target["revision"],
         "--quantize": plan.target["quantize"],
         "--data": data and str(data.resolve()),
         "--seed": topics.seed,

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from forerun.errors import OptionError, one_line
+from forerun.errors import OptionError, check_version, one_line
 from forerun.heads.identity import Identity, check_made_for
 from forerun.models import Tap
 from forerun.textfile import write_atomically
@@ -94,8 +94,7 @@ class Samples:
         try:
             with safe_open(path, framework="pt") as file:
                 about: Any = json.loads((file.metadata() or {})["forerun_samples"])
-                if about["version"] != _VERSION:
-                    raise OptionError(f"{path} has version {about['version']} of the format; upgrade Forerun")
+                check_version(path, about["version"], _VERSION)
                 rows = Rows(*map(file.get_tensor, Rows._fields))
             writer = Identity(**about["target"])
             self.seconds = max(self.seconds, about["seconds"])

@@ -1,0 +1,36 @@
+"""The library's messages spell an option as Python does. On the command line it is a flag."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forerun.cli.options import ModelFlags
+
+_NAMES = [field.name for field in dataclasses.fields(ModelFlags)]
+# A name that is also a word counts only with a value. None counts within a path, or within quotes.
+_OPTION = re.compile(
+    rf"(?<!\S)(?:(?P<name>{'|'.join(_NAMES)})=(?P<quote>'?)(?P<value>[^\s']*[^\s',;])(?P=quote)"
+    rf"|(?P<bare>{'|'.join(name for name in _NAMES if '_' in name)})s?(?=[,;]?(?:\s|$)))"
+)
+
+
+def with_flags(message: str) -> str:
+    def flag(found: re.Match[str]) -> str:
+        return " ".join(filter(None, ("--" + (found["name"] or found["bare"]).replace("_", "-"), found["value"])))
+
+    return _OPTION.sub(flag, message)
+
+
+@contextmanager
+def notices_with_flags() -> Iterator[None]:
+    def respell(record: logging.LogRecord) -> bool:
+        record.msg = with_flags(record.msg)
+        return True
+
+    (logger := logging.getLogger("forerun")).addFilter(respell)
+    try:
+        yield
+    finally:
+        logger.removeFilter(respell)
