@@ -4,7 +4,9 @@ import collections
 import json
 import random
 import resource
+import signal
 import time
+from contextlib import contextmanager
 
 import jsonschema
 import psutil
@@ -185,8 +187,23 @@ def _outcome(response, schema):
     calls = choice["message"].get("tool_calls")
     try:
         value = json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"])
-        return "answered and valid" if jsonschema.Draft202012Validator(schema).is_valid(value) else "invalid"
+        with _within(seconds=1):
+            return "answered and valid" if jsonschema.Draft202012Validator(schema).is_valid(value) else "invalid"
     except json.JSONDecodeError:
         return "wrong: not JSON"
-    except Exception:  # jsonschema recurses too, and has Python's patterns
+    except Exception:  # jsonschema recurses too, can take exponential time, and has Python's patterns
         return "answered"
+
+
+@contextmanager
+def _within(seconds):
+    def give_up(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, seconds, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
