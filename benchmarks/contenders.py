@@ -21,8 +21,8 @@ from forerun import LLM, Completion, SamplingParams
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.bench.runs import Contender, Messages
 from forerun.hf import accelerate
-from forerun.machine import usable_cores
 from forerun.sequence import Stats
+from forerun.utils.hardware import usable_cores
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,9 +11,10 @@ from contenders import GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun.bench.prompts import read_prompts
 from forerun.cache import KVBudget, Slots
-from forerun.machine import usable_cores
-from forerun.models import SavedCheckpoint, load_model
+from forerun.loader import SavedCheckpoint
+from forerun.models import load_model
 from forerun.ops import Span, devices, open_backend
+from forerun.utils.hardware import usable_cores
 
 CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
 KINDS = "int8", "int4"

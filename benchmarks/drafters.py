@@ -7,9 +7,9 @@ from planner import Conversations, race, tokens_per_pass
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
-from forerun.choices import Extras
 from forerun.draft import ROOT, Budget, Draft, Sequence, Step
-from forerun.image.painter import Painter
+from forerun.frontend.request import Extras
+from forerun.image.generator import Painter
 
 PICTURES, WINDOW = 32, "chain:15"
 

@@ -19,10 +19,10 @@ from passes import spread
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
 from forerun.cache import KVCache
-from forerun.machine import usable_cores
 from forerun.models import Decoder
 from forerun.models.base import row_buffer
 from forerun.ops import PAGE_SLOTS, Program, Span
+from forerun.utils.hardware import usable_cores
 
 
 @functools.cache

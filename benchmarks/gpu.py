@@ -12,13 +12,13 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from forerun import SamplingParams
-from forerun.assembly import EngineOptions, assemble
 from forerun.cache import KVBudget, Slots
 from forerun.draft import ROOT, Draft
-from forerun.drafters._merged import MergedDrafter
-from forerun.drafters.automaton import AutomatonDrafter
+from forerun.drafters.lookup.automaton import AutomatonDrafter
+from forerun.drafters.merge.merged import MergedDrafter
+from forerun.frontend.assembly import EngineOptions, assemble
+from forerun.loader.config import model_spec
 from forerun.models import Model, load_model
-from forerun.models.config import model_spec
 from forerun.ops import Backend, Span, open_backend
 from forerun.sequence import Sequence
 from forerun.suffix.device import DeviceAutomata

@@ -13,9 +13,10 @@ from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
-from forerun.machine import usable_cores
-from forerun.models import SavedCheckpoint, load_model
+from forerun.loader import SavedCheckpoint
+from forerun.models import load_model
 from forerun.ops import Span, open_backend
+from forerun.utils.hardware import usable_cores
 
 CONTEXT = 128
 PREFILL = 256

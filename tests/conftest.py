@@ -72,7 +72,7 @@ def plain(target):
 
 def downloaded(name, with_weights=True):
     from forerun import ForerunError
-    from forerun.models import SavedCheckpoint
+    from forerun.loader import SavedCheckpoint
 
     try:
         checkpoint = SavedCheckpoint(name)
@@ -93,7 +93,7 @@ def smollm2():
 @pytest.fixture(scope="session")
 def smollm3_words():
     """SmolLM3 for its tokenizer and template. Its weights are never fetched."""
-    from forerun.models import SavedCheckpoint
+    from forerun.loader import SavedCheckpoint
 
     return SavedCheckpoint(downloaded("HuggingFaceTB/SmolLM3-3B", with_weights=False))
 
@@ -106,7 +106,7 @@ def gpt2():
 
 @pytest.fixture
 def notices():
-    from forerun.notices import notice_once
+    from forerun.utils.log import notice_once
 
     notice_once.cache_clear()
     messages = []

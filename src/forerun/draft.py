@@ -11,9 +11,9 @@ from torch import Tensor
 
 from forerun import tree
 from forerun.cache import KVBudget, KVCache, Slots
-from forerun.dice import Distribution
 from forerun.errors import DrafterError, one_line
 from forerun.models import Model, Tap
+from forerun.sampling.rng import Distribution
 from forerun.sequence import Sequence
 from forerun.suffix.corpus import Text
 from forerun.tree import ROOT

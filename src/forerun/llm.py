@@ -8,9 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from forerun.assembly import EngineOptions, assemble
-from forerun.choices import Choice, Extras, ModelDefaults, make_choices
-from forerun.corpus_keeper import CorpusKeeper
 from forerun.draft import Drafter
 from forerun.errors import (
     ForerunError,
@@ -21,16 +18,20 @@ from forerun.errors import (
     check_flag,
     check_quantize,
 )
-from forerun.models import IMPLEMENTATIONS, Checkpoint, SavedCheckpoint, Tokenizer, load_model
+from forerun.frontend.assembly import EngineOptions, assemble
+from forerun.frontend.request import Choice, Extras, ModelDefaults, make_choices
+from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
+from forerun.models import IMPLEMENTATIONS, load_model
 from forerun.models.placement import Offload
-from forerun.notices import notice
 from forerun.ops import open_backend
 from forerun.ops.gpu import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats
+from forerun.suffix.autosave import CorpusKeeper
 from forerun.suffix.corpus import Text
 from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
+from forerun.utils.log import notice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

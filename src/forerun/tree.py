@@ -105,3 +105,7 @@ def subtree_parents(parents: Sequence[int], nodes: Sequence[int]) -> list[int]:
     """The parents of the tree that `nodes` form, numbered by their place in `nodes`."""
     place = {ROOT: ROOT} | {node: index for index, node in enumerate(nodes)}
     return [place[parents[node]] for node in nodes]
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

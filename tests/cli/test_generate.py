@@ -8,8 +8,8 @@ import pytest
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.cli.generate import _speed
 from forerun.cli.spelling import with_flags
-from forerun.notices import notice
 from forerun.sequence import Stats
+from forerun.utils.log import notice
 
 from support.scripted import result
 
@@ -63,7 +63,7 @@ def test_a_notice_waits_until_the_reply_has_ended(forerun, target, monkeypatch):
 
 
 def test_advice_is_spelt_as_flags_and_only_on_the_command_line(forerun, target, monkeypatch):
-    monkeypatch.setattr("forerun.machine.available_memory", lambda: 1000)
+    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 1000)
     assert forerun("generate", "Hi", "--model", target)[2].endswith("a smaller model or --quantize int8\n")
     with pytest.raises(ForerunError, match=r"or quantize='int8'$"):
         LLM(target)

@@ -1,7 +1,7 @@
 import threading
 
-from forerun import progress
 from forerun.models.weights import Modules
+from forerun.utils import progress
 
 from support.servers import wait_until
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
-from forerun.heads.identity import identity_of
+from forerun.drafters.heads.identity import identity_of
 from forerun.train.batches import Batches
 from forerun.train.exit_learner import dropout_rates, exit_weights
 from forerun.train.head_learner import HeadRecipe

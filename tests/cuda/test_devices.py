@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate
 from forerun.ops import KVShape, open_backend
-from forerun.ops.codes import decode
+from forerun.ops.formats import decode
 
 from support import heads, tiny
 from support.pretend_gpu import PretendGpu

@@ -77,7 +77,7 @@ def test_by_default_only_what_does_not_fit_is_offloaded(tmp_path, notices):
     with PretendGpu(10**9).installed():
         assert LLM(folder, "none", offload=True)._target.weights.streamer is None
     with PretendGpu(5_000_000).installed(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("forerun.assembly.MAX_PASS_ROWS", 16)
+        patch.setattr("forerun.frontend.assembly.MAX_PASS_ROWS", 16)
         assert LLM(folder, "none", offload=True, max_model_len=32).generate([[1]], PARAMS)[0].token_ids
     assert "3 of the 12 layers stay on the GPU, and the others stream in" in notices
 

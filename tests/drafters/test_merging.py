@@ -6,7 +6,7 @@ import pytest
 
 from forerun import SamplingParams
 from forerun.draft import ROOT, Draft
-from forerun.drafters._union import Judges, Union
+from forerun.drafters.merge.union import Judges, Union
 
 from support.scripted import Garbage, Oracle, result
 

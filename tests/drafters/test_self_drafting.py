@@ -10,7 +10,7 @@ import torch
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.draft import ROOT, Draft
-from forerun.drafters.lookahead import LookaheadDrafter
+from forerun.drafters.selfdraft.lookahead import LookaheadDrafter
 from forerun.models.decoder import DecoderPass
 from forerun.planner import AutoPlanner, Load, PassCosts
 from forerun.tree import branch, depths

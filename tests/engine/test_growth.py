@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import SamplingParams
-from forerun.prefixes import PrefixTree, common_length
+from forerun.cache.prefix_tree import PrefixTree
+from forerun.tree import common_length
 
 from support.work import lines_run
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.dice import draw_children
 from forerun.draft import ROOT, Budget, Draft, Sequence
+from forerun.engine.verify import verify
 from forerun.ops import open_backend
+from forerun.sampling.rng import draw_children
 from forerun.tree import branch, children_of
-from forerun.verify import verify
 
 from support.scripted import EveryOutcome, results
 

@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 from forerun import SamplingParams
-from forerun.image.painter import Painter
+from forerun.image.generator import Painter
 
 from support import tiny
 

@@ -4,7 +4,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from forerun import ForerunError
-from forerun.models import SavedCheckpoint, Tap
+from forerun.loader import SavedCheckpoint
+from forerun.models import Tap
 from forerun.ops import devices
 
 from support import tiny

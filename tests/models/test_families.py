@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, LlamaConfig
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.models.families import FAMILIES, decoder_spec
-from forerun.models.spec import Unsupported
+from forerun.loader.families import FAMILIES, decoder_spec
+from forerun.loader.spec import Unsupported
 
 from support import tiny
 from support.loaded import GREEDY, PROMPTS, TOKENS, Loaded, assert_matches_transformers, reference

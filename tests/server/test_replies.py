@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from forerun import LLM, ForerunError
 from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import CALL_FORMS, thinking_after
-from forerun.server.replies.reader import Reader
-from forerun.server.replies.shape import Shape, lark_of
+from forerun.server.replies.parser import Reader
+from forerun.server.replies.reply_format import Shape, lark_of
 from forerun.structured.grammar import Vocabulary, allows, json_rule
 from forerun.structured.sandbox import Sandbox
 

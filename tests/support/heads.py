@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from forerun import LLM, SamplingParams
 from forerun.cli import main
-from forerun.heads.identity import identity_of
+from forerun.drafters.heads.identity import identity_of
 from forerun.train.batches import Batch
 from forerun.train.methods import METHODS
 from forerun.train.methods.base import Start

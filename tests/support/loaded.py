@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, Slots
-from forerun.models import SavedCheckpoint, load_model
+from forerun.loader import SavedCheckpoint
+from forerun.models import load_model
 from forerun.ops import Span, open_backend
 
 TOKENS = [(7 * index) % 250 for index in range(70)]

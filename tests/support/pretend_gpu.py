@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from forerun import ops
-from forerun.notices import notice_once
 from forerun.ops import gpu
+from forerun.utils.log import notice_once
 
 DEVICE = torch.device("cuda", 0)
 _TO_HOST = {"cpu", "tolist", "item", "__bool__", "__int__", "__float__", "__index__"}

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from forerun.server.app import build_app
 from forerun.server.launch import take_address
 from forerun.server.runner import Runner
-from forerun.server.served import Served
+from forerun.server.served_model import Served
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]

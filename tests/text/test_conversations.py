@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.models import SavedCheckpoint
+from forerun.loader import SavedCheckpoint
 from forerun.text import encode_conversation, encode_prompt
 from forerun.text.templates import read_template
 

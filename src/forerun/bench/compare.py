@@ -16,13 +16,13 @@ from forerun.bench.trace import Trace
 from forerun.drafters import check_drafter, methods_of
 from forerun.errors import CorpusError, OptionError
 from forerun.llm import LLM
-from forerun.models import SavedCheckpoint
-from forerun.notices import notice
+from forerun.loader import SavedCheckpoint
 from forerun.ops import Backend
 from forerun.outputs import Completion
 from forerun.planner import parse_tree
 from forerun.sampling import SamplingParams
 from forerun.suffix.corpus import Corpus
+from forerun.utils.log import notice
 
 PLAIN = "plain"
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import OptionError, PromptError
-from forerun.records import is_json, json_records, text_of
-from forerun.tables import is_table, table_records
-from forerun.textfile import read_text
+from forerun.utils.csv_files import is_table, table_records
+from forerun.utils.files import read_text
+from forerun.utils.jsonl import is_json, json_records, text_of
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written
 _COLUMNS = ("prompt", "question", "instruction", "text")  # of a table; the first that it has holds the prompts

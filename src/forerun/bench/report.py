@@ -12,7 +12,7 @@ import jinja2
 from forerun.bench.runs import Record
 from forerun.bench.tables import TITLES, notes, table_rows
 from forerun.errors import OptionError
-from forerun.textfile import write_atomically
+from forerun.utils.files import write_atomically
 
 
 def prepare_folder(folder: Path) -> None:

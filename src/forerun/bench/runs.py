@@ -12,9 +12,9 @@ from forerun.bench.prompts import Prompt
 from forerun.errors import PromptError
 from forerun.llm import LLM
 from forerun.outputs import Completion
-from forerun.records import text_of
 from forerun.sampling import SamplingParams
 from forerun.text import encode_prompt
+from forerun.utils.jsonl import text_of
 
 Messages = list[dict[str, Any]]
 Contender = Callable[[Messages], Completion]

@@ -15,7 +15,7 @@ from forerun.cli.replies import ReplyPrinter, report
 from forerun.cli.spelling import with_flags
 from forerun.errors import PromptError
 from forerun.sampling import SamplingParams
-from forerun.textfile import decode_text
+from forerun.utils.files import decode_text
 
 if TYPE_CHECKING:
     from forerun.llm import LLM

@@ -26,7 +26,7 @@ def corpus(
         raise CorpusError(f"there is no corpus {path}; name the files to make it from")
     replies = [reply for file in files or () for reply in read_replies(file)]
 
-    from forerun.models import SavedCheckpoint
+    from forerun.loader import SavedCheckpoint
     from forerun.suffix.corpus import Corpus
 
     tokenizer = SavedCheckpoint(model, trust_remote_code, revision, lora).tokenizer

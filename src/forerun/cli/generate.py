@@ -25,7 +25,7 @@ from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats, stats_as_json
-from forerun.textfile import decode_text, read_text
+from forerun.utils.files import decode_text, read_text
 
 if TYPE_CHECKING:
     from forerun.llm import LLM

@@ -13,7 +13,7 @@ from forerun.cli.options import AsJson, parse_drafter_options
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
 from forerun.sequence import stats_as_json
-from forerun.textfile import user_path, write_atomically
+from forerun.utils.files import user_path, write_atomically
 
 
 def image(
@@ -48,7 +48,7 @@ def image(
     from rich.console import Console
     from rich.progress import Progress
 
-    from forerun.image.painter import Painter
+    from forerun.image.generator import Painter
 
     painter = Painter(model, prompt, drafter, tree, verify, guidance, quantize, device, threads, options, kv_dtype)
     console = Console(stderr=True)

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from forerun import progress
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
-from forerun.textfile import read_text, user_path
+from forerun.utils import progress
+from forerun.utils.files import read_text, user_path
 
 if TYPE_CHECKING:
     from forerun.llm import LLM

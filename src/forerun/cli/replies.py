@@ -3,9 +3,9 @@
 import sys
 from contextlib import ExitStack
 
-from forerun import notices
 from forerun.cli.colours import Palette
 from forerun.outputs import Chunk, Completion
+from forerun.utils import log
 
 
 class ReplyPrinter(ExitStack):
@@ -18,7 +18,7 @@ class ReplyPrinter(ExitStack):
     def print(self, chunk: Chunk) -> Completion | None:
         if not self._has_begun:
             self._has_begun = True
-            self.enter_context(notices.held())
+            self.enter_context(log.held())
             self.callback(print, flush=True)
         print(self._palette.paint(chunk) if self._palette else chunk.text, end="", flush=True)
         return chunk.completion

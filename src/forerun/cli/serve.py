@@ -8,7 +8,7 @@ from typer import Option
 
 from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, with_flag_groups
 from forerun.errors import OptionError, check_choice
-from forerun.notices import warn
+from forerun.utils.log import warn
 
 _KEY_VARIABLE = "FORERUN_API_KEY"
 _PACKAGES = ("fastapi", "llguidance", "prometheus_client", "referencing", "uvicorn")
@@ -43,7 +43,7 @@ def serve(
     from forerun.server.launch import is_loopback, run, take_address
     from forerun.server.replies.dialect import CALL_FORMS
     from forerun.server.runner import Runner
-    from forerun.server.served import Served
+    from forerun.server.served_model import Served
 
     check_choice("--tool-call-format", tool_call_format, ("auto", *CALL_FORMS))
     with take_address(host, port) as listener:

@@ -10,9 +10,9 @@ from typer import Argument, Option
 from forerun.bench.prompts import read_prompts
 from forerun.cli.options import AsJson, Lora, Revision, TrustsCode
 from forerun.errors import OptionError, check_choice, check_number
-from forerun.notices import notice
-from forerun.textfile import user_path
 from forerun.train import clock
+from forerun.utils.files import user_path
+from forerun.utils.log import notice
 
 
 class Goal(enum.StrEnum):

@@ -1,30 +1,31 @@
-"""The built-in drafters, one file each, found by name.
-
-The file `NAME.py` defines `build(argument, setting, *, option=default, ...)`, which gets what follows
-the colon in `NAME:argument`. Its keyword arguments are its `drafter_options`. Files that start with an
-underscore are shared parts.
-"""
+"""The built-in drafters, by name."""
 
 import importlib
 import inspect
-import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.draft import Drafter, Setting, Tap
-from forerun.drafters._merged import REQUESTS_OWN, MergedDrafter
-from forerun.drafters._pairing import own_copy_bytes, sibling_of
+from forerun.drafters.auto import own_copy_bytes, sibling_of
+from forerun.drafters.merge.merged import REQUESTS_OWN, MergedDrafter
 from forerun.errors import DrafterError, ForerunError, OptionError
-from forerun.notices import notice
+from forerun.utils.log import notice
 
 Options = Mapping[str, Mapping[str, Any]]
+
+_MODULES = {
+    **{name: f"lookup.{name}" for name in ("automaton", "grammar", "prediction", "recycle", "suffix")},
+    **{name: f"heads.{name}" for name in ("eagle", "medusa", "mtp")},
+    **{name: f"selfdraft.{name}" for name in ("jacobi", "layerskip", "lookahead")},
+    "model": "model.draft_model",
+}
 
 # What `auto` uses beside a small sibling, and without one.
 _WITH_MODEL, _WITHOUT_MODEL = ["suffix"], ["suffix", "recycle"]
 
 
 def methods() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+    return sorted(_MODULES)
 
 
 def methods_of(drafter: str | Drafter) -> list[str]:
@@ -134,4 +135,4 @@ def _build(part: str, options: Options, setting: Setting) -> Drafter:
 
 
 def _builder(method: str) -> Any:
-    return importlib.import_module(f"{__name__}.{method}").build
+    return importlib.import_module(f"{__name__}.{_MODULES[method]}").build

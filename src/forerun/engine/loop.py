@@ -9,18 +9,18 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from forerun import forks
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
-from forerun.engine.passes import Passes
+from forerun.engine.model_runner import Passes
 from forerun.engine.proposals import add_drafts, load_of
 from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
+from forerun.engine.verify import pick_ahead, score_prompt, verify
 from forerun.errors import ForerunError
 from forerun.models import Model, Pass
 from forerun.ops import Pick, Span
 from forerun.planner import Planner
 from forerun.sequence import Sequence
-from forerun.verify import pick_ahead, score_prompt, verify
+from forerun.utils import forks
 
 MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
 

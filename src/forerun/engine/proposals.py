@@ -8,7 +8,7 @@ from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Drafter, Resume
 from forerun.engine.scheduler import Work
 from forerun.ops import PAGE_SLOTS
 from forerun.planner import Load, Planner
-from forerun.prefixes import common_length
+from forerun.tree import common_length
 
 
 def load_of(work: list[Work]) -> Load:

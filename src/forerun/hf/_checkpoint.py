@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from forerun.errors import ForerunError, ModelError, Quantize, one_line
-from forerun.models import SavedCheckpoint, Tokenizer
-from forerun.models.awq import Awq
-from forerun.models.checkpoint import check_memory
-from forerun.models.config import model_spec
-from forerun.models.files import checked_tensor
-from forerun.ops.codes import bytes_per_weight
+from forerun.loader import SavedCheckpoint, Tokenizer
+from forerun.loader.awq import Awq
+from forerun.loader.checkpoint import check_memory
+from forerun.loader.config import model_spec
+from forerun.loader.files import checked_tensor
+from forerun.ops.formats import bytes_per_weight
 
 
 class LoadedCheckpoint:

@@ -15,8 +15,8 @@ from forerun.hf._checkpoint import LoadedCheckpoint
 from forerun.hf._decoding import decode
 from forerun.hf._rows import Prepared
 from forerun.llm import LLM
-from forerun.models import Tokenizer
-from forerun.notices import notice
+from forerun.loader import Tokenizer
+from forerun.utils.log import notice
 
 HFModel = TypeVar("HFModel")
 

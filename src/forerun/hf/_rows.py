@@ -6,15 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from forerun.dice import Dice
 from forerun.draft import Step
+from forerun.engine.verify import reject_or_accept
 from forerun.errors import OptionError
 from forerun.llm import LLM
 from forerun.models.adapter.calls import Caller
-from forerun.notices import notice
 from forerun.sampling import Rule, Sampler, SamplingParams
+from forerun.sampling.rng import Dice
 from forerun.sequence import Sequence
-from forerun.verify import reject_or_accept
+from forerun.utils.log import notice
 
 _MOST_AHEAD = 64  # tokens, each of which keeps a row of logits
 

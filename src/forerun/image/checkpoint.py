@@ -10,12 +10,12 @@ import transformers
 from torch import Tensor, nn
 
 from forerun.errors import ModelError, Quantize, one_line
-from forerun.models import Tokenizer
-from forerun.models.awq import Awq
-from forerun.models.checkpoint import quiet_transformers
-from forerun.models.config import model_spec
-from forerun.models.files import read_json
-from forerun.models.hub import ModelFiles
+from forerun.loader import Tokenizer
+from forerun.loader.awq import Awq
+from forerun.loader.checkpoint import quiet_transformers
+from forerun.loader.config import model_spec
+from forerun.loader.files import read_json
+from forerun.loader.hub import ModelFiles
 
 
 class Output(dict[str, Any]):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.errors import ModelError, OptionError, Quantize
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
-from forerun.models.hub import ModelFiles
+from forerun.loader.hub import ModelFiles
 
 
 class _Module(ImageModule):

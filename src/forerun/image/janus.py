@@ -9,8 +9,8 @@ from transformers import AutoProcessor
 
 from forerun.errors import ModelError, OptionError, PromptError, Quantize, one_line
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
-from forerun.models.checkpoint import quiet_transformers
-from forerun.models.hub import ModelFiles
+from forerun.loader.checkpoint import quiet_transformers
+from forerun.loader.hub import ModelFiles
 
 _USUAL_GUIDANCE = 5.0
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.spec import ModelSpec
+from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.spec import ModelSpec
 from forerun.ops import Backend, Span
 from forerun.ops.base import HOST
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError, Quantize
+from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.spec import DecoderSpec
 from forerun.models.base import Speculation, Tables, Tap, check_taps, row_buffer
-from forerun.models.checkpoint import Checkpoint
 from forerun.models.layers import LayerRecorder
 from forerun.models.placement import Offload
-from forerun.models.spec import DecoderSpec
 from forerun.models.weights import load_weights
 from forerun.ops import Backend, Span
 

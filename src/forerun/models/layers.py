@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from forerun.loader.spec import DecoderSpec, Rope
 from forerun.models.base import row_buffer
-from forerun.models.spec import DecoderSpec, Rope
 from forerun.models.weights import Layer, Linear, Mixture, Norm
 from forerun.ops import KVStore, Program
 

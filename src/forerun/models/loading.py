@@ -1,16 +1,16 @@
 """Chooses between the decoder and the adapter."""
 
 from forerun.errors import ModelError, Quantize, UnfitForGpuError, one_line
-from forerun.models.awq import awq_precision
+from forerun.loader.awq import awq_precision
+from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.families import decoder_spec
+from forerun.loader.rope import short_length
+from forerun.loader.spec import DecoderSpec, Unsupported
 from forerun.models.base import Model
-from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
-from forerun.models.families import decoder_spec
 from forerun.models.placement import Offload
-from forerun.models.rope import short_length
-from forerun.models.spec import DecoderSpec, Unsupported
-from forerun.notices import notice
 from forerun.ops import Backend
+from forerun.utils.log import notice
 
 IMPLEMENTATIONS = ("auto", "native", "transformers")
 

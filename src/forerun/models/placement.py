@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from forerun.errors import ModelError, OptionError, Quantize, UnfitForGpuError, check_flag, check_number
-from forerun.models.checkpoint import check_memory
-from forerun.models.spec import DecoderSpec
+from forerun.loader.checkpoint import check_memory
+from forerun.loader.spec import DecoderSpec
 from forerun.ops import Backend
-from forerun.ops.codes import bytes_per_weight
+from forerun.ops.formats import bytes_per_weight
 from forerun.ops.streamer import BAYS
 
 # Shares of a GPU's free memory. The rest is for the caches, the buffers and a draft model.

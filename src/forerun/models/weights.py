@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from forerun.errors import Quantize
-from forerun.models.checkpoint import Checkpoint, SavedCheckpoint
-from forerun.models.files import Tensors
+from forerun.loader.checkpoint import Checkpoint, SavedCheckpoint
+from forerun.loader.files import Tensors
+from forerun.loader.spec import DecoderSpec, Routing
+from forerun.loader.weight_cache import WeightCache, is_enabled
 from forerun.models.placement import Offload, resident_layers, table_precision
-from forerun.models.spec import DecoderSpec, Routing
-from forerun.models.weight_cache import WeightCache, is_enabled
-from forerun.notices import notice
 from forerun.ops import Backend, Codes, Experts, Matrix
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.streamer import LayerStreamer
-from forerun.progress import doing
+from forerun.utils.log import notice
+from forerun.utils.progress import doing
 
 
 class Linear(NamedTuple):

@@ -6,8 +6,6 @@ import re
 
 from forerun import _native
 from forerun.errors import OptionError, check_integer
-from forerun.machine import usable_cores
-from forerun.notices import notice, notice_once
 from forerun.ops.base import (
     PAGE_SLOTS,
     Activation,
@@ -22,10 +20,12 @@ from forerun.ops.base import (
     Span,
     Walk,
 )
-from forerun.ops.codes import Codes
 from forerun.ops.cpu import CpuBackend
+from forerun.ops.formats import Codes
 from forerun.ops.gpu import Gpu, gpu_count
 from forerun.ops.reference import TorchBackend, TorchGpuBackend
+from forerun.utils.hardware import usable_cores
+from forerun.utils.log import notice, notice_once
 
 __all__ = [
     "PAGE_SLOTS",

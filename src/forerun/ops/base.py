@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from forerun import machine
-from forerun.dice import Distribution
 from forerun.errors import Quantize
-from forerun.ops.codes import Codes
+from forerun.ops.formats import Codes
 from forerun.ops.gpu import Gpu
 from forerun.sampling import Rule
+from forerun.sampling.rng import Distribution
+from forerun.utils import hardware
 
 PAGE_SLOTS = 32
 HOST = torch.device("cpu")
@@ -163,10 +163,10 @@ class Backend(Protocol):
 
     @property
     def hardware(self) -> str:
-        return self.gpu.name if self.gpu else machine.processor()
+        return self.gpu.name if self.gpu else hardware.processor()
 
     def free_memory(self) -> int:
-        return self.gpu.free_memory() if self.gpu else machine.available_memory()
+        return self.gpu.free_memory() if self.gpu else hardware.available_memory()
 
     def wait(self) -> None:
         """For all work that is queued."""

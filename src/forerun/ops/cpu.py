@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun import _native
-from forerun.dice import Distribution
 from forerun.errors import Quantize
 from forerun.ops.base import (
     HOST,
@@ -24,8 +23,9 @@ from forerun.ops.base import (
     Ranking,
     Span,
 )
-from forerun.ops.codes import GROUP, Codes
+from forerun.ops.formats import GROUP, Codes
 from forerun.sampling import Rule
+from forerun.sampling.rng import Distribution
 
 assert PAGE_SLOTS == _native.PAGE_SLOTS
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.dice import Distribution
 from forerun.errors import Quantize
 from forerun.ops import reference_sampling
 from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
-from forerun.ops.codes import GROUP, Codes
 from forerun.ops.cpu import CpuBackend
+from forerun.ops.formats import GROUP, Codes
 from forerun.ops.gpu import Gpu, upload
 from forerun.ops.tensors import TensorMatrix, TensorStore
 from forerun.ops.threads import torch_threads
 from forerun.sampling import Rule
+from forerun.sampling.rng import Distribution
 from forerun.tree import ROOT
 
 _DECODED_AT_ONCE = 2**23  # weights; few enough to fit in the share of a GPU's memory that loading leaves free

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from forerun.errors import Quantize
 from forerun.ops.base import PAGE_SLOTS, KVShape
-from forerun.ops.codes import GROUP, Codes, decode
+from forerun.ops.formats import GROUP, Codes, decode
 from forerun.ops.gpu import out_of_memory, upload
 
 _LEAST_PAGES = 64

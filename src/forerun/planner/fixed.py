@@ -12,8 +12,8 @@ from forerun.draft import MAX_TREE_ROWS, Budget, Draft
 from forerun.errors import OptionError
 from forerun.planner.base import Load
 from forerun.planner.tree_files import read_tree
-from forerun.textfile import user_path
 from forerun.tree import ROOT, children_of, depths
+from forerun.utils.files import user_path
 
 _PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("shapes").glob("*.json"))}
 

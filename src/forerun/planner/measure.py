@@ -14,10 +14,10 @@ from typing import Any
 from forerun.cache import KVCache, Slots, pages_for
 from forerun.models import Model, Pass
 from forerun.models.base import row_buffer
-from forerun.notices import notice
 from forerun.ops import Backend, Span
 from forerun.planner.costs import PassCosts
-from forerun.textfile import cache_folder, write_atomically
+from forerun.utils.files import cache_folder, write_atomically
+from forerun.utils.log import notice
 
 Clock = Callable[[], float]
 

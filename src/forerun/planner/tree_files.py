@@ -11,9 +11,9 @@ import torch
 
 from forerun.draft import MAX_TREE_ROWS
 from forerun.errors import ForerunError, OptionError, check_integer, check_number, check_version
-from forerun.records import whole_or_float
-from forerun.textfile import decode_text, write_atomically
 from forerun.tree import ROOT, children_of, depths
+from forerun.utils.files import decode_text, write_atomically
+from forerun.utils.jsonl import whole_or_float
 
 _FORMAT, _VERSION = "forerun-tree", 1
 

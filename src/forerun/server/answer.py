@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.choices import Choice
+from forerun.frontend.request import Choice
 from forerun.sequence import Stats, stats_as_json
 from forerun.server.errors import Json, api_error, encode
 from forerun.server.protocol import StreamOptions

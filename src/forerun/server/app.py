@@ -22,7 +22,7 @@ from forerun.server.guards import Guards
 from forerun.server.page import chat_page
 from forerun.server.protocol import ChatRequest, CompletionRequest, StreamOptions
 from forerun.server.runner import Runner
-from forerun.server.served import Served
+from forerun.server.served_model import Served
 
 
 def build_app(served: Served, runner: Runner, api_key: str | None, origins: list[str]) -> FastAPI:

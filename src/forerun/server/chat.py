@@ -3,15 +3,15 @@
 import inspect
 from typing import Any
 
-from forerun.choices import Extras, answer_rule
+from forerun.frontend.request import Extras, answer_rule
 from forerun.server.answer import Plan
 from forerun.server.chat_writer import ChatWriter
 from forerun.server.errors import ApiError
 from forerun.server.protocol import ChatRequest, NamedTool
 from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import thinking_after
-from forerun.server.replies.shape import Shape, lark_of
-from forerun.server.served import Served
+from forerun.server.replies.reply_format import Shape, lark_of
+from forerun.server.served_model import Served
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation

@@ -3,13 +3,13 @@
 import bisect
 import hashlib
 
-from forerun.choices import Choice
+from forerun.frontend.request import Choice
 from forerun.server.answer import Fields
 from forerun.server.replies.dialect import END_THINK
-from forerun.server.replies.reader import Part, Reader
-from forerun.server.replies.shape import Shape
+from forerun.server.replies.parser import Part, Reader
+from forerun.server.replies.reply_format import Shape
 from forerun.server.runner import Update
-from forerun.server.served import Served, finite
+from forerun.server.served_model import Served, finite
 from forerun.tree import follow
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients are split between the two

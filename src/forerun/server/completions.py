@@ -2,12 +2,12 @@
 
 from typing import cast
 
-from forerun.choices import Choice, Extras, answer_rule
+from forerun.frontend.request import Choice, Extras, answer_rule
 from forerun.server.answer import Fields, Plan
 from forerun.server.errors import ApiError
 from forerun.server.protocol import CompletionRequest
 from forerun.server.runner import Update
-from forerun.server.served import Served, finite
+from forerun.server.served_model import Served, finite
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prompt
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from forerun.errors import ForerunError, OptionError, PromptError, PromptLengthError
-from forerun.notices import warn
+from forerun.utils.log import warn
 
 _LONGEST_MESSAGE = 500  # it may quote a huge value
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

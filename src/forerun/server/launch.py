@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from forerun.errors import OptionError, one_line
-from forerun.notices import notice
+from forerun.utils.log import notice
 
 
 class _Server(uvicorn.Server):

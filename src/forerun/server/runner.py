@@ -6,14 +6,14 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from forerun.choices import Choice
 from forerun.draft import Draft, Step
+from forerun.frontend.request import Choice
 from forerun.llm import LLM
-from forerun.notices import warn
 from forerun.outputs import Chunk
 from forerun.sequence import Sequence, Stats
 from forerun.server.errors import ApiError
 from forerun.server.metrics import Metrics
+from forerun.utils.log import warn
 
 
 class Update(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from forerun.errors import ModelError, OptionError, one_line
-from forerun.prefixes import common_length
 from forerun.structured.sandbox import PARSER_LIMITS, Sandbox, llguidance, reason_for
+from forerun.tree import common_length
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from forerun.errors import OptionError
-from forerun.notices import notice_once
 from forerun.structured.any_order import any_order_rule
 from forerun.structured.grammar import json_rule
 from forerun.structured.json_schema import Node, Schema, read_schema
 from forerun.structured.rewrites import rewrite
 from forerun.structured.sandbox import Sandbox, llguidance
+from forerun.utils.log import notice_once
 
 # These only hold a schema together, so a fault is put down to some other keyword.
 _STRUCTURE = {"$ref", "allOf", "anyOf", "properties", "additionalProperties", "items", "prefixItems", "additionalItems"}

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from forerun.errors import CorpusError, OptionError, check_version
-from forerun.textfile import user_path, write_atomically
+from forerun.utils.files import user_path, write_atomically
 
 Text = NDArray[np.int32]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import PromptError
-from forerun.records import is_json, json_records
-from forerun.tables import separator_of
-from forerun.textfile import read_text
+from forerun.utils.csv_files import separator_of
+from forerun.utils.files import read_text
+from forerun.utils.jsonl import is_json, json_records
 
 _CONVERSATION_KEYS = ("messages", "conversations")
 _REPLY_KEYS = ("choices", "message", "response", "completion", "output", "text")

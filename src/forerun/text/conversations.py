@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from forerun.errors import OptionError, PromptError, one_line
-from forerun.models import Checkpoint
-from forerun.notices import notice_once
-from forerun.records import text_of
+from forerun.loader import Checkpoint
 from forerun.text.dropped import Message, arrangements, dropped_by
 from forerun.text.special_tokens import MARK, as_text, message_as_text
 from forerun.text.templates import template_source
+from forerun.utils.jsonl import text_of
+from forerun.utils.log import notice_once
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Any]  # OpenAI's descriptions of functions, or whatever else transformers takes

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from forerun.models import Tokenizer
+from forerun.loader import Tokenizer
 from forerun.text.stops import Stops
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer makes of part of a character

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer
-from forerun.models import Checkpoint
-from forerun.notices import notice_once
+from forerun.loader import Checkpoint
 from forerun.text.conversations import Tools, render_conversation
 from forerun.text.special_tokens import MARK, encode_marked
+from forerun.utils.log import notice_once
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:

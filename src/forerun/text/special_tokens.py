@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from forerun.models import Tokenizer
+from forerun.loader import Tokenizer
 
 MARK = str(10**24 + secrets.randbelow(10**24))  # digits, which no filter of a template changes
 

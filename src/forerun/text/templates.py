@@ -8,8 +8,8 @@ from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from forerun.errors import OptionError
-from forerun.models import Checkpoint
-from forerun.textfile import read_text, user_path
+from forerun.loader import Checkpoint
+from forerun.utils.files import read_text, user_path
 
 
 def read_template(name: str) -> str | dict[str, str]:

@@ -12,8 +12,8 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from forerun.errors import ModelError, check_integer
+from forerun.loader.checkpoint import check_memory, quiet_transformers
 from forerun.models import Decoder, Model
-from forerun.models.checkpoint import check_memory, quiet_transformers
 from forerun.train.batches import Batch, Batches
 from forerun.train.card import write_exits_card
 from forerun.train.learner import Learner

@@ -12,7 +12,7 @@ import filelock
 import torch
 
 from forerun.errors import OptionError, check_version, one_line
-from forerun.textfile import write_atomically
+from forerun.utils.files import write_atomically
 
 _VERSION = 1
 _LOCK = ".forerun.lock"

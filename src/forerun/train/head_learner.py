@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from forerun.drafters.heads.files import FORMAT_VERSION
 from forerun.errors import OptionError
-from forerun.heads.files import FORMAT_VERSION
 from forerun.models import Model
 from forerun.train.batches import Batch, Batches
 from forerun.train.card import write_head_card

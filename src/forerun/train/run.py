@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from forerun.drafters.heads.identity import identity_of
 from forerun.errors import OptionError
-from forerun.heads.identity import identity_of
 from forerun.llm import LLM
 from forerun.ops.threads import torch_threads
 from forerun.train import clock

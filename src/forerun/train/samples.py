@@ -10,10 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from forerun.drafters.heads.identity import Identity, check_made_for
 from forerun.errors import OptionError, check_version, one_line
-from forerun.heads.identity import Identity, check_made_for
 from forerun.models import Tap
-from forerun.textfile import write_atomically
+from forerun.utils.files import write_atomically
 
 _VERSION = 1
 _SHARD_BYTES = 64_000_000

@@ -12,15 +12,15 @@ from torch import Tensor
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Step, Tap
 from forerun.errors import ModelError, PromptError
 from forerun.llm import LLM
-from forerun.notices import notice
 from forerun.ops.threads import torch_threads
-from forerun.records import text_of
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
 from forerun.text.conversations import render_conversation
 from forerun.text.prompts import encode_rendered
 from forerun.text.templates import template_source
 from forerun.train.samples import Rows, Samples
+from forerun.utils.jsonl import text_of
+from forerun.utils.log import notice
 
 _REPLY_TOKENS = 192  # many short texts teach more than a few long ones
 _OWN_PROMPT_TOKENS = 128

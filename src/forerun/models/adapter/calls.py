@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from forerun.errors import DrafterError
+from forerun.loader.spec import ModelSpec
 from forerun.models.base import Tap, check_taps
-from forerun.models.spec import ModelSpec
 from forerun.ops.threads import torch_threads
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")

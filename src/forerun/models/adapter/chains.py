@@ -12,7 +12,7 @@ from forerun.cache import KVCache, Slots
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Tap, row_buffer
 from forerun.ops import Span
-from forerun.prefixes import common_length
+from forerun.tree import common_length
 
 
 @dataclass

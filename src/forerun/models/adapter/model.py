@@ -8,17 +8,17 @@ from torch import nn
 
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError, ModelError, Quantize, one_line
+from forerun.loader.checkpoint import Checkpoint, quiet_transformers
+from forerun.loader.rope import VARYING_TYPES
+from forerun.loader.spec import Unsupported
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
 from forerun.models.adapter.chains import ChainPass, OwnCaches
 from forerun.models.adapter.packed import packed_copy
 from forerun.models.adapter.self_test import SelfTest
 from forerun.models.base import Pass, Speculation, Tables, Tap
-from forerun.models.checkpoint import Checkpoint, quiet_transformers
-from forerun.models.rope import VARYING_TYPES
-from forerun.models.spec import Unsupported
-from forerun.notices import notice
 from forerun.ops import Backend
+from forerun.utils.log import notice
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
 # A short self-test cannot show what these do in a long text.

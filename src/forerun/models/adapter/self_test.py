@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from forerun.cache import KVBudget, KVCache, Slots
+from forerun.loader.spec import Unsupported
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
-from forerun.models.spec import Unsupported
 from forerun.ops import Span
 
 _PROMPT, _REPLY = 5, 3

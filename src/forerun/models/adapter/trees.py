@@ -14,8 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forerun import tree
 from forerun.cache import KVCache
+from forerun.loader.spec import Unsupported
 from forerun.models.base import Tap, row_buffer
-from forerun.models.spec import Unsupported
 from forerun.ops import Backend, Span
 
 IMPLEMENTATION = "forerun"

@@ -2,7 +2,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from forerun.dice import Distribution
 from forerun.ops.base import Pick, Program, Ranking, Walk
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.cuda.kernels.product import TILE_INPUTS
@@ -11,6 +10,7 @@ from forerun.ops.cuda.sampler import DeviceSampler
 from forerun.ops.gpu import Gpu
 from forerun.ops.reference import TorchGpuBackend
 from forerun.sampling import Rule
+from forerun.sampling.rng import Distribution
 
 
 class CudaBackend(TorchGpuBackend):

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
-from forerun.dice import Distribution
 from forerun.ops.base import Pick, Ranking, Walk
 from forerun.ops.cuda.kernels import sampling
 from forerun.ops.cuda.replay import launch
 from forerun.ops.gpu import Gpu, upload
 from forerun.sampling import Rule
+from forerun.sampling.rng import Distribution
 from forerun.tree import depths
 
 _JOB = struct.Struct("<iffiffQifiiiiiiiiii")  # the fields that kernels/sampling.py names

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError
-from forerun.models import Checkpoint
+from forerun.loader import Checkpoint
 from forerun.text.conversations import render_conversation
 from forerun.text.templates import template_source
 

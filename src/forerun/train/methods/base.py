@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from forerun.heads.identity import Identity
+from forerun.drafters.heads.identity import Identity
 from forerun.train.batches import Batch
 from forerun.train.samples import FINAL
 from forerun.train.vocabulary import Candidates, Vocabulary

@@ -7,12 +7,12 @@ the second factor is. One instruction then serves every count of rows, and adds 
 import triton
 import triton.language as tl
 
-from forerun.ops import codes
+from forerun.ops import formats
 from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field
 
 __all__ = ["TILE_INPUTS", "look_up", "multiply"]
 
-_GROUP = tl.constexpr(codes.GROUP)
+_GROUP = tl.constexpr(formats.GROUP)
 
 
 @triton.jit

@@ -1,0 +1,154 @@
+"""The parts that every head is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.cache import KVCache, pages_for
+from forerun.draft import Setting
+from forerun.errors import Quantize
+from forerun.loader.spec import DecoderSpec
+from forerun.models import Tap
+from forerun.models.base import row_buffer
+from forerun.models.layers import LayerRecorder, record_norm
+from forerun.models.weights import Layer, Norm
+from forerun.ops import Backend, Matrix, Program, Span
+from forerun.ops.gpu import upload
+
+_LEAST_ROWS = 64
+
+RowMap = Callable[[Tensor], Tensor]  # its result is valid until its next call
+
+
+class Stage(Protocol):
+    """Decoder layers with a cache of their own."""
+
+    cache: KVCache
+
+    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
+        """Takes a state for each row, and gives one for each of the spans' outputs."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """A sequential head reads each drafted token, and a parallel one ranks every depth from the text alone.
+
+    Stage k, from 0, and readout k serve depth k + 1. Parallel stages all read the features, and a parallel head may
+    have none. Sequential stage k reads stage k - 1's state and the token k + 1 places on. If there is only one, it
+    goes deeper by reading its own state.
+    """
+
+    is_sequential: bool
+    taps: tuple[Tap, ...]
+    readouts: Sequence[RowMap]  # from a state to logits
+    stages: Sequence[Stage] = ()
+    fuse: RowMap | None = None  # from the taps, side by side, to a feature
+    tokens: Tensor | None = None  # the target's id for each logit, if the head has fewer
+
+    @property
+    def depth(self) -> int | None:
+        return None if self.is_sequential and len(self.stages) == 1 else len(self.readouts)
+
+
+@dataclass
+class Recording:
+    """A program on one input buffer. It is recorded again on larger buffers when a call has more rows."""
+
+    backend: Backend
+    record: Callable[[Program, Tensor], Tensor]  # given the input buffer, it returns the output buffer
+    _bound: tuple[Program, Tensor, Tensor] | None = field(default=None, init=False)
+
+    def __call__(self, x: Tensor, spans: Sequence[Span] | None = None) -> Tensor:
+        if self._bound is None or len(x) > len(self._bound[1]):
+            program, inputs = (
+                self.backend.program(),
+                row_buffer(max(2 * len(x), _LEAST_ROWS), x.shape[1], self.backend.device),
+            )
+            self._bound = program, inputs, self.record(program, inputs)
+        program, inputs, outputs = self._bound
+        inputs[: len(x)] = x
+        spans = spans or [Span([0] * len(x), 0, [0] * pages_for(len(x)), outputs=len(x))]
+        program.run(spans)
+        return outputs[: sum(span.outputs for span in spans)]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A matrix that ends in logits."""
+
+    matrix: Matrix
+    size: int
+    cap: float = 0.0
+
+    def record(self, program: Program, x: Tensor) -> Tensor:
+        program.linear(x, self.matrix, logits := row_buffer(len(x), self.size, x.device))
+        if self.cap:
+            program.soft_cap(logits, self.cap)
+        return logits
+
+    def readout(self, backend: Backend, norm: Norm | None = None, eps: float = 0.0) -> RowMap:
+        def record(program: Program, x: Tensor) -> Tensor:
+            if norm:
+                record_norm(program, x, norm, eps, x)
+            return self.record(program, x)
+
+        return Recording(backend, record)
+
+
+def project_by(backend: Backend, weights: Tensor, quantize: Quantize | None, cap: float = 0.0) -> Projection:
+    return Projection(backend.matrix([weights], quantize), len(weights), cap)
+
+
+def target_projection(setting: Setting, quantize: Quantize | None, tokens: Tensor | None = None) -> Projection:
+    """The target's own head, or its rows for these tokens."""
+    tables = setting.target.tables()
+    weights = tables.head[:] if tokens is None else functional.embedding(tokens, tables.head)
+    scaled = weights if tables.logit_scale == 1 else weights.float() * tables.logit_scale
+    return project_by(setting.target.backend, scaled, quantize, tables.logit_cap)
+
+
+# Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
+Entrance = Callable[[LayerRecorder, Tensor], Tensor | None]
+
+
+class NativeStage:
+    """Its input is a row's embedding and its state side by side, or the state alone if there is no `embedding`."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        spec: DecoderSpec,
+        layers: Sequence[Layer],
+        entrance: Entrance,
+        embedding: Tensor | None = None,
+        final_norm: Norm | None = None,
+    ) -> None:
+        backend = setting.target.backend
+        self.cache = cache = KVCache(backend, len(layers), spec.kv_heads, spec.head_dim, setting.kv)
+        self._embedding, self._embedding_scale = embedding, spec.embedding_scale
+        # RoPE is relative, so a window lets a head go on past the length that it knows.
+        windows = (one._replace(window=one.window or spec.max_positions) for one in spec.each_layer)
+        spec = replace(spec, each_layer=tuple(windows))
+
+        def record(program: Program, x: Tensor) -> Tensor:
+            recorder = LayerRecorder(spec, program, cache.store, len(x))
+            first = entrance(recorder, x)
+            for number, layer in enumerate(layers):
+                recorder.attention(number, layer, None if number else first)
+                if number == len(layers) - 1:  # the other rows were wanted only for their keys and values
+                    program.select_outputs(recorder.states, recorder.states)
+                recorder.mlp(layer)
+            return recorder.norm(recorder.states, final_norm, recorder.states) if final_norm else recorder.states
+
+        self._recording = Recording(backend, record)
+
+    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
+        if self._embedding is not None:
+            tokens = torch.tensor([token for span in spans for token in span.tokens], device="cpu")
+            embedded = functional.embedding(tokens, self._embedding).float()
+            states = torch.cat([upload(embedded * self._embedding_scale, states.device), states], 1)
+        return self._recording(states, spans)

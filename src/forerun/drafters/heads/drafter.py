@@ -1,0 +1,166 @@
+"""Drafts with any `Head`."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from forerun.draft import Budget, Draft, Sequence, Setting, Step
+from forerun.drafters.heads.base import Head
+from forerun.drafters.heads.cache import HeadTexts
+from forerun.drafters.search.base import Expander, Growth
+from forerun.drafters.search.calibration import HEAD
+from forerun.errors import OptionError
+from forerun.models.base import row_buffer
+from forerun.ops import Span
+from forerun.ops.threads import torch_threads
+from forerun.tree import ROOT
+
+_MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
+_PARALLEL_NUMBERS = 32_768  # PyTorch's own threshold
+_USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first guesses fail
+
+
+def check_source(method: str, argument: str) -> str:
+    if not argument:
+        raise OptionError(f"the drafter {method} needs an id or a folder, as {method}:ID; `forerun train` makes one")
+    return argument
+
+
+def _doubt(hint: Draft) -> float:
+    return max(1 - sum(score for score, parent in zip(hint.scores, hint.parents, strict=True) if parent == ROOT), 0)
+
+
+@dataclass
+class _Nodes:
+    """The nodes that one stage has run for one tree. They follow the text in its cache."""
+
+    states: dict[int, Tensor]  # what it gave for each, and for ROOT
+    places: dict[int, int] = field(default_factory=lambda: {ROOT: ROOT})
+    parents: list[int] = field(default_factory=list)
+    logits: Tensor | None = None  # of a parallel head, for every node of this depth
+
+
+class HeadDrafter(Expander):
+    def __init__(self, head: Head, setting: Setting) -> None:
+        super().__init__(setting, HEAD)
+        self._plant_is_a_step = True
+        self._head, self._texts = head, HeadTexts(head)
+        self.taps, self.most_cached = head.taps, self._texts.most_cached
+        self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
+        # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
+        self._rows = row_buffer(0, setting.target.spec.vocabulary, self._backend.device)
+        self._tokens = None if head.tokens is None else head.tokens.to(self._backend.device)
+
+    def attach(self, seq: Sequence, cached: int) -> None:
+        self._texts.open(seq, cached)
+
+    def release(self, seq: Sequence) -> None:
+        super().release(seq)
+        self._texts.close(seq)
+
+    def forget(self) -> None:
+        for stage in self._head.stages:
+            stage.cache.forget_idle()
+
+    def observe(self, step: Step) -> None:
+        super().observe(step)
+        texts, stages = self._texts, self._head.stages
+        # Limiting PyTorch's threads takes longer than copying a few rows, for which it wakes none.
+        is_large = sum(step.taps[tap].numel() for tap in self.taps) >= _PARALLEL_NUMBERS
+        with torch_threads(1) if is_large else nullcontext():
+            taps = torch.cat([step.taps[tap] for tap in self.taps], 1)
+            for advance in step.advances:
+                kept = advance.kept if stages else advance.kept[-1:]
+                rows = taps[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else taps[kept]
+                texts[advance.seq].add(rows, keeps_earlier=bool(stages))
+        seqs = [advance.seq for advance in step.advances if stages]
+        # A finished text is read to its end, for the next turn of the conversation.
+        finished = [seq for seq in seqs if seq.finish_reason in ("stop", "length")]
+        if (behind := [seq for seq in seqs if texts[seq].backlog > _MOST_UNREAD]) or finished:
+            with torch_threads(1):
+                texts.read(finished)
+                texts.read(behind, but_last=True)
+
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        try:
+            with torch_threads(1):
+                return super().propose(seqs, budgets)
+        finally:
+            self._nodes = {}
+
+    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
+        head, growths, price = self._head, {}, self._step_seconds / len(budgets)
+        budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.rate * price}
+        self._step_seconds *= 1 if budgets else 0.98  # or an estimate that is too high could never be corrected
+        for seq in self._texts.read(list(budgets)) if head.stages else budgets:
+            text, budget = self._texts[seq], budgets[seq]
+            roots = (
+                [states for states in text.given if states is not None]
+                if head.stages
+                else text.unread * len(head.readouts)
+            )
+            self._nodes[seq] = [_Nodes({ROOT: states[-1]}) for states in roots]
+            depth = budget.depth if head.depth is None else min(budget.depth, len(roots))
+            growths[seq] = self._new_growth(seq, replace(budget, depth=depth), len(budgets), Draft())
+        return growths
+
+    def _has_room(self, seq: Sequence, nodes: int) -> bool:
+        parts = zip(self._head.stages, self._texts[seq].slots, self._nodes[seq], strict=False)
+        return not self._head.is_sequential or all(
+            stage.cache.reserve(slots, slots.length + len(ran.parents) + nodes) for stage, slots, ran in parts
+        )
+
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+        head = self._head
+        # The number of the readout that ranks a node's children.
+        numbers = {
+            (seq, node): 0 if head.depth is None else len(self._growths[seq].branch(node))
+            for seq, nodes in frontiers.items()
+            for node in nodes
+        }
+        logits: dict[tuple[Sequence, int], Tensor] = {}
+        for number in range(len(head.readouts)):
+            if head.is_sequential:
+                # A later stage attends to every token of a branch, so it also runs the nodes that it does not rank for.
+                self._run_nodes(number, [key for key, own in numbers.items() if own <= number and key[1] != ROOT])
+            if keys := [key for key, own in numbers.items() if own == number]:
+                logits.update(zip(keys, self._read_out(number, keys), strict=True))
+        rows = torch.stack([logits[key] for key in numbers])
+        if self._tokens is None:
+            return rows
+        if len(rows) > len(self._rows):
+            self._rows = self._rows.new_full((len(rows), self._rows.shape[1]), -math.inf)
+        return self._rows[: len(rows)].index_copy_(1, self._tokens, rows)
+
+    def _run_nodes(self, number: int, keys: list[tuple[Sequence, int]]) -> None:
+        keys = [(seq, node) for seq, node in keys if number < len(self._nodes[seq])]
+        tokens: dict[Sequence, list[int]] = {}
+        inputs = []
+        for seq, node in keys:
+            tree, ran = self._growths[seq].tree, self._nodes[seq][number]
+            inputs.append(self._nodes[seq][max(number - 1, 0)].states[tree.parents[node]])
+            ran.places[node] = len(ran.parents)
+            ran.parents.append(ran.places[tree.parents[node]])
+            tokens.setdefault(seq, []).append(tree.tokens[node])
+        spans = []
+        for seq, new in tokens.items():
+            slots, parents = self._texts[seq].slots[number], self._nodes[seq][number].parents
+            spans.append(Span(new, slots.length + len(parents) - len(new), slots.pages, parents, len(new)))
+        if spans:
+            outputs = self._head.stages[number].run(spans, torch.stack(inputs)).clone()
+            for (seq, node), state in zip(keys, outputs, strict=True):
+                self._nodes[seq][number].states[node] = state
+
+    def _read_out(self, number: int, keys: list[tuple[Sequence, int]]) -> list[Tensor]:
+        readout = self._head.readouts[number]
+        if self._head.is_sequential:
+            logits = readout(torch.stack([self._nodes[seq][number].states[node] for seq, node in keys]))
+            return list(logits if self._head.depth is None else logits.clone())  # depths may share a readout
+        each = [self._nodes[seq][number] for seq, _ in keys]
+        if new := list({id(ran): ran for ran in each if ran.logits is None}.values()):
+            for ran, row in zip(new, readout(torch.stack([ran.states[ROOT] for ran in new])).clone(), strict=True):
+                ran.logits = row
+        return [ran.logits for ran in each if ran.logits is not None]

@@ -1,0 +1,198 @@
+"""EAGLE-1 and 2, which share weights, and EAGLE-3 in its three layouts. docs/heads.md lists them."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING
+
+from forerun.draft import Setting
+from forerun.drafters.heads.base import Head, NativeStage, Recording, project_by, target_projection
+from forerun.drafters.heads.drafter import HeadDrafter, check_source
+from forerun.drafters.heads.eagle_search import BeamDrafter
+from forerun.drafters.heads.files import HeadFiles
+from forerun.drafters.heads.identity import Identity
+from forerun.drafters.quantize import draft_precision
+from forerun.errors import DrafterError, Quantize, check_integer
+from forerun.loader.families import decoder_spec
+from forerun.loader.rope import read_rope
+from forerun.loader.spec import DecoderSpec
+from forerun.models import Tap
+from forerun.models.base import row_buffer
+from forerun.models.layers import LayerRecorder
+from forerun.models.weights import Modules
+from forerun.ops import Program
+
+_NEEDED = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+_NOT_OF_THE_LAYER = {"layer_types", "sliding_window", "use_sliding_window", "dtype", "architectures"}
+
+
+class _Eagle3(NamedTuple):
+    """What the layouts disagree on."""
+
+    first_layer: str
+    feature_layers: list[int]  # the target's states that enter these
+
+
+def build(
+    argument: str, setting: Setting, *, quantize: str = "auto", top_k: int | None = None, depth: int | None = None
+) -> HeadDrafter:
+    """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
+    width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
+    expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
+    head = load_eagle(
+        check_source("eagle", argument), setting, draft_precision("eagle", quantize, setting.target.backend)
+    )
+    if top_k is None and depth is None:
+        return HeadDrafter(head, setting)
+    return BeamDrafter(head, setting, width, expansions)
+
+
+def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
+    files = HeadFiles(name, "eagle")
+    with files.config_errors():
+        kind = files.config.get("speculators_model_type")
+        if kind not in (None, "eagle3"):
+            raise DrafterError(f"{name} is a speculators head of the type {kind!r}, and only eagle3 is read")
+        if files.has("model.fc.weight"):
+            files.drop_prefix("model.")
+        if not any(tensor.startswith(("fc.", "midlayer.", "layers.")) for tensor in files.homes):
+            raise DrafterError(f"{name} is no EAGLE head: it has no tensor fc.weight")
+        fields = files.config["transformer_layer_config"] if kind else files.config
+        spec = _layer_spec(files, fields)
+        made_for = files.config["speculators_config"]["verifier"].get("name_or_path") if kind else None
+        hidden = files.setting("target_hidden_size", spec.hidden)
+        files.check_target(setting.target, Identity(made_for, hidden, spec.vocabulary))
+        is_third = kind or "draft_vocab_size" in fields or files.has("midlayer.hidden_norm.weight")
+        head = (_load_third if is_third else _load_first)(files, spec, setting, quantize)
+        files.check_all_read(harmless=("verifier_norm.weight", "verifier_lm_head.weight"))
+        return head
+
+
+def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
+    """The layer is Llama's whatever family the config names, except that speculators also has Qwen3's."""
+    is_qwen3 = fields.get("model_type", "qwen3") == "qwen3" and "speculators_model_type" in files.config
+    kind: Any = CONFIG_MAPPING["qwen3" if is_qwen3 else "llama"]
+    known = {field.name for field in dataclasses.fields(kind)} - _NOT_OF_THE_LAYER | {"rope_theta", "rope_scaling"}
+    given = {name: value for name, value in fields.items() if name in known and not name.endswith("_token_id")}
+    config = kind(**{"num_hidden_layers": 1} | given | {name: fields[name] for name in _NEEDED})
+    spec = decoder_spec(config, config.max_position_embeddings)
+    turned = config.rope_parameters.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1
+    rope = read_rope(config, int(spec.head_dim * turned), spec.max_positions)
+    types = fields.get("layer_types") or []
+    each_layer = (
+        one._replace(
+            rope=rope, window=files.setting("sliding_window", 0, fields) * (types[n : n + 1] == ["sliding_attention"])
+        )
+        for n, one in enumerate(spec.each_layer)
+    )
+    return replace(spec, each_layer=tuple(each_layer), qkv_bias=spec.qkv_bias or files.setting("qkv_bias", False))
+
+
+def _embedding(files: HeadFiles, spec: DecoderSpec, setting: Setting) -> Tensor:
+    if files.has("embed_tokens.weight") or spec.hidden != setting.target.spec.hidden:
+        return files.own_embedding("embed_tokens.weight", setting.target, spec.hidden)
+    return setting.target.tables().embedding
+
+
+def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
+    backend = setting.target.backend
+    modules = Modules(files, spec, backend, quantize, "")
+    fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
+    layers = [modules.under(f"layers.{n}.").layer(has_norm=n > 0) for n in range(spec.layers)]
+
+    def entrance(recorder: LayerRecorder, x: Tensor) -> None:
+        recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
+
+    if files.has("lm_head.weight"):
+        projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
+    else:
+        projection = target_projection(setting, quantize)
+    stage = NativeStage(setting, spec, layers, entrance, _embedding(files, spec, setting))
+    return Head(True, (Tap(setting.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
+
+
+def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
+    usual, key = [2, layers // 2, layers - 3], "eagle_aux_hidden_state_layer_ids"
+    first, entering = (
+        "midlayer." if any(name.startswith("midlayer.") for name in files.homes) else "layers.0.",
+        files.setting(key, []),
+    )
+    if "speculators_model_type" in files.config:
+        return _Eagle3(first, entering or usual)
+    leaving = files.setting(key, [], files.setting("eagle_config", {}))  # SpecForge names the layer before
+    return _Eagle3(first, [layer + 1 for layer in leaving] or entering or usual)
+
+
+def _is_on(files: HeadFiles, option: str) -> bool:
+    """Some writers put their options inside eagle_config."""
+    return bool(files.setting(option, files.setting(option, False), files.setting("eagle_config", {})))
+
+
+def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
+    target, backend, hidden = setting.target.spec, setting.target.backend, spec.hidden
+    layout, modules = _third_layout(files, target.layers), Modules(files, spec, backend, quantize, "")
+    if not all(type(layer) is int and 0 <= layer <= target.layers for layer in layout.feature_layers):
+        raise DrafterError(
+            f"{files.name} reads what enters layers {layout.feature_layers}, and the target has {target.layers}"
+        )
+    first = modules.under(layout.first_layer)
+    layers = [first.layer(has_norm=False, inputs=2 * hidden)]
+    layers += [modules.under(f"layers.{n}.").layer() for n in range(1, spec.layers)]
+    both_norms = torch.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
+    norms_residual = _is_on(files, "norm_before_residual")
+
+    def entrance(recorder: LayerRecorder, x: Tensor) -> Tensor:
+        if not norms_residual:
+            recorder.program.copy(x, recorder.states, first=hidden)
+        recorder.program.norm_heads(x, both_norms, spec.norm_eps)
+        if norms_residual:
+            recorder.program.copy(x, recorder.states, first=hidden)
+        return x
+
+    # The logits always come from the normed state. `norm_output` says whether that is also the one fed back.
+    norm, feeds_normed = modules.norm("norm", hidden), _is_on(files, "norm_output")
+    tokens = _draft_tokens(files, target.vocabulary)
+    if files.has("lm_head.weight") or "speculators_model_type" not in files.config or hidden != target.hidden:
+        size = target.vocabulary if tokens is None else len(tokens)
+        projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
+    else:  # speculators then takes the target's rows
+        projection = target_projection(setting, quantize, tokens)
+    readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
+    embedding = _embedding(files, spec, setting)
+    stage = NativeStage(setting, spec, layers, entrance, embedding, norm if feeds_normed else None)
+    fuse = _fuse(files, modules, len(layout.feature_layers), target.hidden)
+    return Head(True, tuple(map(Tap, layout.feature_layers)), [readout], [stage], fuse, tokens)
+
+
+def _fuse(files: HeadFiles, modules: Modules, count: int, width: int) -> Recording:
+    spec = modules.spec
+    fc = modules.linear(["fc"], [spec.hidden], count * width, has_bias=False)
+    norms = []  # each is [parts, the width of one]
+    if _is_on(files, "norm_before_fc"):
+        norms.append(modules.norm("input_norm", count * width).weight[None])
+    if _is_on(files, "fc_norm"):
+        norms.append(torch.stack([modules.norm(f"fc_norm.{n}", width).weight for n in range(count)]))
+
+    def record(program: Program, x: Tensor) -> Tensor:
+        for weights in norms:
+            program.norm_heads(x, weights, spec.norm_eps)
+        program.linear(x, fc.matrix, feature := row_buffer(len(x), spec.hidden, x.device))
+        return feature
+
+    return Recording(modules.backend, record)
+
+
+def _draft_tokens(files: HeadFiles, vocabulary: int) -> Tensor | None:
+    size = files.setting("draft_vocab_size", vocabulary)
+    # With the whole vocabulary, some writers leave the maps out and some leave them at zero.
+    tokens = torch.arange(size, device="cpu")
+    if size != vocabulary or files.has("d2t"):
+        tokens = files.check_tokens("d2t", tokens + files.integers("d2t", size), vocabulary)  # it holds offsets
+    if files.has("t2d"):
+        kept = files.integers("t2d", vocabulary).nonzero().flatten()
+        if size != vocabulary and not torch.equal(kept, tokens.sort().values):
+            raise DrafterError(f"in {files.name}, t2d and d2t name different tokens")
+    return None if torch.equal(tokens, torch.arange(vocabulary, device="cpu")) else tokens

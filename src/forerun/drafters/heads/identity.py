@@ -1,0 +1,58 @@
+"""Tells whether a head, or samples, were made for this target."""
+
+import re
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.errors import DrafterError
+from forerun.models import Model
+from forerun.utils.log import notice
+
+_ROWS, _COLUMNS = 8, 16
+_LEAST_LIKENESS = 0.8  # fine-tuning and quantising leave embeddings nearer than this, and another model's are near 0
+
+
+class Identity(NamedTuple):
+    """What is known of a target. None is unknown."""
+
+    name: str | None = None
+    hidden: int | None = None
+    vocabulary: int | None = None
+    layers: int | None = None
+    fingerprint: list[float] | None = None  # a few numbers of its embeddings
+
+
+def fingerprint(embedding: Tensor, vocabulary: int) -> list[float]:
+    tokens = torch.arange(1, _ROWS + 1) * (vocabulary // (2 * _ROWS))  # the last ids are often untrained
+    return [float(f"{x:.4g}") for x in functional.embedding(tokens, embedding)[:, :_COLUMNS].flatten().tolist()]
+
+
+def identity_of(target: Model) -> Identity:
+    spec, numbers = target.spec, fingerprint(target.tables().embedding, target.spec.vocabulary)
+    return Identity(target.checkpoint.name, spec.hidden, spec.vocabulary, spec.layers, numbers)
+
+
+def check_made_for(what: str, made_for: Identity, target: Identity) -> None:
+    """A name proves nothing, since models are copied and renamed, so another name gets only a notice."""
+    refusal = f"{what} was made for {made_for.name or 'another model'}, and not for {target.name}"
+    for field, words in (("hidden", "hidden size"), ("vocabulary", "vocabulary"), ("layers", "count of layers")):
+        theirs, ours = getattr(made_for, field), getattr(target, field)
+        if theirs is not None and theirs != ours:
+            raise DrafterError(f"{refusal}: the {words} is {theirs!r} for one and {ours} for the other")
+    if made_for.fingerprint is not None and not is_alike(made_for.fingerprint, target.fingerprint or []):
+        raise DrafterError(f"{refusal}: their embeddings differ")
+    if made_for.name and _short(made_for.name) != _short(target.name):
+        notice(f"{what} names {made_for.name} as its target; it will guess less well if {target.name} differs")
+
+
+def is_alike(a: list[float], b: list[float]) -> bool:
+    return a == b or (
+        len(a) == len(b) and bool(torch.cosine_similarity(torch.tensor(a), torch.tensor(b), 0) >= _LEAST_LIKENESS)
+    )
+
+
+def _short(name: str | None) -> str:
+    return re.split(r"[/\\]", (name or "").rstrip("/\\"))[-1].lower()

@@ -1,0 +1,1 @@
+"""Runs several drafters as one."""

@@ -1,0 +1,1 @@
+"""Drafters that use the target itself, with no further weights."""

@@ -1,0 +1,184 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import codecs
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from forerun.errors import ModelError, OptionError, one_line
+from forerun.loader.awq import REMEDY
+from forerun.utils.files import decode_text, user_path
+from forerun.utils.log import notice_once
+from forerun.utils.progress import doing
+
+_SMALL_FILES = [
+    "adapter_config.json",
+    "added_tokens.json",
+    "additional_chat_templates/*",
+    "chat_template.*",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer*",
+    "vocab.json",
+]
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken"]
+_WAIT_WITH_A_COPY, _WAIT_WITHOUT = 3.0, 30.0  # seconds, for the Hub's first answer
+_NO_MODEL = (
+    "there is no model {}, as a folder or on the Hugging Face Hub; "
+    "check the name, or run `hf auth login` if it is private"
+)
+_BY_STATUS = {
+    401: _NO_MODEL,
+    403: "the Hugging Face Hub forbids {} (403); check the name, your token's permissions, and any proxy or mirror",
+    404: _NO_MODEL,
+    429: "the Hugging Face Hub has had too many requests to send {} (429); wait, or run `hf auth login`",
+}
+
+
+class _NoProgress(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+class ModelFiles:
+    """The small files come at once. Weights come on request, so a model can be refused before they do."""
+
+    def __init__(self, name: str, with_code: bool = False, revision: str | None = None) -> None:
+        if revision is not None and not (revision and isinstance(revision, str)):
+            raise OptionError(f"revision must be a branch, a tag or a commit, not {revision!r}")
+        self.name, self.with_code, self.revision = name, with_code, revision
+        self._outage: Exception | None = None  # why the Hub is asked no more
+        path = user_path(name)
+        self.is_local = bool(name) and path.is_dir()
+        if self.is_local and revision:
+            raise OptionError(f"{name} is a folder, and only a model on the Hub has a revision; leave it out")
+        if self.is_local:
+            self.folder = path
+        elif name.lower().endswith(".gguf"):
+            raise ModelError(f"{name} is a GGUF file, which Forerun does not read; {REMEDY}")
+        elif path.is_file():
+            raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
+        elif name.startswith(("/", ".", "~")):
+            raise ModelError(f"there is no folder {name}; give a model's folder or its id on the Hugging Face Hub")
+        else:
+            with self._hub_errors():
+                self.folder = self._snapshot(_SMALL_FILES + _CODE_FILES * with_code)
+
+    @property
+    def is_offline(self) -> bool:
+        return self._outage is not None
+
+    @property
+    def place(self) -> str:
+        """The same whichever way the model is named, and as its files change."""
+        return str(self.folder.resolve()) if self.is_local else "@".join(filter(None, (self.name, self.revision)))
+
+    def has_only_gguf(self) -> bool:
+        """On the Hub, by the name, which by custom ends so."""
+        if not self.is_local:
+            return self.name.lower().endswith("gguf") and not (self.folder / "tokenizer_config.json").is_file()
+        return any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors"))
+
+    def fetch(self, filename: str) -> Path | None:
+        """The file's path, after a download with progress if need be. None if the model has no such file."""
+        path, commit = self.folder / filename, self.folder.name  # which keeps weights and config together
+        if path.is_file():
+            return path
+        if self.is_local:
+            return None
+        with self._hub_errors(), doing(f"downloading {filename} of {self.name}"):
+            # Not a path, but not None either: the cache remembers that there is no such file.
+            if not isinstance(huggingface_hub.try_to_load_from_cache(self.name, filename, revision=commit), str | None):
+                return None
+            if self._outage:
+                raise self._outage
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=commit))
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+    @property
+    def plain_folder(self) -> Path:
+        """For transformers, which refuses JSON with a byte-order mark, and would load an adapter a second time."""
+        marked, adapter = set(), self.folder / "adapter_config.json"
+        for path in self.folder.glob("*.json"):
+            with suppress(OSError), path.open("rb") as file:
+                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    marked.add(path)
+        if not marked and not adapter.exists():
+            return self.folder
+        for path in set(self.folder.iterdir()) - {adapter}:  # each time, since weights come later
+            if path in marked:
+                (self._copy / path.name).write_text(decode_text(path.read_bytes(), str(path)), "utf-8")
+            elif not (self._copy / path.name).is_symlink():
+                (self._copy / path.name).symlink_to(path.absolute())
+        return self._copy
+
+    @cached_property
+    def _copy(self) -> Path:
+        copy = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
+        return copy
+
+    def _snapshot(self, patterns: list[str]) -> Path:
+        def download(revision: str | None, **more: Any) -> Path:
+            arguments = {"revision": revision, "allow_patterns": patterns, "tqdm_class": _NoProgress, **more}
+            return Path(huggingface_hub.snapshot_download(self.name, **arguments))
+
+        try:
+            copy = download(self.revision, local_files_only=True)
+        except errors.LocalEntryNotFoundError:
+            copy = None
+        try:  # the download itself would wait for ever
+            wait = _WAIT_WITH_A_COPY if copy else _WAIT_WITHOUT
+            commit = huggingface_hub.HfApi().model_info(self.name, revision=self.revision, timeout=wait).sha
+        except Exception as error:  # the client's HTTP library has changed between its versions
+            if copy is None:
+                raise
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                cause = f"answers with {status}" if (status := _status(error)) else "does not answer"
+                notice_once(f"the Hugging Face Hub {cause}, so {self.name} is used as it was downloaded")
+            self._outage = error
+            return copy
+        return download(commit if copy and copy.name == commit else self.revision)
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        name = self.name
+        try:
+            yield
+        except errors.HFValidationError as error:
+            raise ModelError(f"{name!r} is neither a folder nor a Hugging Face id such as owner/name") from error
+        except errors.GatedRepoError as error:
+            raise ModelError(f"{name} is gated; accept its terms on the Hub, then run `hf auth login`") from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f"{name} has no revision {self.revision!r}; give a branch, a tag or a commit") from error
+        except Exception as error:
+            if status := _status(error):
+                other = f"the Hugging Face Hub fails to send {{}} ({status}); try again later"
+                raise ModelError(_BY_STATUS.get(status, other).format(name)) from error
+            is_network = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
+            if is_network or type(error).__module__.startswith("httpx"):
+                raise ModelError(
+                    f"{name} is not wholly downloaded, and the Hugging Face Hub cannot be reached "
+                    f"({type(error).__name__}); check the network and HF_HUB_OFFLINE, or give a folder"
+                ) from error
+            raise ModelError(f"downloading {name} failed ({one_line(error)}); check the network and disk") from error
+
+
+def _status(error: BaseException) -> int | None:
+    """With nothing in its cache, the client wraps whatever went wrong in one kind of error."""
+    statuses = (getattr(getattr(one, "response", None), "status_code", None) for one in (error, error.__cause__))
+    return next(filter(None, statuses), None)

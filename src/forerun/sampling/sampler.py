@@ -1,0 +1,102 @@
+"""The rule that follows from a request at each position."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun.sampling.params import SamplingParams
+from forerun.sampling.rng import Dice
+from forerun.structured.grammar import Grammar, Mask
+
+
+class Rule(NamedTuple):
+    """How one position's logits become a token, in the order in which the steps apply.
+
+    1. The logits of `repeated` shrink by `repetition_penalty`; those of `offset_ids` gain `offsets`.
+       If `allowed` is not empty, the tokens that it lacks are ruled out.
+    2. At temperature 0 the largest wins. Otherwise top-k, top-p and min-p filter the distribution,
+       and the largest `logit + temperature * Gumbel(key, position, token id)` wins.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0
+    position: int = 0  # the index of the generated token
+    repetition_penalty: float = 1.0
+    repeated: Sequence[int] = ()
+    offset_ids: Sequence[int] = ()
+    offsets: Sequence[float] = ()
+    allowed: Mask = ()
+
+
+class Sampler:
+    """One choice's history, as far as it bears on the next token.
+
+    The target and the drafters get their rules from the same sampler, so they share its noise.
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        end_tokens: frozenset[int],
+        seed: int,
+        choice: int,
+        verify: str,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.grammar = grammar
+        self._params = params
+        self._end_tokens = end_tokens
+        digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
+        self.key = int.from_bytes(digest, "little")
+        # Greedy decoding is the same under every rule.
+        self.dice = Dice(self.key) if verify != "match" and params.temperature else None
+        self.replacement = verify == "rejection-replacement"
+        self._prompt_tokens = frozenset(prompt)
+        self._counts: Counter[int] = Counter()
+        self._generated = 0
+
+    def commit(self, token: int) -> None:
+        self._counts[token] += 1
+        self._generated += 1
+        if self.grammar:
+            self.grammar.commit(token)
+
+    def retract(self, token: int) -> None:
+        self._counts -= Counter([token])
+        self._generated -= 1
+
+    def guessing_rule(self, branch: Sequence[int] = ()) -> Rule:
+        """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
+        return self.rule(branch)._replace(temperature=0.0) if self.dice else self.rule(branch)
+
+    def rule(self, branch: Sequence[int] = ()) -> Rule:
+        """The rule for the token after the committed ones and then `branch`."""
+        params = self._params
+        position = self._generated + len(branch)
+        offsets = dict(params.logit_bias or {})
+        presence, frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
+        if presence or frequency:
+            for token, count in (self._counts + Counter(branch)).items():
+                offsets[token] = offsets.get(token, 0.0) - presence - frequency * count
+        if position < (params.min_tokens or 0):
+            offsets.update(dict.fromkeys(self._end_tokens, -math.inf))
+        repetition = params.repetition_penalty or 1.0
+        return Rule(
+            temperature=params.temperature or 0.0,
+            top_k=max(params.top_k or 0, 0),
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            key=self.key,
+            position=position,
+            repetition_penalty=repetition,
+            repeated=list(self._prompt_tokens.union(self._counts, branch)) if repetition != 1 else (),
+            offset_ids=list(offsets),
+            offsets=list(offsets.values()),
+            allowed=self.grammar.allowed(branch) if self.grammar else (),
+        )

@@ -1,0 +1,122 @@
+"""The real client, against a Hub on loopback."""
+
+import json
+import socket
+
+import pytest
+from huggingface_hub import constants
+
+from forerun import LLM, ForerunError, SamplingParams
+
+from support import heads, tiny
+from support import hub as hubs
+
+
+@pytest.fixture
+def hub(tmp_path, target):
+    with hubs.running(tmp_path / "cache") as running:
+        running.publish("owner/tiny", target)
+        yield running
+
+
+def reply(model, drafter="none", **arguments):
+    return (
+        LLM(model, drafter, "1" if drafter != "none" else "auto", **arguments)
+        .generate("Hi", SamplingParams(max_tokens=8, logprobs=0))[0]
+        .token_logprobs
+    )
+
+
+def test_what_is_downloaded_starts_when_the_hub_never_answers(hub, target, tmp_path, notices, monkeypatch):
+    hub.publish("owner/head", heads.save(tmp_path / "head", *heads.random_network("medusa", target).export()))
+    expected = reply("owner/tiny", "medusa:owner/head")
+    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    hub.answers.clear()
+    hub.requests.clear()
+    assert reply("owner/tiny", "medusa:owner/head") == expected == reply(target)
+    assert len(hub.requests) <= 2
+    assert "the Hugging Face Hub does not answer, so owner/tiny is used as it was downloaded" in notices
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+def test_what_is_downloaded_starts_when_the_hub_refuses(hub, notices, status):
+    expected, hub.status = reply("owner/tiny"), status
+    assert reply("owner/tiny") == expected
+    assert [f"answers with {status}" in message for message in notices] == [True]
+
+
+def test_a_second_start_asks_one_question_and_an_offline_one_none(hub, notices, monkeypatch):
+    expected = reply("owner/tiny")
+    hub.requests.clear()
+    assert reply("owner/tiny") == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert reply("owner/tiny") == expected
+    assert (hub.requests, notices) == (["/api/models/owner/tiny"], [])
+
+
+def test_a_silent_hub_ends_a_first_download_with_an_error(hub, monkeypatch):
+    monkeypatch.setattr("forerun.loader.hub._WAIT_WITHOUT", 0.05)
+    hub.answers.clear()
+    with pytest.raises(ForerunError, match=r"not wholly downloaded, and .* cannot be reached"):
+        LLM("owner/tiny")
+
+
+def test_weights_that_never_came_are_not_waited_for(hub, forerun, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("text")
+    assert forerun("corpus", tmp_path / "corpus", tmp_path / "notes.txt", "--model", "owner/tiny")[0] == 0
+    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    hub.answers.clear()
+    with pytest.raises(ForerunError, match="not wholly downloaded"):
+        LLM("owner/tiny")
+
+
+def test_no_network(hub, forerun, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        status, out, err = forerun("generate", "Hi", "--model", "owner/tiny")
+    assert (status, out, len(err.splitlines()), "cannot be reached" in err) == (1, "", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [
+        (None, "there is no model nobody/nothing"),
+        (401, "there is no model nobody/nothing"),
+        (403, "forbids nobody/nothing (403)"),
+        (429, "too many requests"),
+        (500, "fails to send nobody/nothing (500)"),
+    ],
+)
+def test_each_refusal_has_its_own_cause(hub, forerun, status, cause):
+    hub.status = status
+    code, out, err = forerun("generate", "Hi", "--model", "nobody/nothing")
+    assert (code, out, len(err.splitlines())) == (1, "", 1)
+    assert cause in err
+
+
+def test_a_revision_is_kept_apart_from_main_and_a_new_commit_is_taken(hub, forerun, target, sibling):
+    hub.publish("owner/tiny", sibling, "v2")
+    for _ in range(2):  # the second time from the cache of quantised weights
+        assert reply("owner/tiny", revision="v2", quantize="int8") == reply(sibling, quantize="int8")
+        assert reply("owner/tiny", quantize="int8") == reply(target, quantize="int8")
+    flags = ["--revision", hub.commits["owner/tiny", "v2"][0], "--raw", "--max-tokens", 8, "--logprobs", 0, "--json"]
+    out = forerun("generate", "Hi", "--model", "owner/tiny", *flags)[1]
+    assert json.loads(out)["token_logprobs"] == reply(sibling) != reply(target)
+    hub.publish("owner/tiny", sibling)
+    assert reply("owner/tiny") == reply(sibling)
+
+
+@pytest.mark.parametrize(("revision", "cause"), [("v3", "has no revision 'v3'"), ("", "must be"), (2, "must be")])
+def test_a_wrong_revision_is_named(hub, target, revision, cause):
+    with pytest.raises(ForerunError, match=cause):
+        LLM("owner/tiny", revision=revision)
+    with pytest.raises(ForerunError, match="is a folder"):
+        LLM(target, revision="main")
+
+
+def test_a_models_own_mtp_modules_come_from_its_revision(hub, tmp_path):
+    config, tensors = heads.load(tiny.save(folder := tmp_path / "with"))
+    last = {name.replace("layers.2.", "extra_heads.0."): tensor for name, tensor in tensors.items()}
+    hub.publish("owner/tiny", heads.save(folder, config, tensors | last), "mtp")
+    assert LLM("owner/tiny", "mtp", "2", revision="mtp").generate("Hi", heads.NARROW)[0].stats.drafted > 0
