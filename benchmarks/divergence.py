@@ -10,7 +10,7 @@ import torch
 from contenders import GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun.bench.prompts import read_prompts
-from forerun.cache import KVBudget, Slots
+from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
 from forerun.ops import Span, devices, open_backend
@@ -38,7 +38,7 @@ def llama_perplexity(kind: str | None, *flags: object) -> str:
 
 def log_probabilities(kind: str | None, chunks: list[list[int]], device: str = "cpu") -> torch.Tensor:
     model = load_model(SavedCheckpoint(TARGET), open_backend(device), kind)
-    cache, slots = model.new_cache(KVBudget(10**9, torch.float16)), Slots()
+    cache, slots = model.new_cache(KVBudget(10**9, torch.float16)), BlockTable()
     cache.reserve(slots, CONTEXT)
     forward = model.bind(cache, CONTEXT)
     spans = (Span(chunk[:-1], 0, slots.pages, outputs=CONTEXT // 2 - 1) for chunk in chunks)

@@ -8,8 +8,8 @@ from planner import Conversations, race, tokens_per_pass
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
 from forerun.draft import ROOT, Budget, Draft, Sequence, Step
-from forerun.frontend.request import Extras
-from forerun.image.generator import Painter
+from forerun.frontend.request import RequestOptions
+from forerun.image.generator import ImageGenerator
 
 PICTURES, WINDOW = 32, "chain:15"
 
@@ -36,18 +36,20 @@ class Neighbour:
 
 
 def pictures(model: str) -> None:
-    painters = {"none": Painter(model, drafter="none")}
+    painters = {"none": ImageGenerator(model, drafter="none")}
     for name, places in (("left", 1), ("above", painters["none"].checkpoint.side)):
-        painters[f"copying {name}"] = Painter(model, drafter=Neighbour(places), tree=WINDOW)
+        painters[f"copying {name}"] = ImageGenerator(model, drafter=Neighbour(places), tree=WINDOW)
     for rule in ("match", "rejection"):
         for init in ("left", "above", "random"):
             options = {"jacobi": {"init": init}}
-            painters[f"jacobi, {rule}, {init}"] = Painter(model, tree=WINDOW, verify=rule, drafter_options=options)
-    painters["jacobi, auto"] = Painter(model)
+            painters[f"jacobi, {rule}, {init}"] = ImageGenerator(
+                model, tree=WINDOW, verify=rule, drafter_options=options
+            )
+    painters["jacobi, auto"] = ImageGenerator(model)
     stats: dict[str, list] = {name: [] for name in painters}
     for seed in range(PICTURES):
-        for name, painter in painters.items():
-            stats[name].append(painter.paint(SamplingParams(temperature=1, seed=seed))[0].stats)
+        for name, generator in painters.items():
+            stats[name].append(generator.paint(SamplingParams(temperature=1, seed=seed))[0].stats)
     for name, each in stats.items():
         gain = 1 + sum(one.accepted for one in each) / sum(one.target_passes for one in each)
         speed = sum(one.decode_seconds for one in stats["none"]) / sum(one.decode_seconds for one in each)
@@ -60,7 +62,7 @@ def exits(model: str, conversations: Conversations, params: SamplingParams) -> N
     middle = plain._target.spec.layers // 2
     accepted = tokens_per_pass(plain.with_drafter(f"layerskip:{middle}", "chain:1"), conversations, params) - 1
     texts = [plain.tokenizer.encode(conversation[0]["content"])[:256] for conversation in conversations]
-    choices = plain._choices(texts, SamplingParams(max_tokens=1), Extras(scores_prompt=True))
+    choices = plain._choices(texts, SamplingParams(max_tokens=1), RequestOptions(scores_prompt=True))
     list(plain._run(choices))
     scores = [score for choice in choices for score, _ in choice.seq.prompt_scores]
     print(f"{model}: {accepted:.1%} accepted after {middle} layers; loss {-sum(scores) / len(scores):.3f}")

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from forerun import SamplingParams
-from forerun.cache import KVBudget, Slots
+from forerun.cache import BlockTable, KVBudget
 from forerun.draft import ROOT, Draft
 from forerun.drafters.lookup.automaton import AutomatonDrafter
 from forerun.drafters.merge.merged import MergedDrafter
@@ -61,8 +61,8 @@ class Replay:
     taps = ()
 
     def __init__(self, text: list[int]) -> None:
-        dice = random.Random(0)
-        self._guesses = [token if dice.random() < ACCEPTANCE else token ^ 1 for token in text]
+        rng = random.Random(0)
+        self._guesses = [token if rng.random() < ACCEPTANCE else token ^ 1 for token in text]
 
     def propose(self, seqs: list[Sequence], budgets: list[Any]) -> list[Draft]:
         chains = [self._guesses[len(seq.tokens) :][:DEPTH] for seq in seqs]
@@ -135,7 +135,7 @@ def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: 
 
 
 def time_rows(target: Model, context: int, rounds: int) -> None:
-    cache, slots = target.new_cache(KVBudget(2 * 10**9, torch.float16)), Slots()
+    cache, slots = target.new_cache(KVBudget(2 * 10**9, torch.float16)), BlockTable()
     cache.reserve(slots, context + 512)
     forward = target.bind(cache, max(context, 512))
     forward.run([Span(range(context), 0, slots.pages)])

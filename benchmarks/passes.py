@@ -12,7 +12,7 @@ import torch
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun import LLM, SamplingParams
-from forerun.cache import KVBudget, Slots
+from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
 from forerun.ops import Span, open_backend
@@ -29,7 +29,7 @@ def spread(values: list[float]) -> str:
 
 def bind_pass(device: str, quantize: str | None) -> Callable[[int], object]:
     decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize)
-    cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), Slots()
+    cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), BlockTable()
     cache.reserve(slots, CONTEXT + max(ROWS))
     forward = decoder.bind(cache, CONTEXT)
     forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])

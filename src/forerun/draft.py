@@ -10,12 +10,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from forerun import tree
-from forerun.cache import KVBudget, KVCache, Slots
+from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.errors import DrafterError, one_line
 from forerun.models import Model, Tap
 from forerun.sampling.rng import Distribution
 from forerun.sequence import Sequence
-from forerun.suffix.corpus import Text
+from forerun.suffix.corpus import TokenArray
 from forerun.tree import ROOT
 
 __all__ = ["ROOT", "Advance", "Budget", "Draft", "Drafter", "Sequence", "Step", "Tap"]
@@ -159,14 +159,14 @@ class Drafter(Protocol):
         """The sequence is finished, cancelled or preempted, perhaps in the middle of a step."""
 
 
-class Setting(NamedTuple):
+class DrafterContext(NamedTuple):
     """What a built-in drafter is built for."""
 
     target: Model
     kv: KVBudget
     cache: KVCache  # the target's
-    slots: abc.Mapping[Sequence, Slots]  # in it, of each attached sequence
-    corpus: abc.Sequence[Text] = ()  # earlier replies, oldest first
+    slots: abc.Mapping[Sequence, BlockTable]  # in it, of each attached sequence
+    corpus: abc.Sequence[TokenArray] = ()  # earlier replies, oldest first
     clock: abc.Callable[[], float] = time.perf_counter
 
 

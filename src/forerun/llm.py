@@ -19,7 +19,7 @@ from forerun.errors import (
     check_quantize,
 )
 from forerun.frontend.assembly import EngineOptions, assemble
-from forerun.frontend.request import Choice, Extras, ModelDefaults, make_choices
+from forerun.frontend.request import ModelDefaults, RequestOptions, RequestState, make_choices
 from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
 from forerun.models import IMPLEMENTATIONS, load_model
 from forerun.models.placement import Offload
@@ -28,8 +28,8 @@ from forerun.ops.gpu import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats
-from forerun.suffix.autosave import CorpusKeeper
-from forerun.suffix.corpus import Text
+from forerun.suffix.autosave import CorpusAutosaver
+from forerun.suffix.corpus import TokenArray
 from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
 from forerun.utils.log import notice
 
@@ -160,24 +160,24 @@ class LLM:
 
     def save_corpus(self) -> None:
         """Write new replies to the corpus now. That also happens by itself after calls, and when Python exits."""
-        if self._keeper is None:
+        if self._autosaver is None:
             raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
-        self._keeper.save()
+        self._autosaver.save()
 
     def _open(self, model: Any, trust_remote_code: bool, revision: str | None, lora: Any) -> None:
         self._model: Checkpoint = SavedCheckpoint(model, trust_remote_code, revision, lora)
         self._defaults = ModelDefaults(self._model)
 
-    def _open_corpus(self, options: EngineOptions) -> list[Text]:
-        self._keeper: CorpusKeeper | None = None
+    def _open_corpus(self, options: EngineOptions) -> list[TokenArray]:
+        self._autosaver: CorpusAutosaver | None = None
         corpus = options.open_corpus(self._model)
         if corpus is None:
             return []
-        self._keeper = CorpusKeeper(corpus)
-        weakref.finalize(self, self._keeper.try_to_save)
+        self._autosaver = CorpusAutosaver(corpus)
+        weakref.finalize(self, self._autosaver.try_to_save)
         return corpus.read()
 
-    def _assemble(self, options: EngineOptions, corpus: list[Text]) -> None:
+    def _assemble(self, options: EngineOptions, corpus: list[TokenArray]) -> None:
         self._options = options
         with memory_errors():
             self._assembly = assemble(self._target, options, corpus)
@@ -185,7 +185,9 @@ class LLM:
         self._passes = self._accepted = 0
         self._may_warn = self._drafter_name != "none"
 
-    def _choices(self, prompts: list[list[int]], params: Params, extras: Extras | None = None) -> list[Choice]:
+    def _choices(
+        self, prompts: list[list[int]], params: Params, extras: RequestOptions | None = None
+    ) -> list[RequestState]:
         each = (
             params
             if isinstance(params, list | tuple)
@@ -197,7 +199,13 @@ class LLM:
         for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
             try:
                 choices += make_choices(
-                    self._model, self._defaults, self._max_length, prompt, one, self._options.verify, extras or Extras()
+                    self._model,
+                    self._defaults,
+                    self._max_length,
+                    prompt,
+                    one,
+                    self._options.verify,
+                    extras or RequestOptions(),
                 )
             except (OptionError, PromptError) as error:
                 raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
@@ -210,10 +218,10 @@ class LLM:
         for choice in choices:
             stats = choice.seq.stats
             stats.drafter, stats.verify = self._drafter_name if choice.seq.speculates else "none", self._options.verify
-            stats.exact = self._target.exact and choice.seq.sampler.dice is None
+            stats.exact = self._target.exact and choice.seq.sampler.rng is None
         return choices
 
-    def _run(self, choices: list[Choice]) -> Generator[None, None, None]:
+    def _run(self, choices: list[RequestState]) -> Generator[None, None, None]:
         return self._engine.run([choice.seq for choice in choices])
 
     def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
@@ -227,7 +235,7 @@ class LLM:
             raise self._with_completions(error, choices) from error
         return self._finish(choices)
 
-    def _with_completions(self, error: ForerunError, choices: list[Choice]) -> ForerunError:
+    def _with_completions(self, error: ForerunError, choices: list[RequestState]) -> ForerunError:
         finished = iter(self._finish([choice for choice in choices if not choice.seq.error]))
         completions = [None if choice.seq.error else next(finished) for choice in choices]
         failed = f"reply {completions.index(None) + 1} of {len(choices)} failed"
@@ -236,7 +244,7 @@ class LLM:
         whole.completions = completions
         return whole
 
-    def _stream(self, choice: Choice) -> Generator[Chunk, None, None]:
+    def _stream(self, choice: RequestState) -> Generator[Chunk, None, None]:
         sent_tokens = sent_text = 0
         with closing(self._run([choice])) as steps:
             for _ in steps:
@@ -249,12 +257,12 @@ class LLM:
                     yield chunk
         yield choice.chunk(sent_tokens, sent_text, *self._finish([choice]))
 
-    def _finish(self, choices: list[Choice]) -> list[Completion]:
+    def _finish(self, choices: list[RequestState]) -> list[Completion]:
         with self._engine.lock:  # the step that finished them may be another thread's, and still counting
             completions = [choice.completion() for choice in choices]
-        if self._keeper:
+        if self._autosaver:
             pairs = zip(choices, completions, strict=True)
-            self._keeper.add(done.token_ids for choice, done in pairs if choice.seq.params.cache_salt is None)
+            self._autosaver.add(done.token_ids for choice, done in pairs if choice.seq.params.cache_salt is None)
         self._judge_drafter([choice.seq.stats for choice in choices if choice.seq.speculates])
         return completions
 

@@ -1,6 +1,6 @@
 import threading
 
-from forerun.models.weights import Modules
+from forerun.models.weights import WeightLoader
 from forerun.utils import progress
 
 from support.servers import wait_until
@@ -12,8 +12,8 @@ def test_a_slow_start_of_the_server_says_what_it_is_doing(forerun, target, notic
         wait_until(lambda: len(notices) > count + 1)
         return layer(modules, *arguments)
 
-    layer = Modules.layer
-    monkeypatch.setattr(Modules, "layer", slow_layer)
+    layer = WeightLoader.layer
+    monkeypatch.setattr(WeightLoader, "layer", slow_layer)
     monkeypatch.setattr(progress, "_FIRST", 0.001)
     monkeypatch.setattr(progress, "_EVERY", 0.001)
     monkeypatch.setattr("forerun.server.launch.run", lambda *_: None)

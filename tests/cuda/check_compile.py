@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from forerun.models.base import row_buffer
 from forerun.ops import Experts, KVShape, Span, Walk, open_backend
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 
 from support.pretend_gpu import PretendGpu
 
@@ -63,9 +63,9 @@ def launch_the_rest(backend):
         program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, 8, True, "silu"), out)
     program.run([span(5)])
     odd = row_buffer(2, 128_257, backend.device)
-    backend.rank(odd[0], Rule(), 1)
+    backend.rank(odd[0], SamplingRule(), 1)
     backend.log_probabilities(odd[1], 3, 16)
-    backend.walk(odd, [Walk(0, [1], [-1], [Rule()] * 2, 5)])
+    backend.walk(odd, [Walk(0, [1], [-1], [SamplingRule()] * 2, 5)])
 
 
 @pytest.fixture(scope="module", params=CHIPS, ids="sm_{}".format)

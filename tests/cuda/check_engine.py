@@ -8,7 +8,7 @@ import torch
 from forerun import LLM, SamplingParams
 from forerun.ops import KVShape, Span, Walk, open_backend
 from forerun.ops.gpu import Gpu, without_collection
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 
 from support import tiny
 from support.devices import INTERPRETED
@@ -78,9 +78,9 @@ def test_the_walk_follows_the_picks_and_brings_back_only_their_path():
     logits[8, 1] = torch.nan
     logits = logits.to(backend.device)
     trees = [
-        Walk(1, [3, 7, 7, 1, 1], [-1, -1, -1, 2, 1], [Rule()] * 6, 2),
-        Walk(0, [], [], [Rule(1.0, offset_ids=[4], offsets=[99.0])], None),
-        Walk(7, [0], [-1], [Rule()] * 2, 0),
+        Walk(1, [3, 7, 7, 1, 1], [-1, -1, -1, 2, 1], [SamplingRule()] * 6, 2),
+        Walk(0, [], [], [SamplingRule(1.0, offset_ids=[4], offsets=[99.0])], None),
+        Walk(7, [0], [-1], [SamplingRule()] * 2, 0),
     ]
     first, second, third = backend.walk(logits, trees)
     assert first == [

@@ -26,17 +26,15 @@ def spans(draw):
 @given(st.lists(spans(), min_size=1, max_size=3))
 def test_each_row_sees_the_slots_of_the_reference_in_order_of_position(batch):
     table, expected = tabulate(batch), _Batch(batch, HOST)
-    sights = [
-        (pages * PAGE_SLOTS + places)[seen].tolist() for _, pages, places, rows in expected.sights for seen in rows
-    ]
+    masks = [(pages * PAGE_SLOTS + places)[seen].tolist() for _, pages, places, rows in expected.masks for seen in rows]
     numbers = table.numbers
-    assert numbers[:2] == [len(sights), len(expected.outputs)] == [table.rows, table.outputs]
+    assert numbers[:2] == [len(masks), len(expected.outputs)] == [table.rows, table.outputs]
     assert numbers[RECORD + 6 :: RECORD][: table.outputs] == expected.outputs.tolist()
-    for row, sight in enumerate(sights):
+    for row, mask in enumerate(masks):
         token, position, trunk, own, pages, branch = numbers[RECORD * (1 + row) :][:6]
         in_trunk = [numbers[pages + slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS for slot in range(trunk)]
-        assert in_trunk + numbers[branch : branch + position + 1 - trunk] == sight
-        assert (token, own) == (expected.tokens[row], sight[-1])
+        assert in_trunk + numbers[branch : branch + position + 1 - trunk] == mask
+        assert (token, own) == (expected.tokens[row], mask[-1])
 
 
 def test_a_chain_needs_no_branches():

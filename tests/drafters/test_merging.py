@@ -6,7 +6,7 @@ import pytest
 
 from forerun import SamplingParams
 from forerun.draft import ROOT, Draft
-from forerun.drafters.merge.union import Judges, Union
+from forerun.drafters.merge.union import Union, UnionScorer
 
 from support.scripted import Garbage, Oracle, result
 
@@ -18,8 +18,8 @@ def guess(token, chance):
     return Draft([token], [ROOT], [chance])
 
 
-def scores(judges, **drafts):
-    merged = Union(drafts, judges).draft
+def scores(scorer, **drafts):
+    merged = Union(drafts, scorer).draft
     return dict(zip(merged.tokens, merged.scores, strict=True))
 
 
@@ -28,7 +28,7 @@ def test_trees_are_laid_over_each_other_and_credit_the_surest_source():
         Draft([1, 2, 3], [ROOT, 0, 1], [0.9, 0.3, 0.2]),
         Draft([5, 1, 2, 4], [ROOT, ROOT, 1, 2], [0.1, 0.5, 0.4, 0.3]),
     )
-    merged = Union({"a": a, "b": b}, Judges()).draft
+    merged = Union({"a": a, "b": b}, UnionScorer()).draft
     assert (merged.tokens, merged.parents, merged.sources) == ([1, 2, 3, 5, 4], [ROOT, 0, 1, ROOT, 1], list("ababb"))
     assert all(
         score <= merged.scores[parent]
@@ -38,21 +38,21 @@ def test_trees_are_laid_over_each_other_and_credit_the_surest_source():
 
 
 def test_agreement_raises_a_chance_and_a_rival_lowers_it():
-    alone = scores(Judges(), a=guess(1, 0.6))[1]
+    alone = scores(UnionScorer(), a=guess(1, 0.6))[1]
     assert (
-        scores(Judges(), a=guess(1, 0.6), b=guess(2, 0.5))[1]
+        scores(UnionScorer(), a=guess(1, 0.6), b=guess(2, 0.5))[1]
         < alone
-        < scores(Judges(), a=guess(1, 0.6), b=guess(1, 0.5))[1]
+        < scores(UnionScorer(), a=guess(1, 0.6), b=guess(1, 0.5))[1]
     )
-    assert sum(scores(Judges(), a=guess(1, 0.99), b=guess(2, 0.99), c=guess(3, 0.99)).values()) <= 1 + 1e-9
+    assert sum(scores(UnionScorer(), a=guess(1, 0.99), b=guess(2, 0.99), c=guess(3, 0.99)).values()) <= 1 + 1e-9
 
 
 def test_a_boastful_source_is_found_out_and_a_modest_one_believed():
-    judges, chance = Judges(), random.Random(0)
+    scorer, chance = UnionScorer(), random.Random(0)
     drafts = {"boastful": guess(1, 0.95), "modest": guess(2, 0.2)}
     for _ in range(1500):
-        Union(drafts, judges).learn(chance.choices([1, 2, 3], [0.1, 0.7, 0.2]))
-    assert scores(judges, **drafts) == pytest.approx({1: 0.1, 2: 0.7}, abs=0.12)
+        Union(drafts, scorer).learn(chance.choices([1, 2, 3], [0.1, 0.7, 0.2]))
+    assert scores(scorer, **drafts) == pytest.approx({1: 0.1, 2: 0.7}, abs=0.12)
 
 
 def test_the_rows_go_to_the_source_that_is_right(plain):

@@ -114,7 +114,7 @@ def test_auto_narrows_the_window_as_rows_get_dearer(plain):
     for slope in (0.0, 0.1, 0.9):
         llm._engine._planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * slope)}))
         llm.reset()
-        llm._engine._drafter.sources["lookahead"]._payoffs.unsalted.tokens = 5.0  # it has been winning
+        llm._engine._drafter.sources["lookahead"]._gains.unsalted.tokens = 5.0  # it has been winning
         widths.append(len(advances(llm, params=replace(PARAMS, max_tokens=20))[1][0][1].probe_logits))
     assert widths[0] > widths[1] == widths[2] == 0
 
@@ -153,10 +153,10 @@ def test_the_pq_rule_gives_the_targets_law_through_the_engine(target, drafter):
     source = llm._engine._drafter.sources[drafter.partition(":")[0]]
     while scripts:
         [choice] = llm._choices([[1, 2]], params)
-        choice.seq.sampler.dice = dice = EveryOutcome(scripts.pop(), scripts)
+        choice.seq.sampler.rng = rng = EveryOutcome(scripts.pop(), scripts)
         getattr(source, "_odds", Counter()).clear()  # so that a script meets the same shapes each time
         list(llm._run([choice]))
-        law[tuple(choice.seq.tokens[2:])] += dice.chance
+        law[tuple(choice.seq.tokens[2:])] += rng.chance
     assert max(drew) >= 2
     plain = llm.with_drafter("none")
     assert sum(abs(law[text] - chance_of(plain, text, params)) for text in itertools.product((4, 8), repeat=5)) < 1e-12

@@ -37,25 +37,25 @@ def error(rule, propose, length=2):
     law, scripts = Counter(), [[]]
     while scripts:
         seq = Sequence([0], SamplingParams(temperature=1), max_length=1 + length, verify=rule)
-        seq.sampler.dice = dice = EveryOutcome(scripts.pop(), scripts)
-        draft = propose(dice)
+        seq.sampler.rng = rng = EveryOutcome(scripts.pop(), scripts)
+        draft = propose(rng)
         verify(BACKEND, seq, draft, logits_after([0, *draft.tokens]))
         while not seq.finish_reason:
             verify(BACKEND, seq, Draft(), logits_after(seq.tokens[-1:]))
-        law[tuple(seq.tokens)] += dice.chance
+        law[tuple(seq.tokens)] += rng.chance
     # Against the distributions that the float32 logits really give.
     p = [BACKEND.distribution(row, seq.sampler.rule()) for row in logits_after(range(3))]
     texts = [(0, *rest) for rest in itertools.product(range(3), repeat=length)]
     return sum(abs(law[text] - np.prod([p[a][b] for a, b in itertools.pairwise(text)])) for text in texts) / 2
 
 
-def sampled(shape, table, replacement, dice):
+def sampled(shape, table, replacement, rng):
     tokens, parents, q, places, children = [], [], {}, [(ROOT, ROOT)], children_of(shape)
     for node, place in places:
         if children[place]:
             q[node] = np.array(table[([0, *branch(tokens, parents, node)])[-1]], float)
             for child, token in zip(
-                children[place], draw_children(q[node], len(children[place]), replacement, dice), strict=False
+                children[place], draw_children(q[node], len(children[place]), replacement, rng), strict=False
             ):
                 places.append((len(tokens), child))
                 tokens.append(token)
@@ -67,7 +67,7 @@ def sampled(shape, table, replacement, dice):
 @pytest.mark.parametrize("table", DRAFTS)
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule_gives_the_targets_law(rule, table, shape):
-    assert error(rule, lambda dice: sampled(shape, DRAFTS[table], rule != "rejection", dice), length=3) < 1e-14
+    assert error(rule, lambda rng: sampled(shape, DRAFTS[table], rule != "rejection", rng), length=3) < 1e-14
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -75,28 +75,28 @@ def test_guesses_without_q_give_it_too(rule):
     assert error(rule, lambda _: Draft([0, 2, 0, 1], [ROOT, ROOT, 0, 1], [1.0] * 4), length=3) < 1e-14
 
 
-def pruned_by_value(dice):
-    draft = sampled([ROOT], P, False, dice)
+def pruned_by_value(rng):
+    draft = sampled([ROOT], P, False, rng)
     return draft if draft.tokens == [0] else Draft()
 
 
-def argmax_with_a_q(dice):
+def argmax_with_a_q(rng):
     return Draft([0], [ROOT], [1.0], q={ROOT: np.array(P[0])})
 
 
-def siblings_sorted(dice):
-    draft = sampled([ROOT, ROOT], DRAFTS["unrelated"], False, dice)
+def siblings_sorted(rng):
+    draft = sampled([ROOT, ROOT], DRAFTS["unrelated"], False, rng)
     return Draft(sorted(draft.tokens), draft.parents, draft.scores, q=draft.q)
 
 
-def duplicates_removed(dice):
-    draft = sampled([ROOT] * 3, DRAFTS["unrelated"], True, dice)
+def duplicates_removed(rng):
+    draft = sampled([ROOT] * 3, DRAFTS["unrelated"], True, rng)
     tokens = list(dict.fromkeys(draft.tokens))
     return Draft(tokens, [ROOT] * len(tokens), [1.0] * len(tokens), q=draft.q)
 
 
-def the_other_scheme(dice):
-    return sampled([ROOT, ROOT], DRAFTS["unrelated"], False, dice)
+def the_other_scheme(rng):
+    return sampled([ROOT, ROOT], DRAFTS["unrelated"], False, rng)
 
 
 TRAPS = [
@@ -111,7 +111,7 @@ TRAPS = [
 @pytest.mark.parametrize(("rule", "trap"), TRAPS)
 def test_the_proof_fails_for_each_known_trap_and_holds_once_q_is_dropped(rule, trap):
     assert error(rule, trap) > 0.01
-    assert error(rule, lambda dice: (draft := trap(dice)).select(range(len(draft)))) < 1e-14
+    assert error(rule, lambda rng: (draft := trap(rng)).select(range(len(draft)))) < 1e-14
 
 
 def test_a_sampled_tree_is_kept_whole_or_loses_its_q():

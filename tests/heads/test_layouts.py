@@ -18,7 +18,7 @@ def deep(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tables(deep):
+def embeddings(deep):
     tensors = heads.load(deep)[1]
     return tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
 
@@ -40,10 +40,10 @@ def assert_differ(ours, theirs):
 
 
 @pytest.mark.parametrize("layout", ["original", "tgi", "shared", "whole model", "shards", "vllm", "vllm, prefixed"])
-def test_medusa_follows_the_papers_formula_in_each_layout(deep, tables, tmp_path, layout):
+def test_medusa_follows_the_papers_formula_in_each_layout(deep, embeddings, tmp_path, layout):
     torch.manual_seed(0)
     blocks = [[(0.1 * torch.randn(78, 78), torch.randn(78)) for _ in range(2)] for _ in range(3)]
-    own = [tables[1] if layout == "shared" else torch.randn(261, 78) for _ in range(3)]
+    own = [embeddings[1] if layout == "shared" else torch.randn(261, 78) for _ in range(3)]
     tensors = {f"{k}.2.weight": own[k] for k in range(3) if layout != "shared"}
     for k, j in ((k, j) for k in range(3) for j in range(2)):
         tensors |= {f"{k}.{j}.linear.weight": blocks[k][j][0], f"{k}.{j}.linear.bias": blocks[k][j][1]}
@@ -71,10 +71,10 @@ def test_medusa_follows_the_papers_formula_in_each_layout(deep, tables, tmp_path
         torch.testing.assert_close(logits, own[len(branch)] @ x, atol=5e-3, rtol=5e-3)
 
 
-def test_a_token_map_also_picks_rows_of_a_whole_projection(deep, tables, tmp_path):
+def test_a_token_map_also_picks_rows_of_a_whole_projection(deep, embeddings, tmp_path):
     config, tensors = exported("medusa", deep, 3, 100)
     expected = drafts(deep, "medusa", tmp_path, config, tensors)
-    for projection in (tables[1], None):
+    for projection in (embeddings[1], None):
         changed = tensors | {"lm_heads.0.weight": projection}
         heads.assert_same(drafts(deep, "medusa", tmp_path, config, changed), expected)
 
@@ -84,7 +84,7 @@ def as_safeailab(config, tensors):
     return layer | {"architectures": ["LlamaForCausalLM"]}, renamed(tensors, r"^layers\.0", "midlayer")
 
 
-def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
+def test_eagle3_reads_the_same_in_each_layout(deep, embeddings, tmp_path):
     config, tensors = exported("eagle3", deep, 3, 100)
     expected = drafts(deep, "eagle", tmp_path / "speculators", config, tensors)
     flat, midlayer = as_safeailab(config, tensors)
@@ -95,7 +95,7 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
     same = [
         (flat, midlayer, "pytorch_model.bin"),
         (new_rope | {"rope_scaling": None}, midlayer | {"midlayer.self_attn.rotary_emb.inv_freq": torch.ones(3)}),
-        (forge, midlayer | {"embed_tokens.weight": tables[0]}),
+        (forge, midlayer | {"embed_tokens.weight": embeddings[0]}),
         (forge | {"eagle_config": {key: [1, 3, 4]}}, midlayer),
         (forge, tensors),
         (forge | {"norm_output": False}, midlayer),
@@ -106,7 +106,7 @@ def test_eagle3_reads_the_same_in_each_layout(deep, tables, tmp_path):
         heads.assert_same(drafts(deep, "eagle", tmp_path / str(number), *files), expected)
     different = [
         (config | {key: [1, 3, 4]}, tensors),
-        (config, tensors | {"embed_tokens.weight": tables[0].flip(0)}),
+        (config, tensors | {"embed_tokens.weight": embeddings[0].flip(0)}),
         (flat | {key: [1, 3, 4]}, midlayer),
         (flat | {"rope_theta": 50.0}, midlayer),
         (flat | {"rope_scaling": {"type": "linear", "factor": 4.0}}, midlayer),
@@ -196,9 +196,9 @@ def test_a_copy_of_the_target_is_taken_silently_and_a_fine_tune_with_a_notice(si
     assert ["will guess less well" in message for message in notices] == [True]
 
 
-def test_a_heads_copy_of_another_models_embeddings_gets_a_warning(deep, tables, tmp_path, notices):
+def test_a_heads_copy_of_another_models_embeddings_gets_a_warning(deep, embeddings, tmp_path, notices):
     config, tensors = exported("eagle", deep)
-    for table, warns in ((tables[0], False), (tables[0].flip(0), True)):
+    for table, warns in ((embeddings[0], False), (embeddings[0].flip(0), True)):
         LLM(deep, f"eagle:{heads.save(tmp_path, config, tensors | {'embed_tokens.weight': table})}", "2")
         assert any("was it made for another model?" in message for message in notices) == warns
 

@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 from forerun import SamplingParams
-from forerun.image.generator import Painter
+from forerun.image.generator import ImageGenerator
 
 from support import tiny
 
@@ -61,20 +61,22 @@ def janus(tmp_path_factory):
     return str(folder), model, processor
 
 
-def paint(painter, **params):
+def generate(generator, **params):
     """The tokens of one picture, the logits that each was picked from, and the statistics."""
     rows = []
-    painter._engine.listeners[:] = [
+    generator._engine.listeners[:] = [
         lambda step: rows.extend(one.logits[node + 1].clone() for one in step.advances for node in (-1, *one.path))
     ]
-    [seq] = painter.paint(SamplingParams(**params))
+    [seq] = generator.generate(SamplingParams(**params))
     return seq.tokens[seq.prompt_length :], torch.stack(rows).double(), seq.stats
 
 
 @pytest.mark.parametrize("drafter", ["none", "jacobi"])
 def test_imagegpt_draws_what_transformers_does(imagegpt, drafter):
     folder, model = imagegpt
-    tokens, logits, stats = paint(Painter(folder, drafter=drafter, tree="chain:7", kv_dtype="float32"), temperature=0)
+    tokens, logits, stats = generate(
+        ImageGenerator(folder, drafter=drafter, tree="chain:7", kv_dtype="float32"), temperature=0
+    )
     theirs = model.generate(torch.tensor([[7]]), max_new_tokens=36, output_logits=True, return_dict_in_generate=True)
     assert tokens == theirs.sequences[0, 1:].tolist()
     torch.testing.assert_close(logits, torch.cat(theirs.logits).double(), atol=1e-4, rtol=1e-4)
@@ -85,8 +87,8 @@ def test_imagegpt_draws_what_transformers_does(imagegpt, drafter):
 @pytest.mark.parametrize("guidance", [None, 2.5])
 def test_janus_draws_what_transformers_does(janus, drafter, guidance):
     folder, model, processor = janus
-    painter = Painter(folder, "a red cat", drafter, "rows:16", guidance=guidance, kv_dtype="float32")
-    tokens, logits, stats = paint(painter, temperature=0)
+    generator = ImageGenerator(folder, "a red cat", drafter, "rows:16", guidance=guidance, kv_dtype="float32")
+    tokens, logits, stats = generate(generator, temperature=0)
     both = []
     hook = model.model.generation_head.register_forward_hook(lambda *call: both.append(call[2]))
     inputs = processor(text=["user: a red cat assistant:"], generation_mode="image", return_tensors="pt")
@@ -100,7 +102,7 @@ def test_janus_draws_what_transformers_does(janus, drafter, guidance):
     assert tokens == theirs[0].tolist()
     torch.testing.assert_close(logits, torch.cat([guide(theirs, one) for one in both]), atol=1e-3, rtol=1e-3)
     assert (stats.accepted > 0) == (drafter != "none")
-    ours = painter.checkpoint.pixels(theirs[0])
+    ours = generator.checkpoint.pixels(theirs[0])
     torch.testing.assert_close(ours.double(), model.decode_image_tokens(theirs)[0] / 2 + 0.5, atol=1e-4, rtol=1e-4)
 
 
@@ -109,9 +111,11 @@ def test_janus_draws_what_transformers_does(janus, drafter, guidance):
 def test_a_seed_gives_the_same_pictures_with_and_without_speculation(request, family, init):
     folder, prompt = request.getfixturevalue(family)[0], "a cat" if family == "janus" else None
     params = SamplingParams(temperature=1, top_k=6, seed=3, n=3)
-    plain = Painter(folder, prompt, "none").paint(params)
+    plain = ImageGenerator(folder, prompt, "none").generate(params)
     for tree in ("chain:15", "auto"):
-        seqs = Painter(folder, prompt, "jacobi", tree, drafter_options={"jacobi": {"init": init}}).paint(params)
+        seqs = ImageGenerator(folder, prompt, "jacobi", tree, drafter_options={"jacobi": {"init": init}}).generate(
+            params
+        )
         assert [seq.tokens for seq in seqs] == [seq.tokens for seq in plain]
         assert tree == "auto" or all(seq.stats.tokens_per_pass > 1.2 for seq in seqs)
     assert len({tuple(seq.tokens) for seq in plain}) == 3
@@ -119,9 +123,9 @@ def test_a_seed_gives_the_same_pictures_with_and_without_speculation(request, fa
 
 @pytest.mark.parametrize(("init", "steps_back"), [("left", 1), ("above", 6)])
 def test_a_new_slot_copies_its_neighbour(imagegpt, init, steps_back):
-    painter, checked = Painter(imagegpt[0], tree="chain:1", drafter_options={"jacobi": {"init": init}}), []
-    painter._engine.listeners.append(lambda step: checked.extend(step.advances))
-    [seq] = painter.paint(SamplingParams(temperature=1, seed=1))
+    generator, checked = ImageGenerator(imagegpt[0], tree="chain:1", drafter_options={"jacobi": {"init": init}}), []
+    generator._engine.listeners.append(lambda step: checked.extend(step.advances))
+    [seq] = generator.generate(SamplingParams(temperature=1, seed=1))
     # After an accepted guess, no pass has reached the next slot.
     fresh = [after for before, after in itertools.pairwise(checked) if before.path and after.draft]
     fresh = [one for one in fresh if one.start >= 6 and one.start % 6]
@@ -186,4 +190,4 @@ def test_refusals(forerun, request, tmp_path, family, arguments, message):
 
 def test_the_example_trains_a_model_that_draws(tmp_path):
     runpy.run_path(Path(__file__).parents[2] / "examples/digits.py")["train"](tmp_path, 20)
-    assert paint(Painter(str(tmp_path), tree="chain:15"), temperature=1, seed=0)[2].tokens_per_pass > 1.5
+    assert generate(ImageGenerator(str(tmp_path), tree="chain:15"), temperature=1, seed=0)[2].tokens_per_pass > 1.5

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from forerun import _native
 from forerun._native import Activation, Device, Format, KVStore, Matrix, Program
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 
 REFUSED = (TypeError, ValueError)
 DEVICE, OTHER = (Device(_native.instruction_sets()[0], 2) for _ in range(2))
@@ -130,11 +130,11 @@ MISUSES = {
     "start overflows": lambda: whole_program().run([([0], 2**31 - 1, [0], [], 0)]),
     "cycle": lambda: whole_program().run([([0] * 3, 0, [0], [1, 0], 0)]),
     "no root": lambda: whole_program().run([([0], 0, [0], [-1], 0)]),
-    "no logits": lambda: DEVICE.rank(zeros(0), Rule(), 1),
-    "short weights": lambda: DEVICE.weigh(zeros(3), Rule(1), zeros(2)),
-    "negative count": lambda: DEVICE.rank(zeros(3), Rule(), -1),
-    "NaN temperature": lambda: DEVICE.rank(zeros(3), Rule(math.nan), 1),
-    "unpaired offsets": lambda: DEVICE.rank(zeros(3), Rule(offsets=[1.0]), 1),
+    "no logits": lambda: DEVICE.rank(zeros(0), SamplingRule(), 1),
+    "short weights": lambda: DEVICE.weigh(zeros(3), SamplingRule(1), zeros(2)),
+    "negative count": lambda: DEVICE.rank(zeros(3), SamplingRule(), -1),
+    "NaN temperature": lambda: DEVICE.rank(zeros(3), SamplingRule(math.nan), 1),
+    "unpaired offsets": lambda: DEVICE.rank(zeros(3), SamplingRule(offsets=[1.0]), 1),
     "logprob of no token": lambda: DEVICE.log_probabilities(zeros(3), 3, 1),
 }
 

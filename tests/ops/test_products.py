@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from forerun.ops import Codes, Span, open_backend
+from forerun.ops import QuantizedTensor, Span, open_backend
 
 from support.devices import rounded
 from support.operators import apply, flat, opened, randn, same_bits
@@ -64,7 +64,7 @@ def test_int8_errs_less_than_the_scale_that_just_spans_a_group(size):
 @pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15), (15, 14)])
 def test_int4_sums_do_not_saturate(backend, sign, code, zero):
     codes, zeros = torch.full((3, 64), code).byte(), torch.full((3, 2), zero).byte()
-    matrix = backend.matrix([Codes("int4", 64, codes, torch.ones(3, 2), zeros)])
+    matrix = backend.matrix([QuantizedTensor("int4", 64, codes, torch.ones(3, 2), zeros)])
     assert product(backend, torch.full((2, 64), sign * 127.0), matrix, 3).eq(sign * 127 * (code - zero) * 64).all()
 
 

@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from forerun.ops.reference_sampling import gumbel, threefry
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 
 from support.devices import INTERPRETED, few
 from support.operators import randn
@@ -30,16 +30,16 @@ def test_threefry_gives_its_published_values():
 
 def test_noise_is_the_references_and_is_gumbel(backend):
     size, key = 503 if INTERPRETED else 5003, 0xFEDCBA9876543210
-    tokens, scores = backend.rank(torch.zeros(size), Rule(temperature=1, key=key, position=9), size)
+    tokens, scores = backend.rank(torch.zeros(size), SamplingRule(temperature=1, key=key, position=9), size)
     torch.testing.assert_close(torch.tensor(scores), gumbel(key, 9, torch.tensor(tokens)), rtol=1e-5, atol=2e-6)
-    assert backend.noise(Rule(key=key, position=9), tokens[:50]) == pytest.approx(
+    assert backend.noise(SamplingRule(key=key, position=9), tokens[:50]) == pytest.approx(
         scores[:50], rel=1e-5 if backend.gpu else 1e-6
     )
     assert stats.kstest(scores, "gumbel_r").pvalue > 0.01
 
 
 def test_noise_does_not_depend_on_the_size_of_the_vocabulary(native):
-    rule = Rule(temperature=0.7, key=5, position=3)
+    rule = SamplingRule(temperature=0.7, key=5, position=3)
     long, short = (dict(zip(*native.rank(torch.zeros(size), rule, size), strict=True)) for size in (64, 21))
     assert short == {token: long[token] for token in range(21)}
 
@@ -48,7 +48,7 @@ def test_noise_does_not_depend_on_the_size_of_the_vocabulary(native):
 def test_greedy_is_the_argmax_and_ties_go_to_the_lower_id(backend, size):
     logits = (randn(size) * 2).round()
     values, order = logits.sort(descending=True, stable=True)
-    assert backend.rank(logits, Rule(), 9) == (order[:9].tolist(), values[:9].tolist())
+    assert backend.rank(logits, SamplingRule(), 9) == (order[:9].tolist(), values[:9].tolist())
 
 
 @pytest.mark.parametrize(
@@ -62,30 +62,32 @@ def test_filters_keep_what_transformers_keeps(backend, top_k, top_p, min_p, temp
         expected = (logits := randn(301, seed=seed) * 2)[None]
         for warper in [*warpers, MinPLogitsWarper(min_p)]:
             expected = warper(None, expected)
-        kept = backend.rank(logits, Rule(temperature, top_k, top_p, min_p), 301).tokens
+        kept = backend.rank(logits, SamplingRule(temperature, top_k, top_p, min_p), 301).tokens
         assert sorted(kept) == expected[0].isfinite().nonzero().flatten().tolist()
 
 
 def test_the_distribution_is_the_softmax_of_what_the_filters_keep(backend):
-    logits, rule = randn(301) * 2, Rule(0.7, top_k=40, top_p=0.9)
+    logits, rule = randn(301) * 2, SamplingRule(0.7, top_k=40, top_p=0.9)
     kept, expected = backend.rank(logits, rule, 301).tokens, torch.zeros(301, dtype=torch.float64)
     expected[kept] = (logits[kept].double() / 0.7).softmax(0)
     torch.testing.assert_close(torch.from_numpy(backend.distribution(logits, rule)), expected, rtol=1e-5, atol=0)
-    assert backend.distribution(logits, Rule(1e-60))[logits.argmax()] == 1
+    assert backend.distribution(logits, SamplingRule(1e-60))[logits.argmax()] == 1
     assert backend.distribution(logits * math.nan, rule) is None
 
 
 def test_tokens_tied_at_a_cutoff_stay_together(backend):
     logits = torch.tensor([1.0, 3, 1, -0.0, 1, 0.0])
-    assert sorted(backend.rank(logits, Rule(1, top_k=2), 6).tokens) == [0, 1, 2, 4]
-    assert sorted(backend.rank(logits, Rule(1, top_p=0.7), 6).tokens) == [0, 1, 2, 4]
+    assert sorted(backend.rank(logits, SamplingRule(1, top_k=2), 6).tokens) == [0, 1, 2, 4]
+    assert sorted(backend.rank(logits, SamplingRule(1, top_p=0.7), 6).tokens) == [0, 1, 2, 4]
 
 
 def test_penalties_apply_to_a_copy_and_skip_ids_beyond_the_row(backend):
     original = (logits := randn(50)).clone()
     expected = RepetitionPenaltyLogitsProcessor(1.3)(torch.arange(20)[None], logits[None].clone())[0]
     expected[3] += 2.5
-    rule = Rule(repetition_penalty=1.3, repeated=[*range(20), 50], offset_ids=[3, 4, 99], offsets=[2.5, -math.inf, 1])
+    rule = SamplingRule(
+        repetition_penalty=1.3, repeated=[*range(20), 50], offset_ids=[3, 4, 99], offsets=[2.5, -math.inf, 1]
+    )
     tokens, scores = backend.rank(logits, rule, 50)
     assert sorted(tokens) == [token for token in range(50) if token != 4]
     torch.testing.assert_close(torch.tensor(scores), expected[tokens])
@@ -96,7 +98,7 @@ def test_penalties_apply_to_a_copy_and_skip_ids_beyond_the_row(backend):
 def test_a_tiny_temperature_picks_the_best(backend, temperature):
     logits = randn(100) * 30
     for key in few(range(20), 0, 1):
-        tokens, scores = backend.rank(logits, Rule(temperature, top_p=0.9, min_p=0.01, key=key), 1)
+        tokens, scores = backend.rank(logits, SamplingRule(temperature, top_p=0.9, min_p=0.01, key=key), 1)
         assert tokens == [logits.argmax()]
         assert math.isfinite(scores[0])
 
@@ -104,7 +106,7 @@ def test_a_tiny_temperature_picks_the_best(backend, temperature):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [[1, math.nan, 2], [1, math.inf], [-math.inf] * 20])
 def test_nothing_is_picked_from_broken_logits(backend, logits, temperature):
-    assert backend.rank(torch.tensor(logits), Rule(temperature), 2) == ([], [])
+    assert backend.rank(torch.tensor(logits), SamplingRule(temperature), 2) == ([], [])
 
 
 def test_log_probabilities(backend):
@@ -120,12 +122,17 @@ def test_log_probabilities(backend):
 def test_a_mask_may_be_shorter_or_longer_than_the_row(backend, temperature):
     logits = randn(70)
     for words, expected in (([0b101], [0, 2]), ([0, 1 << 31, 0xFFFFFFE0, 7], [63, 69]), ([0], [])):
-        assert sorted(backend.rank(logits, Rule(temperature, top_k=9, allowed=words), 70).tokens) == expected
+        assert sorted(backend.rank(logits, SamplingRule(temperature, top_k=9, allowed=words), 70).tokens) == expected
 
 
 def test_rows_ranked_together_are_ranked_as_alone(native):
     logits = randn(4, 263)[:, :261]
-    rules = [Rule(), Rule(0.8, 30, 0.9, key=3), Rule(repetition_penalty=2, repeated=[1, 2]), Rule(allowed=[0])]
+    rules = [
+        SamplingRule(),
+        SamplingRule(0.8, 30, 0.9, key=3),
+        SamplingRule(repetition_penalty=2, repeated=[1, 2]),
+        SamplingRule(allowed=[0]),
+    ]
     assert native.rank_rows(logits, rules, 3) == [native.rank(*pair, 3) for pair in zip(logits, rules, strict=True)]
     assert native.likeliest(logits, 2) == [native.log_probabilities(row, 0, 2)[1] for row in logits]
     assert native.likeliest(logits[:0], 2) == []

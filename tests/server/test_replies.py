@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from forerun import LLM, ForerunError
 from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import CALL_FORMS, thinking_after
-from forerun.server.replies.parser import Reader
-from forerun.server.replies.reply_format import Shape, lark_of
+from forerun.server.replies.parser import ReplyParser
+from forerun.server.replies.reply_format import ReplyFormat, lark_of
 from forerun.structured.grammar import Vocabulary, allows, json_rule
 from forerun.structured.sandbox import Sandbox
 
@@ -28,8 +28,8 @@ NAMED = json_rule({"type": "object", "properties": {"name": {"type": "string"}}}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 
-def shape(form=HERMES, calls="auto", **fields):
-    return Shape(form=form, functions=FUNCTIONS, calls=calls, **fields)
+def reply_format(form=HERMES, calls="auto", **fields):
+    return ReplyFormat(form=form, functions=FUNCTIONS, calls=calls, **fields)
 
 
 def both(form):
@@ -39,41 +39,41 @@ def both(form):
 CALLS = [("name", "say"), ("arguments", SAY), ("name", "stop"), ("arguments", STOP)]
 LEGAL = [
     (
-        shape(thinking="may"),
+        reply_format(thinking="may"),
         f"<think>\nA <tool_call>?\n</think>\n\nSure.\n{both(HERMES)}",
         [("reasoning", "A <tool_call>?"), ("content", "Sure."), *CALLS],
     ),
-    (shape(thinking="may"), "\n <thin and <tool_c\n\n", [("content", "\n <thin and <tool_c\n\n")]),
-    (shape(thinking="begun", calls="required"), f"Hm.</think>{both(HERMES)}", [("reasoning", "Hm."), *CALLS]),
-    (shape(parallel=False), HERMES.write("stop", STOP), CALLS[2:]),
-    (shape(calls="none"), "No call.", [("content", "No call.")]),
-    (shape(answer=NAMED), both(HERMES), CALLS),
-    (shape(answer=NAMED), '{"name": "<tool_call>"}', [("content", '{"name": "<tool_call>"}')]),
+    (reply_format(thinking="may"), "\n <thin and <tool_c\n\n", [("content", "\n <thin and <tool_c\n\n")]),
+    (reply_format(thinking="begun", calls="required"), f"Hm.</think>{both(HERMES)}", [("reasoning", "Hm."), *CALLS]),
+    (reply_format(parallel=False), HERMES.write("stop", STOP), CALLS[2:]),
+    (reply_format(calls="none"), "No call.", [("content", "No call.")]),
+    (reply_format(answer=NAMED), both(HERMES), CALLS),
+    (reply_format(answer=NAMED), '{"name": "<tool_call>"}', [("content", '{"name": "<tool_call>"}')]),
     (
-        Shape(thinking="may", answer=NAMED),
+        ReplyFormat(thinking="may", answer=NAMED),
         '<think>{</think>\n\n{"name": "a"}',
         [("reasoning", "{"), ("content", '{"name": "a"}')],
     ),
-    (Shape(thinking="may", answer=NAMED), "{}", [("content", "{}")]),
-    (shape(LLAMA), both(LLAMA), CALLS),
-    (shape(LLAMA, "required"), both(LLAMA), CALLS),
-    (shape(LLAMA), '{"name": "say"} is JSON', [("content", '{"name": "say"} is JSON')]),
-    (shape(LLAMA, answer=NAMED), both(LLAMA), CALLS),
-    (shape(LLAMA, answer=NAMED), '{"name": "stone"}', [("content", '{"name": "stone"}')]),
+    (ReplyFormat(thinking="may", answer=NAMED), "{}", [("content", "{}")]),
+    (reply_format(LLAMA), both(LLAMA), CALLS),
+    (reply_format(LLAMA, "required"), both(LLAMA), CALLS),
+    (reply_format(LLAMA), '{"name": "say"} is JSON', [("content", '{"name": "say"} is JSON')]),
+    (reply_format(LLAMA, answer=NAMED), both(LLAMA), CALLS),
+    (reply_format(LLAMA, answer=NAMED), '{"name": "stone"}', [("content", '{"name": "stone"}')]),
 ]
 ILLEGAL = [
-    (shape(), HERMES.write("other", STOP)),
-    (shape(), HERMES.write("say", '{"it": 1}')),
-    (shape(), HERMES.write("stop", '{"it": 1}')),
-    (shape(), "<tool_call>"),
-    (shape(calls="none"), HERMES.write("stop", STOP)),
-    (shape(calls="required"), "No."),
-    (shape(parallel=False), both(HERMES)),
-    (shape(thinking="begun"), "It never ends"),
-    (Shape(thinking="may", answer=NAMED), "<think></think>No."),
-    (shape(LLAMA), LLAMA.write("say", '{"it": 1}')),
-    (shape(LLAMA, "none"), LLAMA.write("stop", STOP)),
-    (shape(LLAMA, "required"), "No."),
+    (reply_format(), HERMES.write("other", STOP)),
+    (reply_format(), HERMES.write("say", '{"it": 1}')),
+    (reply_format(), HERMES.write("stop", '{"it": 1}')),
+    (reply_format(), "<tool_call>"),
+    (reply_format(calls="none"), HERMES.write("stop", STOP)),
+    (reply_format(calls="required"), "No."),
+    (reply_format(parallel=False), both(HERMES)),
+    (reply_format(thinking="begun"), "It never ends"),
+    (ReplyFormat(thinking="may", answer=NAMED), "<think></think>No."),
+    (reply_format(LLAMA), LLAMA.write("say", '{"it": 1}')),
+    (reply_format(LLAMA, "none"), LLAMA.write("stop", STOP)),
+    (reply_format(LLAMA, "required"), "No."),
 ]
 
 
@@ -84,10 +84,10 @@ def words(markers):
     return tokenizer
 
 
-def is_legal(shape, text, markers):
+def is_legal(reply_format, text, markers):
     tokenizer = words(markers)
     vocabulary = Vocabulary(tokenizer, tiny.VOCABULARY, {tiny.END})
-    [grammar] = vocabulary.compile(lark_of(shape, vocabulary), 1)
+    [grammar] = vocabulary.compile(lark_of(reply_format, vocabulary), 1)
     # A marker that is only mentioned is spelled out.
     pieces = text.replace('"<', '"<\0').replace("A <", "A <\0").split("\0")
     for token in [*itertools.chain(*map(tokenizer.encode, pieces)), tiny.END]:
@@ -99,12 +99,12 @@ def is_legal(shape, text, markers):
 
 @pytest.mark.parametrize("markers", ["spelled", "added", "special"])
 def test_the_grammar_enforces_the_shape(markers):
-    assert [text for shape, text, _ in LEGAL if not is_legal(shape, text, markers)] == []
-    assert [text for shape, text in ILLEGAL if is_legal(shape, text, markers)] == []
+    assert [text for reply_format, text, _ in LEGAL if not is_legal(reply_format, text, markers)] == []
+    assert [text for reply_format, text in ILLEGAL if is_legal(reply_format, text, markers)] == []
 
 
-def read(shape, pieces):
-    reader = Reader(shape)
+def read(reply_format, pieces):
+    reader = ReplyParser(reply_format)
     parts = [part for piece in pieces for part in reader.feed(piece)] + reader.feed("", is_final=True)
     return [
         (field, "".join(part.text for part in run)) for field, run in itertools.groupby(parts, lambda part: part.field)
@@ -113,11 +113,11 @@ def read(shape, pieces):
 
 @given(st.sampled_from(LEGAL), st.lists(st.integers(0, 220)), st.integers(0, 220))
 def test_the_parts_do_not_depend_on_the_grouping(case, cuts, end):
-    shape, text, expected = case
-    assert read(shape, [text]) == read(shape, text) == expected
+    reply_format, text, expected = case
+    assert read(reply_format, [text]) == read(reply_format, text) == expected
     cut_off = text[:end]
-    assert read(shape, [cut_off[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]) == read(
-        shape, [cut_off]
+    assert read(reply_format, [cut_off[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]) == read(
+        reply_format, [cut_off]
     )
 
 
@@ -179,7 +179,7 @@ def test_an_unknown_form_names_the_remedy(target):
 )
 def test_only_a_strict_function_is_refused_for_a_keyword(awkward):
     schema = {"properties": {"a": awkward, "pattern": {"type": "null"}}}
-    loose = Shape(form=HERMES, functions={"f": arguments_rule("f", schema, False, Sandbox())}, calls="required")
+    loose = ReplyFormat(form=HERMES, functions={"f": arguments_rule("f", schema, False, Sandbox())}, calls="required")
     assert [is_legal(loose, HERMES.write("f", {"pattern": value}), "added") for value in (None, 1)] == [True, False]
     with pytest.raises(ForerunError, match="the tool f cannot be enforced"):
         arguments_rule("f", schema, True, Sandbox())

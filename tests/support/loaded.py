@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
-from forerun.cache import KVBudget, Slots
+from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
 from forerun.ops import Span, open_backend
@@ -17,7 +17,7 @@ GREEDY = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=1)
 class Loaded:
     def __init__(self, folder, device="cpu", implementation="native", **options):
         self.model = load_model(SavedCheckpoint(folder), open_backend(device), implementation=implementation, **options)
-        self.cache, slots = self.model.new_cache(KVBudget(10**7, torch.float32)), Slots()
+        self.cache, slots = self.model.new_cache(KVBudget(10**7, torch.float32)), BlockTable()
         self.cache.reserve(slots, len(TOKENS))
         self.spans = [Span(TOKENS, 0, slots.pages, outputs=len(TOKENS))]
 

@@ -111,7 +111,7 @@ def assert_idle(llm):
 
 
 class EveryOutcome:
-    """Dice that replay a list of choices, and note the alternatives to any that lie beyond it."""
+    """A generator that replays a list of choices, and notes the alternatives to any that lie beyond it."""
 
     def __init__(self, script, alternatives):
         self.script, self.alternatives, self.at, self.chance = list(script), alternatives, 0, 1.0

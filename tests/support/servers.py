@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from forerun.server.app import build_app
 from forerun.server.launch import take_address
 from forerun.server.runner import Runner
-from forerun.server.served_model import Served
+from forerun.server.served_model import ServedModel
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -104,7 +104,7 @@ def in_process(model, *flags, key=None, environment=None):
 @contextmanager
 def in_thread(llm, max_queue=1024, key=None, origins=(), **options):
     runner = Runner(llm, max_queue)
-    app = build_app(Served(llm, "tiny", **options), runner, key, list(origins))
+    app = build_app(ServedModel(llm, "tiny", **options), runner, key, list(origins))
     web = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1))
     with take_address("127.0.0.1", 0) as listener:
         listener.listen(128)

@@ -1,5 +1,5 @@
 """The paged KV cache, and the reuse of prefixes."""
 
-from forerun.cache.paged import KVBudget, KVCache, Slots, pages_for
+from forerun.cache.paged import BlockTable, KVBudget, KVCache, pages_for
 
-__all__ = ["KVBudget", "KVCache", "Slots", "pages_for"]
+__all__ = ["BlockTable", "KVBudget", "KVCache", "pages_for"]

@@ -48,7 +48,7 @@ class KVBudget:
 
 
 @dataclass
-class Slots:
+class BlockTable:
     """One sequence's part of a cache. Slots past `length` are scratch space for a draft."""
 
     pages: list[int] = field(default_factory=list)
@@ -84,7 +84,7 @@ class KVCache:
     def spare_pages(self) -> int:
         return self.pages - self.pages_in_use
 
-    def capacity(self, slots: Slots) -> int:
+    def capacity(self, slots: BlockTable) -> int:
         """How many slots this sequence could have, if it took every page that is not in use."""
         return (len(slots.pages) + self.spare_pages) * PAGE_SLOTS
 
@@ -93,11 +93,11 @@ class KVCache:
         pages, _, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         return len(pages) * PAGE_SLOTS + copied
 
-    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
+    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
         # The page where the texts part is copied. Reserving may evict it, but nothing has written to it by then.
         pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
-        slots = Slots([page.number for page in pages], len(pages) * PAGE_SLOTS, pages, salt)
+        slots = BlockTable([page.number for page in pages], len(pages) * PAGE_SLOTS, pages, salt)
         for page in pages:
             self._prefixes.hold(page)
         if not self.reserve(slots, count):
@@ -107,23 +107,23 @@ class KVCache:
             self._append_copy(slots, source.number, copied)
         return slots
 
-    def fork(self, slots: Slots, count: int) -> Slots | None:
+    def fork(self, slots: BlockTable, count: int) -> BlockTable | None:
         """`count` slots that start with the same text, and can be written without touching `slots`.
 
         It borrows their full pages, so it must be dropped before they change. None if there is no room.
         """
         full, rest = divmod(slots.length, PAGE_SLOTS)
-        fork = Slots(slots.pages[:full], full * PAGE_SLOTS)
+        fork = BlockTable(slots.pages[:full], full * PAGE_SLOTS)
         if not self.reserve(fork, count):
             return None
         if rest:
             self._append_copy(fork, slots.pages[full], rest)
         return fork
 
-    def drop_fork(self, fork: Slots) -> None:
+    def drop_fork(self, fork: BlockTable) -> None:
         self._trim(fork, fork.length // PAGE_SLOTS)
 
-    def reserve(self, slots: Slots, count: int) -> bool:
+    def reserve(self, slots: BlockTable, count: int) -> bool:
         """Make sure of `count` slots in all, or take nothing and return False."""
         if count > self.capacity(slots):
             return False
@@ -137,7 +137,7 @@ class KVCache:
                 slots.pages.append(self._prefixes.evict())
         return True
 
-    def commit(self, slots: Slots, trunk: int, path: Sequence[int] = (), owed: int = 0) -> None:
+    def commit(self, slots: BlockTable, trunk: int, path: Sequence[int] = (), owed: int = 0) -> None:
         """Keep the first `trunk` slots, then the nodes on `path` of the tree stored after them.
 
         Spare pages go back to the pool, except those reserved for the first `owed` slots.
@@ -148,12 +148,12 @@ class KVCache:
         slots.length = trunk + len(path)
         self._trim(slots, pages_for(max(slots.length, owed)))
 
-    def share(self, slots: Slots, tokens: Sequence[int]) -> None:
+    def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         """Offer the full pages to other sequences. `tokens` are those in the slots, and perhaps more."""
         while len(slots.shared) < slots.length // PAGE_SLOTS:
             self._share_next(slots, tokens)
 
-    def release(self, slots: Slots, tokens: Sequence[int] = ()) -> None:
+    def release(self, slots: BlockTable, tokens: Sequence[int] = ()) -> None:
         """Given the slots' tokens, their pages stay for reuse until the room is needed."""
         while tokens and len(slots.shared) < pages_for(slots.length):
             self._share_next(slots, tokens)
@@ -162,7 +162,7 @@ class KVCache:
         slots.pages, slots.length, slots.shared = [], 0, []
 
     def clear(self) -> None:
-        """Free every page. Every `Slots` of this cache is void afterwards."""
+        """Free every page. Every `BlockTable` of this cache is void afterwards."""
         self._prefixes = PrefixTree()
         self._free = list(range(self._touched))
 
@@ -174,12 +174,12 @@ class KVCache:
         while self._prefixes.idle_pages:
             heapq.heappush(self._free, self._prefixes.evict())
 
-    def _append_copy(self, slots: Slots, page: int, count: int) -> None:
+    def _append_copy(self, slots: BlockTable, page: int, count: int) -> None:
         sources = [page * PAGE_SLOTS + offset for offset in range(count)]
         self.store.move(sources, [slots.in_pool(slots.length + offset) for offset in range(count)])
         slots.length += count
 
-    def _share_next(self, slots: Slots, tokens: Sequence[int]) -> None:
+    def _share_next(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root(slots.salt)
         content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, slots.length)])
         page = parent.child(content, slots.pages[index])
@@ -189,6 +189,6 @@ class KVCache:
         self._prefixes.hold(page)
         slots.shared.append(page)
 
-    def _trim(self, slots: Slots, pages: int) -> None:
+    def _trim(self, slots: BlockTable, pages: int) -> None:
         while len(slots.pages) > pages:
             heapq.heappush(self._free, slots.pages.pop())

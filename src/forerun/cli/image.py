@@ -48,17 +48,19 @@ def image(
     from rich.console import Console
     from rich.progress import Progress
 
-    from forerun.image.generator import Painter
+    from forerun.image.generator import ImageGenerator
 
-    painter = Painter(model, prompt, drafter, tree, verify, guidance, quantize, device, threads, options, kv_dtype)
+    generator = ImageGenerator(
+        model, prompt, drafter, tree, verify, guidance, quantize, device, threads, options, kv_dtype
+    )
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("drawing", total=n * painter.tokens)
-        seqs = painter.paint(params, lambda tokens: bar.update(task, completed=tokens))
-    write_atomically(out, painter.png(seqs, scale))
+        task = bar.add_task("drawing", total=n * generator.tokens)
+        seqs = generator.generate(params, lambda tokens: bar.update(task, completed=tokens))
+    write_atomically(out, generator.png(seqs, scale))
     passes, seconds = sum(seq.stats.target_passes for seq in seqs), max(seq.stats.decode_seconds for seq in seqs)
     print(
-        f"{n * painter.tokens} tokens in {seconds:.1f} s, {n * (painter.tokens - 1) / max(passes, 1):.2f} a pass",
+        f"{n * generator.tokens} tokens in {seconds:.1f} s, {n * (generator.tokens - 1) / max(passes, 1):.2f} a pass",
         file=sys.stderr,
     )
     pictures = [{"token_ids": seq.tokens[seq.prompt_length :], "stats": stats_as_json(seq.stats)} for seq in seqs]

@@ -43,14 +43,14 @@ def serve(
     from forerun.server.launch import is_loopback, run, take_address
     from forerun.server.replies.dialect import CALL_FORMS
     from forerun.server.runner import Runner
-    from forerun.server.served_model import Served
+    from forerun.server.served_model import ServedModel
 
     check_choice("--tool-call-format", tool_call_format, ("auto", *CALL_FORMS))
     with take_address(host, port) as listener:
         if key is None and not is_loopback(listener):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")
         llm = model.load(drafter, chat_template, logs_progress=True)
-        served, runner = Served(llm, served_model_name or model.model, tool_call_format), Runner(llm, max_queue)
+        served, runner = ServedModel(llm, served_model_name or model.model, tool_call_format), Runner(llm, max_queue)
         try:
             run(build_app(served, runner, key, allow_origin or []), listener, served.name)
         finally:

@@ -94,15 +94,15 @@ def train(
     topics = Topics([Topic(one.history, one.turns, one.place) for one in chosen], own_share, raw, seed)
     target = {"model": model, "quantize": quantize, "threads": threads, "trust_remote_code": trust_remote_code}
     target |= {"revision": revision, "lora": lora, "device": "cpu"}  # --device is the learner's
-    plan = run.Plan(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
+    config = run.RunConfig(target, user_path(out), began, 60 * minutes, 1e9 * max_disk_gb, topics)
     with Display(60 * minutes) as display:
         if goal == "data":
-            result = run.write_data(plan, display)
+            result = run.write_data(config, display)
         else:
             given: dict[str, Any] = {name: value for name, value in exits.items() if value is not None}
             head = HeadRecipe(goal.value, depth, draft_vocabulary, learning_rate)
             recipe = ExitRecipe(learning_rate=learning_rate, **given) if goal == "layerskip" else head
-            result = run.train(plan, recipe, data and user_path(data), device, display)
+            result = run.train(config, recipe, data and user_path(data), device, display)
     print(json.dumps(result) if as_json else result["folder" if goal in ("data", "layerskip") else "drafter"])
 
 

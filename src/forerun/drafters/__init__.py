@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from forerun.draft import Drafter, Setting, Tap
+from forerun.draft import Drafter, DrafterContext, Tap
 from forerun.drafters.auto import own_copy_bytes, sibling_of
 from forerun.drafters.merge.merged import REQUESTS_OWN, MergedDrafter
 from forerun.errors import DrafterError, ForerunError, OptionError
@@ -65,41 +65,43 @@ def check_drafter(drafter: str | Drafter, options: object) -> None:
                 raise OptionError(f"the drafter {method} has no option {option!r}; it has {', '.join(known) or 'none'}")
 
 
-def build_drafter(drafter: str | Drafter, options: Options, setting: Setting) -> tuple[str, MergedDrafter | None]:
+def build_drafter(
+    drafter: str | Drafter, options: Options, context: DrafterContext
+) -> tuple[str, MergedDrafter | None]:
     """The name of what will really run, and the drafter, which is None for plain decoding."""
     if drafter == "none":
         return "none", None
     if not isinstance(drafter, str):
         parts = {type(drafter).__name__: drafter}
     elif drafter == "auto":
-        parts = _choose_parts(options, setting)
+        parts = _choose_parts(options, context)
     else:
-        parts = {part: _build(part, options, setting) for part in _parts(drafter)}
+        parts = {part: _build(part, options, context) for part in _parts(drafter)}
     # A source goes by its method's name, unless two have the same method.
     short = [part.partition(":")[0] for part in parts]
     sources = {
         method if short.count(method) == 1 else part: parts[part] for method, part in zip(short, parts, strict=True)
     }
-    sources |= {name: _build(name, {}, setting) for name in REQUESTS_OWN if name not in sources}
-    return "+".join(parts), MergedDrafter(sources, setting.target.spec.vocabulary, setting.clock)
+    sources |= {name: _build(name, {}, context) for name in REQUESTS_OWN if name not in sources}
+    return "+".join(parts), MergedDrafter(sources, context.target.spec.vocabulary, context.clock)
 
 
-def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
+def _choose_parts(options: Options, context: DrafterContext) -> dict[str, Drafter]:
     failure = ""
-    for text, model, cost in _candidates(options, setting):
+    for text, model, cost in _candidates(options, context):
         name, no_sibling = (
             "+".join(text + model),
-            f", as no smaller sibling of {setting.target.checkpoint.name} is known",
+            f", as no smaller sibling of {context.target.checkpoint.name} is known",
         )
         notice(f"drafting with {name}{failure or no_sibling * (text is _WITHOUT_MODEL)}{cost}")
         try:
-            models = {part: _build(part, options, setting) for part in model}
+            models = {part: _build(part, options, context) for part in model}
             break
         except OptionError:
             raise
         except ForerunError as error:
             failure = f" instead, because {error}"
-    parts = {part: _build(part, options, setting) for part in text} | models
+    parts = {part: _build(part, options, context) for part in text} | models
     if unused := set(options) - {part.partition(":")[0] for part in parts}:
         raise OptionError(
             f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
@@ -107,12 +109,12 @@ def _choose_parts(options: Options, setting: Setting) -> dict[str, Drafter]:
     return parts
 
 
-def _candidates(options: Options, setting: Setting) -> Iterator[tuple[list[str], list[str], str]]:
+def _candidates(options: Options, context: DrafterContext) -> Iterator[tuple[list[str], list[str], str]]:
     """What `auto` tries, best first: text drafters, any draft model, and words on what that costs."""
-    if sibling := sibling_of(setting.target.checkpoint):
+    if sibling := sibling_of(context.target.checkpoint):
         yield _WITH_MODEL, [f"model:{sibling.name}"], "" if sibling.is_downloaded else f", a download of {sibling.size}"
     is_narrow = options.get("model", {}).get("quantize", "auto") in ("auto", "int4")
-    if is_narrow and (size := own_copy_bytes(setting.target)):
+    if is_narrow and (size := own_copy_bytes(context.target)):
         yield _WITHOUT_MODEL, ["model:self"], f"; its 4-bit copy takes {size / 1e9:.1f} GB"
     yield _WITHOUT_MODEL, [], ""
 
@@ -128,9 +130,9 @@ def _parts(drafter: str) -> list[str]:
     return parts
 
 
-def _build(part: str, options: Options, setting: Setting) -> Drafter:
+def _build(part: str, options: Options, context: DrafterContext) -> Drafter:
     method, _, argument = part.partition(":")
-    drafter: Drafter = _builder(method)(argument, setting, **options.get(method, {}))
+    drafter: Drafter = _builder(method)(argument, context, **options.get(method, {}))
     return drafter
 
 

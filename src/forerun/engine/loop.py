@@ -11,9 +11,9 @@ from torch import Tensor
 
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
-from forerun.engine.model_runner import Passes
+from forerun.engine.model_runner import ModelRunner
 from forerun.engine.proposals import add_drafts, load_of
-from forerun.engine.scheduler import PROMPT_ROWS, Scheduler, Work
+from forerun.engine.scheduler import PROMPT_ROWS, ScheduledSequence, Scheduler
 from forerun.engine.verify import pick_ahead, score_prompt, verify
 from forerun.errors import ForerunError
 from forerun.models import Model, Pass
@@ -52,7 +52,7 @@ class Engine:
         self.crowded_passes = 0  # summed over sequences: those in which not even a good drafter would have paid
         self._target = target
         self._forward = forward
-        self._passes = Passes(target, forward, scheduler.cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
+        self._runner = ModelRunner(target, forward, scheduler.cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
         self._drafter = drafter
         self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
         self._planner = planner
@@ -141,7 +141,7 @@ class Engine:
         proposed = self._clock()
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
-        logits, tapped, share = self._passes.run(work, spans)
+        logits, tapped, share = self._runner.run(work, spans)
         picks = self._pick_ahead(work, spans, logits) if self._target.backend.walks else {}
         self._target.backend.wait()
         passed = self._clock()
@@ -173,12 +173,14 @@ class Engine:
         for listener in self.listeners:
             listener(step)
 
-    def _pick_ahead(self, work: list[Work], spans: list[Span], logits: Tensor) -> dict[Sequence, list[Pick]]:
+    def _pick_ahead(
+        self, work: list[ScheduledSequence], spans: list[Span], logits: Tensor
+    ) -> dict[Sequence, list[Pick]]:
         ends = zip(work, itertools.accumulate(span.outputs for span in spans), strict=True)
         drafts = {item.seq: (end - item.sampled_rows, item.draft) for item, end in ends if item.samples}
         return pick_ahead(self._target.backend, logits, drafts)
 
-    def _advance(self, item: Work, first_row: int, logits: Tensor, picks: list[Pick] | None) -> Advance:
+    def _advance(self, item: ScheduledSequence, first_row: int, logits: Tensor, picks: list[Pick] | None) -> Advance:
         """Verify one sequence's draft, and keep the accepted path in the cache."""
         seq, start = item.seq, item.slots.length
         path: list[int] = []

@@ -5,19 +5,19 @@ from dataclasses import replace
 from forerun import tree
 from forerun.cache import KVCache
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Drafter, Resume
-from forerun.engine.scheduler import Work
+from forerun.engine.scheduler import ScheduledSequence
 from forerun.ops import PAGE_SLOTS
 from forerun.planner import Load, Planner
 from forerun.tree import common_length
 
 
-def load_of(work: list[Work]) -> Load:
+def load_of(work: list[ScheduledSequence]) -> Load:
     rows = [item.end - item.slots.length + item.draft.rows for item in work]
     pairs = sum(count * item.end for count, item in zip(rows, work, strict=True))
     return Load(sum(rows), sum(item.end for item in work), pairs, len(work))
 
 
-def add_drafts(work: list[Work], drafter: Drafter, planner: Planner, cache: KVCache) -> None:
+def add_drafts(work: list[ScheduledSequence], drafter: Drafter, planner: Planner, cache: KVCache) -> None:
     # The last token of a reply needs no guess: any pass yields one token.
     decoding = [item for item in work if item.is_decoding and item.seq.speculates and item.seq.room > 1]
     if not decoding:
@@ -30,7 +30,7 @@ def add_drafts(work: list[Work], drafter: Drafter, planner: Planner, cache: KVCa
     for item in decoding:
         most = min(MAX_TREE_ROWS // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots)
         rows = min(shared.rows, most)
-        depth, sampled = min(shared.depth, item.seq.room - 1), item.seq.sampler.dice is not None
+        depth, sampled = min(shared.depth, item.seq.room - 1), item.seq.sampler.rng is not None
         probe_rows = min(shared.probe_rows, most - rows)
         budgets[item.seq] = replace(shared, rows=rows, depth=depth, sampled=sampled, probe_rows=probe_rows)
     decoding = [item for item in decoding if budgets[item.seq].rows > 1]

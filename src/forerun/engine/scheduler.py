@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from forerun.cache import KVCache, Slots
+from forerun.cache import BlockTable, KVCache
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Draft, Drafter
 from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
@@ -15,11 +15,11 @@ _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep 
 
 
 @dataclass
-class Work:
+class ScheduledSequence:
     """One sequence's rows in a pass: committed tokens that the cache lacks, and then a draft."""
 
     seq: Sequence
-    slots: Slots
+    slots: BlockTable
     end: int  # the committed rows stop here
     draft: Draft = field(default_factory=Draft)
 
@@ -48,7 +48,7 @@ class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
 
     def __init__(
-        self, cache: KVCache, running: dict[Sequence, Slots], drafter: Drafter | None, backend: Backend
+        self, cache: KVCache, running: dict[Sequence, BlockTable], drafter: Drafter | None, backend: Backend
     ) -> None:
         self.cache = cache
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -60,14 +60,16 @@ class Scheduler:
             (MAX_TREE_ROWS, PROMPT_ROWS) if backend.gpu else (PROMPT_ROWS, _ROWS_FOR_A_THREAD * backend.threads)
         )
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> list[ScheduledSequence]:
         for seq in list(self.running):
             while seq in self.running and not self.cache.reserve(self.running[seq], len(seq.tokens)):
                 self._preempt_youngest()
         self._admit()
         owed = {seq: len(seq.tokens) - slots.length for seq, slots in self.running.items()}
         rows = dict.fromkeys(owed, 1) | self._share_prompt_rows(owed)
-        return [Work(seq, slots, slots.length + rows[seq]) for seq, slots in self.running.items() if rows[seq]]
+        return [
+            ScheduledSequence(seq, slots, slots.length + rows[seq]) for seq, slots in self.running.items() if rows[seq]
+        ]
 
     def retire_finished(self) -> None:
         for seq in [seq for seq in self.running if seq.finish_reason]:

@@ -10,8 +10,8 @@ from torch import Tensor
 from forerun.draft import Draft
 from forerun.errors import ModelError, OptionError
 from forerun.ops import Backend, Pick, Ranking, Walk
-from forerun.sampling import Rule
-from forerun.sampling.rng import Dice, Distribution
+from forerun.sampling import SamplingRule
+from forerun.sampling.rng import Distribution, Rng
 from forerun.sequence import Sequence
 from forerun.tree import ROOT, branches, children_of
 
@@ -23,11 +23,11 @@ def pick_ahead(
 ) -> dict[Sequence, list[Pick]]:
     """Has a device walk these trees, each given with its root's row, so that one transfer brings every pick back.
 
-    A grammar's masks and a rejection rule's dice follow each pick on the host, so such sequences are left out.
+    A grammar's masks and a rejection rule's random draws follow each pick on the host, so such sequences are left out.
     """
     walks = {}
     for seq, (row, draft) in drafts.items():
-        if seq.sampler.dice is None and seq.sampler.grammar is None:
+        if seq.sampler.rng is None and seq.sampler.grammar is None:
             rules = list(map(seq.sampler.rule, branches(draft.tokens, draft.parents).values()))
             walks[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
     return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}
@@ -84,33 +84,33 @@ def _scores(
     return logprob, dict(zip(*likeliest, strict=True))
 
 
-def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], replacement: bool, dice: Dice) -> Decision:
+def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], replacement: bool, rng: Rng) -> Decision:
     """The papers' rule, for guesses that were drawn from q in this order. The token is distributed as p."""
     q = np.pad(q, (0, len(p) - len(q)))
     for place, token in enumerate(guesses):
         q = q / q.sum()
-        if dice.flip(p[token] / q[token]):
+        if rng.flip(p[token] / q[token]):
             return token, place
         residual = np.maximum(p - q, 0)
         if residual.any():  # otherwise p is q, and only rounding rejected the guess
             p = residual / residual.sum()
         if not replacement:
             q[token] = 0
-    return dice.draw(p), None
+    return rng.draw(p), None
 
 
 def _decide(
     backend: Backend, seq: Sequence, logits: Tensor, guesses: list[int], q: Distribution | None
 ) -> Decision | None:
     sampler = seq.sampler
-    if sampler.dice is None:  # the match rule: the target picks with the noise that drafters share
+    if sampler.rng is None:  # the match rule: the target picks with the noise that drafters share
         token = next(iter(backend.rank(logits, sampler.rule(), 1).tokens), None)
     elif (p := backend.distribution(logits, sampler.rule())) is None:
         token = None
     elif q is not None:
-        return reject_or_accept(p, q, guesses, sampler.replacement, sampler.dice)
+        return reject_or_accept(p, q, guesses, sampler.replacement, sampler.rng)
     else:  # guesses with no q are point masses, and testing those in turn comes to one draw from p
-        token = sampler.dice.draw(p)
+        token = sampler.rng.draw(p)
     return _matched(token, guesses)
 
 
@@ -122,7 +122,7 @@ def _why_no_token(backend: Backend, seq: Sequence, logits: Tensor) -> ModelError
     grammar = seq.sampler.grammar
     if grammar and grammar.error:
         return OptionError(f"the schema or pattern cannot be followed any further: {grammar.error}")
-    if backend.rank(logits, Rule(), 1).tokens:
+    if backend.rank(logits, SamplingRule(), 1).tokens:
         within = " within the schema or pattern" if grammar else ""
         return OptionError(f"logit_bias and min_tokens leave no token to choose{within}; allow at least one")
     return ModelError("the model's logits are not finite; check its weights, or try kv_dtype='float32'")

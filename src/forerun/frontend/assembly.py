@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from forerun.cache import KVBudget, Slots, pages_for
-from forerun.draft import Budget, Drafter, Setting
+from forerun.cache import BlockTable, KVBudget, pages_for
+from forerun.draft import Budget, Drafter, DrafterContext
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
 from forerun.errors import ModelError, OptionError, check_choice, check_integer, check_number
@@ -20,7 +20,7 @@ from forerun.ops import PAGE_SLOTS
 from forerun.ops.gpu import Gpu
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
 from forerun.sampling import VERIFY_RULES
-from forerun.suffix.corpus import Corpus, Text
+from forerun.suffix.corpus import Corpus, TokenArray
 from forerun.utils import hardware
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
@@ -74,7 +74,7 @@ class Assembly(NamedTuple):
 
 
 def assemble(
-    target: Model, options: EngineOptions, corpus: Sequence[Text], clock: Callable[[], float] = time.perf_counter
+    target: Model, options: EngineOptions, corpus: Sequence[TokenArray], clock: Callable[[], float] = time.perf_counter
 ) -> Assembly:
     cap = _default_cache_bytes(target) if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
     kv = KVBudget(cap, _KV_DTYPES[options.kv_dtype], _IDLE_BYTES if options.kv_cache_gb is None else cap)
@@ -82,9 +82,11 @@ def assemble(
     max_length = _max_length(target.checkpoint, options, kv)
     kv.least_target_pages = pages_for(max_length)
     wanted = "none" if target.speculation == "none" else options.drafter  # loading it gave the reason
-    running: dict[Any, Slots] = {}
+    running: dict[Any, BlockTable] = {}
     name, drafter = build_drafter(
-        wanted, options.drafter_options, Setting(target, kv, cache, running, corpus, lambda: clock() - Gpu.cold_seconds)
+        wanted,
+        options.drafter_options,
+        DrafterContext(target, kv, cache, running, corpus, lambda: clock() - Gpu.cold_seconds),
     )
     if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
         raise OptionError(

@@ -86,7 +86,7 @@ class ModelDefaults:
         return replace(params, **unset)
 
 
-class Extras(NamedTuple):
+class RequestOptions(NamedTuple):
     """What the server asks of a reply, beyond its parameters."""
 
     lark: str | None = None  # a grammar, in place of the parameters' own
@@ -94,16 +94,16 @@ class Extras(NamedTuple):
     scores_prompt: bool = False
 
 
-class Choice:
+class RequestState:
     """One reply in the making."""
 
     def __init__(
-        self, model: Checkpoint, prompt: list[int], params: SamplingParams, extras: Extras, **arguments: Any
+        self, model: Checkpoint, prompt: list[int], params: SamplingParams, options: RequestOptions, **arguments: Any
     ) -> None:
         self.detokenizer = text = Detokenizer(
-            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, extras.hidden
+            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, options.hidden
         )
-        self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=extras.scores_prompt, **arguments)
+        self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=options.scores_prompt, **arguments)
 
     def chunk(self, sent_tokens: int, sent_text: int, completion: Completion | None = None) -> Chunk:
         """What is new since that many generated tokens and characters were sent."""
@@ -153,8 +153,8 @@ def make_choices(
     prompt: list[int],
     params: object,
     verify: str,
-    extras: Extras,
-) -> list[Choice]:
+    options: RequestOptions,
+) -> list[RequestState]:
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
     if len(prompt) >= max_length:
@@ -172,11 +172,11 @@ def make_choices(
     seed = secrets.randbits(128) if params.seed is None else params.seed
     prediction = encode_prediction(model, params.prediction)
     return [
-        Choice(
+        RequestState(
             model,
             prompt,
             params,
-            extras,
+            options,
             max_length=max_length,
             end_tokens=end_tokens,
             seed=seed,
@@ -185,7 +185,7 @@ def make_choices(
             prediction=prediction,
             grammar=grammar,
         )
-        for choice, grammar in enumerate(_grammars(defaults, params, extras.lark))
+        for choice, grammar in enumerate(_grammars(defaults, params, options.lark))
     ]
 
 

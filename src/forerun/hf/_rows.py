@@ -11,8 +11,8 @@ from forerun.engine.verify import reject_or_accept
 from forerun.errors import OptionError
 from forerun.llm import LLM
 from forerun.models.adapter.calls import Caller
-from forerun.sampling import Rule, Sampler, SamplingParams
-from forerun.sampling.rng import Dice
+from forerun.sampling import Sampler, SamplingParams, SamplingRule
+from forerun.sampling.rng import Rng
 from forerun.sequence import Sequence
 from forerun.utils.log import notice
 
@@ -48,7 +48,7 @@ class Row:
         self._ends = frozenset(params.stop_token_ids or ())
         self._sampler = Sampler(params, prompt, self._ends, seed, number, "match")  # at the pick, not ahead of it
         self._rejects = llm._options.verify != "match" and bool(params.temperature)
-        self._dice = Dice(self._sampler.key)
+        self._rng = Rng(self._sampler.key)
         self._reply: list[int] = []
         self._queue: deque[tuple[Tensor, int]] = deque()  # the logits of each position, and the engine's pick there
         self._seq: Sequence | None = None
@@ -64,8 +64,8 @@ class Row:
 
     def close(self) -> None:
         self._stop("stop")
-        if self._llm._keeper and self._reply:
-            self._llm._keeper.add([self._reply])
+        if self._llm._autosaver and self._reply:
+            self._llm._autosaver.add([self._reply])
         self._reply = []
 
     def next_logits(self) -> Tensor:
@@ -111,16 +111,14 @@ class Row:
 
     def _choose(self, scores: Tensor, logits: Tensor | None, guess: int | None) -> int:
         backend, rule, token = self._llm._target.backend, self._sampler.rule(), None
-        plain = Rule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
+        plain = SamplingRule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
         if not self._rejects:
             token = next(iter(backend.rank(scores, plain, 1).tokens), None)
         elif (p := backend.distribution(scores, plain)) is not None:
             # The engine drew its pick from q, so it can be judged as a draft.
             q = None if logits is None else backend.distribution(logits, rule)
             token = (
-                self._dice.draw(p)
-                if q is None or guess is None
-                else reject_or_accept(p, q, [guess], True, self._dice)[0]
+                self._rng.draw(p) if q is None or guess is None else reject_or_accept(p, q, [guess], True, self._rng)[0]
             )
         if token is not None:
             return token
@@ -133,8 +131,8 @@ class Row:
         self._stop("cancelled")
         if self._length >= self._llm._max_length:
             return
-        # The match rule's noise is fixed by position. Dice must not repeat themselves.
-        seed = self._dice.seed() if self._rejects else self._seed
+        # The match rule's noise is fixed by position. Random draws must not repeat.
+        seed = self._rng.seed() if self._rejects else self._seed
         self._seq = seq = Sequence(
             self._prompt,
             self._params,

@@ -27,7 +27,7 @@ _FAMILIES: dict[str, type[ImageGpt] | type[Janus]] = {"imagegpt": ImageGpt, "jan
 _DRAFTERS = ("jacobi", "lookahead", "suffix", "automaton", "recycle")  # those that need nothing of text
 
 
-class Painter:
+class ImageGenerator:
     def __init__(
         self,
         model: str,
@@ -71,7 +71,7 @@ class Painter:
         self._engine, self._drafter_name, *_ = assemble(target, replace(options, max_model_len=length), [])
         self._verify = verify
 
-    def paint(self, params: SamplingParams, on_step: Callable[[int], None] = lambda tokens: None) -> list[Sequence]:
+    def generate(self, params: SamplingParams, on_step: Callable[[int], None] = lambda tokens: None) -> list[Sequence]:
         """One finished sequence for each of `params.n` pictures."""
         seed = secrets.randbits(128) if params.seed is None else params.seed
         length = len(self._prompt) + self.tokens

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.errors import ModelError, OptionError, Quantize
-from forerun.ops import Codes
+from forerun.ops import QuantizedTensor
 from forerun.ops.formats import GROUP
 
 REMEDY = "use the model's 16-bit checkpoint with quantize='int8' or 'int4', or one in AutoAWQ's format"
@@ -50,7 +50,7 @@ class Awq(NamedTuple):
                 )
         return Awq(model, size)
 
-    def codes(self, read: Callable[[str], Tensor | None], module: str, outputs: int, inputs: int) -> Codes:
+    def codes(self, read: Callable[[str], Tensor | None], module: str, outputs: int, inputs: int) -> QuantizedTensor:
         """The same weights, with nothing rounded again: a larger group just repeats its scale."""
         size = inputs + -inputs % GROUP if self.group_size == -1 else self.group_size
         groups = -(-inputs // size)
@@ -72,4 +72,4 @@ class Awq(NamedTuple):
         codes = torch.zeros(outputs, len(within) * GROUP, dtype=torch.uint8, device="cpu")
         codes[:, :inputs] = part("qweight", inputs, True)
         scales, zeros = part("scales", groups, False).half().float(), part("qzeros", groups, True)
-        return Codes("int4", inputs, codes, scales[:, within].contiguous(), zeros[:, within].contiguous())
+        return QuantizedTensor("int4", inputs, codes, scales[:, within].contiguous(), zeros[:, within].contiguous())

@@ -21,7 +21,7 @@ from forerun.loader.lora import TABLES, base_and_adapters, plain_name
 from forerun.loader.shards import Shards, stamp_of
 from forerun.loader.spec import ModelSpec
 from forerun.loader.tokenizer import Tokenizer, has_tokenizer, read_tokenizer
-from forerun.ops import Codes
+from forerun.ops import QuantizedTensor
 from forerun.utils import hardware
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
@@ -152,7 +152,7 @@ class SavedCheckpoint:
             tensor = None if tensor is None else adapter.merged(name, tensor, is_transposed)
         return checked_tensor(self.name, name, tensor, shape)
 
-    def codes(self, module: str, outputs: int, inputs: int) -> Codes | None:
+    def codes(self, module: str, outputs: int, inputs: int) -> QuantizedTensor | None:
         """None for a module that is stored in floating point."""
         if self.awq is None or self.has(f"{module}.weight"):
             return None

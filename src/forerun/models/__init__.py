@@ -1,7 +1,7 @@
 """Models on a backend: one decoder for the native families, and an adapter for all others."""
 
-from forerun.models.base import Model, Pass, Tables, Tap
+from forerun.models.base import Embeddings, Model, Pass, Tap
 from forerun.models.decoder import Decoder
 from forerun.models.loading import IMPLEMENTATIONS, load_model
 
-__all__ = ["IMPLEMENTATIONS", "Decoder", "Model", "Pass", "Tables", "Tap", "load_model"]
+__all__ = ["IMPLEMENTATIONS", "Decoder", "Embeddings", "Model", "Pass", "Tap", "load_model"]

@@ -23,7 +23,7 @@ class Tap(NamedTuple):
     normed: bool = False  # passed through the model's final norm
 
 
-class Tables(NamedTuple):
+class Embeddings(NamedTuple):
     """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read."""
 
     embedding: Tensor
@@ -57,7 +57,7 @@ class Model(Protocol):
     @property
     def spec(self) -> ModelSpec: ...
 
-    def tables(self) -> Tables: ...
+    def embeddings(self) -> Embeddings: ...
 
     def new_cache(self, budget: KVBudget) -> KVCache: ...
 

@@ -9,7 +9,7 @@ from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError, Quantize
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import DecoderSpec
-from forerun.models.base import Speculation, Tables, Tap, check_taps, row_buffer
+from forerun.models.base import Embeddings, Speculation, Tap, check_taps, row_buffer
 from forerun.models.layers import LayerRecorder
 from forerun.models.placement import Offload
 from forerun.models.weights import load_weights
@@ -33,12 +33,13 @@ class Decoder:
         self.weights = load_weights(checkpoint, spec, backend, quantize, offload)
         self.precision, self.exact, self.heads = self.weights.precision, backend.exact, spec.heads
 
-    def tables(self) -> Tables:
+    def embeddings(self) -> Embeddings:
         spec = self.spec
         embedding, head = (
-            self.checkpoint.tensor(f"{module}.weight", spec.vocabulary, spec.hidden) for module in self.weights.tables
+            self.checkpoint.tensor(f"{module}.weight", spec.vocabulary, spec.hidden)
+            for module in self.weights.embeddings
         )
-        return Tables(embedding, head, spec.embedding_scale, logit_cap=spec.logit_cap)
+        return Embeddings(embedding, head, spec.embedding_scale, logit_cap=spec.logit_cap)
 
     def new_cache(self, budget: KVBudget) -> KVCache:
         return KVCache(self.backend, self.spec.layers, self.spec.kv_heads, self.spec.head_dim, budget)

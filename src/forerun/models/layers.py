@@ -5,7 +5,7 @@ from torch import Tensor
 
 from forerun.loader.spec import DecoderSpec, Rope
 from forerun.models.base import row_buffer
-from forerun.models.weights import Layer, Linear, Mixture, Norm
+from forerun.models.weights import LayerWeights, Linear, Mixture, Norm
 from forerun.ops import KVStore, Program
 
 
@@ -18,7 +18,7 @@ class LayerRecorder:
         self._rotations: dict[Rope, Tensor] = {}
         self.states, self.normed = self.buffer("states"), self.buffer("normed")
 
-    def attention(self, number: int, layer: Layer, x: Tensor | None = None) -> None:
+    def attention(self, number: int, layer: LayerWeights, x: Tensor | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""
         spec, program, (rope, scale, window, _) = self._spec, self.program, self._spec.each_layer[number]
         qkv = self.buffer("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
@@ -33,7 +33,7 @@ class LayerRecorder:
         program.attention(qkv, self._store, number, scale, attended, window, spec.attention_cap)
         self._residual(attended, layer.attention_out, layer.after_attention_norm)
 
-    def mlp(self, layer: Layer) -> None:
+    def mlp(self, layer: LayerWeights) -> None:
         spec, program, mlp = self._spec, self.program, layer.mlp
         self.norm(self.states, layer.mlp_norm, self.normed)
         if isinstance(mlp, Mixture):

@@ -9,7 +9,7 @@ from forerun.loader.checkpoint import check_memory
 from forerun.loader.spec import DecoderSpec
 from forerun.ops import Backend
 from forerun.ops.formats import bytes_per_weight
-from forerun.ops.streamer import BAYS
+from forerun.ops.streamer import STAGING_BUFFERS
 
 # Shares of a GPU's free memory. The rest is for the caches, the buffers and a draft model.
 _MOST_SHARE = 0.9
@@ -67,10 +67,10 @@ def resident_layers(
         raise OptionError(f"gpu_weights_gb is {room / 1e9:.3g}, and the GPU has {free / 1e9:.3g} GB free")
     if whole <= room:
         return spec.layers
-    resident = int((room - tables) // layer) - BAYS
+    resident = int((room - tables) // layer) - STAGING_BUFFERS
     if resident < 0:
         raise ModelError(
-            f"{name} needs {(tables + BAYS * layer) / 1e9:.3g} GB on the GPU even with every layer offloaded, and may "
+            f"{name} needs {(tables + STAGING_BUFFERS * layer) / 1e9:.3g} GB on the GPU even with every layer offloaded, and may "
             f"take {room / 1e9:.3g} GB; raise gpu_weights_gb, or set quantize"
         )
     check_memory(f"the offloaded part of {name}", int((spec.layers - resident) * layer / each), each)

@@ -12,7 +12,7 @@ from forerun.ops import Span
 from forerun.ops.threads import torch_threads
 
 
-class HalvedPass:
+class SplitPass:
     """It can tap only the second half. The kernels are row-invariant, so its bits are those of a whole pass."""
 
     def __init__(self, decoder: Decoder, cache: KVCache, max_rows: int, taps: Iterable[Tap], layer: int) -> None:

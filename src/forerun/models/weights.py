@@ -12,7 +12,7 @@ from forerun.loader.files import Tensors
 from forerun.loader.spec import DecoderSpec, Routing
 from forerun.loader.weight_cache import WeightCache, is_enabled
 from forerun.models.placement import Offload, resident_layers, table_precision
-from forerun.ops import Backend, Codes, Experts, Matrix
+from forerun.ops import Backend, Experts, Matrix, QuantizedTensor
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.streamer import LayerStreamer
 from forerun.utils.log import notice
@@ -39,7 +39,7 @@ class Mixture(NamedTuple):
     experts: Experts
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     attention_norm: Norm | None
     qkv: Linear
     head_norms: Tensor | None  # [query heads + key heads, dim]
@@ -60,11 +60,11 @@ class Layer(NamedTuple):
 class Weights(NamedTuple):
     embedding: Matrix
     positions: Matrix | None
-    layers: list[Layer]
+    layers: list[LayerWeights]
     final_norm: Norm
     head: Matrix
     precision: str
-    tables: tuple[str, str]  # the names of the embedding and the head in the checkpoint
+    embeddings: tuple[str, str]  # the names of the embedding and the LM head in the checkpoint
     streamer: LayerStreamer | None  # of the last layers, if they are offloaded
 
 
@@ -91,7 +91,7 @@ def load_weights(
     resident = resident_layers(checkpoint.name, spec, backend, quantize, stored, offload)
     # The largest tensors go first, while there is most room to map them.
     cache = _open_cache(checkpoint, spec, backend, quantize)
-    top = Modules(checkpoint, spec, backend, quantize, "", cache)
+    top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
     step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
     with doing(f"{step}: its embeddings"):
         matrices = [top.table(module) for module in tables]
@@ -113,7 +113,7 @@ def load_weights(
             cache.save()
     precision = quantize or str(stored)
     if streamer:
-        streamer.open_bays()
+        streamer.open_buffers()
         precision += f", {len(streamer)} layers offloaded"
     if offload:
         notice(
@@ -134,7 +134,7 @@ def _open_cache(
     return WeightCache(backend, f"{place} {quantize}", f"{stamp} {sizes}")
 
 
-class Modules(NamedTuple):
+class WeightLoader(NamedTuple):
     """The modules whose names start with `prefix`."""
 
     checkpoint: Tensors
@@ -144,14 +144,14 @@ class Modules(NamedTuple):
     prefix: str
     cache: WeightCache | None = None
 
-    def under(self, prefix: str) -> "Modules":
+    def under(self, prefix: str) -> "WeightLoader":
         return self._replace(prefix=self.prefix + prefix)
 
-    def layer(self, routing: Routing | None = None, has_norm: bool = True, inputs: int | None = None) -> Layer:
+    def layer(self, routing: Routing | None = None, has_norm: bool = True, inputs: int | None = None) -> LayerWeights:
         """A head's attention may lack its norm, or have other `inputs` than the hidden state."""
         spec, names = self.spec, self.spec.names
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        return Layer(
+        return LayerWeights(
             self.norm(names.attention_norm, spec.hidden) if has_norm else None,
             self.linear(names.qkv, [queries, keys, keys], inputs or spec.hidden, spec.qkv_bias),
             self.head_norms() if names.head_norms else None,
@@ -187,7 +187,7 @@ class Modules(NamedTuple):
         tables = self._replace(quantize=table_precision(self.quantize))
         return tables._matrix(module, lambda: [self.tensor(f"{module}.weight", self.spec.vocabulary, self.spec.hidden)])
 
-    def _weights(self, module: str, outputs: int, inputs: int) -> Tensor | Codes:
+    def _weights(self, module: str, outputs: int, inputs: int) -> Tensor | QuantizedTensor:
         saved, name = self.checkpoint, f"{self.prefix}{module}.weight"
         if isinstance(saved, SavedCheckpoint) and (codes := saved.codes(self.prefix + module, outputs, inputs)):
             return codes
@@ -197,11 +197,13 @@ class Modules(NamedTuple):
             return saved.tensor(name, inputs, outputs, is_transposed=True).T
         return saved.tensor(name, inputs, outputs).T
 
-    def _matrix(self, name: str, read: Callable[[], Sequence[Tensor | Codes]]) -> Matrix:
+    def _matrix(self, name: str, read: Callable[[], Sequence[Tensor | QuantizedTensor]]) -> Matrix:
         def make() -> Matrix:
             parts = read()
             # What AWQ left in floating point is too delicate for 4 bits, so it keeps 8 unless it is stacked with them.
-            is_spared = getattr(self.checkpoint, "awq", None) and not any(isinstance(part, Codes) for part in parts)
+            is_spared = getattr(self.checkpoint, "awq", None) and not any(
+                isinstance(part, QuantizedTensor) for part in parts
+            )
             return self.backend.matrix(parts, "int8" if is_spared else self.quantize)
 
         return self.cache.matrix(self.prefix + name, make) if self.cache else make()

@@ -21,7 +21,7 @@ from forerun.ops.base import (
     Walk,
 )
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import Codes
+from forerun.ops.formats import QuantizedTensor
 from forerun.ops.gpu import Gpu, gpu_count
 from forerun.ops.reference import TorchBackend, TorchGpuBackend
 from forerun.utils.hardware import usable_cores
@@ -31,13 +31,13 @@ __all__ = [
     "PAGE_SLOTS",
     "Activation",
     "Backend",
-    "Codes",
     "Experts",
     "KVShape",
     "KVStore",
     "Matrix",
     "Pick",
     "Program",
+    "QuantizedTensor",
     "Ranking",
     "Span",
     "Walk",

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from forerun.errors import Quantize
-from forerun.ops.formats import Codes
+from forerun.ops.formats import QuantizedTensor
 from forerun.ops.gpu import Gpu
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.utils import hardware
 
@@ -62,7 +62,7 @@ class Walk(NamedTuple):
     first_row: int  # of the logits: the root's, which the nodes' follow
     tokens: Sequence[int]
     parents: Sequence[int]
-    rules: Sequence[Rule]  # for the token after the root, and after each node
+    rules: Sequence[SamplingRule]  # for the token after the root, and after each node
     likeliest: int | None  # how many log-probabilities are wanted beside the pick's, if any is
 
 
@@ -173,7 +173,7 @@ class Backend(Protocol):
         if self.gpu:
             self.gpu.wait()
 
-    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Tensor | QuantizedTensor], quantize: Quantize | None = None) -> Matrix:
         """Stack weights [outputs, inputs], as they are or quantised. Keeps no reference to them."""
 
     def kv_page_bytes(self, shape: KVShape) -> int: ...
@@ -182,22 +182,22 @@ class Backend(Protocol):
 
     def program(self) -> Program: ...
 
-    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
         """The best tokens of one row under the rule; the first is the pick. Only differences of scores mean anything.
 
         Empty if the rule allows no token, or if the logits hold NaN or positive infinity.
         """
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         """The chance that `rank` picks each token, at a temperature above 0. None where `rank` would be empty."""
 
-    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+    def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         """The Gumbel noise that `rank` gives these tokens, for a drafter that has no whole row of logits."""
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
         """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""
 
-    def rank_rows(self, logits: Tensor, rules: Sequence[Rule], count: int) -> list[Ranking]:
+    def rank_rows(self, logits: Tensor, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
         return [self.rank(row, rule, count) for row, rule in zip(logits, rules, strict=True)]
 
     def likeliest(self, logits: Tensor, count: int) -> list[Ranking]:

@@ -23,8 +23,8 @@ from forerun.ops.base import (
     Ranking,
     Span,
 )
-from forerun.ops.formats import GROUP, Codes
-from forerun.sampling import Rule
+from forerun.ops.formats import GROUP, QuantizedTensor
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 
 assert PAGE_SLOTS == _native.PAGE_SLOTS
@@ -112,15 +112,15 @@ class CpuBackend(Backend):
         self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
         self._device = _native.Device(instruction_set, threads)
 
-    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Tensor | QuantizedTensor], quantize: Quantize | None = None) -> Matrix:
         types = {part.dtype for part in parts if isinstance(part, Tensor)}
         dtype = types.pop() if len(types) == 1 else torch.float32  # which holds either half type exactly
-        kind = parts[0].kind if isinstance(parts[0], Codes) else quantize
+        kind = parts[0].kind if isinstance(parts[0], QuantizedTensor) else quantize
         outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         matrix = _native.Matrix(self._device, _native.Format[kind] if kind else _FORMATS[dtype], outputs, inputs)
         first = 0
         for part in parts:
-            if isinstance(rows := self.quantised(part, kind), Codes):
+            if isinstance(rows := self.quantised(part, kind), QuantizedTensor):
                 matrix.fill_codes(first, rows.codes.numpy(), rows.scales.numpy(), rows.zeros.numpy())
             else:
                 matrix.fill(first, _raw(rows.to(dtype)), _FORMATS[dtype])
@@ -131,16 +131,16 @@ class CpuBackend(Backend):
         """On the very bytes that such a matrix gave as its `packed`."""
         return _native.Matrix(self._device, _native.Format[kind], outputs, inputs, packed)
 
-    def quantised(self, weights: Tensor | Codes, kind: Quantize | None) -> Tensor | Codes:
+    def quantised(self, weights: Tensor | QuantizedTensor, kind: Quantize | None) -> Tensor | QuantizedTensor:
         """The one quantiser, which the other backends use too."""
-        if kind is None or isinstance(weights, Codes):
+        if kind is None or isinstance(weights, QuantizedTensor):
             return weights
         outputs, inputs = weights.shape
         groups = -(-inputs // GROUP)
         codes, zeros = np.empty((outputs, groups * GROUP), np.uint8), np.empty((outputs, groups), np.uint8)
         scales = np.empty((outputs, groups), np.float32)
         self._device.quantise(_raw(weights), _FORMATS[weights.dtype], _native.Format[kind], codes, scales, zeros)
-        return Codes(kind, inputs, *map(torch.from_numpy, (codes, scales, zeros)))
+        return QuantizedTensor(kind, inputs, *map(torch.from_numpy, (codes, scales, zeros)))
 
     def kv_page_bytes(self, shape: KVShape) -> int:
         return _native.KVStore.page_bytes(_FORMATS[shape.dtype], shape.layers, shape.heads, shape.dim)
@@ -151,10 +151,10 @@ class CpuBackend(Backend):
     def program(self) -> CpuProgram:
         return CpuProgram(self._device)
 
-    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits.numpy(), rule, count))
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         weights = np.empty(len(logits), np.float32)
         if not self._device.weigh(logits.numpy(), rule, weights):
             return None
@@ -162,7 +162,7 @@ class CpuBackend(Backend):
         chances /= chances.sum()
         return chances
 
-    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+    def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         return self._device.noise(rule.key, rule.position, tokens)
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:

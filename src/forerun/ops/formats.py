@@ -11,7 +11,7 @@ from forerun.errors import Quantize
 GROUP = _native.QUANT_GROUP
 
 
-class Codes(NamedTuple):
+class QuantizedTensor(NamedTuple):
     """A weight is (code - zero) * scale. GROUP inputs share a scale and a zero, and the last group is padded."""
 
     kind: Quantize

@@ -72,7 +72,7 @@ class Gpu:
         self.shared_bytes: int = properties.shared_memory_per_block_optin
         self._copies, self._captures = cuda.Stream(self.device), cuda.Stream(self.device)
         self._stream = cuda.default_stream(self.device)
-        self._lock = threading.RLock()
+        self._mutex = threading.RLock()
         self._kept_graphs: list[Any] = []
 
     @staticmethod
@@ -83,9 +83,9 @@ class Gpu:
         Gpu.cold_seconds += (time.perf_counter() - began) * is_first
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """For queueing work that another thread's may not come between. Triton launches on the current device."""
-        with self._lock, cuda.device(self.device), memory_errors():
+        with self._mutex, cuda.device(self.device), memory_errors():
             callers = cuda.current_stream(self.device)
             if callers == self._stream:
                 yield

@@ -16,11 +16,11 @@ from forerun.errors import Quantize
 from forerun.ops import reference_sampling
 from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import GROUP, Codes
+from forerun.ops.formats import GROUP, QuantizedTensor
 from forerun.ops.gpu import Gpu, upload
 from forerun.ops.tensors import TensorMatrix, TensorStore
 from forerun.ops.threads import torch_threads
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.tree import ROOT
 
@@ -61,7 +61,7 @@ class _Batch:
         self.last_page = max(max(span.pages) for span in spans)
         positions = []
         # A span's rows, the page of each of its slots, the place in that page, and the slots that each row sees.
-        self.sights: list[tuple[slice, Tensor, Tensor, Tensor]] = []
+        self.masks: list[tuple[slice, Tensor, Tensor, Tensor]] = []
         outputs: list[int] = []
         first_row = 0
         for span in spans:
@@ -75,7 +75,7 @@ class _Batch:
                     visible[slot - span.start, trunk + node] = True
                     node = span.parents[node]
             pages, places = torch.tensor(span.pages)[slots // PAGE_SLOTS], slots % PAGE_SLOTS
-            self.sights.append((rows, upload(pages, device), upload(places, device), upload(visible, device)))
+            self.masks.append((rows, upload(pages, device), upload(places, device), upload(visible, device)))
             positions.append(visible.sum(1) - 1)
             outputs += range(rows.stop - span.outputs, rows.stop)
             first_row = rows.stop
@@ -168,7 +168,7 @@ class TorchProgram(Program):
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
         self._operators.append(lambda batch: store.reach(batch.last_page))
-        self._record(out, lambda batch, _: torch.cat([attend(*sight) for sight in batch.sights]))
+        self._record(out, lambda batch, _: torch.cat([attend(*mask) for mask in batch.masks]))
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         self._record(out, lambda _, rows: _gated(gate_and_up[:rows], activation))
@@ -208,7 +208,7 @@ class TorchProgram(Program):
 
     def run(self, spans: Sequence[Span]) -> None:
         gpu = self._backend.gpu
-        with torch_threads(self._backend.threads), gpu.turn() if gpu else nullcontext():
+        with torch_threads(self._backend.threads), gpu.lock() if gpu else nullcontext():
             batch = _Batch(spans, self.device)
             for operator in self._operators:
                 operator(batch)
@@ -222,7 +222,7 @@ class TorchBackend(Backend):
     def __init__(self, host: CpuBackend) -> None:
         self._host, self.threads = host, host.threads
 
-    def matrix(self, parts: Sequence[Tensor | Codes], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Tensor | QuantizedTensor], quantize: Quantize | None = None) -> Matrix:
         rounded = [self._host.quantised(part, quantize) for part in parts]
         return TensorMatrix.stack(rounded, self.device, self._input_multiple)
 
@@ -235,14 +235,14 @@ class TorchBackend(Backend):
     def program(self) -> Program:
         return TorchProgram(self)
 
-    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
         return reference_sampling.top(reference_sampling.scores(logits, rule), count)
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         kept = reference_sampling.filtered(logits, rule).double()
         return ((kept - kept.max()) / rule.temperature).softmax(0).numpy() if kept.max().isfinite() else None
 
-    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+    def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         return reference_sampling.gumbel(rule.key, rule.position, torch.tensor(tokens, dtype=torch.long)).tolist()
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
@@ -260,13 +260,13 @@ class TorchGpuBackend(TorchBackend):
         super().__init__(host)
         self.gpu = gpu
 
-    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
         return self._host.rank(logits.cpu(), rule, count)
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         return self._host.distribution(logits.cpu(), rule)
 
-    def noise(self, rule: Rule, tokens: Sequence[int]) -> list[float]:
+    def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         return self._host.noise(rule, tokens)
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:

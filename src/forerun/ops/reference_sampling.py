@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from forerun.ops.base import Ranking
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 from forerun.structured.grammar import allows
 
 _WORD = 0xFFFFFFFF
@@ -30,7 +30,7 @@ def gumbel(key: int, position: int, tokens: Tensor) -> Tensor:
     return -(-(-uniform).log1p()).log()
 
 
-def scores(logits: Tensor, rule: Rule) -> Tensor:
+def scores(logits: Tensor, rule: SamplingRule) -> Tensor:
     """The numbers whose argmax is the pick."""
     x, temperature = filtered(logits, rule), torch.tensor(rule.temperature)
     if temperature == 0 or not x.max().isfinite():
@@ -38,7 +38,7 @@ def scores(logits: Tensor, rule: Rule) -> Tensor:
     return x - x.max() + temperature * gumbel(rule.key, rule.position, torch.arange(len(x)))
 
 
-def filtered(logits: Tensor, rule: Rule) -> Tensor:
+def filtered(logits: Tensor, rule: SamplingRule) -> Tensor:
     """After the penalties, with -inf for each token that is ruled out. Ids beyond the logits are skipped."""
     x = logits.clone()
     repeated = [token for token in rule.repeated if token < len(x)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix
 
-BAYS = 2  # layers take turns in this many places on the GPU
+STAGING_BUFFERS = 2  # layers take turns in this many places on the GPU
 _ALIGNMENT = 256
 
 
@@ -20,8 +20,8 @@ class LayerStreamer:
         self._gpu = gpu
         self._parcels: list[Tensor] = []  # each layer's bytes
         self._matrices: list[Sequence[TensorMatrix]] = []
-        self._bays: list[Tensor] = []
-        self._held: list[tuple[int, Callable[[], None]] | None] = [None] * BAYS  # a layer, and the wait for its arrival
+        self._buffers: list[Tensor] = []
+        self._held: list[tuple[int, Callable[[], None]] | None] = [None] * STAGING_BUFFERS  # a layer, and its arrival
 
     def __len__(self) -> int:
         return len(self._parcels)
@@ -33,28 +33,29 @@ class LayerStreamer:
         self._parcels.append(parcel)
         self._matrices.append(matrices)
 
-    def open_bays(self) -> None:
+    def open_buffers(self) -> None:
         """After the last `take`, and before any program is recorded."""
         size = max(map(len, self._parcels))
-        self._bays = [
-            torch.empty(size, dtype=torch.uint8, device=self._gpu.device) for _ in range(min(BAYS, len(self)))
+        self._buffers = [
+            torch.empty(size, dtype=torch.uint8, device=self._gpu.device)
+            for _ in range(min(STAGING_BUFFERS, len(self)))
         ]
         for layer, matrices in enumerate(self._matrices):
-            _point_into(self._bays[layer % BAYS], matrices, copies=False)
+            _point_into(self._buffers[layer % STAGING_BUFFERS], matrices, copies=False)
 
     def enter(self, layer: int) -> None:
         """Work that is queued from now on may read this layer, and no other. The last layer fetches the first."""
         self._fetch(layer)()
         following = (layer + 1) % len(self)
-        if following % BAYS != layer % BAYS:
+        if following % STAGING_BUFFERS != layer % STAGING_BUFFERS:
             self._fetch(following)
 
     def _fetch(self, layer: int) -> Callable[[], None]:
-        bay, parcel = layer % BAYS, self._parcels[layer]
-        held = self._held[bay]
+        buffer, parcel = layer % STAGING_BUFFERS, self._parcels[layer]
+        held = self._held[buffer]
         if held is None or held[0] != layer:
-            self._held[bay] = None  # in case of an interrupt
-            self._held[bay] = held = layer, self._gpu.copy_beside(parcel, self._bays[bay][: len(parcel)])
+            self._held[buffer] = None  # in case of an interrupt
+            self._held[buffer] = held = layer, self._gpu.copy_beside(parcel, self._buffers[buffer][: len(parcel)])
         return held[1]
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from forerun.errors import Quantize
 from forerun.ops.base import PAGE_SLOTS, KVShape
-from forerun.ops.formats import GROUP, Codes, decode
+from forerun.ops.formats import GROUP, QuantizedTensor, decode
 from forerun.ops.gpu import out_of_memory, upload
 
 _LEAST_PAGES = 64
@@ -27,7 +27,7 @@ class TensorMatrix:
     tensors: list[Tensor]
 
     @staticmethod
-    def stack(parts: Sequence[Tensor | Codes], device: torch.device, multiple: int = 1) -> "TensorMatrix":
+    def stack(parts: Sequence[Tensor | QuantizedTensor], device: torch.device, multiple: int = 1) -> "TensorMatrix":
         """All parts are quantised, or none. The inputs are padded with zeros to a `multiple`."""
         outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         padded = inputs + -inputs % multiple
@@ -36,7 +36,7 @@ class TensorMatrix:
             whole = torch.cat([one.to(device) for one in tensors])
             return functional.pad(whole, (0, width - whole.shape[1])) if width > whole.shape[1] else whole
 
-        coded = [part for part in parts if isinstance(part, Codes)]
+        coded = [part for part in parts if isinstance(part, QuantizedTensor)]
         if not coded:
             return TensorMatrix(
                 outputs, inputs, None, [join([one for one in parts if isinstance(one, Tensor)], padded)]

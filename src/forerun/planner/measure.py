@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from forerun.cache import KVCache, Slots, pages_for
+from forerun.cache import BlockTable, KVCache, pages_for
 from forerun.models import Model, Pass
 from forerun.models.base import row_buffer
 from forerun.ops import Backend, Span
@@ -39,7 +39,7 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
     """From the cache on disk, unless that is missing, stale or damaged."""
     key = _key(target, cache)
     path = cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-    slots, compiled = Slots(), set[int]()
+    slots, compiled = BlockTable(), set[int]()
     wanted, patience = (_GPU_SIZES, _PATIENCE) if target.backend.gpu else (_SIZES, math.inf)
 
     def time_pass(rows: int) -> float:

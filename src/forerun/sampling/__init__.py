@@ -1,6 +1,6 @@
 """What a request asks for, and how each token is then chosen."""
 
 from forerun.sampling.params import MAX_LOGPROBS, VERIFY_RULES, SamplingParams
-from forerun.sampling.sampler import Rule, Sampler
+from forerun.sampling.sampler import Sampler, SamplingRule
 
-__all__ = ["MAX_LOGPROBS", "VERIFY_RULES", "Rule", "Sampler", "SamplingParams"]
+__all__ = ["MAX_LOGPROBS", "VERIFY_RULES", "Sampler", "SamplingParams", "SamplingRule"]

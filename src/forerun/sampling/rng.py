@@ -13,7 +13,7 @@ else:
     Distribution = Any  # so that the command's help need not wait for NumPy
 
 
-class Dice:
+class Rng:
     """Every call uses a fresh number. Tests replace it with one that walks through every outcome."""
 
     def __init__(self, seed: int) -> None:
@@ -32,11 +32,11 @@ class Dice:
         return int(running.searchsorted(point, side="right"))
 
 
-def draw_children(q: Distribution, count: int, replacement: bool, dice: Dice) -> list[int]:
+def draw_children(q: Distribution, count: int, replacement: bool, rng: Rng) -> list[int]:
     """In the order drawn. Without replacement, a draft that runs out of tokens has fewer children."""
     left, children = q.copy(), []
     for _ in range(count if replacement and left.any() else min(count, int((left > 0).sum()))):
-        children.append(dice.draw(left))
+        children.append(rng.draw(left))
         if not replacement:
             left[children[-1]] = 0
     return children

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.sampling.params import SamplingParams
-from forerun.sampling.rng import Dice
+from forerun.sampling.rng import Rng
 from forerun.structured.grammar import Grammar, Mask
 
 
-class Rule(NamedTuple):
+class SamplingRule(NamedTuple):
     """How one position's logits become a token, in the order in which the steps apply.
 
     1. The logits of `repeated` shrink by `repetition_penalty`; those of `offset_ids` gain `offsets`.
@@ -55,7 +55,7 @@ class Sampler:
         digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
         self.key = int.from_bytes(digest, "little")
         # Greedy decoding is the same under every rule.
-        self.dice = Dice(self.key) if verify != "match" and params.temperature else None
+        self.rng = Rng(self.key) if verify != "match" and params.temperature else None
         self.replacement = verify == "rejection-replacement"
         self._prompt_tokens = frozenset(prompt)
         self._counts: Counter[int] = Counter()
@@ -71,11 +71,11 @@ class Sampler:
         self._counts -= Counter([token])
         self._generated -= 1
 
-    def guessing_rule(self, branch: Sequence[int] = ()) -> Rule:
+    def guessing_rule(self, branch: Sequence[int] = ()) -> SamplingRule:
         """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
-        return self.rule(branch)._replace(temperature=0.0) if self.dice else self.rule(branch)
+        return self.rule(branch)._replace(temperature=0.0) if self.rng else self.rule(branch)
 
-    def rule(self, branch: Sequence[int] = ()) -> Rule:
+    def rule(self, branch: Sequence[int] = ()) -> SamplingRule:
         """The rule for the token after the committed ones and then `branch`."""
         params = self._params
         position = self._generated + len(branch)
@@ -87,7 +87,7 @@ class Sampler:
         if position < (params.min_tokens or 0):
             offsets.update(dict.fromkeys(self._end_tokens, -math.inf))
         repetition = params.repetition_penalty or 1.0
-        return Rule(
+        return SamplingRule(
             temperature=params.temperature or 0.0,
             top_k=max(params.top_k or 0, 0),
             top_p=params.top_p or 1.0,

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.frontend.request import Choice
+from forerun.frontend.request import RequestState
 from forerun.sequence import Stats, stats_as_json
 from forerun.server.errors import Json, api_error, encode
 from forerun.server.protocol import StreamOptions
@@ -25,10 +25,10 @@ _EVENT_HEADERS = [
 ]
 
 
-class Writer(Protocol):
+class ChoiceWriter(Protocol):
     """Puts one choice into a route's shape."""
 
-    choice: Choice
+    choice: RequestState
 
     def opening(self) -> list[Fields]:
         """A stream's first entries of `choices`."""
@@ -44,10 +44,10 @@ class Writer(Protocol):
 
 
 @dataclasses.dataclass
-class Plan:
+class PreparedRequest:
     """A request that has passed every check."""
 
-    writers: list[Writer]
+    writers: list[ChoiceWriter]
     choices_per_prompt: int
     id_prefix: str
     whole_object: str
@@ -55,7 +55,7 @@ class Plan:
 
 
 class Answer(Response):
-    def __init__(self, runner: Runner, plan: Plan, model: str, streaming: StreamOptions | None) -> None:
+    def __init__(self, runner: Runner, plan: PreparedRequest, model: str, streaming: StreamOptions | None) -> None:
         super().__init__()
         self._plan, self._streaming = plan, streaming
         self._head = {"id": f"{plan.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}

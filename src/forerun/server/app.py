@@ -14,18 +14,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from forerun.errors import ForerunError
-from forerun.server.answer import Answer, Plan
-from forerun.server.chat import plan_chat
-from forerun.server.completions import plan_completion, prompts_of
+from forerun.server.answer import Answer, PreparedRequest
+from forerun.server.chat import prepare_chat
+from forerun.server.completions import prepare_completion, prompts_of
 from forerun.server.errors import ApiError, Json, api_error
 from forerun.server.guards import Guards
 from forerun.server.page import chat_page
 from forerun.server.protocol import ChatRequest, CompletionRequest, StreamOptions
 from forerun.server.runner import Runner
-from forerun.server.served_model import Served
+from forerun.server.served_model import ServedModel
 
 
-def build_app(served: Served, runner: Runner, api_key: str | None, origins: list[str]) -> FastAPI:
+def build_app(served: ServedModel, runner: Runner, api_key: str | None, origins: list[str]) -> FastAPI:
     # FastAPI's pages of documentation load scripts from outside.
     app = FastAPI(
         title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None, default_response_class=Json
@@ -47,7 +47,9 @@ def build_app(served: Served, runner: Runner, api_key: str | None, origins: list
     for kind in (ApiError, ForerunError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle)
 
-    async def answer(request: ChatRequest | CompletionRequest, prompts: int, plan: Callable[..., Plan]) -> Response:
+    async def answer(
+        request: ChatRequest | CompletionRequest, prompts: int, plan: Callable[..., PreparedRequest]
+    ) -> Response:
         served.check_name(request.model)
         if request.stream_options and not request.stream:
             raise ApiError("stream_options needs stream to be true", param="stream_options")
@@ -58,11 +60,11 @@ def build_app(served: Served, runner: Runner, api_key: str | None, origins: list
 
     @app.post("/v1/chat/completions")
     async def chat(request: ChatRequest) -> Response:
-        return await answer(request, 1, plan_chat)
+        return await answer(request, 1, prepare_chat)
 
     @app.post("/v1/completions")
     async def complete(request: CompletionRequest) -> Response:
-        return await answer(request, len(prompts_of(request)), plan_completion)
+        return await answer(request, len(prompts_of(request)), prepare_completion)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -3,15 +3,15 @@
 import inspect
 from typing import Any
 
-from forerun.frontend.request import Extras, answer_rule
-from forerun.server.answer import Plan
+from forerun.frontend.request import RequestOptions, answer_rule
+from forerun.server.answer import PreparedRequest
 from forerun.server.chat_writer import ChatWriter
 from forerun.server.errors import ApiError
 from forerun.server.protocol import ChatRequest, NamedTool
 from forerun.server.replies.arguments import arguments_rule
 from forerun.server.replies.dialect import thinking_after
-from forerun.server.replies.reply_format import Shape, lark_of
-from forerun.server.served_model import Served
+from forerun.server.replies.reply_format import ReplyFormat, lark_of
+from forerun.server.served_model import ServedModel
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation
@@ -22,7 +22,7 @@ from forerun.text.templates import template_source
 _SAFE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
 
 
-def plan_chat(served: Served, request: ChatRequest) -> Plan:
+def prepare_chat(served: ServedModel, request: ChatRequest) -> PreparedRequest:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
     lengths = {request.max_completion_tokens, request.max_tokens} - {None}
@@ -33,18 +33,20 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
 
     tools = [{"type": "function", **tool.model_dump(exclude_unset=True)} for tool in request.tools]
     sandbox = Sandbox(params.cache_salt)
-    shape = Shape(answer=answer_rule(params, sandbox, request.is_strict), functions=_functions(request, sandbox))
+    reply_format = ReplyFormat(
+        answer=answer_rule(params, sandbox, request.is_strict), functions=_functions(request, sandbox)
+    )
     text = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
     prompt = encode_rendered(served.checkpoint, served.check_length(text))
     continues = request.chat_template_kwargs.get("continue_final_message") and request.messages[-1].content
-    shape.thinking = thinking_after(text, str(continues) if continues else None) if served.thinks else "done"
-    _allow_calls(served, request, shape)
+    reply_format.thinking = thinking_after(text, str(continues) if continues else None) if served.thinks else "done"
+    _allow_calls(served, request, reply_format)
 
-    lark = lark_of(shape, served.vocabulary) if shape.needs_grammar else None
-    choices = served.choices([prompt], params, Extras(lark, _hidden_tokens(served, shape.markers)))
+    lark = lark_of(reply_format, served.vocabulary) if reply_format.needs_grammar else None
+    choices = served.choices([prompt], params, RequestOptions(lark, _hidden_tokens(served, reply_format.markers)))
     shows_drafts = bool(request.stream_options and request.stream_options.include_drafts)
-    return Plan(
-        [ChatWriter(served, choice, shape, shows_drafts) for choice in choices],
+    return PreparedRequest(
+        [ChatWriter(served, choice, reply_format, shows_drafts) for choice in choices],
         choices_per_prompt=request.n,
         id_prefix="chatcmpl",
         whole_object="chat.completion",
@@ -52,7 +54,7 @@ def plan_chat(served: Served, request: ChatRequest) -> Plan:
     )
 
 
-def _hidden_tokens(served: Served, markers: list[str]) -> frozenset[int] | None:
+def _hidden_tokens(served: ServedModel, markers: list[str]) -> frozenset[int] | None:
     if not markers:
         return None
     added = served.llm.tokenizer.added_tokens_decoder
@@ -72,7 +74,7 @@ def _functions(request: ChatRequest, sandbox: Sandbox) -> dict[str, str]:
     return functions
 
 
-def _allow_calls(served: Served, request: ChatRequest, shape: Shape) -> None:
+def _allow_calls(served: ServedModel, request: ChatRequest, reply_format: ReplyFormat) -> None:
     choice = request.tool_choice
     if not request.tools:
         if choice not in ("none", "auto"):
@@ -81,16 +83,23 @@ def _allow_calls(served: Served, request: ChatRequest, shape: Shape) -> None:
     if served.call_form is None:
         remedy = "set --tool-call-format to hermes or llama3, or give a --chat-template that writes one of them"
         raise ApiError(f"the chat template shows no known form of function call; {remedy}", param="tools")
-    shape.form, shape.parallel = served.call_form, request.parallel_tool_calls and served.takes_several_calls
+    reply_format.form, reply_format.parallel = (
+        served.call_form,
+        request.parallel_tool_calls and served.takes_several_calls,
+    )
     if not isinstance(choice, NamedTool):
-        shape.calls = choice
-    elif (name := choice.function.name) in shape.functions:
-        shape.functions, shape.calls, shape.parallel = {name: shape.functions[name]}, "required", False
+        reply_format.calls = choice
+    elif (name := choice.function.name) in reply_format.functions:
+        reply_format.functions, reply_format.calls, reply_format.parallel = (
+            {name: reply_format.functions[name]},
+            "required",
+            False,
+        )
     else:
         raise ApiError(f"tool_choice names {name}, which is not among the tools", param="tool_choice")
 
 
-def _messages(served: Served, request: ChatRequest) -> list[dict[str, Any]]:
+def _messages(served: ServedModel, request: ChatRequest) -> list[dict[str, Any]]:
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     if (form := served.call_form) and "tool_calls" not in template_source(served.checkpoint):
         # SmolLM3's template, for one, expects earlier calls within the content.
@@ -102,7 +111,7 @@ def _messages(served: Served, request: ChatRequest) -> list[dict[str, Any]]:
     return messages
 
 
-def _template_kwargs(served: Served, request: ChatRequest) -> dict[str, Any]:
+def _template_kwargs(served: ServedModel, request: ChatRequest) -> dict[str, Any]:
     kwargs, source = dict(request.chat_template_kwargs), template_source(served.checkpoint)
     reserved = {*inspect.signature(served.llm.tokenizer.apply_chat_template).parameters, "messages", "self"}
     if refused := sorted(kwargs.keys() & reserved - set(_SAFE_ARGUMENTS)):

@@ -3,22 +3,24 @@
 import bisect
 import hashlib
 
-from forerun.frontend.request import Choice
+from forerun.frontend.request import RequestState
 from forerun.server.answer import Fields
 from forerun.server.replies.dialect import END_THINK
-from forerun.server.replies.parser import Part, Reader
-from forerun.server.replies.reply_format import Shape
+from forerun.server.replies.parser import Part, ReplyParser
+from forerun.server.replies.reply_format import ReplyFormat
 from forerun.server.runner import Update
-from forerun.server.served_model import Served, finite
+from forerun.server.served_model import ServedModel, finite
 from forerun.tree import follow
 
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients are split between the two
 
 
 class ChatWriter:
-    def __init__(self, served: Served, choice: Choice, shape: Shape, shows_drafts: bool) -> None:
+    def __init__(
+        self, served: ServedModel, choice: RequestState, reply_format: ReplyFormat, shows_drafts: bool
+    ) -> None:
         self.choice, self._served, self._shows_drafts = choice, served, shows_drafts
-        self._reader = Reader(shape)
+        self._parser = ReplyParser(reply_format)
         self._texts = {"content": "", "reasoning": ""}
         self._calls: list[Fields] = []
         self._logprobs: list[Fields] = []
@@ -29,9 +31,9 @@ class ChatWriter:
     def write(self, update: Update) -> tuple[list[Fields], Fields]:
         chunk, sourced = update.chunk, []
         for text, source in chunk.pieces:
-            sourced += [(part, source) for part in self._reader.feed(text)]
+            sourced += [(part, source) for part in self._parser.feed(text)]
         if chunk.completion:
-            sourced += [(part, None) for part in self._reader.feed("", is_final=True)]
+            sourced += [(part, None) for part in self._parser.feed("", is_final=True)]
         parts: list[Part] = []
         for part, _ in sourced:
             joins = parts and parts[-1].field == part.field
@@ -88,7 +90,7 @@ class ChatWriter:
 
     def _finish_reason(self) -> str | None:
         reason = self.choice.seq.finish_reason
-        return "tool_calls" if reason == "stop" and self._calls and not self._reader.is_in_call else reason
+        return "tool_calls" if reason == "stop" and self._calls and not self._parser.is_in_call else reason
 
     def _next_logprobs(self, tokens: list[int]) -> list[Fields]:
         seq, start = self.choice.seq, len(self._logprobs)

@@ -2,12 +2,12 @@
 
 from typing import cast
 
-from forerun.frontend.request import Choice, Extras, answer_rule
-from forerun.server.answer import Fields, Plan
+from forerun.frontend.request import RequestOptions, RequestState, answer_rule
+from forerun.server.answer import Fields, PreparedRequest
 from forerun.server.errors import ApiError
 from forerun.server.protocol import CompletionRequest
 from forerun.server.runner import Update
-from forerun.server.served_model import Served, finite
+from forerun.server.served_model import ServedModel, finite
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prompt
 
@@ -22,7 +22,7 @@ def prompts_of(request: CompletionRequest) -> list[Prompt]:
     return cast(list[Prompt], [prompt] if is_one else prompt)
 
 
-def plan_completion(served: Served, request: CompletionRequest) -> Plan:
+def prepare_completion(served: ServedModel, request: CompletionRequest) -> PreparedRequest:
     if request.best_of not in (None, request.n):
         raise ApiError("best_of is not supported, unless it equals n", param="best_of")
     scores_prompt = request.echo and request.logprobs is not None
@@ -36,9 +36,9 @@ def plan_completion(served: Served, request: CompletionRequest) -> Plan:
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
     rule = answer_rule(params, Sandbox(params.cache_salt), request.is_strict)
-    choices = served.choices(tokens, params, Extras(rule and f"start: {rule}", scores_prompt=scores_prompt))
+    choices = served.choices(tokens, params, RequestOptions(rule and f"start: {rule}", scores_prompt=scores_prompt))
     echoes = [_echo(served, *pair) if request.echo else None for pair in zip(prompts, tokens, strict=True)]
-    return Plan(
+    return PreparedRequest(
         [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)],
         choices_per_prompt=request.n,
         id_prefix="cmpl",
@@ -47,7 +47,7 @@ def plan_completion(served: Served, request: CompletionRequest) -> Plan:
     )
 
 
-def _echo(served: Served, prompt: Prompt, tokens: list[int]) -> Echo:
+def _echo(served: ServedModel, prompt: Prompt, tokens: list[int]) -> Echo:
     read = Detokenizer(served.llm.tokenizer, [], (), 0, hidden=())
     for token in tokens:
         read.push(token)
@@ -57,7 +57,7 @@ def _echo(served: Served, prompt: Prompt, tokens: list[int]) -> Echo:
 
 
 class TextWriter:
-    def __init__(self, served: Served, choice: Choice, echo: Echo | None, only_echoes: bool) -> None:
+    def __init__(self, served: ServedModel, choice: RequestState, echo: Echo | None, only_echoes: bool) -> None:
         self.choice, self._served, self._echo, self._only_echoes = choice, served, echo, only_echoes
         self._entries: list[Fields] = []
         self._tokens = 0

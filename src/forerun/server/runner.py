@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from forerun.draft import Draft, Step
-from forerun.frontend.request import Choice
+from forerun.frontend.request import RequestState
 from forerun.llm import LLM
 from forerun.outputs import Chunk
 from forerun.sequence import Sequence, Stats
@@ -28,7 +28,7 @@ class Update(NamedTuple):
 class Job:
     """One request's choices. `updates` ends with None, or with the exception that stopped them."""
 
-    def __init__(self, choices: list[Choice]) -> None:
+    def __init__(self, choices: list[RequestState]) -> None:
         self.choices = choices
         self.updates: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
         self.sent = dict.fromkeys(range(len(choices)), (0, 0))  # tokens and characters, of each unfinished choice

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from forerun.errors import ModelError, PromptLengthError
-from forerun.frontend.request import Choice, Extras
+from forerun.frontend.request import RequestOptions, RequestState
 from forerun.llm import LLM
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
@@ -19,7 +19,7 @@ from forerun.text.special_tokens import MARK
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 
-class Served:
+class ServedModel:
     def __init__(self, llm: LLM, name: str, tool_call_format: str = "auto") -> None:
         self.llm, self.name, self.checkpoint = llm, name, llm._model
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
@@ -63,11 +63,11 @@ class Served:
             fields["prediction"] = self.check_length(text, "prediction")
         return SamplingParams(**fields)
 
-    def choices(self, prompts: list[list[int]], params: SamplingParams, extras: Extras) -> list[Choice]:
+    def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
         """Each choice indexes the prediction, so one that is longer than any reply is refused."""
         if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.llm._max_length:
             raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.llm._max_length}")
-        return self.llm._choices(prompts, params, extras)
+        return self.llm._choices(prompts, params, options)
 
     def spell(self, token: int) -> tuple[str, bytes]:
         """A token's name in logprobs, and its bytes. Part of a character is named as OpenAI names it."""

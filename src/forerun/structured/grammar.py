@@ -83,41 +83,41 @@ class Vocabulary:
 class Grammar:
     """One sequence's place in a grammar.
 
-    The judge gets just the calls that plain decoding would make, so not even its limits on work depend on the drafts.
-    The scout, a copy, walks up and down their branches.
+    The main matcher gets only the calls that plain decoding would make, so not even its limits on work depend on
+    the drafts. A copy of it walks up and down their branches.
     """
 
-    def __init__(self, judge: "LLMatcher", end_tokens: Collection[int]) -> None:
-        self._judge, self._end_tokens = judge, end_tokens
-        self._scout: LLMatcher | None = None
-        self._scouted: tuple[int, ...] = ()  # how far it is past the committed text
+    def __init__(self, matcher: "LLMatcher", end_tokens: Collection[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
+        self._lookahead: LLMatcher | None = None
+        self._ahead: tuple[int, ...] = ()  # how far it is past the committed text
         self._masks: dict[tuple[int, ...], Mask] = {}  # by branch, since the last commit
 
     @property
     def error(self) -> str | None:
-        return reason_for(self._judge.get_error()) if self._judge.is_error() else None
+        return reason_for(self._matcher.get_error()) if self._matcher.is_error() else None
 
     def allowed(self, branch: Sequence[int] = ()) -> Mask:
         """After the committed tokens and then `branch`. Nothing may follow an illegal token, or an end token."""
         branch = tuple(branch)
         if branch not in self._masks:
-            matcher: LLMatcher | None = self._judge
+            matcher: LLMatcher | None = self._matcher
             if branch:
                 goes_on = branch[-1] not in self._end_tokens and allows(self.allowed(branch[:-1]), branch[-1])
-                matcher = self._scout_at(branch) if goes_on else None
+                matcher = self._lookahead_at(branch) if goes_on else None
             self._masks[branch] = self._mask_of(matcher) if matcher else [0]
         return self._masks[branch]
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
-        return self._scout_at(()).compute_ff_tokens()
+        return self._lookahead_at(()).compute_ff_tokens()
 
     def commit(self, token: int) -> None:
         self._masks.clear()
-        self._judge.consume_token(token)
-        if self._scout and self._scouted[:1] != (token,):
-            self._move_scout(self._scout, (token,))
-        self._scouted = self._scouted[1:]
+        self._matcher.consume_token(token)
+        if self._lookahead and self._ahead[:1] != (token,):
+            self._move_lookahead(self._lookahead, (token,))
+        self._ahead = self._ahead[1:]
 
     def _mask_of(self, matcher: "LLMatcher") -> Mask:
         mask = array("I", matcher.compute_bitmask())
@@ -126,19 +126,19 @@ class Grammar:
                 mask[token >> 5] |= 1 << (token & 31)
         return [0] if matcher.is_error() else mask
 
-    def _scout_at(self, branch: tuple[int, ...]) -> "LLMatcher":
-        if self._scout is None or self._scout.is_error():
-            self._scout, self._scouted = self._judge.deep_copy(), ()
-        self._move_scout(self._scout, branch)
-        return self._scout
+    def _lookahead_at(self, branch: tuple[int, ...]) -> "LLMatcher":
+        if self._lookahead is None or self._lookahead.is_error():
+            self._lookahead, self._ahead = self._matcher.deep_copy(), ()
+        self._move_lookahead(self._lookahead, branch)
+        return self._lookahead
 
-    def _move_scout(self, scout: "LLMatcher", branch: tuple[int, ...]) -> None:
-        shared = common_length(self._scouted, branch)
-        if shared < len(self._scouted):
-            scout.rollback(len(self._scouted) - shared)
+    def _move_lookahead(self, lookahead: "LLMatcher", branch: tuple[int, ...]) -> None:
+        shared = common_length(self._ahead, branch)
+        if shared < len(self._ahead):
+            lookahead.rollback(len(self._ahead) - shared)
         if shared < len(branch):
-            scout.consume_tokens(list(branch[shared:]))
-        self._scouted = branch
+            lookahead.consume_tokens(list(branch[shared:]))
+        self._ahead = branch
 
 
 def _without_limits(tokenizer_json: str) -> str:

@@ -13,7 +13,7 @@ from forerun.utils.log import notice
 _SAVING_SHARE = 0.02  # of the time; a save writes the whole file, so a large corpus is saved less often
 
 
-class CorpusKeeper:
+class CorpusAutosaver:
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
         self._unsaved: list[list[int]] = []

@@ -15,7 +15,7 @@ from safetensors.numpy import save
 from forerun.errors import CorpusError, OptionError, check_version
 from forerun.utils.files import user_path, write_atomically
 
-Text = NDArray[np.int32]
+TokenArray = NDArray[np.int32]
 
 _FORMAT, _VERSION = "forerun-corpus", "1"
 
@@ -32,7 +32,7 @@ class Corpus:
         self.path = Path(os.path.realpath(user_path(path)))
         self._tokenizer = fingerprint(vocabulary)
 
-    def read(self) -> list[Text]:
+    def read(self) -> list[TokenArray]:
         """Oldest first. A corpus that does not exist yet is empty."""
         try:
             if not self.path.exists():
@@ -61,7 +61,7 @@ class Corpus:
             )
         return np.split(tokens, np.cumsum(lengths, dtype=np.int64))[:-1]
 
-    def add(self, texts: Iterable[Iterable[int]]) -> list[Text]:
+    def add(self, texts: Iterable[Iterable[int]]) -> list[TokenArray]:
         """Add to whatever the file holds by now, and return the whole. A repeated text moves to the end."""
         new = [np.fromiter(text, np.int32) for text in texts]
         self.read()  # a file that is no corpus gets no lock file beside it
@@ -74,7 +74,7 @@ class Corpus:
             raise CorpusError(f"the corpus {self.path} cannot be written: {error.strerror or error}") from error
         return whole
 
-    def _write(self, texts: list[Text]) -> None:
+    def _write(self, texts: list[TokenArray]) -> None:
         tokens = np.concatenate([np.empty(0, np.int32), *texts])
         lengths = np.array([len(text) for text in texts], np.int32)
         metadata = {"format": _FORMAT, "version": _VERSION, "tokenizer": self._tokenizer}
@@ -93,7 +93,7 @@ class Corpus:
         )
 
 
-def _checksum(tokenizer: str, tokens: Text, lengths: Text) -> str:
+def _checksum(tokenizer: str, tokens: TokenArray, lengths: TokenArray) -> str:
     digest = hashlib.sha256(tokenizer.encode())
     for array in (lengths, tokens):
         digest.update(array.astype("<i4", copy=False).data)

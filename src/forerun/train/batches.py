@@ -56,10 +56,10 @@ class Batches:
         """Each epoch has another order and other cuts. A stretch that runs off its shard goes on at the start."""
         epoch, place = divmod(number, len(self._starts))
         if epoch != self._epoch:
-            dice = random.Random(f"{self.seed}/{epoch}")
-            shift = dice.randrange(self._most_shift) if epoch else 0
+            rng = random.Random(f"{self.seed}/{epoch}")
+            shift = rng.randrange(self._most_shift) if epoch else 0
             self._epoch = epoch
-            self._order = [(index, start + shift) for index, start in dice.sample(self._starts, len(self._starts))]
+            self._order = [(index, start + shift) for index, start in rng.sample(self._starts, len(self._starts))]
         index, start = self._order[place]
         shard = self._shards[index]
         rows = torch.arange(start, start + self._rows)

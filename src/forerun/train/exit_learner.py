@@ -19,7 +19,7 @@ from forerun.train.card import write_exits_card
 from forerun.train.learner import Learner
 from forerun.train.methods.base import masked_mean, target_distribution
 from forerun.train.samples import Samples
-from forerun.train.vocabulary import Vocabulary
+from forerun.train.vocabulary import DraftVocabulary
 
 _ROWS = 256
 _STRETCHES = {"cpu": 1, "cuda": 8}
@@ -100,7 +100,7 @@ class ExitLearner(Learner):
         self.acceptance_by = f"after {', '.join(map(str, self._scored))} layers"
 
         shards = samples.shards["train"]
-        self._vocabulary = Vocabulary(target.tables(), shards, spec.vocabulary, device)
+        self._vocabulary = DraftVocabulary(target.embeddings(), shards, spec.vocabulary, device)
         batches = Batches(
             shards, min(_ROWS, spec.max_positions), _STRETCHES[device.type], seed, device, from_starts=True
         )
@@ -150,7 +150,7 @@ class ExitLearner(Learner):
         ]
         return torch.stack(losses).sum()
 
-    def _judge(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
+    def _evaluate(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
         """The whole model's loss on the text, and how often an exit has the whole model's token."""
         *early, last = self._exits(batch, [count - 1 for count in (*self._scored, len(self._layers))])
         whole, rows = self._vocabulary.whole(), batch.all_rows

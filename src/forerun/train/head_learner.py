@@ -19,7 +19,7 @@ from forerun.train.methods import METHODS
 from forerun.train.methods.base import Start
 from forerun.train.samples import Samples
 from forerun.train.soap import Soap
-from forerun.train.vocabulary import Vocabulary
+from forerun.train.vocabulary import DraftVocabulary
 
 _WEIGHT_DECAY = 0.1
 _STRETCHES = {"cpu": 4, "cuda": 16}  # in a batch
@@ -59,7 +59,7 @@ class HeadLearner(Learner):
     def __init__(self, recipe: HeadRecipe, target: Model, samples: Samples, seed: int, device: torch.device) -> None:
         shards, (depth, size), hidden = samples.shards["train"], recipe.sizes(target), target.spec.hidden
         batches = Batches(shards, WINDOW, _STRETCHES[device.type], seed, device)
-        self._vocabulary = Vocabulary(target.tables(), shards, size, device)
+        self._vocabulary = DraftVocabulary(target.embeddings(), shards, size, device)
         states = batches[0].states.flatten(0, 1).cpu()
         # Medians, because the first token's states are thousands of times the rest.
         typical, usual = (1.5 * states.abs().median(0).values).clamp(min=1e-4), states.median(0).values
@@ -87,7 +87,7 @@ class HeadLearner(Learner):
     def _loss(self, batch: Batch, time_left: float) -> Tensor:
         return self.network.loss(self.network(batch), batch, self._vocabulary.sample(batch.tokens))
 
-    def _judge(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
+    def _evaluate(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
         """At each depth, how often the first guess is the text's token, if the guesses above it were."""
         whole, guesses, alive, counts = self._vocabulary.whole(), self.network(batch), batch.replies, []
         for depth, rows, states in guesses:

@@ -66,7 +66,7 @@ def linear(inputs: int, outputs: int, gain: float = 1.0, bias: bool = False) -> 
     return result
 
 
-class Layer(nn.Module):
+class DraftLayer(nn.Module):
     def __init__(self, hidden: int, inputs: int | None = None) -> None:
         super().__init__()
         config, inputs = layer_config(hidden), inputs or hidden

@@ -40,7 +40,7 @@ class Learner(ABC):
     def _loss(self, batch: Batch, time_left: float) -> Tensor: ...
 
     @abstractmethod
-    def _judge(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
+    def _evaluate(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
         """The loss, and the hits and the tries for each share of acceptance."""
 
     @abstractmethod
@@ -70,12 +70,12 @@ class Learner(ABC):
     def score(self, most_batches: int, has_time: Callable[[], bool] = lambda: True) -> Score:
         """On replies that it was not trained on."""
         self._network.eval()
-        judged = [self._judge(self._held_out[0])]
-        while len(judged) < min(most_batches, self._held_out.steps_per_epoch) and has_time():
-            judged.append(self._judge(self._held_out[len(judged)]))
-        losses, counts = zip(*judged, strict=True)
+        scored = [self._evaluate(self._held_out[0])]
+        while len(scored) < min(most_batches, self._held_out.steps_per_epoch) and has_time():
+            scored.append(self._evaluate(self._held_out[len(scored)]))
+        losses, counts = zip(*scored, strict=True)
         totals = torch.tensor(counts).sum(0).tolist()
-        return Score(sum(losses) / len(losses), [hits / max(tries, 1) for hits, tries in totals], len(judged))
+        return Score(sum(losses) / len(losses), [hits / max(tries, 1) for hits, tries in totals], len(scored))
 
     def state(self) -> dict[str, Any]:
         return {"steps": self.steps, "network": self._network.state_dict(), "optimiser": self._optimiser.state_dict()}

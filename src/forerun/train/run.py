@@ -18,7 +18,7 @@ from forerun.train.display import Display
 from forerun.train.folder import RunFolder, check_holds_only, locked
 from forerun.train.learner import Learner, Recipe
 from forerun.train.samples import Samples
-from forerun.train.writing import Topics, Writer
+from forerun.train.writing import SampleWriter, Topics
 
 _WRITING_SHARE = 0.5  # of the time
 _REPORTS = 10  # each with a score and a checkpoint
@@ -28,7 +28,7 @@ _MOST_SCORED_BATCHES = 16
 
 
 @dataclass
-class Plan:
+class RunConfig:
     target: dict[str, Any]  # arguments of `LLM`
     out: Path
     began: float  # by the clock, less the time that earlier parts of the run took
@@ -41,53 +41,53 @@ class Plan:
         return clock.now() - self.began
 
 
-def write_data(plan: Plan, display: Display) -> dict[str, Any]:
-    with locked(plan.out):
-        check_holds_only(plan.out, "train-*.safetensors", "held-out-*.safetensors")
-        llm = LLM(drafter="none", **plan.target)
-        samples = Samples(plan.out, identity_of(llm._target))
-        plan.began -= samples.seconds
-        if samples.tokens and plan.spent >= plan.seconds:
-            raise OptionError(f"{plan.out} has had {samples.seconds / 60:.3g} minutes; give more, to add to it")
-        _write(Writer(llm, samples, plan.topics), samples, plan, plan.seconds, plan.most_bytes, display)
+def write_data(config: RunConfig, display: Display) -> dict[str, Any]:
+    with locked(config.out):
+        check_holds_only(config.out, "train-*.safetensors", "held-out-*.safetensors")
+        llm = LLM(drafter="none", **config.target)
+        samples = Samples(config.out, identity_of(llm._target))
+        config.began -= samples.seconds
+        if samples.tokens and config.spent >= config.seconds:
+            raise OptionError(f"{config.out} has had {samples.seconds / 60:.3g} minutes; give more, to add to it")
+        _write(SampleWriter(llm, samples, config.topics), samples, config, config.seconds, config.most_bytes, display)
         _check_enough(samples, "raise --minutes or --max-disk-gb")
-    return {"folder": str(plan.out), "tokens": samples.tokens, "bytes": samples.bytes, "seconds": plan.spent}
+    return {"folder": str(config.out), "tokens": samples.tokens, "bytes": samples.bytes, "seconds": config.spent}
 
 
-def train(plan: Plan, recipe: Recipe, data: Path | None, device_name: str, display: Display) -> dict[str, Any]:
+def train(config: RunConfig, recipe: Recipe, data: Path | None, device_name: str, display: Display) -> dict[str, Any]:
     device = _device(device_name)
     if data and not data.is_dir():
         raise OptionError(f"--data {data} is not a folder; `forerun train data` makes one")
-    with locked(plan.out):
-        folder = RunFolder(plan.out)
-        llm = LLM(drafter="none", **plan.target)
-        folder.begin({"method": recipe.method, **_settings(plan, data), **recipe.settings(llm._target)})
+    with locked(config.out):
+        folder = RunFolder(config.out)
+        llm = LLM(drafter="none", **config.target)
+        folder.begin({"method": recipe.method, **_settings(config, data), **recipe.settings(llm._target)})
         if (result := folder.state.get("result")) is None:
-            samples, threads = _samples(llm, folder, plan, recipe, data, display), llm._target.backend.threads
+            samples, threads = _samples(llm, folder, config, recipe, data, display), llm._target.backend.threads
             with torch_threads(threads), torch.random.fork_rng([device] if device.type == "cuda" else []):
-                learner = recipe.learner(llm._target, samples, plan.topics.seed, device)
+                learner = recipe.learner(llm._target, samples, config.topics.seed, device)
                 del llm  # its packed weights are not needed any more
-                curve = _learn(learner, plan, folder, display)
+                curve = _learn(learner, config, folder, display)
                 result = {
                     "method": recipe.method,
                     "model": samples.target.name,
-                    "folder": str(plan.out),
-                    "drafter": learner.drafter(plan.out),
+                    "folder": str(config.out),
+                    "drafter": learner.drafter(config.out),
                     "tokens": samples.tokens,
                     "epochs": learner.steps / learner.batches.steps_per_epoch,
                     "curve": curve,
                 }
                 folder.hold_result(lambda path: learner.write(path, result), result)
         folder.finish()
-    return {**result, "seconds": plan.spent}
+    return {**result, "seconds": config.spent}
 
 
-def _settings(plan: Plan, data: Path | None) -> dict[str, Any]:
-    names, topics = {name: plan.target[name] for name in ("model", "lora")}, plan.topics
+def _settings(config: RunConfig, data: Path | None) -> dict[str, Any]:
+    names, topics = {name: config.target[name] for name in ("model", "lora")}, config.topics
     return {
         **{f"--{name}": str(Path(one).resolve()) if one and Path(one).exists() else one for name, one in names.items()},
-        "--revision": plan.target["revision"],
-        "--quantize": plan.target["quantize"],
+        "--revision": config.target["revision"],
+        "--quantize": config.target["quantize"],
         "--data": data and str(data.resolve()),
         "--seed": topics.seed,
         "--raw": topics.raw,
@@ -96,76 +96,80 @@ def _settings(plan: Plan, data: Path | None) -> dict[str, Any]:
     }
 
 
-def _samples(llm: LLM, folder: RunFolder, plan: Plan, recipe: Recipe, data: Path | None, display: Display) -> Samples:
+def _samples(
+    llm: LLM, folder: RunFolder, config: RunConfig, recipe: Recipe, data: Path | None, display: Display
+) -> Samples:
     samples, is_learning = Samples(data or folder.samples, identity_of(llm._target)), "learner" in folder.state
     needed = recipe.disk_bytes(llm._target)
-    if (held := needed + (0 if data else samples.bytes)) > plan.most_bytes:
+    if (held := needed + (0 if data else samples.bytes)) > config.most_bytes:
         raise OptionError(f"the checkpoints and samples need up to {held / 1e9:.3g} GB; raise --max-disk-gb")
     if spent := folder.state["seconds"] if is_learning else 0 if data else samples.seconds:
-        plan.began -= spent
-        display.line(plan.spent, f"going on with the run in {plan.out}")
+        config.began -= spent
+        display.line(config.spent, f"going on with the run in {config.out}")
     if not data and not is_learning:
-        writer = Writer(llm, samples, plan.topics)
+        writer = SampleWriter(llm, samples, config.topics)
         folder.save({})
-        _write(writer, samples, plan, _WRITING_SHARE * plan.seconds, plan.most_bytes - needed, display)
+        _write(writer, samples, config, _WRITING_SHARE * config.seconds, config.most_bytes - needed, display)
     _check_enough(samples, "write more with `forerun train data`" if data else "raise --minutes or --max-disk-gb")
     return samples
 
 
-def _write(writer: Writer, samples: Samples, plan: Plan, until: float, most_bytes: float, display: Display) -> None:
+def _write(
+    writer: SampleWriter, samples: Samples, config: RunConfig, until: float, most_bytes: float, display: Display
+) -> None:
     samples.folder.mkdir(exist_ok=True)
-    before, last, longest = samples.tokens, plan.spent, 0.0
+    before, last, longest = samples.tokens, config.spent, 0.0
 
     def goes_on() -> bool:
         nonlocal last, longest
-        samples.seconds = now = plan.spent
+        samples.seconds = now = config.spent
         last, longest = now, max(longest, now - last)
         display.status(now, f"writing: {samples.tokens:,} tokens, {samples.bytes / 1e9:.2f} GB")
         return now + 2 * longest < until  # one more step, and the last shard
 
     limit = ", which is all that --max-disk-gb allows" * writer.write(goes_on, most_bytes)
-    display.line(plan.spent, f"wrote {samples.tokens - before:,} tokens{limit}")
+    display.line(config.spent, f"wrote {samples.tokens - before:,} tokens{limit}")
 
 
-def _learn(learner: Learner, plan: Plan, folder: RunFolder, display: Display) -> list[dict[str, Any]]:
-    start, curve = folder.state.get("start", plan.spent), folder.state.get("curve", [])
+def _learn(learner: Learner, config: RunConfig, folder: RunFolder, display: Display) -> list[dict[str, Any]]:
+    start, curve = folder.state.get("start", config.spent), folder.state.get("curve", [])
     if "learner" in folder.state:
         learner.restore(folder.state.pop("learner"))
     batches = folder.state.get("batches", _MOST_SCORED_BATCHES)
 
     def score(until: float = math.inf) -> None:
         nonlocal batches
-        loss, shares, batches = learner.score(batches, lambda: plan.spent < until)
-        curve.append({"seconds": plan.spent, "steps": learner.steps, "loss": loss, "acceptance": shares})
+        loss, shares, batches = learner.score(batches, lambda: config.spent < until)
+        curve.append({"seconds": config.spent, "steps": learner.steps, "loss": loss, "acceptance": shares})
         acceptance = f"acceptance {learner.acceptance_by} {percentages(shares)}"
-        display.line(plan.spent, f"step {learner.steps}, held out: loss {loss:.3f}, {acceptance}")
+        display.line(config.spent, f"step {learner.steps}, held out: loss {loss:.3f}, {acceptance}")
 
     def checkpoint() -> float:
         folder.save(
-            {"learner": learner.state(), "seconds": plan.spent, "start": start, "curve": curve, "batches": batches}
+            {"learner": learner.state(), "seconds": config.spent, "start": start, "curve": curve, "batches": batches}
         )
-        return plan.spent
+        return config.spent
 
     # The first score finds how many batches the time allows. With the checkpoint, it shows how long the end takes.
-    scored = plan.spent
-    score(until=scored + _SCORING_SHARE * (plan.seconds - start))
+    scored = config.spent
+    score(until=scored + _SCORING_SHARE * (config.seconds - start))
     saved = checkpoint()
     ending, step_seconds, loss = 1.5 * (saved - scored), 0.0, None
-    while (now := plan.spent) + step_seconds + ending < plan.seconds:
-        latest = learner.step(time_left=(plan.seconds - ending - now) / (plan.seconds - ending - start))
-        step_seconds = max(0.9 * step_seconds, plan.spent - now)
+    while (now := config.spent) + step_seconds + ending < config.seconds:
+        latest = learner.step(time_left=(config.seconds - ending - now) / (config.seconds - ending - start))
+        step_seconds = max(0.9 * step_seconds, config.spent - now)
         loss = latest if loss is None else loss + 0.1 * (latest - loss)
         display.status(now, f"step {learner.steps}, loss {loss:.3f}")
-        is_due = now - scored > max((plan.seconds - start) / _REPORTS, 5 * ending)
-        if now + 3 * ending < plan.seconds and (is_due or now - saved > _MOST_SECONDS_UNSAVED):
+        is_due = now - scored > max((config.seconds - start) / _REPORTS, 5 * ending)
+        if now + 3 * ending < config.seconds and (is_due or now - saved > _MOST_SECONDS_UNSAVED):
             if is_due:
                 scored = now
                 score()
             saved = checkpoint()
     if not learner.steps:
-        raise OptionError(f"--minutes left no time to learn, after {plan.spent:.0f} s; run this again with more")
+        raise OptionError(f"--minutes left no time to learn, after {config.spent:.0f} s; run this again with more")
     if curve[-1]["steps"] < learner.steps:
-        score(until=plan.seconds - ending / 4)
+        score(until=config.seconds - ending / 4)
     return list(curve)
 
 

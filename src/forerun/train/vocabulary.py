@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.models import Tables
+from forerun.models import Embeddings
 from forerun.train.samples import Rows
 
 SAMPLED_TOKENS = {"cpu": 2560, "cuda": 32768}  # that a step scores, beside those in its batch
@@ -32,21 +32,21 @@ class Candidates(NamedTuple):
         return places, self.tokens[places] == tokens
 
 
-class Vocabulary:
-    def __init__(self, tables: Tables, shards: Sequence[Rows], size: int, device: torch.device) -> None:
+class DraftVocabulary:
+    def __init__(self, embeddings: Embeddings, shards: Sequence[Rows], size: int, device: torch.device) -> None:
         """A head drafts the `size` commonest tokens."""
-        self.tables, self._device = tables, device
-        self.target_size = len(tables.head)
+        self.embeddings, self._device = embeddings, device
+        self.target_size = len(embeddings.head)
         counts = torch.stack([shard.tokens.bincount(minlength=self.target_size) for shard in shards]).sum(0)
         self.tokens = counts.argsort(descending=True, stable=True)[:size].sort().values
-        self.head = functional.embedding(self.tokens, tables.head).float() * tables.logit_scale
+        self.head = functional.embedding(self.tokens, embeddings.head).float() * embeddings.logit_scale
         self._chances = _chances((counts[self.tokens] + 0.5) ** 0.75, SAMPLED_TOKENS.get(device.type, size)).to(device)
         self._whole = Candidates(
-            self.tokens.to(device), self.head.to(device), torch.zeros_like(self._chances), tables.logit_cap
+            self.tokens.to(device), self.head.to(device), torch.zeros_like(self._chances), embeddings.logit_cap
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens.cpu(), self.tables.embedding).float().to(self._device)
+        return functional.embedding(tokens.cpu(), self.embeddings.embedding).float().to(self._device)
 
     def whole(self) -> Candidates:
         return self._whole

@@ -52,7 +52,7 @@ class Topics:
 
 
 @dataclass
-class _Text:
+class _Sample:
     number: int
     script: _Script
     is_prompt: bool = False  # that it is writing
@@ -65,7 +65,7 @@ class _Recorder:
 
     def __init__(self, taps: tuple[Tap, ...]) -> None:
         self.taps = taps
-        self.texts: dict[Sequence, _Text] = {}
+        self.texts: dict[Sequence, _Sample] = {}
 
     def attach(self, seq: Sequence, cached: int) -> None:
         text = self.texts[seq]
@@ -85,7 +85,7 @@ class _Recorder:
         pass
 
 
-class Writer:
+class SampleWriter:
     def __init__(self, llm: LLM, samples: Samples, topics: Topics) -> None:
         if llm._target.speculation == "none":
             raise ModelError(f"{llm._model.name} cannot check guesses, so a head would be of no use to it")
@@ -109,7 +109,7 @@ class Writer:
                 while not (is_full := sum(len(text.states) for text in texts.values()) >= self._room()) and goes_on():
                     # Unfinished texts are mostly prompt, so a small allowance is shared among few.
                     while len(texts) < min(MAX_SEQUENCES, 2 + self._room() // _REPLY_TOKENS):
-                        self._go_on(_Text(samples.next_text, self._script(samples.next_text)), None)
+                        self._go_on(_Sample(samples.next_text, self._script(samples.next_text)), None)
                         samples.next_text += 1
                     engine.step()
                     for seq in [seq for seq in texts if seq.finish_reason]:
@@ -131,7 +131,7 @@ class Writer:
         row_bytes = 2 * len(self._samples.taps) * self._model.spec.hidden + 16
         return int((self._most_bytes - _HEADER_BYTES) // row_bytes) - self._samples.tokens
 
-    def _go_on(self, text: _Text, finished: Sequence | None) -> None:
+    def _go_on(self, text: _Sample, finished: Sequence | None) -> None:
         try:
             script = text.script
             prompt, params = script.send(finished.tokens[finished.prompt_length :]) if finished else next(script)
@@ -149,7 +149,7 @@ class Writer:
         self._recorder.texts[choice.seq] = text
         self._llm._engine.add([choice.seq])
 
-    def _keep(self, text: _Text, seq: Sequence) -> None:
+    def _keep(self, text: _Sample, seq: Sequence) -> None:
         positions = text.first + torch.arange(max(min(len(text.states), self._room()), 0))
         if len(positions) > 1:
             tokens = torch.tensor(seq.tokens, dtype=torch.int32)[positions]
@@ -160,16 +160,16 @@ class Writer:
             self._samples.add(Rows(tokens, torch.full_like(tokens, text.number), replies, states))
 
     def _script(self, number: int) -> _Script:
-        topics, dice = self._topics, random.Random(f"{self._topics.seed}/{number}")
+        topics, rng = self._topics, random.Random(f"{self._topics.seed}/{number}")
         salt = str(number) if number % _UNCACHED_EVERY == 0 else None
 
         def settings(tokens: int, temperature: float) -> SamplingParams:
-            seed = dice.getrandbits(60)
+            seed = rng.getrandbits(60)
             return SamplingParams(max_tokens=tokens, temperature=temperature, min_p=0.02, seed=seed, cache_salt=salt)
 
         # A second greedy reply to a prompt would be the same as the first.
-        is_own = dice.random() < topics.own_share
-        temperature = 0.0 if dice.random() < 0.5 and (is_own or number < len(self._order)) else _TEMPERATURE
+        is_own = rng.random() < topics.own_share
+        temperature = 0.0 if rng.random() < 0.5 and (is_own or number < len(self._order)) else _TEMPERATURE
         if is_own:
             before, after = self._around_a_prompt()
             written = yield (

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.cache import KVCache, pages_for
-from forerun.draft import Setting
+from forerun.draft import DrafterContext
 from forerun.errors import Quantize
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
 from forerun.models.base import row_buffer
 from forerun.models.layers import LayerRecorder, record_norm
-from forerun.models.weights import Layer, Norm
+from forerun.models.weights import LayerWeights, Norm
 from forerun.ops import Backend, Matrix, Program, Span
 from forerun.ops.gpu import upload
 
@@ -103,12 +103,12 @@ def project_by(backend: Backend, weights: Tensor, quantize: Quantize | None, cap
     return Projection(backend.matrix([weights], quantize), len(weights), cap)
 
 
-def target_projection(setting: Setting, quantize: Quantize | None, tokens: Tensor | None = None) -> Projection:
+def target_projection(context: DrafterContext, quantize: Quantize | None, tokens: Tensor | None = None) -> Projection:
     """The target's own head, or its rows for these tokens."""
-    tables = setting.target.tables()
-    weights = tables.head[:] if tokens is None else functional.embedding(tokens, tables.head)
-    scaled = weights if tables.logit_scale == 1 else weights.float() * tables.logit_scale
-    return project_by(setting.target.backend, scaled, quantize, tables.logit_cap)
+    embeddings = context.target.embeddings()
+    weights = embeddings.head[:] if tokens is None else functional.embedding(tokens, embeddings.head)
+    scaled = weights if embeddings.logit_scale == 1 else weights.float() * embeddings.logit_scale
+    return project_by(context.target.backend, scaled, quantize, embeddings.logit_cap)
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
@@ -120,15 +120,15 @@ class NativeStage:
 
     def __init__(
         self,
-        setting: Setting,
+        context: DrafterContext,
         spec: DecoderSpec,
-        layers: Sequence[Layer],
+        layers: Sequence[LayerWeights],
         entrance: Entrance,
         embedding: Tensor | None = None,
         final_norm: Norm | None = None,
     ) -> None:
-        backend = setting.target.backend
-        self.cache = cache = KVCache(backend, len(layers), spec.kv_heads, spec.head_dim, setting.kv)
+        backend = context.target.backend
+        self.cache = cache = KVCache(backend, len(layers), spec.kv_heads, spec.head_dim, context.kv)
         self._embedding, self._embedding_scale = embedding, spec.embedding_scale
         # RoPE is relative, so a window lets a head go on past the length that it knows.
         windows = (one._replace(window=one.window or spec.max_positions) for one in spec.each_layer)

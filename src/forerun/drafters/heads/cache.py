@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from forerun.cache import Slots
+from forerun.cache import BlockTable
 from forerun.draft import Sequence
 from forerun.drafters.heads.base import Head
 from forerun.ops import PAGE_SLOTS, Span
@@ -15,11 +15,11 @@ _MOST_ROWS_AGAIN = 64  # that the target computes again, though it has them cach
 
 
 @dataclass
-class Text:
+class HeadState:
     """Slot i of every stage is for the feature at position `first + i`."""
 
     first: int
-    slots: list[Slots]
+    slots: list[BlockTable]
     unread: list[Tensor] = field(default_factory=list)  # taps side by side, from where the first stage has got to
     # For each stage, the states that it gave and the next has not taken. After `read`, the last is the root's.
     given: list[Tensor | None] = field(default_factory=list)
@@ -32,14 +32,14 @@ class Text:
         self.backlog += len(rows)
 
 
-class HeadTexts:
+class HeadCache:
     def __init__(self, head: Head) -> None:
         self._head = head
-        self._texts: dict[Sequence, Text] = {}
+        self._states: dict[Sequence, HeadState] = {}
         self._has_warned = False
 
-    def __getitem__(self, seq: Sequence) -> Text:
-        return self._texts[seq]
+    def __getitem__(self, seq: Sequence) -> HeadState:
+        return self._states[seq]
 
     def most_cached(self, seq: Sequence, cached: int) -> int:
         """A cached prefix gives no states. If the head lacks much of it, the head goes without and starts later."""
@@ -49,25 +49,25 @@ class HeadTexts:
 
     def open(self, seq: Sequence, cached: int) -> None:
         stages, salt = self._head.stages, seq.params.cache_salt
-        self._texts[seq] = text = Text(0, [Slots(salt=salt) for _ in stages], given=[None] * len(stages))
+        self._states[seq] = text = HeadState(0, [BlockTable(salt=salt) for _ in stages], given=[None] * len(stages))
         for number, stage in enumerate(stages):
             text.slots[number] = stage.cache.open(self._keys(seq, number)[:cached], cached, salt) or text.slots[number]
         if any(slots.length < cached for slots in text.slots):
             self._start_again(text, cached)
 
     def close(self, seq: Sequence) -> None:
-        if text := self._texts.pop(seq, None):
+        if text := self._states.pop(seq, None):
             for number, stage in enumerate(self._head.stages):
                 stage.cache.release(text.slots[number], () if text.first else self._keys(seq, number))
         for stage in self._head.stages:
-            if not self._texts and stage.cache.pages_in_use:
+            if not self._states and stage.cache.pages_in_use:
                 stage.cache.clear()  # an interrupt lost track of some pages
 
     def read(self, seqs: list[Sequence], but_last: bool = False) -> list[Sequence]:
         """Runs what is unread through the stages, in one batch. Returns the sequences that had room for it."""
         head, inputs = self._head, {}
         for seq in seqs:
-            text = self._texts[seq]
+            text = self._states[seq]
             if text.backlog > but_last and self._make_room(text):
                 unread = torch.cat(text.unread)
                 inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] * but_last
@@ -85,7 +85,7 @@ class HeadTexts:
         stage, spans = self._head.stages[number], []
         feeds_another = self._head.is_sequential and number + 1 < len(self._head.stages)
         for seq, states in inputs.items():
-            text = self._texts[seq]
+            text = self._states[seq]
             slots, start = text.slots[number], text.first + text.slots[number].length + self._lag(number)
             tokens = seq.tokens[start : start + len(states)]
             spans.append(Span(tokens, slots.length, slots.pages, outputs=len(states) if feeds_another else 1))
@@ -93,7 +93,7 @@ class HeadTexts:
             stage.run(spans, torch.cat(list(inputs.values()))).clone(), [one.outputs for one in spans]
         )
         for seq, span, states in zip(inputs, spans, outputs, strict=True):
-            text = self._texts[seq]
+            text = self._states[seq]
             waiting, slots = text.given[number], text.slots[number]
             text.given[number] = torch.cat([waiting, states]) if feeds_another and waiting is not None else states
             stage.cache.commit(slots, slots.length + len(span.tokens))
@@ -104,12 +104,12 @@ class HeadTexts:
         """The states of the stage before, but for the last, whose token may be unknown as yet."""
         taken = {}
         for seq in seqs:
-            given = self._texts[seq].given
+            given = self._states[seq].given
             if (states := given[number - 1]) is not None and len(states) > 1:
                 taken[seq], given[number - 1] = states[:-1], states[-1:]
         return taken
 
-    def _make_room(self, text: Text) -> bool:
+    def _make_room(self, text: HeadState) -> bool:
         """In a full cache the head forgets the text so far, and if that is not enough, what it has not read."""
         for dropped in (0, text.backlog):
             rows = text.slots[0].length + text.backlog
@@ -124,7 +124,7 @@ class HeadTexts:
         text.unread, text.backlog = [], 0
         return False
 
-    def _start_again(self, text: Text, first: int) -> None:
+    def _start_again(self, text: HeadState, first: int) -> None:
         for stage, slots in zip(self._head.stages, text.slots, strict=True):
             stage.cache.release(slots)
         text.first, text.given = first, [None] * len(text.slots)

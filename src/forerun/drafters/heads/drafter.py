@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from forerun.draft import Budget, Draft, Sequence, Setting, Step
+from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.heads.base import Head
-from forerun.drafters.heads.cache import HeadTexts
-from forerun.drafters.search.base import Expander, Growth
+from forerun.drafters.heads.cache import HeadCache
+from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import HEAD
 from forerun.errors import OptionError
 from forerun.models.base import row_buffer
@@ -43,23 +43,23 @@ class _Nodes:
     logits: Tensor | None = None  # of a parallel head, for every node of this depth
 
 
-class HeadDrafter(Expander):
-    def __init__(self, head: Head, setting: Setting) -> None:
-        super().__init__(setting, HEAD)
-        self._plant_is_a_step = True
-        self._head, self._texts = head, HeadTexts(head)
-        self.taps, self.most_cached = head.taps, self._texts.most_cached
+class HeadDrafter(TreeDrafter):
+    def __init__(self, head: Head, context: DrafterContext) -> None:
+        super().__init__(context, HEAD)
+        self._start_is_a_step = True
+        self._head, self._cache = head, HeadCache(head)
+        self.taps, self.most_cached = head.taps, self._cache.most_cached
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
         # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
-        self._rows = row_buffer(0, setting.target.spec.vocabulary, self._backend.device)
+        self._rows = row_buffer(0, context.target.spec.vocabulary, self._backend.device)
         self._tokens = None if head.tokens is None else head.tokens.to(self._backend.device)
 
     def attach(self, seq: Sequence, cached: int) -> None:
-        self._texts.open(seq, cached)
+        self._cache.open(seq, cached)
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)
-        self._texts.close(seq)
+        self._cache.close(seq)
 
     def forget(self) -> None:
         for stage in self._head.stages:
@@ -67,7 +67,7 @@ class HeadDrafter(Expander):
 
     def observe(self, step: Step) -> None:
         super().observe(step)
-        texts, stages = self._texts, self._head.stages
+        cache, stages = self._cache, self._head.stages
         # Limiting PyTorch's threads takes longer than copying a few rows, for which it wakes none.
         is_large = sum(step.taps[tap].numel() for tap in self.taps) >= _PARALLEL_NUMBERS
         with torch_threads(1) if is_large else nullcontext():
@@ -75,14 +75,14 @@ class HeadDrafter(Expander):
             for advance in step.advances:
                 kept = advance.kept if stages else advance.kept[-1:]
                 rows = taps[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else taps[kept]
-                texts[advance.seq].add(rows, keeps_earlier=bool(stages))
+                cache[advance.seq].add(rows, keeps_earlier=bool(stages))
         seqs = [advance.seq for advance in step.advances if stages]
         # A finished text is read to its end, for the next turn of the conversation.
         finished = [seq for seq in seqs if seq.finish_reason in ("stop", "length")]
-        if (behind := [seq for seq in seqs if texts[seq].backlog > _MOST_UNREAD]) or finished:
+        if (behind := [seq for seq in seqs if cache[seq].backlog > _MOST_UNREAD]) or finished:
             with torch_threads(1):
-                texts.read(finished)
-                texts.read(behind, but_last=True)
+                cache.read(finished)
+                cache.read(behind, but_last=True)
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         try:
@@ -91,12 +91,12 @@ class HeadDrafter(Expander):
         finally:
             self._nodes = {}
 
-    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
-        head, growths, price = self._head, {}, self._step_seconds / len(budgets)
+    def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
+        head, searches, price = self._head, {}, self._step_seconds / len(budgets)
         budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.rate * price}
         self._step_seconds *= 1 if budgets else 0.98  # or an estimate that is too high could never be corrected
-        for seq in self._texts.read(list(budgets)) if head.stages else budgets:
-            text, budget = self._texts[seq], budgets[seq]
+        for seq in self._cache.read(list(budgets)) if head.stages else budgets:
+            text, budget = self._cache[seq], budgets[seq]
             roots = (
                 [states for states in text.given if states is not None]
                 if head.stages
@@ -104,11 +104,11 @@ class HeadDrafter(Expander):
             )
             self._nodes[seq] = [_Nodes({ROOT: states[-1]}) for states in roots]
             depth = budget.depth if head.depth is None else min(budget.depth, len(roots))
-            growths[seq] = self._new_growth(seq, replace(budget, depth=depth), len(budgets), Draft())
-        return growths
+            searches[seq] = self._new_search(seq, replace(budget, depth=depth), len(budgets), Draft())
+        return searches
 
     def _has_room(self, seq: Sequence, nodes: int) -> bool:
-        parts = zip(self._head.stages, self._texts[seq].slots, self._nodes[seq], strict=False)
+        parts = zip(self._head.stages, self._cache[seq].slots, self._nodes[seq], strict=False)
         return not self._head.is_sequential or all(
             stage.cache.reserve(slots, slots.length + len(ran.parents) + nodes) for stage, slots, ran in parts
         )
@@ -117,7 +117,7 @@ class HeadDrafter(Expander):
         head = self._head
         # The number of the readout that ranks a node's children.
         numbers = {
-            (seq, node): 0 if head.depth is None else len(self._growths[seq].branch(node))
+            (seq, node): 0 if head.depth is None else len(self._searches[seq].branch(node))
             for seq, nodes in frontiers.items()
             for node in nodes
         }
@@ -140,14 +140,14 @@ class HeadDrafter(Expander):
         tokens: dict[Sequence, list[int]] = {}
         inputs = []
         for seq, node in keys:
-            tree, ran = self._growths[seq].tree, self._nodes[seq][number]
+            tree, ran = self._searches[seq].tree, self._nodes[seq][number]
             inputs.append(self._nodes[seq][max(number - 1, 0)].states[tree.parents[node]])
             ran.places[node] = len(ran.parents)
             ran.parents.append(ran.places[tree.parents[node]])
             tokens.setdefault(seq, []).append(tree.tokens[node])
         spans = []
         for seq, new in tokens.items():
-            slots, parents = self._texts[seq].slots[number], self._nodes[seq][number].parents
+            slots, parents = self._cache[seq].slots[number], self._nodes[seq][number].parents
             spans.append(Span(new, slots.length + len(parents) - len(new), slots.pages, parents, len(new)))
         if spans:
             outputs = self._head.stages[number].run(spans, torch.stack(inputs)).clone()

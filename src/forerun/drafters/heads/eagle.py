@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
-from forerun.draft import Setting
+from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, NativeStage, Recording, project_by, target_projection
 from forerun.drafters.heads.drafter import HeadDrafter, check_source
 from forerun.drafters.heads.eagle_search import BeamDrafter
@@ -22,7 +22,7 @@ from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
 from forerun.models.base import row_buffer
 from forerun.models.layers import LayerRecorder
-from forerun.models.weights import Modules
+from forerun.models.weights import WeightLoader
 from forerun.ops import Program
 
 _NEEDED = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -37,20 +37,25 @@ class _Eagle3(NamedTuple):
 
 
 def build(
-    argument: str, setting: Setting, *, quantize: str = "auto", top_k: int | None = None, depth: int | None = None
+    argument: str,
+    context: DrafterContext,
+    *,
+    quantize: str = "auto",
+    top_k: int | None = None,
+    depth: int | None = None,
 ) -> HeadDrafter:
     """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
     width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
     expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
     head = load_eagle(
-        check_source("eagle", argument), setting, draft_precision("eagle", quantize, setting.target.backend)
+        check_source("eagle", argument), context, draft_precision("eagle", quantize, context.target.backend)
     )
     if top_k is None and depth is None:
-        return HeadDrafter(head, setting)
-    return BeamDrafter(head, setting, width, expansions)
+        return HeadDrafter(head, context)
+    return BeamDrafter(head, context, width, expansions)
 
 
-def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
+def load_eagle(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
     files = HeadFiles(name, "eagle")
     with files.config_errors():
         kind = files.config.get("speculators_model_type")
@@ -64,9 +69,9 @@ def load_eagle(name: str, setting: Setting, quantize: Quantize | None) -> Head:
         spec = _layer_spec(files, fields)
         made_for = files.config["speculators_config"]["verifier"].get("name_or_path") if kind else None
         hidden = files.setting("target_hidden_size", spec.hidden)
-        files.check_target(setting.target, Identity(made_for, hidden, spec.vocabulary))
+        files.check_target(context.target, Identity(made_for, hidden, spec.vocabulary))
         is_third = kind or "draft_vocab_size" in fields or files.has("midlayer.hidden_norm.weight")
-        head = (_load_third if is_third else _load_first)(files, spec, setting, quantize)
+        head = (_load_third if is_third else _load_first)(files, spec, context, quantize)
         files.check_all_read(harmless=("verifier_norm.weight", "verifier_lm_head.weight"))
         return head
 
@@ -91,15 +96,15 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
     return replace(spec, each_layer=tuple(each_layer), qkv_bias=spec.qkv_bias or files.setting("qkv_bias", False))
 
 
-def _embedding(files: HeadFiles, spec: DecoderSpec, setting: Setting) -> Tensor:
-    if files.has("embed_tokens.weight") or spec.hidden != setting.target.spec.hidden:
-        return files.own_embedding("embed_tokens.weight", setting.target, spec.hidden)
-    return setting.target.tables().embedding
+def _embedding(files: HeadFiles, spec: DecoderSpec, context: DrafterContext) -> Tensor:
+    if files.has("embed_tokens.weight") or spec.hidden != context.target.spec.hidden:
+        return files.own_embedding("embed_tokens.weight", context.target, spec.hidden)
+    return context.target.embeddings().embedding
 
 
-def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
-    backend = setting.target.backend
-    modules = Modules(files, spec, backend, quantize, "")
+def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: Quantize | None) -> Head:
+    backend = context.target.backend
+    modules = WeightLoader(files, spec, backend, quantize, "")
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
     layers = [modules.under(f"layers.{n}.").layer(has_norm=n > 0) for n in range(spec.layers)]
 
@@ -109,9 +114,9 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize:
     if files.has("lm_head.weight"):
         projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
     else:
-        projection = target_projection(setting, quantize)
-    stage = NativeStage(setting, spec, layers, entrance, _embedding(files, spec, setting))
-    return Head(True, (Tap(setting.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
+        projection = target_projection(context, quantize)
+    stage = NativeStage(context, spec, layers, entrance, _embedding(files, spec, context))
+    return Head(True, (Tap(context.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
 
 
 def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
@@ -131,9 +136,9 @@ def _is_on(files: HeadFiles, option: str) -> bool:
     return bool(files.setting(option, files.setting(option, False), files.setting("eagle_config", {})))
 
 
-def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize: Quantize | None) -> Head:
-    target, backend, hidden = setting.target.spec, setting.target.backend, spec.hidden
-    layout, modules = _third_layout(files, target.layers), Modules(files, spec, backend, quantize, "")
+def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: Quantize | None) -> Head:
+    target, backend, hidden = context.target.spec, context.target.backend, spec.hidden
+    layout, modules = _third_layout(files, target.layers), WeightLoader(files, spec, backend, quantize, "")
     if not all(type(layer) is int and 0 <= layer <= target.layers for layer in layout.feature_layers):
         raise DrafterError(
             f"{files.name} reads what enters layers {layout.feature_layers}, and the target has {target.layers}"
@@ -159,15 +164,15 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, setting: Setting, quantize:
         size = target.vocabulary if tokens is None else len(tokens)
         projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
     else:  # speculators then takes the target's rows
-        projection = target_projection(setting, quantize, tokens)
+        projection = target_projection(context, quantize, tokens)
     readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
-    embedding = _embedding(files, spec, setting)
-    stage = NativeStage(setting, spec, layers, entrance, embedding, norm if feeds_normed else None)
+    embedding = _embedding(files, spec, context)
+    stage = NativeStage(context, spec, layers, entrance, embedding, norm if feeds_normed else None)
     fuse = _fuse(files, modules, len(layout.feature_layers), target.hidden)
     return Head(True, tuple(map(Tap, layout.feature_layers)), [readout], [stage], fuse, tokens)
 
 
-def _fuse(files: HeadFiles, modules: Modules, count: int, width: int) -> Recording:
+def _fuse(files: HeadFiles, modules: WeightLoader, count: int, width: int) -> Recording:
     spec = modules.spec
     fc = modules.linear(["fc"], [spec.hidden], count * width, has_bias=False)
     norms = []  # each is [parts, the width of one]

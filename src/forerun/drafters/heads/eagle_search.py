@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
-from forerun.draft import Budget, Draft, Sequence, Setting
+from forerun.draft import Budget, Draft, DrafterContext, Sequence
 from forerun.drafters.heads.base import Head
 from forerun.drafters.heads.drafter import HeadDrafter
-from forerun.drafters.search.base import Growth
+from forerun.drafters.search.base import TreeSearch
 from forerun.tree import ROOT
 
 
@@ -40,15 +40,15 @@ class _Beam:
 
 
 class BeamDrafter(HeadDrafter):
-    def __init__(self, head: Head, setting: Setting, width: int, expansions: int) -> None:
-        super().__init__(head, setting)
+    def __init__(self, head: Head, context: DrafterContext, width: int, expansions: int) -> None:
+        super().__init__(head, context)
         self._width, self._expansions = width, expansions
 
-    def _new_growth(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> Growth:
-        return Growth(_Beam(budget, self._width, self._expansions), len(seq.tokens))
+    def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
+        return TreeSearch(_Beam(budget, self._width, self._expansions), len(seq.tokens))
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
         """By the head's own probabilities at temperature 1, whatever the request's settings."""
         for (seq, node), (tokens, logprobs) in zip(nodes, self._backend.likeliest(logits, self._width), strict=True):
             chances = [min(math.exp(logprob), 1.0) for logprob in logprobs]
-            self._growths[seq].tree.add_children(node, tokens, chances, seq.end_tokens)
+            self._searches[seq].tree.add_children(node, tokens, chances, seq.end_tokens)

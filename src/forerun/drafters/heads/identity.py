@@ -31,7 +31,7 @@ def fingerprint(embedding: Tensor, vocabulary: int) -> list[float]:
 
 
 def identity_of(target: Model) -> Identity:
-    spec, numbers = target.spec, fingerprint(target.tables().embedding, target.spec.vocabulary)
+    spec, numbers = target.spec, fingerprint(target.embeddings().embedding, target.spec.vocabulary)
     return Identity(target.checkpoint.name, spec.hidden, spec.vocabulary, spec.layers, numbers)
 
 

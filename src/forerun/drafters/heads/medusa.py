@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from forerun.draft import Setting
+from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, Projection, Recording, RowMap, project_by, target_projection
 from forerun.drafters.heads.drafter import HeadDrafter, check_source
 from forerun.drafters.heads.files import HeadFiles
@@ -29,23 +29,23 @@ _LAYOUTS = (
 )
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "auto") -> HeadDrafter:
+def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> HeadDrafter:
     return HeadDrafter(
         load_medusa(
-            check_source("medusa", argument), setting, draft_precision("medusa", quantize, setting.target.backend)
+            check_source("medusa", argument), context, draft_precision("medusa", quantize, context.target.backend)
         ),
-        setting,
+        context,
     )
 
 
-def load_medusa(name: str, setting: Setting, quantize: Quantize | None) -> Head:
+def load_medusa(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
     files = HeadFiles(name, "medusa")
     with files.config_errors():
-        return _load(files, setting, quantize)
+        return _load(files, context, quantize)
 
 
-def _load(files: HeadFiles, setting: Setting, quantize: Quantize | None) -> Head:
-    target, backend, hidden = setting.target, setting.target.backend, setting.target.spec.hidden
+def _load(files: HeadFiles, context: DrafterContext, quantize: Quantize | None) -> Head:
+    target, backend, hidden = context.target, context.target.backend, context.target.spec.hidden
     for layout in _LAYOUTS:
         block = layout.prefix + layout.block
         if heads := files.count(block.format(k="{}", j="[0-9]+")):
@@ -72,11 +72,11 @@ def _load(files: HeadFiles, setting: Setting, quantize: Quantize | None) -> Head
     if files.setting("original_lm_head", False) if layout.is_vllm else not any(map(files.has, names)):
         own = next(filter(files.has, [names[0], *[f"{layout.prefix}lm_head.weight"] * layout.is_vllm]), None)
         shared = (
-            _projection(files, own, tokens, setting, quantize) if own else target_projection(setting, quantize, tokens)
+            _projection(files, own, tokens, context, quantize) if own else target_projection(context, quantize, tokens)
         )
         projections = [shared] * heads
     else:
-        projections = [_projection(files, name, tokens, setting, quantize) for name in names]
+        projections = [_projection(files, name, tokens, context, quantize) for name in names]
     files.check_all_read(layout.prefix)
     readouts = [_readout(backend, *parts) for parts in zip(blocks, projections, strict=True)]
     return Head(False, (Tap(target.spec.layers, normed=True),), readouts, tokens=tokens)
@@ -92,14 +92,14 @@ def _token_map(files: HeadFiles, layout: _Layout, vocabulary: int) -> Tensor | N
 
 
 def _projection(
-    files: HeadFiles, name: str, tokens: Tensor | None, setting: Setting, quantize: Quantize | None
+    files: HeadFiles, name: str, tokens: Tensor | None, context: DrafterContext, quantize: Quantize | None
 ) -> Projection:
-    spec, given = setting.target.spec, files.peek(name)
+    spec, given = context.target.spec, files.peek(name)
     if tokens is not None and given is not None and given.shape[:1] == tokens.shape and len(tokens) < spec.vocabulary:
         weights = files.tensor(name, len(tokens), spec.hidden)
     else:
         weights = files.tensor(name, spec.vocabulary, spec.hidden)[slice(None) if tokens is None else tokens]
-    return project_by(setting.target.backend, weights, quantize)
+    return project_by(context.target.backend, weights, quantize)
 
 
 def _readout(backend: Backend, blocks: list[Linear], projection: Projection) -> RowMap:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from forerun.draft import Setting
+from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, NativeStage, project_by, target_projection
 from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.heads.files import HeadFiles
@@ -20,7 +20,7 @@ from forerun.loader.families import FAMILIES, decoder_spec
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Decoder, Tap
 from forerun.models.layers import LayerRecorder
-from forerun.models.weights import Modules
+from forerun.models.weights import WeightLoader
 
 
 class _Names(NamedTuple):
@@ -41,13 +41,13 @@ _NUMBERED = _Names(  # as in DeepSeek-V3, where the numbers go on from the targe
 _APART = _Names("mtp.layers.{}.", ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"), "mtp.fc", "mtp.norm")
 
 
-def build(argument: str, setting: Setting, *, quantize: str = "auto") -> HeadDrafter:
-    return HeadDrafter(load_mtp(argument, setting, draft_precision("mtp", quantize, setting.target.backend)), setting)
+def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> HeadDrafter:
+    return HeadDrafter(load_mtp(argument, context, draft_precision("mtp", quantize, context.target.backend)), context)
 
 
-def load_mtp(name: str, setting: Setting, quantize: Quantize | None) -> Head:
+def load_mtp(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
     """With no name, from the target's own files."""
-    target = setting.target
+    target = context.target
     own = target.checkpoint.files if isinstance(target.checkpoint, SavedCheckpoint) and not name else None
     files = HeadFiles(own or name or target.checkpoint.name, "mtp")
     with files.config_errors():
@@ -62,47 +62,49 @@ def load_mtp(name: str, setting: Setting, quantize: Quantize | None) -> Head:
                 f"{files.name} has no modules for multi-token prediction; "
                 "give a checkpoint that has, as mtp:ID, or make one with `forerun train mtp`"
             )
-        spec = _layer_spec(fields if name else {}, setting)
+        spec = _layer_spec(fields if name else {}, context)
         if spec is None:
             from forerun.drafters.heads.mtp_transformers import (
                 load_stages,  # transformers' modelling code is slow to import
             )
 
-            stages = load_stages(str(own.folder) if own else files.name, setting, quantize, max(promised, numbered, 1))
-            readouts = [target_projection(setting, quantize).readout(target.backend)] * len(stages)
+            stages = load_stages(str(own.folder) if own else files.name, context, quantize, max(promised, numbered, 1))
+            readouts = [target_projection(context, quantize).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
         if files.setting("mtp_hidden_states_first", False, fields):
             raise DrafterError(f"{files.name} sets mtp_hidden_states_first, which its family's modules do not take")
-        modules = Modules(files, spec, target.backend, quantize, "")
+        modules = WeightLoader(files, spec, target.backend, quantize, "")
         for root in ("model.", ""):
             if count := files.count(root + r"extra_heads\.{}\."):
-                return _load_parallel(files, modules.under(root), count, setting)
+                return _load_parallel(files, modules.under(root), count, context)
         if apart := files.count(r"mtp\.layers\.{}\."):
-            return _load_sequential(files, modules, _APART, range(max(apart, promised)), setting)
-        return _load_sequential(files, modules, _NUMBERED, range(layers, layers + max(numbered, promised, 1)), setting)
+            return _load_sequential(files, modules, _APART, range(max(apart, promised)), context)
+        return _load_sequential(files, modules, _NUMBERED, range(layers, layers + max(numbered, promised, 1)), context)
 
 
-def _layer_spec(fields: dict[str, Any], setting: Setting) -> DecoderSpec | None:
+def _layer_spec(fields: dict[str, Any], context: DrafterContext) -> DecoderSpec | None:
     """A module's layer is like the last one of its config, or of the target. None if the decoder lacks it."""
     if fields.get("model_type") in FAMILIES:
         config = AutoConfig.for_model(**fields)
         spec = decoder_spec(config, config.max_position_embeddings)
-        spec = replace(spec, embedding_scale=setting.target.tables().embedding_scale)
-    elif isinstance(setting.target, Decoder) and not fields.get("model_type"):
-        spec = setting.target.spec
+        spec = replace(spec, embedding_scale=context.target.embeddings().embedding_scale)
+    elif isinstance(context.target, Decoder) and not fields.get("model_type"):
+        spec = context.target.spec
     else:
         return None
     return replace(spec, layers=1, each_layer=spec.each_layer[-1:])
 
 
-def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers: range, setting: Setting) -> Head:
+def _load_sequential(
+    files: HeadFiles, modules: WeightLoader, names: _Names, numbers: range, context: DrafterContext
+) -> Head:
     spec, backend, quantize = modules.spec, modules.backend, modules.quantize
     stages, readouts = [], []
-    shared = functools.cache(lambda: target_projection(setting, quantize).readout(backend))
+    shared = functools.cache(lambda: target_projection(context, quantize).readout(backend))
     for number in numbers:
         prefix = names.layer.format(number)
         table, head = f"{prefix}embed_tokens.weight", f"{prefix}shared_head.head.weight"
-        embedding = files.own_embedding(table, setting.target, spec.hidden) if files.has(table) else None
+        embedding = files.own_embedding(table, context.target, spec.hidden) if files.has(table) else None
         if not files.has(head):
             readouts.append(shared())
         else:
@@ -111,13 +113,15 @@ def _load_sequential(files: HeadFiles, modules: Modules, names: _Names, numbers:
                     backend
                 )
             )
-        stages.append(_module(modules, names, number, embedding, setting))
+        stages.append(_module(modules, names, number, embedding, context))
         files.check_all_read(prefix)
     files.check_all_read("mtp.")
-    return Head(True, (Tap(setting.target.spec.layers, normed=True),), readouts, stages)
+    return Head(True, (Tap(context.target.spec.layers, normed=True),), readouts, stages)
 
 
-def _module(modules: Modules, names: _Names, number: int, embedding: Tensor | None, setting: Setting) -> NativeStage:
+def _module(
+    modules: WeightLoader, names: _Names, number: int, embedding: Tensor | None, context: DrafterContext
+) -> NativeStage:
     spec = modules.spec
     norms = torch.stack([modules.norm(name.format(number), spec.hidden).weight for name in names.norms])
     projection = modules.linear([names.projection.format(number)], [spec.hidden], 2 * spec.hidden, has_bias=False)
@@ -127,15 +131,15 @@ def _module(modules: Modules, names: _Names, number: int, embedding: Tensor | No
         recorder.program.norm_heads(x, norms, spec.norm_eps)
         recorder.program.linear(x, projection.matrix, recorder.states)
 
-    table = setting.target.tables().embedding if embedding is None else embedding
+    table = context.target.embeddings().embedding if embedding is None else embedding
     return NativeStage(
-        setting, spec, [layer], entrance, table, modules.norm(names.final_norm.format(number), spec.hidden)
+        context, spec, [layer], entrance, table, modules.norm(names.final_norm.format(number), spec.hidden)
     )
 
 
-def _load_parallel(files: HeadFiles, modules: Modules, count: int, setting: Setting) -> Head:
+def _load_parallel(files: HeadFiles, modules: WeightLoader, count: int, context: DrafterContext) -> Head:
     """The target's last layer is the first head, and the others read what it reads."""
-    spec, target = modules.spec, setting.target
+    spec, target = modules.spec, context.target
 
     def entrance(recorder: LayerRecorder, x: Tensor) -> None:
         recorder.program.copy(x, recorder.states)
@@ -146,6 +150,6 @@ def _load_parallel(files: HeadFiles, modules: Modules, count: int, setting: Sett
         norm = target.weights.final_norm
     else:
         norm = modules.norm(spec.names.final_norm, spec.hidden)
-    readout = target_projection(setting, modules.quantize).readout(target.backend, norm, spec.norm_eps)
-    stages = [NativeStage(setting, spec, [layer], entrance) for layer in layers]
+    readout = target_projection(context, modules.quantize).readout(target.backend, norm, spec.norm_eps)
+    stages = [NativeStage(context, spec, [layer], entrance) for layer in layers]
     return Head(False, (Tap(target.spec.layers - 1),), [readout] * count, stages)

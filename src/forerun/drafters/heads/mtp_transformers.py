@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import modeling_layers
 
 from forerun.cache import KVCache
-from forerun.draft import Setting
+from forerun.draft import DrafterContext
 from forerun.errors import DrafterError, Quantize, one_line
 from forerun.loader.checkpoint import quiet_transformers
 from forerun.models import Tap
@@ -18,8 +18,8 @@ from forerun.models.adapter.packed import packed_copy
 from forerun.ops import Span
 
 
-def load_stages(name: str, setting: Setting, quantize: Quantize | None, count: int) -> list["_Stage"]:
-    target = setting.target
+def load_stages(name: str, context: DrafterContext, quantize: Quantize | None, count: int) -> list["_Stage"]:
+    target = context.target
     kind: Any = getattr(modeling_layers, "MtpModel", None)
     if not isinstance(target, Adapter):
         raise DrafterError(f"the MTP modules in {name} are not of the family of {target.checkpoint.name}")
@@ -38,7 +38,7 @@ def load_stages(name: str, setting: Setting, quantize: Quantize | None, count: i
             modules = kind.from_pretrained(main)
             for part in {"layers", "shared_post_norm"} & dict(modules.named_children()).keys():
                 setattr(modules, part, packed_copy(getattr(modules, part), target.backend, quantize))
-            return [_Stage(modules.eval(), number, setting) for number in range(count)]
+            return [_Stage(modules.eval(), number, context) for number in range(count)]
     except Exception as error:  # the model's own code may raise anything
         cause = str(error).rpartition("conversion mapping?): ")
         problem = f"it lacks the tensors {cause[2][:200]}" if cause[0] else one_line(error)
@@ -46,13 +46,13 @@ def load_stages(name: str, setting: Setting, quantize: Quantize | None, count: i
 
 
 class _Stage:
-    def __init__(self, modules: Any, number: int, setting: Setting) -> None:
-        target = setting.target
+    def __init__(self, modules: Any, number: int, context: DrafterContext) -> None:
+        target = context.target
         self._modules, self._number = modules, number
         self._states = torch.zeros(2, target.spec.hidden, dtype=torch.float32, device="cpu")  # for the survey's rows
         attention = trees.survey(self._call, target.spec.max_positions)
         dim = max(layer.dim for layer in attention)
-        self.cache = KVCache(target.backend, len(attention), attention[0].kv_heads, dim, setting.kv)
+        self.cache = KVCache(target.backend, len(attention), attention[0].kv_heads, dim, context.kv)
         self._pass = trees.TreePass(self._call, target.backend, attention, self.cache, ())
 
     def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:

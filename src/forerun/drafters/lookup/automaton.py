@@ -3,21 +3,21 @@
 import math
 
 from forerun._native import SuffixAutomaton
-from forerun.draft import Budget, Sequence, Setting
-from forerun.drafters.lookup.base import Guesses, TextDrafter
+from forerun.draft import Budget, DrafterContext, Sequence
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.errors import check_integer, check_no_argument
 from forerun.tree import ROOT
 
 _WEIGHTS = (-1.15, 0.3, 1.55)  # as they settle on SmolLM2's replies
 
 
-def build(argument: str, setting: Setting, *, threshold: int | None = None) -> "AutomatonDrafter":
+def build(argument: str, context: DrafterContext, *, threshold: int | None = None) -> "AutomatonDrafter":
     """With a threshold, a shorter match is not used, and one that long replaces every other drafter's guesses."""
     check_no_argument("automaton", argument)
     return AutomatonDrafter(None if threshold is None else check_integer("automaton.threshold", threshold, 1))
 
 
-class AutomatonDrafter(TextDrafter):
+class AutomatonDrafter(LookupDrafter):
     def __init__(self, threshold: int | None) -> None:
         super().__init__(_WEIGHTS)
         self.overrides = threshold is not None
@@ -39,7 +39,7 @@ class AutomatonDrafter(TextDrafter):
     def has_match(self, seq: Sequence, tokens: int) -> bool:
         return self._automata[seq].draft(0)[0] >= max(tokens, self._threshold)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         matched, tokens = self._automata[seq].draft(min(budget.depth, budget.rows - 1))
         node: int | None = ROOT if matched >= self._threshold else None
         for depth, token in enumerate(tokens):

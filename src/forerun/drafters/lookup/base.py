@@ -14,7 +14,7 @@ _LEAST_SCORE = 0.005  # below this a guess is not worth the Python that it takes
 
 
 @dataclass
-class Guesses:
+class DraftBuilder:
     """One sequence's draft in the making."""
 
     model: Logistic
@@ -43,7 +43,7 @@ class Guesses:
         return len(self.tokens) - 1
 
 
-class TextDrafter:
+class LookupDrafter:
     """Subclasses give `guess`, and `read` if they follow the reply."""
 
     taps: tuple[Tap, ...] = ()
@@ -53,9 +53,9 @@ class TextDrafter:
         self._models = Tenants(lambda: Logistic(weights))
         self._streaks: dict[Sequence, float] = {}
         self._read: dict[Sequence, int] = {}
-        self._open: dict[Sequence, Guesses] = {}
+        self._open: dict[Sequence, DraftBuilder] = {}
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         raise NotImplementedError
 
     def read(self, seq: Sequence, tokens: list[int]) -> None:
@@ -72,7 +72,7 @@ class TextDrafter:
         drafts = []
         for seq, budget in zip(seqs, budgets, strict=True):
             self._read_new(seq)
-            self._open[seq] = guesses = Guesses(self._models.of(seq), self._streaks[seq], len(seq.tokens))
+            self._open[seq] = guesses = DraftBuilder(self._models.of(seq), self._streaks[seq], len(seq.tokens))
             self.guess(seq, budget, guesses)
             drafts.append(Draft(guesses.tokens, guesses.parents, guesses.scores))
         return drafts

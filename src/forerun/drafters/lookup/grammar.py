@@ -1,12 +1,12 @@
 """`grammar`: guesses the tokens that a request's schema or pattern forces. It joins every drafter unasked."""
 
-from forerun.draft import ROOT, Budget, Draft, Sequence, Setting, Step, Tap
+from forerun.draft import ROOT, Budget, Draft, DrafterContext, Sequence, Step, Tap
 from forerun.errors import check_no_argument
 
 
-def build(argument: str, setting: Setting) -> "GrammarDrafter":
+def build(argument: str, context: DrafterContext) -> "GrammarDrafter":
     check_no_argument("grammar", argument)
-    return GrammarDrafter(setting.target.spec.vocabulary)
+    return GrammarDrafter(context.target.spec.vocabulary)
 
 
 class GrammarDrafter:

@@ -1,7 +1,7 @@
 """`prediction`: guesses from the text that a request says it expects. It joins every drafter unasked."""
 
-from forerun.draft import Budget, Sequence, Setting
-from forerun.drafters.lookup.base import Guesses, TextDrafter
+from forerun.draft import Budget, DrafterContext, Sequence
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.lookup.suffix import WEIGHTS, add_counted
 from forerun.errors import check_no_argument
 from forerun.suffix import SuffixDecodingCache
@@ -11,12 +11,12 @@ _START = [2**31 - 1] * 8  # put before both texts, so that they match from their
 _HEAD_START = 1.0  # in log-odds: the caller expects this text, which cannot be said of a prompt
 
 
-def build(argument: str, setting: Setting) -> "PredictionDrafter":
+def build(argument: str, context: DrafterContext) -> "PredictionDrafter":
     check_no_argument("prediction", argument)
-    return PredictionDrafter(setting.target.spec.vocabulary)
+    return PredictionDrafter(context.target.spec.vocabulary)
 
 
-class PredictionDrafter(TextDrafter):
+class PredictionDrafter(LookupDrafter):
     """Follows the prediction while the reply does, and finds its place again after an edit by the longest match."""
 
     def __init__(self, vocabulary: int) -> None:
@@ -34,7 +34,7 @@ class PredictionDrafter(TextDrafter):
         if seq in self._cache.active_requests:
             self._cache.stop_request(seq)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         if seq.prediction:
             reply = _START + seq.tokens[max(seq.prompt_length, len(seq.tokens) - _DEPTH // 2) :]
             found = self._cache.speculate(seq, reply, budget.rows - 1, 1.0, 8.0, 0.05, budget.width > 1)

@@ -10,9 +10,9 @@ from array import array
 from collections import OrderedDict, abc, defaultdict
 
 from forerun import tree
-from forerun.draft import Budget, Sequence, Setting, Step
+from forerun.draft import Budget, DrafterContext, Sequence, Step
 from forerun.drafters.logistic import logit
-from forerun.drafters.lookup.base import Guesses, TextDrafter
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.tenants import Tenants
 from forerun.errors import check_flag, check_integer, check_no_argument
 from forerun.ops import Backend, Ranking
@@ -28,11 +28,13 @@ _MOST_EXPANSIONS = 16
 _WEIGHTS = (-1.1, 0.35, 0.85, -0.1, 0.4, 0.35)  # as they settle on SmolLM2's replies
 
 
-def build(argument: str, setting: Setting, *, max_contexts: int = 65536, prompt: bool = False) -> "RecycleDrafter":
+def build(
+    argument: str, context: DrafterContext, *, max_contexts: int = 65536, prompt: bool = False
+) -> "RecycleDrafter":
     """With `prompt`, it learns from the prompt's rows too, which costs their logits."""
     check_no_argument("recycle", argument)
     limit = check_integer("recycle.max_contexts", max_contexts, 1)
-    return RecycleDrafter(setting.target.backend, limit, check_flag("recycle.prompt", prompt))
+    return RecycleDrafter(context.target.backend, limit, check_flag("recycle.prompt", prompt))
 
 
 class _Memory:
@@ -74,7 +76,7 @@ class _Memory:
         return chances or self._fallback, matched
 
 
-class RecycleDrafter(TextDrafter):
+class RecycleDrafter(LookupDrafter):
     def __init__(self, backend: Backend, max_contexts: int, from_prompt: bool) -> None:
         super().__init__(_WEIGHTS)
         self.wants_prompt_logits = from_prompt
@@ -103,7 +105,7 @@ class RecycleDrafter(TextDrafter):
                 for node in sorted(branches, key=lambda node: node == ROOT or node in advance.path):
                     memory.remember((recent + branches[node])[-_LONGEST_CONTEXT:], likeliest[node - ROOT])
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         recent = _context(seq.tokens, len(seq.tokens))
         frontier: list[tuple[float, int, Context]] = [(-1.0, ROOT, ())]  # minus its score, a node, its branch
         for _ in range(min(budget.rows - 1, _MOST_EXPANSIONS)):

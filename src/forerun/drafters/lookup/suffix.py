@@ -6,12 +6,12 @@ import math
 from collections import abc
 from weakref import WeakKeyDictionary
 
-from forerun.draft import Budget, Sequence, Setting
-from forerun.drafters.lookup.base import Guesses, TextDrafter
+from forerun.draft import Budget, DrafterContext, Sequence
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.tenants import Tenants
 from forerun.errors import check_integer, check_no_argument, check_number
 from forerun.suffix import SuffixDecodingCache, SuffixDecodingDraft
-from forerun.suffix.corpus import Text
+from forerun.suffix.corpus import TokenArray
 from forerun.tree import ROOT
 from forerun.utils.log import notice
 
@@ -23,7 +23,7 @@ WEIGHTS = (-0.25, 0.6, 0.9, 2.0, 0.8)
 
 def build(
     argument: str,
-    setting: Setting,
+    context: DrafterContext,
     *,
     max_tree_depth: int = 64,
     max_spec_factor: float = 1.0,
@@ -42,11 +42,11 @@ def build(
         check_number("suffix.max_spec_offset", max_spec_offset, -4096, 4096),
         check_number("suffix.min_token_prob", min_token_prob, 0, 1),
     )
-    _load(caches.unsalted, setting.corpus, max_cached_bytes)
-    return SuffixDrafter(caches, max_cached_bytes, limits, setting.target.spec.vocabulary)
+    _load(caches.unsalted, context.corpus, max_cached_bytes)
+    return SuffixDrafter(caches, max_cached_bytes, limits, context.target.spec.vocabulary)
 
 
-def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[Text], max_bytes: int) -> None:
+def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[TokenArray], max_bytes: int) -> None:
     """The newest that fit. Long texts go in pieces, since eviction takes a whole piece."""
     pieces = [text[at : at + _PIECE_TOKENS] for text in corpus for at in range(0, len(text), _PIECE_TOKENS)]
     sizes = itertools.accumulate(len(piece) * _LEAST_BYTES_PER_TOKEN for piece in reversed(pieces))
@@ -59,7 +59,7 @@ def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[Text], max_bytes: int
         notice(f"the oldest {tokens} are not used; suffix.max_cached_bytes and suffix.max_cached_requests limit them")
 
 
-def add_counted(guesses: Guesses, found: SuffixDecodingDraft, vocabulary: int) -> None:
+def add_counted(guesses: DraftBuilder, found: SuffixDecodingDraft, vocabulary: int) -> None:
     """A guess is described by how many tokens match before it, and how often it followed them."""
     nodes: dict[int, tuple[int, int]] = {ROOT: (ROOT, found.match_len)}  # -> its node, and the match that it ends
     for index, (token, parent, frequency) in enumerate(zip(found.token_ids, found.parents, found.probs, strict=True)):
@@ -71,7 +71,7 @@ def add_counted(guesses: Guesses, found: SuffixDecodingDraft, vocabulary: int) -
                 nodes[index] = node, matched + 1
 
 
-class SuffixDrafter(TextDrafter):
+class SuffixDrafter(LookupDrafter):
     def __init__(
         self, caches: Tenants[SuffixDecodingCache], max_bytes: int, limits: tuple[float, float, float], vocabulary: int
     ) -> None:
@@ -97,7 +97,7 @@ class SuffixDrafter(TextDrafter):
     def read(self, seq: Sequence, tokens: list[int]) -> None:
         self._active[seq].add_active_response(self._ids[seq], tokens)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         cache = self._active[seq]
         found = cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
         add_counted(guesses, found, self._vocabulary)

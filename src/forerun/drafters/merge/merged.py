@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun import tree
 from forerun.draft import Advance, Budget, Draft, Drafter, Resume, Sequence, Step, propose_checked
-from forerun.drafters.merge.union import Judges, Union
+from forerun.drafters.merge.union import Union, UnionScorer
 from forerun.drafters.tenants import Tenants
 from forerun.planner.backoff import Throttle
 from forerun.structured.grammar import allows
@@ -55,7 +55,7 @@ class MergedDrafter:
         self.taps = tuple(dict.fromkeys(tap for source in sources.values() for tap in source.taps))
         self.wants_prompt_logits = bool(self._having("wants_prompt_logits"))
         self._vocabulary, self._clock = vocabulary, clock
-        self._judges = Tenants(functools.partial(Judges, trusted=self._having("runs_model")))
+        self._scorers = Tenants(functools.partial(UnionScorer, trusted=self._having("runs_model")))
         self._cheap, self._models = _Tier(), _Tier()
         self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[Drafter]] = {}
@@ -206,7 +206,7 @@ class MergedDrafter:
         if len(proposal.drafts) == 1 and (draft.stays_whole or not needs_scores):
             proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
         else:
-            proposal.union = Union(proposal.drafts, self._judges.of(seq), REQUESTS_OWN)
+            proposal.union = Union(proposal.drafts, self._scorers.of(seq), REQUESTS_OWN)
             proposal.draft = proposal.union.draft
 
 

@@ -15,7 +15,7 @@ _COMMON_WEIGHTS = (0.0, 1.0, 0.5, -0.6)
 _TRUST = 0.5
 
 
-class Judges:
+class UnionScorer:
     """One model for each set of sources that has a view on the same position."""
 
     def __init__(self, trusted: Collection[str] = ()) -> None:
@@ -42,7 +42,7 @@ class Judges:
 
 
 class Union:
-    def __init__(self, drafts: Mapping[str, Draft], judges: Judges, favoured: Collection[str] = ()) -> None:
+    def __init__(self, drafts: Mapping[str, Draft], scorer: UnionScorer, favoured: Collection[str] = ()) -> None:
         """A shared guess is credited to a `favoured` source, or else to the surest."""
         nodes: dict[tuple[int, int], int] = {}  # by parent and token
         views: list[dict[str, float]] = []  # each source's chance for the node, given its parent
@@ -59,7 +59,7 @@ class Union:
                     claimed[ours[parent]][source] = claimed[ours[parent]].get(source, 0.0) + chance
 
         parents, tokens = [parent for parent, _ in nodes], [token for _, token in nodes]
-        self._judged = [judges.weigh(view, claimed[parent]) for view, parent in zip(views, parents, strict=True)]
+        self._judged = [scorer.weigh(view, claimed[parent]) for view, parent in zip(views, parents, strict=True)]
         chances = [model.chance(features) for model, features in self._judged]
         totals: dict[int, float] = defaultdict(float)
         for parent, chance in zip(parents, chances, strict=True):

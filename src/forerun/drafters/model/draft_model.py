@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from forerun import tree
-from forerun.cache import Slots
-from forerun.draft import MAX_SEQUENCES, Budget, Drafter, Sequence, Setting, Step, Tap
+from forerun.cache import BlockTable
+from forerun.draft import MAX_SEQUENCES, Budget, Drafter, DrafterContext, Sequence, Step, Tap
 from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
 from forerun.drafters.model.own_copy import OwnCopyDrafter
-from forerun.drafters.model.window import choose_start, paying_window
+from forerun.drafters.model.window import choose_start, useful_window
 from forerun.drafters.quantize import draft_precision
-from forerun.drafters.search.base import Expander, Growth
+from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, SavedCheckpoint
 from forerun.loader.awq import awq_precision
@@ -27,13 +27,18 @@ _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
 
 
 def build(
-    argument: str, setting: Setting, *, quantize: str = "auto", device: str | None = None, window: int | None = None
+    argument: str,
+    context: DrafterContext,
+    *,
+    quantize: str = "auto",
+    device: str | None = None,
+    window: int | None = None,
 ) -> Drafter:
     """It runs where the target does, unless it has a `device` of its own. It sees at most `window` tokens."""
     window = None if window is None else check_integer("model.window", window, 2)
     if not argument:
         raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
-    target = setting.target
+    target = context.target
     backend = target.backend if device is None else open_backend(device, target.backend.threads)
     precision = draft_precision("model", quantize, backend)
     if argument == "self" and not (user_path(argument) / "config.json").is_file():
@@ -43,7 +48,7 @@ def build(
         if device is None and precision in (None, target.precision):
             notice("this copy is no narrower than the target, so model:self will not pay; leave model.quantize unset")
         if isinstance(target, Decoder) and device is None and window is None:
-            return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), setting)
+            return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
     else:
         checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
         _check_same_tokens(target.checkpoint, checkpoint)
@@ -52,7 +57,7 @@ def build(
     model = load_model(checkpoint, backend, precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
-    return ModelDrafter(model, setting, window)
+    return ModelDrafter(model, context, window)
 
 
 def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
@@ -70,7 +75,7 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
 class _State:
     """The draft model's cache for one sequence: seq.tokens[offset:] so far, then the last tree's expanded nodes."""
 
-    slots: Slots
+    slots: BlockTable
     new_from: int  # the target had the text before this in its cache
     offset: int = 0
     cached_from: dict[int, int] = field(default_factory=dict)  # tokens, for each offset that has been considered
@@ -82,23 +87,23 @@ class _State:
         return self.offset + self.slots.length
 
 
-class ModelDrafter(Expander):
+class ModelDrafter(TreeDrafter):
     taps: tuple[Tap, ...] = ()
 
-    def __init__(self, model: Model, setting: Setting, window: int | None = None) -> None:
-        super().__init__(setting)
+    def __init__(self, model: Model, context: DrafterContext, window: int | None = None) -> None:
+        super().__init__(context)
         self._model, self._backend = model, model.backend
-        self._target_vocabulary = setting.target.spec.vocabulary
-        self._cache = model.new_cache(setting.kv)
+        self._target_vocabulary = context.target.spec.vocabulary
+        self._cache = model.new_cache(context.kv)
         self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + HINT_ROWS))
-        self._window = min(window or paying_window(model, self._cache), model.spec.max_positions)
+        self._window = min(window or useful_window(model, self._cache), model.spec.max_positions)
         self._states: dict[Sequence, _State] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self._has_warned = False
         self.is_resting, self.spare_seconds = False, math.inf
 
     def attach(self, seq: Sequence, cached: int) -> None:
-        self._states[seq] = _State(Slots(salt=seq.params.cache_salt), cached)
+        self._states[seq] = _State(BlockTable(salt=seq.params.cache_salt), cached)
 
     def release(self, seq: Sequence) -> None:
         super().release(seq)
@@ -125,13 +130,13 @@ class ModelDrafter(Expander):
             elif advance.start < seq.prompt_length and not seq.finish_reason and not self.is_resting:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
-    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
-        growths = {}
+    def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
+        searches = {}
         for seq, budget in budgets.items():
-            growth = self._new_growth(seq, budget, len(budgets), likely_hint(budget))
-            if self._make_room(seq, self._states[seq], len(growth.tree.tokens)):
-                growths[seq] = growth
-        return growths
+            search = self._new_search(seq, budget, len(budgets), likely_hint(budget))
+            if self._make_room(seq, self._states[seq], len(search.tree.tokens)):
+                searches[seq] = search
+        return searches
 
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
         logits = self._forward.run([self._span(seq, nodes) for seq, nodes in frontiers.items()])
@@ -156,7 +161,7 @@ class ModelDrafter(Expander):
         state = self._states[seq]
         start = state.slots.length + len(state.expanded.tokens)
         unread = seq.tokens[state.seen :]  # none once the root has run
-        tokens = unread + state.expanded.add(self._growths[seq].tree, nodes)
+        tokens = unread + state.expanded.add(self._searches[seq].tree, nodes)
         return Span(self._embeddable(tokens), start, state.slots.pages, state.expanded.parents, len(nodes))
 
     def _keep_accepted(self, seq: Sequence, state: _State) -> None:

@@ -5,24 +5,24 @@ So it reads no prompt, never falls behind, and errs only by what its last few ro
 
 from torch import Tensor
 
-from forerun.cache import Slots
-from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, Sequence, Setting, Tap
+from forerun.cache import BlockTable
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Tap
 from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
-from forerun.drafters.search.base import Expander, Growth
+from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import OWN_COPY
 from forerun.models import Decoder
 from forerun.ops import Span
 from forerun.tree import ROOT
 
 
-class OwnCopyDrafter(Expander):
+class OwnCopyDrafter(TreeDrafter):
     taps: tuple[Tap, ...] = ()
 
-    def __init__(self, model: Decoder, setting: Setting) -> None:
-        super().__init__(setting, OWN_COPY)
-        self._model, self._cache, self._slots = model, setting.cache, setting.slots
-        self._forward = model.bind(setting.cache, MAX_SEQUENCES * (1 + HINT_ROWS) + MAX_TREE_ROWS)
-        self._forks: dict[Sequence, tuple[Slots, Expanded]] = {}
+    def __init__(self, model: Decoder, context: DrafterContext) -> None:
+        super().__init__(context, OWN_COPY)
+        self._model, self._cache, self._slots = model, context.cache, context.slots
+        self._forward = model.bind(context.cache, MAX_SEQUENCES * (1 + HINT_ROWS) + MAX_TREE_ROWS)
+        self._forks: dict[Sequence, tuple[BlockTable, Expanded]] = {}
 
     def attach(self, seq: Sequence, cached: int) -> None:
         """It has nothing to read."""
@@ -36,13 +36,13 @@ class OwnCopyDrafter(Expander):
                 _, (fork, _) = self._forks.popitem()
                 self._cache.drop_fork(fork)
 
-    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
-        growths = {}
+    def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
+        searches = {}
         for seq, budget in budgets.items():
-            growth = self._new_growth(seq, budget, len(budgets), likely_hint(budget))
-            if fork := self._cache.fork(self._slots[seq], len(seq.tokens) + len(growth.tree.tokens)):
-                growths[seq], self._forks[seq] = growth, (fork, Expanded())
-        return growths
+            search = self._new_search(seq, budget, len(budgets), likely_hint(budget))
+            if fork := self._cache.fork(self._slots[seq], len(seq.tokens) + len(search.tree.tokens)):
+                searches[seq], self._forks[seq] = search, (fork, Expanded())
+        return searches
 
     def _has_room(self, seq: Sequence, nodes: int) -> bool:
         fork, expanded = self._forks[seq]
@@ -52,7 +52,7 @@ class OwnCopyDrafter(Expander):
         spans = []
         for seq, nodes in frontiers.items():
             fork, expanded = self._forks[seq]
-            tokens = seq.tokens[-1:] * (ROOT in nodes) + expanded.add(self._growths[seq].tree, nodes)
+            tokens = seq.tokens[-1:] * (ROOT in nodes) + expanded.add(self._searches[seq].tree, nodes)
             start = len(seq.tokens) + len(expanded.tokens) - len(tokens)
             spans.append(Span(tokens, start, fork.pages, expanded.parents, len(nodes)))
         return self._forward.run(spans)

@@ -13,7 +13,7 @@ _SHARE_FOR_A_TAIL = 1 / 3  # of what the reply can win back
 _SHARE_FOR_THE_REPLY = 1 / 8  # of the window, so that a prompt is not read twice
 
 
-def paying_window(model: Model, cache: KVCache) -> int:
+def useful_window(model: Model, cache: KVCache) -> int:
     """A CPU drops the far context once it would slow every step by much."""
     if model.backend.gpu or not isinstance(model, Decoder):
         return model.spec.max_positions

@@ -9,10 +9,10 @@ from typing import Protocol
 from torch import Tensor
 
 from forerun import tree
-from forerun.draft import Budget, Draft, Sequence, Setting, Step
-from forerun.drafters.search.best_first import GrowingTree
+from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
+from forerun.drafters.search.best_first import BestFirstTree
 from forerun.drafters.search.calibration import CANDIDATES, SIBLING, Prior, RankCalibration
-from forerun.drafters.search.fixed_shape import RankOdds, ShapedTree, best_shape
+from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, best_shape
 from forerun.drafters.tenants import Tenants
 from forerun.ops import Ranking
 from forerun.sampling.rng import draw_children
@@ -34,7 +34,7 @@ class Tree(Protocol):
 
 
 @dataclass
-class Growth:
+class TreeSearch:
     """One sequence's tree, kept until the text shows how good its rankings were."""
 
     tree: Tree
@@ -46,21 +46,23 @@ class Growth:
         return tree.branch(self.tree.tokens, self.tree.parents, node)
 
 
-class Expander(ABC):
+class TreeDrafter(ABC):
     runs_model = True
 
-    def __init__(self, setting: Setting, prior: Prior = SIBLING) -> None:
-        self._backend, self._clock, self._prior = setting.target.backend, setting.clock, prior
+    def __init__(self, context: DrafterContext, prior: Prior = SIBLING) -> None:
+        self._backend, self._clock, self._prior = context.target.backend, context.clock, prior
         calibration = functools.partial(RankCalibration, prior)
         self._calibrations: Tenants[dict[int, RankCalibration]] = Tenants(lambda: defaultdict(calibration))
-        self._odds = Tenants(RankOdds)
-        self._growths: dict[Sequence, Growth] = {}
+        self._odds = Tenants(RankAcceptance)
+        self._searches: dict[Sequence, TreeSearch] = {}
         self._step_seconds = 0.0
-        self._plant_is_a_step = False  # whether `_plant` runs the root, so that its time is part of the first step's
+        self._start_is_a_step = (
+            False  # whether `_start_trees` runs the root, so that its time is part of the first step's
+        )
 
     @abstractmethod
-    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
-        """A new tree, from `_new_growth`, for each sequence that can draft."""
+    def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
+        """A new tree, from `_new_search`, for each sequence that can draft."""
 
     @abstractmethod
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
@@ -72,72 +74,74 @@ class Expander(ABC):
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         began = self._clock()
-        self._growths = growths = self._plant(dict(zip(seqs, budgets, strict=True)))
-        frontiers = {seq: [ROOT, *range(len(growth.tree.tokens))] for seq, growth in growths.items()}
-        began = began if self._plant_is_a_step else self._clock()
+        self._searches = searches = self._start_trees(dict(zip(seqs, budgets, strict=True)))
+        frontiers = {seq: [ROOT, *range(len(search.tree.tokens))] for seq, search in searches.items()}
+        began = began if self._start_is_a_step else self._clock()
         while frontiers:
             expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
             self._add_children(expanded, self._expand(frontiers))
-            offers = {seq: growths[seq].tree.frontier() for seq in frontiers}
+            offers = {seq: searches[seq].tree.frontier() for seq in frontiers}
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
             seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
             self._step_seconds += 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds
             if sum(offers[seq][1] for seq in frontiers) < budgets[0].rate * self._step_seconds:
                 break
-        return [growths[seq].tree.draft() if seq in growths else Draft() for seq in seqs]
+        return [searches[seq].tree.draft() if seq in searches else Draft() for seq in seqs]
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
             seq = advance.seq
             if advance.draft.q:
                 self._odds.of(seq).learn(advance.draft, advance.path)
-            if growth := self._growths.pop(seq, None):
-                won = seq.tokens[growth.start :]
-                path = [ROOT, *tree.follow(growth.tree.tokens, growth.tree.parents, won)]
+            if search := self._searches.pop(seq, None):
+                won = seq.tokens[search.start :]
+                path = [ROOT, *tree.follow(search.tree.tokens, search.tree.parents, won)]
                 for depth, (node, token) in enumerate(zip(path, won, strict=False)):
-                    if ranking := growth.rankings.get(node):
+                    if ranking := search.rankings.get(node):
                         tokens, scores = ranking
                         self._calibration(seq, depth).learn(scores, tokens.index(token) if token in tokens else None)
 
     def release(self, seq: Sequence) -> None:
-        self._growths.pop(seq, None)
+        self._searches.pop(seq, None)
 
-    def _new_growth(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> Growth:
+    def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
         shape = budget.shape
         if shape is None and budget.sampled:
             shape = best_shape(self._odds.of(seq).acceptance(), budget, budget.rate * self._step_seconds / batch)
-        growing = GrowingTree(budget, hint, self._prior.child_shares) if shape is None else ShapedTree(shape, budget)
-        return Growth(growing, len(seq.tokens), draws=budget.sampled)
+        growing = (
+            BestFirstTree(budget, hint, self._prior.child_shares) if shape is None else FixedShapeTree(shape, budget)
+        )
+        return TreeSearch(growing, len(seq.tokens), draws=budget.sampled)
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
         """All rows are ranked in one call, which on a GPU is one wait."""
         rows, rules, counts = [], [], []
         for row, (seq, node) in enumerate(nodes):
-            growth = self._growths[seq]
-            if growth.draws:
-                self._draw_children(seq, growth, node, logits[row])
+            search = self._searches[seq]
+            if search.draws:
+                self._draw_children(seq, search, node, logits[row])
             else:
                 rows.append(row)
-                rules.append(seq.sampler.guessing_rule(growth.branch(node)))
-                counts.append(max(CANDIDATES, growth.tree.width(node)))
+                rules.append(seq.sampler.guessing_rule(search.branch(node)))
+                counts.append(max(CANDIDATES, search.tree.width(node)))
         if not rows:
             return
         rankings = self._backend.rank_rows(logits if len(rows) == len(nodes) else logits[rows], rules, max(counts))
         for row, count, (tokens, scores) in zip(rows, counts, rankings, strict=True):
             seq, node = nodes[row]
-            growth = self._growths[seq]
-            growth.rankings[node] = ranking = Ranking(tokens[:count], scores[:count])
-            chances = self._calibration(seq, len(growth.branch(node))).chances(ranking.scores)
-            growth.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
+            search = self._searches[seq]
+            search.rankings[node] = ranking = Ranking(tokens[:count], scores[:count])
+            chances = self._calibration(seq, len(search.branch(node))).chances(ranking.scores)
+            search.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
 
-    def _draw_children(self, seq: Sequence, growth: Growth, node: int, logits: Tensor) -> None:
-        assert isinstance(growth.tree, ShapedTree)
-        assert seq.sampler.dice
-        q = self._backend.distribution(logits, seq.sampler.rule(growth.branch(node)))
+    def _draw_children(self, seq: Sequence, search: TreeSearch, node: int, logits: Tensor) -> None:
+        assert isinstance(search.tree, FixedShapeTree)
+        assert seq.sampler.rng
+        q = self._backend.distribution(logits, seq.sampler.rule(search.branch(node)))
         if q is not None:
-            growth.tree.q[node] = q
-            tokens = draw_children(q, growth.tree.width(node), seq.sampler.replacement, seq.sampler.dice)
-            growth.tree.add_children(
+            search.tree.q[node] = q
+            tokens = draw_children(q, search.tree.width(node), seq.sampler.replacement, seq.sampler.rng)
+            search.tree.add_children(
                 node, tokens, self._odds.of(seq).acceptance() + [0.0] * len(tokens), seq.end_tokens
             )
 

@@ -13,7 +13,7 @@ _WIDEST = 32
 _UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter's own candidates
 
 
-class GrowingTree:
+class BestFirstTree:
     """It may start from other drafters' guesses. Their scores help to steer it, but it reports only its own."""
 
     def __init__(self, budget: Budget, hint: Draft, child_shares: Sequence[float]) -> None:

@@ -14,7 +14,7 @@ _RANKS = 16
 _MEMORY = 0.995
 
 
-class RankOdds:
+class RankAcceptance:
     """The running chance that a sampled child of each rank is the accepted one."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ def best_shape(acceptance: Sequence[float], budget: Budget, level_price: float) 
     return best
 
 
-class ShapedTree:
+class FixedShapeTree:
     """It grows a level at a time. A node may get fewer children than its shape has, and never more."""
 
     def __init__(self, shape: Sequence[int], budget: Budget) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from forerun.cache import KVCache, Slots
+from forerun.cache import BlockTable, KVCache
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Decoder, Tap
 from forerun.ops import Span
 from forerun.ops.threads import torch_threads
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 
 # Model-written: some prose, some code and some arithmetic.
 _TEXT = """To keep a loaf fresh, let it cool before you wrap it, and store it at room temperature. If you will not \
@@ -23,7 +23,7 @@ _DEEPEST = 8
 
 def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[int, float]:
     """For each count of layers, how often the head gives the same token after those as after all."""
-    slots, count = Slots(), target.spec.layers
+    slots, count = BlockTable(), target.spec.layers
     most = min(_MOST_TOKENS, target.spec.max_positions, cache.capacity(slots))
     encoded = target.checkpoint.tokenizer.encode(_TEXT, verbose=False)[:most]
     tokens = [token % target.spec.vocabulary for token in encoded]
@@ -36,7 +36,9 @@ def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[i
         for tap, states in forward.taps.items():
             with torch_threads(1):
                 logits = head.run([span._replace(outputs=len(tokens))], states)
-            picks[tap.layer] = [best.tokens for best in target.backend.rank_rows(logits, [Rule()] * len(logits), 1)]
+            picks[tap.layer] = [
+                best.tokens for best in target.backend.rank_rows(logits, [SamplingRule()] * len(logits), 1)
+            ]
     finally:
         cache.release(slots)
     return {

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from forerun import tree
-from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Sequence, Setting, Step
-from forerun.drafters.lookup.base import Guesses, TextDrafter
-from forerun.drafters.selfdraft.window_gain import Payoff
+from forerun.draft import MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Step
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.selfdraft.window_gain import WindowGain
 from forerun.drafters.tenants import Tenants
 from forerun.errors import OptionError, check_choice, check_integer, check_no_argument
 from forerun.ops.threads import torch_threads
@@ -21,7 +21,12 @@ _MOST_MARGIN = 4.0
 
 
 def build(
-    argument: str, setting: Setting, *, window: int | None = None, init: str = "left", row_width: int | None = None
+    argument: str,
+    context: DrafterContext,
+    *,
+    window: int | None = None,
+    init: str = "left",
+    row_width: int | None = None,
 ) -> "JacobiDrafter":
     """`window` counts the root. `init` fills a slot that no pass has reached. `row_width` is an image's, in tokens."""
     check_no_argument("jacobi", argument)
@@ -29,7 +34,7 @@ def build(
         raise OptionError("jacobi.init=above is for images, and needs jacobi.row_width")
     width = 0 if row_width is None else check_integer("jacobi.row_width", row_width, 1)
     return JacobiDrafter(
-        setting,
+        context,
         check_integer("jacobi.window", MAX_TREE_ROWS if window is None else window, 2, MAX_TREE_ROWS),
         init,
         width,
@@ -40,19 +45,19 @@ def build(
 class _Iterate:
     """By position in the text."""
 
-    dice: random.Random
+    rng: random.Random
     logits: dict[int, Tensor] = field(default_factory=dict)  # the latest for it, after guesses that may be wrong
     tokens: dict[int, int] = field(default_factory=dict)  # the latest guess that was checked
     q: dict[int, Distribution] = field(default_factory=dict)  # of this step's draft, by node
 
 
-class JacobiDrafter(TextDrafter):
-    def __init__(self, setting: Setting, window: int, init: str, row_width: int) -> None:
+class JacobiDrafter(LookupDrafter):
+    def __init__(self, context: DrafterContext, window: int, init: str, row_width: int) -> None:
         super().__init__(_WEIGHTS)
-        self._backend, self._vocabulary = setting.target.backend, setting.target.spec.vocabulary
+        self._backend, self._vocabulary = context.target.backend, context.target.spec.vocabulary
         self._window, self._init, self._row_width = window, init, row_width
         self._iterates: dict[Sequence, _Iterate] = {}
-        self._payoffs = Tenants(Payoff)
+        self._gains = Tenants(WindowGain)
 
     def attach(self, seq: Sequence, cached: int) -> None:
         super().attach(seq, cached)
@@ -66,12 +71,12 @@ class JacobiDrafter(TextDrafter):
         drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
         return [replace(draft, q=self._iterates[seq].q, is_sized=True) for draft, seq in drafts]
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
-        iterate, payoff = self._iterates[seq], self._payoffs.of(seq)
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+        iterate, gain = self._iterates[seq], self._gains.of(seq)
         iterate.q = {}
         for depth in range(min(self._window - 1, budget.depth, budget.rows - 1)):
             # The end of the chain is seldom accepted, but checking it is what makes the next chain better.
-            if budget.prices and payoff.of_part(depth) <= budget.prices[depth]:
+            if budget.prices and gain.of_part(depth) <= budget.prices[depth]:
                 break
             position, parent = len(seq.tokens) + depth, depth + ROOT
             token, features, q = self._next_token(seq, position, guesses.tokens, budget.sampled)
@@ -89,7 +94,7 @@ class JacobiDrafter(TextDrafter):
                         iterate.tokens[position] = advance.draft.tokens[node]
                         if position + 1 >= end:
                             iterate.logits[position + 1] = advance.logits[node - ROOT].clone()
-                self._payoffs.of(advance.seq).record(common_length(nodes, advance.path), len(nodes))
+                self._gains.of(advance.seq).record(common_length(nodes, advance.path), len(nodes))
                 iterate.logits = {at: row for at, row in iterate.logits.items() if at >= end}
                 iterate.tokens = {at: token for at, token in iterate.tokens.items() if at >= end}
         super().observe(step)
@@ -101,9 +106,9 @@ class JacobiDrafter(TextDrafter):
         iterate = self._iterates[seq]
         logits = iterate.logits.get(position)
         if logits is not None and draws:
-            assert seq.sampler.dice
+            assert seq.sampler.rng
             if (q := self._backend.distribution(logits, seq.sampler.rule(branch))) is not None:
-                return seq.sampler.dice.draw(q), (1.0, 1.0, 0.0), q
+                return seq.sampler.rng.draw(q), (1.0, 1.0, 0.0), q
         elif logits is not None:
             # Under the match rule each iteration has the same noise, so that they agree unless the logits move.
             tokens, scores = self._backend.rank(logits, seq.sampler.guessing_rule(branch), 2)
@@ -114,7 +119,7 @@ class JacobiDrafter(TextDrafter):
 
     def _first_guess(self, seq: Sequence, position: int, branch: list[int]) -> int:
         if self._init == "random":
-            return self._iterates[seq].dice.randrange(self._vocabulary)
+            return self._iterates[seq].rng.randrange(self._vocabulary)
         place, width = position - seq.prompt_length, self._row_width
         # The top row has nothing above it, and the first column nothing to its left.
         looks_up = width and place >= width and (self._init == "above" or place % width == 0)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from forerun import tree
-from forerun.draft import MAX_SEQUENCES, Budget, Draft, Resume, Sequence, Setting, Tap
-from forerun.drafters.search.base import Expander, Growth
-from forerun.drafters.search.best_first import GrowingTree
+from forerun.draft import MAX_SEQUENCES, Budget, Draft, DrafterContext, Resume, Sequence, Tap
+from forerun.drafters.search.base import TreeDrafter, TreeSearch
+from forerun.drafters.search.best_first import BestFirstTree
 from forerun.drafters.search.calibration import HEAD
 from forerun.drafters.selfdraft.early_exit import agreements, likely_speedup
 from forerun.errors import DrafterError, OptionError
@@ -23,8 +23,8 @@ _MOST_LAYERS_TRIED = 8
 _LEAST_HOPE = 0.9  # with a likely speed-up below this, `auto` does not even try
 
 
-def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
-    target, name = setting.target, setting.target.checkpoint.name
+def build(argument: str, context: DrafterContext) -> "LayerSkipDrafter":
+    target, name = context.target, context.target.checkpoint.name
     if not isinstance(target, Decoder):
         raise DrafterError(f"layerskip needs a model that runs natively, and {name} runs on transformers' code")
     count = target.spec.layers
@@ -33,7 +33,7 @@ def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
     if argument and not (argument.isdecimal() and len(argument) < 9 and 1 <= int(argument) < count):
         raise OptionError(f"layerskip takes the count of layers to draft with, from 1 to {count - 1}, not {argument!r}")
     spread = {max(count * step // (_MOST_LAYERS_TRIED + 2), 1) for step in range(1, _MOST_LAYERS_TRIED + 1)}
-    agreed = agreements(target, setting.cache, [int(argument)] if argument else sorted(spread))
+    agreed = agreements(target, context.cache, [int(argument)] if argument else sorted(spread))
     speedup, layer = max((likely_speedup(target.spec, layer, share), layer) for layer, share in agreed.items())
     found = f"after {layer} of its {count} layers, {name} has its final token {agreed[layer]:.0%} of the time"
     if speedup <= 1:
@@ -43,7 +43,7 @@ def build(argument: str, setting: Setting) -> "LayerSkipDrafter":
         )
     elif not argument:
         notice(f"drafting with layerskip:{layer}; {found}")
-    return LayerSkipDrafter(target, layer, setting, is_hopeless=speedup < _LEAST_HOPE)
+    return LayerSkipDrafter(target, layer, context, is_hopeless=speedup < _LEAST_HOPE)
 
 
 def _has_side_branches(budget: Budget) -> bool:
@@ -52,7 +52,7 @@ def _has_side_branches(budget: Budget) -> bool:
     return len(shape if budget.sampled else set(shape)) > max(tree.depths(shape), default=0)
 
 
-class _Spine(GrowingTree):
+class _Spine(BestFirstTree):
     """Only a node's best child is expanded, so what has run is a chain, and need not move in the cache."""
 
     def add_children(
@@ -63,13 +63,13 @@ class _Spine(GrowingTree):
         self._open &= {best}
 
 
-class LayerSkipDrafter(Expander):
+class LayerSkipDrafter(TreeDrafter):
     taps: tuple[Tap, ...] = ()
 
-    def __init__(self, target: Decoder, layer: int, setting: Setting, is_hopeless: bool) -> None:
-        super().__init__(setting, HEAD)
-        self._exit, self._cache, self._slots = Tap(layer), setting.cache, setting.slots
-        self._forward = target.bind(setting.cache, MAX_SEQUENCES, [self._exit], range(layer))
+    def __init__(self, target: Decoder, layer: int, context: DrafterContext, is_hopeless: bool) -> None:
+        super().__init__(context, HEAD)
+        self._exit, self._cache, self._slots = Tap(layer), context.cache, context.slots
+        self._forward = target.bind(context.cache, MAX_SEQUENCES, [self._exit], range(layer))
         self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
         self._chains: dict[Sequence, list[int]] = {}
         self._rows: dict[Sequence, int] = {}
@@ -91,16 +91,16 @@ class LayerSkipDrafter(Expander):
                 for one, seq in drafts
             ]
 
-    def _plant(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, Growth]:
+    def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         self._exit_states, self._chains = {seq: [] for seq in budgets}, {seq: [] for seq in budgets}
         if not self._has_warned and any(_has_side_branches(budget) for budget in budgets.values()):
             self._has_warned = True
             notice("layerskip drafts a chain and leaves beside it, so it fills only part of this tree")
         self._rows = {seq: budget.rows for seq, budget in budgets.items()}
         return {
-            seq: self._new_growth(seq, replace(budget, width=1, shape=None), len(budgets), Draft())
+            seq: self._new_search(seq, replace(budget, width=1, shape=None), len(budgets), Draft())
             if budget.sampled
-            else Growth(_Spine(budget, Draft(), self._prior.child_shares), len(seq.tokens))
+            else TreeSearch(_Spine(budget, Draft(), self._prior.child_shares), len(seq.tokens))
             for seq, budget in budgets.items()
         }
 
@@ -111,7 +111,7 @@ class LayerSkipDrafter(Expander):
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
         spans = []
         for seq, [node] in frontiers.items():
-            growing, slots = self._growths[seq].tree, self._slots[seq]
+            growing, slots = self._searches[seq].tree, self._slots[seq]
             self._chains[seq] = tree.branch(growing.tokens, growing.parents, node)
             token = seq.tokens[-1] if node == ROOT else growing.tokens[node]
             spans.append(Span([token], slots.length + len(self._chains[seq]), slots.pages, outputs=1))

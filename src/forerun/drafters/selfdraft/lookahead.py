@@ -5,9 +5,9 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field, replace
 
 from forerun import tree
-from forerun.draft import Advance, Budget, Draft, Sequence, Setting, Step
-from forerun.drafters.lookup.base import Guesses, TextDrafter
-from forerun.drafters.selfdraft.window_gain import Payoff
+from forerun.draft import Advance, Budget, Draft, DrafterContext, Sequence, Step
+from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.selfdraft.window_gain import WindowGain
 from forerun.drafters.tenants import Tenants
 from forerun.errors import DrafterError, check_flag, check_integer, check_no_argument
 from forerun.tree import ROOT
@@ -20,16 +20,16 @@ _WEIGHTS = (-2.0, 0.4, 1.2, 0.9, 0.8)
 
 
 def build(
-    argument: str, setting: Setting, *, window: int = 7, ngram: int = 5, guesses: int = 7, prompt: bool = False
+    argument: str, context: DrafterContext, *, window: int = 7, ngram: int = 5, guesses: int = 7, prompt: bool = False
 ) -> "LookaheadDrafter":
     """These are the paper's W, N and G. The pool takes the reply's n-grams too, and with `prompt`, the prompt's."""
     check_no_argument("lookahead", argument)
-    if setting.target.speculation != "trees":
+    if context.target.speculation != "trees":
         raise DrafterError(
-            f"lookahead needs trees, and {setting.target.checkpoint.name} checks only chains; try jacobi"
+            f"lookahead needs trees, and {context.target.checkpoint.name} checks only chains; try jacobi"
         )
     return LookaheadDrafter(
-        setting,
+        context,
         check_integer("lookahead.window", window, 1, 128),
         check_integer("lookahead.ngram", ngram, 2, 16),
         check_integer("lookahead.guesses", guesses, 1, 128),
@@ -47,19 +47,19 @@ class _Window:
     pooled: int = 0  # tokens of the text
 
 
-class LookaheadDrafter(TextDrafter):
-    def __init__(self, setting: Setting, width: int, ngram: int, guesses: int, from_prompt: bool) -> None:
+class LookaheadDrafter(LookupDrafter):
+    def __init__(self, context: DrafterContext, width: int, ngram: int, guesses: int, from_prompt: bool) -> None:
         super().__init__(_WEIGHTS)
-        self._backend, self._vocabulary = setting.target.backend, setting.target.spec.vocabulary
+        self._backend, self._vocabulary = context.target.backend, context.target.spec.vocabulary
         self._width, self._height, self._most_guesses, self._from_prompt = width, ngram - 1, guesses, from_prompt
         self._windows: dict[Sequence, _Window] = {}
-        self._payoffs = Tenants(Payoff)
+        self._gains = Tenants(WindowGain)
         self._has_warned = False
 
     def attach(self, seq: Sequence, cached: int) -> None:
         super().attach(seq, cached)
-        dice, known = random.Random(len(seq.tokens)), [token for token in seq.tokens if token < self._vocabulary] or [0]
-        columns = [dice.choices(known, k=self._height) for _ in range(self._width)]
+        rng, known = random.Random(len(seq.tokens)), [token for token in seq.tokens if token < self._vocabulary] or [0]
+        columns = [rng.choices(known, k=self._height) for _ in range(self._width)]
         self._windows[seq] = _Window(columns, [0] * self._width, pooled=0 if self._from_prompt else seq.prompt_length)
 
     def release(self, seq: Sequence) -> None:
@@ -70,7 +70,7 @@ class LookaheadDrafter(TextDrafter):
         drafts = zip(super().propose(seqs, budgets), seqs, budgets, strict=True)
         return [replace(draft, probe=self._probe(seq, budget)) for draft, seq, budget in drafts]
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: Guesses) -> None:
+    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
         window = self._windows[seq]
         for end in range(max(window.pooled, self._height), len(seq.tokens)):
             if max(text := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
@@ -96,7 +96,7 @@ class LookaheadDrafter(TextDrafter):
                 won = advance.seq.tokens[guesses.start : guesses.start + len(advance.path)]
                 # The window gets no credit for what the text's own n-grams had too.
                 own = [n for n in tree.follow(guesses.tokens, guesses.parents, won) if not guesses.features[n][-1]]
-                self._payoffs.of(advance.seq).record(len(own), self._advance_window(advance))
+                self._gains.of(advance.seq).record(len(own), self._advance_window(advance))
         super().observe(step)
 
     def _probe(self, seq: Sequence, budget: Budget) -> Draft:
@@ -114,7 +114,7 @@ class LookaheadDrafter(TextDrafter):
         for number, column in enumerate(
             self._windows[seq].columns[: max(min(fitting, seq.room - self._height + 1), 0)]
         ):
-            parent, worth = top, min(self._payoffs.of(seq).of_part(number) / self._height, 1.0)
+            parent, worth = top, min(self._gains.of(seq).of_part(number) / self._height, 1.0)
             # Half a column is no use, and its n-grams will need rows of their own to be checked in.
             if budget.prices and worth <= _ROWS_FOR_A_ROW * budget.prices[max((number + 1) * self._height - 2, 0)]:
                 break

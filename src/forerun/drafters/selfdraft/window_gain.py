@@ -8,7 +8,7 @@ _HOPE, _HOPE_PASSES = 0.15, 10.0  # the tokens that a window of one part is take
 
 
 @dataclass
-class Payoff:
+class WindowGain:
     """Each further part adds less: what a window wins is taken to go as the root of its size."""
 
     tokens: float = _HOPE * _HOPE_PASSES

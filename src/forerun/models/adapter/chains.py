@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from forerun.cache import KVCache, Slots
+from forerun.cache import BlockTable, KVCache
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Tap, row_buffer
 from forerun.ops import Span
@@ -16,13 +16,13 @@ from forerun.tree import common_length
 
 
 @dataclass
-class _Text:
+class _SequenceCache:
     cache: Any = None
     length: int = 0  # of what the cache has seen
     unread: list[int] = field(default_factory=list)
 
 
-class OwnCaches(KVCache):
+class TransformersCache(KVCache):
     """Its pages only keep count of the memory. They hold nothing, so none is shared.
 
     If it `rolls_back`, the last finished text is kept, for the next one that starts like it.
@@ -31,22 +31,22 @@ class OwnCaches(KVCache):
     def __init__(self, *args: Any, rolls_back: bool) -> None:
         super().__init__(*args)
         self.rolls_back = rolls_back
-        self.texts: dict[int, _Text] = {}  # by the sequence's first page
-        self._finished: tuple[list[int], _Text, str | None] | None = None  # with its salt
+        self.texts: dict[int, _SequenceCache] = {}  # by the sequence's first page
+        self._finished: tuple[list[int], _SequenceCache, str | None] | None = None  # with its salt
 
     def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
         return common_length(self._finished[0], tokens) if self._finished and self._finished[2] == salt else 0
 
-    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> Slots | None:
+    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
         slots = super().open(tokens, count, salt)
         if slots and self._finished and (shared := self.known(tokens, salt)):
             slots.length, self.texts[slots.pages[0]], self._finished = shared, self._finished[1], None
         return slots
 
-    def share(self, slots: Slots, tokens: Sequence[int]) -> None:
+    def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         pass
 
-    def release(self, slots: Slots, tokens: Sequence[int] = ()) -> None:
+    def release(self, slots: BlockTable, tokens: Sequence[int] = ()) -> None:
         if slots.pages and (text := self.texts.pop(slots.pages[0], None)) and tokens and self.rolls_back:
             self._finished = list(tokens[: slots.length]), text, slots.salt
         super().release(slots)
@@ -67,7 +67,7 @@ class ChainPass:
     Unless it `caches`, it reads the whole text for each token.
     """
 
-    def __init__(self, caller: Caller, cache: OwnCaches, taps: Iterable[Tap], caches: bool) -> None:
+    def __init__(self, caller: Caller, cache: TransformersCache, taps: Iterable[Tap], caches: bool) -> None:
         self._caller, self._texts, self._rolls_back = caller, cache.texts, cache.rolls_back
         self._wanted, self._caches = tuple(taps), caches
         self.taps: dict[Tap, Tensor] = {}
@@ -80,7 +80,7 @@ class ChainPass:
     def _run_one(self, span: Span) -> tuple[Tensor, dict[Tap, Tensor]]:
         assert list(span.parents) == list(range(-1, len(span.parents) - 1)), "not a chain"
         if span.start == 0:
-            self._texts[span.pages[0]] = _Text(DynamicCache() if self._rolls_back else None)
+            self._texts[span.pages[0]] = _SequenceCache(DynamicCache() if self._rolls_back else None)
         text = self._texts[span.pages[0]]
         if text.length > span.start:
             text.cache.crop(span.start - text.length)

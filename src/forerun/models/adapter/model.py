@@ -13,10 +13,10 @@ from forerun.loader.rope import VARYING_TYPES
 from forerun.loader.spec import Unsupported
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
-from forerun.models.adapter.chains import ChainPass, OwnCaches
+from forerun.models.adapter.chains import ChainPass, TransformersCache
 from forerun.models.adapter.packed import packed_copy
 from forerun.models.adapter.self_test import SelfTest
-from forerun.models.base import Pass, Speculation, Tables, Tap
+from forerun.models.base import Embeddings, Pass, Speculation, Tap
 from forerun.ops import Backend
 from forerun.utils.log import notice
 
@@ -57,14 +57,14 @@ class Adapter:
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)
 
-    def tables(self) -> Tables:
+    def embeddings(self) -> Embeddings:
         embedding, head, config = self.module.get_input_embeddings(), self.module.get_output_embeddings(), self._config
         shapes = {getattr(getattr(table, "weight", None), "shape", (0, 0))[1] for table in (embedding, head)}
         if shapes != {self.spec.hidden}:
             raise DrafterError(
                 f"the embeddings of {self.checkpoint.name} are not as wide as its states, so no head fits"
             )
-        return Tables(
+        return Embeddings(
             embedding.weight,
             head.weight,
             float(getattr(embedding, "embed_scale", 1.0)),
@@ -80,11 +80,11 @@ class Adapter:
         kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
         dim = min(max(self.spec.hidden // self.heads, 1), 256)
         layers = self.spec.layers * 4 // budget.dtype.itemsize
-        return OwnCaches(self.backend, layers, kv_heads, dim, budget, rolls_back=self.speculation == "chains")
+        return TransformersCache(self.backend, layers, kv_heads, dim, budget, rolls_back=self.speculation == "chains")
 
     def bind(self, cache: KVCache, max_rows: int = 0, taps: Iterable[Tap] = ()) -> Pass:
         self._caller.check_taps(taps := tuple(taps))
-        if isinstance(cache, OwnCaches):
+        if isinstance(cache, TransformersCache):
             return ChainPass(self._caller, cache, taps, self._caches)
         return trees.TreePass(self._caller, self.backend, self._attention, cache, taps)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from forerun.cache import KVBudget, KVCache, Slots
+from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.loader.spec import Unsupported
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
@@ -31,7 +31,7 @@ class SelfTest:
         self, speculation: Speculation, new_cache: Callable[[KVBudget], KVCache], bind: Callable[[KVCache], Pass]
     ) -> None:
         """Raises `Unsupported` unless a prompt, a partly accepted draft and one more step all come out right."""
-        cache, slots, other = new_cache(KVBudget(2**31, torch.float32, most_pages=8)), Slots(), Slots()
+        cache, slots, other = new_cache(KVBudget(2**31, torch.float32, most_pages=8)), BlockTable(), BlockTable()
         forward, text, wrong = bind(cache), self._text, self._wrong
         for one in (slots, other):
             cache.reserve(one, 2 * len(text))

@@ -9,7 +9,7 @@ from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.cuda.sampler import DeviceSampler
 from forerun.ops.gpu import Gpu
 from forerun.ops.reference import TorchGpuBackend
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 
 
@@ -28,13 +28,13 @@ class CudaBackend(TorchGpuBackend):
     def program(self) -> Program:
         return CudaProgram(self.gpu, uses_cublas=not self.exact)
 
-    def rank(self, logits: Tensor, rule: Rule, count: int) -> Ranking:
+    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
         return self._sampler.rank(logits[None], [rule], count)[0]
 
-    def rank_rows(self, logits: Tensor, rules: Sequence[Rule], count: int) -> list[Ranking]:
+    def rank_rows(self, logits: Tensor, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
         return self._sampler.rank(logits, rules, count)
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         return self._sampler.distribution(logits[None], rule)
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:

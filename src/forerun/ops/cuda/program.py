@@ -10,7 +10,7 @@ from triton import cdiv
 from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Span
 from forerun.ops.cuda import tiling
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise
-from forerun.ops.cuda.replay import Launch, Replayer, Shape
+from forerun.ops.cuda.replay import Grid, Launch, Replayer
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix, TensorStore
 
@@ -92,9 +92,9 @@ class CudaProgram(Program):
             "splits": splits,
             "dim": dim,
         }
-        focus = {"scale": float(scale), "window": window, "cap": float(soft_cap)}
+        parameters = {"scale": float(scale), "window": window, "cap": float(soft_cap)}
         shape = tiling.queries(heads, queries // heads, dim, splits)
-        self._launch(attention.attend, shape, qkv=qkv, group=queries // heads, **cache, **parts, **focus)
+        self._launch(attention.attend, shape, qkv=qkv, group=queries // heads, **cache, **parts, **parameters)
         self._launch(attention.combine, tiling.whole_rows(dim, queries, splits), out=out, heads=queries, **parts)
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
@@ -166,7 +166,7 @@ class CudaProgram(Program):
     def _append(self, step: Callable[[int], Any]) -> None:
         self._replayer.steps.append((step, self._selected))
 
-    def _launch(self, kernel: Any, shape: Shape, **arguments: Any) -> None:
+    def _launch(self, kernel: Any, shape: Grid, **arguments: Any) -> None:
         self._append(Launch(kernel, shape, arguments))
 
     def _last(self, kernel: Any, argument: str, buffer: Tensor) -> Launch | None:

@@ -15,7 +15,7 @@ from forerun.ops.tensors import TensorStore
 
 _LEAST_TABLE = 16_384
 
-Shape = Callable[[int], tuple[tuple[int, ...], dict[str, Any]]]  # from a bucket to the grid and any further arguments
+Grid = Callable[[int], tuple[tuple[int, ...], dict[str, Any]]]  # from a bucket to the grid and any further arguments
 
 
 def bucket(rows: int) -> int:
@@ -33,7 +33,7 @@ class Launch:
     """An argument that is a function is called at each capture, for a tensor that may have moved since the last."""
 
     kernel: Any
-    shape: Shape
+    shape: Grid
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, rows: int) -> None:
@@ -73,7 +73,7 @@ class Replayer:
         if table.last_token >= self.vocabulary:
             raise ValueError("a token id is outside the vocabulary")
         buckets = bucket(table.rows), bucket(table.outputs)
-        with self._gpu.turn():
+        with self._gpu.lock():
             for store in self.stores:
                 store.reach(table.last_page)
             if len(table.numbers) > len(self.table.numbers):

@@ -16,7 +16,7 @@ from forerun.ops.base import Pick, Ranking, Walk
 from forerun.ops.cuda.kernels import sampling
 from forerun.ops.cuda.replay import launch
 from forerun.ops.gpu import Gpu, upload
-from forerun.sampling import Rule
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.tree import depths
 
@@ -31,7 +31,7 @@ class _Job(NamedTuple):
     """What is wanted of one row of logits."""
 
     row: int
-    rule: Rule = Rule()
+    rule: SamplingRule = SamplingRule()
     ranked: int = 0
     scored: int = _NONE  # the token whose log-probability is wanted
     likeliest: int = 0
@@ -66,7 +66,7 @@ class DeviceSampler:
         self._gpu = gpu
         self._compiled: set[tuple[str, int]] = set()
 
-    def rank(self, logits: Tensor, rules: Sequence[Rule], count: int) -> list[Ranking]:
+    def rank(self, logits: Tensor, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
         jobs = [_Job(row, rule, count) for row, rule in zip(range(len(logits)), rules, strict=True)]
         layout, records = self._fetch(logits, jobs)
         return list(map(layout.ranking, records))
@@ -77,7 +77,7 @@ class DeviceSampler:
         layout, records = self._fetch(logits, [_Job(row, scored=token, likeliest=count) for row in range(len(logits))])
         return list(map(layout.scores, records))
 
-    def distribution(self, logits: Tensor, rule: Rule) -> Distribution | None:
+    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         with self._turn("choose", logits):
             _, _, weights, _ = self._choose(logits, [_Job(0, rule, weighs=True)])
         chances = weights[0, : logits.shape[1]].cpu().numpy().astype(np.float64)
@@ -111,7 +111,7 @@ class DeviceSampler:
 
     @contextmanager
     def _turn(self, kernel: str, logits: Tensor) -> Iterator[None]:
-        with self._gpu.turn(), Gpu.first_time((form := (kernel, logits.shape[1])) not in self._compiled):
+        with self._gpu.lock(), Gpu.first_time((form := (kernel, logits.shape[1])) not in self._compiled):
             self._compiled.add(form)
             yield
 

@@ -35,9 +35,9 @@ def tabulate(spans: Sequence[Span]) -> Table:
         last_page, last_token = max(last_page, *pages), max(last_token, *span.tokens)
         pages_at = first_list + len(lists)
         lists += pages
-        trunk, sights = end - len(span.parents), _sights(span, end)
+        trunk, masks = end - len(span.parents), _sights(span, end)
         for slot, token in enumerate(span.tokens, span.start):
-            seen, branch = (slot + 1, []) if slot < trunk else sights[slot - trunk]
+            seen, branch = (slot + 1, []) if slot < trunk else masks[slot - trunk]
             position, branch_at = seen + len(branch) - 1, first_list + len(lists)
             records += (token, position, seen, _in_pool(pages, slot), pages_at, branch_at, 0, 0)
             lists += branch
@@ -50,11 +50,11 @@ def tabulate(spans: Sequence[Span]) -> Table:
 def _sights(span: Span, end: int) -> list[tuple[int, list[int]]]:
     """For each node: how many slots it sees from the first on, and then which others of the pool."""
     trunk = end - len(span.parents)
-    sights: list[tuple[int, list[int]]] = []
+    masks: list[tuple[int, list[int]]] = []
     for slot, parent in enumerate(span.parents, trunk):
-        seen, branch = (trunk, []) if parent == ROOT else sights[parent]
-        sights.append((seen + 1, []) if seen == slot else (seen, [*branch, _in_pool(span.pages, slot)]))
-    return sights
+        seen, branch = (trunk, []) if parent == ROOT else masks[parent]
+        masks.append((seen + 1, []) if seen == slot else (seen, [*branch, _in_pool(span.pages, slot)]))
+    return masks
 
 
 def _in_pool(pages: Sequence[int], slot: int) -> int:

@@ -6,7 +6,7 @@ Whatever sets the order of a sum depends on the operator's sizes and on the GPU,
 from triton import cdiv, next_power_of_2
 
 from forerun.ops.cuda.kernels.product import TILE_INPUTS
-from forerun.ops.cuda.replay import Shape
+from forerun.ops.cuda.replay import Grid
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix
 
@@ -32,7 +32,7 @@ def product_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
     return splits
 
 
-def product(gpu: Gpu, matrix: TensorMatrix, parts: int) -> Shape:
+def product(gpu: Gpu, matrix: TensorMatrix, parts: int) -> Grid:
     """Tiles of rows vary fastest, so that those which share weights run together. `parts` are splits or experts."""
     size = matrix.input_type.itemsize
     is_roomy = gpu.capability[0] == 9 and not matrix.kind  # its matrix units read shared memory, and spare registers
@@ -48,11 +48,11 @@ def product(gpu: Gpu, matrix: TensorMatrix, parts: int) -> Shape:
     return shape
 
 
-def look_up(inputs: int) -> Shape:
+def look_up(inputs: int) -> Grid:
     return lambda rows: ((cdiv(rows, LEAST_ROWS), cdiv(inputs, TILE_INPUTS.value)), {"height": LEAST_ROWS})
 
 
-def whole_rows(width: int, each: int = 1, depth: int = 1) -> Shape:
+def whole_rows(width: int, each: int = 1, depth: int = 1) -> Grid:
     """For `each` vectors in a row, which must not be cut. Each is read `depth` times over."""
     block = next_power_of_2(width)
     height = max(_NUMBERS // (block * depth), 1)
@@ -60,7 +60,7 @@ def whole_rows(width: int, each: int = 1, depth: int = 1) -> Shape:
     return lambda rows: ((cdiv(rows * each, height),), {"height": height, "block": block, "num_warps": warps})
 
 
-def columns(width: int, each: int = 1) -> Shape:
+def columns(width: int, each: int = 1) -> Grid:
     block = min(next_power_of_2(width), _NUMBERS // 2)
     height = _NUMBERS // 2 // block
     return lambda rows: ((cdiv(rows * each, height), cdiv(width, block)), {"height": height, "block": block})
@@ -71,7 +71,7 @@ def attention_splits(gpu: Gpu, kv_heads: int) -> int:
     return int(min(next_power_of_2(cdiv(gpu.processors, kv_heads)), 2 * _MOST_SPLITS))
 
 
-def queries(kv_heads: int, group: int, dim: int, splits: int) -> Shape:
+def queries(kv_heads: int, group: int, dim: int, splits: int) -> Grid:
     """A tile has all the queries that share a key head, of a few rows."""
     members, block = next_power_of_2(group), max(next_power_of_2(dim), LEAST_ROWS)
     height = max(LEAST_ROWS // members, 1)

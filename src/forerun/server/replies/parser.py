@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from forerun.server.replies.dialect import END_THINK, THINK
-from forerun.server.replies.reply_format import Shape
+from forerun.server.replies.reply_format import ReplyFormat
 
 
 class Part(NamedTuple):
@@ -12,24 +12,22 @@ class Part(NamedTuple):
     text: str
 
 
-class Reader:
+class ReplyParser:
     """Each state takes what it can from the held text, and returns the next state, or None to wait for more."""
 
-    def __init__(self, shape: Shape) -> None:
-        self._form = form = shape.form
-        self._heads = {form.head(name): name for name in shape.functions} if form and shape.calls != "none" else {}
-        self._is_free_text = shape.answer is None
-        self._state = {"may": self._start, "begun": self._reasoning, "done": self._answer}[shape.thinking]
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._form = form = reply_format.form
+        self._heads = (
+            {form.head(name): name for name in reply_format.functions} if form and reply_format.calls != "none" else {}
+        )
+        self._is_free_text = reply_format.answer is None
+        self._state = {"may": self._start, "begun": self._reasoning, "done": self._answer}[reply_format.thinking]
         self._held = ""
         self._parts: list[Part] = []
         self._is_final = False
-        self._follows_marker = shape.thinking == "begun"  # the line ends next to a marker belong to it
+        self._follows_marker = reply_format.thinking == "begun"  # the line ends next to a marker belong to it
         self._depth, self._in_string, self._is_escaped = 0, False, False
         self.is_in_call = False
-
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
 
     def feed(self, text: str, is_final: bool = False) -> list[Part]:
         self._held, self._is_final, self._parts = self._held + text, is_final, []

@@ -10,7 +10,7 @@ _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
 
 
 @dataclass
-class Shape:
+class ReplyFormat:
     thinking: str = "done"  # see `thinking_after`
     answer: str | None = None  # a Lark rule for the content; None is any text
     form: CallForm | None = None  # None unless the request has tools
@@ -29,44 +29,44 @@ class Shape:
         return bool(self.answer or self.form)
 
 
-def lark_of(shape: Shape, vocabulary: Vocabulary) -> str:
+def lark_of(reply_format: ReplyFormat, vocabulary: Vocabulary) -> str:
     lark = _Lark(vocabulary)
-    form, replies = shape.form, []
+    form, replies = reply_format.form, []
     # Free text never spells a marker, so the reader finds just those that the grammar saw.
-    banned = [] if shape.thinking != "may" else [lark.terminal(f"/\\s*/ {text_rule(THINK)} {_ANY}")]
+    banned = [] if reply_format.thinking != "may" else [lark.terminal(f"/\\s*/ {text_rule(THINK)} {_ANY}")]
     if form and form.opener:
         banned.append(lark.containing(form.opener))
     elif form:
-        banned += [lark.terminal(f"{text_rule(form.head(name))} {_ANY}") for name in shape.functions]
+        banned += [lark.terminal(f"{text_rule(form.head(name))} {_ANY}") for name in reply_format.functions]
     text = lark.terminal(" & ".join([_ANY, *(f"~{name}" for name in banned)]))
-    if shape.calls != "required":
-        replies.append(lark.rule(shape.answer or text))
-    if form and shape.calls != "none":
-        replies.append(_calls(lark, shape, form, text))
+    if reply_format.calls != "required":
+        replies.append(lark.rule(reply_format.answer or text))
+    if form and reply_format.calls != "none":
+        replies.append(_calls(lark, reply_format, form, text))
     thought = ""
-    if shape.thinking != "done":
+    if reply_format.thinking != "done":
         free = lark.terminal(f"{_ANY} & ~{lark.containing(END_THINK)}")
         thought = f"{lark.until(free, END_THINK)} /\\n{{1,2}}/?"
-        thought = thought if shape.thinking == "begun" else f"({lark.marker(THINK)} {thought})?"
+        thought = thought if reply_format.thinking == "begun" else f"({lark.marker(THINK)} {thought})?"
     return "\n".join([f"start: {thought} ({' | '.join(replies)})", *lark.lines])
 
 
-def _calls(lark: "_Lark", shape: Shape, form: CallForm, text: str) -> str:
+def _calls(lark: "_Lark", reply_format: ReplyFormat, form: CallForm, text: str) -> str:
     # The head is cut into JSON's own lexemes, so that an answer which starts alike stays possible.
     start = " ".join(map(text_rule, filter(None, [form.padding, "{", '"name"', ": "])))
     middle = " ".join(map(text_rule, [", ", f'"{form.key}"', ": "]))
     calls = []
-    for name, arguments in shape.functions.items():
+    for name, arguments in reply_format.functions.items():
         quoted = text_rule(f'"{name}"')
-        head = f"{start} {quoted} {middle}" if shape.answer else text_rule(form.head(name))
+        head = f"{start} {quoted} {middle}" if reply_format.answer else text_rule(form.head(name))
         calls.append(f"{head} {lark.rule(arguments)}")
     body = lark.rule(f"({' | '.join(calls)}) {text_rule('}' + form.padding)} {lark.marker(form.closer)}")
-    if form.opener and shape.calls == "auto" and not shape.answer:
+    if form.opener and reply_format.calls == "auto" and not reply_format.answer:
         call = f"{lark.until(text, form.opener)} {body}"
-        return f"({call})+ {text}" if shape.parallel else call
+        return f"({call})+ {text}" if reply_format.parallel else call
     opener = lark.marker(form.opener)
     tag = f"{lark.marker(_PYTHON_TAG)}?" if not form.opener and lark.is_special(_PYTHON_TAG) else ""
-    more = f"({text_rule(form.separator)} {opener} {body})*" if shape.parallel else ""
+    more = f"({text_rule(form.separator)} {opener} {body})*" if reply_format.parallel else ""
     return f"{tag} {opener} {body} {more}"
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from forerun.drafters.heads.identity import Identity
 from forerun.train.batches import Batch
 from forerun.train.samples import FINAL
-from forerun.train.vocabulary import Candidates, Vocabulary
+from forerun.train.vocabulary import Candidates, DraftVocabulary
 
 
 class Guess(NamedTuple):
@@ -26,7 +26,7 @@ class Start(NamedTuple):
 
     target: Identity
     positions: int  # the target's
-    vocabulary: Vocabulary
+    vocabulary: DraftVocabulary
     depth: int
     typical: Tensor  # [taps, hidden]: the usual size of each dimension of the target's states
     mean: Tensor  # [taps, hidden]

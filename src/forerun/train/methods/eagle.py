@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from forerun.train.batches import Batch
-from forerun.train.layer import Keys, Layer, layer_config, linear, rescale
+from forerun.train.layer import DraftLayer, Keys, layer_config, linear, rescale
 from forerun.train.methods.base import Guess, Network, Start, distribution_loss, masked_mean, target_distribution
 from forerun.train.samples import FINAL
 from forerun.train.vocabulary import Candidates
@@ -25,7 +25,7 @@ class Eagle(Network):
         self.fc.bias.data = start.mean[FINAL].clone()
         embedding = start.vocabulary.embed(start.vocabulary.tokens).square().mean(0).sqrt().cpu()
         rescale(self.fc, 1 / torch.cat([embedding, start.typical[FINAL]]).clamp(min=1e-4))
-        self.layers = nn.ModuleList([Layer(self.hidden)])
+        self.layers = nn.ModuleList([DraftLayer(self.hidden)])
 
     @staticmethod
     def squares(depth: int) -> int:

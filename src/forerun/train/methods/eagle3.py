@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from forerun.train.batches import Batch
-from forerun.train.layer import Keys, Layer, layer_config, linear, norm, rescale
+from forerun.train.layer import DraftLayer, Keys, layer_config, linear, norm, rescale
 from forerun.train.methods.base import Guess, Network, Start, distribution_loss, target_distribution, thinned
 from forerun.train.samples import EAGLE3, FINAL, eagle3_layers
 from forerun.train.vocabulary import Candidates
@@ -14,7 +14,7 @@ from forerun.train.vocabulary import Candidates
 _DECAY = 0.8
 
 
-class _FirstLayer(Layer):
+class _FirstLayer(DraftLayer):
     def __init__(self, hidden: int) -> None:
         super().__init__(hidden, inputs=2 * hidden)
         self.input_layernorm, self.hidden_norm = norm(torch.ones(hidden)), norm(torch.ones(hidden))

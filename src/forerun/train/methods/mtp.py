@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from forerun.train.batches import Batch
-from forerun.train.layer import Keys, Layer, layer_config, linear, norm, rescale
+from forerun.train.layer import DraftLayer, Keys, layer_config, linear, norm, rescale
 from forerun.train.methods.base import Guess, Network, Start, token_loss
 from forerun.train.samples import FINAL, TRUNK
 from forerun.train.vocabulary import Candidates
@@ -14,7 +14,7 @@ from forerun.train.vocabulary import Candidates
 _SCORED_DEPTH = 3  # of a single module, which drafts deeper from its own output
 
 
-class _PlainLayer(Layer):
+class _PlainLayer(DraftLayer):
     def __init__(self, hidden: int) -> None:
         super().__init__(hidden)
         self.input_layernorm = norm(torch.ones(hidden))
@@ -71,7 +71,7 @@ class SequentialModules(_Mtp):
             steps *= _SCORED_DEPTH
         guesses, rows, states = [], batch.all_rows, batch.states[:, :, FINAL]
         for depth, (module, cache) in enumerate(steps, 1):
-            embedded = self.embed(batch, rows, depth) * self.start.vocabulary.tables.embedding_scale
+            embedded = self.embed(batch, rows, depth) * self.start.vocabulary.embeddings.embedding_scale
             x = module.eh_proj(torch.cat([module.enorm(embedded), module.hnorm(states)], 2))
             states = module.shared_head["norm"](module.run(x, batch, cache))
             guesses.append(Guess(depth, rows, states))
