@@ -6,7 +6,7 @@
 // A window counts positions, not slots, and evicts nothing.
 #pragma once
 
-#include "elementary.h"
+#include "vec_math.h"
 
 namespace forerun::FORERUN_ISA {
 

@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with FORERUN_ISA naming it.
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 #include "rowwise.h"
 #include "sampling.h"
 

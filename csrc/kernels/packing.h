@@ -4,8 +4,8 @@
 // each output is one sequential sum. Both dimensions are padded with zeros.
 #pragma once
 
-#include "quantising.h"
-#include "twins.h"
+#include "quantise.h"
+#include "bf16_pairs.h"
 
 namespace forerun::FORERUN_ISA {
 

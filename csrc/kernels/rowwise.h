@@ -1,7 +1,7 @@
 // Norms, rotary embeddings and activations, one row at a time.
 #pragma once
 
-#include "elementary.h"
+#include "vec_math.h"
 
 namespace forerun::FORERUN_ISA {
 

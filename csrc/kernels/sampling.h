@@ -1,7 +1,7 @@
 // The sampling filters, the noise and the argmax, over one row of logits.
 #pragma once
 
-#include "elementary.h"
+#include "vec_math.h"
 
 namespace forerun::FORERUN_ISA {
 

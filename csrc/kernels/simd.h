@@ -1,5 +1,5 @@
 // One vector type over every instruction set. Only what the compiler's vector extensions cannot
-// express is written per set: fused multiply-add and half floats here, and byte dot products in dots.h.
+// express is written per set: fused multiply-add and half floats here, and byte dot products in int_dot.h.
 //
 // Kernels use no standard-library templates: the linker keeps one copy of each, and it might keep
 // the copy that was compiled for an instruction set the processor lacks.

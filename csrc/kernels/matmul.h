@@ -1,7 +1,7 @@
 // Matrix products for few rows: weights stream from memory once, while a tile of rows sits in registers.
 #pragma once
 
-#include "full_tile.h"
+#include "avx2_tile.h"
 
 namespace forerun::FORERUN_ISA {
 

@@ -2,8 +2,8 @@
 // A weight reads back as (code - zero) * scale.
 #pragma once
 
-#include "dots.h"
-#include "elementary.h"
+#include "int_dot.h"
+#include "vec_math.h"
 
 namespace forerun::FORERUN_ISA {
 
