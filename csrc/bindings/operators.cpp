@@ -50,12 +50,12 @@ FloatRows float_rows(const RawRows& rows, Format format) {
   return {rows.data(), format, rows.shape(0), rows.shape(1) / size};
 }
 
-CodeRows code_rows(const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
-  const size_t outputs = zeros.shape(0), groups = zeros.shape(1);
+QuantisedRows quantised_rows(const ByteRows& quants, const Floats& scales, const ByteRows& zero_points) {
+  const size_t outputs = zero_points.shape(0), groups = zero_points.shape(1);
   require(scales.ndim() == 2 && scales.shape(0) == outputs && scales.shape(1) == groups && is_aligned(scales.data()) &&
-              codes.shape(0) == outputs && codes.shape(1) == groups * kQuantGroup,
+              quants.shape(0) == outputs && quants.shape(1) == groups * kQuantGroup,
           "each group of codes needs one scale and one zero");
-  return {{codes.data(), scales.data(), zeros.data()}, outputs, groups};
+  return {{quants.data(), scales.data(), zero_points.data()}, outputs, groups};
 }
 
 template <class Record, class Fields> Record record_from(Fields& fields) {
@@ -136,18 +136,18 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def("rank",
            [](Device& self, const Logits& logits, RuleFields rule, int count) {
-             return rank(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), count);
+             return rank(self, logits.data(), vocabulary_of(logits), record_from<SamplingRule>(rule), count);
            },
            "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
       .def("weigh",
            [](Device& self, const Logits& logits, RuleFields rule, const Floats& out) {
              require(out.ndim() == 1 && out.shape(0) == logits.shape(0) && is_aligned(out.data()), "the output does not fit the logits");
-             return weigh(self, logits.data(), vocabulary_of(logits), record_from<Rule>(rule), out.data());
+             return weigh(self, logits.data(), vocabulary_of(logits), record_from<SamplingRule>(rule), out.data());
            },
            "logits"_a.noconvert(), "rule"_a, "out"_a.noconvert(), WithoutGil())
       .def("quantise",
-           [](Device& self, const RawRows& rows, Format stored, Format format, const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
-             quantise(self, float_rows(rows, stored), format, code_rows(codes, scales, zeros));
+           [](Device& self, const RawRows& rows, Format stored, Format format, const ByteRows& quants, const Floats& scales, const ByteRows& zero_points) {
+             quantise(self, float_rows(rows, stored), format, quantised_rows(quants, scales, zero_points));
            },
            "rows"_a.noconvert(), "stored"_a, "format"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
@@ -173,8 +173,8 @@ void bind_operators(nb::module_& module) {
       .def("fill", [](Matrix& self, int first, const RawRows& rows, Format format) { self.fill(first, float_rows(rows, format)); },
            "first"_a, "rows"_a.noconvert(), "format"_a, WithoutGil())
       .def("fill_codes",
-           [](Matrix& self, int first, const ByteRows& codes, const Floats& scales, const ByteRows& zeros) {
-             self.fill(first, code_rows(codes, scales, zeros));
+           [](Matrix& self, int first, const ByteRows& quants, const Floats& scales, const ByteRows& zero_points) {
+             self.fill(first, quantised_rows(quants, scales, zero_points));
            },
            "first"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert(), WithoutGil());
 

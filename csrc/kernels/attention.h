@@ -10,45 +10,45 @@
 
 namespace forerun::FORERUN_ISA {
 
-template <Format format> struct Pages {
+template <Format format> struct PagedHead {
   static constexpr int kSize = kBytes<format>;
   const HeadCache& cache;
   const int32_t* table;
 
-  int value_bytes() const { return blocks_of(cache.dim, kValueAlign) * kValueAlign * kSize; }
+  int value_bytes() const { return ceil_div(cache.dim, kValueAlign) * kValueAlign * kSize; }
   std::byte* keys(int page) const { return cache.data + table[page] * cache.page_bytes; }
   std::byte* values(int page) const { return keys(page) + cache.dim * kPageSlots * kSize; }
   std::byte* value(int slot) const { return values(slot / kPageSlots) + slot % kPageSlots * value_bytes(); }
 };
 
-// While two pages are read, it fetches the next two, at an even pace: memory serves two streams faster than one.
+// While two pages are read, it prefetches the next two, at an even pace: memory serves two streams faster than one.
 // The keys of pages [first, last] lead on to their values, and those to the keys of the next head.
-template <Format format> struct Fetcher {
-  static constexpr int kEvery = 2 * kCacheLine / (kPair * kBytes<format>);  // steps, each of which reads kPair numbers
-  const Pages<format>& pages;
+template <Format format> struct Prefetcher {
+  static constexpr int kEvery = 2 * kCacheLine / (kTileWidth * kBytes<format>);  // steps, each of which reads kTileWidth elements
+  const PagedHead<format>& pages;
   int first, last;
-  const std::byte *one = nullptr, *other = nullptr;
+  const std::byte *stream0 = nullptr, *stream1 = nullptr;
 
   // `page` counts on from the last of the keys to the values.
   const std::byte* start(int page) const {
     const int count = last + 1 - first;
     if (page <= last) return pages.keys(page);
     if (page - count <= last) return pages.values(page - count);
-    return pages.values(lesser(page - 2 * count, last)) + kPageSlots * pages.value_bytes();
+    return pages.values(min(page - 2 * count, last)) + kPageSlots * pages.value_bytes();
   }
-  FORERUN_INLINE void enter(int page) {
-    if ((page - first) % 2 == 0 || !one) one = start(page + 2), other = start(page + 3);
+  FORERUN_INLINE void begin_page(int page) {
+    if ((page - first) % 2 == 0 || !stream0) stream0 = start(page + 2), stream1 = start(page + 3);
   }
-  FORERUN_INLINE void step(int number) {
-    if (number % kEvery == 0) prefetch(one), prefetch(other), one += kCacheLine, other += kCacheLine;
+  FORERUN_INLINE void step(int index) {
+    if (index % kEvery == 0) prefetch(stream0), prefetch(stream1), stream0 += kCacheLine, stream1 += kCacheLine;
   }
 };
 
-template <Format format> void store_slot_as(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
-  const Pages<format> pages{cache, &page};
+template <Format format> void store_kv_as(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+  const PagedHead<format> pages{cache, &page};
   constexpr int kSize = kBytes<format>;
   auto narrow = [](Vec x) {
-    if constexpr (format == Format::float16) return to_halves(x);
+    if constexpr (format == Format::float16) return fp32_to_fp16(x);
     else return x;
   };
   for_vectors(cache.dim, [&](int d, int count) {
@@ -58,26 +58,26 @@ template <Format format> void store_slot_as(const HeadCache& cache, int page, in
   });
 }
 
-inline void store_slot(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
-  if (cache.format == Format::float16) store_slot_as<Format::float16>(cache, page, offset, key, value);
-  else store_slot_as<Format::float32>(cache, page, offset, key, value);
+inline void store_kv(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+  if (cache.format == Format::float16) store_kv_as<Format::float16>(cache, page, offset, key, value);
+  else store_kv_as<Format::float32>(cache, page, offset, key, value);
 }
 
 // Scores every query against slots [first, slots), rounded out to whole vectors.
-template <Format format, int kCount> void score_keys(const Queries& queries, Fetcher<format> fetcher, int first, int slots) {
-  const Pages<format>& pages = fetcher.pages;
+template <Format format, int kCount> void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int first, int slots) {
+  const PagedHead<format>& pages = prefetcher.pages;
   constexpr int kSize = kBytes<format>;
   const int dim = pages.cache.dim;
   float* interleaved = queries.scores + kCount * queries.score_stride;  // [dim, query]
   for (int q = 0; q < kCount; ++q)
     for (int d = 0; d < dim; ++d) interleaved[d * kCount + q] = queries.query[q][d];
-  for (int slot = first / kPair * kPair; slot < slots; slot += kPair) {
+  for (int slot = first / kTileWidth * kTileWidth; slot < slots; slot += kTileWidth) {
     const int page = slot / kPageSlots, offset = slot % kPageSlots * kSize;
     const std::byte* keys = pages.keys(page) + offset;
-    if (offset == 0 || slot <= first) fetcher.enter(page);
+    if (offset == 0 || slot <= first) prefetcher.begin_page(page);
     Vec sums[kCount][2] = {};
     for (int d = 0; d < dim; ++d, keys += kPageSlots * kSize) {
-      fetcher.step(d);
+      prefetcher.step(d);
       const Vec low = widen<format>(keys), high = widen<format>(keys + kLanes * kSize);
       FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
         const Vec query = splat(interleaved[d * kCount + q]);
@@ -92,21 +92,21 @@ template <Format format, int kCount> void score_keys(const Queries& queries, Fet
   }
 }
 
-// Sums the weighted values of slots [oldest, shared) for all queries, a page at a time, into [dim / kPair, query, kPair].
-template <Format format, int kCount> void weigh_shared(const Queries& queries, Fetcher<format> fetcher, int oldest, int shared, float* out) {
+// Sums the weighted values of slots [oldest, shared) for all queries, a page at a time, into [dim / kTileWidth, query, kTileWidth].
+template <Format format, int kCount> void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefetcher, int oldest, int shared, float* out) {
   constexpr int kSize = kBytes<format>;
-  const Pages<format>& pages = fetcher.pages;
+  const PagedHead<format>& pages = prefetcher.pages;
   const int step = pages.value_bytes(), dim = pages.cache.dim;
-  std::memset(out, 0, sizeof(float) * blocks_of(dim, kPair) * kCount * kPair);
+  std::memset(out, 0, sizeof(float) * ceil_div(dim, kTileWidth) * kCount * kTileWidth);
   for (int first = oldest, end; first < shared; first = end) {
-    end = lesser(shared, (first / kPageSlots + 1) * kPageSlots);
-    fetcher.enter(first / kPageSlots + fetcher.last + 1 - fetcher.first);
-    for (int d = 0; d < dim; d += kPair) {
+    end = min(shared, (first / kPageSlots + 1) * kPageSlots);
+    prefetcher.begin_page(first / kPageSlots + prefetcher.last + 1 - prefetcher.first);
+    for (int d = 0; d < dim; d += kTileWidth) {
       const std::byte* value = pages.value(first) + d * kSize;
       Vec sums[kCount][2];
       FORERUN_UNROLL for (int i = 0; i < 2 * kCount; ++i) sums[i / 2][i % 2] = load(out + d * kCount + i * kLanes);
       for (int slot = first; slot < end; ++slot, value += step) {
-        fetcher.step(slot);
+        prefetcher.step(slot);
         const Vec low = widen<format>(value), high = widen<format>(value + kLanes * kSize);
         FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
           const Vec weight = splat(queries.scores[q * queries.score_stride + slot]);
@@ -119,55 +119,55 @@ template <Format format, int kCount> void weigh_shared(const Queries& queries, F
   }
 }
 
-template <Format format> void attend_as(const Queries& queries) {
-  const Pages<format> pages{queries.cache, queries.sights[0]->pages};
-  const Focus& focus = queries.focus;
-  auto first_seen = [&](const Sight& sight) { return focus.window ? greater(sight.trunk + sight.branch_length - focus.window, 0) : 0; };
-  int slots = 0, shared = queries.sights[0]->trunk, oldest = first_seen(*queries.sights[0]);
+template <Format format> void attend_as(const QueryTile& queries) {
+  const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
+  const AttentionParams& params = queries.params;
+  auto window_start = [&](const MaskRow& mask) { return params.window ? max(mask.prefix_length + mask.path_length - params.window, 0) : 0; };
+  int slots = 0, shared = queries.mask_rows[0]->prefix_length, oldest = window_start(*queries.mask_rows[0]);
   for (int q = 0; q < queries.count; ++q) {
-    slots = greater(slots, queries.sights[q]->slot + 1);
-    shared = lesser(shared, queries.sights[q]->trunk);
-    oldest = lesser(oldest, first_seen(*queries.sights[q]));
+    slots = max(slots, queries.mask_rows[q]->slot + 1);
+    shared = min(shared, queries.mask_rows[q]->prefix_length);
+    oldest = min(oldest, window_start(*queries.mask_rows[q]));
   }
-  shared = greater(shared, oldest);
-  const Fetcher<format> fetcher{pages, oldest / kPageSlots, (slots - 1) / kPageSlots};
-  with_count<kTileRows>(queries.count, [&](auto count) { score_keys<format, count.value>(queries, fetcher, oldest, slots); });
+  shared = max(shared, oldest);
+  const Prefetcher<format> prefetcher{pages, oldest / kPageSlots, (slots - 1) / kPageSlots};
+  dispatch_count<kTileRows>(queries.count, [&](auto count) { score_keys<format, count.value>(queries, prefetcher, oldest, slots); });
 
-  float totals[kMaxQueries];
+  float denominators[kMaxQueries];
   for (int q = 0; q < queries.count; ++q) {
-    const Sight& sight = *queries.sights[q];
+    const MaskRow& mask = *queries.mask_rows[q];
     float* scores = queries.scores + q * queries.score_stride;
     // A node's slot is never below its position, so this can be done in place.
-    const int first = first_seen(sight), length = sight.trunk + sight.branch_length - first;
-    for (int i = greater(first - sight.trunk, 0); i < sight.branch_length; ++i) scores[sight.trunk + i] = scores[sight.branch[i]];
+    const int first = window_start(mask), length = mask.prefix_length + mask.path_length - first;
+    for (int i = max(first - mask.prefix_length, 0); i < mask.path_length; ++i) scores[mask.prefix_length + i] = scores[mask.path[i]];
     // What only the other queries see gets no weight, and leaves this one's sums at zero.
     for (int position = oldest; position < first; ++position) scores[position] = 0;
     scores += first;
-    if (focus.soft_cap > 0) soft_cap(scores, length, focus.scale, focus.soft_cap);
-    totals[q] = exponentials(scores, length, peak(scores, length), focus.soft_cap > 0 ? 1 : focus.scale, scores);
+    if (params.soft_cap > 0) soft_cap(scores, length, params.scale, params.soft_cap);
+    denominators[q] = exp_and_sum(scores, length, row_max(scores, length), params.soft_cap > 0 ? 1 : params.scale, scores);
   }
 
   float* sums = queries.scores + queries.count * queries.score_stride;
-  with_count<kTileRows>(queries.count, [&](auto count) { weigh_shared<format, count.value>(queries, fetcher, oldest, shared, sums); });
-  for (int d = 0; d < queries.cache.dim; d += kPair) {
-    for (int q = 0; q < queries.count; ++q, sums += kPair) {
-      const Sight& sight = *queries.sights[q];
+  dispatch_count<kTileRows>(queries.count, [&](auto count) { accumulate_shared_values<format, count.value>(queries, prefetcher, oldest, shared, sums); });
+  for (int d = 0; d < queries.cache.dim; d += kTileWidth) {
+    for (int q = 0; q < queries.count; ++q, sums += kTileWidth) {
+      const MaskRow& mask = *queries.mask_rows[q];
       Vec low = load(sums), high = load(sums + kLanes);
-      for (int position = shared; position < sight.trunk + sight.branch_length; ++position) {
-        const int slot = position < sight.trunk ? position : sight.branch[position - sight.trunk];
+      for (int position = shared; position < mask.prefix_length + mask.path_length; ++position) {
+        const int slot = position < mask.prefix_length ? position : mask.path[position - mask.prefix_length];
         const std::byte* value = pages.value(slot) + d * kBytes<format>;
         const Vec weight = splat(queries.scores[q * queries.score_stride + position]);
         low = madd(widen<format>(value), weight, low);
         high = madd(widen<format>(value + kLanes * kBytes<format>), weight, high);
       }
       const int left = queries.cache.dim - d;
-      store(queries.out[q] + d, low / totals[q], left);
-      if (left > kLanes) store(queries.out[q] + d + kLanes, high / totals[q], left - kLanes);
+      store(queries.out[q] + d, low / denominators[q], left);
+      if (left > kLanes) store(queries.out[q] + d + kLanes, high / denominators[q], left - kLanes);
     }
   }
 }
 
-inline void attend(const Queries& queries) {
+inline void attend(const QueryTile& queries) {
   if (queries.cache.format == Format::float16) attend_as<Format::float16>(queries);
   else attend_as<Format::float32>(queries);
 }

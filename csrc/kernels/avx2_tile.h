@@ -1,5 +1,5 @@
 // AVX2's tallest bfloat16 tile needs all 16 registers, and compilers spill some. So one block of it is in assembly.
-// It makes the same sums as multiply_floats, in the same order.
+// It makes the same sums as matmul_float_tile, in the same order.
 #pragma once
 
 #include "packing.h"
@@ -8,13 +8,13 @@ namespace forerun::FORERUN_ISA {
 
 #if defined(FORERUN_AVX2)
 
-template <Format format, int kRows, int kPanels> constexpr bool kIsFullTile = format == Format::bfloat16 && kRows == 6 && kPanels == 1;
+template <Format format, int kRows, int kPanels> constexpr bool kIsAsmTile = format == Format::bfloat16 && kRows == 6 && kPanels == 1;
 
 #define FORERUN_ROW(row, low, high) \
   "vbroadcastss 4*\\k+64*" #row "(%[x]), %%ymm15\n vfmadd231ps %%ymm13, %%ymm15, %" #low "\n vfmadd231ps %%ymm14, %%ymm15, %" #high "\n"
 
 // A shift competes with the multipliers. So in the second half of a cache line, a load from two bytes earlier does its work.
-FORERUN_INLINE void add_full_block(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step) {
+FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step) {
   static_assert(kBlock == 16);
   asm volatile(
       ".irp k,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n"
@@ -28,7 +28,7 @@ FORERUN_INLINE void add_full_block(Vec (*sums)[2], const std::byte* weights, con
       ".endr"
       : "+x"(sums[0][0]), "+x"(sums[0][1]), "+x"(sums[1][0]), "+x"(sums[1][1]), "+x"(sums[2][0]), "+x"(sums[2][1]),
         "+x"(sums[3][0]), "+x"(sums[3][1]), "+x"(sums[4][0]), "+x"(sums[4][1]), "+x"(sums[5][0]), "+x"(sums[5][1]), [ahead] "+&r"(ahead)
-      : [weights] "r"(weights), [x] "r"(x), [step] "r"(ahead_step), [mask] "x"(Bits{} + 0xffff0000u)
+      : [weights] "r"(weights), [x] "r"(x), [step] "r"(ahead_step), [mask] "x"(VecU32{} + 0xffff0000u)
       : "xmm13", "xmm14", "xmm15", "cc", "memory");
 }
 
@@ -36,8 +36,8 @@ FORERUN_INLINE void add_full_block(Vec (*sums)[2], const std::byte* weights, con
 
 #else
 
-template <Format format, int kRows, int kPanels> constexpr bool kIsFullTile = false;
-void add_full_block(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step);
+template <Format format, int kRows, int kPanels> constexpr bool kIsAsmTile = false;
+void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step);
 
 #endif
 

@@ -1,44 +1,44 @@
 // Exact dot products of small integers. In each lane, four weights meet four activations, which are within 127.
 //
-// dot_bytes is called kByteSteps times for a word of weights, with for_next_step in between. The bits of kWeightBias
+// dot_int8 is called kInt8Steps times for a word of weights, with for_next_step in between. The bits of kWeightBias
 // are flipped in the stored word, which makes those bytes unsigned, for an instruction that wants them so.
-// dot_nibbles takes weights below 16, and up to eight calls lead to one of nibble_totals.
+// dot_int4 takes weights below 16, and up to eight calls lead to one of finish_dot_int4.
 #pragma once
 
 #include "simd.h"
 
 namespace forerun::FORERUN_ISA {
 
-constexpr uint32_t kNibbles = 0x0f0f0f0f;
+constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
 constexpr int kQuantisedTileRows = kTileRows >= 6 ? 6 : 4;
 
 #if defined(FORERUN_AVX2) && !defined(FORERUN_AVX_VNNI)
 
 // The byte multiplier would saturate, so 16-bit halves are multiplied. A half is 256 * odd + even, for two weights,
 // so that even * a + odd * b is half * a + odd * (b - 256 * a). One shift a word is all the unpacking.
-constexpr int kByteSteps = 2;
+constexpr int kInt8Steps = 2;
 constexpr uint32_t kWeightBias = 0x00800080;
-FORERUN_INLINE Ints for_next_step(Ints weights) { return Ints(_mm256_srai_epi16(__m256i(weights), 8)); }
+FORERUN_INLINE VecI32 for_next_step(VecI32 weights) { return VecI32(_mm256_srai_epi16(__m256i(weights), 8)); }
 
 // Left alone, the compiler computes all products before any sum, and runs out of registers.
-FORERUN_INLINE Ints settled(Ints x) {
+FORERUN_INLINE VecI32 compiler_barrier(VecI32 x) {
   asm volatile("" : "+x"(x));
   return x;
 }
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) { return settled(sums + Ints(_mm256_madd_epi16(__m256i(weights), __m256i(x)))); }
-FORERUN_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
-  return settled(Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(x)))));
+FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) { return compiler_barrier(sums + VecI32(_mm256_madd_epi16(__m256i(weights), __m256i(x)))); }
+FORERUN_INLINE VecI32 dot_int4(VecI32 sums, VecI32 weights, VecI32 x) {
+  return compiler_barrier(VecI32(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(x)))));
 }
-FORERUN_INLINE Ints nibble_totals(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+FORERUN_INLINE VecI32 finish_dot_int4(VecI32 sums) { return VecI32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 
 #else
 
-constexpr int kByteSteps = 1;
-FORERUN_INLINE Ints for_next_step(Ints weights) { return weights; }
+constexpr int kInt8Steps = 1;
+FORERUN_INLINE VecI32 for_next_step(VecI32 weights) { return weights; }
 
 #if defined(FORERUN_AVX512) || defined(FORERUN_AVX_VNNI)
 constexpr uint32_t kWeightBias = 0x80808080;
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
+FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
   // With the intrinsic, GCC 12 copies every sum to another register and back.
 #if defined(FORERUN_AVX512)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
@@ -49,30 +49,30 @@ FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 }
 #else
 constexpr uint32_t kWeightBias = 0;
-FORERUN_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
+FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
 #if defined(FORERUN_NEON_DOT)
-  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));
+  return VecI32(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));
 #elif defined(FORERUN_NEON)
   const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
-  return Ints(vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
+  return VecI32(vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
 #else
   FORERUN_UNROLL for (int shift = 0; shift < 32; shift += 8)
-    sums += (Ints(Bits(weights) << shift) >> 24) * (Ints(Bits(x) << shift) >> 24);
+    sums += (VecI32(VecU32(weights) << shift) >> 24) * (VecI32(VecU32(x) << shift) >> 24);
   return sums;
 #endif
 }
 #endif
 
-FORERUN_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) { return dot_bytes(sums, weights, x); }
-FORERUN_INLINE Ints nibble_totals(Ints sums) { return sums; }
+FORERUN_INLINE VecI32 dot_int4(VecI32 sums, VecI32 weights, VecI32 x) { return dot_int8(sums, weights, x); }
+FORERUN_INLINE VecI32 finish_dot_int4(VecI32 sums) { return sums; }
 
 #endif
 
-// Lays a group of activations out for dot_bytes. Returns what cancels the weights' bias.
-FORERUN_INLINE int32_t spread_bytes(const int8_t* x, int32_t (*words)[kByteSteps]) {
+// Lays a group of activations out for dot_int8. Returns what cancels the weights' bias.
+FORERUN_INLINE int32_t pack_for_dot_int8(const int8_t* x, int32_t (*words)[kInt8Steps]) {
   int32_t biased = 0;
   for (int k = 0; k < kQuantGroup / 4; ++k, x += 4) {
-    if constexpr (kByteSteps == 1) {
+    if constexpr (kInt8Steps == 1) {
       write(words[k], read<int32_t>(x));
     } else {
       const int16_t halves[] = {x[0], x[2], int16_t(x[1] - 256 * x[0]), int16_t(x[3] - 256 * x[2])};
@@ -84,24 +84,24 @@ FORERUN_INLINE int32_t spread_bytes(const int8_t* x, int32_t (*words)[kByteSteps
 }
 
 // The compiler would do these two a lane at a time.
-FORERUN_INLINE Ints widen_bytes(const uint8_t* from) {
+FORERUN_INLINE VecI32 widen_bytes(const uint8_t* from) {
 #if defined(FORERUN_AVX512)
-  return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
+  return VecI32(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
 #elif defined(FORERUN_AVX2)
-  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+  return VecI32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
 #elif defined(FORERUN_NEON)
-  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
+  return VecI32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
 #else
-  return __builtin_convertvector(read<Bytes>(from), Ints);
+  return __builtin_convertvector(read<VecU8>(from), VecI32);
 #endif
 }
 
-FORERUN_INLINE Bytes low_bytes(Ints x) {
+FORERUN_INLINE VecU8 low_bytes(VecI32 x) {
 #if defined(FORERUN_AVX2)
   const __m256i fours = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-  return Bytes(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
+  return VecU8(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
 #else
-  return __builtin_convertvector(x, Bytes);
+  return __builtin_convertvector(x, VecU8);
 #endif
 }
 

@@ -9,15 +9,15 @@
 
 namespace forerun::FORERUN_ISA {
 
-static_assert(kTileRows <= kMaxQueries && kPageSlots % kPair == 0 && kValueAlign % kPair == 0);
+static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kValueAlign % kTileWidth == 0);
 
 extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
-    strip_outputs, strip_bytes, staged_row_bytes, quantise_output, pack_output, pack_codes, unpack_output, stage_row,
-    multiply_strip,
-    store_slot, attend,
-    rms_norm, layer_norm, rotate_head, gate, add_scaled, soft_cap,
-    peak, exponentials, cutoff, drop_below, add_noise, top,
+    strip_outputs, strip_bytes, activation_row_bytes, quantise_row, pack_float_row, pack_quantised_row, unpack_row, pack_activations,
+    matmul_strip,
+    store_kv, attend,
+    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, soft_cap,
+    row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,
 };
 
 }  // namespace forerun::FORERUN_ISA

@@ -11,21 +11,21 @@ inline void rms_norm(const float* x, const float* weight, float eps, int width, 
     const Vec v = load(x + i, count);
     squares = madd(v, v, squares);
   });
-  const float scale = 1 / __builtin_sqrtf(lane_sum(squares) / float(width) + eps);
+  const float scale = 1 / __builtin_sqrtf(reduce_sum(squares) / float(width) + eps);
   for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) * scale * load(weight + i, count), count); });
 }
 
 inline void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width, float* out) {
   Vec sums{};
   for_vectors(width, [&](int i, int count) { sums += load(x + i, count); });
-  const float mean = lane_sum(sums) / float(width);
+  const float mean = reduce_sum(sums) / float(width);
   for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) - mean, count); });
   rms_norm(out, weight, eps, width, out);
   for_vectors(width, [&](int i, int count) { store(out + i, load(out + i, count) + load(bias + i, count), count); });
 }
 
-// Dimension d turns with dimension d + half, as in transformers.
-inline void rotate_head(float* head, const float* cosines, const float* sines, int half) {
+// NeoX style: dimension d is paired with dimension d + half, as in transformers.
+inline void rope_head(float* head, const float* cosines, const float* sines, int half) {
   for_vectors(half, [&](int d, int count) {
     const Vec a = load(head + d, count), b = load(head + half + d, count);
     const Vec cosine = load(cosines + d, count), sine = load(sines + d, count);
@@ -35,7 +35,7 @@ inline void rotate_head(float* head, const float* cosines, const float* sines, i
 }
 
 // Both activations are x * sigmoid(f(x)).
-inline void gate(Activation activation, const float* gates, const float* up, int width, float* out) {
+inline void gated_activation(Activation activation, const float* gates, const float* up, int width, float* out) {
   for_vectors(width, [&](int i, int count) {
     const Vec x = load(gates + i, count);
     const Vec f = activation == Activation::silu ? x : (x + x * x * x * 0.044715f) * 1.5957691216f;

@@ -9,17 +9,17 @@ namespace forerun::FORERUN_ISA {
 // ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // Adding this leaves the nearest integer in the low bits of a float.
-constexpr float kRounder = 0x1.8p23f;
+constexpr float kRoundingMagic = 0x1.8p23f;
 
 // Zero below -87, where the result would be subnormal, and constant above 88.
 FORERUN_INLINE Vec exp(Vec x) {
-  const Vec bounded = lesser(splat(88), greater(splat(-87), x));  // in this order, NaN passes through
-  const Vec rounded = madd(bounded, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
+  const Vec bounded = min(splat(88), max(splat(-87), x));  // in this order, NaN passes through
+  const Vec rounded = madd(bounded, splat(1.44269504f), splat(kRoundingMagic)), n = rounded - kRoundingMagic;
   const Vec r = madd(n, splat(-kLn2Low), madd(n, splat(-kLn2High), bounded));
   constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   Vec series = splat(1.f / 5040);
   FORERUN_UNROLL for (float coefficient : taylor) series = madd(series, r, splat(coefficient));
-  return x < -87.f ? Vec{} : series * Vec((Bits(rounded) + 127u) << 23);
+  return x < -87.f ? Vec{} : series * Vec((VecU32(rounded) + 127u) << 23);
 }
 
 // log((1 + s) / (1 - s)) for |s| < 0.18.
@@ -32,31 +32,31 @@ FORERUN_INLINE Vec log_ratio(Vec s) {
 
 // For positive normal numbers.
 FORERUN_INLINE Vec log(Vec x) {
-  const Ints exponent = (Ints(x) - 0x3f3504f3) >> 23;  // leaves a mantissa in [sqrt 1/2, sqrt 2)
-  const Vec mantissa = Vec(Bits(x) - (Bits(exponent) << 23)), n = to_floats(exponent);
+  const VecI32 exponent = (VecI32(x) - 0x3f3504f3) >> 23;  // leaves a mantissa in [sqrt 1/2, sqrt 2)
+  const Vec mantissa = Vec(VecU32(x) - (VecU32(exponent) << 23)), n = to_floats(exponent);
   return madd(n, splat(kLn2High), madd(n, splat(kLn2Low), log_ratio((mantissa - 1.f) / (mantissa + 1.f))));
 }
 
-FORERUN_INLINE float peak(const float* x, int n) {
+FORERUN_INLINE float row_max(const float* x, int n) {
   Vec best = splat(-kInfinity);
-  Ints unordered{};
+  VecI32 unordered{};
   for_vectors(n, [&](int i, int count) {
     const Vec v = load(x + i, count, -kInfinity);
-    best = greater(v, best);
+    best = max(v, best);
     unordered |= v != v;
   });
-  return lane_sum(to_floats(unordered)) != 0 ? __builtin_nanf("") : lane_max(best);
+  return reduce_sum(to_floats(unordered)) != 0 ? __builtin_nanf("") : reduce_max(best);
 }
 
 // out = exp((x - shift) * scale). Returns the sum, whose order depends only on each term's index.
-FORERUN_INLINE float exponentials(const float* x, int n, float shift, float scale, float* out) {
+FORERUN_INLINE float exp_and_sum(const float* x, int n, float shift, float scale, float* out) {
   Vec sums{};
   for_vectors(n, [&](int i, int count) {
     const Vec e = exp((load(x + i, count, -kInfinity) - shift) * scale);
     store(out + i, e, count);
     sums += e;
   });
-  return lane_sum(sums);
+  return reduce_sum(sums);
 }
 
 // x = cap * tanh(x * scale / cap).

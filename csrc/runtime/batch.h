@@ -21,7 +21,7 @@ struct Span {
 class Batch {
  public:
   explicit Batch(std::vector<Span> given) : spans(std::move(given)) {
-    std::vector<size_t> branch_offsets;
+    std::vector<size_t> path_offsets;
     for (const Span& span : spans) {
       require(!span.tokens.empty() && span.start >= 0 && is_dimension(span.start + (long long)span.tokens.size()),
               "a span's length is out of range");
@@ -37,33 +37,33 @@ class Batch {
       for (size_t node = 0; node < span.parents.size(); ++node)
         require(span.parents[node] >= -1 && span.parents[node] < int(node), "a parent must come before its child");
 
-      const int trunk = end - int(span.parents.size());
+      const int prefix_length = end - int(span.parents.size());
       for (int slot = span.start; slot < end; ++slot) {
-        const size_t offset = branches_.size();
-        for (int node = slot - trunk; node >= 0; node = span.parents[node]) branches_.push_back(trunk + node);
-        std::reverse(branches_.begin() + offset, branches_.end());
-        if (slot >= end - span.outputs) outputs.push_back(int(sights.size()));
-        sights.push_back({span.pages.data(), nullptr, std::min(slot + 1, trunk), int(branches_.size() - offset), slot});
-        branch_offsets.push_back(offset);
+        const size_t offset = paths_.size();
+        for (int node = slot - prefix_length; node >= 0; node = span.parents[node]) paths_.push_back(prefix_length + node);
+        std::reverse(paths_.begin() + offset, paths_.end());
+        if (slot >= end - span.outputs) outputs.push_back(int(mask_rows.size()));
+        mask_rows.push_back({span.pages.data(), nullptr, std::min(slot + 1, prefix_length), int(paths_.size() - offset), slot});
+        path_offsets.push_back(offset);
       }
       tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
-      longest = std::max(longest, end);
+      max_length = std::max(max_length, end);
     }
-    for (size_t row = 0; row < sights.size(); ++row) sights[row].branch = branches_.data() + branch_offsets[row];
+    for (size_t row = 0; row < mask_rows.size(); ++row) mask_rows[row].path = paths_.data() + path_offsets[row];
   }
   Batch(const Batch&) = delete;
 
-  int position(int row) const { return sights[row].trunk + sights[row].branch_length - 1; }
+  int position(int row) const { return mask_rows[row].prefix_length + mask_rows[row].path_length - 1; }
 
   const std::vector<Span> spans;
   std::vector<int32_t> tokens;
-  std::vector<Sight> sights;
+  std::vector<MaskRow> mask_rows;
   std::vector<int> outputs;  // the rows that `select_outputs` keeps
-  int longest = 0;           // slots
+  int max_length = 0;           // slots
   int32_t last_page = 0;
 
  private:
-  std::vector<int32_t> branches_;
+  std::vector<int32_t> paths_;
 };
 
 }  // namespace forerun

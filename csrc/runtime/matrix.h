@@ -6,11 +6,11 @@
 namespace forerun {
 
 // Quantised weights [outputs, inputs] that somebody else owns.
-struct CodeRows {
-  Codes first;
+struct QuantisedRows {
+  QuantisedRow first;
   size_t outputs, groups;
 
-  Codes row(size_t output) const { return {first.codes + output * groups * kQuantGroup, first.scales + output * groups, first.zeros + output * groups}; }
+  QuantisedRow row(size_t output) const { return {first.quants + output * groups * kQuantGroup, first.scales + output * groups, first.zero_points + output * groups}; }
 };
 
 // Weights in floating point [outputs, inputs] that somebody else owns.
@@ -24,13 +24,13 @@ struct FloatRows {
 
 inline size_t groups_of(size_t inputs) { return (inputs + kQuantGroup - 1) / kQuantGroup; }
 
-inline void quantise(Device& device, const FloatRows& source, Format format, const CodeRows& out) {
+inline void quantise(Device& device, const FloatRows& source, Format format, const QuantisedRows& out) {
   require(!is_quantised(source.format) && is_quantised(format), "weights are quantised from floats to int8 or int4");
   require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
   require(out.outputs == source.outputs && out.groups == groups_of(source.inputs), "the codes do not fit the weights");
   const Turn turn(device);
   device.pool.for_each(int(source.outputs), [&](int output, int) {
-    device.kernels.quantise_output(format, source.row(output), source.format, int(source.inputs), out.row(output));
+    device.kernels.quantise_row(format, source.row(output), source.format, int(source.inputs), out.row(output));
   });
 }
 
@@ -53,18 +53,18 @@ struct Matrix {
   void fill(int first, const FloatRows& source) {
     require(!is_quantised(packed.format) && packed.format == source.format, "the weights are not of the matrix's type");
     require(source.inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
-    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_output(packed, output, source.row(output - first)); });
+    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_float_row(packed, output, source.row(output - first)); });
   }
 
-  void fill(int first, const CodeRows& source) {
+  void fill(int first, const QuantisedRows& source) {
     require(is_quantised(packed.format), "the weights are not of the matrix's type");
     require(source.groups == groups_of(packed.inputs), "the weights are not as wide as the matrix");
-    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_codes(packed, output, source.row(output - first)); });
+    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_quantised_row(packed, output, source.row(output - first)); });
   }
 
   std::shared_ptr<Device> device;
   std::shared_ptr<std::byte> memory;
-  Packed packed;
+  PackedMatrix packed;
   int strips;
   size_t bytes;
 

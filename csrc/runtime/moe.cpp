@@ -19,13 +19,13 @@ std::vector<std::vector<Visit>> route(const Kernels& kernels, const Buffer& logi
   std::vector<float> odds(logits.width), best(experts.chosen);
   std::vector<int32_t> ids(experts.chosen);
   for (int row = 0; row < rows; ++row) {
-    const float peak = kernels.peak(logits.row(row), logits.width);
-    if (!std::isfinite(peak)) {
+    const float max_logit = kernels.row_max(logits.row(row), logits.width);
+    if (!std::isfinite(max_logit)) {
       visits[0].push_back({row, NAN});
       continue;
     }
-    float total = kernels.exponentials(logits.row(row), logits.width, peak, 1, odds.data());
-    const int found = kernels.top(logits.row(row), logits.width, experts.chosen, ids.data(), best.data());
+    float total = kernels.exp_and_sum(logits.row(row), logits.width, max_logit, 1, odds.data());
+    const int found = kernels.top_k(logits.row(row), logits.width, experts.chosen, ids.data(), best.data());
     if (experts.normalise) {
       total = 0;
       for (int i = 0; i < found; ++i) total += odds[ids[i]];
@@ -60,9 +60,9 @@ void Program::mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffe
       const Buffer states{numbers.data(), count, x.width, nullptr}, both{states.row(count), count, 2 * inner, nullptr};
       const Buffer gated{both.row(count), count, inner, nullptr};
       for (int i = 0; i < count; ++i) std::memcpy(states.row(i), x.row(visits[i].row), sizeof(float) * x.width);
-      multiply(*experts.gate_and_up[expert], states.data, count, nullptr, false, both.data);
-      for_rows(count, both.width, [&](int i) { kernels.gate(experts.activation, both.row(i), both.row(i) + inner, inner, gated.row(i)); });
-      multiply(*experts.down[expert], gated.data, count, nullptr, false, states.data);
+      matmul(*experts.gate_and_up[expert], states.data, count, nullptr, false, both.data);
+      for_rows(count, both.width, [&](int i) { kernels.gated_activation(experts.activation, both.row(i), both.row(i) + inner, inner, gated.row(i)); });
+      matmul(*experts.down[expert], gated.data, count, nullptr, false, states.data);
       for_rows(count, x.width, [&](int i) { kernels.add_scaled(states.row(i), visits[i].weight, x.width, out.row(visits[i].row)); });
     }
   });

@@ -22,13 +22,13 @@ void Program::run(const Batch& batch) {
     if (const int count = recorded.on_outputs ? outputs : rows) recorded.run(batch, count);
 }
 
-void Program::multiply(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out) {
+void Program::matmul(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out) {
   const Kernels& kernels = device_->kernels;
-  const Packed& packed = weights.packed;
-  std::byte* staged = device_->scratch.reserve<std::byte>(rows * kernels.staged_row_bytes(packed.format, packed.inputs));
-  const Product product{packed, x, staged, bias, out, rows, accumulate};
-  for_rows(rows, packed.inputs, [&](int row) { kernels.stage_row(product, row); });
-  device_->pool.for_each(weights.strips, [&](int strip, int) { kernels.multiply_strip(product, strip); });
+  const PackedMatrix& packed = weights.packed;
+  std::byte* packed_x = device_->scratch.reserve<std::byte>(rows * kernels.activation_row_bytes(packed.format, packed.inputs));
+  const MatmulArgs args{packed, x, packed_x, bias, out, rows, accumulate};
+  for_rows(rows, packed.inputs, [&](int row) { kernels.pack_activations(args, row); });
+  device_->pool.for_each(weights.strips, [&](int strip, int) { kernels.matmul_strip(args, strip); });
 }
 
 void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
@@ -38,7 +38,7 @@ void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
   vocabulary_ = std::min(vocabulary_, table->packed.outputs);
   record({&out}, [this, table, out, scale](const Batch& batch, int rows) {
     device_->pool.for_each(rows, [&](int row, int) {
-      device_->kernels.unpack_output(table->packed, batch.tokens[row], out.row(row));
+      device_->kernels.unpack_row(table->packed, batch.tokens[row], out.row(row));
       for (int i = 0; i < out.width; ++i) out.row(row)[i] *= scale;
     });
   });
@@ -50,7 +50,7 @@ void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
   require(out.width == table->packed.inputs, "embed_positions: the output is not as wide as the table");
   record({&out}, [this, table, out](const Batch& batch, int rows) {
     device_->pool.for_each(rows, [&](int row, int) {
-      device_->kernels.unpack_output(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
+      device_->kernels.unpack_row(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
     });
   });
 }
@@ -60,7 +60,7 @@ void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std:
   require(x.width == weights->packed.inputs && out.width == weights->packed.outputs, "linear: the buffers do not fit the matrix");
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
   record({&x, &out}, [this, x, weights, out, bias, accumulate](const Batch&, int rows) {
-    multiply(*weights, x.data, rows, bias ? bias->data : nullptr, accumulate, out.data);
+    matmul(*weights, x.data, rows, bias ? bias->data : nullptr, accumulate, out.data);
   });
 }
 
@@ -110,50 +110,50 @@ void Program::rope(Buffer x, Buffer rotations, int heads, int dim) {
   record({&x, &rotations}, [this, x, rotations, heads, dim, half](const Batch&, int rows) {
     for_rows(rows, heads * dim, [&](int row) {
       for (int head = 0; head < heads; ++head)
-        device_->kernels.rotate_head(x.row(row) + head * dim, rotations.row(row), rotations.row(row) + half, half);
+        device_->kernels.rope_head(x.row(row) + head * dim, rotations.row(row), rotations.row(row) + half, half);
     });
   });
 }
 
-void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, Focus focus, Buffer out) {
+void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, Buffer out) {
   require(store->device == device_, "the cache belongs to another device");
   require(!selected_, "attention needs every row of the batch");
   require(layer >= 0 && layer < store->layers, "attention: the cache has no such layer");
   const long long kv_width = 1LL * store->heads * store->dim;
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width, "attention: the buffers do not fit the cache");
-  require(focus.scale > 0, "attention: the scale must be positive");
-  require(focus.window >= 0 && focus.soft_cap >= 0, "attention: the window or the cap is negative");
+  require(params.scale > 0, "attention: the scale must be positive");
+  require(params.window >= 0 && params.soft_cap >= 0, "attention: the window or the cap is negative");
   pages_ = std::min(pages_, store->pages);
-  record({&qkv, &out}, [this, qkv, store, layer, focus, out](const Batch& batch, int rows) {
+  record({&qkv, &out}, [this, qkv, store, layer, params, out](const Batch& batch, int rows) {
     const Kernels& kernels = device_->kernels;
     const int dim = store->dim, heads = store->heads, group = out.width / (heads * dim);
     device_->pool.for_each(heads, [&](int head, int) {
       for (int row = 0; row < rows; ++row) {
-        const Sight& sight = batch.sights[row];
+        const MaskRow& mask = batch.mask_rows[row];
         const float* key = qkv.row(row) + out.width + head * dim;
-        kernels.store_slot(store->head(layer, head), sight.pages[sight.slot / kPageSlots], sight.slot % kPageSlots, key, key + heads * dim);
+        kernels.store_kv(store->head(layer, head), mask.page_table[mask.slot / kPageSlots], mask.slot % kPageSlots, key, key + heads * dim);
       }
     });
 
-    // A key head's queries are numbered row * group + member, and cut into tiles within each span.
-    std::vector<int64_t> cuts{0};
+    // A KV head's queries are numbered row * group + member, and cut into tiles within each span.
+    std::vector<int64_t> tile_starts{0};
     for (const Span& span : batch.spans) {
-      const int64_t first = cuts.back(), count = int64_t(span.tokens.size()) * group;
+      const int64_t first = tile_starts.back(), count = int64_t(span.tokens.size()) * group;
       const int64_t tiles = (count + kernels.tile_rows - 1) / kernels.tile_rows;
-      for (int64_t tile = 1; tile <= tiles; ++tile) cuts.push_back(first + count * tile / tiles);
+      for (int64_t tile = 1; tile <= tiles; ++tile) tile_starts.push_back(first + count * tile / tiles);
     }
-    require((cuts.size() - 1) * heads <= size_t(INT32_MAX), "attention: the batch is too large");
-    const int tiles = int(cuts.size()) - 1;
+    require((tile_starts.size() - 1) * heads <= size_t(INT32_MAX), "attention: the batch is too large");
+    const int tiles = int(tile_starts.size()) - 1;
     // Not a power of two, so that the queries' scores fall in different cache sets.
-    const size_t score_stride = (batch.longest + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
+    const size_t score_stride = (batch.max_length + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
     const size_t per_thread = kernels.tile_rows * (score_stride + (dim + kValueAlign - 1) / kValueAlign * kValueAlign);
     float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
     device_->pool.for_each(heads * tiles, [&](int index, int thread) {
       const int head = index / tiles, tile = index % tiles;
-      Queries queries{store->head(layer, head), int(cuts[tile + 1] - cuts[tile]), focus, {}, {}, {}, scratch + thread * per_thread, score_stride};
+      QueryTile queries{store->head(layer, head), int(tile_starts[tile + 1] - tile_starts[tile]), params, {}, {}, {}, scratch + thread * per_thread, score_stride};
       for (int q = 0; q < queries.count; ++q) {
-        const int row = int((cuts[tile] + q) / group), column = (head * group + int((cuts[tile] + q) % group)) * dim;
-        queries.sights[q] = &batch.sights[row];
+        const int row = int((tile_starts[tile] + q) / group), column = (head * group + int((tile_starts[tile] + q) % group)) * dim;
+        queries.mask_rows[q] = &batch.mask_rows[row];
         queries.query[q] = qkv.row(row) + column;
         queries.out[q] = out.row(row) + column;
       }
@@ -165,14 +165,14 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, F
 void Program::gate(Buffer gate_and_up, Activation activation, Buffer out) {
   require(gate_and_up.width == 2 * out.width, "gate: the input must be twice as wide as the output");
   record({&gate_and_up, &out}, [this, x = gate_and_up, activation, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.gate(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row)); });
+    for_rows(rows, x.width, [&](int row) { device_->kernels.gated_activation(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row)); });
   });
 }
 
 void Program::activate(Buffer x, Activation activation, Buffer out) {
   require(x.width == out.width, "activate: the widths differ");
   record({&x, &out}, [this, x, activation, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.gate(activation, x.row(row), nullptr, x.width, out.row(row)); });
+    for_rows(rows, x.width, [&](int row) { device_->kernels.gated_activation(activation, x.row(row), nullptr, x.width, out.row(row)); });
   });
 }
 

@@ -40,7 +40,7 @@ class Program {
   void norm_heads(Buffer x, Buffer weights, float eps);
   void rotations(Buffer frequencies, float scale, Buffer out);
   void rope(Buffer x, Buffer rotations, int heads, int dim);
-  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, Focus focus, Buffer out);
+  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, Buffer out);
   void gate(Buffer gate_and_up, Activation activation, Buffer out);
   void activate(Buffer x, Activation activation, Buffer out);
   void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);
@@ -59,7 +59,7 @@ class Program {
   };
 
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
-  void multiply(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out);
+  void matmul(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out);
 
   // Little work is done sooner here than it is handed out.
   template <class Task> void for_rows(int rows, int width, const Task& task) {

@@ -6,8 +6,8 @@
 
 namespace forerun {
 
-// How one position's logits become a choice; `forerun.sampling.Rule` describes the fields.
-struct Rule {
+// How one position's logits become a token. Python's `SamplingRule` describes the fields.
+struct SamplingRule {
   float temperature;
   int top_k;
   float top_p, min_p;
@@ -23,10 +23,10 @@ struct Rule {
 using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;
 
 // The best `count` tokens under the rule and their scores. Empty if no token can be chosen.
-Ranking rank(Device& device, const float* logits, int vocabulary, const Rule& rule, int count);
+Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count);
 
-// Writes weights in proportion to the chance that `rank` picks each token. False if it would pick none.
-bool weigh(Device& device, const float* logits, int vocabulary, const Rule& rule, float* out);
+// Writes weights in proportion to the probability that `rank` picks each token. False if it would pick none.
+bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, float* out);
 
 // The Gumbel noise that `rank` gives these tokens.
 std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens);

@@ -28,9 +28,9 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
   const FloatRows floats{words.data(), is_quantised(format) ? Format::bfloat16 : format, size_t(outputs), size_t(inputs)};
   if (is_quantised(format)) {
     const size_t groups = groups_of(inputs);
-    std::vector<uint8_t> codes(outputs * groups * kQuantGroup), zeros(outputs * groups);
+    std::vector<uint8_t> quants(outputs * groups * kQuantGroup), zero_points(outputs * groups);
     std::vector<float> scales(outputs * groups);
-    const CodeRows rounded{{codes.data(), scales.data(), zeros.data()}, size_t(outputs), groups};
+    const QuantisedRows rounded{{quants.data(), scales.data(), zero_points.data()}, size_t(outputs), groups};
     quantise(*device, floats, format, rounded);
     matrix->fill(0, rounded);
   } else {
@@ -80,7 +80,7 @@ int main() {
       bool agrees = true, invariant = true;
       for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;
-      const Rule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
+      const SamplingRule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
       agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first == rank(*portable, expected.data(), kVocabulary, rule, 8).first;
       std::printf("%s, format %d: %s, %s\n", name.c_str(), int(format), agrees ? "agrees" : "DISAGREES", invariant ? "row-invariant" : "NOT ROW-INVARIANT");
       failures += !agrees + !invariant;
