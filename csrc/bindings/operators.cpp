@@ -58,8 +58,8 @@ QuantisedRows quantised_rows(const ByteRows& quants, const Floats& scales, const
   return {{quants.data(), scales.data(), zero_points.data()}, outputs, groups};
 }
 
-template <class Record, class Fields> Record record_from(Fields& fields) {
-  return std::apply([](auto&... field) { return Record{std::move(field)...}; }, fields);
+template <class Struct, class Fields> Struct from_tuple(Fields& fields) {
+  return std::apply([](auto&... field) { return Struct{std::move(field)...}; }, fields);
 }
 
 void bind_program(nb::module_& module) {
@@ -101,7 +101,7 @@ void bind_program(nb::module_& module) {
            x, "activation"_a, out)
       .def("mix_experts",
            [](Program& self, Floats x, Floats router_logits, ExpertFields experts, Floats out) {
-             self.mix_experts(buffer(x), buffer(router_logits), record_from<Experts>(experts), buffer(out));
+             self.mix_experts(buffer(x), buffer(router_logits), from_tuple<Experts>(experts), buffer(out));
            },
            x, "router_logits"_a.noconvert(), "experts"_a, out)
       .def("soft_cap", [](Program& self, Floats x, float cap) { self.soft_cap(buffer(x), cap); }, x, "cap"_a)
@@ -111,7 +111,7 @@ void bind_program(nb::module_& module) {
       .def("run",
            [](Program& self, std::vector<SpanFields> fields) {
              std::vector<Span> spans;
-             for (SpanFields& span : fields) spans.push_back(record_from<Span>(span));
+             for (SpanFields& span : fields) spans.push_back(from_tuple<Span>(span));
              self.run(Batch(std::move(spans)));
            },
            "spans"_a, WithoutGil());
@@ -136,13 +136,13 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def("rank",
            [](Device& self, const Logits& logits, RuleFields rule, int count) {
-             return rank(self, logits.data(), vocabulary_of(logits), record_from<SamplingRule>(rule), count);
+             return rank(self, logits.data(), vocabulary_of(logits), from_tuple<SamplingRule>(rule), count);
            },
            "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
       .def("weigh",
            [](Device& self, const Logits& logits, RuleFields rule, const Floats& out) {
              require(out.ndim() == 1 && out.shape(0) == logits.shape(0) && is_aligned(out.data()), "the output does not fit the logits");
-             return weigh(self, logits.data(), vocabulary_of(logits), record_from<SamplingRule>(rule), out.data());
+             return weigh(self, logits.data(), vocabulary_of(logits), from_tuple<SamplingRule>(rule), out.data());
            },
            "logits"_a.noconvert(), "rule"_a, "out"_a.noconvert(), WithoutGil())
       .def("quantise",

@@ -20,7 +20,7 @@ struct Span {
 // The rows of a pass, checked, with what each of them attends to.
 class Batch {
  public:
-  explicit Batch(std::vector<Span> given) : spans(std::move(given)) {
+  explicit Batch(std::vector<Span> all_spans) : spans(std::move(all_spans)) {
     std::vector<size_t> path_offsets;
     for (const Span& span : spans) {
       require(!span.tokens.empty() && span.start >= 0 && is_dimension(span.start + (long long)span.tokens.size()),

@@ -64,7 +64,7 @@ int checked_threads(int threads) {
   return threads;
 }
 
-// A fork waits for every device's turn to end. The child would otherwise have a lock that no thread will let go.
+// A fork takes every device's lock first. The child would otherwise inherit a lock that no thread will release.
 struct Devices {
   Devices() { pthread_atfork(lock_all, unlock_all, unlock_all); }
 

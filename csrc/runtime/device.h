@@ -26,15 +26,15 @@ struct Device {
   std::mutex mutex;
 };
 
-// Sole use of a device. It also sets the floating-point mode that the helpers have, since another
+// Locks a device. It also sets the floating-point mode that the workers have, since another
 // library may have told the calling thread to flush subnormals, and bits would then depend on the thread.
-class Turn {
+class DeviceLock {
  public:
-  explicit Turn(Device& device) : lock_(device.mutex) {
+  explicit DeviceLock(Device& device) : lock_(device.mutex) {
     std::fegetenv(&callers_mode_);
     std::fesetenv(FE_DFL_ENV);
   }
-  ~Turn() { std::fesetenv(&callers_mode_); }
+  ~DeviceLock() { std::fesetenv(&callers_mode_); }
 
  private:
   std::lock_guard<std::mutex> lock_;

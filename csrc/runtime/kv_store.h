@@ -14,7 +14,7 @@ class KVStore {
   KVStore(std::shared_ptr<Device> owner, Format format, int pages, int layers, int heads, int dim)
       : device(std::move(owner)), pages(pages), layers(layers), heads(heads), dim(dim), format_(format) {
     page_bytes_ = page_bytes(format, layers, heads, dim);
-    size_ = number_bytes(format), value_bytes_ = padded(dim) * size_, head_bytes_ = head_bytes(format, dim);
+    size_ = element_bytes(format), value_bytes_ = padded(dim) * size_, head_bytes_ = head_bytes(format, dim);
     require(is_dimension(pages), "the cache's sizes are out of range");
     require(page_bytes_ <= (size_t(1) << 46) / pages, "the cache is too large");
     memory_ = map_memory(pages * page_bytes_);
@@ -37,8 +37,8 @@ class KVStore {
     require(sources.size() == targets.size(), "sources and targets differ in length");
     for (const auto* slots : {&sources, &targets})
       for (int slot : *slots) require(slot >= 0 && slot / kPageSlots < pages, "a slot is outside the cache");
-    const Turn turn(*device);
-    device->pool.for_each(layers * heads, [&](int block, int) {
+    const DeviceLock lock(*device);
+    device->pool.parallel_for(layers * heads, [&](int block, int) {
       std::byte* data = memory_.get() + block * head_bytes_;
       for (size_t i = 0; i < sources.size(); ++i) {
         if (size_ == 2) move_slot<2>(data, sources[i], targets[i]);
@@ -51,9 +51,9 @@ class KVStore {
   const int pages, layers, heads, dim;
 
  private:
-  static size_t number_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+  static size_t element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
   static size_t padded(int dim) { return (dim + kValueAlign - 1) / kValueAlign * kValueAlign; }
-  static size_t head_bytes(Format format, int dim) { return kPageSlots * (dim + padded(dim)) * number_bytes(format); }
+  static size_t head_bytes(Format format, int dim) { return kPageSlots * (dim + padded(dim)) * element_bytes(format); }
 
   template <size_t kSize> void move_slot(std::byte* data, int source, int target) const {
     const std::byte* from = data + source / kPageSlots * page_bytes_;

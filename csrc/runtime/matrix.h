@@ -5,7 +5,7 @@
 
 namespace forerun {
 
-// Quantised weights [outputs, inputs] that somebody else owns.
+// Quantised weights [outputs, inputs] that the caller owns.
 struct QuantisedRows {
   QuantisedRow first;
   size_t outputs, groups;
@@ -13,7 +13,7 @@ struct QuantisedRows {
   QuantisedRow row(size_t output) const { return {first.quants + output * groups * kQuantGroup, first.scales + output * groups, first.zero_points + output * groups}; }
 };
 
-// Weights in floating point [outputs, inputs] that somebody else owns.
+// Weights in floating point [outputs, inputs] that the caller owns.
 struct FloatRows {
   const void* data;
   Format format;
@@ -28,24 +28,24 @@ inline void quantise(Device& device, const FloatRows& source, Format format, con
   require(!is_quantised(source.format) && is_quantised(format), "weights are quantised from floats to int8 or int4");
   require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
   require(out.outputs == source.outputs && out.groups == groups_of(source.inputs), "the codes do not fit the weights");
-  const Turn turn(device);
-  device.pool.for_each(int(source.outputs), [&](int output, int) {
+  const DeviceLock lock(device);
+  device.pool.parallel_for(int(source.outputs), [&](int output, int) {
     device.kernels.quantise_row(format, source.row(output), source.format, int(source.inputs), out.row(output));
   });
 }
 
 // A weight matrix [outputs, inputs], packed for one device's kernels.
 struct Matrix {
-  // It starts as zeros, unless it is `given` what an equal matrix has packed.
-  Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, std::shared_ptr<std::byte> given = nullptr, size_t given_bytes = 0)
-      : device(std::move(owner)), memory(std::move(given)) {
+  // It starts as zeros, unless `prepacked` holds what an equal matrix has packed.
+  Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, std::shared_ptr<std::byte> prepacked = nullptr, size_t prepacked_bytes = 0)
+      : device(std::move(owner)), memory(std::move(prepacked)) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes are out of range");
     const int strip_outputs = device->kernels.strip_outputs(format);
     strips = (outputs + strip_outputs - 1) / strip_outputs;
     bytes = strips * device->kernels.strip_bytes(format, inputs);
-    require(!memory || (given_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0), "the packed bytes do not fit the matrix");
-    const Turn turn(*device);
-    if (!memory) memory = device->weights.take(bytes);
+    require(!memory || (prepacked_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0), "the packed bytes do not fit the matrix");
+    const DeviceLock lock(*device);
+    if (!memory) memory = device->weights.allocate(bytes);
     packed = {memory.get(), format, outputs, inputs};
   }
 
@@ -72,8 +72,8 @@ struct Matrix {
   template <class Pack> void for_outputs(int first, size_t count, const Pack& pack) {
     require(first >= 0 && first <= packed.outputs && count <= size_t(packed.outputs - first), "the weights do not fit in the matrix");
     const int strip_outputs = device->kernels.strip_outputs(packed.format), end = first + int(count);
-    const Turn turn(*device);
-    device->pool.for_each(strips, [&](int strip, int) {
+    const DeviceLock lock(*device);
+    device->pool.parallel_for(strips, [&](int strip, int) {
       for (int output = std::max(first, strip * strip_outputs); output < std::min(end, (strip + 1) * strip_outputs); ++output) pack(output);
     });
   }

@@ -6,19 +6,19 @@
 namespace forerun {
 
 void Program::record(std::initializer_list<const Buffer*> row_buffers, Operator run) {
-  const Turn turn(*device_);
+  const DeviceLock lock(*device_);
   int& limit = selected_ ? max_outputs_ : max_rows_;
   for (const Buffer* buffer : row_buffers) limit = std::min(limit, buffer->rows);
   operators_.push_back({std::move(run), selected_});
 }
 
 void Program::run(const Batch& batch) {
-  const Turn turn(*device_);
+  const DeviceLock lock(*device_);
   const int rows = int(batch.tokens.size()), outputs = int(batch.outputs.size());
   require(rows <= max_rows_ && outputs <= max_outputs_, "the batch has more rows than the buffers");
   require(batch.last_page < pages_, "a page is outside the cache");
   for (int32_t token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
-  for (const Recorded& recorded : operators_)
+  for (const RecordedOperator& recorded : operators_)
     if (const int count = recorded.on_outputs ? outputs : rows) recorded.run(batch, count);
 }
 
@@ -28,7 +28,7 @@ void Program::matmul(const Matrix& weights, const float* x, int rows, const floa
   std::byte* packed_x = device_->scratch.reserve<std::byte>(rows * kernels.activation_row_bytes(packed.format, packed.inputs));
   const MatmulArgs args{packed, x, packed_x, bias, out, rows, accumulate};
   for_rows(rows, packed.inputs, [&](int row) { kernels.pack_activations(args, row); });
-  device_->pool.for_each(weights.strips, [&](int strip, int) { kernels.matmul_strip(args, strip); });
+  device_->pool.parallel_for(weights.strips, [&](int strip, int) { kernels.matmul_strip(args, strip); });
 }
 
 void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
@@ -37,7 +37,7 @@ void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
   require(out.width == table->packed.inputs, "embed: the output is not as wide as the table");
   vocabulary_ = std::min(vocabulary_, table->packed.outputs);
   record({&out}, [this, table, out, scale](const Batch& batch, int rows) {
-    device_->pool.for_each(rows, [&](int row, int) {
+    device_->pool.parallel_for(rows, [&](int row, int) {
       device_->kernels.unpack_row(table->packed, batch.tokens[row], out.row(row));
       for (int i = 0; i < out.width; ++i) out.row(row)[i] *= scale;
     });
@@ -49,7 +49,7 @@ void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
   require(!selected_, "embed_positions needs every row of the batch");
   require(out.width == table->packed.inputs, "embed_positions: the output is not as wide as the table");
   record({&out}, [this, table, out](const Batch& batch, int rows) {
-    device_->pool.for_each(rows, [&](int row, int) {
+    device_->pool.parallel_for(rows, [&](int row, int) {
       device_->kernels.unpack_row(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
     });
   });
@@ -83,8 +83,8 @@ void Program::norm_heads(Buffer x, Buffer weights, float eps) {
   record({&x}, [this, x, weights, eps](const Batch&, int rows) {
     for_rows(rows, x.width, [&](int row) {
       for (int head = 0; head < weights.rows; ++head) {
-        float* numbers = x.row(row) + head * weights.width;
-        device_->kernels.rms_norm(numbers, weights.row(head), eps, weights.width, numbers);
+        float* values = x.row(row) + head * weights.width;
+        device_->kernels.rms_norm(values, weights.row(head), eps, weights.width, values);
       }
     });
   });
@@ -127,7 +127,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
   record({&qkv, &out}, [this, qkv, store, layer, params, out](const Batch& batch, int rows) {
     const Kernels& kernels = device_->kernels;
     const int dim = store->dim, heads = store->heads, group = out.width / (heads * dim);
-    device_->pool.for_each(heads, [&](int head, int) {
+    device_->pool.parallel_for(heads, [&](int head, int) {
       for (int row = 0; row < rows; ++row) {
         const MaskRow& mask = batch.mask_rows[row];
         const float* key = qkv.row(row) + out.width + head * dim;
@@ -148,7 +148,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
     const size_t score_stride = (batch.max_length + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
     const size_t per_thread = kernels.tile_rows * (score_stride + (dim + kValueAlign - 1) / kValueAlign * kValueAlign);
     float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
-    device_->pool.for_each(heads * tiles, [&](int index, int thread) {
+    device_->pool.parallel_for(heads * tiles, [&](int index, int thread) {
       const int head = index / tiles, tile = index % tiles;
       QueryTile queries{store->head(layer, head), int(tile_starts[tile + 1] - tile_starts[tile]), params, {}, {}, {}, scratch + thread * per_thread, score_stride};
       for (int q = 0; q < queries.count; ++q) {

@@ -9,7 +9,7 @@
 
 namespace forerun {
 
-// A row-major float array that somebody else owns.
+// A row-major float array that the caller owns.
 struct Buffer {
   float* data;
   int rows, width;
@@ -21,8 +21,8 @@ struct Buffer {
 // A mixture of experts. Each is a gated MLP.
 struct Experts {
   std::vector<std::shared_ptr<Matrix>> gate_and_up, down;
-  int chosen;      // by each row
-  bool normalise;  // whether the chosen ones' weights are scaled to add up to 1
+  int top_k;      // experts for each row
+  bool normalise;  // whether their weights are scaled to add up to 1
   Activation activation;
 };
 
@@ -53,7 +53,7 @@ class Program {
 
  private:
   using Operator = std::function<void(const Batch&, int rows)>;
-  struct Recorded {
+  struct RecordedOperator {
     Operator run;
     bool on_outputs;
   };
@@ -61,17 +61,17 @@ class Program {
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
   void matmul(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out);
 
-  // Little work is done sooner here than it is handed out.
+  // Groups narrow rows, since dispatching a small task costs more than running it.
   template <class Task> void for_rows(int rows, int width, const Task& task) {
-    constexpr int kNumbersPerTask = 4096;
-    const int together = std::max(1, kNumbersPerTask / width);
-    device_->pool.for_each((rows + together - 1) / together, [&](int index, int) {
-      for (int row = index * together; row < std::min(rows, (index + 1) * together); ++row) task(row);
+    constexpr int kElementsPerTask = 4096;
+    const int rows_per_task = std::max(1, kElementsPerTask / width);
+    device_->pool.parallel_for((rows + rows_per_task - 1) / rows_per_task, [&](int index, int) {
+      for (int row = index * rows_per_task; row < std::min(rows, (index + 1) * rows_per_task); ++row) task(row);
     });
   }
 
   std::shared_ptr<Device> device_;
-  std::vector<Recorded> operators_;
+  std::vector<RecordedOperator> operators_;
   bool selected_ = false;  // whether `select_outputs` has been recorded
   // The largest batch that every recorded operator can take.
   int max_rows_ = kMaxDimension, max_outputs_ = kMaxDimension;

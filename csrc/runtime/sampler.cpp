@@ -65,7 +65,7 @@ float* process_logits(Device& device, const float* logits, int vocabulary, const
 
 Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count) {
   require(count >= 0, "the count is negative");
-  const Turn turn(device);
+  const DeviceLock lock(device);
   float max_logit;
   float* scores = process_logits(device, logits, vocabulary, rule, max_logit);
   if (!scores) return {};
@@ -74,7 +74,7 @@ Ranking rank(Device& device, const float* logits, int vocabulary, const Sampling
 }
 
 bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, float* out) {
-  const Turn turn(device);
+  const DeviceLock lock(device);
   float max_logit;
   const float* scores = process_logits(device, logits, vocabulary, rule, max_logit);
   if (scores) device.kernels.exp_and_sum(scores, vocabulary, max_logit, inverse_temperature(rule), out);
@@ -83,7 +83,7 @@ bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRu
 
 std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens) {
   std::vector<float> values(tokens.size());
-  const Turn turn(device);
+  const DeviceLock lock(device);
   for (size_t i = 0; i < tokens.size(); ++i) device.kernels.add_gumbel_noise(&values[i], tokens[i], 1, 0, 1, key, index);
   return values;
 }
@@ -91,7 +91,7 @@ std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std
 std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count) {
   require(count >= 0, "the count is negative");
   require(token >= 0 && token < vocabulary, "the token id is outside the vocabulary");
-  const Turn turn(device);
+  const DeviceLock lock(device);
   const Kernels& kernels = device.kernels;
   const float max_logit = kernels.row_max(logits, vocabulary);
   const float log_total = std::log(kernels.exp_and_sum(logits, vocabulary, max_logit, 1, device.scratch.reserve<float>(vocabulary)));

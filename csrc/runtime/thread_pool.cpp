@@ -28,9 +28,9 @@ template <class Done> bool spin(Done done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : runs_(threads), helpers_(std::make_unique<Helpers>()), owner_(getpid()) {
+ThreadPool::ThreadPool(int threads) : queues_(threads), workers_(std::make_unique<Workers>()), owner_pid_(getpid()) {
   try {
-    for (int thread = 1; thread < threads; ++thread) helpers_->threads.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; ++thread) workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
   } catch (...) {
     stop();
     throw;
@@ -38,70 +38,70 @@ ThreadPool::ThreadPool(int threads) : runs_(threads), helpers_(std::make_unique<
 }
 
 ThreadPool::~ThreadPool() {
-  if (getpid() == owner_) stop();
-  else static_cast<void>(helpers_.release());  // a forked child has no threads to join
+  if (getpid() == owner_pid_) stop();
+  else static_cast<void>(workers_.release());  // a forked child has no threads to join
 }
 
 void ThreadPool::stop() {
   {
-    const std::lock_guard lock(helpers_->mutex);
+    const std::lock_guard lock(workers_->mutex);
     stopping_ = true;
-    ++loops_;
+    ++generation_;
   }
-  helpers_->wake.notify_all();
-  for (std::thread& helper : helpers_->threads) helper.join();
+  workers_->wake.notify_all();
+  for (std::thread& worker : workers_->threads) worker.join();
 }
 
-void ThreadPool::share(int count, const void* task, Invoke invoke) {
+void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
   task_ = task, invoke_ = invoke;
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads(); ++thread) {
     const uint64_t first = uint64_t(count) * thread / threads(), end = uint64_t(count) * (thread + 1) / threads();
-    runs_[thread].range.store(first | end << 32, std::memory_order_release);
+    queues_[thread].range.store(first | end << 32, std::memory_order_release);
   }
-  ++loops_;
-  if (sleepers_ > 0 && getpid() == owner_) {
-    const std::lock_guard lock(helpers_->mutex);
-    helpers_->wake.notify_all();
+  ++generation_;
+  if (sleepers_ > 0 && getpid() == owner_pid_) {
+    const std::lock_guard lock(workers_->mutex);
+    workers_->wake.notify_all();
   }
-  work(0);
+  run_tasks(0);
   while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {}
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::run_tasks(int thread) {
   int finished = 0;
-  for (int turn = 0; turn < threads(); ++turn) {
-    std::atomic<uint64_t>& run = runs_[(thread + turn) % threads()].range;
-    uint64_t range = run.load(std::memory_order_relaxed);
+  for (int offset = 0; offset < threads(); ++offset) {
+    std::atomic<uint64_t>& queue = queues_[(thread + offset) % threads()].range;
+    uint64_t range = queue.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
-      const uint64_t rest = turn == 0 ? range + 1 : range - (uint64_t(1) << 32);
-      if (!run.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+      const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t(1) << 32);
+      if (!queue.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
       // The loop cannot end while we hold one of its tasks, so task_ is the right one.
-      invoke_(task_, int(turn == 0 ? uint32_t(range) : rest >> 32), thread);
+      invoke_(task_, int(offset == 0 ? uint32_t(range) : rest >> 32), thread);
       ++finished;
-      range = run.load(std::memory_order_relaxed);
+      range = queue.load(std::memory_order_relaxed);
     }
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
-void ThreadPool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   std::fesetenv(FE_DFL_ENV);
   for (uint64_t seen = 0;;) {
-    auto called = [&] { return loops_ != seen; };
-    if (!spin(called)) {
+    auto has_work = [&] { return generation_ != seen; };
+    if (!spin(has_work)) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin(called) && std::chrono::steady_clock::now() < deadline) {}
+      while (!spin(has_work) && std::chrono::steady_clock::now() < deadline) {}
     }
-    if (!called()) {
-      std::unique_lock lock(helpers_->mutex);
+    if (!has_work()) {
+      std::unique_lock lock(workers_->mutex);
       ++sleepers_;
-      helpers_->wake.wait(lock, called);
+      workers_->wake.wait(lock, has_work);
       --sleepers_;
     }
-    seen = loops_;
+    seen = generation_;
     if (stopping_) return;
-    work(thread);
+    run_tasks(thread);
   }
 }
 

@@ -12,7 +12,7 @@ using namespace forerun;
 
 namespace {
 
-constexpr int kRows = 45, kHidden = 78, kDim = 18, kHeads = 6, kKeyHeads = 2, kVocabulary = 131;
+constexpr int kRows = 45, kHidden = 78, kDim = 18, kHeads = 6, kKVHeads = 2, kVocabulary = 131;
 
 Buffer buffer(int rows, int width, float fill = NAN) {
   auto numbers = std::make_shared<std::vector<float>>(rows * width, fill);
@@ -30,9 +30,9 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
     const size_t groups = groups_of(inputs);
     std::vector<uint8_t> quants(outputs * groups * kQuantGroup), zero_points(outputs * groups);
     std::vector<float> scales(outputs * groups);
-    const QuantisedRows rounded{{quants.data(), scales.data(), zero_points.data()}, size_t(outputs), groups};
-    quantise(*device, floats, format, rounded);
-    matrix->fill(0, rounded);
+    const QuantisedRows quantised{{quants.data(), scales.data(), zero_points.data()}, size_t(outputs), groups};
+    quantise(*device, floats, format, quantised);
+    matrix->fill(0, quantised);
   } else {
     matrix->fill(0, floats);
   }
@@ -41,16 +41,16 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
 
 // The logits of one layer for kRows tokens, computed `chunk` rows at a time.
 std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, int chunk) {
-  const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKeyHeads) * kDim), turns = buffer(kRows, kDim);
+  const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKVHeads) * kDim), rotations = buffer(kRows, kDim);
   const Buffer attended = buffer(kRows, kHeads * kDim), gated = buffer(kRows, kHeads * kDim / 2), out = buffer(kRows, kVocabulary);
   Program program(device);
   program.embed(random_matrix(device, format, kVocabulary, kHidden), x, 2);
   program.layer_norm(x, buffer(1, kHidden, 1.5f), buffer(1, kHidden, 0.1f), 1e-5f, x);
   program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
-  program.rotations(buffer(1, kDim / 2, 0.3f), 1, turns);
-  program.rope(qkv, turns, kHeads + kKeyHeads, kDim);
+  program.rotations(buffer(1, kDim / 2, 0.3f), 1, rotations);
+  program.rope(qkv, rotations, kHeads + kKVHeads, kDim);
   const Format cached = format == Format::float16 ? format : Format::float32;
-  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKeyHeads, kDim), 0, {0.25f, 37, 5}, attended);
+  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKVHeads, kDim), 0, {0.25f, 37, 5}, attended);
   program.gate(attended, Activation::silu, gated);
   program.linear(gated, random_matrix(device, format, kVocabulary, gated.width), out, std::nullopt, false);
 
