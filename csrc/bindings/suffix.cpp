@@ -18,8 +18,8 @@ using namespace forerun::suffix;
 
 namespace {
 
-// The last `most` tokens of a sequence of ints, or of a buffer of int32 such as a NumPy array.
-std::vector<Token> last_tokens(nb::handle tokens, size_t most = SIZE_MAX) {
+// The last `max_tokens` tokens of a sequence of ints, or of a buffer of int32 such as a NumPy array.
+std::vector<Token> last_tokens(nb::handle tokens, size_t max_tokens = SIZE_MAX) {
   if (PyObject_CheckBuffer(tokens.ptr())) {
     Py_buffer view;
     if (PyObject_GetBuffer(tokens.ptr(), &view, PyBUF_RECORDS_RO) != 0) throw nb::python_error();
@@ -28,13 +28,13 @@ std::vector<Token> last_tokens(nb::handle tokens, size_t most = SIZE_MAX) {
     const char* format = view.format + (view.format[0] == '=' || view.format[0] == '@');
     require(view.itemsize == 4 && (!std::strcmp(format, "i") || !std::strcmp(format, "l")), "an array of tokens must have dtype=int32");
     require(PyBuffer_IsContiguous(&view, 'C'), "an array of tokens must be contiguous");
-    std::vector<Token> last(std::min(size_t(view.shape[0]), most));
+    std::vector<Token> last(std::min(size_t(view.shape[0]), max_tokens));
     if (!last.empty()) std::memcpy(last.data(), static_cast<const char*>(view.buf) + view.len - 4 * last.size(), 4 * last.size());
     return last;
   }
   const Py_ssize_t length = PySequence_Size(tokens.ptr());
   if (length < 0) throw nb::python_error();
-  std::vector<Token> last(std::min(size_t(length), most));
+  std::vector<Token> last(std::min(size_t(length), max_tokens));
   for (size_t i = 0; i < last.size(); ++i) {
     const nb::object item = nb::steal(PySequence_GetItem(tokens.ptr(), length - last.size() + i));
     const long long token = item.is_valid() ? PyLong_AsLongLong(item.ptr()) : -1;
@@ -50,14 +50,14 @@ std::vector<Token> last_tokens(nb::handle tokens, size_t most = SIZE_MAX) {
 // The arrays are given by address, since they may be on a GPU. `forerun.suffix.device` has checked them.
 void extend_automata(std::array<uintptr_t, 6> arrays, int requests, int draft_width, int accepted_width, int gpu, uintptr_t stream) {
   auto ints = [&](int index) { return reinterpret_cast<int32_t*>(arrays[index]); };
-  const Extension step{reinterpret_cast<Automaton**>(arrays[0]), ints(1), ints(2), ints(3), ints(4), ints(5), requests, draft_width, accepted_width};
+  const ExtendArgs args{reinterpret_cast<Automaton**>(arrays[0]), ints(1), ints(2), ints(3), ints(4), ints(5), requests, draft_width, accepted_width};
   if (gpu < 0) {
-    for (int row = 0; row < requests; ++row) extend_request(step, row);
+    for (int row = 0; row < requests; ++row) extend_request(args, row);
     return;
   }
   const char* failure = "this build has no CUDA kernel";
 #if defined(FORERUN_CUDA)
-  failure = extend_on_gpu(step, gpu, reinterpret_cast<void*>(stream));
+  failure = extend_on_gpu(args, gpu, reinterpret_cast<void*>(stream));
 #endif
   if (failure) throw std::runtime_error(failure);
 }
@@ -97,13 +97,13 @@ void bind_suffix(nb::module_& module) {
            },
            "text"_a, "tokens"_a, "other"_a.none() = nb::none(), "other_text"_a = 0)
       .def("speculate",
-           [](const Tree& self, const Tree* other, nb::handle context, int max_tokens, float factor, float offset, float min_chance, bool branch) {
+           [](const Tree& self, const Tree* other, nb::handle context, int max_tokens, float factor, float offset, float min_token_prob, bool branch) {
              const std::vector<Token> last = last_tokens(context, self.max_depth());
-             const Limits limits{max_tokens, factor, offset, min_chance, branch};
-             Guess best = speculate(self, last.data(), last.size(), limits);
+             const SpeculationParams params{max_tokens, factor, offset, min_token_prob, branch};
+             Draft best = speculate(self, last.data(), last.size(), params);
              if (other)
-               if (Guess theirs = speculate(*other, last.data(), last.size(), limits); theirs.score > best.score) best = std::move(theirs);
-             return nb::make_tuple(best.tokens, best.parents, best.chances, best.score, best.match_length);
+               if (Draft theirs = speculate(*other, last.data(), last.size(), params); theirs.score > best.score) best = std::move(theirs);
+             return nb::make_tuple(best.tokens, best.parents, best.probs, best.score, best.match_length);
            },
            "other"_a.none(), "context"_a, "max_tokens"_a, "factor"_a, "offset"_a, "min_chance"_a, "branch"_a);
 
@@ -117,9 +117,9 @@ void bind_suffix(nb::module_& module) {
            },
            "tokens"_a)
       .def("draft",
-           [](GrowingAutomaton& self, int most) {
+           [](GrowingAutomaton& self, int max_tokens) {
              Automaton& automaton = self.automaton();
-             std::vector<Token> tokens(std::clamp(most, 0, automaton.length()));
+             std::vector<Token> tokens(std::clamp(max_tokens, 0, automaton.length()));
              tokens.resize(automaton.draft(tokens.data(), int32_t(tokens.size())));
              return std::pair(automaton.match().length, tokens);
            },

@@ -13,49 +13,49 @@ Tree::Text& Tree::checked(int text, bool must_be_open) {
 }
 
 int Tree::open() {
-  if (vacant_.empty()) {
+  if (free_ids_.empty()) {
     texts_.emplace_back();
-    vacant_.push_back(int(texts_.size()) - 1);
+    free_ids_.push_back(int(texts_.size()) - 1);
   }
-  open_.push_back(vacant_.back());
-  vacant_.pop_back();
+  open_.push_back(free_ids_.back());
+  free_ids_.pop_back();
   texts_[open_.back()].state = Text::open;
   text_bytes_ += sizeof(Text);
   return open_.back();
 }
 
-void Tree::append(int number, const Token* tokens, size_t count) {
-  Text& text = checked(number, true);
+void Tree::append(int id, const Token* tokens, size_t count) {
+  Text& text = checked(id, true);
   require(count < INT32_MAX - tokens_, "the index is full; it holds up to 2^31 tokens");
   text.tokens.insert(text.tokens.end(), tokens, tokens + count);
   tokens_ += count, text_bytes_ += count * sizeof(Token);
-  for (; int(text.tokens.size()) - text.indexed >= max_depth_; ++text.indexed) insert(number, text.indexed);
+  for (; int(text.tokens.size()) - text.indexed >= max_depth_; ++text.indexed) insert(id, text.indexed);
 }
 
-void Tree::close(int number) {
-  Text& text = checked(number, true);
-  for (; text.indexed < int(text.tokens.size()); ++text.indexed) insert(number, text.indexed);
+void Tree::close(int id) {
+  Text& text = checked(id, true);
+  for (; text.indexed < int(text.tokens.size()); ++text.indexed) insert(id, text.indexed);
   text.tokens.shrink_to_fit();
   text.state = Text::closed;
-  open_.erase(std::find(open_.begin(), open_.end(), number));
+  open_.erase(std::find(open_.begin(), open_.end(), id));
 }
 
-void Tree::remove(int number) {
-  Text& text = checked(number, false);
-  while (text.indexed > 0) erase(number, --text.indexed);
-  if (text.state == Text::open) open_.erase(std::find(open_.begin(), open_.end(), number));
+void Tree::remove(int id) {
+  Text& text = checked(id, false);
+  while (text.indexed > 0) erase(id, --text.indexed);
+  if (text.state == Text::open) open_.erase(std::find(open_.begin(), open_.end(), id));
   tokens_ -= text.tokens.size(), text_bytes_ -= sizeof(Text) + text.tokens.size() * sizeof(Token);
   text = Text{};
-  vacant_.push_back(number);
+  free_ids_.push_back(id);
 }
 
-// Long edges are taken on trust, and checked together at the end with one read of a text.
+// Long edges are skipped, and compared together at the end with one read of a text.
 const Node* Tree::locate(const Token* tokens, int count) const {
   const Node* node = &root_;
   bool skipped = false;
   while (node->depth < count) {
     const int depth = node->depth;
-    if (!(node = Children::find(*node, tokens[depth]))) return nullptr;
+    if (!(node = ChildLists::find(*node, tokens[depth]))) return nullptr;
     skipped |= std::min(node->depth, count) > depth + 1;
   }
   return !skipped || std::equal(tokens, tokens + count, tokens_of(*node)) ? node : nullptr;
@@ -71,11 +71,11 @@ void Tree::insert(int text, int start) {
     if (is_leaf) children_.add(*node, {node->text, 1 - node->count, node->depth, node->text, node->start, 0, 0, nullptr});
 
     const Token token = ends ? text : tokens[node->depth];
-    Node* child = Children::find(*node, token, ends);
+    Node* child = ChildLists::find(*node, token, ends);
     if (!child) return children_.add(*node, {token, ends ? -1 : 1, length, text, start, 0, 0, nullptr});
     if (ends) {
       --child->count;
-      Children::settle(*node, child);
+      ChildLists::reposition(*node, child);
       return;
     }
     if (int shared = node->depth + 1; shared < child->depth) {
@@ -89,7 +89,7 @@ void Tree::insert(int text, int start) {
       }
     }
     ++child->count;
-    node = Children::settle(*node, child);
+    node = ChildLists::reposition(*node, child);
   }
 }
 
@@ -98,23 +98,23 @@ void Tree::erase(int text, int start) {
   const int length = length_of(texts_[text], start);
   path_.assign(1, &root_);
   for (Node* node = &root_; node->children; path_.push_back(node))
-    node = node->depth == length ? Children::find(*node, text, true) : Children::find(*node, tokens[node->depth]);
+    node = node->depth == length ? ChildLists::find(*node, text, true) : ChildLists::find(*node, tokens[node->depth]);
 
-  // From the bottom up, since mending a list moves the nodes in it.
+  // From the bottom up, since updating a list moves the nodes in it.
   for (size_t level = path_.size() - 1; level > 0; --level) {
     Node &node = *path_[level], &parent = *path_[level - 1];
     if (node.size == 1) {  // it no longer branches, so it becomes its child
       const Node only = node.children[0];
-      children_.drop(node);
-      node = {node.token, node.count, only.depth, only.text, only.start, only.size, only.order, only.children};
+      children_.clear(node);
+      node = {node.token, node.count, only.depth, only.text, only.start, only.size, only.log_capacity, only.children};
     } else if (node.children && node.text == text) {
       node.text = node.children[0].text, node.start = node.children[0].start;
     }
-    node.count += node.is_ending() ? 1 : -1;
+    node.count += node.is_end_marker() ? 1 : -1;
     if (node.count == 0) children_.erase(parent, &node);
-    else Children::settle(parent, &node);
+    else ChildLists::reposition(parent, &node);
   }
-  if (root_.size == 0) children_.drop(root_);
+  if (root_.size == 0) children_.clear(root_);
 }
 
 }  // namespace forerun::suffix

@@ -20,7 +20,7 @@ class Tree {
   explicit Tree(int max_depth);
   Tree(const Tree&) = delete;
 
-  int open();  // a new, empty text; returns its number
+  int open();  // a new, empty text; returns its id
   void append(int text, const Token* tokens, size_t count);
   void close(int text);
   void remove(int text);
@@ -28,7 +28,7 @@ class Tree {
   // The highest node whose tokens begin with these, or null. Pending suffixes are not looked at.
   const Node* locate(const Token* tokens, int count) const;
   const Token* tokens_of(const Node& node) const { return texts_[node.text].tokens.data() + node.start; }
-  const Text& text(int number) const { return texts_[number]; }
+  const Text& text(int id) const { return texts_[id]; }
   const std::vector<int>& open_texts() const { return open_; }
   int max_depth() const { return max_depth_; }
   size_t bytes() const { return children_.bytes() + text_bytes_; }
@@ -41,9 +41,9 @@ class Tree {
 
   const int max_depth_;
   Node root_{};
-  Children children_;
+  ChildLists children_;
   std::vector<Text> texts_;
-  std::vector<int> open_, vacant_;
+  std::vector<int> open_, free_ids_;
   std::vector<Node*> path_;
   size_t text_bytes_ = 0, tokens_ = 0;
 };
