@@ -45,7 +45,7 @@ int vocabulary_of(const Logits& logits) {
 }
 
 FloatRows float_rows(const RawRows& rows, Format format) {
-  const size_t size = format == Format::float32 ? 4 : 2;
+  const size_t size = element_bytes(format);
   require(rows.shape(1) % size == 0, "a row is not a whole number of weights");
   return {rows.data(), format, rows.shape(0), rows.shape(1) / size};
 }
@@ -124,12 +124,8 @@ void bind_operators(nb::module_& module) {
   module.attr("QUANT_GROUP") = kQuantGroup;
   module.def("instruction_sets", &instruction_sets);
 
-  nb::enum_<Format>(module, "Format")
-      .value("bfloat16", Format::bfloat16)
-      .value("float16", Format::float16)
-      .value("float32", Format::float32)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4);
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kFormatCount; ++index) formats.value(kFormats[index].name, Format(index));
   nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
 
   nb::class_<Device>(module, "Device")

@@ -13,8 +13,7 @@ static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kValue
 
 extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
-    strip_outputs, strip_bytes, activation_row_bytes, quantise_row, pack_float_row, pack_quantised_row, unpack_row, pack_activations,
-    matmul_strip,
+    matmul_kernels<>,
     store_kv, attend,
     rms_norm, layer_norm, rope_head, gated_activation, add_scaled, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,

@@ -7,17 +7,16 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace forerun {
 
-enum class Format { bfloat16, float16, float32, int8, int4 };
 enum class Activation { silu, gelu_tanh };
 
 constexpr int kPageSlots = 32;    // tokens in a page of the KV cache
 constexpr int kValueAlign = 32;   // a cached value is padded to a multiple of this many elements
 constexpr int kQuantGroup = 32;   // quantised weights and activations share a scale within a group
 constexpr int kMaxQueries = 14;   // no instruction set attends for more queries at once
-
-constexpr bool is_quantised(Format format) { return format == Format::int8 || format == Format::int4; }
 
 // One row of quantised weights, before packing: a byte for each, and a scale and a zero point for each group.
 struct QuantisedRow {
@@ -82,20 +81,26 @@ struct QueryTile {
   size_t score_stride;
 };
 
+// The kernels for one format of weights. A row of weights belongs to one output.
+struct MatmulKernels {
+  int strip_outputs;  // a strip is the outputs that one task computes
+  size_t (*strip_bytes)(int inputs);
+  size_t (*activation_row_bytes)(int inputs);
+  void (*pack_activations)(const MatmulArgs&, int row);
+  void (*matmul_strip)(const MatmulArgs&, int strip);
+  void (*unpack_row)(const PackedMatrix&, int output, float* out);
+
+  // A float format has only the first of these, and a quantised one only the others.
+  void (*pack_float_row)(const PackedMatrix&, int output, const void* source);
+  void (*pack_quantised_row)(const PackedMatrix&, int output, const QuantisedRow&);
+  void (*quantise_row)(const void* source, Format source_format, int inputs, const QuantisedRow& out);
+};
+
 struct Kernels {
   const char* name;
   int tile_rows;  // rows of a matmul, or queries, that fit in registers
 
-  // A strip is the outputs that one task of a matmul computes. A row of weights belongs to one output.
-  int (*strip_outputs)(Format);
-  size_t (*strip_bytes)(Format, int inputs);
-  size_t (*activation_row_bytes)(Format, int inputs);
-  void (*quantise_row)(Format, const void* source, Format source_format, int inputs, const QuantisedRow& out);
-  void (*pack_float_row)(const PackedMatrix&, int output, const void* source);
-  void (*pack_quantised_row)(const PackedMatrix&, int output, const QuantisedRow&);
-  void (*unpack_row)(const PackedMatrix&, int output, float* out);
-  void (*pack_activations)(const MatmulArgs&, int row);
-  void (*matmul_strip)(const MatmulArgs&, int strip);
+  const MatmulKernels& (*matmul)(Format);
 
   void (*store_kv)(const HeadCache&, int page, int offset, const float* key, const float* value);
   void (*attend)(const QueryTile&);

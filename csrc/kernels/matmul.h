@@ -8,44 +8,32 @@ namespace forerun::FORERUN_ISA {
 constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when there is one tile
 
 // Rows are split into tiles of nearly equal height.
-struct Tiling {
+template <Format format> struct Tiling {
   int rows, tiles;
 
-  explicit Tiling(const MatmulArgs& args)
-      : rows(args.rows),
-        tiles(ceil_div(args.rows, is_quantised(args.weights.format) ? kQuantisedTileRows : kTileRows)) {}
+  explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, is_quantised(format) ? kQuantisedTileRows : kTileRows)) {}
   int first_row(int tile) const { return int(int64_t(tile) * rows / tiles); }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
   int tile_of(int row) const { return int((int64_t(row + 1) * tiles - 1) / rows); }
 };
 
 // A tile's rows are interleaved block by block, so that one pointer walks them all.
-inline void pack_activations(const MatmulArgs& args, int row) {
-  const Tiling tiling(args);
+template <Format format> void pack_activations(const MatmulArgs& args, int row) {
+  const Tiling<format> tiling(args.rows);
   const int inputs = args.weights.inputs, tile = tiling.tile_of(row);
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
   const float* x = args.x + size_t(row) * inputs;
-  std::byte* packed_x = args.packed_x + first_row * activation_row_bytes(args.weights.format, inputs);
-  int8_t bytes[kQuantGroup];
-  if (args.weights.format == Format::int8) {
-    auto* to = reinterpret_cast<Int8Activations*>(packed_x) + (row - first_row);
-    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
-      const Group group(x, Format::float32, first, inputs);
-      group.quantise(to->scale = group.absmax_scale(), 0, -127, 127, bytes);
-      to->correction = pack_for_dot_int8(bytes, to->words);
-    }
-  } else if (args.weights.format == Format::int4) {
-    auto* to = reinterpret_cast<Int4Activations*>(packed_x) + (row - first_row);
-    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
-      const Group group(x, Format::float32, first, inputs);
-      to->negated_sum = -group.quantise(to->scale = group.absmax_scale(), 0, -127, 127, to->words);
-    }
+  std::byte* packed_x = args.packed_x + first_row * activation_row_bytes<format>(inputs);
+  if constexpr (is_quantised(format)) {
+    auto* to = reinterpret_cast<ActivationGroup<format>*>(packed_x) + (row - first_row);
+    for (int first = 0; first < inputs; first += kQuantGroup, to += height)
+      QuantTraits<format>::pack_activations(Group(x, Format::float32, first, inputs), *to);
   } else {
     float* to = reinterpret_cast<float*>(packed_x) + (row - first_row) * kBlock;
     auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };
-    for (int first = 0; first < activation_words(args.weights.format, inputs); first += kBlock, to += height * kBlock)
+    for (int first = 0; first < activation_words(format, inputs); first += kBlock, to += height * kBlock)
       for (int k = 0; k < kBlock; k += kLanes)
-        store(to + k, uses_bf16_pairs(args.weights.format) ? to_bf16_pairs(from(2 * (first + k)), from(2 * (first + k) + kLanes)) : from(first + k));
+        store(to + k, uses_bf16_pairs(format) ? to_bf16_pairs(from(2 * (first + k)), from(2 * (first + k) + kLanes)) : from(first + k));
   }
 }
 
@@ -79,7 +67,7 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Ti
   constexpr Format kRead = uses_bf16_pairs(format) ? Format::float32 : format;
   constexpr int kStep = kTileWidth * kBytes<kRead>;  // a panel's bytes for one word of activations
   const int inputs = tile.args.weights.inputs, ahead_step = ceil_div(kStep, tile.passes);
-  const size_t next_panel = panel_bytes(format, inputs);
+  const size_t next_panel = panel_bytes<format>(inputs);
   const std::byte *weights = tile.panel, *ahead = tile.ahead;
   const float* x = reinterpret_cast<const float*>(tile.packed_x);
   Vec sums[kRows][2 * kPanels] = {};
@@ -111,57 +99,19 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Ti
     tile.epilogue(i / (2 * kPanels), i % (2 * kPanels) * kLanes, results[i / (2 * kPanels)][i % (2 * kPanels)]);
 }
 
-// A group's sum is an exact integer. The groups are added up in order, as floats.
-template <int kRows> FORERUN_INLINE void accumulate_group(const Int8Weights& weights, const Int8Activations* x, Vec (*totals)[2]) {
-  VecI32 sums[kRows][2];
-  FORERUN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{} + x[r].correction;
-  FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
-    VecI32 w[2] = {read<VecI32>(weights.words[k]), read<VecI32>(weights.words[k] + kLanes)};
-    FORERUN_UNROLL for (int step = 0; step < kInt8Steps; ++step) {
-      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
-        const VecI32 activations = VecI32{} + x[r].words[k][step];
-        FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_int8(sums[r][v], w[v], activations);
-      }
-      FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = for_next_step(w[v]);
-    }
-  }
-  Vec scales[2];
-  widen_two<Format::bfloat16>(weights.scales, scales[0], scales[1]);
-  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
-    FORERUN_UNROLL for (int v = 0; v < 2; ++v) totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
-}
-
-template <int kRows> FORERUN_INLINE void accumulate_group(const Int4Weights& weights, const Int4Activations* x, Vec (*totals)[2]) {
-  VecI32 sums[kRows][2] = {};
-  FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
-    VecI32 w[2];
-    FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
-      const VecI32 activations = VecI32{} + x[r].words[k];
-      FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_int4(sums[r][v], w[v], activations);
-    }
-  }
-  FORERUN_UNROLL for (int v = 0; v < 2; ++v) {
-    const Vec scales = widen<Format::float16>(weights.scales + v * kLanes), zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec sum = madd(zero_points, splat(x[r].negated_sum), to_floats(finish_dot_int4(sums[r][v])));
-      totals[r][v] = madd(sum, scales * x[r].scale, totals[r][v]);
-    }
-  }
-}
-
-template <class Weights, class Activations, int kRows> void matmul_quantised_tile(const Tile& tile) {
-  const auto* weights = reinterpret_cast<const Weights*>(tile.panel);
-  const auto* x = reinterpret_cast<const Activations*>(tile.packed_x);
+// The groups are added up in order, as floats.
+template <Format format, int kRows> void matmul_quantised_tile(const Tile& tile) {
+  const auto* weights = reinterpret_cast<const WeightGroup<format>*>(tile.panel);
+  const auto* x = reinterpret_cast<const ActivationGroup<format>*>(tile.packed_x);
   const std::byte* ahead = tile.ahead;
-  const int ahead_step = ceil_div(sizeof(Weights), tile.passes);
-  const size_t next_panel = panel_bytes(tile.args.weights.format, tile.args.weights.inputs);
+  const int ahead_step = ceil_div(sizeof(*weights), tile.passes);
+  const size_t next_panel = panel_bytes<format>(tile.args.weights.inputs);
   Vec totals[kRows][2] = {};
   tile.prefetch_outputs(kRows, kTileWidth);
   for (int left = ceil_div(tile.args.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
-    FORERUN_UNROLL for (int line = 0; line < int(sizeof(Weights)) / 2; line += kCacheLine)
+    FORERUN_UNROLL for (int line = 0; line < int(sizeof(*weights)) / 2; line += kCacheLine)
       if (line < ahead_step) prefetch(ahead + line), prefetch(ahead + next_panel + line);
-    accumulate_group<kRows>(*weights, x, totals);
+    QuantTraits<format>::template accumulate<kRows>(*weights, x, totals);
   }
   FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
     FORERUN_UNROLL for (int v = 0; v < 2; ++v) tile.epilogue(r, v * kLanes, totals[r][v]);
@@ -169,11 +119,11 @@ template <class Weights, class Activations, int kRows> void matmul_quantised_til
 
 // Runs every tile of rows over `panels` panels. With one tile, prefetching runs just ahead of it.
 // With more, they find these panels in the cache, and each prefetches its share of the next ones.
-template <class MatmulTile> FORERUN_INLINE void for_tiles(const MatmulArgs& args, int first_panel, int panels, MatmulTile matmul_tile) {
-  const Tiling tiling(args);
+template <Format format, class MatmulTile> FORERUN_INLINE void for_tiles(const MatmulArgs& args, int first_panel, int panels, MatmulTile matmul_tile) {
+  const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
-  const size_t bytes = panel_bytes(weights.format, weights.inputs);
-  const size_t row_bytes = activation_row_bytes(weights.format, weights.inputs);
+  const size_t bytes = panel_bytes<format>(weights.inputs);
+  const size_t row_bytes = activation_row_bytes<format>(weights.inputs);
   const std::byte* panel = weights.data + first_panel * bytes;
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int row = tiling.first_row(tile);
@@ -183,38 +133,54 @@ template <class MatmulTile> FORERUN_INLINE void for_tiles(const MatmulArgs& args
   }
 }
 
-template <Format format, int kPanels = kStripPanels> void matmul_float_strip(const MatmulArgs& args, int strip) {
+template <Format format, int kPanels = kStripPanels<format>> void matmul_float_strip(const MatmulArgs& args, int strip) {
   constexpr int kMaxRows = kPanels == 1 ? kTileRows : (kTileRows - 1) / kPanels;
   if constexpr (kPanels > 1)
     if (args.rows > kMaxRows) return matmul_float_strip<format, kPanels / 2>(args, strip);
-  for (int panel = 0; panel < kStripPanels; panel += kPanels)
-    for_tiles(args, strip * kStripPanels + panel, kPanels, [](const Tile& tile, int height) {
+  for (int panel = 0; panel < kStripPanels<format>; panel += kPanels)
+    for_tiles<format>(args, strip * kStripPanels<format> + panel, kPanels, [](const Tile& tile, int height) {
       dispatch_count<kMaxRows>(height, [&](auto rows) { matmul_float_tile<format, rows.value, kPanels>(tile); });
     });
 }
 
 // Each tile of each panel prefetches its share of both panels of the next strip: memory serves two streams faster than one.
-template <class Weights, class Activations> void matmul_quantised_strip(const MatmulArgs& args, int strip) {
-  const Tiling tiling(args);
+template <Format format> void matmul_quantised_strip(const MatmulArgs& args, int strip) {
+  const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
-  const size_t bytes = panel_bytes(weights.format, weights.inputs), row_bytes = activation_row_bytes(weights.format, weights.inputs);
+  const size_t bytes = panel_bytes<format>(weights.inputs), row_bytes = activation_row_bytes<format>(weights.inputs);
   const std::byte* panels = weights.data + strip * 2 * bytes;
   for (int pass = 0, passes = 2 * tiling.tiles; pass < passes; ++pass) {
     const int row = tiling.first_row(pass / 2), panel = pass % 2;
     const std::byte* ahead = panels + 2 * bytes + bytes * pass / passes;
     const Tile tile{args, panels + panel * bytes, args.packed_x + row * row_bytes, row, (2 * strip + panel) * kTileWidth, ahead, passes};
-    dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2), [&](auto rows) { matmul_quantised_tile<Weights, Activations, rows.value>(tile); });
+    dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2), [&](auto rows) { matmul_quantised_tile<format, rows.value>(tile); });
   }
 }
 
-inline void matmul_strip(const MatmulArgs& args, int strip) {
-  switch (args.weights.format) {
-    case Format::bfloat16: return matmul_float_strip<Format::bfloat16>(args, strip);
-    case Format::float16: return matmul_float_strip<Format::float16>(args, strip);
-    case Format::float32: return matmul_float_strip<Format::float32>(args, strip);
-    case Format::int8: return matmul_quantised_strip<Int8Weights, Int8Activations>(args, strip);
-    case Format::int4: return matmul_quantised_strip<Int4Weights, Int4Activations>(args, strip);
+template <Format format> constexpr MatmulKernels make_matmul_kernels() {
+  MatmulKernels kernels{};
+  kernels.strip_outputs = kStripPanels<format> * kTileWidth;
+  kernels.strip_bytes = strip_bytes<format>;
+  kernels.activation_row_bytes = activation_row_bytes<format>;
+  kernels.pack_activations = pack_activations<format>;
+  kernels.unpack_row = unpack_row<format>;
+  if constexpr (is_quantised(format)) {
+    kernels.matmul_strip = matmul_quantised_strip<format>;
+    kernels.pack_quantised_row = pack_quantised_row<format>;
+    kernels.quantise_row = quantise_row<format>;
+  } else {
+    kernels.matmul_strip = matmul_float_strip<format>;
+    kernels.pack_float_row = pack_float_row<format>;
   }
+  return kernels;
+}
+
+// The one dispatch on a matrix's format. It tries each of kFormats, from number n on.
+template <int n = 0> const MatmulKernels& matmul_kernels(Format format) {
+  static constexpr MatmulKernels kernels = make_matmul_kernels<Format(n)>();
+  if constexpr (n + 1 < kFormatCount)
+    if (format != Format(n)) return matmul_kernels<n + 1>(format);
+  return kernels;
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -144,13 +144,35 @@ FORERUN_INLINE VecU16 fp32_to_fp16(Vec x) {
 
 #endif
 
-template <Format format> constexpr int kBytes = format == Format::float32 ? 4 : 2;
+template <Format format> constexpr int kBytes = element_bytes(format);
 
 // kLanes consecutive elements, widened exactly.
 template <Format format> FORERUN_INLINE Vec widen(const void* from) {
   if constexpr (format == Format::float32) return read<Vec>(from);
   else if constexpr (format == Format::float16) return fp16_to_fp32(read<VecU16>(from));
   else return Vec(__builtin_convertvector(read<VecU16>(from), VecU32) << 16);
+}
+
+template <Format format> FORERUN_INLINE float widen_one(const void* from) {
+  if constexpr (format == Format::float32) return read<float>(from);
+  if constexpr (format == Format::float16) return fp16_to_fp32(VecU16{read<uint16_t>(from)})[0];
+  const uint32_t bits = uint32_t(read<uint16_t>(from)) << 16;
+  return read<float>(&bits);
+}
+
+// bfloat16 outputs n and n + kLanes share a 32-bit word, so a shift and a mask widen them.
+FORERUN_INLINE int interleaved(int column) { return column % kLanes * 2 + column / kLanes; }
+
+// kTileWidth elements of a panel, widened exactly.
+template <Format format> FORERUN_INLINE void widen_two(const void* from, Vec& low, Vec& high) {
+  if constexpr (format == Format::bfloat16) {
+    const VecU32 words = read<VecU32>(from);
+    low = Vec(words << 16);
+    high = Vec(words & 0xffff0000u);
+  } else {
+    low = widen<format>(from);
+    high = widen<format>(static_cast<const std::byte*>(from) + kLanes * kBytes<format>);
+  }
 }
 
 template <int n> struct Constant { static constexpr int value = n; };

@@ -51,7 +51,6 @@ class KVStore {
   const int pages, layers, heads, dim;
 
  private:
-  static size_t element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
   static size_t padded(int dim) { return (dim + kValueAlign - 1) / kValueAlign * kValueAlign; }
   static size_t head_bytes(Format format, int dim) { return kPageSlots * (dim + padded(dim)) * element_bytes(format); }
 

@@ -19,7 +19,7 @@ struct FloatRows {
   Format format;
   size_t outputs, inputs;
 
-  const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * (format == Format::float32 ? 4 : 2); }
+  const void* row(size_t output) const { return static_cast<const std::byte*>(data) + output * inputs * element_bytes(format); }
 };
 
 inline size_t groups_of(size_t inputs) { return (inputs + kQuantGroup - 1) / kQuantGroup; }
@@ -28,9 +28,10 @@ inline void quantise(Device& device, const FloatRows& source, Format format, con
   require(!is_quantised(source.format) && is_quantised(format), "weights are quantised from floats to int8 or int4");
   require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
   require(out.outputs == source.outputs && out.groups == groups_of(source.inputs), "the codes do not fit the weights");
+  const MatmulKernels& kernels = device.kernels.matmul(format);
   const DeviceLock lock(device);
   device.pool.parallel_for(int(source.outputs), [&](int output, int) {
-    device.kernels.quantise_row(format, source.row(output), source.format, int(source.inputs), out.row(output));
+    kernels.quantise_row(source.row(output), source.format, int(source.inputs), out.row(output));
   });
 }
 
@@ -38,11 +39,10 @@ inline void quantise(Device& device, const FloatRows& source, Format format, con
 struct Matrix {
   // It starts as zeros, unless `prepacked` holds what an equal matrix has packed.
   Matrix(std::shared_ptr<Device> owner, Format format, int outputs, int inputs, std::shared_ptr<std::byte> prepacked = nullptr, size_t prepacked_bytes = 0)
-      : device(std::move(owner)), memory(std::move(prepacked)) {
+      : device(std::move(owner)), kernels(device->kernels.matmul(format)), memory(std::move(prepacked)) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes are out of range");
-    const int strip_outputs = device->kernels.strip_outputs(format);
-    strips = (outputs + strip_outputs - 1) / strip_outputs;
-    bytes = strips * device->kernels.strip_bytes(format, inputs);
+    strips = (outputs + kernels.strip_outputs - 1) / kernels.strip_outputs;
+    bytes = strips * kernels.strip_bytes(inputs);
     require(!memory || (prepacked_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0), "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
     if (!memory) memory = device->weights.allocate(bytes);
@@ -53,16 +53,17 @@ struct Matrix {
   void fill(int first, const FloatRows& source) {
     require(!is_quantised(packed.format) && packed.format == source.format, "the weights are not of the matrix's type");
     require(source.inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
-    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_float_row(packed, output, source.row(output - first)); });
+    for_outputs(first, source.outputs, [&](int output) { kernels.pack_float_row(packed, output, source.row(output - first)); });
   }
 
   void fill(int first, const QuantisedRows& source) {
     require(is_quantised(packed.format), "the weights are not of the matrix's type");
     require(source.groups == groups_of(packed.inputs), "the weights are not as wide as the matrix");
-    for_outputs(first, source.outputs, [&](int output) { device->kernels.pack_quantised_row(packed, output, source.row(output - first)); });
+    for_outputs(first, source.outputs, [&](int output) { kernels.pack_quantised_row(packed, output, source.row(output - first)); });
   }
 
   std::shared_ptr<Device> device;
+  const MatmulKernels& kernels;
   std::shared_ptr<std::byte> memory;
   PackedMatrix packed;
   int strips;
@@ -71,7 +72,7 @@ struct Matrix {
  private:
   template <class Pack> void for_outputs(int first, size_t count, const Pack& pack) {
     require(first >= 0 && first <= packed.outputs && count <= size_t(packed.outputs - first), "the weights do not fit in the matrix");
-    const int strip_outputs = device->kernels.strip_outputs(packed.format), end = first + int(count);
+    const int strip_outputs = kernels.strip_outputs, end = first + int(count);
     const DeviceLock lock(*device);
     device->pool.parallel_for(strips, [&](int strip, int) {
       for (int output = std::max(first, strip * strip_outputs); output < std::min(end, (strip + 1) * strip_outputs); ++output) pack(output);

@@ -23,9 +23,9 @@ void Program::run(const Batch& batch) {
 }
 
 void Program::matmul(const Matrix& weights, const float* x, int rows, const float* bias, bool accumulate, float* out) {
-  const Kernels& kernels = device_->kernels;
+  const MatmulKernels& kernels = weights.kernels;
   const PackedMatrix& packed = weights.packed;
-  std::byte* packed_x = device_->scratch.reserve<std::byte>(rows * kernels.activation_row_bytes(packed.format, packed.inputs));
+  std::byte* packed_x = device_->scratch.reserve<std::byte>(rows * kernels.activation_row_bytes(packed.inputs));
   const MatmulArgs args{packed, x, packed_x, bias, out, rows, accumulate};
   for_rows(rows, packed.inputs, [&](int row) { kernels.pack_activations(args, row); });
   device_->pool.parallel_for(weights.strips, [&](int strip, int) { kernels.matmul_strip(args, strip); });
@@ -38,7 +38,7 @@ void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
   vocabulary_ = std::min(vocabulary_, table->packed.outputs);
   record({&out}, [this, table, out, scale](const Batch& batch, int rows) {
     device_->pool.parallel_for(rows, [&](int row, int) {
-      device_->kernels.unpack_row(table->packed, batch.tokens[row], out.row(row));
+      table->kernels.unpack_row(table->packed, batch.tokens[row], out.row(row));
       for (int i = 0; i < out.width; ++i) out.row(row)[i] *= scale;
     });
   });
@@ -50,7 +50,7 @@ void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
   require(out.width == table->packed.inputs, "embed_positions: the output is not as wide as the table");
   record({&out}, [this, table, out](const Batch& batch, int rows) {
     device_->pool.parallel_for(rows, [&](int row, int) {
-      device_->kernels.unpack_row(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
+      table->kernels.unpack_row(table->packed, std::min(batch.position(row), table->packed.outputs - 1), out.row(row));
     });
   });
 }

@@ -71,7 +71,8 @@ int main() {
   const auto portable = std::make_shared<Device>("portable", 1);
   int failures = 0;
   for (const std::string& name : instruction_sets())
-    for (Format format : {Format::bfloat16, Format::float16, Format::float32, Format::int8, Format::int4}) {
+    for (int index = 0; index < kFormatCount; ++index) {
+      const Format format = Format(index);
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
       // Rounding to int8, to bfloat16 or to a float16 cache magnifies the last bit in which instruction sets differ.
@@ -82,7 +83,7 @@ int main() {
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;
       const SamplingRule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
       agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first == rank(*portable, expected.data(), kVocabulary, rule, 8).first;
-      std::printf("%s, format %d: %s, %s\n", name.c_str(), int(format), agrees ? "agrees" : "DISAGREES", invariant ? "row-invariant" : "NOT ROW-INVARIANT");
+      std::printf("%s, %s: %s, %s\n", name.c_str(), kFormats[index].name, agrees ? "agrees" : "DISAGREES", invariant ? "row-invariant" : "NOT ROW-INVARIANT");
       failures += !agrees + !invariant;
     }
   return failures != 0;
