@@ -79,13 +79,13 @@ template <Format format, int kCount> void score_keys(const QueryTile& queries, P
     for (int d = 0; d < dim; ++d, keys += kPageSlots * kSize) {
       prefetcher.step(d);
       const Vec low = widen<format>(keys), high = widen<format>(keys + kLanes * kSize);
-      FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
+      FORERUN_UNROLLED_FOR (int q = 0; q < kCount; ++q) {
         const Vec query = splat(interleaved[d * kCount + q]);
         sums[q][0] = madd(low, query, sums[q][0]);
         sums[q][1] = madd(high, query, sums[q][1]);
       }
     }
-    FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
+    FORERUN_UNROLLED_FOR (int q = 0; q < kCount; ++q) {
       store(queries.scores + q * queries.score_stride + slot, sums[q][0]);
       store(queries.scores + q * queries.score_stride + slot + kLanes, sums[q][1]);
     }
@@ -104,17 +104,17 @@ template <Format format, int kCount> void accumulate_shared_values(const QueryTi
     for (int d = 0; d < dim; d += kTileWidth) {
       const std::byte* value = pages.value(first) + d * kSize;
       Vec sums[kCount][2];
-      FORERUN_UNROLL for (int i = 0; i < 2 * kCount; ++i) sums[i / 2][i % 2] = load(out + d * kCount + i * kLanes);
+      FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kCount; ++i) sums[i / 2][i % 2] = load(out + d * kCount + i * kLanes);
       for (int slot = first; slot < end; ++slot, value += step) {
         prefetcher.step(slot);
         const Vec low = widen<format>(value), high = widen<format>(value + kLanes * kSize);
-        FORERUN_UNROLL for (int q = 0; q < kCount; ++q) {
+        FORERUN_UNROLLED_FOR (int q = 0; q < kCount; ++q) {
           const Vec weight = splat(queries.scores[q * queries.score_stride + slot]);
           sums[q][0] = madd(low, weight, sums[q][0]);
           sums[q][1] = madd(high, weight, sums[q][1]);
         }
       }
-      FORERUN_UNROLL for (int i = 0; i < 2 * kCount; ++i) store(out + d * kCount + i * kLanes, sums[i / 2][i % 2]);
+      FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kCount; ++i) store(out + d * kCount + i * kLanes, sums[i / 2][i % 2]);
     }
   }
 }

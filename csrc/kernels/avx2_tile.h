@@ -13,7 +13,7 @@ template <Format format, int kRows, int kPanels> constexpr bool kIsAsmTile = for
 #define FORERUN_ROW(row, low, high) \
   "vbroadcastss 4*\\k+64*" #row "(%[x]), %%ymm15\n vfmadd231ps %%ymm13, %%ymm15, %" #low "\n vfmadd231ps %%ymm14, %%ymm15, %" #high "\n"
 
-// A shift competes with the multipliers. So in the second half of a cache line, a load from two bytes earlier does its work.
+// A shift competes with the multipliers. In the second half of a cache line, a load from 2 bytes earlier replaces it.
 FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step) {
   static_assert(kBlock == 16);
   asm volatile(

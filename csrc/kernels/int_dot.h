@@ -56,7 +56,7 @@ FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
   const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
   return VecI32(vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
 #else
-  FORERUN_UNROLL for (int shift = 0; shift < 32; shift += 8)
+  FORERUN_UNROLLED_FOR (int shift = 0; shift < 32; shift += 8)
     sums += (VecI32(VecU32(weights) << shift) >> 24) * (VecI32(VecU32(x) << shift) >> 24);
   return sums;
 #endif
@@ -78,7 +78,7 @@ FORERUN_INLINE int32_t pack_for_dot_int8(const int8_t* x, int32_t (*words)[kInt8
       const int16_t halves[] = {x[0], x[2], int16_t(x[1] - 256 * x[0]), int16_t(x[3] - 256 * x[2])};
       std::memcpy(words[k], halves, sizeof words[k]);
     }
-    FORERUN_UNROLL for (int i = 0; i < 4; ++i) biased += x[i] * int(kWeightBias >> 8 * i & 0xff);
+    FORERUN_UNROLLED_FOR (int i = 0; i < 4; ++i) biased += x[i] * int(kWeightBias >> 8 * i & 0xff);
   }
   return -biased;
 }

@@ -37,7 +37,7 @@ struct PackedMatrix {
 struct MatmulArgs {
   PackedMatrix weights;
   const float* x;     // [rows, inputs]
-  std::byte* packed_x;  // scratch: x, packed (and quantised, if the weights are) for the tiles
+  std::byte* packed_x;  // scratch: x, packed for the tiles, and quantised if the weights are
   const float* bias;  // [outputs] or null
   float* out;         // [rows, outputs]
   int rows;

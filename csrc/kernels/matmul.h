@@ -78,24 +78,26 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Ti
       x += kBlock, weights += kBlock * kStep;
       continue;
     }
-    _Pragma("GCC unroll 1") for (int pair = 0; pair < kBlock / 2; ++pair, ahead += 2 * ahead_step) {
-      FORERUN_UNROLL for (int p = 0; p < kPanels; ++p)
+#pragma GCC unroll 1
+    for (int pair = 0; pair < kBlock / 2; ++pair, ahead += 2 * ahead_step) {
+      FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p)
         for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
-      FORERUN_UNROLL for (int k = 0; k < 2; ++k, ++x, weights += kStep) {
+      FORERUN_UNROLLED_FOR (int k = 0; k < 2; ++k, ++x, weights += kStep) {
         Vec w[2 * kPanels];
-        FORERUN_UNROLL for (int p = 0; p < kPanels; ++p) widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
-        FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+        FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p) widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+        FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const Vec activation = splat(x[r * kBlock]);
-          FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v)
+          FORERUN_UNROLLED_FOR (int v = 0; v < 2 * kPanels; ++v)
             sums[r][v] = uses_bf16_pairs(format) ? madd_bf16_pairs(w[v], activation, sums[r][v]) : madd(w[v], activation, sums[r][v]);
         }
       }
     }
   }
   Vec results[kRows][2 * kPanels];  // a copy that may be indexed, so that `sums` stays in registers
-  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
-    FORERUN_UNROLL for (int v = 0; v < 2 * kPanels; ++v) results[r][v] = sums[r][v];
-  _Pragma("GCC unroll 1") for (int i = 0; i < kRows * 2 * kPanels; ++i)
+  FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLLED_FOR (int v = 0; v < 2 * kPanels; ++v) results[r][v] = sums[r][v];
+#pragma GCC unroll 1
+  for (int i = 0; i < kRows * 2 * kPanels; ++i)
     tile.epilogue(i / (2 * kPanels), i % (2 * kPanels) * kLanes, results[i / (2 * kPanels)][i % (2 * kPanels)]);
 }
 
@@ -109,12 +111,12 @@ template <Format format, int kRows> void matmul_quantised_tile(const Tile& tile)
   Vec totals[kRows][2] = {};
   tile.prefetch_outputs(kRows, kTileWidth);
   for (int left = ceil_div(tile.args.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
-    FORERUN_UNROLL for (int line = 0; line < int(sizeof(*weights)) / 2; line += kCacheLine)
+    FORERUN_UNROLLED_FOR (int line = 0; line < int(sizeof(*weights)) / 2; line += kCacheLine)
       if (line < ahead_step) prefetch(ahead + line), prefetch(ahead + next_panel + line);
     QuantTraits<format>::template accumulate<kRows>(*weights, x, totals);
   }
-  FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
-    FORERUN_UNROLL for (int v = 0; v < 2; ++v) tile.epilogue(r, v * kLanes, totals[r][v]);
+  FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) tile.epilogue(r, v * kLanes, totals[r][v]);
 }
 
 // Runs every tile of rows over `panels` panels. With one tile, prefetching runs just ahead of it.
@@ -143,7 +145,7 @@ template <Format format, int kPanels = kStripPanels<format>> void matmul_float_s
     });
 }
 
-// Each tile of each panel prefetches its share of both panels of the next strip: memory serves two streams faster than one.
+// Each pass prefetches its share of both panels of the next strip: memory serves two streams faster than one.
 template <Format format> void matmul_quantised_strip(const MatmulArgs& args, int strip) {
   const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
@@ -152,7 +154,8 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, int
   for (int pass = 0, passes = 2 * tiling.tiles; pass < passes; ++pass) {
     const int row = tiling.first_row(pass / 2), panel = pass % 2;
     const std::byte* ahead = panels + 2 * bytes + bytes * pass / passes;
-    const Tile tile{args, panels + panel * bytes, args.packed_x + row * row_bytes, row, (2 * strip + panel) * kTileWidth, ahead, passes};
+    const int first_output = (2 * strip + panel) * kTileWidth;
+    const Tile tile{args, panels + panel * bytes, args.packed_x + row * row_bytes, row, first_output, ahead, passes};
     dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2), [&](auto rows) { matmul_quantised_tile<format, rows.value>(tile); });
   }
 }

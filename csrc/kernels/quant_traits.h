@@ -65,21 +65,21 @@ template <> struct QuantTraits<Format::int8> {
 
   template <int kRows> static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
     VecI32 sums[kRows][2];
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{} + x[r].correction;
-    FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
+    FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{} + x[r].correction;
+    FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
       VecI32 w[2] = {read<VecI32>(weights.words[k]), read<VecI32>(weights.words[k] + kLanes)};
-      FORERUN_UNROLL for (int step = 0; step < kInt8Steps; ++step) {
-        FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+      FORERUN_UNROLLED_FOR (int step = 0; step < kInt8Steps; ++step) {
+        FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const VecI32 activations = VecI32{} + x[r].words[k][step];
-          FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_int8(sums[r][v], w[v], activations);
+          FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = dot_int8(sums[r][v], w[v], activations);
         }
-        FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = for_next_step(w[v]);
+        FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) w[v] = for_next_step(w[v]);
       }
     }
     Vec scales[2];
     widen_two<Format::bfloat16>(weights.scales, scales[0], scales[1]);
-    FORERUN_UNROLL for (int r = 0; r < kRows; ++r)
-      FORERUN_UNROLL for (int v = 0; v < 2; ++v) totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
+    FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
   }
 };
 
@@ -97,7 +97,7 @@ template <> struct QuantTraits<Format::int4> {
     float negated_sum;  // cancels the weights' zero point
   };
 
-  // Tries a few step sizes around the one that spans the group, fits each one's scale by least squares, and keeps the best.
+  // Tries a few step sizes around the one that spans the group, and keeps the best after a least-squares fit.
   static FORERUN_INLINE void quantise(const Group& group, uint8_t* quants, float& scale, uint8_t& zero_point) {
     const float high = group.max_of([](Vec x) { return x; }), low = -group.max_of([](Vec x) { return -x; });
     float best_step = (high - low) / 15, best_zero = 0, best_fit = 0;
@@ -135,17 +135,18 @@ template <> struct QuantTraits<Format::int4> {
 
   template <int kRows> static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
     VecI32 sums[kRows][2] = {};
-    FORERUN_UNROLL for (int k = 0; k < kQuantGroup / 4; ++k) {
+    FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
       VecI32 w[2];
-      FORERUN_UNROLL for (int v = 0; v < 2; ++v) w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
-      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
+      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
         const VecI32 activations = VecI32{} + x[r].words[k];
-        FORERUN_UNROLL for (int v = 0; v < 2; ++v) sums[r][v] = dot_int4(sums[r][v], w[v], activations);
+        FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = dot_int4(sums[r][v], w[v], activations);
       }
     }
-    FORERUN_UNROLL for (int v = 0; v < 2; ++v) {
-      const Vec scales = widen<Format::float16>(weights.scales + v * kLanes), zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
-      FORERUN_UNROLL for (int r = 0; r < kRows; ++r) {
+    FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
+      const Vec scales = widen<Format::float16>(weights.scales + v * kLanes);
+    const Vec zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
+      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
         const Vec sum = madd(zero_points, splat(x[r].negated_sum), to_floats(finish_dot_int4(sums[r][v])));
         totals[r][v] = madd(sum, scales * x[r].scale, totals[r][v]);
       }

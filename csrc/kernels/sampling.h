@@ -41,8 +41,8 @@ FORERUN_INLINE void threefry(uint64_t key, VecU32& a, VecU32& b) {
   constexpr int rotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t keys[] = {uint32_t(key), uint32_t(key >> 32), uint32_t(key) ^ uint32_t(key >> 32) ^ 0x1bd11bdau};
   a += keys[0], b += keys[1];
-  FORERUN_UNROLL for (uint32_t injection = 1; injection <= 5; ++injection) {
-    FORERUN_UNROLL for (uint32_t round = 0; round < 4; ++round) {
+  FORERUN_UNROLLED_FOR (uint32_t injection = 1; injection <= 5; ++injection) {
+    FORERUN_UNROLLED_FOR (uint32_t round = 0; round < 4; ++round) {
       const int by = rotations[(injection - 1) % 2 * 4 + round];
       a += b;
       b = (b << by | b >> (32 - by)) ^ a;

@@ -24,7 +24,7 @@
 #endif
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
-#define FORERUN_UNROLL _Pragma("GCC unroll 16")
+#define FORERUN_UNROLLED_FOR _Pragma("GCC unroll 16") for
 
 namespace forerun::FORERUN_ISA {
 
@@ -93,8 +93,8 @@ template <class Body> FORERUN_INLINE void for_vectors(int n, Body body) {
 template <class Combine> FORERUN_INLINE float reduce(Vec x, Combine combine) {
   float lanes[kLanes];
   write(lanes, x);
-  FORERUN_UNROLL for (int half = kLanes / 2; half > 0; half /= 2)
-    FORERUN_UNROLL for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  FORERUN_UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2)
+    FORERUN_UNROLLED_FOR (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
 FORERUN_INLINE float reduce_sum(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }

@@ -18,7 +18,7 @@ FORERUN_INLINE Vec exp(Vec x) {
   const Vec r = madd(n, splat(-kLn2Low), madd(n, splat(-kLn2High), bounded));
   constexpr float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   Vec series = splat(1.f / 5040);
-  FORERUN_UNROLL for (float coefficient : taylor) series = madd(series, r, splat(coefficient));
+  FORERUN_UNROLLED_FOR (float coefficient : taylor) series = madd(series, r, splat(coefficient));
   return x < -87.f ? Vec{} : series * Vec((VecU32(rounded) + 127u) << 23);
 }
 
@@ -26,7 +26,7 @@ FORERUN_INLINE Vec exp(Vec x) {
 FORERUN_INLINE Vec log_ratio(Vec s) {
   constexpr float taylor[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
   Vec series = splat(2.f / 9);
-  FORERUN_UNROLL for (float coefficient : taylor) series = madd(series, s * s, splat(coefficient));
+  FORERUN_UNROLLED_FOR (float coefficient : taylor) series = madd(series, s * s, splat(coefficient));
   return series * s;
 }
 

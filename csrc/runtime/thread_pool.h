@@ -14,9 +14,9 @@ namespace forerun {
 
 // Runs the tasks of a loop on the calling thread and the workers.
 //
-// Each thread starts on a queue of consecutive tasks, which keeps its memory reads
-// sequential, and then steals from the ends of the others' queues. A loop waits for tasks and never for
-// threads, so a worker that is asleep, descheduled or lost in a fork delays nobody.
+// Each thread starts on a queue of consecutive tasks, which keeps its memory reads sequential,
+// and then steals from the ends of the others' queues. A loop waits for tasks and never for threads,
+// so a worker that is asleep, descheduled or lost in a fork delays nobody.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
