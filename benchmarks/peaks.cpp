@@ -41,25 +41,26 @@ extern "C" double bytes_per_second(int threads, int streams) {
   }();
   const size_t part = kBytes / threads / streams / 64 * 64;
   return double(part) * threads * streams / seconds(threads, [&](int thread) {
-    uint64_t sum = 0;
-    for (size_t at = 0; at < part; at += 64)
-      for (int stream = 0; stream < streams; ++stream) {
-        const char* line = memory + (thread * streams + stream) * part + at;
-        __builtin_prefetch(line + 4096);
-        sum += *reinterpret_cast<const uint64_t*>(line);
-      }
-    sink = float(sum);
-  });
+           uint64_t sum = 0;
+           for (size_t at = 0; at < part; at += 64)
+             for (int stream = 0; stream < streams; ++stream) {
+               const char* line = memory + (thread * streams + stream) * part + at;
+               __builtin_prefetch(line + 4096);
+               sum += *reinterpret_cast<const uint64_t*>(line);
+             }
+           sink = float(sum);
+         });
 }
 
 extern "C" double multiply_adds_per_second(int threads) {
   constexpr int kSums = 12, kSteps = 10'000'000;
   return double(kSums) * kLanes * kSteps * threads / seconds(threads, [](int) {
-    Vec sums[kSums];
-    for (Vec& sum : sums) sum = Vec{} + sink;
-    const Vec half = Vec{} + 0.5f;
-    for (int step = 0; step < kSteps; ++step)
-      _Pragma("GCC unroll 12") for (Vec& sum : sums) sum = sum * half + half;
-    for (Vec sum : sums) sink = sum[0];
-  });
+           Vec sums[kSums];
+           for (Vec& sum : sums) sum = Vec{} + sink;
+           const Vec half = Vec{} + 0.5f;
+           for (int step = 0; step < kSteps; ++step)
+#pragma GCC unroll 12
+             for (Vec& sum : sums) sum = sum * half + half;
+           for (Vec sum : sums) sink = sum[0];
+         });
 }

@@ -24,7 +24,8 @@ template <Format format> struct PagedHead {
 // While two pages are read, it prefetches the next two, at an even pace: memory serves two streams faster than one.
 // The keys of pages [first, last] lead on to their values, and those to the keys of the next head.
 template <Format format> struct Prefetcher {
-  static constexpr int kEvery = 2 * kCacheLine / (kTileWidth * kBytes<format>);  // steps, each of which reads kTileWidth elements
+  // Steps between prefetches. Each step reads kTileWidth elements.
+  static constexpr int kEvery = 2 * kCacheLine / (kTileWidth * kBytes<format>);
   const PagedHead<format>& pages;
   int first, last;
   const std::byte *stream0 = nullptr, *stream1 = nullptr;
@@ -44,7 +45,8 @@ template <Format format> struct Prefetcher {
   }
 };
 
-template <Format format> void store_kv_as(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+template <Format format>
+void store_kv_as(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
   const PagedHead<format> pages{cache, &page};
   constexpr int kSize = kBytes<format>;
   auto narrow = [](Vec x) {
@@ -54,7 +56,8 @@ template <Format format> void store_kv_as(const HeadCache& cache, int page, int 
   for_vectors(cache.dim, [&](int d, int count) {
     write(pages.value(offset) + d * kSize, narrow(load(value + d, count)));
     const auto keys = narrow(load(key + d, count));
-    for (int lane = 0; lane < count; ++lane) write(pages.keys(0) + ((d + lane) * kPageSlots + offset) * kSize, keys[lane]);
+    for (int lane = 0; lane < count; ++lane)
+      write(pages.keys(0) + ((d + lane) * kPageSlots + offset) * kSize, keys[lane]);
   });
 }
 
@@ -64,7 +67,8 @@ inline void store_kv(const HeadCache& cache, int page, int offset, const float* 
 }
 
 // Scores every query against slots [first, slots), rounded out to whole vectors.
-template <Format format, int kCount> void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int first, int slots) {
+template <Format format, int kCount>
+void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int first, int slots) {
   const PagedHead<format>& pages = prefetcher.pages;
   constexpr int kSize = kBytes<format>;
   const int dim = pages.cache.dim;
@@ -92,8 +96,11 @@ template <Format format, int kCount> void score_keys(const QueryTile& queries, P
   }
 }
 
-// Sums the weighted values of slots [oldest, shared) for all queries, a page at a time, into [dim / kTileWidth, query, kTileWidth].
-template <Format format, int kCount> void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefetcher, int oldest, int shared, float* out) {
+// Sums the weighted values of slots [oldest, shared) for all queries, a page at a time.
+// `out` is [dim / kTileWidth, query, kTileWidth].
+template <Format format, int kCount>
+void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefetcher, int oldest, int shared,
+                              float* out) {
   constexpr int kSize = kBytes<format>;
   const PagedHead<format>& pages = prefetcher.pages;
   const int step = pages.value_bytes(), dim = pages.cache.dim;
@@ -122,7 +129,9 @@ template <Format format, int kCount> void accumulate_shared_values(const QueryTi
 template <Format format> void attend_as(const QueryTile& queries) {
   const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
   const AttentionParams& params = queries.params;
-  auto window_start = [&](const MaskRow& mask) { return params.window ? max(mask.prefix_length + mask.path_length - params.window, 0) : 0; };
+  auto window_start = [&](const MaskRow& mask) {
+    return params.window ? max(mask.prefix_length + mask.path_length - params.window, 0) : 0;
+  };
   int slots = 0, shared = queries.mask_rows[0]->prefix_length, oldest = window_start(*queries.mask_rows[0]);
   for (int q = 0; q < queries.count; ++q) {
     slots = max(slots, queries.mask_rows[q]->slot + 1);
@@ -131,7 +140,8 @@ template <Format format> void attend_as(const QueryTile& queries) {
   }
   shared = max(shared, oldest);
   const Prefetcher<format> prefetcher{pages, oldest / kPageSlots, (slots - 1) / kPageSlots};
-  dispatch_count<kTileRows>(queries.count, [&](auto count) { score_keys<format, count.value>(queries, prefetcher, oldest, slots); });
+  dispatch_count<kTileRows>(queries.count,
+                            [&](auto count) { score_keys<format, count.value>(queries, prefetcher, oldest, slots); });
 
   float denominators[kMaxQueries];
   for (int q = 0; q < queries.count; ++q) {
@@ -139,16 +149,20 @@ template <Format format> void attend_as(const QueryTile& queries) {
     float* scores = queries.scores + q * queries.score_stride;
     // A node's slot is never below its position, so this can be done in place.
     const int first = window_start(mask), length = mask.prefix_length + mask.path_length - first;
-    for (int i = max(first - mask.prefix_length, 0); i < mask.path_length; ++i) scores[mask.prefix_length + i] = scores[mask.path[i]];
+    for (int i = max(first - mask.prefix_length, 0); i < mask.path_length; ++i)
+      scores[mask.prefix_length + i] = scores[mask.path[i]];
     // What only the other queries see gets no weight, and leaves this one's sums at zero.
     for (int position = oldest; position < first; ++position) scores[position] = 0;
     scores += first;
     if (params.soft_cap > 0) soft_cap(scores, length, params.scale, params.soft_cap);
-    denominators[q] = exp_and_sum(scores, length, row_max(scores, length), params.soft_cap > 0 ? 1 : params.scale, scores);
+    denominators[q] =
+        exp_and_sum(scores, length, row_max(scores, length), params.soft_cap > 0 ? 1 : params.scale, scores);
   }
 
   float* sums = queries.scores + queries.count * queries.score_stride;
-  dispatch_count<kTileRows>(queries.count, [&](auto count) { accumulate_shared_values<format, count.value>(queries, prefetcher, oldest, shared, sums); });
+  dispatch_count<kTileRows>(queries.count, [&](auto count) {
+    accumulate_shared_values<format, count.value>(queries, prefetcher, oldest, shared, sums);
+  });
   for (int d = 0; d < queries.cache.dim; d += kTileWidth) {
     for (int q = 0; q < queries.count; ++q, sums += kTileWidth) {
       const MaskRow& mask = *queries.mask_rows[q];

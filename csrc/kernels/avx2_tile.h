@@ -8,14 +8,20 @@ namespace forerun::FORERUN_ISA {
 
 #if defined(FORERUN_AVX2)
 
-template <Format format, int kRows, int kPanels> constexpr bool kIsAsmTile = format == Format::bfloat16 && kRows == 6 && kPanels == 1;
+template <Format format, int kRows, int kPanels>
+constexpr bool kIsAsmTile = format == Format::bfloat16 && kRows == 6 && kPanels == 1;
 
+// clang-format off
 #define FORERUN_ROW(row, low, high) \
-  "vbroadcastss 4*\\k+64*" #row "(%[x]), %%ymm15\n vfmadd231ps %%ymm13, %%ymm15, %" #low "\n vfmadd231ps %%ymm14, %%ymm15, %" #high "\n"
+  "vbroadcastss 4*\\k+64*" #row "(%[x]), %%ymm15\n" \
+  "vfmadd231ps %%ymm13, %%ymm15, %" #low "\n vfmadd231ps %%ymm14, %%ymm15, %" #high "\n"
+// clang-format on
 
 // A shift competes with the multipliers. In the second half of a cache line, a load from 2 bytes earlier replaces it.
-FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step) {
+FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x,
+                                         const std::byte*& ahead, size_t ahead_step) {
   static_assert(kBlock == 16);
+  // clang-format off
   asm volatile(
       ".irp k,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n"
       ".if \\k & 1\n"
@@ -24,12 +30,15 @@ FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weight
       "prefetcht0 (%[ahead])\n add %[step], %[ahead]\n"
       "vmovups 32*\\k(%[weights]), %%ymm14\n vpslld $16, %%ymm14, %%ymm13\n vandps %%ymm14, %[mask], %%ymm14\n"
       ".endif\n"
-      FORERUN_ROW(0, 0, 1) FORERUN_ROW(1, 2, 3) FORERUN_ROW(2, 4, 5) FORERUN_ROW(3, 6, 7) FORERUN_ROW(4, 8, 9) FORERUN_ROW(5, 10, 11)
+      FORERUN_ROW(0, 0, 1) FORERUN_ROW(1, 2, 3) FORERUN_ROW(2, 4, 5)
+      FORERUN_ROW(3, 6, 7) FORERUN_ROW(4, 8, 9) FORERUN_ROW(5, 10, 11)
       ".endr"
-      : "+x"(sums[0][0]), "+x"(sums[0][1]), "+x"(sums[1][0]), "+x"(sums[1][1]), "+x"(sums[2][0]), "+x"(sums[2][1]),
-        "+x"(sums[3][0]), "+x"(sums[3][1]), "+x"(sums[4][0]), "+x"(sums[4][1]), "+x"(sums[5][0]), "+x"(sums[5][1]), [ahead] "+&r"(ahead)
+      : "+x"(sums[0][0]), "+x"(sums[0][1]), "+x"(sums[1][0]), "+x"(sums[1][1]),
+        "+x"(sums[2][0]), "+x"(sums[2][1]), "+x"(sums[3][0]), "+x"(sums[3][1]),
+        "+x"(sums[4][0]), "+x"(sums[4][1]), "+x"(sums[5][0]), "+x"(sums[5][1]), [ahead] "+&r"(ahead)
       : [weights] "r"(weights), [x] "r"(x), [step] "r"(ahead_step), [mask] "x"(VecU32{} + 0xffff0000u)
       : "xmm13", "xmm14", "xmm15", "cc", "memory");
+  // clang-format on
 }
 
 #undef FORERUN_ROW
@@ -37,7 +46,8 @@ FORERUN_INLINE void accumulate_block_asm(Vec (*sums)[2], const std::byte* weight
 #else
 
 template <Format format, int kRows, int kPanels> constexpr bool kIsAsmTile = false;
-void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead, size_t ahead_step);
+void accumulate_block_asm(Vec (*sums)[2], const std::byte* weights, const float* x, const std::byte*& ahead,
+                          size_t ahead_step);
 
 #endif
 

@@ -24,6 +24,8 @@ FORERUN_INLINE Vec madd_bf16_pairs(Vec, Vec, Vec) { __builtin_unreachable(); }
 #endif
 
 // The 32-bit words in a row of activations, for weights in floating point.
-FORERUN_INLINE int activation_words(Format format, int inputs) { return uses_bf16_pairs(format) ? ceil_div(inputs, 2) : inputs; }
+FORERUN_INLINE int activation_words(Format format, int inputs) {
+  return uses_bf16_pairs(format) ? ceil_div(inputs, 2) : inputs;
+}
 
 }  // namespace forerun::FORERUN_ISA

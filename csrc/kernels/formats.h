@@ -15,6 +15,7 @@ struct FormatInfo {
 };
 
 // In the order of the enumerators.
+// clang-format off
 inline constexpr FormatInfo kFormats[] = {
     {"bfloat16", 2, false},
     {"float16", 2, false},
@@ -22,6 +23,7 @@ inline constexpr FormatInfo kFormats[] = {
     {"int8", 1, true},
     {"int4", 1, true},
 };
+// clang-format on
 constexpr int kFormatCount = sizeof kFormats / sizeof *kFormats;
 
 constexpr int element_bytes(Format format) { return kFormats[int(format)].element_bytes; }

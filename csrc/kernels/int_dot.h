@@ -25,11 +25,15 @@ FORERUN_INLINE VecI32 compiler_barrier(VecI32 x) {
   asm volatile("" : "+x"(x));
   return x;
 }
-FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) { return compiler_barrier(sums + VecI32(_mm256_madd_epi16(__m256i(weights), __m256i(x)))); }
+FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
+  return compiler_barrier(sums + VecI32(_mm256_madd_epi16(__m256i(weights), __m256i(x))));
+}
 FORERUN_INLINE VecI32 dot_int4(VecI32 sums, VecI32 weights, VecI32 x) {
   return compiler_barrier(VecI32(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), __m256i(x)))));
 }
-FORERUN_INLINE VecI32 finish_dot_int4(VecI32 sums) { return VecI32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+FORERUN_INLINE VecI32 finish_dot_int4(VecI32 sums) {
+  return VecI32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
 
 #else
 
@@ -54,7 +58,8 @@ FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
   return VecI32(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));
 #elif defined(FORERUN_NEON)
   const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
-  return VecI32(vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
+  return VecI32(
+      vpadalq_s16(int32x4_t(sums), vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))));
 #else
   FORERUN_UNROLLED_FOR (int shift = 0; shift < 32; shift += 8)
     sums += (VecI32(VecU32(weights) << shift) >> 24) * (VecI32(VecU32(x) << shift) >> 24);
@@ -99,7 +104,8 @@ FORERUN_INLINE VecI32 widen_bytes(const uint8_t* from) {
 FORERUN_INLINE VecU8 low_bytes(VecI32 x) {
 #if defined(FORERUN_AVX2)
   const __m256i fours = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-  return VecU8(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
+  return VecU8(
+      _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));
 #else
   return __builtin_convertvector(x, VecU8);
 #endif

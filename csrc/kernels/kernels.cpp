@@ -11,6 +11,7 @@ namespace forerun::FORERUN_ISA {
 
 static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kValueAlign % kTileWidth == 0);
 
+// clang-format off
 extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
     matmul_kernels<>,
@@ -18,5 +19,6 @@ extern const Kernels kernels = {
     rms_norm, layer_norm, rope_head, gated_activation, add_scaled, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,
 };
+// clang-format on
 
 }  // namespace forerun::FORERUN_ISA

@@ -13,10 +13,10 @@ namespace forerun {
 
 enum class Activation { silu, gelu_tanh };
 
-constexpr int kPageSlots = 32;    // tokens in a page of the KV cache
-constexpr int kValueAlign = 32;   // a cached value is padded to a multiple of this many elements
-constexpr int kQuantGroup = 32;   // quantised weights and activations share a scale within a group
-constexpr int kMaxQueries = 14;   // no instruction set attends for more queries at once
+constexpr int kPageSlots = 32;   // tokens in a page of the KV cache
+constexpr int kValueAlign = 32;  // a cached value is padded to a multiple of this many elements
+constexpr int kQuantGroup = 32;  // quantised weights and activations share a scale within a group
+constexpr int kMaxQueries = 14;  // no instruction set attends for more queries at once
 
 // One row of quantised weights, before packing: a byte for each, and a scale and a zero point for each group.
 struct QuantisedRow {
@@ -36,10 +36,10 @@ struct PackedMatrix {
 // out = x W^T + bias, added to what `out` holds if `accumulate`.
 struct MatmulArgs {
   PackedMatrix weights;
-  const float* x;     // [rows, inputs]
+  const float* x;       // [rows, inputs]
   std::byte* packed_x;  // scratch: x, packed for the tiles, and quantised if the weights are
-  const float* bias;  // [outputs] or null
-  float* out;         // [rows, outputs]
+  const float* bias;    // [outputs] or null
+  float* out;           // [rows, outputs]
   int rows;
   bool accumulate;
 };
@@ -49,7 +49,7 @@ struct MatmulArgs {
 struct HeadCache {
   std::byte* data;  // this head's part of page 0
   size_t page_bytes;
-  Format format;    // float16 or float32
+  Format format;  // float16 or float32
   int dim;
 };
 
@@ -58,9 +58,9 @@ struct HeadCache {
 struct MaskRow {
   const int32_t* page_table;
   const int32_t* path;  // after the prefix: the row's ancestors in the tree, then the row itself
-  int prefix_length;              // the row sees slots [0, prefix_length)
+  int prefix_length;    // the row sees slots [0, prefix_length)
   int path_length;
-  int slot;               // the row's own, and the last that it sees
+  int slot;  // the row's own, and the last that it sees
 };
 
 struct AttentionParams {
@@ -116,7 +116,8 @@ struct Kernels {
   float (*exp_and_sum)(const float* x, int n, float shift, float scale, float* out);  // their sum
   float (*find_threshold)(const float* x, const float* weights, int n, float max_logit, float mass);
   void (*mask_below)(float* x, int n, float threshold);
-  void (*add_gumbel_noise)(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key, uint32_t index);
+  void (*add_gumbel_noise)(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key,
+                           uint32_t index);
   int (*top_k)(const float* x, int n, int count, int32_t* ids, float* values);
 };
 

@@ -11,7 +11,8 @@ constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when ther
 template <Format format> struct Tiling {
   int rows, tiles;
 
-  explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, is_quantised(format) ? kQuantisedTileRows : kTileRows)) {}
+  explicit Tiling(int rows)
+      : rows(rows), tiles(ceil_div(rows, is_quantised(format) ? kQuantisedTileRows : kTileRows)) {}
   int first_row(int tile) const { return int(int64_t(tile) * rows / tiles); }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
   int tile_of(int row) const { return int((int64_t(row + 1) * tiles - 1) / rows); }
@@ -33,7 +34,8 @@ template <Format format> void pack_activations(const MatmulArgs& args, int row) 
     auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };
     for (int first = 0; first < activation_words(format, inputs); first += kBlock, to += height * kBlock)
       for (int k = 0; k < kBlock; k += kLanes)
-        store(to + k, uses_bf16_pairs(format) ? to_bf16_pairs(from(2 * (first + k)), from(2 * (first + k) + kLanes)) : from(first + k));
+        store(to + k, uses_bf16_pairs(format) ? to_bf16_pairs(from(2 * (first + k)), from(2 * (first + k) + kLanes))
+                                              : from(first + k));
   }
 }
 
@@ -84,11 +86,13 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Ti
         for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
       FORERUN_UNROLLED_FOR (int k = 0; k < 2; ++k, ++x, weights += kStep) {
         Vec w[2 * kPanels];
-        FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p) widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+        FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p)
+          widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const Vec activation = splat(x[r * kBlock]);
           FORERUN_UNROLLED_FOR (int v = 0; v < 2 * kPanels; ++v)
-            sums[r][v] = uses_bf16_pairs(format) ? madd_bf16_pairs(w[v], activation, sums[r][v]) : madd(w[v], activation, sums[r][v]);
+            sums[r][v] = uses_bf16_pairs(format) ? madd_bf16_pairs(w[v], activation, sums[r][v])
+                                                 : madd(w[v], activation, sums[r][v]);
         }
       }
     }
@@ -110,7 +114,8 @@ template <Format format, int kRows> void matmul_quantised_tile(const Tile& tile)
   const size_t next_panel = panel_bytes<format>(tile.args.weights.inputs);
   Vec totals[kRows][2] = {};
   tile.prefetch_outputs(kRows, kTileWidth);
-  for (int left = ceil_div(tile.args.weights.inputs, kQuantGroup); left > 0; --left, ++weights, x += kRows, ahead += ahead_step) {
+  for (int left = ceil_div(tile.args.weights.inputs, kQuantGroup); left > 0;
+       --left, ++weights, x += kRows, ahead += ahead_step) {
     FORERUN_UNROLLED_FOR (int line = 0; line < int(sizeof(*weights)) / 2; line += kCacheLine)
       if (line < ahead_step) prefetch(ahead + line), prefetch(ahead + next_panel + line);
     QuantTraits<format>::template accumulate<kRows>(*weights, x, totals);
@@ -121,7 +126,8 @@ template <Format format, int kRows> void matmul_quantised_tile(const Tile& tile)
 
 // Runs every tile of rows over `panels` panels. With one tile, prefetching runs just ahead of it.
 // With more, they find these panels in the cache, and each prefetches its share of the next ones.
-template <Format format, class MatmulTile> FORERUN_INLINE void for_tiles(const MatmulArgs& args, int first_panel, int panels, MatmulTile matmul_tile) {
+template <Format format, class MatmulTile>
+FORERUN_INLINE void for_tiles(const MatmulArgs& args, int first_panel, int panels, MatmulTile matmul_tile) {
   const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
   const size_t bytes = panel_bytes<format>(weights.inputs);
@@ -130,12 +136,14 @@ template <Format format, class MatmulTile> FORERUN_INLINE void for_tiles(const M
   for (int tile = 0; tile < tiling.tiles; ++tile) {
     const int row = tiling.first_row(tile);
     const size_t distance = tiling.tiles == 1 ? kPrefetchDistance : panels * bytes + bytes * tile / tiling.tiles;
-    matmul_tile(Tile{args, panel, args.packed_x + row * row_bytes, row, first_panel * kTileWidth, panel + distance, tiling.tiles},
-             tiling.height(tile));
+    matmul_tile(Tile{args, panel, args.packed_x + row * row_bytes, row, first_panel * kTileWidth, panel + distance,
+                     tiling.tiles},
+                tiling.height(tile));
   }
 }
 
-template <Format format, int kPanels = kStripPanels<format>> void matmul_float_strip(const MatmulArgs& args, int strip) {
+template <Format format, int kPanels = kStripPanels<format>>
+void matmul_float_strip(const MatmulArgs& args, int strip) {
   constexpr int kMaxRows = kPanels == 1 ? kTileRows : (kTileRows - 1) / kPanels;
   if constexpr (kPanels > 1)
     if (args.rows > kMaxRows) return matmul_float_strip<format, kPanels / 2>(args, strip);
@@ -156,7 +164,8 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, int
     const std::byte* ahead = panels + 2 * bytes + bytes * pass / passes;
     const int first_output = (2 * strip + panel) * kTileWidth;
     const Tile tile{args, panels + panel * bytes, args.packed_x + row * row_bytes, row, first_output, ahead, passes};
-    dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2), [&](auto rows) { matmul_quantised_tile<format, rows.value>(tile); });
+    dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2),
+                                       [&](auto rows) { matmul_quantised_tile<format, rows.value>(tile); });
   }
 }
 

@@ -43,7 +43,8 @@ template <Format format> void pack_float_row(const PackedMatrix& weights, int ou
     std::memcpy(panel + panel_offset<format>(output % kTileWidth, k), from, kBytes<format>);
 }
 
-template <Format format> void quantise_row(const void* source, Format source_format, int inputs, const QuantisedRow& out) {
+template <Format format>
+void quantise_row(const void* source, Format source_format, int inputs, const QuantisedRow& out) {
   for (int g = 0; g < ceil_div(inputs, kQuantGroup); ++g) {
     const Group group(source, source_format, g * kQuantGroup, inputs);
     QuantTraits<format>::quantise(group, out.quants + g * kQuantGroup, out.scales[g], out.zero_points[g]);

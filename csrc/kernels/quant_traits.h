@@ -49,7 +49,8 @@ template <> struct QuantTraits<Format::int8> {
 
   static FORERUN_INLINE void pack(const uint8_t* quants, float scale, uint8_t, int column, Weights& out) {
     out.scales[interleaved(column)] = uint16_t(read<uint32_t>(&scale) >> 16);
-    for (int k = 0; k < kQuantGroup / 4; ++k) out.words[k][column] = read<uint32_t>(quants + 4 * k) ^ 0x80808080u ^ kWeightBias;
+    for (int k = 0; k < kQuantGroup / 4; ++k)
+      out.words[k][column] = read<uint32_t>(quants + 4 * k) ^ 0x80808080u ^ kWeightBias;
   }
 
   static FORERUN_INLINE float unpack(const Weights& weights, int column, size_t k) {
@@ -63,7 +64,8 @@ template <> struct QuantTraits<Format::int8> {
     out.correction = pack_for_dot_int8(bytes, out.words);
   }
 
-  template <int kRows> static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
+  template <int kRows>
+  static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
     VecI32 sums[kRows][2];
     FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{} + x[r].correction;
     FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
@@ -79,7 +81,8 @@ template <> struct QuantTraits<Format::int8> {
     Vec scales[2];
     widen_two<Format::bfloat16>(weights.scales, scales[0], scales[1]);
     FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
+      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
+        totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
   }
 };
 
@@ -133,11 +136,13 @@ template <> struct QuantTraits<Format::int4> {
     out.negated_sum = -group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
   }
 
-  template <int kRows> static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
+  template <int kRows>
+  static FORERUN_INLINE void accumulate(const Weights& weights, const Activations* x, Vec (*totals)[2]) {
     VecI32 sums[kRows][2] = {};
     FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
       VecI32 w[2];
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
+      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
+        w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
       FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
         const VecI32 activations = VecI32{} + x[r].words[k];
         FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = dot_int4(sums[r][v], w[v], activations);
@@ -145,7 +150,7 @@ template <> struct QuantTraits<Format::int4> {
     }
     FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
       const Vec scales = widen<Format::float16>(weights.scales + v * kLanes);
-    const Vec zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
+      const Vec zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
       FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
         const Vec sum = madd(zero_points, splat(x[r].negated_sum), to_floats(finish_dot_int4(sums[r][v])));
         totals[r][v] = madd(sum, scales * x[r].scale, totals[r][v]);

@@ -40,7 +40,9 @@ struct Group {
     return reduce_max(result) + reduce_sum(nan_if_not_finite);
   }
 
-  FORERUN_INLINE float absmax_scale() const { return max_of([](Vec x) { return abs(x); }) / 127; }
+  FORERUN_INLINE float absmax_scale() const {
+    return max_of([](Vec x) { return abs(x); }) / 127;
+  }
 
   // Writes the nearest multiples of `scale`, plus `zero_point`, within [qmin, qmax]. Returns their sum.
   FORERUN_INLINE float quantise(float scale, float zero_point, float qmin, float qmax, void* out) const {

@@ -12,7 +12,8 @@ inline void rms_norm(const float* x, const float* weight, float eps, int width, 
     squares = madd(v, v, squares);
   });
   const float scale = 1 / __builtin_sqrtf(reduce_sum(squares) / float(width) + eps);
-  for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) * scale * load(weight + i, count), count); });
+  for_vectors(width,
+              [&](int i, int count) { store(out + i, load(x + i, count) * scale * load(weight + i, count), count); });
 }
 
 inline void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width, float* out) {
@@ -45,7 +46,9 @@ inline void gated_activation(Activation activation, const float* gates, const fl
 }
 
 inline void add_scaled(const float* x, float scale, int width, float* out) {
-  for_vectors(width, [&](int i, int count) { store(out + i, madd(load(x + i, count), splat(scale), load(out + i, count)), count); });
+  for_vectors(width, [&](int i, int count) {
+    store(out + i, madd(load(x + i, count), splat(scale), load(out + i, count)), count);
+  });
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -16,7 +16,8 @@ inline float find_threshold(const float* x, const float* weights, int n, float m
     return read<float>(&bits);
   };
   const float lowest = -kInfinity;
-  int64_t enough = flip_negative(read<int32_t>(&lowest)), too_high = int64_t(flip_negative(read<int32_t>(&max_logit))) + 1;
+  int64_t enough = flip_negative(read<int32_t>(&lowest)),
+          too_high = int64_t(flip_negative(read<int32_t>(&max_logit))) + 1;
   while (too_high - enough > 1) {
     const int64_t middle = enough + (too_high - enough) / 2;
     const float threshold = as_float(middle);
@@ -52,12 +53,14 @@ FORERUN_INLINE void threefry(uint64_t key, VecU32& a, VecU32& b) {
 }
 
 // x = x - shift + scale * Gumbel(key, index, token id).
-inline void add_gumbel_noise(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key, uint32_t index) {
+inline void add_gumbel_noise(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key,
+                             uint32_t index) {
   for_vectors(n, [&](int i, int count) {
     VecU32 a = VecU32(iota() + i) + first_token, b = VecU32{} + index;
     threefry(key, a, b);
     // A rare token wins when u is tiny, so u keeps 55 bits there and -log(1 - u) is taken with care.
-    const Vec u = min(to_floats(VecI32(a >> 1)) * 0x1p-31f + to_floats(VecI32(b >> 8 | 1u)) * 0x1p-55f, splat(1 - 0x1p-24f));
+    const Vec u =
+        min(to_floats(VecI32(a >> 1)) * 0x1p-31f + to_floats(VecI32(b >> 8 | 1u)) * 0x1p-55f, splat(1 - 0x1p-24f));
     const Vec exponential = u < 0.25f ? log_ratio(u / (2.f - u)) : -log(1.f - u);
     store(x + i, load(x + i, count) - shift - log(exponential) * scale, count);
   });

@@ -24,7 +24,8 @@
 #endif
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
-#define FORERUN_UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define FORERUN_UNROLLED_FOR \
+  _Pragma("GCC unroll 16") for
 
 namespace forerun::FORERUN_ISA {
 
@@ -97,8 +98,12 @@ template <class Combine> FORERUN_INLINE float reduce(Vec x, Combine combine) {
     FORERUN_UNROLLED_FOR (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
-FORERUN_INLINE float reduce_sum(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
-FORERUN_INLINE float reduce_max(Vec x) { return reduce(x, [](float a, float b) { return max(a, b); }); }
+FORERUN_INLINE float reduce_sum(Vec x) {
+  return reduce(x, [](float a, float b) { return a + b; });
+}
+FORERUN_INLINE float reduce_max(Vec x) {
+  return reduce(x, [](float a, float b) { return max(a, b); });
+}
 
 // madd(a, b, c) is a * b + c.
 #if defined(FORERUN_AVX512)
@@ -109,7 +114,9 @@ FORERUN_INLINE Vec madd(Vec a, Vec b, Vec c) {
   return c;
 }
 FORERUN_INLINE Vec fp16_to_fp32(VecU16 x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
-FORERUN_INLINE VecU16 fp32_to_fp16(Vec x) { return VecU16(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
+FORERUN_INLINE VecU16 fp32_to_fp16(Vec x) {
+  return VecU16(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
 
 #elif defined(FORERUN_AVX2)
 
@@ -175,7 +182,9 @@ template <Format format> FORERUN_INLINE void widen_two(const void* from, Vec& lo
   }
 }
 
-template <int n> struct Constant { static constexpr int value = n; };
+template <int n> struct Constant {
+  static constexpr int value = n;
+};
 
 // Calls body(Constant<n>{}), which makes a size known at run time into a template argument.
 template <int kMax, class Body> FORERUN_INLINE void dispatch_count(int n, Body body) {

@@ -62,7 +62,8 @@ FORERUN_INLINE float exp_and_sum(const float* x, int n, float shift, float scale
 // x = cap * tanh(x * scale / cap).
 FORERUN_INLINE void soft_cap(float* x, int n, float scale, float cap) {
   const float twice = 2 * scale / cap;
-  for_vectors(n, [&](int i, int count) { store(x + i, cap - 2 * cap / (exp(load(x + i, count) * twice) + 1.f), count); });
+  for_vectors(n,
+              [&](int i, int count) { store(x + i, cap - 2 * cap / (exp(load(x + i, count) * twice) + 1.f), count); });
 }
 
 }  // namespace forerun::FORERUN_ISA

@@ -40,10 +40,12 @@ class Batch {
       const int prefix_length = end - int(span.parents.size());
       for (int slot = span.start; slot < end; ++slot) {
         const size_t offset = paths_.size();
-        for (int node = slot - prefix_length; node >= 0; node = span.parents[node]) paths_.push_back(prefix_length + node);
+        for (int node = slot - prefix_length; node >= 0; node = span.parents[node])
+          paths_.push_back(prefix_length + node);
         std::reverse(paths_.begin() + offset, paths_.end());
         if (slot >= end - span.outputs) outputs.push_back(int(mask_rows.size()));
-        mask_rows.push_back({span.pages.data(), nullptr, std::min(slot + 1, prefix_length), int(paths_.size() - offset), slot});
+        mask_rows.push_back(
+            {span.pages.data(), nullptr, std::min(slot + 1, prefix_length), int(paths_.size() - offset), slot});
         path_offsets.push_back(offset);
       }
       tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
@@ -59,7 +61,7 @@ class Batch {
   std::vector<int32_t> tokens;
   std::vector<MaskRow> mask_rows;
   std::vector<int> outputs;  // the rows that `select_outputs` keeps
-  int max_length = 0;           // slots
+  int max_length = 0;        // slots
   int32_t last_page = 0;
 
  private:

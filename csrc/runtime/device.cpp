@@ -30,7 +30,8 @@ std::vector<const Kernels*> usable_kernels() {
   // Every processor with AVX2 and FMA has F16C too.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512vnni");
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   if (has_avx512) usable.push_back(&avx512::kernels);

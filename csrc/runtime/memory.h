@@ -24,7 +24,9 @@ inline std::shared_ptr<std::byte> map_memory(size_t bytes) {
 }
 
 // For small blocks, and under the sanitizer, which sees the edges of heap blocks only.
-inline std::shared_ptr<std::byte> heap_memory(size_t bytes) { return {new std::byte[bytes](), std::default_delete<std::byte[]>()}; }
+inline std::shared_ptr<std::byte> heap_memory(size_t bytes) {
+  return {new std::byte[bytes](), std::default_delete<std::byte[]>()};
+}
 
 // A bump allocator: consecutive pieces of large mappings, so that small matrices share huge pages and a
 // prefetch that runs off the end of one starts on the next. A mapping goes with its last piece.

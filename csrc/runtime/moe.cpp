@@ -14,7 +14,8 @@ struct RoutedRow {
 };
 
 // The rows that go to each expert. A row whose logits are not finite gets a weight of NaN, so that the fault shows.
-std::vector<std::vector<RoutedRow>> route(const Kernels& kernels, const Buffer& logits, int rows, const Experts& experts) {
+std::vector<std::vector<RoutedRow>> route(const Kernels& kernels, const Buffer& logits, int rows,
+                                          const Experts& experts) {
   std::vector<std::vector<RoutedRow>> routed(logits.width);
   std::vector<float> probs(logits.width), best(experts.top_k);
   std::vector<int32_t> ids(experts.top_k);
@@ -39,33 +40,44 @@ std::vector<std::vector<RoutedRow>> route(const Kernels& kernels, const Buffer& 
 
 void Program::mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out) {
   const size_t count = router_logits.width;
-  require(experts.gate_and_up.size() == count && experts.down.size() == count, "mix_experts: each expert needs a logit and two matrices");
-  require(experts.top_k > 0 && size_t(experts.top_k) <= count, "mix_experts: a row must choose from one to all of the experts");
+  require(experts.gate_and_up.size() == count && experts.down.size() == count,
+          "mix_experts: each expert needs a logit and two matrices");
+  require(experts.top_k > 0 && size_t(experts.top_k) <= count,
+          "mix_experts: a row must choose from one to all of the experts");
   require(x.width == out.width, "mix_experts: the widths differ");
   for (size_t expert = 0; expert < count; ++expert) {
     const auto &first = experts.gate_and_up[expert], &second = experts.down[expert];
-    require(first && second && first->device == device_ && second->device == device_, "the matrix belongs to another device");
-    require(first->packed.inputs == x.width && second->packed.outputs == x.width && first->packed.outputs == 2LL * second->packed.inputs,
+    require(first && second && first->device == device_ && second->device == device_,
+            "the matrix belongs to another device");
+    require(first->packed.inputs == x.width && second->packed.outputs == x.width &&
+                first->packed.outputs == 2LL * second->packed.inputs,
             "mix_experts: the buffers do not fit the matrices");
   }
-  record({&x, &router_logits, &out}, [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
-    const Kernels& kernels = device_->kernels;
-    const auto routes = route(kernels, router_logits, rows, experts);
-    std::vector<float> workspace;
-    for (size_t expert = 0; expert < routes.size(); ++expert) {
-      const std::vector<RoutedRow>& routed = routes[expert];
-      if (routed.empty()) continue;
-      const int count = int(routed.size()), intermediate = experts.down[expert]->packed.inputs;
-      workspace.resize(std::max(workspace.size(), size_t(count) * (x.width + size_t(3) * intermediate)));
-      const Buffer states{workspace.data(), count, x.width, nullptr}, gate_and_up{states.row(count), count, 2 * intermediate, nullptr};
-      const Buffer gated{gate_and_up.row(count), count, intermediate, nullptr};
-      for (int i = 0; i < count; ++i) std::memcpy(states.row(i), x.row(routed[i].row), sizeof(float) * x.width);
-      matmul(*experts.gate_and_up[expert], states.data, count, nullptr, false, gate_and_up.data);
-      for_rows(count, gate_and_up.width, [&](int i) { kernels.gated_activation(experts.activation, gate_and_up.row(i), gate_and_up.row(i) + intermediate, intermediate, gated.row(i)); });
-      matmul(*experts.down[expert], gated.data, count, nullptr, false, states.data);
-      for_rows(count, x.width, [&](int i) { kernels.add_scaled(states.row(i), routed[i].weight, x.width, out.row(routed[i].row)); });
-    }
-  });
+  record({&x, &router_logits, &out},
+         [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
+           const Kernels& kernels = device_->kernels;
+           const auto routes = route(kernels, router_logits, rows, experts);
+           std::vector<float> workspace;
+           for (size_t expert = 0; expert < routes.size(); ++expert) {
+             const std::vector<RoutedRow>& routed = routes[expert];
+             if (routed.empty()) continue;
+             const int count = int(routed.size()), intermediate = experts.down[expert]->packed.inputs;
+             workspace.resize(std::max(workspace.size(), size_t(count) * (x.width + size_t(3) * intermediate)));
+             const Buffer states{workspace.data(), count, x.width, nullptr},
+                 gate_and_up{states.row(count), count, 2 * intermediate, nullptr};
+             const Buffer gated{gate_and_up.row(count), count, intermediate, nullptr};
+             for (int i = 0; i < count; ++i) std::memcpy(states.row(i), x.row(routed[i].row), sizeof(float) * x.width);
+             matmul(*experts.gate_and_up[expert], states.data, count, nullptr, false, gate_and_up.data);
+             for_rows(count, gate_and_up.width, [&](int i) {
+               kernels.gated_activation(experts.activation, gate_and_up.row(i), gate_and_up.row(i) + intermediate,
+                                        intermediate, gated.row(i));
+             });
+             matmul(*experts.down[expert], gated.data, count, nullptr, false, states.data);
+             for_rows(count, x.width, [&](int i) {
+               kernels.add_scaled(states.row(i), routed[i].weight, x.width, out.row(routed[i].row));
+             });
+           }
+         });
 }
 
 }  // namespace forerun

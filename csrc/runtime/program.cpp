@@ -55,9 +55,11 @@ void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
   });
 }
 
-void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std::optional<Buffer> bias, bool accumulate) {
+void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std::optional<Buffer> bias,
+                     bool accumulate) {
   require(weights->device == device_, "the matrix belongs to another device");
-  require(x.width == weights->packed.inputs && out.width == weights->packed.outputs, "linear: the buffers do not fit the matrix");
+  require(x.width == weights->packed.inputs && out.width == weights->packed.outputs,
+          "linear: the buffers do not fit the matrix");
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
   record({&x, &out}, [this, x, weights, out, bias, accumulate](const Batch&, int rows) {
     matmul(*weights, x.data, rows, bias ? bias->data : nullptr, accumulate, out.data);
@@ -67,14 +69,17 @@ void Program::linear(Buffer x, std::shared_ptr<Matrix> weights, Buffer out, std:
 void Program::rms_norm(Buffer x, Buffer weight, float eps, Buffer out) {
   require(weight.width == x.width && out.width == x.width, "rms_norm: the widths differ");
   record({&x, &out}, [this, x, weight, eps, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.rms_norm(x.row(row), weight.data, eps, x.width, out.row(row)); });
+    for_rows(rows, x.width,
+             [&](int row) { device_->kernels.rms_norm(x.row(row), weight.data, eps, x.width, out.row(row)); });
   });
 }
 
 void Program::layer_norm(Buffer x, Buffer weight, Buffer bias, float eps, Buffer out) {
   require(weight.width == x.width && bias.width == x.width && out.width == x.width, "layer_norm: the widths differ");
   record({&x, &out}, [this, x, weight, bias, eps, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.layer_norm(x.row(row), weight.data, bias.data, eps, x.width, out.row(row)); });
+    for_rows(rows, x.width, [&](int row) {
+      device_->kernels.layer_norm(x.row(row), weight.data, bias.data, eps, x.width, out.row(row));
+    });
   });
 }
 
@@ -120,7 +125,8 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
   require(!selected_, "attention needs every row of the batch");
   require(layer >= 0 && layer < store->layers, "attention: the cache has no such layer");
   const long long kv_width = 1LL * store->heads * store->dim;
-  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width, "attention: the buffers do not fit the cache");
+  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
+          "attention: the buffers do not fit the cache");
   require(params.scale > 0, "attention: the scale must be positive");
   require(params.window >= 0 && params.soft_cap >= 0, "attention: the window or the cap is negative");
   pages_ = std::min(pages_, store->pages);
@@ -131,7 +137,8 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
       for (int row = 0; row < rows; ++row) {
         const MaskRow& mask = batch.mask_rows[row];
         const float* key = qkv.row(row) + out.width + head * dim;
-        kernels.store_kv(store->head(layer, head), mask.page_table[mask.slot / kPageSlots], mask.slot % kPageSlots, key, key + heads * dim);
+        kernels.store_kv(store->head(layer, head), mask.page_table[mask.slot / kPageSlots], mask.slot % kPageSlots, key,
+                         key + heads * dim);
       }
     });
 
@@ -150,9 +157,17 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
     float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
     device_->pool.parallel_for(heads * tiles, [&](int index, int thread) {
       const int head = index / tiles, tile = index % tiles;
-      QueryTile queries{store->head(layer, head), int(tile_starts[tile + 1] - tile_starts[tile]), params, {}, {}, {}, scratch + thread * per_thread, score_stride};
+      QueryTile queries{store->head(layer, head),
+                        int(tile_starts[tile + 1] - tile_starts[tile]),
+                        params,
+                        {},
+                        {},
+                        {},
+                        scratch + thread * per_thread,
+                        score_stride};
       for (int q = 0; q < queries.count; ++q) {
-        const int row = int((tile_starts[tile] + q) / group), column = (head * group + int((tile_starts[tile] + q) % group)) * dim;
+        const int row = int((tile_starts[tile] + q) / group),
+                  column = (head * group + int((tile_starts[tile] + q) % group)) * dim;
         queries.mask_rows[q] = &batch.mask_rows[row];
         queries.query[q] = qkv.row(row) + column;
         queries.out[q] = out.row(row) + column;
@@ -165,14 +180,18 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
 void Program::gate(Buffer gate_and_up, Activation activation, Buffer out) {
   require(gate_and_up.width == 2 * out.width, "gate: the input must be twice as wide as the output");
   record({&gate_and_up, &out}, [this, x = gate_and_up, activation, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.gated_activation(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row)); });
+    for_rows(rows, x.width, [&](int row) {
+      device_->kernels.gated_activation(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row));
+    });
   });
 }
 
 void Program::activate(Buffer x, Activation activation, Buffer out) {
   require(x.width == out.width, "activate: the widths differ");
   record({&x, &out}, [this, x, activation, out](const Batch&, int rows) {
-    for_rows(rows, x.width, [&](int row) { device_->kernels.gated_activation(activation, x.row(row), nullptr, x.width, out.row(row)); });
+    for_rows(rows, x.width, [&](int row) {
+      device_->kernels.gated_activation(activation, x.row(row), nullptr, x.width, out.row(row));
+    });
   });
 }
 

@@ -21,7 +21,7 @@ struct Buffer {
 // A mixture of experts. Each is a gated MLP.
 struct Experts {
   std::vector<std::shared_ptr<Matrix>> gate_and_up, down;
-  int top_k;      // experts for each row
+  int top_k;       // experts for each row
   bool normalise;  // whether their weights are scaled to add up to 1
   Activation activation;
 };

@@ -34,15 +34,20 @@ void apply_bitmask(float* scores, int vocabulary, const std::vector<uint32_t>& a
 }
 
 // Finite, so that the best token gets exp(0 * this) = 1, and not NaN.
-float inverse_temperature(const SamplingRule& rule) { return rule.temperature > 0 ? std::min(1 / rule.temperature, FLT_MAX) : FLT_MAX; }
+float inverse_temperature(const SamplingRule& rule) {
+  return rule.temperature > 0 ? std::min(1 / rule.temperature, FLT_MAX) : FLT_MAX;
+}
 
 // Top-k, top-p and min-p, in transformers' order. Each keeps the tokens above some threshold.
-void apply_filters(const Kernels& kernels, float* scores, float* weights, int vocabulary, float max_logit, const SamplingRule& rule) {
+void apply_filters(const Kernels& kernels, float* scores, float* weights, int vocabulary, float max_logit,
+                   const SamplingRule& rule) {
   if (rule.top_k > 0 && rule.top_k < vocabulary)
-    kernels.mask_below(scores, vocabulary, kernels.find_threshold(scores, nullptr, vocabulary, max_logit, float(rule.top_k)));
+    kernels.mask_below(scores, vocabulary,
+                       kernels.find_threshold(scores, nullptr, vocabulary, max_logit, float(rule.top_k)));
   if (rule.top_p < 1) {
     const float total = kernels.exp_and_sum(scores, vocabulary, max_logit, inverse_temperature(rule), weights);
-    kernels.mask_below(scores, vocabulary, kernels.find_threshold(scores, weights, vocabulary, max_logit, rule.top_p * total));
+    kernels.mask_below(scores, vocabulary,
+                       kernels.find_threshold(scores, weights, vocabulary, max_logit, rule.top_p * total));
   }
   if (rule.min_p > 0) kernels.mask_below(scores, vocabulary, max_logit + rule.temperature * std::log(rule.min_p));
 }
@@ -69,7 +74,8 @@ Ranking rank(Device& device, const float* logits, int vocabulary, const Sampling
   float max_logit;
   float* scores = process_logits(device, logits, vocabulary, rule, max_logit);
   if (!scores) return {};
-  if (rule.temperature > 0) device.kernels.add_gumbel_noise(scores, 0, vocabulary, max_logit, rule.temperature, rule.key, rule.index);
+  if (rule.temperature > 0)
+    device.kernels.add_gumbel_noise(scores, 0, vocabulary, max_logit, rule.temperature, rule.key, rule.index);
   return top_k(device.kernels, scores, vocabulary, count);
 }
 
@@ -84,7 +90,8 @@ bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRu
 std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens) {
   std::vector<float> values(tokens.size());
   const DeviceLock lock(device);
-  for (size_t i = 0; i < tokens.size(); ++i) device.kernels.add_gumbel_noise(&values[i], tokens[i], 1, 0, 1, key, index);
+  for (size_t i = 0; i < tokens.size(); ++i)
+    device.kernels.add_gumbel_noise(&values[i], tokens[i], 1, 0, 1, key, index);
   return values;
 }
 
@@ -94,7 +101,8 @@ std::pair<float, Ranking> log_probabilities(Device& device, const float* logits,
   const DeviceLock lock(device);
   const Kernels& kernels = device.kernels;
   const float max_logit = kernels.row_max(logits, vocabulary);
-  const float log_total = std::log(kernels.exp_and_sum(logits, vocabulary, max_logit, 1, device.scratch.reserve<float>(vocabulary)));
+  const float log_total =
+      std::log(kernels.exp_and_sum(logits, vocabulary, max_logit, 1, device.scratch.reserve<float>(vocabulary)));
   Ranking best = top_k(kernels, logits, vocabulary, count);
   for (float& value : best.second) value = value - max_logit - log_total;
   return {logits[token] - max_logit - log_total, std::move(best)};

@@ -30,7 +30,8 @@ template <class Done> bool spin(Done done) {
 
 ThreadPool::ThreadPool(int threads) : queues_(threads), workers_(std::make_unique<Workers>()), owner_pid_(getpid()) {
   try {
-    for (int thread = 1; thread < threads; ++thread) workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
+    for (int thread = 1; thread < threads; ++thread)
+      workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
   } catch (...) {
     stop();
     throw;

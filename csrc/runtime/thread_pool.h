@@ -30,7 +30,8 @@ class ThreadPool {
       for (int index = 0; index < count; ++index) task(index, 0);
       return;
     }
-    dispatch(count, &task, [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
+    dispatch(count, &task,
+             [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
   }
 
  private:

@@ -26,7 +26,8 @@ class Automaton {
   };
 
   FORERUN_HOST_DEVICE static size_t bytes_for(int32_t capacity) {
-    return sizeof(Automaton) + size_t(capacity) * (sizeof(int32_t) + 2 * sizeof(State) + 3 * sizeof(Edge) + kSlots * sizeof(int32_t));
+    return sizeof(Automaton) +
+           size_t(capacity) * (sizeof(int32_t) + 2 * sizeof(State) + 3 * sizeof(Edge) + kSlots * sizeof(int32_t));
   }
 
   // `block` is bytes_for(capacity) bytes of zeros, and the capacity is at least 1.
@@ -59,7 +60,8 @@ class Automaton {
     }
     const int32_t clone = add_state(all[state].length + 1, all[target].link, all[target].first_end);
     for (int32_t id = all[target].edges; id; id = edge(id).sibling) add_edge(clone, edge(id).token, edge(id).target);
-    for (; state >= 0 && edge(*slot(state, token)).target == target; state = all[state].link) edge(*slot(state, token)).target = clone;
+    for (; state >= 0 && edge(*slot(state, token)).target == target; state = all[state].link)
+      edge(*slot(state, token)).target = clone;
     all[target].link = all[current].link = clone;
     return true;
   }
@@ -69,7 +71,7 @@ class Automaton {
     return link > 0 ? Match{states()[link].length, states()[link].first_end + 1} : Match{0, length_};
   }
 
-  // One request's step: writes up to `max_tokens` tokens that followed the match, pads with zeros, and returns their count.
+  // Writes up to `max_tokens` tokens that followed the match, pads with zeros, and returns their count.
   FORERUN_HOST_DEVICE int32_t draft(int32_t* out, int32_t max_tokens) {
     const int32_t next = match().next, count = length_ - next < max_tokens ? length_ - next : max_tokens;
     for (int32_t i = 0; i < max_tokens; ++i) out[i] = i < count ? tokens()[next + i] : 0;
@@ -78,8 +80,12 @@ class Automaton {
 
  private:
   // A text of n tokens has at most 2n states and 3n edges. Edges are numbered from 1, so 0 is none.
-  struct State { int32_t length, link, first_end, edges; };
-  struct Edge { int32_t source, token, target, sibling; };
+  struct State {
+    int32_t length, link, first_end, edges;
+  };
+  struct Edge {
+    int32_t source, token, target, sibling;
+  };
   static constexpr int kSlots = 4;  // of the hash table, for each token
 
   FORERUN_HOST_DEVICE State* states() { return reinterpret_cast<State*>(tokens() + capacity_); }
@@ -93,7 +99,8 @@ class Automaton {
     uint64_t hash = key * 0x9e3779b97f4a7c15u;
     hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15u;
     uint64_t at = (hash >> 32) * size >> 32;
-    while (table[at] && (edge(table[at]).source != source || edge(table[at]).token != token)) at = at + 1 == size ? 0 : at + 1;
+    while (table[at] && (edge(table[at]).source != source || edge(table[at]).token != token))
+      at = at + 1 == size ? 0 : at + 1;
     return table + at;
   }
 

@@ -24,7 +24,7 @@ struct Node {
   int32_t count;  // of occurrences
   int32_t depth, text, start;
   uint32_t size : 27, log_capacity : 5;  // it has `size` children, and room for 2^log_capacity
-  Node* children;                 // by descending count
+  Node* children;                        // by descending count
 
   bool is_end_marker() const { return count < 0; }
 };
@@ -58,7 +58,8 @@ class ChildLists {
     reposition(parent, child);
     if (has_table(parent)) table_erase(parent, parent.size - 1);
     --parent.size;
-    if (parent.log_capacity > 1 && parent.size <= 1u << (parent.log_capacity - 2)) resize(parent, parent.log_capacity - 1);
+    if (parent.log_capacity > 1 && parent.size <= 1u << (parent.log_capacity - 2))
+      resize(parent, parent.log_capacity - 1);
   }
 
   void clear(Node& parent) {
@@ -66,18 +67,20 @@ class ChildLists {
     parent.children = nullptr, parent.size = 0;
   }
 
-  // Moves a child whose count has changed to its sorted position, by one swap for each run of equal counts that it passes.
+  // Moves a child whose count has changed to its sorted position, by one swap for each run of equal counts on the way.
   static Node* reposition(Node& parent, Node* child) {
     Node *first = parent.children, *end = first + parent.size;
     // In a short list it passes its equals too, so that the latest wins a tie.
     const int32_t passes_below = child->count + (child->count > 0 && !has_table(parent));
     while (child != first && child[-1].count < passes_below) {
       const int32_t run = child[-1].count;
-      child = swap_children(parent, child, std::partition_point(first, child, [&](const Node& n) { return n.count > run; }));
+      child = swap_children(parent, child,
+                            std::partition_point(first, child, [&](const Node& n) { return n.count > run; }));
     }
     while (child + 1 != end && child[1].count > child->count) {
       const int32_t run = child[1].count;
-      child = swap_children(parent, child, std::partition_point(child + 1, end, [&](const Node& n) { return n.count >= run; }) - 1);
+      child = swap_children(parent, child,
+                            std::partition_point(child + 1, end, [&](const Node& n) { return n.count >= run; }) - 1);
     }
     return child;
   }
@@ -87,10 +90,16 @@ class ChildLists {
 
   static bool has_table(const Node& parent) { return parent.children && parent.log_capacity >= kMinTableLogCapacity; }
   // Twice as many slots as children. Each holds an index plus one, or zero.
-  static uint32_t* table(const Node& parent) { return reinterpret_cast<uint32_t*>(parent.children + (size_t(1) << parent.log_capacity)); }
-  static uint32_t home_slot(const Node& parent, Token token) { return uint32_t(token) * 0x9e3779b1u >> (31 - parent.log_capacity); }
+  static uint32_t* table(const Node& parent) {
+    return reinterpret_cast<uint32_t*>(parent.children + (size_t(1) << parent.log_capacity));
+  }
+  static uint32_t home_slot(const Node& parent, Token token) {
+    return uint32_t(token) * 0x9e3779b1u >> (31 - parent.log_capacity);
+  }
   static uint32_t next(const Node& parent, uint32_t slot) { return (slot + 1) & ((2u << parent.log_capacity) - 1); }
-  static size_t list_bytes(int log_capacity) { return (sizeof(Node) + (log_capacity >= kMinTableLogCapacity ? 2 * sizeof(uint32_t) : 0)) << log_capacity; }
+  static size_t list_bytes(int log_capacity) {
+    return (sizeof(Node) + (log_capacity >= kMinTableLogCapacity ? 2 * sizeof(uint32_t) : 0)) << log_capacity;
+  }
 
   static uint32_t slot_holding(const Node& parent, size_t index, uint32_t value) {
     uint32_t slot = home_slot(parent, parent.children[index].token);
@@ -112,7 +121,8 @@ class ChildLists {
 
   static Node* swap_children(Node& parent, Node* from, Node* to) {
     if (has_table(parent))
-      std::swap(table(parent)[slot_of(parent, from - parent.children)], table(parent)[slot_of(parent, to - parent.children)]);
+      std::swap(table(parent)[slot_of(parent, from - parent.children)],
+                table(parent)[slot_of(parent, to - parent.children)]);
     std::swap(*from, *to);
     return to;
   }

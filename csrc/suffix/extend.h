@@ -7,12 +7,12 @@ namespace forerun::suffix {
 
 // Every pointer is to memory of the device that takes the step.
 struct ExtendArgs {
-  Automaton* const* automata;     // [requests]; null in a row that pads the batch
-  int32_t* match_lengths;         // [requests]; kFailed if an automaton is full, or its count is out of range
-  int32_t* drafts;                // [requests, draft_width], padded with zeros
-  int32_t* draft_lengths;         // [requests]
-  const int32_t* accepted;        // [requests, accepted_width]
-  const int32_t* accepted_counts; // [requests]
+  Automaton* const* automata;      // [requests]; null in a row that pads the batch
+  int32_t* match_lengths;          // [requests]; kFailed if an automaton is full, or its count is out of range
+  int32_t* drafts;                 // [requests, draft_width], padded with zeros
+  int32_t* draft_lengths;          // [requests]
+  const int32_t* accepted;         // [requests, accepted_width]
+  const int32_t* accepted_counts;  // [requests]
   int32_t requests, draft_width, accepted_width;
 };
 
@@ -23,7 +23,8 @@ FORERUN_HOST_DEVICE inline void extend_request(const ExtendArgs& args, int32_t r
   int32_t* draft = args.drafts + size_t(row) * args.draft_width;
   const int32_t count = args.accepted_counts[row];
   bool fits = automaton && count >= 0 && count <= args.accepted_width;
-  for (int32_t i = 0; fits && i < count; ++i) fits = automaton->append(args.accepted[size_t(row) * args.accepted_width + i]);
+  for (int32_t i = 0; fits && i < count; ++i)
+    fits = automaton->append(args.accepted[size_t(row) * args.accepted_width + i]);
   args.match_lengths[row] = fits ? automaton->match().length : automaton ? kFailed : 0;
   args.draft_lengths[row] = fits ? automaton->draft(draft, args.draft_width) : 0;
   for (int32_t i = 0; !fits && i < args.draft_width; ++i) draft[i] = 0;

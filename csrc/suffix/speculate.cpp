@@ -61,7 +61,8 @@ class Search {
 
  private:
   int budget(int length) const {
-    return int(std::clamp(double(float(length) * params_.factor + params_.offset) + 1e-6, 0.0, double(std::max(params_.max_tokens, 0))));
+    return int(std::clamp(double(float(length) * params_.factor + params_.offset) + 1e-6, 0.0,
+                          double(std::max(params_.max_tokens, 0))));
   }
 
   // Longest match first, so that those of any one length are a prefix of the list.
@@ -77,10 +78,12 @@ class Search {
         while (matched < max_count && at[-matched] == end_[-1 - matched]) ++matched;
         pending_.push_back({at + 1, end, matched});
         // A match that reaches back to the first pending token may go on, and its longer runs are in the tree.
-        if (matched < longest_ && matched > at - first && text.indexed > 0) monotonic_from_ = std::max(monotonic_from_, matched + 1);
+        if (matched < longest_ && matched > at - first && text.indexed > 0)
+          monotonic_from_ = std::max(monotonic_from_, matched + 1);
       }
     }
-    std::sort(pending_.begin(), pending_.end(), [](const Pending& a, const Pending& b) { return a.matched > b.matched; });
+    std::sort(pending_.begin(), pending_.end(),
+              [](const Pending& a, const Pending& b) { return a.matched > b.matched; });
     found_ = pending_.size();
   }
 
@@ -89,7 +92,8 @@ class Search {
     Locus& locus = matches_[length];
     if (locus.depth == 0) {
       const auto reaches = [&](const Pending& occurrence) { return occurrence.matched >= length; };
-      const size_t pending = std::partition_point(pending_.begin(), pending_.begin() + found_, reaches) - pending_.begin();
+      const size_t pending =
+          std::partition_point(pending_.begin(), pending_.begin() + found_, reaches) - pending_.begin();
       locus = {length < absent_from_ ? tree_->locate(end_ - length, length) : nullptr, length, 0, pending};
       if (!locus.node && length >= monotonic_from_) absent_from_ = std::min(absent_from_, length);
     }
@@ -128,14 +132,16 @@ class Search {
     }
   }
 
-  // Pushes the tokens that follow `from`: all that a pending occurrence has, and the tree's `max_count` most frequent others.
+  // Pushes the tokens that follow `from`: all the pending ones, and the tree's `max_count` most frequent others.
   void expand(const Candidate& from, int32_t id, int max_count) {
     const Locus& locus = from.locus;
     const int total = locus.count();
     auto push_candidate = [&](Token token, const Locus& next) {
       // Rounded as Arctic Inference rounds, so that a probability right at the limit falls on the same side.
       const float count = float(next.count());
-      const float prob = next.count() == total ? from.prob : params_.branch ? from.prob * count / float(total) : from.prob * (count / float(total));
+      const float prob = next.count() == total ? from.prob
+                         : params_.branch      ? from.prob * count / float(total)
+                                               : from.prob * (count / float(total));
       if (prob < params_.min_token_prob) return false;
       frontier_.push_back({prob, token, id, next});
       std::push_heap(frontier_.begin(), frontier_.end());
@@ -147,23 +153,29 @@ class Search {
 
     const size_t first = pending_.size();
     for (size_t i = locus.first_pending; i < locus.first_pending + locus.pending; ++i)
-      if (const Pending occurrence = pending_[i]; occurrence.next != occurrence.end) pending_.push_back({occurrence.next + 1, occurrence.end, 0});
+      if (const Pending occurrence = pending_[i]; occurrence.next != occurrence.end)
+        pending_.push_back({occurrence.next + 1, occurrence.end, 0});
     const auto token_of = [](const Pending& occurrence) { return occurrence.next[-1]; };
-    std::sort(pending_.begin() + first, pending_.end(), [&](const Pending& a, const Pending& b) { return token_of(a) < token_of(b); });
+    std::sort(pending_.begin() + first, pending_.end(),
+              [&](const Pending& a, const Pending& b) { return token_of(a) < token_of(b); });
     for (size_t begin = first, end = first; begin < pending_.size(); begin = end) {
       const Token token = token_of(pending_[begin]);
       while (end < pending_.size() && token_of(pending_[end]) == token) ++end;
-      const Node* below = in_edge ? (token == edge_token ? node : nullptr) : node ? ChildLists::find(*node, token) : nullptr;
+      const Node* below = in_edge ? (token == edge_token ? node : nullptr)
+                          : node  ? ChildLists::find(*node, token)
+                                  : nullptr;
       push_candidate(token, {below, locus.depth + 1, begin, end - begin});
     }
 
     const auto is_pushed = [&](Token token) {
-      return std::any_of(pending_.begin() + first, pending_.end(), [&](const Pending& occurrence) { return token_of(occurrence) == token; });
+      return std::any_of(pending_.begin() + first, pending_.end(),
+                         [&](const Pending& occurrence) { return token_of(occurrence) == token; });
     };
     if (in_edge) {
       if (!is_pushed(edge_token)) push_candidate(edge_token, {node, locus.depth + 1, 0, 0});
     } else if (node) {
-      for (const Node* child = node->children; child != node->children + node->size && !child->is_end_marker() && max_count > 0; ++child, --max_count)
+      for (const Node* child = node->children;
+           child != node->children + node->size && !child->is_end_marker() && max_count > 0; ++child, --max_count)
         if (!is_pushed(child->token) && !push_candidate(child->token, {child, locus.depth + 1, 0, 0})) break;
     }
   }

@@ -15,7 +15,7 @@ struct Draft {
   std::vector<Token> tokens;
   std::vector<int32_t> parents;
   std::vector<float> probs;  // each the product of frequencies along its path
-  float score = 0;             // their sum
+  float score = 0;           // their sum
   int match_length = 0;
 };
 

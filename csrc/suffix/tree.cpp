@@ -68,7 +68,8 @@ void Tree::insert(int text, int start) {
   for (;;) {
     const bool is_leaf = !node->children && node != &root_, ends = node->depth == length;
     if (is_leaf && ends && node->text == text) return;
-    if (is_leaf) children_.add(*node, {node->text, 1 - node->count, node->depth, node->text, node->start, 0, 0, nullptr});
+    if (is_leaf)
+      children_.add(*node, {node->text, 1 - node->count, node->depth, node->text, node->start, 0, 0, nullptr});
 
     const Token token = ends ? text : tokens[node->depth];
     Node* child = ChildLists::find(*node, token, ends);

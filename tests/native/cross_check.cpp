@@ -23,9 +23,11 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
   std::mt19937 random(outputs);
   std::vector<uint16_t> words(outputs * inputs * 2);
   // Random signs and mantissas, at a size of about 0.1 in each format.
-  for (uint16_t& word : words) word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
+  for (uint16_t& word : words)
+    word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
   auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
-  const FloatRows floats{words.data(), is_quantised(format) ? Format::bfloat16 : format, size_t(outputs), size_t(inputs)};
+  const FloatRows floats{words.data(), is_quantised(format) ? Format::bfloat16 : format, size_t(outputs),
+                         size_t(inputs)};
   if (is_quantised(format)) {
     const size_t groups = groups_of(inputs);
     std::vector<uint8_t> quants(outputs * groups * kQuantGroup), zero_points(outputs * groups);
@@ -41,8 +43,10 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
 
 // The logits of one layer for kRows tokens, computed `chunk` rows at a time.
 std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, int chunk) {
-  const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKVHeads) * kDim), rotations = buffer(kRows, kDim);
-  const Buffer attended = buffer(kRows, kHeads * kDim), gated = buffer(kRows, kHeads * kDim / 2), out = buffer(kRows, kVocabulary);
+  const Buffer x = buffer(kRows, kHidden), qkv = buffer(kRows, (kHeads + 2 * kKVHeads) * kDim),
+               rotations = buffer(kRows, kDim);
+  const Buffer attended = buffer(kRows, kHeads * kDim), gated = buffer(kRows, kHeads * kDim / 2),
+               out = buffer(kRows, kVocabulary);
   Program program(device);
   program.embed(random_matrix(device, format, kVocabulary, kHidden), x, 2);
   program.layer_norm(x, buffer(1, kHidden, 1.5f), buffer(1, kHidden, 0.1f), 1e-5f, x);
@@ -82,8 +86,10 @@ int main() {
       for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;
       const SamplingRule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
-      agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first == rank(*portable, expected.data(), kVocabulary, rule, 8).first;
-      std::printf("%s, %s: %s, %s\n", name.c_str(), kFormats[index].name, agrees ? "agrees" : "DISAGREES", invariant ? "row-invariant" : "NOT ROW-INVARIANT");
+      agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first ==
+                rank(*portable, expected.data(), kVocabulary, rule, 8).first;
+      std::printf("%s, %s: %s, %s\n", name.c_str(), kFormats[index].name, agrees ? "agrees" : "DISAGREES",
+                  invariant ? "row-invariant" : "NOT ROW-INVARIANT");
       failures += !agrees + !invariant;
     }
   return failures != 0;
