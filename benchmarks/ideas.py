@@ -23,7 +23,7 @@ def trimmed(plain: LLM) -> LLM:
     llm = with_options(plain)
     drafter = llm._engine._drafter.sources["model"]
     model, spec = drafter._model, drafter._model.spec
-    model.weights = model.weights._replace(head=model.backend.matrix([model.tables().head[:KEPT_TOKENS]], "int8"))
+    model.weights = model.weights._replace(head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], "int8"))
     model.spec = replace(spec, vocabulary=KEPT_TOKENS)
     drafter._forward, model.spec = model.bind(drafter._cache, 256), spec
     return llm

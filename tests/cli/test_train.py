@@ -17,7 +17,7 @@ from forerun.train.exit_learner import dropout_rates, exit_weights
 from forerun.train.head_learner import HeadRecipe
 from forerun.train.methods import METHODS
 from forerun.train.samples import Samples, joined
-from forerun.train.vocabulary import SAMPLED_TOKENS, Vocabulary
+from forerun.train.vocabulary import SAMPLED_TOKENS, DraftVocabulary
 
 from support import heads, tiny
 
@@ -147,7 +147,7 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
     """PyTorch's meta device refuses to mix with the CPU, as a GPU does."""
     samples, model, meta = samples_in(data, learnable), LLM(learnable, "none")._target, torch.device("meta")
     learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
-    words = Vocabulary(model.tables(), samples.shards["train"], 200, meta)
+    words = DraftVocabulary(model.embeddings(), samples.shards["train"], 200, meta)
     words.embed = lambda tokens: torch.empty(*tokens.shape, 78, device=meta)
     network, batch = learner.network.to(meta), Batches(samples.shards["train"], 64, 2, 0, meta)[0]
     network.start = network.start._replace(vocabulary=words)
@@ -157,7 +157,7 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
 
 def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, monkeypatch):
     monkeypatch.setitem(SAMPLED_TOKENS, "cpu", 80)
-    words = Vocabulary(LLM(learnable, "none")._target.tables(), samples_in(data, learnable).shards["train"], 261, CPU)
+    words = DraftVocabulary(LLM(learnable, "none")._target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU)
     torch.manual_seed(0)
     state, batch = 0.2 * torch.randn(78), torch.tensor([3, 200])
     draws = [words.sample(batch) for _ in range(2000)]

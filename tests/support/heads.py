@@ -19,7 +19,7 @@ from forerun.train.batches import Batch
 from forerun.train.methods import METHODS
 from forerun.train.methods.base import Start
 from forerun.train.samples import Rows, taps_for
-from forerun.train.vocabulary import Vocabulary
+from forerun.train.vocabulary import DraftVocabulary
 
 from support import tiny
 
@@ -69,7 +69,7 @@ def random_network(method, target, depth=3, vocabulary=tiny.VOCABULARY):
     model = LLM(target, "none")._target
     torch.manual_seed(5)
     counted = Rows(torch.arange(0, model.spec.vocabulary, 2), None, None, None)
-    words = Vocabulary(model.embeddings(), [counted], vocabulary, torch.device("cpu"))
+    words = DraftVocabulary(model.embeddings(), [counted], vocabulary, torch.device("cpu"))
     sizes = 0.5 + torch.rand(5, model.spec.hidden)
     network = METHODS[method](Start(identity_of(model), 512, words, depth, sizes, sizes - 1)).eval()
     for weight in network.requires_grad_(False).parameters():

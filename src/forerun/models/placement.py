@@ -69,8 +69,9 @@ def resident_layers(
         return spec.layers
     resident = int((room - tables) // layer) - STAGING_BUFFERS
     if resident < 0:
+        least = tables + STAGING_BUFFERS * layer
         raise ModelError(
-            f"{name} needs {(tables + STAGING_BUFFERS * layer) / 1e9:.3g} GB on the GPU even with every layer offloaded, and may "
+            f"{name} needs {least / 1e9:.3g} GB on the GPU even with every layer offloaded, and may "
             f"take {room / 1e9:.3g} GB; raise gpu_weights_gb, or set quantize"
         )
     check_memory(f"the offloaded part of {name}", int((spec.layers - resident) * layer / each), each)
