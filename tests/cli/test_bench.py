@@ -146,6 +146,17 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, content, cause):
         read_prompts(path)
 
 
+@pytest.mark.parametrize("first", ["Summarize this, text, please", 'Fix this JSON: {"role": "user"', "Question"])
+def test_a_line_that_uses_the_words_of_a_header_is_a_prompt(tmp_path, first):
+    (path := tmp_path / "prompts.txt").write_text(f"{first}\nWhy?")
+    assert [prompt.turns for prompt in read_prompts(path)] == [(first,), ("Why?",)]
+
+
+def test_an_instruction_keeps_its_input(tmp_path):
+    (path := tmp_path / "alpaca.csv").write_text("instruction,input,output\nSort,b a,a b\nGreet,,Hi")
+    assert [prompt.turns for prompt in read_prompts(path)] == [("Sort\n\nb a",), ("Greet",)]
+
+
 def test_a_logged_conversation_keeps_its_history_and_drops_the_last_reply(tmp_path):
     messages = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user", "assistant")]
     (path := tmp_path / "log.jsonl").write_text(json.dumps({"messages": messages}))

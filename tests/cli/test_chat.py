@@ -31,9 +31,11 @@ def test_it_keeps_the_history_until_it_is_cleared(forerun, target, plain):
 
 
 def test_commands_never_reach_the_model(forerun, target, plain):
-    status, output, errors = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=b"/help\n/claer\n/a/b")
-    assert (status, output.splitlines()) == (1, [answer(plain, "Hi", "/a/b")])
-    assert ("/clear starts again" in errors, "no command /claer" in errors) == (True, True)
+    typed = b"/Help\n/claer\n/clear all\n/tmp"
+    status, output, errors = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=typed)
+    assert (status, output.splitlines()) == (1, [answer(plain, "Hi", "/tmp")])
+    for told in ("/clear starts again", "no command /claer", "no command /clear all"):
+        assert told in errors
 
 
 @contextmanager
@@ -85,6 +87,14 @@ def test_several_lines_are_one_message_however_they_arrive(target, plain):
             assert expected in read_until(READY)
             type_(b"/clear\r")
             read_until(READY)
+
+
+def test_a_paste_that_is_read_in_pieces_is_one_message(tmp_path):
+    folder = tiny.save(tmp_path, max_position_embeddings=4000)
+    with terminal("--model", folder, *FLAGS) as (_, type_, read_until):
+        read_until(READY)
+        type_(b"a" * 1023 + b"\r" + b"zq\r")  # the first read ends with a line
+        assert b"zq" in read_until(READY)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

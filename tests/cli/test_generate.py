@@ -169,7 +169,7 @@ def test_several_choices_are_one_json_object(forerun, target):
         (["-"], "empty"),
         ([], "Missing argument"),
         (["x" * 600], "no room within the limit of 512"),
-        (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--top-p", "2"], "--top-p must be"),
         (["Hi", "--top-p", "most"], "--top-p"),
         (["Hi", "--model", "~nobody-here/model"], "no folder"),
         (["Hi", "--model", "x" * 300], "too long"),

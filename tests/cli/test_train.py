@@ -157,7 +157,9 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
 
 def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, monkeypatch):
     monkeypatch.setitem(SAMPLED_TOKENS, "cpu", 80)
-    words = DraftVocabulary(LLM(learnable, "none")._target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU)
+    words = DraftVocabulary(
+        LLM(learnable, "none")._target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU
+    )
     torch.manual_seed(0)
     state, batch = 0.2 * torch.randn(78), torch.tensor([3, 200])
     draws = [words.sample(batch) for _ in range(2000)]

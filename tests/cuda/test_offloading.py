@@ -40,7 +40,7 @@ def test_nor_with_experts_or_quantised_weights(gpu, tmp_path, config, quantize):
     llm = LLM(folder, "none", quantize=quantize, offload=True, gpu_weights_gb=0.00013 if quantize else 0.0006)
     assert len(llm._target.weights.streamer) >= 3
     assert results(llm.generate(PROMPTS, PARAMS)) == results(
-        LLM(folder, "none", quantize=quantize).generate(PROMPTS, PARAMS)
+        LLM(folder, "none", quantize=quantize, device="torch:cuda").generate(PROMPTS, PARAMS)
     )
 
 
@@ -87,7 +87,7 @@ def test_by_default_only_what_does_not_fit_is_offloaded(tmp_path, notices):
     [
         ({"offload": True, "device": "cpu"}, "streams layers to a GPU"),
         ({"offload": "yes"}, "true or false"),
-        ({"gpu_weights_gb": 1}, "set offload too"),
+        ({"gpu_weights_gb": 1}, "set offload=True too"),
         ({"offload": True, "gpu_weights_gb": 0}, "above 0"),
         ({"offload": True, "gpu_weights_gb": 5}, "1 GB free"),
         ({"offload": True, "gpu_weights_gb": room_for(1)}, "even with every layer offloaded"),

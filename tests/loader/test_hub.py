@@ -2,11 +2,13 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.loader.hub import ModelFiles
 
 from support import heads, tiny
 from support import hub as hubs
@@ -65,9 +67,23 @@ def test_weights_that_never_came_are_not_waited_for(hub, forerun, tmp_path, monk
     (tmp_path / "notes.txt").write_text("text")
     assert forerun("corpus", tmp_path / "corpus", tmp_path / "notes.txt", "--model", "owner/tiny")[0] == 0
     monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    monkeypatch.setattr("forerun.loader.hub._WAIT_WITHOUT", 0.05)
     hub.answers.clear()
-    with pytest.raises(ForerunError, match="not wholly downloaded"):
+    with pytest.raises(ForerunError, match=r"not wholly downloaded \(it lacks model.safetensors\)"):
         LLM("owner/tiny")
+
+
+@pytest.mark.parametrize("status", [None, 429])
+def test_a_hub_that_fails_once_still_sends_what_is_missing(hub, target, monkeypatch, status):
+    ModelFiles("owner/tiny")
+    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    hub.status = status
+    if status is None:
+        hub.answers.clear()
+    files = ModelFiles("owner/tiny")
+    hub.status = None
+    hub.answers.set()
+    assert files.fetch("model.safetensors").read_bytes() == (Path(target) / "model.safetensors").read_bytes()
 
 
 def test_no_network(hub, forerun, monkeypatch):

@@ -101,6 +101,7 @@ def test_an_adapter_needs_no_flag_beside_the_weights_or_alone(forerun, target, s
     shutil.copy(beside / "config.json", with_config)
     assert result(beside) == result(lora) == result(with_config) == result(beside, lora=beside) == result(merged)
     assert f"the LoRA adapter {lora} is merged into {target}" in notices
+    assert result(beside, lora=lora) == result(merged)  # a copy is not merged again
     assert result(beside, lora="none") == result(target)
     assert result(beside, model_impl="transformers") == result(merged, model_impl="transformers")
     outputs = [
@@ -155,6 +156,19 @@ def test_an_adapters_own_tokenizer_and_defaults_come_first(target, saved, tmp_pa
     assert (words.decode(done.prompt_token_ids), len(done.token_ids)) == ("[a]", 2)
 
 
+def test_the_template_is_the_first_that_was_saved(target, saved, tmp_path, plain):
+    def prompt(lora):
+        [done] = LLM(target, "none", lora=lora).chat(messages, SamplingParams(max_tokens=1))
+        return done.prompt_token_ids
+
+    messages, words = [{"role": "user", "content": "a"}], tiny.tokenizer()
+    (shutil.copytree(saved[0], tmp_path / "template") / "chat_template.jinja").write_text("[{{ messages[0].content }}]")
+    words.chat_template = None
+    words.save_pretrained(shutil.copytree(saved[0], tmp_path / "tokenizer"))
+    assert words.decode(prompt(tmp_path / "template")) == "[a]"
+    assert prompt(tmp_path / "tokenizer") == plain.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids
+
+
 def test_an_adapter_as_windows_and_an_old_peft_save_it(target, saved, tmp_path):
     config = json.loads((saved[0] / "adapter_config.json").read_text()) | {"r": 4.0, "merge_weights": False}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
@@ -190,6 +204,8 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
     [
         ({"base_model_name_or_path": None}, {}, "names no base"),
         ({"base_model_name_or_path": "/gone"}, {}, "adapter for /gone, and there is no folder"),
+        ({"base_model_name_or_path": "x" * 5000}, {}, "adapter for x+, and .* too long"),
+        ({"use_rslora": "false"}, {}, "neither true nor false"),
         ({"task_type": "SEQ_CLS"}, {}, "task 'SEQ_CLS'"),
         ({"a_later_option": True}, {}, "sets a_later_option"),
         ({"r": 8}, {}, "matrices of rank 8"),
@@ -225,6 +241,10 @@ def test_a_lora_that_is_none_or_has_a_quantised_base_is_refused(target, saved, t
     for lora, cause in ((target, "has no adapter_config.json"), ("", "lora is"), (3, "lora is")):
         with pytest.raises(ForerunError, match=cause):
             LLM(target, lora=lora)
+    with pytest.raises(ForerunError, match="folder that holds adapter_config"):
+        LLM(target, lora=saved[0] / "adapter_model.safetensors")
+    with pytest.raises(ForerunError, match="is an adapter alone"):
+        LLM(saved[0], lora="none")
     folder = shutil.copytree(target, tmp_path / "awq")
     tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(ForerunError, match="give its 16-bit checkpoint"):

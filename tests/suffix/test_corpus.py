@@ -181,11 +181,21 @@ LOGGED = json.dumps({"messages": [{"role": "user", "content": "secret"}, {"role"
         (f"{LOGGED}\n{LOGGED[:-9]}", "line 2"),
         (f"{LOGGED[9:]}\n{LOGGED}\n{LOGGED}", "line 1"),
         (f"12:00 {LOGGED}\n12:01 {LOGGED}", "line 1"),
+        (f"My chats\n{LOGGED}", "line 1"),
+        ('{"speaker": "user", "text": "secret"}\n{"speaker": "bot", "te', "line 2"),
+        ('{"instruction": "secret", "output": "a"}\n{"instruction": "sec', "line 2"),
         ("prompt,response\nsecret,a", "users' words"),
+        ("User,Assistant\nsecret,a", "users' words"),
     ],
-    ids=["cut at the end", "cut at the start", "prefixed", "table"],
+    ids=["cut at the end", "cut at the start", "prefixed", "titled", "speakers", "Alpaca", "table", "table of turns"],
 )
 def test_a_damaged_log_is_never_taken_for_prose(tmp_path, name, content, cause):
     (tmp_path / name).write_text(content)
     with pytest.raises(ForerunError, match=cause):
         read_replies(tmp_path / name)
+
+
+@pytest.mark.parametrize("content", ["Question\n\nWhy, and how?", 'x = {"role": "user"}', "Role, input, output\nAll."])
+def test_prose_that_uses_the_words_of_a_log_is_prose(tmp_path, content):
+    (tmp_path / "notes").write_text(content)
+    assert read_replies(tmp_path / "notes") == [content]

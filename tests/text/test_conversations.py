@@ -91,6 +91,15 @@ def test_parse_special_reads_the_spelling_as_the_token(forerun, target, plain):
     assert plain.generate("a<end>b", SamplingParams(max_tokens=1))[0].prompt_token_ids.count(tiny.END) == 1
 
 
+def test_a_templates_own_arguments_are_text_too(model):
+    end, template = (
+        model.tokenizer.eos_token,
+        {"chat_template": "{{ messages[0].content }}{{ notes[0] }}{{ eos_token }}"},
+    )
+    tokens = encode_conversation(model, said(user="a"), template | {"notes": [end], "eos_token": end})
+    assert (model.tokenizer.decode(tokens), tokens.count(model.tokenizer.eos_token_id)) == (f"a{end}{end}", 1)
+
+
 def test_sentencepiece_gains_no_space_inside_a_spelling(model):
     pieces = ["<unk>", "</s>", "▁", "\n", *"<>/sabuer:"]
     core = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, [], unk_token="<unk>"))
@@ -215,6 +224,11 @@ def test_a_file_that_is_no_template_is_refused(tmp_path, content, cause):
     (tmp_path / "template").write_text(content)
     with pytest.raises(ForerunError, match=cause):
         read_template(str(tmp_path / "template"))
+
+
+def test_a_template_may_start_as_json_does(tmp_path):
+    (tmp_path / "template").write_text(source := '{"said": {{ messages | tojson }} }')
+    assert read_template(str(tmp_path / "template")) == source
 
 
 def test_a_template_that_was_saved_for_a_processor_is_used(tmp_path):

@@ -44,6 +44,7 @@ def _records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
     elif is_table(text, path, _COLUMNS):
         for place, row in table_records(text, path, _COLUMNS):
             prompt = next((row[name] for name in _COLUMNS if name in row), "")
+            prompt = "\n\n".join(filter(None, (prompt, row.get("input"))))  # as Alpaca's instructions have
             yield (
                 place,
                 {"prompt": prompt} | {name: row.get(name) or None for name in ("question_id", "id", "category")},

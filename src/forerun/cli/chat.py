@@ -1,6 +1,8 @@
 """`forerun chat`."""
 
+import difflib
 import re
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 _HELP = """\
 Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
 Ctrl-C stops a reply. /clear starts again, /help shows this, and /exit or Ctrl-D leaves."""
-_COMMAND = re.compile(r"/[a-z?]+")
+_COMMANDS = ("/exit", "/quit", "/bye", "/clear", "/help", "/?")
 
 
 @with_flag_groups
@@ -44,14 +46,14 @@ def chat(
     messages, palette = opening, Palette() if show_drafts else None
     has_failed = False
     for text in _messages():
-        line = text.strip()
+        line = text.strip().lower()
         if line in ("/exit", "/quit", "/bye"):
             break
         if line == "/clear":
             messages = opening
         elif line in ("/help", "/?"):
             print(_HELP, file=sys.stderr)
-        elif _COMMAND.fullmatch(line):
+        elif _is_meant_as_command(line):
             print(f"forerun: error: there is no command {line}; /help lists them", file=sys.stderr)
             has_failed = True
         elif line:
@@ -64,6 +66,12 @@ def chat(
                 has_failed = True
     if has_failed and not sys.stdin.isatty():
         raise Exit(1)
+
+
+def _is_meant_as_command(line: str) -> bool:
+    """A path such as /tmp is a message."""
+    word = re.fullmatch(r"(/[a-z?]+)( \w+)?", line)
+    return bool(word and difflib.get_close_matches(word[1], _COMMANDS, cutoff=0.7))
 
 
 def _messages() -> Iterator[str]:
@@ -86,12 +94,12 @@ def _typed_messages() -> Iterator[str]:
 
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
-        buffer = event.current_buffer
+        buffer, is_unread = event.current_buffer, select.select([sys.stdin], [], [], 0)[0]
         if buffer.text.endswith("\\"):
             buffer.cursor_position = len(buffer.text)
             buffer.delete_before_cursor()
             add_line(event)
-        elif any(key.data.isprintable() for key in event.key_processor.input_queue if key.data):
+        elif is_unread or any(key.data.isprintable() for key in event.key_processor.input_queue if key.data):
             add_line(event)  # a terminal that does not mark a paste still sends it all at once
         else:
             buffer.validate_and_handle()

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from forerun.cli.options import ModelFlags
+from forerun.cli.options import ModelFlags, SamplingFlags
 
-_NAMES = [field.name for field in dataclasses.fields(ModelFlags)]
+_NAMES = [field.name for group in (ModelFlags, SamplingFlags) for field in dataclasses.fields(group)]
 # A name that is also a word counts only with a value. None counts within a path, or within quotes.
 _OPTION = re.compile(
     rf"(?<!\S)(?:(?P<name>{'|'.join(_NAMES)})=(?P<quote>'?)(?P<value>[^\s']*[^\s',;])(?P=quote)"
@@ -18,7 +18,8 @@ _OPTION = re.compile(
 
 def with_flags(message: str) -> str:
     def flag(found: re.Match[str]) -> str:
-        return " ".join(filter(None, ("--" + (found["name"] or found["bare"]).replace("_", "-"), found["value"])))
+        value = None if found["value"] == "True" else found["value"]
+        return " ".join(filter(None, ("--" + (found["name"] or found["bare"]).replace("_", "-"), value)))
 
     return _OPTION.sub(flag, message)
 

@@ -20,7 +20,7 @@ from forerun.loader.hub import ModelFiles
 from forerun.loader.lora import TABLES, base_and_adapters, plain_name
 from forerun.loader.shards import Shards, stamp_of
 from forerun.loader.spec import ModelSpec
-from forerun.loader.tokenizer import Tokenizer, has_tokenizer, read_tokenizer
+from forerun.loader.tokenizer import Tokenizer, has_tokenizer, read_tokenizer, saved_template
 from forerun.ops import QuantizedTensor
 from forerun.utils import hardware
 from forerun.utils.log import notice
@@ -137,7 +137,11 @@ class SavedCheckpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(next(filter(has_tokenizer, self._sources), self.files), self.config, self.trusts_code)
+        read = (read_tokenizer(files, self.config, self.trusts_code) for files in filter(has_tokenizer, self._sources))
+        tokenizer = next(read, None) or read_tokenizer(self.files, self.config, self.trusts_code)
+        if self._adapters:  # which may bring a tokenizer without a template, or a template alone
+            tokenizer.chat_template = next(filter(None, map(saved_template, self._sources)), None)
+        return tokenizer
 
     def own_code(self) -> str | None:
         return "it brings its own code" if self._runs_code else None

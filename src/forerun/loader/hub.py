@@ -59,7 +59,7 @@ class ModelFiles:
         if revision is not None and not (revision and isinstance(revision, str)):
             raise OptionError(f"revision must be a branch, a tag or a commit, not {revision!r}")
         self.name, self.with_code, self.revision = name, with_code, revision
-        self._outage: Exception | None = None  # why the Hub is asked no more
+        self._outage: Exception | None = None  # why the Hub's list of files is unknown
         path = user_path(name)
         self.is_local = bool(name) and path.is_dir()
         if self.is_local and revision:
@@ -98,12 +98,12 @@ class ModelFiles:
             return path
         if self.is_local:
             return None
-        with self._hub_errors(), doing(f"downloading {filename} of {self.name}"):
+        with self._hub_errors(filename), doing(f"downloading {filename} of {self.name}"):
             # Not a path, but not None either: the cache remembers that there is no such file.
             if not isinstance(huggingface_hub.try_to_load_from_cache(self.name, filename, revision=commit), str | None):
                 return None
-            if self._outage:
-                raise self._outage
+            if self._outage and not _status(self._outage):  # it may only be slow, and now there is no copy
+                self._latest_commit(_WAIT_WITHOUT)
             try:
                 return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=commit))
             except errors.RemoteEntryNotFoundError:
@@ -141,9 +141,8 @@ class ModelFiles:
             copy = download(self.revision, local_files_only=True)
         except errors.LocalEntryNotFoundError:
             copy = None
-        try:  # the download itself would wait for ever
-            wait = _WAIT_WITH_A_COPY if copy else _WAIT_WITHOUT
-            commit = huggingface_hub.HfApi().model_info(self.name, revision=self.revision, timeout=wait).sha
+        try:
+            commit = self._latest_commit(_WAIT_WITH_A_COPY if copy else _WAIT_WITHOUT)
         except Exception as error:  # the client's HTTP library has changed between its versions
             if copy is None:
                 raise
@@ -154,8 +153,12 @@ class ModelFiles:
             return copy
         return download(commit if copy and copy.name == commit else self.revision)
 
+    def _latest_commit(self, seconds: float) -> str | None:
+        """Asked before a download, which would wait for a silent Hub for ever."""
+        return huggingface_hub.HfApi().model_info(self.name, revision=self.revision, timeout=seconds).sha
+
     @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
+    def _hub_errors(self, filename: str = "") -> Iterator[None]:
         name = self.name
         try:
             yield
@@ -171,8 +174,9 @@ class ModelFiles:
                 raise ModelError(_BY_STATUS.get(status, other).format(name)) from error
             is_network = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
             if is_network or type(error).__module__.startswith("httpx"):
+                lack = f" (it lacks {filename})" if filename else ""
                 raise ModelError(
-                    f"{name} is not wholly downloaded, and the Hugging Face Hub cannot be reached "
+                    f"{name} is not wholly downloaded{lack}, and the Hugging Face Hub cannot be reached "
                     f"({type(error).__name__}); check the network and HF_HUB_OFFLINE, or give a folder"
                 ) from error
             raise ModelError(f"downloading {name} failed ({one_line(error)}); check the network and disk") from error

@@ -1,5 +1,6 @@
-"""Reads a PEFT LoRA adapter, and merges it into the base model's tensors as peft's `merge_and_unload` does."""
+"""Reads a PEFT LoRA adapter, and merges it into the base model's tensors so that the logits are peft's."""
 
+import filecmp
 import math
 import os
 import re
@@ -11,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from forerun.errors import ModelError, OptionError
+from forerun.errors import ForerunError, ModelError, OptionError
 from forerun.loader.files import checked_tensor, read_json, read_tensors
 from forerun.loader.hub import ModelFiles
 from forerun.loader.shards import has_weights
+from forerun.utils.files import user_path
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -59,16 +61,20 @@ def base_and_adapters(named: ModelFiles, lora: object) -> tuple[ModelFiles, list
     if lora is not None and not (isinstance(lora, str | os.PathLike) and os.fspath(lora)):
         raise OptionError(f"lora is a Hugging Face id or a folder, not {lora!r}")
     if lora == "none":
+        if (named.folder / CONFIG).is_file() and not has_weights(named):
+            raise OptionError(f"{named.name} is an adapter alone, so lora='none' leaves no model; name its base")
         return named, []
+    if lora is not None and user_path(lora).is_file():
+        raise ModelError(f"{os.fspath(lora)} is a file; give the folder that holds {CONFIG} and {WEIGHTS[0]}")
     base, adapters = named, []
     if any((named.folder / name).is_file() for name in (CONFIG, *WEIGHTS)):
         adapters.append(Lora(named))
         if not has_weights(named):
             base = adapters[0].base()
-    if lora is not None and (files := ModelFiles(os.fspath(lora), named.with_code)).place != named.place:
-        adapters.append(Lora(files))
-    elif lora is not None and not adapters:
-        Lora(named)  # which says what it lacks
+    if lora is not None:
+        given = Lora(named if os.fspath(lora) == named.name else ModelFiles(os.fspath(lora), named.with_code))
+        if not any(map(given.is_copy_of, adapters)):
+            adapters.append(given)
     return base, adapters
 
 
@@ -88,8 +94,8 @@ class Lora:
         if not name or not isinstance(name, str):
             raise ModelError(f"{self.name} is an adapter that names no base; {remedy}")
         try:
-            files = ModelFiles(name, self.files.with_code, None if Path(name).is_dir() else revision or None)
-        except ModelError as error:
+            files = ModelFiles(name, self.files.with_code, None if user_path(name).is_dir() else revision or None)
+        except ForerunError as error:
             raise ModelError(f"{self.name} is an adapter for {name}, and {error}; or {remedy}") from error
         if (files.folder / CONFIG).is_file():
             raise ModelError(f"{self.name} is an adapter for {name}, which has an adapter too; {remedy}")
@@ -105,6 +111,9 @@ class Lora:
     def stamp(self) -> str:
         """Of the settings that the merged weights depend on."""
         return repr([self._config.get(name) for name in sorted(_SCALING)])
+
+    def is_copy_of(self, other: "Lora") -> bool:
+        return self.stamp() == other.stamp() and filecmp.cmp(self.path, other.path, shallow=False)
 
     def changes(self, name: str) -> bool:
         return plain_name(name) in self._changes
@@ -186,6 +195,8 @@ class Lora:
             what = f"is for the task {config['task_type']!r}"
         elif (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
             what = f"was started with {start!r}, which changes the base's weights too"
+        elif config.get("use_rslora") not in (True, False, None):
+            what = f"sets use_rslora to {config['use_rslora']!r}, which is neither true nor false"
         elif option := min(unknown, default=None):
             what = f"is {_VARIANTS[option]} ({option})" if option in _VARIANTS else f"sets {option}"
         else:

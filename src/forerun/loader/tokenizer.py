@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from forerun.errors import ModelError, one_line
 from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
+from forerun.utils.files import read_text
 
 Tokenizer = PreTrainedTokenizerBase
 
@@ -30,6 +31,17 @@ def read_tokenizer(files: ModelFiles, config: PreTrainedConfig, trusts_code: boo
     if not tokenizer.chat_template:  # a multimodal model may have saved it for its processor alone
         tokenizer.chat_template = (read_json(files.folder / "chat_template.json") or {}).get("chat_template")
     return tokenizer
+
+
+def saved_template(files: ModelFiles) -> str | dict[str, str] | None:
+    paths = {path.stem: path for path in files.folder.glob("additional_chat_templates/*.jinja")}
+    if (path := files.folder / "chat_template.jinja").is_file():
+        paths["default"] = path
+    if named := {name: read_text(path) for name, path in paths.items()}:
+        return named["default"] if set(named) == {"default"} else named
+    saved = (read_json(files.folder / name) or {} for name in ("tokenizer_config.json", "chat_template.json"))
+    found = next(filter(None, (fields.get("chat_template") for fields in saved)), None)
+    return {one["name"]: one["template"] for one in found} if isinstance(found, list) else found
 
 
 def _is_wrongly_llamas(tokenizer: Tokenizer, files: ModelFiles) -> bool:

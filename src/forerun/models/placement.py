@@ -24,7 +24,7 @@ class Offload(NamedTuple):
     def checked(offload: object, gpu_weights_gb: object, backend: Backend) -> "Offload | None":
         if not check_flag("offload", offload):
             if gpu_weights_gb is not None:
-                raise OptionError("gpu_weights_gb is for offloading; set offload too")
+                raise OptionError("gpu_weights_gb is for offloading; set offload=True too")
             return None
         if not backend.gpu:
             raise OptionError(f"offload streams layers to a GPU, and the device is {backend.name}")

@@ -12,7 +12,7 @@ from forerun.utils.jsonl import is_json, json_records
 _CONVERSATION_KEYS = ("messages", "conversations")
 _REPLY_KEYS = ("choices", "message", "response", "completion", "output", "text")
 _SPEAKER_KEYS = ("role", "from", "sender", "author", "speaker", "type")
-_USERS_COLUMNS = ("prompt", "question", "instruction", "role", "speaker")
+_USERS_COLUMNS = ("prompt", "question", "instruction", "input", "query", "user", "human", *_SPEAKER_KEYS[:-1])
 _MODEL_NAMES = ("assistant", "gpt", "ai", "bot", "model")
 
 
@@ -20,7 +20,7 @@ def read_replies(path: Path) -> list[str]:
     """A text file is one reply."""
     text = read_text(path)
     replies = [] if is_json(text, path) else [text]
-    if replies and separator_of(text, _USERS_COLUMNS):
+    if replies and separator_of(text, path, _USERS_COLUMNS):
         raise PromptError(f"{path} is a table that holds users' words too; save its replies as JSONL, or as text")
     for place, record in () if replies else json_records(text, path):
         try:

@@ -37,9 +37,10 @@ def render_conversation(
     defaults = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
     arguments: dict[str, Any] = {**defaults, **template_kwargs, "tokenize": False} | ({"tools": tools} if tools else {})
     if not model.parse_special:
+        said = [name for name in arguments if name != "chat_template" and not name.endswith("_token")]
         try:
             messages = [message_as_text(model.tokenizer, source, message) for message in messages]
-            arguments |= {name: as_text(model.tokenizer, source, arguments[name]) for name in _TEXTS & set(arguments)}
+            arguments |= {name: as_text(model.tokenizer, source, arguments[name]) for name in said}
         except RecursionError:
             raise PromptError("the conversation is nested too deeply") from None
 

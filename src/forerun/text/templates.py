@@ -19,7 +19,9 @@ def read_template(name: str) -> str | dict[str, str]:
     if not path.exists():
         raise OptionError(f"there is no chat template {name!r}; give a Jinja file, or {' or '.join(shipped)}")
     text = read_text(path)
-    template = _from_json(text, path) if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text) else text
+    is_jinja = re.search("{[{%]", text) and '"chat_template"' not in text
+    is_json = path.suffix.lower() == ".json" or (re.match(r'\s*\{\s*"', text) and not is_jinja)
+    template = _from_json(text, path) if is_json else text
     for source in template.values() if isinstance(template, dict) else [template]:
         if not source.strip():
             raise OptionError(f"the chat template {path} is empty")

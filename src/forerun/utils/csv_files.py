@@ -11,22 +11,23 @@ _SEPARATORS = ",;\t"
 
 
 def is_table(text: str, path: Path, columns: Collection[str]) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv") or separator_of(text, columns) is not None
+    return _is_named_as_table(path) or separator_of(text, path, columns) is not None
 
 
-def separator_of(text: str, columns: Collection[str]) -> str | None:
+def separator_of(text: str, path: Path, columns: Collection[str]) -> str | None:
     """The one that makes the first line a header with one of these columns."""
-    first = text.lstrip().partition("\n")[0][:1000]
     for separator in _SEPARATORS:
-        names = [_plain(cell) for cell in next(csv.reader([first], delimiter=separator), [])]
-        if set(names) & set(columns) and all(len(name.split()) <= 3 for name in names):  # a sentence is no header
+        rows = filter(None, csv.reader(io.StringIO(text.lstrip()[:100_000]), delimiter=separator))
+        names, cells = list(map(_plain, next(rows, []))), next(rows, [])
+        is_header = set(names) & set(columns) and all(len(name.split()) <= 3 for name in names)  # and no sentence
+        if is_header and (_is_named_as_table(path) or len(cells) == len(names) > 1):
             return separator
     return None
 
 
 def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that is not empty, by the header's names in lower case, with its place."""
-    if (separator := separator_of(text, columns)) is None:
+    if (separator := separator_of(text, path, columns)) is None:
         raise PromptError(
             f"{path} is a table whose first line names no column {' or '.join(columns)}; "
             "add such a header, or name the file .txt if each line is a prompt"
@@ -44,6 +45,10 @@ def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[t
             line = reader.line_num + 1
     except csv.Error as error:
         raise PromptError(f"{path}, line {line}: {error}") from None
+
+
+def _is_named_as_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
 
 
 def _plain(name: str) -> str:

@@ -9,14 +9,18 @@ from typing import Any
 from forerun.errors import PromptError
 
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks in the middle
-_RECORD_KEY = re.compile(r'[{,]\s*"(messages|conversations|choices|role|from|turns|prompt|response|completion)"\s*:')
+_RECORD_KEY = re.compile(
+    r'[{,]\s*"(messages?|conversations|choices|role|from|sender|author|speaker|turns|prompt|instruction|response'
+    r'|completion|output|content|text)"\s*:'
+)
+_LINE_OF_A_LOG = re.compile(r'(.*\d[:-]\d\d.*?|\W*[A-Z]{4,}\b.*?|\[*)\{\s*"')  # a record, after any time or level
 
 
 def is_json(text: str, path: Path) -> bool:
     """A damaged log counts, whatever its name, so that it is refused and not taken for prose."""
     lines = [line for line in text.split("\n") if line.strip()]
     starts_as_json = bool(re.match(r'\s*(\{\s*"|\[[\s[]*["{])', text))
-    if (starts_as_json and _RECORD_KEY.search(text)) or 2 * sum(map(_has_record_key, lines)) > len(lines):
+    if (starts_as_json and _RECORD_KEY.search(text)) or 2 * sum(map(_is_logged, lines)) >= max(len(lines), 1):
         return True
     if path.suffix.lower() in (".txt", ".md"):  # otherwise JSON only if that is plainly what was saved under this name
         try:
@@ -26,8 +30,8 @@ def is_json(text: str, path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or starts_as_json
 
 
-def _has_record_key(line: str) -> bool:
-    return bool(_RECORD_KEY.search(line))
+def _is_logged(line: str) -> bool:
+    return bool(_LINE_OF_A_LOG.match(line[:200]) and _RECORD_KEY.search(line))
 
 
 def whole_or_float(number: str) -> float:
