@@ -7,12 +7,11 @@ from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from torch import Tensor
-
 from forerun import tree
 from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.errors import DrafterError, one_line
 from forerun.models import Model, Tap
+from forerun.ops.arrays import Array
 from forerun.sampling.rng import Distribution
 from forerun.sequence import Sequence
 from forerun.suffix.corpus import TokenArray
@@ -29,7 +28,7 @@ class Resume(NamedTuple):
 
     layer: int
     tokens: abc.Sequence[int]  # a chain
-    states: Tensor  # [root + tokens, hidden]: what enters that layer
+    states: Array  # [root + tokens, hidden]: what enters that layer
 
 
 @dataclass(frozen=True)
@@ -114,16 +113,16 @@ class Advance(NamedTuple):
     kept: list[int]  # rows of the pass that stay in the cache, for seq.tokens[start : start + len(kept)]
     draft: Draft  # as it was checked, after pruning
     path: list[int]  # the accepted nodes
-    logits: Tensor  # [root + nodes, vocabulary]; no rows in the middle of a prompt
-    prompt_logits: Tensor  # of the kept rows before the root; no rows unless a drafter `wants_prompt_logits`
-    probe_logits: Tensor  # of the rows of `draft.probe`
+    logits: Array  # [root + nodes, vocabulary]; no rows in the middle of a prompt
+    prompt_logits: Array  # of the kept rows before the root; no rows unless a drafter `wants_prompt_logits`
+    probe_logits: Array  # of the rows of `draft.probe`
 
 
 class Step(NamedTuple):
     """One pass of the target. Its tensors are overwritten by the next."""
 
     advances: list[Advance]
-    taps: dict[Tap, Tensor]  # [rows of the pass, hidden]
+    taps: dict[Tap, Array]  # [rows of the pass, hidden]
     # The seconds that a good drafter might save on each token, in a batch of this size. Only `auto` sets a limit.
     likely_saving: float = math.inf
 

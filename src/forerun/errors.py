@@ -3,9 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, cast
-
-Quantize = Literal["int8", "int4"]
+from typing import Any, cast
 
 
 class ForerunError(Exception):
@@ -37,6 +35,10 @@ class UnfitForGpuError(ModelError):
 
 class OutOfMemoryError(ModelError, MemoryError):
     """The host refused memory, or address space."""
+
+
+class MissingPackageError(ForerunError, ImportError):
+    """A feature needs a package that is not installed."""
 
 
 class DrafterError(ForerunError):
@@ -73,12 +75,6 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
-
-
-def check_quantize(name: str, value: object) -> Quantize | None:
-    if value is None or check_choice(name, value, ("int8", "int4", "none")) == "none":
-        return None
-    return cast(Quantize, value)
 
 
 def check_flag(name: str, value: object) -> bool:

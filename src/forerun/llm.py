@@ -16,21 +16,22 @@ from forerun.errors import (
     UnfitForGpuError,
     check_choice,
     check_flag,
-    check_quantize,
 )
 from forerun.frontend.assembly import EngineOptions, assemble
 from forerun.frontend.request import ModelDefaults, RequestOptions, RequestState, make_choices
-from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
+from forerun.loader import Checkpoint, SavedCheckpoint
 from forerun.models import IMPLEMENTATIONS, load_model
 from forerun.models.placement import Offload
 from forerun.ops import open_backend
-from forerun.ops.gpu import memory_errors
+from forerun.ops.formats import parse_quantize
+from forerun.ops.memory import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats
 from forerun.suffix.autosave import CorpusAutosaver
 from forerun.suffix.corpus import TokenArray
 from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
+from forerun.utils.imports import is_installed
 from forerun.utils.log import notice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -71,7 +72,7 @@ class LLM:
         options = EngineOptions(
             drafter, drafter_options or {}, tree, verify, max_model_len, kv_cache_gb, kv_dtype, corpus
         )
-        kind = check_quantize("quantize", quantize)
+        kind = parse_quantize("quantize", quantize)
         check_choice("model_impl", model_impl, IMPLEMENTATIONS)
         check_flag("parse_special", parse_special)
         backend = open_backend(device, threads)
@@ -81,7 +82,7 @@ class LLM:
         options.check_fits(self._model)
         texts = self._open_corpus(options)
         try:
-            if device == "auto" and not offload and backend.expands_codes and (kind or self._model.awq):
+            if device == "auto" and not offload and backend.dequantizes and (kind or self._model.quantization):
                 raise UnfitForGpuError("PyTorch's operators are slow on quantised weights; device=cuda has kernels")
             with memory_errors():
                 self._target = load_model(self._model, backend, kind, model_impl, max_model_len, offloading)
@@ -109,8 +110,9 @@ class LLM:
         return other
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self._model.tokenizer
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer. A light install has a smaller one, with the main methods of that."""
+        return self._model.transformers_tokenizer() if is_installed("transformers") else self._model.tokenizer
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], params: Params = None) -> list[Completion]:
         """Continue raw text or token ids. With `n` choices, those of one prompt follow each other."""

@@ -4,10 +4,8 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from forerun.cache.prefix_tree import PrefixTree, SharedPage
-from forerun.ops import PAGE_SLOTS, Backend, KVShape
+from forerun.ops import PAGE_SLOTS, Backend, KVShape, WeightFormat
 
 _MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
 
@@ -22,7 +20,7 @@ class KVBudget:
     All get the same number of pages, unless the target needs more to hold its longest text.
     """
 
-    def __init__(self, cap_bytes: int, dtype: torch.dtype, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
+    def __init__(self, cap_bytes: int, dtype: WeightFormat, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
         """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
         self.cap_bytes = cap_bytes
         self.dtype = dtype

@@ -76,7 +76,7 @@ class ModelFlags:
         with reports, progress.doing(f"loading {self.model}"):
             llm = LLM(drafter=drafter, **arguments)
         if template:
-            llm.tokenizer.chat_template = template
+            llm._model.tokenizer.chat_template = template
         return llm
 
 

@@ -70,7 +70,7 @@ def own_copy_bytes(target: Model) -> float | None:
     if not isinstance(target, Decoder) or not isinstance(target.backend, CpuBackend):
         return None
     spec = target.spec
-    is_wide = target.precision.startswith("torch.")
+    is_wide = not target.weight_format.is_quantized
     is_dense = not any(layer.routing for layer in spec.each_layer)
     size = spec.parameters * _COPY_BYTES
     has_room = size <= _COPY_SHARE * target.backend.free_memory()

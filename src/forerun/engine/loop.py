@@ -7,8 +7,6 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
 from forerun.engine.fair_lock import FairLock
 from forerun.engine.model_runner import ModelRunner
@@ -18,6 +16,7 @@ from forerun.engine.verify import pick_ahead, score_prompt, verify
 from forerun.errors import ForerunError
 from forerun.models import Model, Pass
 from forerun.ops import Pick, Span
+from forerun.ops.arrays import Array
 from forerun.planner import Planner
 from forerun.sequence import Sequence
 from forerun.utils import forks
@@ -174,13 +173,13 @@ class Engine:
             listener(step)
 
     def _pick_ahead(
-        self, work: list[ScheduledSequence], spans: list[Span], logits: Tensor
+        self, work: list[ScheduledSequence], spans: list[Span], logits: Array
     ) -> dict[Sequence, list[Pick]]:
         ends = zip(work, itertools.accumulate(span.outputs for span in spans), strict=True)
         drafts = {item.seq: (end - item.sampled_rows, item.draft) for item, end in ends if item.samples}
         return pick_ahead(self._target.backend, logits, drafts)
 
-    def _advance(self, item: ScheduledSequence, first_row: int, logits: Tensor, picks: list[Pick] | None) -> Advance:
+    def _advance(self, item: ScheduledSequence, first_row: int, logits: Array, picks: list[Pick] | None) -> Advance:
         """Verify one sequence's draft, and keep the accepted path in the cache."""
         seq, start = item.seq, item.slots.length
         path: list[int] = []

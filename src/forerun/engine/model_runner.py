@@ -4,19 +4,18 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
-
 from forerun.cache import KVCache
 from forerun.engine.scheduler import ScheduledSequence
 from forerun.models import Decoder, Model, Pass, Tap
 from forerun.models.split_pass import SplitPass
 from forerun.ops import Span
+from forerun.ops.arrays import Array
 from forerun.utils.log import notice
 
 
 class ModelOutput(NamedTuple):
-    logits: Tensor
-    taps: Mapping[Tap, Tensor]
+    logits: Array
+    taps: Mapping[Tap, Array]
     share: float = 1.0  # of a whole pass's time
 
 

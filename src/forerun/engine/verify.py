@@ -5,11 +5,11 @@ and stops need to know nothing of trees.
 """
 
 import numpy as np
-from torch import Tensor
 
 from forerun.draft import Draft
 from forerun.errors import ModelError, OptionError
 from forerun.ops import Backend, Pick, Ranking, Walk
+from forerun.ops.arrays import Array
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution, Rng
 from forerun.sequence import Sequence
@@ -19,7 +19,7 @@ Decision = tuple[int, int | None]  # the token, and the place among its siblings
 
 
 def pick_ahead(
-    backend: Backend, logits: Tensor, drafts: dict[Sequence, tuple[int, Draft]]
+    backend: Backend, logits: Array, drafts: dict[Sequence, tuple[int, Draft]]
 ) -> dict[Sequence, list[Pick]]:
     """Has a device walk these trees, each given with its root's row, so that one transfer brings every pick back.
 
@@ -33,7 +33,7 @@ def pick_ahead(
     return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}
 
 
-def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, picks: list[Pick] | None = None) -> list[int]:
+def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Array, picks: list[Pick] | None = None) -> list[int]:
     """Append tokens for as long as the draft has guessed them. Returns the accepted nodes.
 
     `logits` is [root + nodes, vocabulary].
@@ -46,14 +46,14 @@ def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, picks:
     return path
 
 
-def score_prompt(backend: Backend, seq: Sequence, start: int, logits: Tensor) -> None:
+def score_prompt(backend: Backend, seq: Sequence, start: int, logits: Array) -> None:
     """`logits` are those of the rows from position `start` on."""
     while (row := seq.first_unscored_row) is not None and row < start + len(logits):
         seq.prompt_scores.append(_scores(backend, seq, logits[row - start], seq.tokens[row + 1]))
 
 
 def _walk(
-    backend: Backend, seq: Sequence, draft: Draft, logits: Tensor, path: list[int], picks: list[Pick] | None
+    backend: Backend, seq: Sequence, draft: Draft, logits: Array, path: list[int], picks: list[Pick] | None
 ) -> None:
     children, node = children_of(draft.parents), ROOT
     while True:
@@ -78,7 +78,7 @@ def _walk(
 
 
 def _scores(
-    backend: Backend, seq: Sequence, logits: Tensor, token: int, known: tuple[float, Ranking] | None = None
+    backend: Backend, seq: Sequence, logits: Array, token: int, known: tuple[float, Ranking] | None = None
 ) -> tuple[float, dict[int, float]]:
     logprob, likeliest = known or backend.log_probabilities(logits, token, seq.params.logprobs or 0)
     return logprob, dict(zip(*likeliest, strict=True))
@@ -100,7 +100,7 @@ def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], repla
 
 
 def _decide(
-    backend: Backend, seq: Sequence, logits: Tensor, guesses: list[int], q: Distribution | None
+    backend: Backend, seq: Sequence, logits: Array, guesses: list[int], q: Distribution | None
 ) -> Decision | None:
     sampler = seq.sampler
     if sampler.rng is None:  # the match rule: the target picks with the noise that drafters share
@@ -118,7 +118,7 @@ def _matched(token: int | None, guesses: list[int]) -> Decision | None:
     return None if token is None else (token, guesses.index(token) if token in guesses else None)
 
 
-def _why_no_token(backend: Backend, seq: Sequence, logits: Tensor) -> ModelError | OptionError:
+def _why_no_token(backend: Backend, seq: Sequence, logits: Array) -> ModelError | OptionError:
     grammar = seq.sampler.grammar
     if grammar and grammar.error:
         return OptionError(f"the schema or pattern cannot be followed any further: {grammar.error}")

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from forerun.cache import BlockTable, KVBudget, pages_for
 from forerun.draft import Budget, Drafter, DrafterContext
 from forerun.drafters import Options, build_drafter, check_drafter, methods_of
@@ -16,8 +14,7 @@ from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
 from forerun.errors import ModelError, OptionError, check_choice, check_integer, check_number
 from forerun.loader import Checkpoint
 from forerun.models import Model
-from forerun.ops import PAGE_SLOTS
-from forerun.ops.gpu import Gpu
+from forerun.ops import PAGE_SLOTS, WeightFormat, warmup
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, parse_tree, pass_costs
 from forerun.sampling import VERIFY_RULES
 from forerun.suffix.corpus import Corpus, TokenArray
@@ -25,7 +22,7 @@ from forerun.utils import hardware
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
 
-_KV_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+_KV_DTYPES = ("float16", "float32")
 _TARGET_SHARE = 0.75  # of the caches' memory, when that decides the length limit
 _GPU_CACHE_SHARE = 0.7  # of what the drafter and the buffers leave, at most, since a cache grows in steps
 _IDLE_BYTES = 250_000_000  # the most that the caches grow by for reuse alone, unless the user sets their size
@@ -77,7 +74,7 @@ def assemble(
     target: Model, options: EngineOptions, corpus: Sequence[TokenArray], clock: Callable[[], float] = time.perf_counter
 ) -> Assembly:
     cap = _default_cache_bytes(target) if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
-    kv = KVBudget(cap, _KV_DTYPES[options.kv_dtype], _IDLE_BYTES if options.kv_cache_gb is None else cap)
+    kv = KVBudget(cap, WeightFormat(options.kv_dtype), _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv)
     kv.least_target_pages = pages_for(max_length)
@@ -86,7 +83,7 @@ def assemble(
     name, drafter = build_drafter(
         wanted,
         options.drafter_options,
-        DrafterContext(target, kv, cache, running, corpus, lambda: clock() - Gpu.cold_seconds),
+        DrafterContext(target, kv, cache, running, corpus, lambda: clock() - warmup.seconds),
     )
     if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
         raise OptionError(

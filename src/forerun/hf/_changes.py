@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from forerun.loader.checkpoint import quiet_transformers
+from forerun.loader.via_transformers import quiet_transformers
 
 _BLOCK = 2048  # bytes
 

@@ -1,21 +1,18 @@
 """A model that transformers has already loaded, read as a checkpoint."""
 
-import copy
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
-from forerun.errors import ForerunError, ModelError, Quantize, one_line
-from forerun.loader import SavedCheckpoint, Tokenizer
-from forerun.loader.awq import Awq
+from forerun.errors import ForerunError, ModelError, one_line
+from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
 from forerun.loader.checkpoint import check_memory
-from forerun.loader.config import model_spec
-from forerun.loader.files import checked_tensor
-from forerun.ops.formats import bytes_per_weight
+from forerun.loader.tensor_files import checked_tensor
+from forerun.loader.via_transformers import format_of, spec_of
+from forerun.ops import WeightFormat
+from forerun.ops.arrays import HostArray, to_numpy
 
 
-class LoadedCheckpoint:
+class LoadedCheckpoint(Checkpoint):
     parse_special = True  # `generate` is given token ids
 
     def __init__(self, model: Any, tokenizer: Tokenizer | None, trusts_code: bool) -> None:
@@ -28,10 +25,9 @@ class LoadedCheckpoint:
             )
         if elsewhere := {weight.device.type for weight in model.parameters()} - {"cpu"}:
             raise ModelError(f"{self.name} has weights on {min(elsewhere)}; Forerun needs them on the CPU")
-        self.config, self.spec = copy.deepcopy(model.config), model_spec(model.config)
+        self.config, self.spec = model.config.to_dict(), spec_of(model.config)
         self.generation_config: dict[str, Any] = {}  # `generate` applies it
         self.trusts_code = trusts_code
-        self.awq: Awq | None = None
         self._model, self._tokenizer = model, tokenizer
         self._tensors = model.state_dict()
 
@@ -50,9 +46,11 @@ class LoadedCheckpoint:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return checked_tensor(self.name, name, self._tensors.get(name), shape)
+    def tensor(self, name: str, *shape: int) -> HostArray:
+        return checked_tensor(self.name, name, to_numpy(self._tensors[name]) if self.has(name) else None, shape)
 
-    def module(self, quantize: Quantize | None) -> Any:
-        check_memory(self.name, self._model.num_parameters(), bytes_per_weight(quantize, self._model.dtype))
+    def module(self, quantize: WeightFormat | None) -> Any:
+        check_memory(
+            self.name, self._model.num_parameters(), (quantize or format_of(self._model.dtype)).bytes_per_weight
+        )
         return self._model

@@ -11,6 +11,7 @@ from forerun.engine.verify import reject_or_accept
 from forerun.errors import OptionError
 from forerun.llm import LLM
 from forerun.models.adapter.calls import Caller
+from forerun.ops.arrays import copy, to_torch
 from forerun.sampling import Sampler, SamplingParams, SamplingRule
 from forerun.sampling.rng import Rng
 from forerun.sequence import Sequence
@@ -33,7 +34,7 @@ class Prepared(LLM):
         def enqueue(step: Step) -> None:
             for one in step.advances:
                 if len(one.logits) and not one.seq.error and (queue := queues.get(one.seq)) is not None:
-                    logits = [one.logits[node + 1].clone() for node in (-1, *one.path)]
+                    logits = [to_torch(copy(one.logits[node + 1])) for node in (-1, *one.path)]
                     queue.extend(zip(logits, one.seq.tokens[-len(logits) :], strict=True))
 
         self._engine.listeners.append(enqueue)
@@ -111,12 +112,13 @@ class Row:
 
     def _choose(self, scores: Tensor, logits: Tensor | None, guess: int | None) -> int:
         backend, rule, token = self._llm._target.backend, self._sampler.rule(), None
+        row = backend.asarray(scores.detach())
         plain = SamplingRule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
         if not self._rejects:
-            token = next(iter(backend.rank(scores, plain, 1).tokens), None)
-        elif (p := backend.distribution(scores, plain)) is not None:
+            token = next(iter(backend.rank(row, plain, 1).tokens), None)
+        elif (p := backend.distribution(row, plain)) is not None:
             # The engine drew its pick from q, so it can be judged as a draft.
-            q = None if logits is None else backend.distribution(logits, rule)
+            q = None if logits is None else backend.distribution(backend.asarray(logits), rule)
             token = (
                 self._rng.draw(p) if q is None or guess is None else reject_or_accept(p, q, [guess], True, self._rng)[0]
             )

@@ -1,7 +1,7 @@
 """An image model as the adapter sees it: a causal model whose vocabulary is the image's codes."""
 
 import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,13 +9,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from forerun.errors import ModelError, Quantize, one_line
-from forerun.loader import Tokenizer
-from forerun.loader.awq import Awq
-from forerun.loader.checkpoint import quiet_transformers
-from forerun.loader.config import model_spec
+from forerun.errors import ModelError, one_line
+from forerun.loader import Checkpoint, Tokenizer
 from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
+from forerun.loader.via_transformers import quiet_transformers, spec_of
+from forerun.ops.arrays import HostArray
+from forerun.ops.formats import WeightFormat
 
 
 class Output(dict[str, Any]):
@@ -74,13 +74,10 @@ class ImageModule(nn.Module):
         )
 
 
-class ImageCheckpoint(ABC):
+class ImageCheckpoint(Checkpoint):
     """A prompt's ids lie above the codes, so no drafter can guess one."""
 
     model_class: ClassVar[str]
-    trusts_code = False
-    parse_special = False
-    awq: Awq | None = None
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files
@@ -101,10 +98,10 @@ class ImageCheckpoint(ABC):
             raise ModelError(
                 f"{self.name} lacks the tensor {min(lacking)}, or has it in another shape than its config's"
             )
-        self.config = self._model.config
+        self.config = self._model.config.to_dict()
         self.generation_config: dict[str, Any] = read_json(files.folder / "generation_config.json") or {}
         self.codes, self.side = self._sizes()
-        self.spec = replace(model_spec(self.config), vocabulary=self.codes)
+        self.spec = replace(spec_of(self._model.config), vocabulary=self.codes)
 
     @abstractmethod
     def _sizes(self) -> tuple[int, int]:
@@ -114,7 +111,7 @@ class ImageCheckpoint(ABC):
     def prompt(self, text: str | None) -> list[int]: ...
 
     @abstractmethod
-    def module(self, quantize: Quantize | None) -> ImageModule: ...
+    def module(self, quantize: WeightFormat | None) -> ImageModule: ...
 
     @abstractmethod
     def pixels(self, tokens: Tensor) -> Tensor:
@@ -130,7 +127,7 @@ class ImageCheckpoint(ABC):
     def has(self, name: str) -> bool:
         return False
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> HostArray:
         raise ModelError(f"{self.name} draws pictures, and has no tensor {name} to draft with")
 
     def _image_settings(self) -> dict[str, Any]:

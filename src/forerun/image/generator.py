@@ -11,7 +11,7 @@ import torch
 
 from forerun.draft import Drafter
 from forerun.drafters import methods_of
-from forerun.errors import ModelError, OptionError, PromptError, UnfitForGpuError, check_number, check_quantize
+from forerun.errors import ModelError, OptionError, PromptError, UnfitForGpuError, check_number
 from forerun.frontend.assembly import EngineOptions, assemble
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
@@ -19,6 +19,7 @@ from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
 from forerun.models.adapter import Adapter
 from forerun.ops import open_backend
+from forerun.ops.formats import parse_quantize
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
@@ -48,7 +49,7 @@ class ImageGenerator:
             raise OptionError(f"the drafter {unfit[0]} is for text; pictures take none, {', '.join(_DRAFTERS)}")
         if guidance is not None:
             check_number("guidance", guidance, 1, 1000)
-        kind = check_quantize("quantize", quantize)
+        kind = parse_quantize("quantize", quantize)
         self._backend, files = open_backend("cpu" if device == "auto" else device, threads), ModelFiles(model)
         if self._backend.gpu:
             raise UnfitForGpuError(f"{model} runs on transformers' code, which Forerun does only on a CPU")

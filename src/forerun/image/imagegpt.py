@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.errors import ModelError, OptionError, Quantize
+from forerun.errors import ModelError, OptionError
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
 from forerun.loader.hub import ModelFiles
+from forerun.ops.formats import WeightFormat
 
 
 class _Module(ImageModule):
@@ -39,14 +40,16 @@ class ImageGpt(ImageCheckpoint):
             raise ModelError(f"{self.name} has {self.codes} colours, and its clusters are {list(self._palette.shape)}")
 
     def _sizes(self) -> tuple[int, int]:
-        return self.config.vocab_size - 1, math.isqrt(self.config.n_positions)  # the last id only starts a picture
+        return self.config["vocab_size"] - 1, math.isqrt(
+            self.config["n_positions"]
+        )  # the last id only starts a picture
 
     def prompt(self, text: str | None) -> list[int]:
         if text is not None:
             raise OptionError(f"{self.name} takes no prompt; leave it out")
         return [self.codes]
 
-    def module(self, quantize: Quantize | None) -> ImageModule:
+    def module(self, quantize: WeightFormat | None) -> ImageModule:
         return _Module(self._model)
 
     def pixels(self, tokens: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor
 
-from forerun.errors import ModelError, OptionError, PromptError, Quantize, one_line
+from forerun.errors import ModelError, OptionError, PromptError, one_line
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
-from forerun.loader.checkpoint import quiet_transformers
 from forerun.loader.hub import ModelFiles
+from forerun.loader.via_transformers import quiet_transformers
+from forerun.ops.formats import WeightFormat
 
 _USUAL_GUIDANCE = 5.0
 
@@ -60,7 +61,8 @@ class Janus(ImageCheckpoint):
         self._decoder = self._model.model.vqmodel.float()
 
     def _sizes(self) -> tuple[int, int]:
-        return self.config.vq_config.num_embeddings, math.isqrt(self.config.vision_config.num_image_tokens)
+        config = self._model.config
+        return config.vq_config.num_embeddings, math.isqrt(config.vision_config.num_image_tokens)
 
     def prompt(self, text: str | None) -> list[int]:
         if not (text and text.strip()):
@@ -78,7 +80,7 @@ class Janus(ImageCheckpoint):
             raise ModelError(f"the processor of {self.name} cannot write the prompt: {one_line(error)}") from error
         return [self.codes + token for token in tokens.tolist()]
 
-    def module(self, quantize: Quantize | None) -> ImageModule:
+    def module(self, quantize: WeightFormat | None) -> ImageModule:
         model, self._model = self._model.model, None  # each matrix can then leave memory as it is packed
         return _Module(
             model, self._guidance, [self._ids["bos_token_id"], self._ids["boi_token_id"]], self._ids["pad_token_id"]

@@ -1,6 +1,7 @@
 """Finds and reads a checkpoint: its config, its tokenizer and its tensors."""
 
-from forerun.loader.checkpoint import Checkpoint, SavedCheckpoint
+from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.saved import SavedCheckpoint
 from forerun.loader.tokenizer import Tokenizer
 
 __all__ = ["Checkpoint", "SavedCheckpoint", "Tokenizer"]

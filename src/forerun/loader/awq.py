@@ -3,22 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from forerun.errors import ModelError, OptionError, Quantize
-from forerun.ops import QuantizedTensor
-from forerun.ops.formats import GROUP
+from forerun.errors import ModelError
+from forerun.ops.arrays import BFLOAT16, HostArray, dtype_name, round_to, to_float32
+from forerun.ops.formats import GROUP, QuantizedTensor, WeightFormat
 
 REMEDY = "use the model's 16-bit checkpoint with quantize='int8' or 'int4', or one in AutoAWQ's format"
 # The outputs of a word, from its lowest nibble up, are 0, 2, 4, 6, 1, 3, 5, 7.
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
-
-
-def awq_precision(model: str, option: str, asked: str | None) -> Quantize:
-    if asked not in (None, "int4"):
-        raise OptionError(f"{model} is AWQ, and so already in int4; leave {option} unset")
-    return "int4"
 
 
 class Awq(NamedTuple):
@@ -50,26 +43,30 @@ class Awq(NamedTuple):
                 )
         return Awq(model, size)
 
-    def codes(self, read: Callable[[str], Tensor | None], module: str, outputs: int, inputs: int) -> QuantizedTensor:
+    def weight(
+        self, read: Callable[[str], HostArray | None], module: str, outputs: int, inputs: int
+    ) -> QuantizedTensor:
         """The same weights, with nothing rounded again: a larger group just repeats its scale."""
         size = inputs + -inputs % GROUP if self.group_size == -1 else self.group_size
         groups = -(-inputs // size)
 
-        def part(name: str, rows: int, is_packed: bool) -> Tensor:
+        def part(name: str, rows: int, is_packed: bool) -> HostArray:
             tensor, shape = read(f"{module}.{name}"), (rows, -(-outputs // 8) if is_packed else outputs)
             if tensor is None:
                 raise ModelError(f"{self.model} lacks the tensor {module}.{name}, which AWQ needs")
-            if tensor.shape != shape or not (tensor.dtype == torch.int32 if is_packed else tensor.is_floating_point()):
+            is_float = tensor.dtype.kind == "f" or tensor.dtype == BFLOAT16
+            if tensor.shape != shape or not (tensor.dtype == np.int32 if is_packed else is_float):
                 raise ModelError(
-                    f"in {self.model}, {module}.{name} is {tensor.dtype} {list(tensor.shape)}; "
+                    f"in {self.model}, {module}.{name} is {dtype_name(tensor.dtype)} {list(tensor.shape)}; "
                     f"config.json needs {'int32' if is_packed else 'floats'} {list(shape)}"
                 )
             if is_packed:
-                tensor = torch.stack([(tensor >> shift & 15).byte() for shift in _SHIFTS], 2).flatten(1)
+                tensor = np.stack([(tensor >> shift & 15).astype(np.uint8) for shift in _SHIFTS], 2).reshape(rows, -1)
             return tensor[:, :outputs].T
 
-        within = torch.arange(0, inputs, GROUP, device="cpu") // size
-        codes = torch.zeros(outputs, len(within) * GROUP, dtype=torch.uint8, device="cpu")
+        within = np.arange(0, inputs, GROUP) // size
+        codes = np.zeros((outputs, len(within) * GROUP), np.uint8)
         codes[:, :inputs] = part("qweight", inputs, True)
-        scales, zeros = part("scales", groups, False).half().float(), part("qzeros", groups, True)
-        return QuantizedTensor("int4", inputs, codes, scales[:, within].contiguous(), zeros[:, within].contiguous())
+        scales = to_float32(round_to(to_float32(part("scales", groups, False)), np.dtype(np.float16)))
+        zeros = part("qzeros", groups, True)
+        return QuantizedTensor(WeightFormat.INT4, inputs, codes, scales.take(within, 1), zeros.take(within, 1))

@@ -1,41 +1,80 @@
-"""Reads a transformers config, and keeps track of the options that nobody has read."""
+"""Reads a native family's config.json, and keeps track of the options that nobody has read."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedConfig
-
-from forerun.loader.rope import stretched_positions
+from forerun.loader.rope import short_positions, stretched_positions
 from forerun.loader.spec import ModelSpec
 
 _UNLIMITED_POSITIONS = 2**17  # for a model that names no limit
 _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length", "max_target_positions")
 
-# Options for training, for other tasks or for generation, and those that the config has already folded into others.
-_HARMLESS_ENDINGS = ("dropout", "_pdrop", "_token_id")
-_HARMLESS = frozenset(
-    {
-        *(field.name for field in dataclasses.fields(PreTrainedConfig)),
-        *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
-        *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
-        *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"),
-        *("use_sliding_window", "max_window_layers", "no_rope_layer_interval", "original_max_position_embeddings"),
-    }
-)
-# transformers reads these from any config that has them.
-_UNDECLARED_DEFAULTS = {"is_causal": True, "per_layer_config": None}
+# The options that may be null, with their types. Any other has the type of its default.
+_NULLABLE: dict[str, type] = {
+    **dict.fromkeys(("head_dim", "num_key_value_heads", "sliding_window", "n_inner"), int),
+    **dict.fromkeys(("layer_types", "mlp_only_layers", "no_rope_layers"), list),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), float),
+    **dict.fromkeys(("rope_parameters", "per_layer_config"), dict),
+    **dict.fromkeys(("use_bidirectional_attention", "tie_word_embeddings", "is_causal"), bool),
+}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
 
 
-def model_spec(config: PreTrainedConfig) -> ModelSpec:
-    text = config.get_text_config(decoder=True)
+class Config:
+    """Each option is an attribute. One that is set and never read is then noticed, and not ignored."""
+
+    def __init__(self, model_type: str, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        """`defaults` has every option that bears on what the family computes. As in transformers, no other counts."""
+        self.model_type, self._defaults = model_type, defaults
+        self._values = {name: _checked(name, fields.get(name, usual), usual) for name, usual in defaults.items()}
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(f"a {self.model_type} config has no option {name}")
+        self._read.add(name)
+        return self._values[name]
+
+    def replace(self, **values: Any) -> None:
+        """For options that follow from others."""
+        self._values |= values
+        self._read.update(values)
+
+    def unread(self) -> dict[str, Any]:
+        """Those that are set to something other than their default."""
+        return {
+            name: value
+            for name, value in self._values.items()
+            if name not in self._read and value != self._defaults[name] and (value or self._defaults[name])
+        }
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    kind = _NULLABLE.get(name, type(default))
+    if kind is int and isinstance(value, float) and value.is_integer():  # some tools write 12 as 12.0
+        return int(value)
+    if type(value) is kind or (kind, type(value)) == (float, int) or (value is None and name in _NULLABLE):
+        return value
+    raise ValueError(f"{name} is {value!r:.60}, and must be {_KINDS[kind]}")
+
+
+def model_spec(family: str, text: Any) -> ModelSpec:
+    """`text` is a `Config`, or transformers' config of the text model."""
     lengths = (getattr(text, name, None) for name in _LENGTH_NAMES)
     positions = next((length for length in lengths if length is not None and length != -1), _UNLIMITED_POSITIONS)
     spec = ModelSpec(
-        family=config.model_type,
+        family=family,
         vocabulary=text.vocab_size,
         max_positions=positions,
         stretched_positions=stretched_positions(text, positions),
+        short_positions=short_positions(text, positions),
         layers=getattr(text, "decoder_layers", None) or text.num_hidden_layers,
         hidden=text.hidden_size,
     )
@@ -47,30 +86,3 @@ def check_counts(spec: object, *names: str) -> None:
     for name in names:
         if getattr(spec, name) < 1:
             raise ValueError(f"its count of {name} is {getattr(spec, name)}")
-
-
-class Reader:
-    """Stands in for a config. An option that a later transformers adds is then noticed, and not ignored."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config
-        self._read = {*_HARMLESS, "vocab_size"}
-        self.skip("max_position_embeddings", "num_hidden_layers", "hidden_size")  # by `model_spec`
-
-    def __getattr__(self, name: str) -> Any:
-        self.skip(name)
-        return getattr(self.config, name)
-
-    def skip(self, *names: str) -> None:
-        self._read.update(names, (self.config.attribute_map.get(name, name) for name in names))
-
-    def unread(self) -> Mapping[str, Any]:
-        """Those that are set to something other than their default."""
-        given, usual = self.config.to_dict(), type(self.config)()
-        defaults = {field.name: getattr(usual, field.name, None) for field in dataclasses.fields(self.config)}
-        return {
-            name: given[name]
-            for name, default in (defaults | _UNDECLARED_DEFAULTS).items()
-            if name not in self._read and not name.endswith(_HARMLESS_ENDINGS)
-            if given.get(name, default) != default and (given[name] or default)
-        }

@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+import numpy as np
 
 from forerun.errors import ForerunError, ModelError, OptionError
-from forerun.loader.files import checked_tensor, read_json, read_tensors
+from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
 from forerun.loader.shards import has_weights
+from forerun.loader.tensor_files import open_tensors
+from forerun.ops.arrays import HostArray, round_to, to_float32
 from forerun.utils.files import user_path
 
 CONFIG = "adapter_config.json"
@@ -124,7 +125,7 @@ class Lora:
     def vocabulary(self) -> int | None:
         """An adapter that adds tokens brings whole tables."""
         tables = (self._changes[name]["whole"][1] for name in filter(self.replaces, TABLES))
-        return next((len(table) for table in tables if table.dim() == 2), None)
+        return next((len(table) for table in tables if table.ndim == 2), None)
 
     def check_fits(self, model: str, names: Iterable[str]) -> None:
         strays = self._changes.keys() - set(map(plain_name, names))
@@ -134,16 +135,16 @@ class Lora:
                 f"trained on, or {_REMEDY}"
             )
 
-    def merged(self, name: str, base: Tensor, is_transposed: bool) -> Tensor:
+    def merged(self, name: str, base: HostArray, is_transposed: bool) -> HostArray:
         """Summed in float32, and rounded once to the base's type. A transposed matrix is [inputs, outputs]."""
         if not (changes := self._changes.get(plain_name(name))):
             return base
         module, parts = next(iter(changes.values()))[0], {part: tensor for part, (_, tensor) in changes.items()}
-        result = parts.pop("whole", base).to(base.dtype)
+        result = self._rounded(name, to_float32(parts.pop("whole")), base.dtype) if "whole" in parts else base
         if parts:
             rank, scale = self._scaling(module)
             if "added" in parts:
-                delta = parts["added"].float()
+                delta = to_float32(parts["added"])
             elif {"table down", "table up"} & parts.keys():
                 delta = self._product(module, parts.get("table up"), parts.get("table down"), rank).T
             else:
@@ -154,34 +155,29 @@ class Lora:
                     f"the adapter {self.name} makes {name} {list(delta.shape)}, and in the model it is "
                     f"{list(result.shape)}; give the model that it was trained on"
                 )
-            result = (delta * scale).add_(result).to(base.dtype).contiguous()
-        if not result.isfinite().all():
-            raise ModelError(f"with the adapter {self.name}, {name} is not finite; its training may have diverged")
+            result = self._rounded(name, delta * np.float32(scale) + to_float32(result), base.dtype)
         return result
 
-    def merge_into(self, model: nn.Module, name: str) -> None:
-        """Each changed tensor is a new one, so a table that shared its memory with another no longer does."""
-        tensors = dict(model.named_parameters(remove_duplicate=False))
-        self.check_fits(name, tensors)
-        for full_name in filter(self.changes, tensors):
-            path, _, own_name = full_name.rpartition(".")
-            module, base = model.get_submodule(path), tensors[full_name].detach()
-            merged = self.merged(full_name, base, isinstance(module, Conv1D))
-            setattr(module, own_name, nn.Parameter(checked_tensor(self.name, full_name, merged, base.shape)))
+    def _rounded(self, name: str, values: HostArray, dtype: np.dtype[Any]) -> HostArray:
+        rounded = round_to(np.ascontiguousarray(values), dtype)
+        if not (np.isfinite(values).all() and np.isfinite(to_float32(rounded)).all()):
+            raise ModelError(f"with the adapter {self.name}, {name} is not finite; its training may have diverged")
+        return rounded
 
     @cached_property
-    def _changes(self) -> dict[str, dict[str, tuple[str, Tensor]]]:
+    def _changes(self) -> dict[str, dict[str, tuple[str, HostArray]]]:
         """For each tensor of the model, its parts in the adapter, each with the module's name as peft had it."""
-        changes: dict[str, dict[str, tuple[str, Tensor]]] = {}
-        for key, tensor in read_tensors(self.path).items():
-            key = re.sub(r"^base_model\.model\.|(?<=lora_[AB])\.default|(?<=to_save)\.default", "", key)
+        changes: dict[str, dict[str, tuple[str, HostArray]]] = {}
+        file = open_tensors(self.path)
+        for stored in file.names:
+            key = re.sub(r"^base_model\.model\.|(?<=lora_[AB])\.default|(?<=to_save)\.default", "", stored)
             if ".original_module." in key:  # what a saved module was before training
                 continue
             ending = next((ending for ending in _PARTS if key.endswith(f".{ending}")), None)
             if ending is None or "lora_" in (module := key.removesuffix(f".{ending}")):
                 raise ModelError(f"the adapter {self.name} has the tensor {key}, which plain LoRA has not; {_REMEDY}")
             name, part = _PARTS[ending]
-            changes.setdefault(plain_name(f"{module}.{name}"), {})[part] = module, tensor
+            changes.setdefault(plain_name(f"{module}.{name}"), {})[part] = module, file.read(stored)
         if not changes:
             raise ModelError(f"{self.path} holds no tensors; save the adapter again")
         return changes
@@ -217,7 +213,7 @@ class Lora:
         except (re.error, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"the {CONFIG} of {self.name} gives {module} no rank and alpha: {error}") from None
 
-    def _product(self, module: str, up: Tensor | None, down: Tensor | None, rank: int) -> Tensor:
+    def _product(self, module: str, up: HostArray | None, down: HostArray | None, rank: int) -> HostArray:
         if up is None or down is None or up.shape[1:] != (rank,) or down.shape[:-1] != (rank,):
             raise ModelError(f"the adapter {self.name} lacks the two matrices of rank {rank} that {module} needs")
-        return up.float() @ down.float()
+        return np.asarray(to_float32(up) @ to_float32(down))

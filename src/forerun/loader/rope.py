@@ -1,27 +1,58 @@
-"""RoPE frequencies. transformers computes them, and they are fixed when the model is loaded."""
+"""RoPE frequencies. They are fixed when the model is loaded, and have the float32 values that transformers gives."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+import numpy as np
+from numpy.typing import NDArray
 
+from forerun.loader.powers import powers
 from forerun.loader.spec import Rope, Unsupported
 
 # transformers picks these frequencies anew from the longest position in each pass, so a cache could not be exact.
 VARYING_TYPES = ("dynamic", "longrope")
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+Floats = NDArray[Any]  # float32
+_f32 = np.float32
 
 
-def read_rope(config: Any, dim: int, length: int, layer_type: str | None = None) -> Rope:
+class _Sizes(NamedTuple):
+    head_dim: int
+    dim: int  # that turn
+    max_positions: int
+    length: int  # of the longest text
+
+
+def rope_parameters(fields: Mapping[str, Any], theta: float) -> dict[str, Any]:
+    """From a config of any age. The result is one set of parameters, or a set for each type of layer."""
+    given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    usual = {"rope_theta": fields.get("rope_theta", theta)}
+    if fields.get("partial_rotary_factor") is not None:
+        usual["partial_rotary_factor"] = fields["partial_rotary_factor"]
+
+    def completed(parameters: dict[str, Any], trained: int | None = None) -> dict[str, Any]:
+        parameters = usual | {"rope_type": parameters.get("type", "default")} | parameters
+        if parameters["rope_type"] in ("llama3", "yarn", "longrope"):
+            key = "original_max_position_embeddings"
+            parameters[key] = trained or parameters.get(key, fields["max_position_embeddings"])
+        return parameters
+
+    if any(kind in given for kind in LAYER_TYPES):
+        return {kind: completed(given[kind]) for kind in LAYER_TYPES if given.get(kind) is not None}
+    return completed(given, fields.get("original_max_position_embeddings"))
+
+
+def read_rope(config: Any, head_dim: int, dim: int, length: int, layer_type: str | None = None) -> Rope:
     """The frequencies for texts of up to `length` tokens, of which `dim` dimensions turn by default."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind = parameters["rope_type"]
-    if kind == "default":
-        frequencies, scale = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim), 1.0
-    elif kind in ROPE_INIT_FUNCTIONS:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
-    else:
-        raise ValueError(f"rope_type {kind!r} is not one of default, {', '.join(ROPE_INIT_FUNCTIONS)}")
-    if not frequencies.isfinite().all():
+    if (kind := parameters["rope_type"]) not in _TYPES:
+        raise ValueError(f"rope_type {kind!r} is not one of {', '.join(_TYPES)}")
+    turned = dim if kind == "default" else int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    with np.errstate(all="ignore"):
+        frequencies, scale = _TYPES[kind](parameters, _Sizes(head_dim, turned, config.max_position_embeddings, length))
+    if not np.isfinite(frequencies).all():
         raise ValueError(f"its RoPE settings {parameters} give frequencies that are not finite")
     if 2 * len(frequencies) != dim and kind != "proportional":
         raise Unsupported(f"RoPE turns {2 * len(frequencies)} dimensions of a head, and not {dim}")
@@ -38,8 +69,7 @@ def stretched_positions(config: Any, positions: int) -> int:
     return most
 
 
-def short_length(config: Any, positions: int) -> int | None:
-    """If the frequencies vary: the length up to which transformers uses its first ones."""
+def short_positions(config: Any, positions: int) -> int | None:
     for parameters in _each_rope(config):
         if parameters.get("rope_type") in VARYING_TYPES:
             is_long = parameters["rope_type"] == "longrope"
@@ -50,3 +80,82 @@ def short_length(config: Any, positions: int) -> int | None:
 def _each_rope(config: Any) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     return [one for one in (parameters, *parameters.values()) if isinstance(one, dict)]
+
+
+def _periods(theta: float, dim: int, turned: int | None = None) -> Floats:
+    """The positions that each pair of dimensions takes to turn by one radian."""
+    return powers(theta, np.arange(0, dim if turned is None else turned, 2, dtype=_f32) / _f32(dim))
+
+
+def _default(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    return 1 / _periods(given["rope_theta"], sizes.dim), 1.0
+
+
+def _linear(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    return _default(given, sizes)[0] / _f32(given["factor"]), 1.0
+
+
+def _dynamic(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    stretch = given["factor"] * max(sizes.length, sizes.max_positions) / sizes.max_positions - (given["factor"] - 1)
+    return 1 / _periods(given["rope_theta"] * stretch ** (sizes.dim / (sizes.dim - 2)), sizes.dim), 1.0
+
+
+def _yarn(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    """Fast pairs keep their frequency, slow ones are slowed by the factor, and a ramp lies between."""
+    theta, trained = given["rope_theta"], given["original_max_position_embeddings"]
+    factor = sizes.max_positions / trained if given["factor"] is None else given["factor"]
+
+    def magnitude(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+    def pair_that_turns(times: float) -> float:
+        return sizes.dim * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(theta))
+
+    first, last = pair_that_turns(given.get("beta_fast") or 32), pair_that_turns(given.get("beta_slow") or 1)
+    if given.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, sizes.dim - 1)
+    kept = 1 - ((np.arange(sizes.dim // 2, dtype=_f32) - _f32(first)) / _f32(last - first or 0.001)).clip(0, 1)
+    periods, weights = _periods(theta, sizes.dim), (given.get("mscale"), given.get("mscale_all_dim"))
+    scale = given.get("attention_factor")
+    if scale is None:
+        scale = magnitude(given["mscale"]) / magnitude(given["mscale_all_dim"]) if all(weights) else magnitude(1)
+    return 1 / (_f32(factor) * periods) * (1 - kept) + 1 / periods * kept, scale
+
+
+def _longrope(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    trained, scale = given["original_max_position_embeddings"], given.get("attention_factor")
+    if scale is None:
+        factor = given.get("factor") or sizes.max_positions / trained
+        scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    name = "long_factor" if sizes.length > trained else "short_factor"
+    if len(given[name]) != sizes.dim // 2:
+        raise ValueError(f"its {name} has {len(given[name])} numbers, and RoPE turns {sizes.dim // 2} pairs")
+    return 1 / (np.array(given[name], _f32) * _periods(given["rope_theta"], sizes.dim)), scale
+
+
+def _llama3(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    """Like YaRN, with the ramp set by how often a pair turns within the trained length."""
+    usual, factor = _default(given, sizes)[0], _f32(given["factor"])
+    trained, low, high = given["original_max_position_embeddings"], given["low_freq_factor"], given["high_freq_factor"]
+    wavelengths = 1 / usual * _f32(2 * math.pi)  # PyTorch divides a number by a tensor this way
+    kept = (1 / wavelengths * _f32(trained) - _f32(low)) / _f32(high - low)
+    ramp = np.where(wavelengths < _f32(trained / high), usual, (1 - kept) * usual / factor + kept * usual)
+    return np.where(wavelengths > _f32(trained / low), usual / factor, ramp), 1.0
+
+
+def _proportional(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
+    """The whole head's frequencies, of which the slowest do not turn at all."""
+    turning = 1 / _periods(given["rope_theta"], sizes.head_dim, sizes.dim // 2 * 2) / _f32(given.get("factor", 1.0))
+    return np.pad(turning, (0, sizes.head_dim // 2 - len(turning))), 1.0
+
+
+_TYPES: dict[str, Callable[[dict[str, Any], _Sizes], tuple[Floats, float]]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "llama3": _llama3,
+    "proportional": _proportional,
+}

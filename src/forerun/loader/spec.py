@@ -16,6 +16,7 @@ class ModelSpec:
     vocabulary: int
     max_positions: int
     stretched_positions: int  # what `max_model_len` may ask for, given the model's RoPE scaling
+    short_positions: int | None  # if RoPE varies with the length: how far transformers uses its first frequencies
     layers: int
     hidden: int
 

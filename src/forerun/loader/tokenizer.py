@@ -1,52 +1,81 @@
-"""Loads the tokenizer that was saved beside a model."""
+"""What Forerun needs of a tokenizer, and one that runs on the `tokenizers` library alone."""
 
-from tokenizers import decoders
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
-from forerun.errors import ModelError, one_line
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.utils.files import read_text
+import tokenizers
+from tokenizers import AddedToken
 
-Tokenizer = PreTrainedTokenizerBase
-
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from forerun.loader.chat_template import choose_template, render
 
 
-def has_tokenizer(files: ModelFiles) -> bool:
-    return any((files.folder / name).is_file() for name in _FILES)
+class Tokenizer(Protocol):
+    """The names and their meanings are transformers', so its tokenizers fit too."""
+
+    chat_template: Any  # Jinja's text, several of those by name, or None
+    bos_token: Any
+    eos_token: Any
+    bos_token_id: Any
+    eos_token_id: Any
+    backend_tokenizer: Any
+
+    @property
+    def added_tokens_decoder(self) -> dict[int, AddedToken]: ...
+
+    def __len__(self) -> int: ...
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+    def get_added_vocab(self) -> dict[str, int]: ...
+
+    def convert_ids_to_tokens(self, ids: int) -> Any: ...
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = True) -> list[int]: ...
+
+    def decode(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str: ...
+
+    def apply_chat_template(self, conversation: Sequence[Any], **arguments: Any) -> Any: ...
 
 
-def read_tokenizer(files: ModelFiles, config: PreTrainedConfig, trusts_code: bool) -> Tokenizer:
-    if not has_tokenizer(files) and not (trusts_code and (files.folder / "tokenizer_config.json").is_file()):
-        raise ModelError(f"{files.name} has no tokenizer; save one beside the weights with `save_pretrained`")
-    try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            files.plain_folder, config=config, trust_remote_code=trusts_code
-        )
-        if _is_wrongly_llamas(tokenizer, files):
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(files.plain_folder)
-    except Exception as error:  # the tokenizers library raises plain exceptions
-        raise ModelError(f"the tokenizer of {files.name} cannot be read: {one_line(error)}") from error
-    if not tokenizer.chat_template:  # a multimodal model may have saved it for its processor alone
-        tokenizer.chat_template = (read_json(files.folder / "chat_template.json") or {}).get("chat_template")
-    return tokenizer
+class NativeTokenizer(Tokenizer):
+    def __init__(self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], chat_template: Any) -> None:
+        self.backend_tokenizer, self.special_tokens_map, self.chat_template = backend, special_tokens, chat_template
+        self.bos_token, self.eos_token = ends = special_tokens.get("bos_token"), special_tokens.get("eos_token")
+        self.bos_token_id, self.eos_token_id = (backend.token_to_id(token) if token else None for token in ends)
 
+    @property
+    def added_tokens_decoder(self) -> dict[int, AddedToken]:
+        return dict(self.backend_tokenizer.get_added_tokens_decoder())
 
-def saved_template(files: ModelFiles) -> str | dict[str, str] | None:
-    paths = {path.stem: path for path in files.folder.glob("additional_chat_templates/*.jinja")}
-    if (path := files.folder / "chat_template.jinja").is_file():
-        paths["default"] = path
-    if named := {name: read_text(path) for name, path in paths.items()}:
-        return named["default"] if set(named) == {"default"} else named
-    saved = (read_json(files.folder / name) or {} for name in ("tokenizer_config.json", "chat_template.json"))
-    found = next(filter(None, (fields.get("chat_template") for fields in saved)), None)
-    return {one["name"]: one["template"] for one in found} if isinstance(found, list) else found
+    def __len__(self) -> int:
+        return int(self.backend_tokenizer.get_vocab_size())
 
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab())
 
-def _is_wrongly_llamas(tokenizer: Tokenizer, files: ModelFiles) -> bool:
-    """Llama's class imposes SentencePiece's spaces, even on a byte-level file that merely names it."""
-    if type(tokenizer).__name__ != "LlamaTokenizer":
-        return False
-    saved = (read_json(files.folder / "tokenizer.json") or {}).get("decoder") or {}
-    return any(step.get("type") == decoders.ByteLevel.__name__ for step in saved.get("decoders", [saved]))
+    def get_added_vocab(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self.added_tokens_decoder.items()}
+
+    def convert_ids_to_tokens(self, ids: int) -> Any:
+        return self.backend_tokenizer.id_to_token(ids)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = True) -> list[int]:
+        """As a batch, since that lets other threads run. It never warns of a long text."""
+        return list(self.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        if clean_up_tokenization_spaces:
+            raise ValueError("only transformers' tokenizers clean up spaces")
+        return str(self.backend_tokenizer.decode(token_ids, skip_special_tokens))
+
+    def apply_chat_template(self, conversation: Sequence[Any], **arguments: Any) -> str:
+        if arguments.pop("tokenize", False):
+            raise ValueError("this tokenizer gives a conversation as text; encode that")
+        asked, continued = arguments.pop("chat_template", None), arguments.pop("continue_final_message", False)
+        source = choose_template(self.chat_template, asked, arguments.get("tools") is not None)
+        usual = {"tools": None, "documents": None, "add_generation_prompt": False, **self.special_tokens_map}
+        return render(source, conversation, continued, **usual | arguments)

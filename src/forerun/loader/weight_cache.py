@@ -21,6 +21,7 @@ import numpy as np
 
 from forerun.ops import Matrix
 from forerun.ops.cpu import CpuBackend
+from forerun.ops.formats import WeightFormat
 from forerun.utils.files import cache_folder, remove_partial_files, write_atomically
 from forerun.utils.log import notice
 
@@ -90,7 +91,7 @@ class WeightCache:
                 with contextlib.suppress(OSError):
                     self._path.touch()
                 return {
-                    name: self._backend.packed_matrix(kind, outputs, inputs, data[start : start + size])
+                    name: self._backend.packed_matrix(WeightFormat(kind), outputs, inputs, data[start : start + size])
                     for name, (kind, outputs, inputs, start, size) in index["places"].items()
                 }
         return {}

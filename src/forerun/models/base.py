@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import ModelSpec
-from forerun.ops import Backend, Span
-from forerun.ops.base import HOST
+from forerun.ops import Backend, Span, WeightFormat
+from forerun.ops.arrays import Array
 
 Speculation = Literal["trees", "chains", "none"]
 
@@ -24,10 +21,13 @@ class Tap(NamedTuple):
 
 
 class Embeddings(NamedTuple):
-    """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read."""
+    """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read.
 
-    embedding: Tensor
-    head: Tensor
+    The adapter's are PyTorch's, and packed, so `take_rows` is the way to read a few rows.
+    """
+
+    embedding: Array
+    head: Array
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 is none
@@ -37,10 +37,10 @@ class Pass(Protocol):
     """A model bound to a cache and to buffers. What a run gives is valid until the next run."""
 
     @property
-    def taps(self) -> Mapping[Tap, Tensor]:
+    def taps(self) -> Mapping[Tap, Array]:
         """Each has a row for each row of the last pass, and perhaps more."""
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
+    def run(self, spans: Sequence[Span]) -> Array:
         """Returns the logits [outputs, vocabulary] of the rows that asked for them."""
 
 
@@ -49,7 +49,8 @@ class Model(Protocol):
 
     checkpoint: Checkpoint
     backend: Backend
-    precision: str
+    weight_format: WeightFormat  # of most of its matrices
+    offloaded_layers: int
     exact: bool  # whether a row's bits are independent of the other rows
     speculation: Speculation  # the drafts that it can check
     heads: int  # of queries
@@ -62,10 +63,6 @@ class Model(Protocol):
     def new_cache(self, budget: KVBudget) -> KVCache: ...
 
     def bind(self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = ()) -> Pass: ...
-
-
-def row_buffer(rows: int, width: int, device: torch.device = HOST) -> Tensor:
-    return torch.empty(rows, width, dtype=torch.float32, device=device)  # on the host, rows take memory once used
 
 
 def check_taps(taps: Iterable[Tap], layers: range) -> None:

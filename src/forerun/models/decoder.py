@@ -3,17 +3,17 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor
-
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import DrafterError, Quantize
+from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import DecoderSpec
-from forerun.models.base import Embeddings, Speculation, Tap, check_taps, row_buffer
+from forerun.models.base import Embeddings, Speculation, Tap, check_taps
 from forerun.models.layers import LayerRecorder
 from forerun.models.placement import Offload
 from forerun.models.weights import load_weights
 from forerun.ops import Backend, Span
+from forerun.ops.arrays import Array
+from forerun.ops.formats import WeightFormat
 
 
 class Decoder:
@@ -24,14 +24,15 @@ class Decoder:
         checkpoint: Checkpoint,
         spec: DecoderSpec,
         backend: Backend,
-        quantize: Quantize | None = None,
+        quantize: WeightFormat | None = None,
         offload: Offload | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.spec = spec
         self.backend = backend
         self.weights = load_weights(checkpoint, spec, backend, quantize, offload)
-        self.precision, self.exact, self.heads = self.weights.precision, backend.exact, spec.heads
+        self.weight_format, self.offloaded_layers = self.weights.format, len(self.weights.streamer or ())
+        self.exact, self.heads = backend.exact, spec.heads
 
     def embeddings(self) -> Embeddings:
         spec = self.spec
@@ -63,7 +64,7 @@ class DecoderPass:
         spec, weights = decoder.spec, decoder.weights
         self._program = program = decoder.backend.program()
         recorder = LayerRecorder(spec, program, cache.store, max_rows)
-        self.taps = {tap: row_buffer(max_rows, spec.hidden, program.device) for tap in taps}
+        self.taps = {tap: program.buffer(max_rows, spec.hidden) for tap in taps}
         check_taps(self.taps, layers)
         self._needs_states = layers.start > 0
         self._states = x = recorder.states
@@ -98,7 +99,7 @@ class DecoderPass:
         if spec.logit_cap:
             program.soft_cap(self._logits, spec.logit_cap)
 
-    def run(self, spans: Sequence[Span], states: Tensor | None = None) -> Tensor:
+    def run(self, spans: Sequence[Span], states: Array | None = None) -> Array:
         if self._needs_states != (states is not None):
             raise DrafterError("a pass takes states if, and only if, it starts after the first layer")
         if states is not None:

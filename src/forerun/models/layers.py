@@ -1,12 +1,11 @@
 """Records decoder layers into a program, for the one decoder and for the heads that draft for it."""
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from forerun.loader.spec import DecoderSpec, Rope
-from forerun.models.base import row_buffer
 from forerun.models.weights import LayerWeights, Linear, Mixture, Norm
 from forerun.ops import KVStore, Program
+from forerun.ops.arrays import Array
 
 
 class LayerRecorder:
@@ -14,11 +13,11 @@ class LayerRecorder:
 
     def __init__(self, spec: DecoderSpec, program: Program, store: KVStore, max_rows: int) -> None:
         self._spec, self.program, self._store, self._max_rows = spec, program, store, max_rows
-        self._buffers: dict[tuple[str, int], Tensor] = {}
-        self._rotations: dict[Rope, Tensor] = {}
+        self._buffers: dict[tuple[str, int], Array] = {}
+        self._rotations: dict[Rope, Array] = {}
         self.states, self.normed = self.buffer("states"), self.buffer("normed")
 
-    def attention(self, number: int, layer: LayerWeights, x: Tensor | None = None) -> None:
+    def attention(self, number: int, layer: LayerWeights, x: Array | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""
         spec, program, (rope, scale, window, _) = self._spec, self.program, self._spec.each_layer[number]
         qkv = self.buffer("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
@@ -47,32 +46,32 @@ class LayerRecorder:
         (program.gate if spec.gated else program.activate)(wide, spec.activation, inner)
         self._residual(inner, mlp.second, layer.after_mlp_norm)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
+    def norm(self, x: Array, norm: Norm, out: Array) -> Array:
         record_norm(self.program, x, norm, self._spec.norm_eps, out)
         return out
 
-    def buffer(self, use: str, width: int | None = None) -> Tensor:
+    def buffer(self, use: str, width: int | None = None) -> Array:
         """All layers share one buffer for each use."""
         key = use, width or self._spec.hidden
         if key not in self._buffers:
-            self._buffers[key] = row_buffer(self._max_rows, key[1], self.program.device)
+            self._buffers[key] = self.program.buffer(self._max_rows, key[1])
         return self._buffers[key]
 
-    def _residual(self, x: Tensor, linear: Linear, norm: Norm | None) -> None:
+    def _residual(self, x: Array, linear: Linear, norm: Norm | None) -> None:
         """states += norm(linear(x))."""
         self.program.linear(x, linear.matrix, self.normed if norm else self.states, linear.bias, not norm)
         if norm:
             self.program.add(self.norm(self.normed, norm, self.normed), self.states)
 
-    def _rotations_for(self, rope: Rope) -> Tensor:
+    def _rotations_for(self, rope: Rope) -> Array:
         """Computed once in a pass, before the first layer that needs them."""
         if rope not in self._rotations:
-            self._rotations[rope] = out = row_buffer(self._max_rows, 2 * len(rope.frequencies), self.program.device)
-            self.program.rotations(torch.tensor(rope.frequencies, dtype=out.dtype, device="cpu"), rope.scale, out)
+            self._rotations[rope] = out = self.program.buffer(self._max_rows, 2 * len(rope.frequencies))
+            self.program.rotations(np.array(rope.frequencies, np.float32), rope.scale, out)
         return self._rotations[rope]
 
 
-def record_norm(program: Program, x: Tensor, norm: Norm, eps: float, out: Tensor) -> None:
+def record_norm(program: Program, x: Array, norm: Norm, eps: float, out: Array) -> None:
     if norm.bias is None:
         program.rms_norm(x, norm.weight, eps, out)
     else:

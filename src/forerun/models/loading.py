@@ -1,15 +1,15 @@
 """Chooses between the decoder and the adapter."""
 
-from forerun.errors import ModelError, Quantize, UnfitForGpuError, one_line
-from forerun.loader.awq import awq_precision
+from forerun.errors import ModelError, UnfitForGpuError, one_line
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.families import decoder_spec
-from forerun.loader.rope import short_length
 from forerun.loader.spec import DecoderSpec, Unsupported
 from forerun.models.base import Model
 from forerun.models.decoder import Decoder
 from forerun.models.placement import Offload
 from forerun.ops import Backend
+from forerun.ops.formats import WeightFormat
+from forerun.utils.imports import require
 from forerun.utils.log import notice
 
 IMPLEMENTATIONS = ("auto", "native", "transformers")
@@ -18,20 +18,18 @@ IMPLEMENTATIONS = ("auto", "native", "transformers")
 def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
-    quantize: Quantize | None = None,
+    quantize: WeightFormat | None = None,
     implementation: str = "auto",
     max_model_len: int | None = None,
     offload: Offload | None = None,
 ) -> Model:
     name, length = checkpoint.name, max_model_len or checkpoint.spec.max_positions
-    short = short_length(checkpoint.config.get_text_config(decoder=True), checkpoint.spec.max_positions)
-    if short and short < length:
+    if (short := checkpoint.spec.short_positions) and short < length:
         notice(
             f"the RoPE frequencies of {name} are fixed for {length} tokens; "
             f"max_model_len={short} gives those that transformers uses for shorter texts"
         )
-    if checkpoint.awq:
-        quantize = awq_precision(name, "quantize", quantize)
+    quantize = checkpoint.format_for("quantize", quantize)
     reason = "model_impl is transformers"
     if implementation != "transformers":
         try:
@@ -40,15 +38,15 @@ def load_model(
             reason = str(unsupported)
     if implementation == "native":
         raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
-    if checkpoint.awq:
+    if checkpoint.quantization:
         raise ModelError(
-            f"{name} is AWQ, which runs only natively, and it cannot because {reason}; "
+            f"{name} is already quantised, so it runs only natively, and it cannot because {reason}; "
             "check its config.json, or use its 16-bit checkpoint"
         )
     if backend.gpu:
         raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
-
-    from forerun.models.adapter import Adapter  # transformers' modelling code is slow to import
+    require(f"{name} cannot run natively, because {reason}, and so it", "torch", "transformers")
+    from forerun.models.adapter import Adapter
 
     notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")
     return Adapter(checkpoint, backend, quantize, length)

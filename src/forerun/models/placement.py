@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
-
-from forerun.errors import ModelError, OptionError, Quantize, UnfitForGpuError, check_flag, check_number
+from forerun.errors import ModelError, OptionError, UnfitForGpuError, check_flag, check_number
 from forerun.loader.checkpoint import check_memory
 from forerun.loader.spec import DecoderSpec
 from forerun.ops import Backend
-from forerun.ops.formats import bytes_per_weight
-from forerun.ops.streamer import STAGING_BUFFERS
+from forerun.ops.base import STAGING_BUFFERS
+from forerun.ops.formats import WeightFormat
 
 # Shares of a GPU's free memory. The rest is for the caches, the buffers and a draft model.
 _MOST_SHARE = 0.9
@@ -33,23 +31,17 @@ class Offload(NamedTuple):
         return Offload(1e9 * check_number("gpu_weights_gb", gpu_weights_gb, 0, 10_000, above=True))
 
 
-def table_precision(quantize: Quantize | None) -> Quantize | None:
-    """An error in the embedding or the head goes straight to the logits, so they keep 8 bits."""
-    return "int8" if quantize else None
-
-
 def resident_layers(
     name: str,
     spec: DecoderSpec,
     backend: Backend,
-    quantize: Quantize | None,
-    stored: torch.dtype,
+    kind: WeightFormat,
     offload: Offload | None,
 ) -> int:
     """How many layers, from the first on, stay in the backend's memory."""
     in_tables = spec.vocabulary * spec.hidden * (1 if spec.tied_embeddings else 2)
-    tables = in_tables * bytes_per_weight(table_precision(quantize), stored)
-    each = bytes_per_weight(quantize, stored)
+    tables = in_tables * kind.for_embeddings.bytes_per_weight
+    each = kind.bytes_per_weight
     layer = (spec.parameters - in_tables) * each / spec.layers
     whole, free = tables + spec.layers * layer, backend.free_memory()
     if not backend.gpu:

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
-from torch import Tensor
-
 from forerun.cache import KVCache
 from forerun.models.base import Tap
 from forerun.models.decoder import Decoder
 from forerun.ops import Span
-from forerun.ops.threads import torch_threads
+from forerun.ops.arrays import Array, concatenate, split
 
 
 class SplitPass:
@@ -23,7 +20,7 @@ class SplitPass:
         self._first_share = decoder.spec.share_of_a_pass(layer, with_head=False)
         self.share = 1.0  # of a whole pass's weights, that the last run read
 
-    def run(self, spans: Sequence[Span], known: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], known: Sequence[Array]) -> Array:
         """`known` has the states at the cut for the first rows of each span, whose early keys are in the cache."""
         rest = [
             span._replace(tokens=span.tokens[len(states) :], start=span.start + len(states), outputs=0)
@@ -32,9 +29,7 @@ class SplitPass:
         if unknown := [span for span in rest if span.tokens]:
             self._first.run(unknown)
         self.share = 1 - self._first_share * (not unknown)
-        counts = [len(span.tokens) for span in rest]
-        computed = torch.split(self._first.taps[self._middle][: sum(counts)], counts)
-        with torch_threads(1):
-            return self._second.run(
-                spans, torch.cat([part for pair in zip(known, computed, strict=True) for part in pair])
-            )
+        computed = split(self._first.taps[self._middle], [len(span.tokens) for span in rest])
+        return self._second.run(
+            spans, concatenate([part for pair in zip(known, computed, strict=True) for part in pair])
+        )

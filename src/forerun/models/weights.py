@@ -1,32 +1,33 @@
 """Loads a checkpoint's tensors into a backend, one at a time, so that the weights are in memory once."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from forerun.errors import Quantize
-from forerun.loader.checkpoint import Checkpoint, SavedCheckpoint
-from forerun.loader.files import Tensors
+from forerun.loader.checkpoint import Checkpoint, Tensors
 from forerun.loader.spec import DecoderSpec, Routing
 from forerun.loader.weight_cache import WeightCache, is_enabled
-from forerun.models.placement import Offload, resident_layers, table_precision
-from forerun.ops import Backend, Experts, Matrix, QuantizedTensor
+from forerun.models.placement import Offload, resident_layers
+from forerun.ops import Backend, Experts, Matrix
+from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.streamer import LayerStreamer
+from forerun.ops.formats import Weight, WeightFormat
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
+
+if TYPE_CHECKING:
+    from forerun.ops.streamer import LayerStreamer
 
 
 class Linear(NamedTuple):
     matrix: Matrix
-    bias: Tensor | None = None
+    bias: HostArray | None = None
 
 
 class Norm(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None  # a layer norm has one, and an RMS norm does not
+    weight: HostArray
+    bias: HostArray | None  # a layer norm has one, and an RMS norm does not
 
 
 class Mlp(NamedTuple):
@@ -42,7 +43,7 @@ class Mixture(NamedTuple):
 class LayerWeights(NamedTuple):
     attention_norm: Norm | None
     qkv: Linear
-    head_norms: Tensor | None  # [query heads + key heads, dim]
+    head_norms: HostArray | None  # [query heads + key heads, dim]
     attention_out: Linear
     after_attention_norm: Norm | None
     mlp_norm: Norm
@@ -63,32 +64,31 @@ class Weights(NamedTuple):
     layers: list[LayerWeights]
     final_norm: Norm
     head: Matrix
-    precision: str
+    format: WeightFormat
     embeddings: tuple[str, str]  # the names of the embedding and the LM head in the checkpoint
-    streamer: LayerStreamer | None  # of the last layers, if they are offloaded
+    streamer: "LayerStreamer | None"  # of the last layers, if they are offloaded
 
 
 def load_weights(
-    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: Quantize | None, offload: Offload | None
+    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None, offload: Offload | None
 ) -> Weights:
-    names = spec.names
-    resident_layers(checkpoint.name, spec, backend, quantize, torch.float16, offload)  # the least, before any download
-    if isinstance(checkpoint, SavedCheckpoint):
-        checkpoint.check_adapters_fit()
+    names, least = spec.names, quantize or WeightFormat.FLOAT16  # that it may take, known before any download
+    resident_layers(checkpoint.name, spec, backend, least, offload)
+    checkpoint.check_tensors()
     root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
 
-    def table(module: str) -> Tensor:
+    def table(module: str) -> HostArray:
         return checkpoint.tensor(f"{module}.weight", spec.vocabulary, spec.hidden)
 
     tables = [root + names.embedding, head]
     if spec.tied_embeddings:
         # Either name may hold the shared table. Two that differ are both kept, as transformers does.
         tables = [module for module in tables if checkpoint.has(f"{module}.weight")] or tables
-        if len(tables) == 2 and torch.equal(*map(table, tables)):
+        if len(tables) == 2 and _are_equal(*map(table, tables)):
             del tables[1]
-    stored = table(tables[0]).dtype
-    resident = resident_layers(checkpoint.name, spec, backend, quantize, stored, offload)
+    kind = quantize or WeightFormat.of(table(tables[0]))
+    resident = resident_layers(checkpoint.name, spec, backend, kind, offload)
     # The largest tensors go first, while there is most room to map them.
     cache = _open_cache(checkpoint, spec, backend, quantize)
     top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
@@ -100,7 +100,11 @@ def load_weights(
         positions = backend.matrix(
             [checkpoint.tensor(f"{root}{names.positions}.weight", spec.max_positions, spec.hidden)]
         )
-    streamer = LayerStreamer(backend.gpu) if backend.gpu and resident < spec.layers else None
+    streamer = None
+    if backend.gpu and resident < spec.layers:
+        from forerun.ops.streamer import LayerStreamer
+
+        streamer = LayerStreamer(backend.gpu)
     layers = []
     for number, layer in enumerate(spec.each_layer):
         with doing(f"{step}: layer {number + 1} of {spec.layers}"):
@@ -111,25 +115,27 @@ def load_weights(
     if cache:
         with doing(f"{step}: keeping its weights for the next start"):
             cache.save()
-    precision = quantize or str(stored)
     if streamer:
         streamer.open_buffers()
-        precision += f", {len(streamer)} layers offloaded"
     if offload:
         notice(
             f"{resident} of the {spec.layers} layers stay on the GPU" + ", and the others stream in" * bool(streamer)
         )
-    return Weights(
-        matrices[0], positions, layers, final_norm, matrices[-1], precision, (tables[0], tables[-1]), streamer
-    )
+    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], kind, (tables[0], tables[-1]), streamer)
+
+
+def _are_equal(a: HostArray, b: HostArray) -> bool:
+    """A strip at a time, since a table may take gigabytes."""
+    strips = (slice(row, row + 4096) for row in range(0, len(a), 4096))
+    return all(np.array_equal(to_float32(a[strip]), to_float32(b[strip])) for strip in strips)
 
 
 def _open_cache(
-    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: Quantize | None
+    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None
 ) -> WeightCache | None:
-    if not (quantize and is_enabled() and isinstance(backend, CpuBackend) and isinstance(checkpoint, SavedCheckpoint)):
+    if not (quantize and is_enabled() and isinstance(backend, CpuBackend) and (stamps := checkpoint.stamp())):
         return None
-    place, stamp = checkpoint.stamp()
+    place, stamp = stamps
     sizes = spec.names, spec.vocabulary, spec.hidden, spec.heads, spec.kv_heads, spec.head_dim, spec.parameters
     return WeightCache(backend, f"{place} {quantize}", f"{stamp} {sizes}")
 
@@ -140,7 +146,7 @@ class WeightLoader(NamedTuple):
     checkpoint: Tensors
     spec: DecoderSpec
     backend: Backend
-    quantize: Quantize | None
+    quantize: WeightFormat | None
     prefix: str
     cache: WeightCache | None = None
 
@@ -162,49 +168,40 @@ class WeightLoader(NamedTuple):
             self.norm(names.after_mlp_norm, spec.hidden) if names.after_mlp_norm else None,
         )
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> HostArray:
         return self.checkpoint.tensor(self.prefix + name, *shape)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.tensor(name, size).to(torch.float32, copy=True)
+    def vector(self, name: str, size: int) -> HostArray:
+        return to_float32(self.tensor(name, size))
 
     def norm(self, module: str, size: int) -> Norm:
-        weight = self.vector(f"{module}.weight", size) + self.spec.norm_offset
+        weight = self.vector(f"{module}.weight", size) + np.float32(self.spec.norm_offset)
         return Norm(weight, self.vector(f"{module}.bias", size) if self.spec.layer_norms else None)
 
-    def head_norms(self) -> Tensor:
+    def head_norms(self) -> HostArray:
         queries, keys = (self.norm(module, self.spec.head_dim).weight for module in self.spec.names.head_norms)
-        return torch.stack([queries] * self.spec.heads + [keys] * self.spec.kv_heads)
+        return np.stack([queries] * self.spec.heads + [keys] * self.spec.kv_heads)
 
     def linear(self, modules: Sequence[str], outputs: Sequence[int], inputs: int, has_bias: bool) -> Linear:
         """One module holds all of the outputs, or there is one for each part."""
         sizes = list(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))
-        bias = torch.cat([self.vector(f"{module}.bias", count) for module, count in sizes]) if has_bias else None
+        bias = np.concatenate([self.vector(f"{module}.bias", count) for module, count in sizes]) if has_bias else None
         matrix = self._matrix(modules[0], lambda: [self._weights(module, count, inputs) for module, count in sizes])
         return Linear(matrix, bias)
 
     def table(self, module: str) -> Matrix:
-        tables = self._replace(quantize=table_precision(self.quantize))
-        return tables._matrix(module, lambda: [self.tensor(f"{module}.weight", self.spec.vocabulary, self.spec.hidden)])
+        shape, kind = (self.spec.vocabulary, self.spec.hidden), self.quantize and self.quantize.for_embeddings
+        return self._matrix(module, lambda: [self.tensor(f"{module}.weight", *shape)], kind)
 
-    def _weights(self, module: str, outputs: int, inputs: int) -> Tensor | QuantizedTensor:
-        saved, name = self.checkpoint, f"{self.prefix}{module}.weight"
-        if isinstance(saved, SavedCheckpoint) and (codes := saved.codes(self.prefix + module, outputs, inputs)):
-            return codes
-        if not self.spec.names.transposed:
-            return saved.tensor(name, outputs, inputs)
-        if isinstance(saved, SavedCheckpoint):
-            return saved.tensor(name, inputs, outputs, is_transposed=True).T
-        return saved.tensor(name, inputs, outputs).T
+    def _weights(self, module: str, outputs: int, inputs: int) -> Weight:
+        return self.checkpoint.weight(self.prefix + module, outputs, inputs, self.spec.names.transposed)
 
-    def _matrix(self, name: str, read: Callable[[], Sequence[Tensor | QuantizedTensor]]) -> Matrix:
+    def _matrix(self, name: str, read: Callable[[], Sequence[Weight]], kind: WeightFormat | None = None) -> Matrix:
         def make() -> Matrix:
             parts = read()
-            # What AWQ left in floating point is too delicate for 4 bits, so it keeps 8 unless it is stacked with them.
-            is_spared = getattr(self.checkpoint, "awq", None) and not any(
-                isinstance(part, QuantizedTensor) for part in parts
-            )
-            return self.backend.matrix(parts, "int8" if is_spared else self.quantize)
+            # What a quantised file left in floating point is too delicate for 4 bits, unless it is stacked with them.
+            is_spared = self.checkpoint.quantization and not any(WeightFormat.of(one).is_quantized for one in parts)
+            return self.backend.matrix(parts, WeightFormat.INT8 if is_spared else kind or self.quantize)
 
         return self.cache.matrix(self.prefix + name, make) if self.cache else make()
 

@@ -1,8 +1,10 @@
 """One set of operators, with three backends: native for the CPU, Triton for CUDA, and PyTorch's for either."""
 
 import functools
-import importlib.util
 import re
+import sys
+from ctypes import CDLL
+from typing import TYPE_CHECKING
 
 from forerun import _native
 from forerun.errors import OptionError, check_integer
@@ -21,11 +23,13 @@ from forerun.ops.base import (
     Walk,
 )
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import QuantizedTensor
-from forerun.ops.gpu import Gpu, gpu_count
-from forerun.ops.reference import TorchBackend, TorchGpuBackend
+from forerun.ops.formats import QuantizedTensor, WeightFormat
 from forerun.utils.hardware import usable_cores
+from forerun.utils.imports import is_installed, require
 from forerun.utils.log import notice, notice_once
+
+if TYPE_CHECKING:
+    from forerun.ops.gpu import Gpu
 
 __all__ = [
     "PAGE_SLOTS",
@@ -41,6 +45,7 @@ __all__ = [
     "Ranking",
     "Span",
     "Walk",
+    "WeightFormat",
     "devices",
     "open_backend",
 ]
@@ -58,6 +63,8 @@ def devices() -> list[str]:
 def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     threads = usable_cores() if threads is None else check_integer("threads", threads, 1, 1024)
     host = functools.partial(CpuBackend, _native.instruction_sets()[0], threads)  # each one starts its threads
+    if device == "auto" and _may_have_a_gpu() and not is_installed("torch"):
+        notice("running on the CPU, since a GPU needs PyTorch; `pip install .` in Forerun's folder adds it")
     if device == "auto" and gpu_count():
         if _gpu(0).capability >= _LEAST_CAPABILITY:
             return open_backend(_AUTO_GPU, threads)
@@ -69,15 +76,39 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     if device not in devices():
         choices = ["auto", "cpu", *devices(), *["cuda[:N]", "cuda[:N]:cublas", "torch:cuda[:N]"] * bool(gpu_count())]
         raise OptionError(f"device {device!r} is not available; choose from {', '.join(choices)}")
-    return TorchBackend(host()) if device == "torch" else CpuBackend(device.removeprefix("cpu:"), threads)
+    if device != "torch":
+        return CpuBackend(device.removeprefix("cpu:"), threads)
+    require("device=torch", "torch")
+    from forerun.ops.reference import TorchBackend
+
+    return TorchBackend(host())
+
+
+def gpu_count() -> int:
+    if not (_may_have_a_gpu() and is_installed("torch")):
+        return 0
+    from forerun.ops import gpu
+
+    return gpu.gpu_count()
+
+
+def _may_have_a_gpu() -> bool:
+    """Importing PyTorch takes seconds, so it is not asked where there is no NVIDIA driver."""
+    try:
+        return bool(sys.modules.get("torch") or CDLL("libcuda.so.1"))
+    except OSError:
+        return False
 
 
 @functools.cache
-def _gpu(number: int) -> Gpu:
+def _gpu(number: int) -> "Gpu":
+    from forerun.ops.gpu import Gpu
+
     return Gpu(number)
 
 
 def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host: CpuBackend) -> Backend:
+    require(f"device={device}", "torch")
     if not gpu_count():
         raise OptionError(
             f"device {device!r} is not available, since PyTorch finds no NVIDIA GPU; "
@@ -93,8 +124,10 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
             f"running on the {gpu.name} with PyTorch's operators, which are exact only up to rounding. This path has "
             "not yet been run on a GPU by Forerun's tests. device=cuda has the exact kernels, and cpu the tested ones"
         )
+        from forerun.ops.reference import TorchGpuBackend
+
         return TorchGpuBackend(host, gpu)
-    if importlib.util.find_spec("triton") is None:
+    if not is_installed("triton"):
         raise OptionError(f"device {device!r} needs Triton; install Forerun's cuda extra, or use torch:cuda")
 
     from forerun.ops.cuda.backend import CudaBackend

@@ -1,20 +1,19 @@
-"""The operators that every backend provides. Activations are float32 tensors [rows, width]."""
+"""The operators that every backend provides. Activations are float32 arrays [rows, width]."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
-from forerun.errors import Quantize
-from forerun.ops.formats import QuantizedTensor
-from forerun.ops.gpu import Gpu
+from forerun.ops.arrays import Array, HostArray
+from forerun.ops.formats import Weight, WeightFormat
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.utils import hardware
 
+if TYPE_CHECKING:
+    from forerun.ops.gpu import Gpu
+
 PAGE_SLOTS = 32
-HOST = torch.device("cpu")
+STAGING_BUFFERS = 2  # offloaded layers take turns in this many places on the GPU
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix = Any  # whatever a backend makes of a weight matrix; only that backend reads it
@@ -38,7 +37,7 @@ class KVShape(NamedTuple):
     layers: int
     heads: int
     dim: int
-    dtype: torch.dtype
+    dtype: WeightFormat  # float16 or float32
 
 
 class Experts(NamedTuple):
@@ -81,61 +80,62 @@ class KVStore(Protocol):
 class Program(Protocol):
     """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers.
 
-    The buffers are on `device`. Constants, such as a norm's weights, may be given on the host.
+    Constants, such as a norm's weights, are NumPy's arrays on every backend.
     """
 
-    device: torch.device
+    def buffer(self, rows: int, width: int) -> Array:
+        """It is not cleared. On the host, its rows take memory once they are used."""
 
-    def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+    def embed(self, table: Matrix, out: Array, scale: float = 1.0) -> None:
         """out = table[tokens] * scale."""
 
-    def embed_positions(self, table: Matrix, out: Tensor) -> None:
+    def embed_positions(self, table: Matrix, out: Array) -> None:
         """out = table[positions]. Its last row stands for any beyond it, which only a draft model reaches."""
 
     def linear(
-        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+        self, x: Array, weights: Matrix, out: Array, bias: HostArray | None = None, accumulate: bool = False
     ) -> None:
         """out = x @ weights.T + bias, or out += that."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...
+    def rms_norm(self, x: Array, weight: HostArray, eps: float, out: Array) -> None: ...
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None: ...
+    def layer_norm(self, x: Array, weight: HostArray, bias: HostArray, eps: float, out: Array) -> None: ...
 
-    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+    def norm_heads(self, x: Array, weights: HostArray, eps: float) -> None:
         """RMS-normalise each of the first heads of x in place. `weights` is [heads, dim]."""
 
-    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+    def rotations(self, frequencies: HostArray, scale: float, out: Array) -> None:
         """out = scale * [cos, sin](position * frequencies)."""
 
-    def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
+    def rope(self, x: Array, rotations: Array, heads: int, dim: int) -> None:
         """Rotate the first `heads` heads of x in place, each as far as the rotations are wide."""
 
     def attention(
-        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+        self, qkv: Array, store: KVStore, layer: int, scale: float, out: Array, window: int = 0, soft_cap: float = 0.0
     ) -> None:
         """Cache each row's key and value, then let each row attend to its ancestors and itself.
 
         It sees only the last `window` positions, and its scaled scores are capped, unless those are 0.
         """
 
-    def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
+    def gate(self, gate_and_up: Array, activation: Activation, out: Array) -> None:
         """out = activation(first half) * second half."""
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None: ...
+    def activate(self, x: Array, activation: Activation, out: Array) -> None: ...
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
+    def mix_experts(self, x: Array, router_logits: Array, experts: Experts, out: Array) -> None:
         """out += each chosen expert's output, weighted by the softmax of the router's logits."""
 
-    def soft_cap(self, x: Tensor, cap: float) -> None:
+    def soft_cap(self, x: Array, cap: float) -> None:
         """x = cap * tanh(x / cap)."""
 
-    def add(self, x: Tensor, out: Tensor) -> None:
+    def add(self, x: Array, out: Array) -> None:
         """out += x."""
 
-    def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
+    def copy(self, x: Array, out: Array, first: int = 0) -> None:
         """out = as many columns of x as it has, from `first` on."""
 
-    def select_outputs(self, x: Tensor, out: Tensor) -> None:
+    def select_outputs(self, x: Array, out: Array) -> None:
         """Gather the rows that want logits. Operators recorded after this run on those rows alone."""
 
     def call(self, function: Callable[[], None]) -> None:
@@ -152,14 +152,10 @@ class Backend(Protocol):
     name: str
     threads: int
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
-    gpu: Gpu | None = None
+    gpu: "Gpu | None" = None
     walks: bool = False  # whether it has `walk`
-    expands_codes: bool = False  # on a GPU, whether it decodes a quantised matrix again at each product
+    dequantizes: bool = False  # on a GPU, whether it expands a quantised matrix again at each product
     rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
-
-    @property
-    def device(self) -> torch.device:
-        return self.gpu.device if self.gpu else HOST
 
     @property
     def hardware(self) -> str:
@@ -173,8 +169,11 @@ class Backend(Protocol):
         if self.gpu:
             self.gpu.wait()
 
-    def matrix(self, parts: Sequence[Tensor | QuantizedTensor], quantize: Quantize | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
         """Stack weights [outputs, inputs], as they are or quantised. Keeps no reference to them."""
+
+    def asarray(self, array: Array) -> Array:
+        """From either library, on the host, to this backend's. It is the same memory where that can be."""
 
     def kv_page_bytes(self, shape: KVShape) -> int: ...
 
@@ -182,28 +181,28 @@ class Backend(Protocol):
 
     def program(self) -> Program: ...
 
-    def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
+    def rank(self, logits: Array, rule: SamplingRule, count: int) -> Ranking:
         """The best tokens of one row under the rule; the first is the pick. Only differences of scores mean anything.
 
         Empty if the rule allows no token, or if the logits hold NaN or positive infinity.
         """
 
-    def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
+    def distribution(self, logits: Array, rule: SamplingRule) -> Distribution | None:
         """The chance that `rank` picks each token, at a temperature above 0. None where `rank` would be empty."""
 
     def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         """The Gumbel noise that `rank` gives these tokens, for a drafter that has no whole row of logits."""
 
-    def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
+    def log_probabilities(self, logits: Array, token: int, count: int) -> tuple[float, Ranking]:
         """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""
 
-    def rank_rows(self, logits: Tensor, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
+    def rank_rows(self, logits: Array, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
         return [self.rank(row, rule, count) for row, rule in zip(logits, rules, strict=True)]
 
-    def likeliest(self, logits: Tensor, count: int) -> list[Ranking]:
+    def likeliest(self, logits: Array, count: int) -> list[Ranking]:
         """Of each row, with their log-probabilities."""
         return [self.log_probabilities(row, 0, count)[1] for row in logits]
 
-    def walk(self, logits: Tensor, trees: Sequence[Walk]) -> list[list[Pick]]:
+    def walk(self, logits: Array, trees: Sequence[Walk]) -> list[list[Pick]]:
         """For each tree, the picks from the root down, for as long as a child has guessed them."""
         raise TypeError("this backend picks one row at a time")

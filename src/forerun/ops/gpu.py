@@ -2,41 +2,23 @@
 
 import gc
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.cuda
 from torch import Tensor
 
-from forerun.errors import ModelError, OutOfMemoryError, one_line
+from forerun.errors import ModelError, one_line
+from forerun.ops.memory import memory_errors
 
 cuda: Any = torch.cuda
 
 
 def gpu_count() -> int:
     return int(cuda.device_count()) if cuda.is_available() and not torch.version.hip else 0
-
-
-def out_of_memory() -> ModelError:
-    return ModelError("the GPU is out of memory; free some, lower kv_cache_gb, or offload with a lower gpu_weights_gb")
-
-
-@contextmanager
-def memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise out_of_memory() from error
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, ModelError) or not (isinstance(error, MemoryError) or "allocate memory" in str(error)):
-            raise
-        raise OutOfMemoryError(
-            "the system gives no more memory; free some, raise `ulimit -v`, lower kv_cache_gb or choose a smaller model"
-        ) from error
 
 
 def upload(host: Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:
@@ -60,9 +42,6 @@ def without_collection() -> Iterator[None]:
 
 
 class Gpu:
-    # What all GPUs have spent on compiling and capturing. It says nothing of what a later pass will cost.
-    cold_seconds: ClassVar[float] = 0.0
-
     def __init__(self, number: int) -> None:
         self.device = torch.device("cuda", number)
         properties = cuda.get_device_properties(number)
@@ -74,13 +53,6 @@ class Gpu:
         self._stream = cuda.default_stream(self.device)
         self._mutex = threading.RLock()
         self._kept_graphs: list[Any] = []
-
-    @staticmethod
-    @contextmanager
-    def first_time(is_first: bool) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        Gpu.cold_seconds += (time.perf_counter() - began) * is_first
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.errors import Quantize
 from forerun.ops import reference_sampling
+from forerun.ops.arrays import Array, HostArray, to_numpy, to_torch
 from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import GROUP, QuantizedTensor
+from forerun.ops.formats import GROUP, Weight, WeightFormat
 from forerun.ops.gpu import Gpu, upload
 from forerun.ops.tensors import TensorMatrix, TensorStore
 from forerun.ops.threads import torch_threads
@@ -84,10 +84,16 @@ class _Batch:
 
 
 class TorchProgram(Program):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: "TorchBackend") -> None:
         self.device, self._backend = backend.device, backend
         self._selected = False
         self._operators: list[Callable[[_Batch], None]] = []
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
+    def _constant(self, values: HostArray) -> Tensor:
+        return to_torch(values).to(self.device)
 
     def _record(self, out: Tensor, compute: Callable[[_Batch, int], Tensor]) -> None:
         """It computes the first `rows` rows of `out`."""
@@ -106,33 +112,34 @@ class TorchProgram(Program):
         self._record(out, lambda batch, _: table.dense(batch.positions.clamp(max=table.outputs - 1)))
 
     def linear(
-        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+        self, x: Tensor, weights: Matrix, out: Tensor, bias: HostArray | None = None, accumulate: bool = False
     ) -> None:
-        bias = None if bias is None else bias.to(self.device)
+        added = None if bias is None else self._constant(bias)
 
         def compute(_: _Batch, rows: int) -> Tensor:
-            product = _times(x[:rows], weights) if bias is None else _times(x[:rows], weights) + bias
+            product = _times(x[:rows], weights) if added is None else _times(x[:rows], weights) + added
             return out[:rows] + product if accumulate else product
 
         self._record(out, compute)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        weight = weight.to(self.device)
-        self._record(out, lambda _, rows: functional.rms_norm(x[:rows], list(weight.shape), weight, eps))
+    def rms_norm(self, x: Tensor, weight: HostArray, eps: float, out: Tensor) -> None:
+        scales = self._constant(weight)
+        self._record(out, lambda _, rows: functional.rms_norm(x[:rows], list(weight.shape), scales, eps))
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
-        weight, bias = weight.to(self.device), bias.to(self.device)
-        self._record(out, lambda _, rows: functional.layer_norm(x[:rows], list(weight.shape), weight, bias, eps))
+    def layer_norm(self, x: Tensor, weight: HostArray, bias: HostArray, eps: float, out: Tensor) -> None:
+        scales, added = self._constant(weight), self._constant(bias)
+        self._record(out, lambda _, rows: functional.layer_norm(x[:rows], list(weight.shape), scales, added, eps))
 
-    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        heads, weights = torch.unflatten(x[:, : weights.numel()], 1, weights.shape), weights.to(self.device)
-        self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * weights)
+    def norm_heads(self, x: Tensor, weights: HostArray, eps: float) -> None:
+        scales = self._constant(weights)
+        heads = torch.unflatten(x[:, : scales.numel()], 1, scales.shape)
+        self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * scales)
 
-    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
-        frequencies = frequencies.to(self.device)
+    def rotations(self, frequencies: HostArray, scale: float, out: Tensor) -> None:
+        turns = self._constant(frequencies)
 
         def compute(batch: _Batch, _: int) -> Tensor:
-            angles = batch.positions[:, None].float() * frequencies
+            angles = batch.positions[:, None].float() * turns
             return torch.cat([angles.cos(), angles.sin()], 1) * scale
 
         self._record(out, compute)
@@ -151,12 +158,11 @@ class TorchProgram(Program):
         self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
     ) -> None:
         assert isinstance(store, TensorStore)
-        _, heads, dim, dtype = store.shape
-        width = out.shape[1]
+        (_, heads, dim, _), width = store.shape, out.shape[1]
 
         def attend(rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
             cache, new = store.data[:, layer], slice(-len(visible), None)
-            cache[pages[new], :, :, places[new]] = qkv[rows, width:].reshape(-1, 2, heads, dim).to(dtype)
+            cache[pages[new], :, :, places[new]] = qkv[rows, width:].reshape(-1, 2, heads, dim).to(cache.dtype)
             keys, values = cache[pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
             queries = qkv[rows, :width].reshape(len(visible), heads, -1, dim)
             scores = torch.einsum("rhgd,hsd->hgrs", queries, keys) * scale
@@ -217,14 +223,19 @@ class TorchProgram(Program):
 class TorchBackend(Backend):
     name = "torch"
     exact = False
+    device = torch.device("cpu")
     _input_multiple = 1
 
     def __init__(self, host: CpuBackend) -> None:
         self._host, self.threads = host, host.threads
 
-    def matrix(self, parts: Sequence[Tensor | QuantizedTensor], quantize: Quantize | None = None) -> Matrix:
-        rounded = [self._host.quantised(part, quantize) for part in parts]
+    def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
+        rounded = [self._host.quantize(part, quantize) for part in parts]
         return TensorMatrix.stack(rounded, self.device, self._input_multiple)
+
+    def asarray(self, array: Array) -> Tensor:
+        tensor = to_torch(array)
+        return tensor if tensor.device == self.device else upload(tensor, self.device)
 
     def kv_page_bytes(self, shape: KVShape) -> int:
         return TensorStore.page_bytes(shape)
@@ -254,20 +265,20 @@ class TorchGpuBackend(TorchBackend):
     """It samples on the host, where a row takes one call, and not dozens of small kernels."""
 
     name = "torch:cuda"
-    expands_codes = True
+    dequantizes = True
 
     def __init__(self, host: CpuBackend, gpu: Gpu) -> None:
         super().__init__(host)
-        self.gpu = gpu
+        self.gpu, self.device = gpu, gpu.device
 
     def rank(self, logits: Tensor, rule: SamplingRule, count: int) -> Ranking:
-        return self._host.rank(logits.cpu(), rule, count)
+        return self._host.rank(to_numpy(logits.cpu()), rule, count)
 
     def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
-        return self._host.distribution(logits.cpu(), rule)
+        return self._host.distribution(to_numpy(logits.cpu()), rule)
 
     def noise(self, rule: SamplingRule, tokens: Sequence[int]) -> list[float]:
         return self._host.noise(rule, tokens)
 
     def log_probabilities(self, logits: Tensor, token: int, count: int) -> tuple[float, Ranking]:
-        return self._host.log_probabilities(logits.cpu(), token, count)
+        return self._host.log_probabilities(to_numpy(logits.cpu()), token, count)

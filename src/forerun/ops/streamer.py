@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from forerun.ops.base import STAGING_BUFFERS
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix
 
-STAGING_BUFFERS = 2  # layers take turns in this many places on the GPU
 _ALIGNMENT = 256
 
 
 class LayerStreamer:
-    """A layer always lands in the same bay, so its matrices have fixed addresses, and programs can record them."""
+    """A layer always lands in the same buffer, so its matrices have fixed addresses that programs can record."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.errors import Quantize
+from forerun.ops.arrays import to_torch
 from forerun.ops.base import PAGE_SLOTS, KVShape
-from forerun.ops.formats import GROUP, QuantizedTensor, decode
-from forerun.ops.gpu import out_of_memory, upload
+from forerun.ops.formats import GROUP, QuantizedTensor, Weight, WeightFormat
+from forerun.ops.gpu import upload
+from forerun.ops.memory import out_of_gpu_memory
 
 _LEAST_PAGES = 64
 _GROWTH = 1.25
@@ -22,12 +23,12 @@ class TensorMatrix:
 
     outputs: int
     inputs: int
-    kind: Quantize | None
+    kind: WeightFormat | None
     # The weights [outputs, padded inputs], or the codes, scales and zeros. A byte holds two codes of int4, low first.
     tensors: list[Tensor]
 
     @staticmethod
-    def stack(parts: Sequence[Tensor | QuantizedTensor], device: torch.device, multiple: int = 1) -> "TensorMatrix":
+    def stack(parts: Sequence[Weight], device: torch.device, multiple: int = 1) -> "TensorMatrix":
         """All parts are quantised, or none. The inputs are padded with zeros to a `multiple`."""
         outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         padded = inputs + -inputs % multiple
@@ -38,13 +39,13 @@ class TensorMatrix:
 
         coded = [part for part in parts if isinstance(part, QuantizedTensor)]
         if not coded:
-            return TensorMatrix(
-                outputs, inputs, None, [join([one for one in parts if isinstance(one, Tensor)], padded)]
-            )
-        kind, groups = coded[0].kind, -(-padded // GROUP)
-        codes = join([part.codes for part in coded], groups * GROUP)
-        scales = join([part.scales.to(torch.bfloat16 if kind == "int8" else torch.float16) for part in coded], groups)
-        zeros = join([part.zeros for part in coded], groups)
+            return TensorMatrix(outputs, inputs, None, [join([to_torch(one) for one in parts], padded)])
+        kind, groups = coded[0].format, -(-padded // GROUP)
+        codes = join([to_torch(part.codes) for part in coded], groups * GROUP)
+        scales = join(
+            [to_torch(part.scales).to(torch.bfloat16 if kind == "int8" else torch.float16) for part in coded], groups
+        )
+        zeros = join([to_torch(part.zeros) for part in coded], groups)
         codes = codes[:, ::2] | codes[:, 1::2] << 4 if kind == "int4" else codes
         return TensorMatrix(outputs, inputs, kind, [codes.contiguous(), scales, zeros])
 
@@ -57,7 +58,12 @@ class TensorMatrix:
         weights, *rest = (tensor[rows] for tensor in self.tensors)
         if self.kind == "int4":
             weights = torch.stack([weights & 15, weights >> 4], 2)
-        return (decode(weights, *rest) if self.kind else weights)[:, : self.inputs]
+        if self.kind:
+            scales, zeros = rest
+            weights = ((weights.reshape(*scales.shape, GROUP).float() - zeros[..., None]) * scales[..., None]).flatten(
+                1
+            )
+        return weights[:, : self.inputs]
 
 
 class TensorStore:
@@ -67,12 +73,12 @@ class TensorStore:
         self.shape, self.pages = shape, pages
         self.moves = 0  # of `data`
         self.data = torch.empty(
-            0, shape.layers, 2, shape.heads, PAGE_SLOTS, shape.dim, dtype=shape.dtype, device=device
+            0, shape.layers, 2, shape.heads, PAGE_SLOTS, shape.dim, dtype=getattr(torch, shape.dtype), device=device
         )
 
     @staticmethod
     def page_bytes(shape: KVShape) -> int:
-        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * shape.dtype.itemsize
+        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * int(shape.dtype.bytes_per_weight)
 
     def reach(self, page: int) -> None:
         if page >= self.pages:
@@ -86,7 +92,7 @@ class TensorStore:
             self._allocate(0)
             if not self._allocate(pages):
                 self.data = old.to(self.data.device)
-                raise out_of_memory()
+                raise out_of_gpu_memory()
         self.data[: len(old)] = old
 
     def _allocate(self, pages: int) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from forerun.cache import BlockTable, KVCache, pages_for
 from forerun.models import Model, Pass
-from forerun.models.base import row_buffer
 from forerun.ops import Backend, Span
 from forerun.planner.costs import PassCosts
 from forerun.utils.files import cache_folder, write_atomically
@@ -90,11 +89,9 @@ def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float,
     backend, (layers, kv_heads, dim, _) = target.backend, cache.shape
     context, repeats = _CONTEXT * (_GPU_SCALE if backend.gpu else 1), _LAYERS
     pages = range(pages_for(context + _ATTENTION_ROWS))
-    qkv, out = (
-        row_buffer(_ATTENTION_ROWS, heads * dim, backend.device).zero_()
-        for heads in (target.heads + 2 * kv_heads, target.heads)
-    )
     program, store = backend.program(), backend.kv_store(cache.shape._replace(layers=repeats), len(pages))
+    qkv, out = (program.buffer(_ATTENTION_ROWS, heads * dim) for heads in (target.heads + 2 * kv_heads, target.heads))
+    qkv[:] = 0
     for layer in range(repeats):
         program.attention(qkv, store, layer, 1.0, out)
 
@@ -112,7 +109,8 @@ def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float,
 
 def _key(target: Model, cache: KVCache) -> str:
     backend, shape = target.backend, (target.spec, *cache.shape)
-    return repr((version("forerun"), backend.hardware, backend.name, backend.threads, target.precision, shape))
+    model = type(target).__name__, target.weight_format, target.offloaded_layers
+    return repr((version("forerun"), backend.hardware, backend.name, backend.threads, model, shape))
 
 
 def _read(path: Path, key: str) -> PassCosts | None:

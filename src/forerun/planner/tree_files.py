@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from forerun.draft import MAX_TREE_ROWS
 from forerun.errors import ForerunError, OptionError, check_integer, check_number, check_version
 from forerun.tree import ROOT, children_of, depths
 from forerun.utils.files import decode_text, write_atomically
+from forerun.utils.imports import require
 from forerun.utils.jsonl import whole_or_float
 
 _FORMAT, _VERSION = "forerun-tree", 1
@@ -58,7 +59,11 @@ def read_tree(path: Path) -> list[int]:
 def write_tree(path: Path, parents: Sequence[int], details: Mapping[str, Any]) -> None:
     """A growmap if the name ends in .pt, and otherwise JSON with the details."""
     if path.suffix.lower() in (".pt", ".pth"):
-        torch.save(_to_growmap(parents), buffer := io.BytesIO())
+        require("a growmap", "torch")
+        import torch
+
+        growmap = _to_growmap(parents)
+        torch.save(growmap | {key: torch.from_numpy(growmap[key]) for key in ("mask", "depth")}, buffer := io.BytesIO())
         data = buffer.getvalue()
     else:
         data = json.dumps({"format": _FORMAT, "version": _VERSION, "parents": with_root(parents), **details}).encode()
@@ -127,6 +132,9 @@ def _load(path: Path) -> Any:
     except OSError as error:
         raise OptionError(f"{path} cannot be read: {error.strerror}") from None
     if data.startswith((b"PK", b"\x80")):  # torch.save's two formats
+        require(f"reading {path}", "torch")
+        import torch
+
         try:
             with warnings.catch_warnings(action="ignore"):
                 return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
@@ -144,7 +152,8 @@ def _load(path: Path) -> Any:
 
 def _plain(value: Any) -> Any:
     try:
-        return value.to_dense().tolist() if isinstance(value, torch.Tensor) else value
+        dense = value.to_dense() if hasattr(value, "to_dense") else value
+        return dense.tolist() if hasattr(dense, "tolist") else dense
     except RuntimeError:
         raise OptionError("it has a tensor that holds no plain numbers") from None
 
@@ -183,7 +192,7 @@ def _from_growmap(growmap: dict[str, Any]) -> list[int]:
             parents.append(place - 1)
     if len(order) < len(successors):
         raise OptionError(f"node {min(set(range(len(successors))) - set(order))} cannot be reached from the root")
-    ours, places = _to_growmap(parents), torch.tensor(order).argsort()  # the file may number its nodes in any order
+    ours, places = _to_growmap(parents), np.argsort(order)  # the file may number its nodes in any order
     derived = {"size": len(order), "depth": ours["depth"][places], "mask": ours["mask"][places][:, places]}
     for key, value in derived.items():
         if _plain(growmap.get(key, value)) != _plain(value):
@@ -196,7 +205,7 @@ def _to_growmap(parents: Sequence[int]) -> dict[str, Any]:
     size, depth, children = len(parents) + 1, [0, *depths(parents)], children_of(parents)
     successors = [[child + 1 for child in children[node]] for node in range(ROOT, len(parents))]
     roots = [[node for node in range(size) if depth[node] == level] for level in range(max(depth) + 1)]
-    mask = torch.eye(size, dtype=torch.int64)
+    mask = np.eye(size, dtype=np.int64)
     for node, parent in enumerate(parents, 1):
         mask[node] += mask[parent + 1]
     branches = [[len(successors[node]) for node in level] for level in roots]
@@ -205,6 +214,6 @@ def _to_growmap(parents: Sequence[int]) -> dict[str, Any]:
         "branches": branches,
         "Successors": successors,
         "mask": mask,
-        "depth": torch.tensor(depth),
+        "depth": np.array(depth, np.int64),
         "size": size,
     }

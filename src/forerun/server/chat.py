@@ -1,6 +1,5 @@
 """`/v1/chat/completions`: from a request to choices."""
 
-import inspect
 from typing import Any
 
 from forerun.frontend.request import RequestOptions, answer_rule
@@ -18,8 +17,11 @@ from forerun.text.conversations import render_conversation
 from forerun.text.prompts import encode_rendered
 from forerun.text.templates import template_source
 
-# The only arguments of transformers' own that a request may set. Another would let it bring a template to run.
-_SAFE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
+# Arguments of `apply_chat_template` that a request may not set. One of them would let it bring a template to run.
+_RESERVED_ARGUMENTS = {
+    *("self", "conversation", "messages", "tools", "chat_template", "tokenize", "tokenizer_kwargs", "kwargs"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 def prepare_chat(served: ServedModel, request: ChatRequest) -> PreparedRequest:
@@ -57,7 +59,7 @@ def prepare_chat(served: ServedModel, request: ChatRequest) -> PreparedRequest:
 def _hidden_tokens(served: ServedModel, markers: list[str]) -> frozenset[int] | None:
     if not markers:
         return None
-    added = served.llm.tokenizer.added_tokens_decoder
+    added = served.checkpoint.tokenizer.added_tokens_decoder
     return frozenset(id_ for id_, token in added.items() if token.special and token.content not in markers)
 
 
@@ -113,8 +115,7 @@ def _messages(served: ServedModel, request: ChatRequest) -> list[dict[str, Any]]
 
 def _template_kwargs(served: ServedModel, request: ChatRequest) -> dict[str, Any]:
     kwargs, source = dict(request.chat_template_kwargs), template_source(served.checkpoint)
-    reserved = {*inspect.signature(served.llm.tokenizer.apply_chat_template).parameters, "messages", "self"}
-    if refused := sorted(kwargs.keys() & reserved - set(_SAFE_ARGUMENTS)):
+    if refused := sorted(kwargs.keys() & _RESERVED_ARGUMENTS):
         raise ApiError(f"chat_template_kwargs may not set {refused[0]}", param="chat_template_kwargs")
     if effort := request.reasoning_effort:
         if "reasoning_effort" in source:

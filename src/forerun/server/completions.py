@@ -48,7 +48,7 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Prepa
 
 
 def _echo(served: ServedModel, prompt: Prompt, tokens: list[int]) -> Echo:
-    read = Detokenizer(served.llm.tokenizer, [], (), 0, hidden=())
+    read = Detokenizer(served.checkpoint.tokenizer, [], (), 0, hidden=())
     for token in tokens:
         read.push(token)
     text = prompt if isinstance(prompt, str) else read.text

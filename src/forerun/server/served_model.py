@@ -25,7 +25,7 @@ class ServedModel:
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
         self.takes_several_calls = takes_several_calls(self.checkpoint)
         self.thinks = thinks(self.checkpoint)
-        self._most_characters = llm._max_length * max(map(len, llm.tokenizer.get_vocab()))
+        self._most_characters = llm._max_length * max(map(len, self.checkpoint.tokenizer.get_vocab()))
         # Conversations take turns here, so at least one whole context is worth keeping.
         llm._engine.scheduler.cache.keep_idle(llm._max_length)
 
@@ -79,7 +79,9 @@ class ServedModel:
 
     def _bytes_of(self, token: int) -> bytes:
         return (
-            self.vocabulary.bytes_of(token) if self._knows_bytes else str(self.llm.tokenizer.decode([token])).encode()
+            self.vocabulary.bytes_of(token)
+            if self._knows_bytes
+            else str(self.checkpoint.tokenizer.decode([token])).encode()
         )
 
     @cached_property

@@ -48,7 +48,7 @@ def encode_marked(tokenizer: Tokenizer, text: str) -> list[int]:
         return list(tokenizer.encode(first, add_special_tokens=False, verbose=False))
     # SentencePiece puts a space before a text. After a line end, which is then dropped, it does not.
     pieces = [first, "\n", *(f"\n{piece}" for piece in others)]
-    start, line_end, *rest = tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
+    start, line_end, *rest = (tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces)
     return [*start, *itertools.chain.from_iterable(tokens[len(line_end) :] for tokens in rest)]
 
 

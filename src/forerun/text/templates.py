@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from forerun.errors import OptionError
 from forerun.loader import Checkpoint
+from forerun.loader.chat_template import compile_template
 from forerun.utils.files import read_text, user_path
 
 
@@ -26,7 +26,7 @@ def read_template(name: str) -> str | dict[str, str]:
         if not source.strip():
             raise OptionError(f"the chat template {path} is empty")
         try:
-            _compile_jinja_template(source)
+            compile_template(source)
         except TemplateSyntaxError as error:
             raise OptionError(f"the chat template {path}, line {error.lineno}: {error.message}") from None
         if "messages" not in source:

@@ -12,7 +12,8 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from forerun.errors import ModelError, check_integer
-from forerun.loader.checkpoint import check_memory, quiet_transformers
+from forerun.loader.checkpoint import check_memory
+from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Decoder, Model
 from forerun.train.batches import Batch, Batches
 from forerun.train.card import write_exits_card
@@ -61,7 +62,7 @@ class ExitRecipe(NamedTuple):
             raise ModelError(
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
-        if target.checkpoint.awq:
+        if target.checkpoint.quantization:
             raise ModelError(
                 f"layerskip trains the model itself, and {target.checkpoint.name} is AWQ; use its 16-bit one"
             )
@@ -82,7 +83,7 @@ class ExitLearner(Learner):
     """Every exit learns the distribution that the model had before, which keeps the last one close to it."""
 
     def __init__(self, recipe: ExitRecipe, target: Decoder, samples: Samples, seed: int, device: torch.device) -> None:
-        spec, self._recipe, self._tokenizer = target.spec, recipe, target.checkpoint.tokenizer
+        spec, self._recipe, self._tokenizer = target.spec, recipe, target.checkpoint.transformers_tokenizer()
         self._model = model = target.checkpoint.module(quantize=None)
         self._stored_type = model.dtype
         model.to(device, torch.float32)

@@ -4,24 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
 
 from forerun.cache import KVCache, pages_for
 from forerun.draft import DrafterContext
-from forerun.errors import Quantize
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
-from forerun.models.base import row_buffer
 from forerun.models.layers import LayerRecorder, record_norm
 from forerun.models.weights import LayerWeights, Norm
 from forerun.ops import Backend, Matrix, Program, Span
-from forerun.ops.gpu import upload
+from forerun.ops.arrays import Array, HostArray, concatenate, take_rows, to_float32, to_numpy
+from forerun.ops.formats import WeightFormat
 
 _LEAST_ROWS = 64
 
-RowMap = Callable[[Tensor], Tensor]  # its result is valid until its next call
+RowMap = Callable[[Array], Array]  # its result is valid until its next call
 
 
 class Stage(Protocol):
@@ -29,7 +26,7 @@ class Stage(Protocol):
 
     cache: KVCache
 
-    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], states: Array) -> Array:
         """Takes a state for each row, and gives one for each of the spans' outputs."""
 
 
@@ -47,7 +44,7 @@ class Head:
     readouts: Sequence[RowMap]  # from a state to logits
     stages: Sequence[Stage] = ()
     fuse: RowMap | None = None  # from the taps, side by side, to a feature
-    tokens: Tensor | None = None  # the target's id for each logit, if the head has fewer
+    tokens: HostArray | None = None  # the target's id for each logit, if the head has fewer
 
     @property
     def depth(self) -> int | None:
@@ -59,15 +56,13 @@ class Recording:
     """A program on one input buffer. It is recorded again on larger buffers when a call has more rows."""
 
     backend: Backend
-    record: Callable[[Program, Tensor], Tensor]  # given the input buffer, it returns the output buffer
-    _bound: tuple[Program, Tensor, Tensor] | None = field(default=None, init=False)
+    record: Callable[[Program, Array], Array]  # given the input buffer, it returns the output buffer
+    _bound: tuple[Program, Array, Array] | None = field(default=None, init=False)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span] | None = None) -> Tensor:
+    def __call__(self, x: Array, spans: Sequence[Span] | None = None) -> Array:
         if self._bound is None or len(x) > len(self._bound[1]):
-            program, inputs = (
-                self.backend.program(),
-                row_buffer(max(2 * len(x), _LEAST_ROWS), x.shape[1], self.backend.device),
-            )
+            program = self.backend.program()
+            inputs = program.buffer(max(2 * len(x), _LEAST_ROWS), x.shape[1])
             self._bound = program, inputs, self.record(program, inputs)
         program, inputs, outputs = self._bound
         inputs[: len(x)] = x
@@ -84,14 +79,14 @@ class Projection:
     size: int
     cap: float = 0.0
 
-    def record(self, program: Program, x: Tensor) -> Tensor:
-        program.linear(x, self.matrix, logits := row_buffer(len(x), self.size, x.device))
+    def record(self, program: Program, x: Array) -> Array:
+        program.linear(x, self.matrix, logits := program.buffer(len(x), self.size))
         if self.cap:
             program.soft_cap(logits, self.cap)
         return logits
 
     def readout(self, backend: Backend, norm: Norm | None = None, eps: float = 0.0) -> RowMap:
-        def record(program: Program, x: Tensor) -> Tensor:
+        def record(program: Program, x: Array) -> Array:
             if norm:
                 record_norm(program, x, norm, eps, x)
             return self.record(program, x)
@@ -99,20 +94,22 @@ class Projection:
         return Recording(backend, record)
 
 
-def project_by(backend: Backend, weights: Tensor, quantize: Quantize | None, cap: float = 0.0) -> Projection:
+def project_by(backend: Backend, weights: HostArray, quantize: WeightFormat | None, cap: float = 0.0) -> Projection:
     return Projection(backend.matrix([weights], quantize), len(weights), cap)
 
 
-def target_projection(context: DrafterContext, quantize: Quantize | None, tokens: Tensor | None = None) -> Projection:
+def target_projection(
+    context: DrafterContext, quantize: WeightFormat | None, tokens: HostArray | None = None
+) -> Projection:
     """The target's own head, or its rows for these tokens."""
     embeddings = context.target.embeddings()
-    weights = embeddings.head[:] if tokens is None else functional.embedding(tokens, embeddings.head)
-    scaled = weights if embeddings.logit_scale == 1 else weights.float() * embeddings.logit_scale
+    weights = to_numpy(embeddings.head[:]) if tokens is None else take_rows(embeddings.head, tokens)
+    scaled = weights if embeddings.logit_scale == 1 else to_float32(weights) * np.float32(embeddings.logit_scale)
     return project_by(context.target.backend, scaled, quantize, embeddings.logit_cap)
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
-Entrance = Callable[[LayerRecorder, Tensor], Tensor | None]
+Entrance = Callable[[LayerRecorder, Array], Array | None]
 
 
 class NativeStage:
@@ -124,7 +121,7 @@ class NativeStage:
         spec: DecoderSpec,
         layers: Sequence[LayerWeights],
         entrance: Entrance,
-        embedding: Tensor | None = None,
+        embedding: Array | None = None,
         final_norm: Norm | None = None,
     ) -> None:
         backend = context.target.backend
@@ -134,7 +131,7 @@ class NativeStage:
         windows = (one._replace(window=one.window or spec.max_positions) for one in spec.each_layer)
         spec = replace(spec, each_layer=tuple(windows))
 
-        def record(program: Program, x: Tensor) -> Tensor:
+        def record(program: Program, x: Array) -> Array:
             recorder = LayerRecorder(spec, program, cache.store, len(x))
             first = entrance(recorder, x)
             for number, layer in enumerate(layers):
@@ -146,9 +143,9 @@ class NativeStage:
 
         self._recording = Recording(backend, record)
 
-    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], states: Array) -> Array:
         if self._embedding is not None:
-            tokens = torch.tensor([token for span in spans for token in span.tokens], device="cpu")
-            embedded = functional.embedding(tokens, self._embedding).float()
-            states = torch.cat([upload(embedded * self._embedding_scale, states.device), states], 1)
+            embedded = to_float32(take_rows(self._embedding, [token for span in spans for token in span.tokens]))
+            embedded *= np.float32(self._embedding_scale)
+            states = concatenate([self._recording.backend.asarray(embedded), states], 1)
         return self._recording(states, spans)

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
 from forerun.cache import BlockTable
 from forerun.draft import Sequence
 from forerun.drafters.heads.base import Head
 from forerun.ops import PAGE_SLOTS, Span
+from forerun.ops.arrays import Array, concatenate, copy, split
 from forerun.utils.log import notice
 
 _MOST_ROWS_AGAIN = 64  # that the target computes again, though it has them cached, so that the head sees their states
@@ -20,12 +18,12 @@ class HeadState:
 
     first: int
     slots: list[BlockTable]
-    unread: list[Tensor] = field(default_factory=list)  # taps side by side, from where the first stage has got to
+    unread: list[Array] = field(default_factory=list)  # taps side by side, from where the first stage has got to
     # For each stage, the states that it gave and the next has not taken. After `read`, the last is the root's.
-    given: list[Tensor | None] = field(default_factory=list)
+    given: list[Array | None] = field(default_factory=list)
     backlog: int = 0  # the rows of `unread`
 
-    def add(self, rows: Tensor, keeps_earlier: bool) -> None:
+    def add(self, rows: Array, keeps_earlier: bool) -> None:
         if not keeps_earlier:
             self.unread, self.backlog = [], 0
         self.unread.append(rows)
@@ -69,17 +67,17 @@ class HeadCache:
         for seq in seqs:
             text = self._states[seq]
             if text.backlog > but_last and self._make_room(text):
-                unread = torch.cat(text.unread)
+                unread = concatenate(text.unread)
                 inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] * but_last
                 text.backlog = len(text.unread)
         if inputs and head.fuse:
-            features = torch.split(head.fuse(torch.cat(list(inputs.values()))), list(map(len, inputs.values())))
+            features = split(head.fuse(concatenate(list(inputs.values()))), list(map(len, inputs.values())))
             inputs = dict(zip(inputs, features, strict=True))
         for number in range(len(head.stages)):
             self._run_stage(number, inputs if number == 0 or not head.is_sequential else self._take(number, inputs))
         return list(inputs)
 
-    def _run_stage(self, number: int, inputs: dict[Sequence, Tensor]) -> None:
+    def _run_stage(self, number: int, inputs: dict[Sequence, Array]) -> None:
         if not inputs:
             return
         stage, spans = self._head.stages[number], []
@@ -89,18 +87,16 @@ class HeadCache:
             slots, start = text.slots[number], text.first + text.slots[number].length + self._lag(number)
             tokens = seq.tokens[start : start + len(states)]
             spans.append(Span(tokens, slots.length, slots.pages, outputs=len(states) if feeds_another else 1))
-        outputs = torch.split(
-            stage.run(spans, torch.cat(list(inputs.values()))).clone(), [one.outputs for one in spans]
-        )
+        outputs = split(copy(stage.run(spans, concatenate(list(inputs.values())))), [one.outputs for one in spans])
         for seq, span, states in zip(inputs, spans, outputs, strict=True):
             text = self._states[seq]
             waiting, slots = text.given[number], text.slots[number]
-            text.given[number] = torch.cat([waiting, states]) if feeds_another and waiting is not None else states
+            text.given[number] = concatenate([waiting, states]) if feeds_another and waiting is not None else states
             stage.cache.commit(slots, slots.length + len(span.tokens))
             if not text.first and slots.length // PAGE_SLOTS > len(slots.shared):
                 stage.cache.share(slots, self._keys(seq, number))
 
-    def _take(self, number: int, seqs: dict[Sequence, Tensor]) -> dict[Sequence, Tensor]:
+    def _take(self, number: int, seqs: dict[Sequence, Array]) -> dict[Sequence, Array]:
         """The states of the stage before, but for the last, whose token may be unknown as yet."""
         taken = {}
         for seq in seqs:

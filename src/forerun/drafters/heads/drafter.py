@@ -1,11 +1,7 @@
 """Drafts with any `Head`."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-
-import torch
-from torch import Tensor
 
 from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.heads.base import Head
@@ -13,13 +9,17 @@ from forerun.drafters.heads.cache import HeadCache
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import HEAD
 from forerun.errors import OptionError
-from forerun.models.base import row_buffer
 from forerun.ops import Span
-from forerun.ops.threads import torch_threads
+from forerun.ops.arrays import (
+    Array,
+    concatenate,
+    copy,
+    put_columns,
+    stack,
+)
 from forerun.tree import ROOT
 
 _MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
-_PARALLEL_NUMBERS = 32_768  # PyTorch's own threshold
 _USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first guesses fail
 
 
@@ -37,10 +37,10 @@ def _doubt(hint: Draft) -> float:
 class _Nodes:
     """The nodes that one stage has run for one tree. They follow the text in its cache."""
 
-    states: dict[int, Tensor]  # what it gave for each, and for ROOT
+    states: dict[int, Array]  # what it gave for each, and for ROOT
     places: dict[int, int] = field(default_factory=lambda: {ROOT: ROOT})
     parents: list[int] = field(default_factory=list)
-    logits: Tensor | None = None  # of a parallel head, for every node of this depth
+    logits: Array | None = None  # of a parallel head, for every node of this depth
 
 
 class HeadDrafter(TreeDrafter):
@@ -51,8 +51,8 @@ class HeadDrafter(TreeDrafter):
         self.taps, self.most_cached = head.taps, self._cache.most_cached
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
         # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
-        self._rows = row_buffer(0, context.target.spec.vocabulary, self._backend.device)
-        self._tokens = None if head.tokens is None else head.tokens.to(self._backend.device)
+        self._rows = self._backend.program().buffer(0, context.target.spec.vocabulary)
+        self._tokens = None if head.tokens is None else self._backend.asarray(head.tokens)
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._cache.open(seq, cached)
@@ -68,26 +68,21 @@ class HeadDrafter(TreeDrafter):
     def observe(self, step: Step) -> None:
         super().observe(step)
         cache, stages = self._cache, self._head.stages
-        # Limiting PyTorch's threads takes longer than copying a few rows, for which it wakes none.
-        is_large = sum(step.taps[tap].numel() for tap in self.taps) >= _PARALLEL_NUMBERS
-        with torch_threads(1) if is_large else nullcontext():
-            taps = torch.cat([step.taps[tap] for tap in self.taps], 1)
-            for advance in step.advances:
-                kept = advance.kept if stages else advance.kept[-1:]
-                rows = taps[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else taps[kept]
-                cache[advance.seq].add(rows, keeps_earlier=bool(stages))
+        taps = concatenate([step.taps[tap] for tap in self.taps], 1)
+        for advance in step.advances:
+            kept = advance.kept if stages else advance.kept[-1:]
+            rows = taps[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else taps[kept]
+            cache[advance.seq].add(rows, keeps_earlier=bool(stages))
         seqs = [advance.seq for advance in step.advances if stages]
         # A finished text is read to its end, for the next turn of the conversation.
         finished = [seq for seq in seqs if seq.finish_reason in ("stop", "length")]
         if (behind := [seq for seq in seqs if cache[seq].backlog > _MOST_UNREAD]) or finished:
-            with torch_threads(1):
-                cache.read(finished)
-                cache.read(behind, but_last=True)
+            cache.read(finished)
+            cache.read(behind, but_last=True)
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         try:
-            with torch_threads(1):
-                return super().propose(seqs, budgets)
+            return super().propose(seqs, budgets)
         finally:
             self._nodes = {}
 
@@ -113,7 +108,7 @@ class HeadDrafter(TreeDrafter):
             stage.cache.reserve(slots, slots.length + len(ran.parents) + nodes) for stage, slots, ran in parts
         )
 
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
         head = self._head
         # The number of the readout that ranks a node's children.
         numbers = {
@@ -121,19 +116,21 @@ class HeadDrafter(TreeDrafter):
             for seq, nodes in frontiers.items()
             for node in nodes
         }
-        logits: dict[tuple[Sequence, int], Tensor] = {}
+        logits: dict[tuple[Sequence, int], Array] = {}
         for number in range(len(head.readouts)):
             if head.is_sequential:
                 # A later stage attends to every token of a branch, so it also runs the nodes that it does not rank for.
                 self._run_nodes(number, [key for key, own in numbers.items() if own <= number and key[1] != ROOT])
             if keys := [key for key, own in numbers.items() if own == number]:
                 logits.update(zip(keys, self._read_out(number, keys), strict=True))
-        rows = torch.stack([logits[key] for key in numbers])
+        rows = stack([logits[key] for key in numbers])
         if self._tokens is None:
             return rows
         if len(rows) > len(self._rows):
-            self._rows = self._rows.new_full((len(rows), self._rows.shape[1]), -math.inf)
-        return self._rows[: len(rows)].index_copy_(1, self._tokens, rows)
+            self._rows = self._backend.program().buffer(len(rows), self._rows.shape[1])
+            self._rows[:] = -math.inf
+        put_columns(self._rows[: len(rows)], self._tokens, rows)
+        return self._rows[: len(rows)]
 
     def _run_nodes(self, number: int, keys: list[tuple[Sequence, int]]) -> None:
         keys = [(seq, node) for seq, node in keys if number < len(self._nodes[seq])]
@@ -150,17 +147,17 @@ class HeadDrafter(TreeDrafter):
             slots, parents = self._cache[seq].slots[number], self._nodes[seq][number].parents
             spans.append(Span(new, slots.length + len(parents) - len(new), slots.pages, parents, len(new)))
         if spans:
-            outputs = self._head.stages[number].run(spans, torch.stack(inputs)).clone()
+            outputs = copy(self._head.stages[number].run(spans, stack(inputs)))
             for (seq, node), state in zip(keys, outputs, strict=True):
                 self._nodes[seq][number].states[node] = state
 
-    def _read_out(self, number: int, keys: list[tuple[Sequence, int]]) -> list[Tensor]:
+    def _read_out(self, number: int, keys: list[tuple[Sequence, int]]) -> list[Array]:
         readout = self._head.readouts[number]
         if self._head.is_sequential:
-            logits = readout(torch.stack([self._nodes[seq][number].states[node] for seq, node in keys]))
-            return list(logits if self._head.depth is None else logits.clone())  # depths may share a readout
+            logits = readout(stack([self._nodes[seq][number].states[node] for seq, node in keys]))
+            return list(logits if self._head.depth is None else copy(logits))  # depths may share a readout
         each = [self._nodes[seq][number] for seq, _ in keys]
         if new := list({id(ran): ran for ran in each if ran.logits is None}.values()):
-            for ran, row in zip(new, readout(torch.stack([ran.states[ROOT] for ran in new])).clone(), strict=True):
+            for ran, row in zip(new, copy(readout(stack([ran.states[ROOT] for ran in new]))), strict=True):
                 ran.logits = row
         return [ran.logits for ran in each if ran.logits is not None]

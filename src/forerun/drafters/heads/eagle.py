@@ -1,12 +1,9 @@
 """EAGLE-1 and 2, which share weights, and EAGLE-3 in its three layouts. docs/heads.md lists them."""
 
-import dataclasses
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from transformers import CONFIG_MAPPING
+import numpy as np
 
 from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, NativeStage, Recording, project_by, target_projection
@@ -15,18 +12,19 @@ from forerun.drafters.heads.eagle_search import BeamDrafter
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
 from forerun.drafters.quantize import draft_precision
-from forerun.errors import DrafterError, Quantize, check_integer
-from forerun.loader.families import decoder_spec
+from forerun.errors import DrafterError, check_integer
+from forerun.loader.families import decoder_spec, text_config
 from forerun.loader.rope import read_rope
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
-from forerun.models.base import row_buffer
 from forerun.models.layers import LayerRecorder
 from forerun.models.weights import WeightLoader
 from forerun.ops import Program
+from forerun.ops.arrays import Array, HostArray
+from forerun.ops.formats import WeightFormat
 
 _NEEDED = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-_NOT_OF_THE_LAYER = {"layer_types", "sliding_window", "use_sliding_window", "dtype", "architectures"}
+_NOT_OF_THE_LAYER = {"layer_types", "sliding_window", "use_sliding_window", "is_causal", "per_layer_config"}
 
 
 class _Eagle3(NamedTuple):
@@ -55,7 +53,7 @@ def build(
     return BeamDrafter(head, context, width, expansions)
 
 
-def load_eagle(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
+def load_eagle(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     files = HeadFiles(name, "eagle")
     with files.config_errors():
         kind = files.config.get("speculators_model_type")
@@ -63,7 +61,7 @@ def load_eagle(name: str, context: DrafterContext, quantize: Quantize | None) ->
             raise DrafterError(f"{name} is a speculators head of the type {kind!r}, and only eagle3 is read")
         if files.has("model.fc.weight"):
             files.drop_prefix("model.")
-        if not any(tensor.startswith(("fc.", "midlayer.", "layers.")) for tensor in files.homes):
+        if not any(tensor.startswith(("fc.", "midlayer.", "layers.")) for tensor in files.names):
             raise DrafterError(f"{name} is no EAGLE head: it has no tensor fc.weight")
         fields = files.config["transformer_layer_config"] if kind else files.config
         spec = _layer_spec(files, fields)
@@ -79,13 +77,13 @@ def load_eagle(name: str, context: DrafterContext, quantize: Quantize | None) ->
 def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
     """The layer is Llama's whatever family the config names, except that speculators also has Qwen3's."""
     is_qwen3 = fields.get("model_type", "qwen3") == "qwen3" and "speculators_model_type" in files.config
-    kind: Any = CONFIG_MAPPING["qwen3" if is_qwen3 else "llama"]
-    known = {field.name for field in dataclasses.fields(kind)} - _NOT_OF_THE_LAYER | {"rope_theta", "rope_scaling"}
-    given = {name: value for name, value in fields.items() if name in known and not name.endswith("_token_id")}
-    config = kind(**{"num_hidden_layers": 1} | given | {name: fields[name] for name in _NEEDED})
-    spec = decoder_spec(config, config.max_position_embeddings)
-    turned = config.rope_parameters.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1
-    rope = read_rope(config, int(spec.head_dim * turned), spec.max_positions)
+    given = {name: value for name, value in fields.items() if name not in _NOT_OF_THE_LAYER}
+    given = {"num_hidden_layers": 1} | given | {name: fields[name] for name in _NEEDED}
+    given["model_type"] = "qwen3" if is_qwen3 else "llama"
+    turned = given.pop("partial_rotary_factor", None)
+    spec, config = decoder_spec(given), text_config(given)
+    turned = config.rope_parameters.get("partial_rotary_factor") or turned or 1
+    rope = read_rope(config, spec.head_dim, int(spec.head_dim * turned), spec.max_positions)
     types = fields.get("layer_types") or []
     each_layer = (
         one._replace(
@@ -96,19 +94,19 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
     return replace(spec, each_layer=tuple(each_layer), qkv_bias=spec.qkv_bias or files.setting("qkv_bias", False))
 
 
-def _embedding(files: HeadFiles, spec: DecoderSpec, context: DrafterContext) -> Tensor:
+def _embedding(files: HeadFiles, spec: DecoderSpec, context: DrafterContext) -> Array:
     if files.has("embed_tokens.weight") or spec.hidden != context.target.spec.hidden:
         return files.own_embedding("embed_tokens.weight", context.target, spec.hidden)
     return context.target.embeddings().embedding
 
 
-def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: Quantize | None) -> Head:
+def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     backend = context.target.backend
     modules = WeightLoader(files, spec, backend, quantize, "")
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
     layers = [modules.under(f"layers.{n}.").layer(has_norm=n > 0) for n in range(spec.layers)]
 
-    def entrance(recorder: LayerRecorder, x: Tensor) -> None:
+    def entrance(recorder: LayerRecorder, x: Array) -> None:
         recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
 
     if files.has("lm_head.weight"):
@@ -122,7 +120,7 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
 def _third_layout(files: HeadFiles, layers: int) -> _Eagle3:
     usual, key = [2, layers // 2, layers - 3], "eagle_aux_hidden_state_layer_ids"
     first, entering = (
-        "midlayer." if any(name.startswith("midlayer.") for name in files.homes) else "layers.0.",
+        "midlayer." if any(name.startswith("midlayer.") for name in files.names) else "layers.0.",
         files.setting(key, []),
     )
     if "speculators_model_type" in files.config:
@@ -136,7 +134,7 @@ def _is_on(files: HeadFiles, option: str) -> bool:
     return bool(files.setting(option, files.setting(option, False), files.setting("eagle_config", {})))
 
 
-def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: Quantize | None) -> Head:
+def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     target, backend, hidden = context.target.spec, context.target.backend, spec.hidden
     layout, modules = _third_layout(files, target.layers), WeightLoader(files, spec, backend, quantize, "")
     if not all(type(layer) is int and 0 <= layer <= target.layers for layer in layout.feature_layers):
@@ -146,10 +144,10 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
     first = modules.under(layout.first_layer)
     layers = [first.layer(has_norm=False, inputs=2 * hidden)]
     layers += [modules.under(f"layers.{n}.").layer() for n in range(1, spec.layers)]
-    both_norms = torch.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
+    both_norms = np.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
     norms_residual = _is_on(files, "norm_before_residual")
 
-    def entrance(recorder: LayerRecorder, x: Tensor) -> Tensor:
+    def entrance(recorder: LayerRecorder, x: Array) -> Array:
         if not norms_residual:
             recorder.program.copy(x, recorder.states, first=hidden)
         recorder.program.norm_heads(x, both_norms, spec.norm_eps)
@@ -179,25 +177,25 @@ def _fuse(files: HeadFiles, modules: WeightLoader, count: int, width: int) -> Re
     if _is_on(files, "norm_before_fc"):
         norms.append(modules.norm("input_norm", count * width).weight[None])
     if _is_on(files, "fc_norm"):
-        norms.append(torch.stack([modules.norm(f"fc_norm.{n}", width).weight for n in range(count)]))
+        norms.append(np.stack([modules.norm(f"fc_norm.{n}", width).weight for n in range(count)]))
 
-    def record(program: Program, x: Tensor) -> Tensor:
+    def record(program: Program, x: Array) -> Array:
         for weights in norms:
             program.norm_heads(x, weights, spec.norm_eps)
-        program.linear(x, fc.matrix, feature := row_buffer(len(x), spec.hidden, x.device))
+        program.linear(x, fc.matrix, feature := program.buffer(len(x), spec.hidden))
         return feature
 
     return Recording(modules.backend, record)
 
 
-def _draft_tokens(files: HeadFiles, vocabulary: int) -> Tensor | None:
+def _draft_tokens(files: HeadFiles, vocabulary: int) -> HostArray | None:
     size = files.setting("draft_vocab_size", vocabulary)
     # With the whole vocabulary, some writers leave the maps out and some leave them at zero.
-    tokens = torch.arange(size, device="cpu")
+    tokens = np.arange(size)
     if size != vocabulary or files.has("d2t"):
         tokens = files.check_tokens("d2t", tokens + files.integers("d2t", size), vocabulary)  # it holds offsets
     if files.has("t2d"):
-        kept = files.integers("t2d", vocabulary).nonzero().flatten()
-        if size != vocabulary and not torch.equal(kept, tokens.sort().values):
+        kept = files.integers("t2d", vocabulary).nonzero()[0]
+        if size != vocabulary and not np.array_equal(kept, np.sort(tokens)):
             raise DrafterError(f"in {files.name}, t2d and d2t name different tokens")
-    return None if torch.equal(tokens, torch.arange(vocabulary, device="cpu")) else tokens
+    return None if np.array_equal(tokens, np.arange(vocabulary)) else tokens

@@ -2,12 +2,11 @@
 
 import math
 
-from torch import Tensor
-
 from forerun.draft import Budget, Draft, DrafterContext, Sequence
 from forerun.drafters.heads.base import Head
 from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.search.base import TreeSearch
+from forerun.ops.arrays import Array
 from forerun.tree import ROOT
 
 
@@ -47,7 +46,7 @@ class BeamDrafter(HeadDrafter):
     def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
         return TreeSearch(_Beam(budget, self._width, self._expansions), len(seq.tokens))
 
-    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
+    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:
         """By the head's own probabilities at temperature 1, whatever the request's settings."""
         for (seq, node), (tokens, logprobs) in zip(nodes, self._backend.likeliest(logits, self._width), strict=True):
             chances = [min(math.exp(logprob), 1.0) for logprob in logprobs]

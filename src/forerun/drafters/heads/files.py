@@ -5,14 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from forerun.drafters.heads.identity import Identity, check_made_for, fingerprint, identity_of, is_alike
 from forerun.errors import DrafterError, ForerunError, ModelError, check_version, one_line
-from forerun.loader.files import INDEX, checked_tensor, read_index, read_json, read_tensors
+from forerun.loader.checkpoint import Tensors
+from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
+from forerun.loader.shards import INDEX, Shards
+from forerun.loader.tensor_files import checked_tensor
 from forerun.models import Model
+from forerun.ops.arrays import (
+    HostArray,
+    dtype_name,
+)
 from forerun.utils.log import warn
 
 FORMAT_VERSION = 1  # of the key `forerun` in the config of a head that was trained here
@@ -25,15 +31,13 @@ _FILENAMES = (
 )
 
 
-class HeadFiles:
+class HeadFiles(Tensors):
     """Of a sharded checkpoint, only the shards that are read are downloaded."""
 
     def __init__(self, source: str | ModelFiles, method: str) -> None:
         self._files = ModelFiles(source) if isinstance(source, str) else source
         self.name = name = self._files.name
-        self._prefix = ""
         self.config = read_json(self._files.folder / "config.json") or {}
-        self._shards: dict[str, dict[str, Tensor]] = {}
         self._read: set[str] = set()
         filenames = [one for one in _FILENAMES if one.startswith(method) or one.startswith(_WHOLE_MODELS)]
         at_hand = [one for one in filenames if (self._files.folder / one).is_file()]
@@ -42,47 +46,46 @@ class HeadFiles:
             is_unfinished = (self._files.folder / "unfinished").is_dir()
             remedy = "run its `forerun train` command again, to finish it" if is_unfinished else "give a head's folder"
             raise ModelError(f"{name} has none of the files {', '.join(filenames)}; {remedy}")
-        index = read_index(self._files, filename) if filename.endswith(INDEX) else None
-        self.homes = dict.fromkeys(self._shard(filename), filename) if index is None else index
+        self._shards = Shards(self._files, filename)
+        self.names = {name: name for name in self._shards.homes}  # each with its name in the files
 
     def has(self, name: str) -> bool:
-        return name in self.homes
+        return name in self.names
 
     def drop_prefix(self, prefix: str) -> None:
         """From each name that has it."""
-        self._prefix, self.homes = prefix, {name.removeprefix(prefix): home for name, home in self.homes.items()}
+        self.names = {name.removeprefix(prefix): stored for name, stored in self.names.items()}
 
     def count(self, pattern: str) -> int:
         """One more than the highest number that stands for `{}` at the start of a name. `pattern` is a regex."""
-        found = (re.match(pattern.replace("{}", "([0-9]{1,4})"), name) for name in self.homes)
+        found = (re.match(pattern.replace("{}", "([0-9]{1,4})"), name) for name in self.names)
         return max((int(match[1]) + 1 for match in found if match), default=0)
 
-    def peek(self, name: str) -> Tensor | None:
-        shard = self._shard(self.homes[name]) if name in self.homes else {}
-        return shard.get(name, shard.get(self._prefix + name))
+    def peek(self, name: str) -> HostArray | None:
+        return self._shards.read(self.names[name]) if name in self.names else None
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> HostArray:
         self._read.add(name)
         return checked_tensor(self.name, name, self.peek(name), shape)
 
-    def integers(self, name: str, size: int) -> Tensor:
+    def integers(self, name: str, size: int) -> HostArray:
         self._read.add(name)
         tensor = self.peek(name)
         if tensor is None or tensor.shape != (size,):
             checked_tensor(self.name, name, tensor, (size,))
         assert tensor is not None
-        if tensor.is_floating_point():
-            raise ModelError(f"in {self.name}, {name} is {tensor.dtype}, and it must hold integers")
-        return tensor.long()
+        if tensor.dtype.kind not in "biu":
+            raise ModelError(f"in {self.name}, {name} is {dtype_name(tensor.dtype)}, and it must hold integers")
+        return tensor.astype(np.int64)
 
-    def check_tokens(self, name: str, tokens: Tensor, vocabulary: int) -> Tensor:
-        if not (0 <= tokens.min() <= tokens.max() < vocabulary and len(torch.unique(tokens)) == len(tokens)):
+    def check_tokens(self, name: str, tokens: HostArray, vocabulary: int) -> HostArray:
+        if not (0 <= tokens.min() <= tokens.max() < vocabulary and len(np.unique(tokens)) == len(tokens)):
             raise DrafterError(f"in {self.name}, {name} does not give distinct tokens from 0 to {vocabulary - 1}")
         return tokens
 
     def check_all_read(self, prefix: str = "", harmless: tuple[str, ...] = ()) -> None:
         """A tensor that nothing reads means a variant of the network, which would run and guess badly."""
-        for name in sorted(self.homes.keys() - self._read):
+        for name in sorted(self.names.keys() - self._read):
             if name.startswith(prefix) and not name.endswith(("rotary_emb.inv_freq", *harmless)):
                 raise DrafterError(f"{self.name} has the tensor {name}, for which its config and layout have no place")
 
@@ -94,7 +97,7 @@ class HeadFiles:
             made_for = made_for._replace(name=None)
         check_made_for(self.name, made_for, identity_of(target))
 
-    def own_embedding(self, name: str, target: Model, width: int) -> Tensor:
+    def own_embedding(self, name: str, target: Model, width: int) -> HostArray:
         """Most heads only copy their target's, so one that differs is a sign of another target. A few train it."""
         table, vocabulary = self.tensor(name, target.spec.vocabulary, width), target.spec.vocabulary
         if width == target.spec.hidden and not is_alike(
@@ -111,7 +114,7 @@ class HeadFiles:
             yield
         except (ForerunError, MemoryError):
             raise
-        except Exception as error:  # a config can be wrong in any way, and transformers has errors of many types
+        except Exception as error:  # a config can be wrong in any way
             cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
             raise ModelError(f"the config.json of {self.name} does not describe a head: {cause}") from error
 
@@ -122,10 +125,3 @@ class HeadFiles:
         if value is not None and (type(value) is not type(default) or (type(value) is int and value < 0)):
             raise ModelError(f"the config.json of {self.name} has {name}={value!r}; it must be {_KINDS[type(default)]}")
         return default if value is None else value
-
-    def _shard(self, filename: str) -> dict[str, Tensor]:
-        if filename not in self._shards:
-            if (path := self._files.fetch(filename)) is None:
-                raise ModelError(f"{self.name} has no {filename}, which its index names; download it again")
-            self._shards[filename] = read_tensors(path)
-        return self._shards[filename]

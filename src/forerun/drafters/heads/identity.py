@@ -3,12 +3,11 @@
 import re
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import numpy as np
 
 from forerun.errors import DrafterError
 from forerun.models import Model
+from forerun.ops.arrays import Array, take_rows, to_float32
 from forerun.utils.log import notice
 
 _ROWS, _COLUMNS = 8, 16
@@ -25,9 +24,9 @@ class Identity(NamedTuple):
     fingerprint: list[float] | None = None  # a few numbers of its embeddings
 
 
-def fingerprint(embedding: Tensor, vocabulary: int) -> list[float]:
-    tokens = torch.arange(1, _ROWS + 1) * (vocabulary // (2 * _ROWS))  # the last ids are often untrained
-    return [float(f"{x:.4g}") for x in functional.embedding(tokens, embedding)[:, :_COLUMNS].flatten().tolist()]
+def fingerprint(embedding: Array, vocabulary: int) -> list[float]:
+    tokens = np.arange(1, _ROWS + 1) * (vocabulary // (2 * _ROWS))  # the last ids are often untrained
+    return [float(f"{x:.4g}") for x in to_float32(take_rows(embedding, tokens))[:, :_COLUMNS].flatten().tolist()]
 
 
 def identity_of(target: Model) -> Identity:
@@ -49,9 +48,7 @@ def check_made_for(what: str, made_for: Identity, target: Identity) -> None:
 
 
 def is_alike(a: list[float], b: list[float]) -> bool:
-    return a == b or (
-        len(a) == len(b) and bool(torch.cosine_similarity(torch.tensor(a), torch.tensor(b), 0) >= _LEAST_LIKENESS)
-    )
+    return a == b or (len(a) == len(b) and bool(np.dot(a, b) > _LEAST_LIKENESS * np.linalg.norm(a) * np.linalg.norm(b)))
 
 
 def _short(name: str | None) -> str:

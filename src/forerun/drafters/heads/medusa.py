@@ -2,19 +2,18 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, Projection, Recording, RowMap, project_by, target_projection
 from forerun.drafters.heads.drafter import HeadDrafter, check_source
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
 from forerun.drafters.quantize import draft_precision
-from forerun.errors import DrafterError, Quantize
+from forerun.errors import DrafterError
 from forerun.models import Tap
-from forerun.models.base import row_buffer
 from forerun.models.weights import Linear
 from forerun.ops import Backend, Program
+from forerun.ops.arrays import Array, HostArray, to_float32
+from forerun.ops.formats import WeightFormat
 
 
 class _Layout(NamedTuple):
@@ -38,13 +37,13 @@ def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> 
     )
 
 
-def load_medusa(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
+def load_medusa(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     files = HeadFiles(name, "medusa")
     with files.config_errors():
         return _load(files, context, quantize)
 
 
-def _load(files: HeadFiles, context: DrafterContext, quantize: Quantize | None) -> Head:
+def _load(files: HeadFiles, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     target, backend, hidden = context.target, context.target.backend, context.target.spec.hidden
     for layout in _LAYOUTS:
         block = layout.prefix + layout.block
@@ -62,7 +61,7 @@ def _load(files: HeadFiles, context: DrafterContext, quantize: Quantize | None) 
 
     def linear(module: str) -> Linear:
         matrix = backend.matrix([files.tensor(f"{module}.weight", hidden, hidden)], quantize)
-        return Linear(matrix, files.tensor(f"{module}.bias", hidden).float().clone() if has_bias else None)
+        return Linear(matrix, to_float32(files.tensor(f"{module}.bias", hidden)) if has_bias else None)
 
     blocks = [[linear(block.format(k=k, j=j)) for j in range(depth)] for k in range(heads)]
     tokens = _token_map(files, layout, target.spec.vocabulary)
@@ -82,17 +81,17 @@ def _load(files: HeadFiles, context: DrafterContext, quantize: Quantize | None) 
     return Head(False, (Tap(target.spec.layers, normed=True),), readouts, tokens=tokens)
 
 
-def _token_map(files: HeadFiles, layout: _Layout, vocabulary: int) -> Tensor | None:
+def _token_map(files: HeadFiles, layout: _Layout, vocabulary: int) -> HostArray | None:
     name = f"{layout.prefix}token_map"
     given = files.peek(name)
-    size = files.setting("truncated_vocab_size", vocabulary if given is None else given.numel())
+    size = files.setting("truncated_vocab_size", vocabulary if given is None else given.size)
     if given is None and size == vocabulary:
         return None
     return files.check_tokens(name, files.integers(name, size), vocabulary)
 
 
 def _projection(
-    files: HeadFiles, name: str, tokens: Tensor | None, context: DrafterContext, quantize: Quantize | None
+    files: HeadFiles, name: str, tokens: HostArray | None, context: DrafterContext, quantize: WeightFormat | None
 ) -> Projection:
     spec, given = context.target.spec, files.peek(name)
     if tokens is not None and given is not None and given.shape[:1] == tokens.shape and len(tokens) < spec.vocabulary:
@@ -103,8 +102,8 @@ def _projection(
 
 
 def _readout(backend: Backend, blocks: list[Linear], projection: Projection) -> RowMap:
-    def record(program: Program, x: Tensor) -> Tensor:
-        inner = row_buffer(len(x), x.shape[1], x.device)
+    def record(program: Program, x: Array) -> Array:
+        inner = program.buffer(*x.shape)
         for block in blocks:
             program.linear(x, block.matrix, inner, block.bias)
             program.activate(inner, "silu", inner)

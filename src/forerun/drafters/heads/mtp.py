@@ -4,9 +4,7 @@ import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from transformers import AutoConfig
+import numpy as np
 
 from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, NativeStage, project_by, target_projection
@@ -14,13 +12,15 @@ from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
 from forerun.drafters.quantize import draft_precision
-from forerun.errors import DrafterError, Quantize
-from forerun.loader import SavedCheckpoint
+from forerun.errors import DrafterError
 from forerun.loader.families import FAMILIES, decoder_spec
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Decoder, Tap
 from forerun.models.layers import LayerRecorder
 from forerun.models.weights import WeightLoader
+from forerun.ops.arrays import Array, HostArray
+from forerun.ops.formats import WeightFormat
+from forerun.utils.imports import require
 
 
 class _Names(NamedTuple):
@@ -45,10 +45,10 @@ def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> 
     return HeadDrafter(load_mtp(argument, context, draft_precision("mtp", quantize, context.target.backend)), context)
 
 
-def load_mtp(name: str, context: DrafterContext, quantize: Quantize | None) -> Head:
+def load_mtp(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     """With no name, from the target's own files."""
     target = context.target
-    own = target.checkpoint.files if isinstance(target.checkpoint, SavedCheckpoint) and not name else None
+    own = None if name else target.checkpoint.files
     files = HeadFiles(own or name or target.checkpoint.name, "mtp")
     with files.config_errors():
         fields, layers = files.config.get("text_config") or files.config, target.spec.layers
@@ -57,16 +57,15 @@ def load_mtp(name: str, context: DrafterContext, quantize: Quantize | None) -> H
         )
         numbered = files.count(r"model\.layers\.{}\.") - layers
         promised = max(files.setting(key, 0, fields) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
-        if not (promised or numbered > 0 or any("mtp" in one or "extra_heads." in one for one in files.homes)):
+        if not (promised or numbered > 0 or any("mtp" in one or "extra_heads." in one for one in files.names)):
             raise DrafterError(
                 f"{files.name} has no modules for multi-token prediction; "
                 "give a checkpoint that has, as mtp:ID, or make one with `forerun train mtp`"
             )
         spec = _layer_spec(fields if name else {}, context)
         if spec is None:
-            from forerun.drafters.heads.mtp_transformers import (
-                load_stages,  # transformers' modelling code is slow to import
-            )
+            require(f"the family of {files.name}", "torch", "transformers")
+            from forerun.drafters.heads.mtp_transformers import load_stages
 
             stages = load_stages(str(own.folder) if own else files.name, context, quantize, max(promised, numbered, 1))
             readouts = [target_projection(context, quantize).readout(target.backend)] * len(stages)
@@ -85,9 +84,7 @@ def load_mtp(name: str, context: DrafterContext, quantize: Quantize | None) -> H
 def _layer_spec(fields: dict[str, Any], context: DrafterContext) -> DecoderSpec | None:
     """A module's layer is like the last one of its config, or of the target. None if the decoder lacks it."""
     if fields.get("model_type") in FAMILIES:
-        config = AutoConfig.for_model(**fields)
-        spec = decoder_spec(config, config.max_position_embeddings)
-        spec = replace(spec, embedding_scale=context.target.embeddings().embedding_scale)
+        spec = replace(decoder_spec(fields), embedding_scale=context.target.embeddings().embedding_scale)
     elif isinstance(context.target, Decoder) and not fields.get("model_type"):
         spec = context.target.spec
     else:
@@ -120,14 +117,14 @@ def _load_sequential(
 
 
 def _module(
-    modules: WeightLoader, names: _Names, number: int, embedding: Tensor | None, context: DrafterContext
+    modules: WeightLoader, names: _Names, number: int, embedding: HostArray | None, context: DrafterContext
 ) -> NativeStage:
     spec = modules.spec
-    norms = torch.stack([modules.norm(name.format(number), spec.hidden).weight for name in names.norms])
+    norms = np.stack([modules.norm(name.format(number), spec.hidden).weight for name in names.norms])
     projection = modules.linear([names.projection.format(number)], [spec.hidden], 2 * spec.hidden, has_bias=False)
     layer = modules.under(names.layer.format(number)).layer(spec.each_layer[0].routing)
 
-    def entrance(recorder: LayerRecorder, x: Tensor) -> None:
+    def entrance(recorder: LayerRecorder, x: Array) -> None:
         recorder.program.norm_heads(x, norms, spec.norm_eps)
         recorder.program.linear(x, projection.matrix, recorder.states)
 
@@ -141,7 +138,7 @@ def _load_parallel(files: HeadFiles, modules: WeightLoader, count: int, context:
     """The target's last layer is the first head, and the others read what it reads."""
     spec, target = modules.spec, context.target
 
-    def entrance(recorder: LayerRecorder, x: Tensor) -> None:
+    def entrance(recorder: LayerRecorder, x: Array) -> None:
         recorder.program.copy(x, recorder.states)
 
     layers = [modules.under(f"extra_heads.{number}.").layer(spec.each_layer[0].routing) for number in range(count)]

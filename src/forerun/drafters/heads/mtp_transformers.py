@@ -10,15 +10,18 @@ from transformers import modeling_layers
 
 from forerun.cache import KVCache
 from forerun.draft import DrafterContext
-from forerun.errors import DrafterError, Quantize, one_line
-from forerun.loader.checkpoint import quiet_transformers
+from forerun.errors import DrafterError, one_line
+from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Tap
 from forerun.models.adapter import Adapter, trees
 from forerun.models.adapter.packed import packed_copy
 from forerun.ops import Span
+from forerun.ops.arrays import Array, to_torch
+from forerun.ops.formats import WeightFormat
+from forerun.ops.threads import torch_threads
 
 
-def load_stages(name: str, context: DrafterContext, quantize: Quantize | None, count: int) -> list["_Stage"]:
+def load_stages(name: str, context: DrafterContext, quantize: WeightFormat | None, count: int) -> list["_Stage"]:
     target = context.target
     kind: Any = getattr(modeling_layers, "MtpModel", None)
     if not isinstance(target, Adapter):
@@ -55,9 +58,10 @@ class _Stage:
         self.cache = KVCache(target.backend, len(attention), attention[0].kv_heads, dim, context.kv)
         self._pass = trees.TreePass(self._call, target.backend, attention, self.cache, ())
 
-    def run(self, spans: Sequence[Span], states: Tensor) -> Tensor:
-        self._states = states
-        return self._pass.run(spans)
+    def run(self, spans: Sequence[Span], states: Array) -> Array:
+        self._states = to_torch(states)
+        with torch_threads(1):
+            return self._pass.run(spans)
 
     @torch.no_grad()
     def _call(

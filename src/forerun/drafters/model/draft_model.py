@@ -4,8 +4,6 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from forerun import tree
 from forerun.cache import BlockTable
 from forerun.draft import MAX_SEQUENCES, Budget, Drafter, DrafterContext, Sequence, Step, Tap
@@ -16,9 +14,9 @@ from forerun.drafters.quantize import draft_precision
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, SavedCheckpoint
-from forerun.loader.awq import awq_precision
 from forerun.models import Decoder, Model, load_model
-from forerun.ops import PAGE_SLOTS, Span, open_backend
+from forerun.ops import PAGE_SLOTS, Span, WeightFormat, open_backend
+from forerun.ops.arrays import Array
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
 
@@ -42,19 +40,19 @@ def build(
     backend = target.backend if device is None else open_backend(device, target.backend.threads)
     precision = draft_precision("model", quantize, backend)
     if argument == "self" and not (user_path(argument) / "config.json").is_file():
-        checkpoint, precision = target.checkpoint, "int4" if quantize == "auto" else precision
-        if "int4" in target.precision:
+        checkpoint, precision = target.checkpoint, WeightFormat.INT4 if quantize == "auto" else precision
+        if target.weight_format == WeightFormat.INT4:
             raise OptionError("model:self is no faster than a target that is already in int4; use another drafter")
-        if device is None and precision in (None, target.precision):
+        if device is None and precision in (None, target.weight_format) and not target.offloaded_layers:
             notice("this copy is no narrower than the target, so model:self will not pay; leave model.quantize unset")
         if isinstance(target, Decoder) and device is None and window is None:
             return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
     else:
         checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
         _check_same_tokens(target.checkpoint, checkpoint)
-    if checkpoint.awq:
-        precision = awq_precision(checkpoint.name, "model.quantize", None if quantize == "auto" else quantize)
-    model = load_model(checkpoint, backend, precision)
+    if checkpoint.quantization and quantize != "auto":
+        checkpoint.format_for("model.quantize", precision)
+    model = load_model(checkpoint, backend, checkpoint.quantization or precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")
     return ModelDrafter(model, context, window)
@@ -138,7 +136,7 @@ class ModelDrafter(TreeDrafter):
                 searches[seq] = search
         return searches
 
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
         logits = self._forward.run([self._span(seq, nodes) for seq, nodes in frontiers.items()])
         for seq in frontiers:
             state = self._states[seq]

@@ -3,8 +3,6 @@
 So it reads no prompt, never falls behind, and errs only by what its last few rows round off.
 """
 
-from torch import Tensor
-
 from forerun.cache import BlockTable
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Tap
 from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
@@ -12,6 +10,7 @@ from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import OWN_COPY
 from forerun.models import Decoder
 from forerun.ops import Span
+from forerun.ops.arrays import Array
 from forerun.tree import ROOT
 
 
@@ -48,7 +47,7 @@ class OwnCopyDrafter(TreeDrafter):
         fork, expanded = self._forks[seq]
         return self._cache.reserve(fork, len(seq.tokens) + len(expanded.tokens) + nodes)
 
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
         spans = []
         for seq, nodes in frontiers.items():
             fork, expanded = self._forks[seq]

@@ -6,8 +6,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torch import Tensor
-
 from forerun import tree
 from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.search.best_first import BestFirstTree
@@ -15,6 +13,7 @@ from forerun.drafters.search.calibration import CANDIDATES, SIBLING, Prior, Rank
 from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, best_shape
 from forerun.drafters.tenants import Tenants
 from forerun.ops import Ranking
+from forerun.ops.arrays import Array
 from forerun.sampling.rng import draw_children
 from forerun.tree import ROOT
 
@@ -65,7 +64,7 @@ class TreeDrafter(ABC):
         """A new tree, from `_new_search`, for each sequence that can draft."""
 
     @abstractmethod
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
         """The logits after each node, over the target's ids. The first frontier is the root and any hinted nodes."""
 
     @abstractmethod
@@ -113,7 +112,7 @@ class TreeDrafter(ABC):
         )
         return TreeSearch(growing, len(seq.tokens), draws=budget.sampled)
 
-    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Tensor) -> None:
+    def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:
         """All rows are ranked in one call, which on a GPU is one wait."""
         rows, rules, counts = [], [], []
         for row, (seq, node) in enumerate(nodes):
@@ -134,7 +133,7 @@ class TreeDrafter(ABC):
             chances = self._calibration(seq, len(search.branch(node))).chances(ranking.scores)
             search.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
 
-    def _draw_children(self, seq: Sequence, search: TreeSearch, node: int, logits: Tensor) -> None:
+    def _draw_children(self, seq: Sequence, search: TreeSearch, node: int, logits: Array) -> None:
         assert isinstance(search.tree, FixedShapeTree)
         assert seq.sampler.rng
         q = self._backend.distribution(logits, seq.sampler.rule(search.branch(node)))

@@ -6,7 +6,6 @@ from forerun.cache import BlockTable, KVCache
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Decoder, Tap
 from forerun.ops import Span
-from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingRule
 
 # Model-written: some prose, some code and some arithmetic.
@@ -34,8 +33,7 @@ def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[i
         span, picks = Span(tokens, 0, slots.pages), {}
         forward.run([span])
         for tap, states in forward.taps.items():
-            with torch_threads(1):
-                logits = head.run([span._replace(outputs=len(tokens))], states)
+            logits = head.run([span._replace(outputs=len(tokens))], states)
             picks[tap.layer] = [
                 best.tokens for best in target.backend.rank_rows(logits, [SamplingRule()] * len(logits), 1)
             ]

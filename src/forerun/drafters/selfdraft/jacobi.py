@@ -3,15 +3,13 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from torch import Tensor
-
 from forerun import tree
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.selfdraft.window_gain import WindowGain
 from forerun.drafters.tenants import Tenants
 from forerun.errors import OptionError, check_choice, check_integer, check_no_argument
-from forerun.ops.threads import torch_threads
+from forerun.ops.arrays import Array, copy
 from forerun.sampling.rng import Distribution
 from forerun.tree import ROOT, common_length
 
@@ -46,7 +44,7 @@ class _Iterate:
     """By position in the text."""
 
     rng: random.Random
-    logits: dict[int, Tensor] = field(default_factory=dict)  # the latest for it, after guesses that may be wrong
+    logits: dict[int, Array] = field(default_factory=dict)  # the latest for it, after guesses that may be wrong
     tokens: dict[int, int] = field(default_factory=dict)  # the latest guess that was checked
     q: dict[int, Distribution] = field(default_factory=dict)  # of this step's draft, by node
 
@@ -88,12 +86,11 @@ class JacobiDrafter(LookupDrafter):
         for advance in step.advances:
             if guesses := self._open.get(advance.seq):
                 iterate, end = self._iterates[advance.seq], len(advance.seq.tokens)
-                with torch_threads(1):
-                    nodes = tree.follow(advance.draft.tokens, advance.draft.parents, guesses.tokens)
-                    for position, node in enumerate(nodes, guesses.start):
-                        iterate.tokens[position] = advance.draft.tokens[node]
-                        if position + 1 >= end:
-                            iterate.logits[position + 1] = advance.logits[node - ROOT].clone()
+                nodes = tree.follow(advance.draft.tokens, advance.draft.parents, guesses.tokens)
+                for position, node in enumerate(nodes, guesses.start):
+                    iterate.tokens[position] = advance.draft.tokens[node]
+                    if position + 1 >= end:
+                        iterate.logits[position + 1] = copy(advance.logits[node - ROOT])
                 self._gains.of(advance.seq).record(common_length(nodes, advance.path), len(nodes))
                 iterate.logits = {at: row for at, row in iterate.logits.items() if at >= end}
                 iterate.tokens = {at: token for at, token in iterate.tokens.items() if at >= end}

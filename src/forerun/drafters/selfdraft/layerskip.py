@@ -3,9 +3,6 @@
 from collections import abc
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from forerun import tree
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, DrafterContext, Resume, Sequence, Tap
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
@@ -15,7 +12,7 @@ from forerun.drafters.selfdraft.early_exit import agreements, likely_speedup
 from forerun.errors import DrafterError, OptionError
 from forerun.models import Decoder
 from forerun.ops import Span
-from forerun.ops.threads import torch_threads
+from forerun.ops.arrays import Array, copy, stack
 from forerun.tree import ROOT
 from forerun.utils.log import notice
 
@@ -70,7 +67,7 @@ class LayerSkipDrafter(TreeDrafter):
         super().__init__(context, HEAD)
         self._exit, self._cache, self._slots = Tap(layer), context.cache, context.slots
         self._forward = target.bind(context.cache, MAX_SEQUENCES, [self._exit], range(layer))
-        self._exit_states: dict[Sequence, list[Tensor]] = {}  # of the root, and of each node that has run
+        self._exit_states: dict[Sequence, list[Array]] = {}  # of the root, and of each node that has run
         self._chains: dict[Sequence, list[int]] = {}
         self._rows: dict[Sequence, int] = {}
         self._has_warned, self._is_hopeless = False, is_hopeless
@@ -81,15 +78,12 @@ class LayerSkipDrafter(TreeDrafter):
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         if self._is_hopeless and budgets[0].rate:
             return [Draft()] * len(seqs)
-        with torch_threads(1):
-            drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
-            self._rows = {}
-            return [
-                replace(
-                    one, resume=Resume(self._exit.layer, self._chains.pop(seq), torch.stack(self._exit_states.pop(seq)))
-                )
-                for one, seq in drafts
-            ]
+        drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
+        self._rows = {}
+        return [
+            replace(one, resume=Resume(self._exit.layer, self._chains.pop(seq), stack(self._exit_states.pop(seq))))
+            for one, seq in drafts
+        ]
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         self._exit_states, self._chains = {seq: [] for seq in budgets}, {seq: [] for seq in budgets}
@@ -108,7 +102,7 @@ class LayerSkipDrafter(TreeDrafter):
         rows = len(self._exit_states[seq]) + nodes
         return rows <= self._rows[seq] and self._cache.reserve(self._slots[seq], self._slots[seq].length + rows)
 
-    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Tensor:
+    def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
         spans = []
         for seq, [node] in frontiers.items():
             growing, slots = self._searches[seq].tree, self._slots[seq]
@@ -117,5 +111,5 @@ class LayerSkipDrafter(TreeDrafter):
             spans.append(Span([token], slots.length + len(self._chains[seq]), slots.pages, outputs=1))
         logits = self._forward.run(spans)
         for seq, state in zip(frontiers, self._forward.taps[self._exit], strict=False):
-            self._exit_states[seq].append(state.clone())
+            self._exit_states[seq].append(copy(state))
         return logits

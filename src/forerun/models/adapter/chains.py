@@ -10,8 +10,9 @@ from transformers import DynamicCache
 
 from forerun.cache import BlockTable, KVCache
 from forerun.models.adapter.calls import Caller
-from forerun.models.base import Tap, row_buffer
-from forerun.ops import Span
+from forerun.models.base import Tap
+from forerun.ops import Backend, Span
+from forerun.ops.arrays import Array
 from forerun.tree import common_length
 
 
@@ -67,15 +68,17 @@ class ChainPass:
     Unless it `caches`, it reads the whole text for each token.
     """
 
-    def __init__(self, caller: Caller, cache: TransformersCache, taps: Iterable[Tap], caches: bool) -> None:
+    def __init__(
+        self, caller: Caller, backend: Backend, cache: TransformersCache, taps: Iterable[Tap], caches: bool
+    ) -> None:
         self._caller, self._texts, self._rolls_back = caller, cache.texts, cache.rolls_back
-        self._wanted, self._caches = tuple(taps), caches
-        self.taps: dict[Tap, Tensor] = {}
+        self._backend, self._wanted, self._caches = backend, tuple(taps), caches
+        self.taps: dict[Tap, Array] = {}
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
+    def run(self, spans: Sequence[Span]) -> Array:
         logits, states = zip(*map(self._run_one, spans), strict=True)
-        self.taps = {tap: torch.cat([one[tap] for one in states]) for tap in self._wanted}
-        return torch.cat(logits)
+        self.taps = {tap: self._backend.asarray(torch.cat([one[tap] for one in states])) for tap in self._wanted}
+        return self._backend.asarray(torch.cat(logits))
 
     def _run_one(self, span: Span) -> tuple[Tensor, dict[Tap, Tensor]]:
         assert list(span.parents) == list(range(-1, len(span.parents) - 1)), "not a chain"
@@ -87,7 +90,7 @@ class ChainPass:
             text.length = span.start
         text.unread += span.tokens
         if not (span.outputs or self._rolls_back):
-            return row_buffer(0, self._caller.spec.vocabulary), {}
+            return torch.empty(0, self._caller.spec.vocabulary, dtype=torch.float32, device="cpu"), {}
         if not self._caches:
             return self._caller(text.unread, list(range(len(text.unread)))[-span.outputs :], use_cache=False)[:2]
         tokens, text.unread, end = text.unread, [], text.length + len(text.unread)

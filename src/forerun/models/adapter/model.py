@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from forerun.cache import KVBudget, KVCache
-from forerun.errors import DrafterError, ModelError, Quantize, one_line
-from forerun.loader.checkpoint import Checkpoint, quiet_transformers
+from forerun.errors import DrafterError, ModelError, one_line
+from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.rope import VARYING_TYPES
 from forerun.loader.spec import Unsupported
+from forerun.loader.via_transformers import format_of, quiet_transformers
 from forerun.models.adapter import trees
 from forerun.models.adapter.calls import Caller
 from forerun.models.adapter.chains import ChainPass, TransformersCache
@@ -18,6 +19,7 @@ from forerun.models.adapter.packed import packed_copy
 from forerun.models.adapter.self_test import SelfTest
 from forerun.models.base import Embeddings, Pass, Speculation, Tap
 from forerun.ops import Backend
+from forerun.ops.formats import WeightFormat
 from forerun.utils.log import notice
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
@@ -35,13 +37,14 @@ _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
 
 class Adapter:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
+    offloaded_layers = 0
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantize: Quantize | None, length: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None, length: int) -> None:
         self.checkpoint, self.spec, self.backend = checkpoint, checkpoint.spec, backend
         self._length = length
         self._attention: list[trees.Attention] = []
         original = checkpoint.module(quantize)
-        self.precision = f"transformers, {quantize or original.dtype}"
+        self.weight_format = quantize or format_of(original.dtype)
         self.module: Any = packed_copy(original, backend, quantize)
         del original  # each dense matrix leaves memory as it is packed
         self._config = self.module.config.get_text_config(decoder=True)
@@ -79,13 +82,13 @@ class Adapter:
         # An estimate, for float32.
         kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
         dim = min(max(self.spec.hidden // self.heads, 1), 256)
-        layers = self.spec.layers * 4 // budget.dtype.itemsize
+        layers = int(self.spec.layers * 4 // budget.dtype.bytes_per_weight)
         return TransformersCache(self.backend, layers, kv_heads, dim, budget, rolls_back=self.speculation == "chains")
 
     def bind(self, cache: KVCache, max_rows: int = 0, taps: Iterable[Tap] = ()) -> Pass:
         self._caller.check_taps(taps := tuple(taps))
         if isinstance(cache, TransformersCache):
-            return ChainPass(self._caller, cache, taps, self._caches)
+            return ChainPass(self._caller, self.backend, cache, taps, self._caches)
         return trees.TreePass(self._caller, self.backend, self._attention, cache, taps)
 
     def _choose(self, test: SelfTest) -> None:

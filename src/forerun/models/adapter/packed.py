@@ -13,24 +13,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from forerun.errors import Quantize
-from forerun.models.base import row_buffer
-from forerun.models.placement import table_precision
 from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
+from forerun.ops.arrays import to_numpy, to_torch
+from forerun.ops.formats import WeightFormat
 
 Module = TypeVar("Module", bound=nn.Module)
 _HEADS, _ROUTERS = ("lm_head", "embed_out"), ("gate", "router")  # transformers' names for them
 
 
-def packed_copy(module: Module, backend: Backend, quantize: Quantize | None) -> Module:
+def packed_copy(module: Module, backend: Backend, quantize: WeightFormat | None) -> Module:
     """The same model, computing in float32. The original is not changed."""
     replacements: dict[int, Any] = {}
-    precisions: dict[int, Quantize | None] = {}
+    precisions: dict[int, WeightFormat | None] = {}
     for name, part in module.named_modules():
         last = name.rpartition(".")[2]
         for weights in part.parameters(recurse=False):
             if isinstance(part, nn.Embedding) or last in _HEADS:
-                precisions[id(weights)] = table_precision(quantize)
+                precisions[id(weights)] = quantize and quantize.for_embeddings
             elif last in _ROUTERS:
                 precisions[id(weights)] = None
     for tensor in itertools.chain(module.parameters(), module.buffers()):
@@ -54,7 +53,7 @@ def _spans(tokens: Sequence[int]) -> list[Span]:
 class _Stack:
     """One matrix, or one for each expert. It is packed at its first use, which shows which way round it is."""
 
-    def __init__(self, weights: Tensor, backend: Backend, quantize: Quantize | None) -> None:
+    def __init__(self, weights: Tensor, backend: Backend, quantize: WeightFormat | None) -> None:
         self._dense: Tensor | None = weights.reshape(-1, *weights.shape[-2:])
         self._shape = self._dense.shape
         self._backend, self._quantize = backend, quantize
@@ -65,13 +64,14 @@ class _Stack:
         """x @ matrix.T + bias, or if it is stored `transposed`, x @ matrix + bias."""
         if not self._pack(transposed):
             return functional.linear(x, self.dense(index).T if transposed else self.dense(index), bias)
-        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out = row_buffer(len(rows), self._shape[1 + transposed])
+        rows, program = self._backend.asarray(x.reshape(-1, x.shape[-1]).float().contiguous()), self._backend.program()
+        out = program.buffer(len(rows), self._shape[1 + transposed])
         if len(rows):
-            program = self._backend.program()
-            program.linear(rows, self._matrices[index], out, None if bias is None else bias.float().contiguous())
+            program.linear(
+                rows, self._matrices[index], out, None if bias is None else to_numpy(bias.float().contiguous())
+            )
             program.run(_spans([0] * len(rows)))
-        return out.view(*x.shape[:-1], out.shape[1])
+        return to_torch(out).view(*x.shape[:-1], out.shape[1])
 
     def look_up(self, index: int, ids: Tensor) -> Tensor:
         if not self._pack(transposed=False):
@@ -91,17 +91,19 @@ class _Stack:
         """False if it is already packed the other way round."""
         if self._dense is not None:
             dense = self._dense if self._dense.dtype.itemsize <= 4 else self._dense.float()
-            self._matrices = [self._backend.matrix([one.T if transposed else one], self._quantize) for one in dense]
+            self._matrices = [
+                self._backend.matrix([one.T if transposed else one], self._quantize) for one in to_numpy(dense)
+            ]
             self._dense, self._transposed = None, transposed
         return transposed == self._transposed
 
     def _rows(self, index: int, ids: Sequence[int]) -> Tensor:
-        out = row_buffer(len(ids), self._shape[2 - self._transposed])
+        program = self._backend.program()
+        out = program.buffer(len(ids), self._shape[2 - self._transposed])
         if len(ids):
-            program = self._backend.program()
             program.embed(self._matrices[index], out)
             program.run(_spans(ids))
-        return out
+        return to_torch(out)
 
 
 class PackedWeight(Tensor):

@@ -4,13 +4,13 @@ import random
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.loader.spec import Unsupported
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
-from forerun.ops import Span
+from forerun.ops import Span, WeightFormat
+from forerun.ops.arrays import Array, to_torch
 
 _PROMPT, _REPLY = 5, 3
 # Shares of the logits' spread. Where activations are rounded, a difference in the last bit can move a whole step.
@@ -31,7 +31,7 @@ class SelfTest:
         self, speculation: Speculation, new_cache: Callable[[KVBudget], KVCache], bind: Callable[[KVCache], Pass]
     ) -> None:
         """Raises `Unsupported` unless a prompt, a partly accepted draft and one more step all come out right."""
-        cache, slots, other = new_cache(KVBudget(2**31, torch.float32, most_pages=8)), BlockTable(), BlockTable()
+        cache, slots, other = new_cache(KVBudget(2**31, WeightFormat.FLOAT32, most_pages=8)), BlockTable(), BlockTable()
         forward, text, wrong = bind(cache), self._text, self._wrong
         for one in (slots, other):
             cache.reserve(one, 2 * len(text))
@@ -52,8 +52,11 @@ class SelfTest:
             cache.commit(slots, _PROMPT + 1, [len(tokens) - 2], owed=len(text))
         self._compare(forward.run([Span([last], len(text) - 1, slots.pages, outputs=1)]), len(text) - 1)
 
-    def _compare(self, logits: Tensor, first: int) -> None:
+    def _compare(self, logits: Array, first: int) -> None:
         expected = self._expected[first : first + len(logits)]
         allowed = expected > torch.finfo(torch.float16).min  # some models mask a few tokens
-        if not (logits - expected)[allowed].square().mean().sqrt() <= self._tolerance * expected[allowed].std():
+        if (
+            not (to_torch(logits) - expected)[allowed].square().mean().sqrt()
+            <= self._tolerance * expected[allowed].std()
+        ):
             raise Unsupported("its logits came out differently in the self-test")

@@ -15,8 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from forerun import tree
 from forerun.cache import KVCache
 from forerun.loader.spec import Unsupported
-from forerun.models.base import Tap, row_buffer
+from forerun.models.base import Tap
 from forerun.ops import Backend, Span
+from forerun.ops.arrays import Array, to_torch
 
 IMPLEMENTATION = "forerun"
 
@@ -118,9 +119,9 @@ class TreePass:
     ) -> None:
         self._caller, self._backend, self._layers, self._cache = caller, backend, layers, cache
         self._wanted = tuple(taps)
-        self.taps: dict[Tap, Tensor] = {}
+        self.taps: dict[Tap, Array] = {}
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
+    def run(self, spans: Sequence[Span]) -> Array:
         tokens: list[int] = []
         positions: list[int] = []
         outputs: list[int] = []
@@ -139,12 +140,14 @@ class TreePass:
                 x[0] if x.shape[3] == dim else functional.pad(x[0], (0, dim - x.shape[3])) for x in (query, key, value)
             ]
             qkv = torch.cat([part.transpose(0, 1) for part in parts], 1).flatten(1).float().contiguous()
-            out, program = row_buffer(len(qkv), query.shape[1] * dim), self._backend.program()
+            program = self._backend.program()
+            out = program.buffer(len(qkv), query.shape[1] * dim)
             window, cap = self._layers[number].window, more.get("softcap") or 0.0
-            program.attention(qkv, self._cache.store, number, float(scale), out, window, cap)
+            program.attention(self._backend.asarray(qkv), self._cache.store, number, float(scale), out, window, cap)
             program.run(spans)
-            return out.view(1, len(qkv), -1, dim)[..., : value.shape[3]].contiguous()
+            return to_torch(out).view(1, len(qkv), -1, dim)[..., : value.shape[3]].contiguous()
 
         handler = _Handler(lambda **_: _stand_in(), attend)
-        logits, self.taps = _call(self._caller, handler, tokens, positions, outputs, self._wanted)
-        return logits
+        logits, taps = _call(self._caller, handler, tokens, positions, outputs, self._wanted)
+        self.taps = {tap: self._backend.asarray(states) for tap, states in taps.items()}
+        return self._backend.asarray(logits)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from forerun.ops.arrays import HostArray, to_torch
 from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Span
 from forerun.ops.cuda import tiling
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise
@@ -23,6 +24,9 @@ class CudaProgram(Program):
         self._selected = False
         self._scratches: dict[tuple[Any, ...], Tensor] = {}
 
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
     def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         self._replayer.vocabulary = min(self._replayer.vocabulary, table.outputs)
         self._look_up(table, out, scale, by_position=False)
@@ -31,34 +35,34 @@ class CudaProgram(Program):
         self._look_up(table, out, 1.0, by_position=True)
 
     def linear(
-        self, x: Tensor, weights: Matrix, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+        self, x: Tensor, weights: Matrix, out: Tensor, bias: HostArray | None = None, accumulate: bool = False
     ) -> None:
         self._admit(x, out, fit=(x.shape[1], out.shape[1]) == (weights.inputs, weights.outputs))
-        staged, bias = self._stage(x, weights), None if bias is None else self._constant(bias)
+        staged, added = self._stage(x, weights), None if bias is None else self._constant(bias)
         if self._uses_cublas and not weights.kind:
             sums, transposed = self._scratch("sums", len(x), weights.outputs), weights.tensors[0].T
             widening: Any = {} if staged.dtype == torch.float32 else {"out_dtype": torch.float32}
             self._append(lambda rows: torch.mm(staged[:rows], transposed, **widening, out=sums[:rows]))
-            self._map("add" if accumulate else "copy", sums, out, bias=bias)
+            self._map("add" if accumulate else "copy", sums, out, bias=added)
             return
         splits = tiling.product_splits(self._gpu, weights)
-        arguments = {"bias": bias, "accumulates": accumulate, "splits": splits, "count": self._count}
+        arguments = {"bias": added, "accumulates": accumulate, "splits": splits, "count": self._count}
         if splits > 1:
             tiles = cdiv(len(x), tiling.LEAST_ROWS) * cdiv(weights.outputs, tiling.LEAST_OUTPUTS)
             arguments["partials"] = self._scratch("sums", len(x), splits * weights.outputs)
             arguments["arrivals"] = self._scratch("arrivals", 1, tiles, torch.int32)
         self._multiply(staged, weights, out, splits, arguments)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: HostArray, eps: float, out: Tensor) -> None:
         self._norm(x, weight[None], None, eps, out)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+    def layer_norm(self, x: Tensor, weight: HostArray, bias: HostArray, eps: float, out: Tensor) -> None:
         self._norm(x, weight[None], self._constant(bias), eps, out)
 
-    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+    def norm_heads(self, x: Tensor, weights: HostArray, eps: float) -> None:
         self._norm(x, weights, None, eps, x)
 
-    def rotations(self, frequencies: Tensor, scale: float, out: Tensor) -> None:
+    def rotations(self, frequencies: HostArray, scale: float, out: Tensor) -> None:
         self._admit(out, fit=out.shape[1] == 2 * len(frequencies))
         arguments = {"frequencies": self._constant(frequencies), "scale": float(scale), "half": len(frequencies)}
         self._launch(attention.rotations, tiling.whole_rows(len(frequencies)), out=out, table=self._table, **arguments)
@@ -175,8 +179,8 @@ class CudaProgram(Program):
         is_match = isinstance(step, Launch) and step.kernel is kernel and step.arguments.get(argument) is buffer
         return step if isinstance(step, Launch) and is_match and on_outputs == self._selected else None
 
-    def _constant(self, values: Tensor) -> Tensor:
-        return values.to(self.device, torch.float32, copy=True).contiguous()
+    def _constant(self, values: HostArray) -> Tensor:
+        return to_torch(values).to(self.device, torch.float32, copy=True).contiguous()
 
     def _scratch(self, use: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """All layers share one for each use and shape. It starts as zeros."""
@@ -205,9 +209,9 @@ class CudaProgram(Program):
         width = arguments.setdefault("width", 0 if out is None else out.shape[1])
         self._launch(rowwise.map_rows, tiling.columns(width, arguments.get("each", 1)), **arguments)
 
-    def _norm(self, x: Tensor, weights: Tensor, bias: Tensor | None, eps: float, out: Tensor) -> None:
+    def _norm(self, x: Tensor, weights: HostArray, bias: Tensor | None, eps: float, out: Tensor) -> None:
         heads, width = weights.shape
-        self._admit(x, out, fit=weights.numel() <= x.shape[1] == out.shape[1])
+        self._admit(x, out, fit=heads * width <= x.shape[1] == out.shape[1])
         arguments = {"weights": self._constant(weights), "bias": bias, "eps": float(eps), "count": self._count}
         sizes = {"stride": x.shape[1], "heads": heads, "width": width}
         self._launch(rowwise.norm, tiling.whole_rows(width, heads), x=x, out=out, **arguments, **sizes)
@@ -252,4 +256,4 @@ class CudaProgram(Program):
 
 def _described(matrix: TensorMatrix) -> dict[str, Any]:
     tensors = dict(zip(("weights", "scales", "zeros"), [*matrix.tensors, None, None], strict=False))
-    return tensors | {"outputs": matrix.outputs, "inputs": matrix.inputs, "kind": matrix.kind}
+    return tensors | {"outputs": matrix.outputs, "inputs": matrix.inputs, "kind": matrix.kind and str(matrix.kind)}

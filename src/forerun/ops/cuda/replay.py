@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.ops import warmup
 from forerun.ops.base import Span
 from forerun.ops.cuda.table import tabulate
 from forerun.ops.gpu import Gpu, upload
@@ -87,7 +88,7 @@ class Replayer:
             if replay := self._graphs.get(buckets):
                 replay()
                 return
-            with Gpu.first_time(buckets not in self._graphs):
+            with warmup.counted(buckets not in self._graphs):
                 self._launch(buckets)  # which compiles the kernels, as a capture may not
                 self._graphs[buckets] = None
                 if self.may_capture and table.rows:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
+from forerun.ops import warmup
 from forerun.ops.base import Pick, Ranking, Walk
 from forerun.ops.cuda.kernels import sampling
 from forerun.ops.cuda.replay import launch
@@ -111,7 +112,7 @@ class DeviceSampler:
 
     @contextmanager
     def _turn(self, kernel: str, logits: Tensor) -> Iterator[None]:
-        with self._gpu.lock(), Gpu.first_time((form := (kernel, logits.shape[1])) not in self._compiled):
+        with self._gpu.lock(), warmup.counted((form := (kernel, logits.shape[1])) not in self._compiled):
             self._compiled.add(form)
             yield
 

@@ -1,0 +1,117 @@
+"""Reads tensors from files. No code in them is run."""
+
+import json
+import math
+import mmap
+import pickle
+import zipfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from forerun.errors import ModelError, one_line
+from forerun.ops.arrays import BFLOAT16, HostArray, dtype_name, to_numpy
+from forerun.utils.imports import require
+
+_DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
+    f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}")
+    for kind in "fiu"
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("f", 8)
+}
+_REMEDY = "save it as bfloat16, float16 or float32"
+
+
+def checked_tensor(model: str, name: str, tensor: HostArray | None, shape: Sequence[int]) -> HostArray:
+    if tensor is None:
+        raise ModelError(f"{model} lacks the tensor {name}; its weights do not match its config.json")
+    if tensor.shape != tuple(shape):
+        raise ModelError(f"in {model}, {name} has shape {list(tensor.shape)}; config.json needs {list(shape)}")
+    if tensor.dtype not in (BFLOAT16, np.float16, np.float32):
+        raise ModelError(f"in {model}, {name} is {dtype_name(tensor.dtype)}; {_REMEDY}")
+    return tensor
+
+
+class TensorFile(Protocol):
+    path: Path
+    names: Collection[str]
+
+    def read(self, name: str) -> HostArray: ...
+
+
+def open_tensors(path: Path) -> TensorFile:
+    return SafetensorsFile(path) if path.suffix == ".safetensors" else _TorchFile(path)
+
+
+class SafetensorsFile(TensorFile):
+    """The library checks the header. Its reader for NumPy copies each tensor, and lacks bfloat16, so this maps them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with safe_open(path, framework="numpy"), path.open("rb") as file:
+                self.entries: dict[str, Any] = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                self._start = file.tell()
+        except SafetensorError as error:
+            raise _damaged(path, error) from error
+        except OSError as error:
+            raise ModelError(f"{path} cannot be read: {one_line(error)}") from error
+        self.entries.pop("__metadata__", None)
+        self.names = self.entries.keys()
+
+    def read(self, name: str) -> HostArray:
+        """It takes memory only as it is read, and leaves it again when it is dropped."""
+        entry = self.entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ModelError(f"in {self.path}, {name} is {entry['dtype']}; {_REMEDY}")
+        dtype, offset = _DTYPES[entry["dtype"]], self._start + entry["data_offsets"][0]
+        count, skipped = math.prod(entry["shape"]), offset % mmap.ALLOCATIONGRANULARITY
+        if not count:
+            return np.empty(entry["shape"], dtype)
+        with self.path.open("rb") as file:
+            size = skipped + count * dtype.itemsize
+            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset - skipped)
+        tensor = np.frombuffer(mapping, dtype, count, skipped).reshape(entry["shape"])
+        return tensor.copy() if offset % dtype.itemsize else tensor  # old writers did not align them
+
+
+class _TorchFile(TensorFile):
+    """A file of `torch.save` that holds tensors and nothing else."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._tensors = path, _unpickle(path)
+        self.names = self._tensors.keys()
+
+    def read(self, name: str) -> HostArray:
+        return self._tensors[name]
+
+
+def _unpickle(path: Path) -> dict[str, HostArray]:
+    require(f"reading {path.name}", "torch")
+    import torch
+
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} is damaged, or holds more than tensors and would run code; save it as safetensors"
+        ) from error
+    except Exception as error:  # torch raises errors of many types for a damaged file
+        raise _damaged(path, error) from error
+    if not isinstance(content, dict) or not all(
+        isinstance(name, str) and isinstance(one, torch.Tensor) and not one.is_sparse for name, one in content.items()
+    ):
+        raise ModelError(f"{path} does not hold tensors by name; save the state_dict alone")
+    try:
+        return {name: to_numpy(tensor.detach()) for name, tensor in content.items()}
+    except TypeError as error:
+        raise ModelError(f"{path} holds a tensor that cannot be read ({one_line(error)}); {_REMEDY}") from error
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(
+        f"{path} is cut off or damaged ({one_line(error)}); delete {path.resolve().name} and download it again"
+    )

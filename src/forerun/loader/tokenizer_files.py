@@ -1,0 +1,163 @@
+"""Reads a saved tokenizer so that it gives the ids that transformers would.
+
+transformers does not always run tokenizer.json as it stands: several of its classes keep the file's vocabulary and
+impose their own way of splitting text. Those of the native families are described here.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+
+from forerun.errors import ModelError, one_line
+from forerun.loader.files import read_json
+from forerun.loader.hub import ModelFiles
+from forerun.loader.tokenizer import NativeTokenizer
+from forerun.utils.files import read_text
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_AS_SAVED = "TokenizersBackend"
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+Steps = tuple[Any, Any, Any]  # the normalizer, the pre-tokenizer and the decoder
+
+
+def _gpt2(settings: dict[str, Any]) -> Steps:
+    return None, pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space"))), decoders.ByteLevel()
+
+
+def _qwen2(settings: dict[str, Any]) -> Steps:
+    as_bytes = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
+    splits = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN_SPLIT), "isolated"), as_bytes])
+    return normalizers.NFC(), splits, decoders.ByteLevel()
+
+
+def _llama(settings: dict[str, Any]) -> Steps:
+    has_space = settings.get("add_prefix_space") is not False
+    scheme = "never" if not has_space else "always" if settings.get("legacy") else "first"
+    stripping = [decoders.Strip(" ", left=1)] * has_space
+    return None, pre_tokenizers.Metaspace("▁", scheme, split=False), _sentencepiece_decoder(*stripping)
+
+
+def _gemma(settings: dict[str, Any]) -> Steps:
+    return normalizers.Replace(" ", "▁"), pre_tokenizers.Split(" ", "merged_with_previous"), _sentencepiece_decoder()
+
+
+def _sentencepiece_decoder(*more: Any) -> Any:
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *more])
+
+
+class _Class(NamedTuple):
+    special_tokens: dict[str, str]  # unless the files name others
+    steps: Callable[[dict[str, Any]], Steps] | None = None
+    has_byte_fallback: bool = False
+
+
+_CLASSES = {
+    _AS_SAVED: _Class({}),
+    "PreTrainedTokenizer": _Class({}),
+    "GPT2Tokenizer": _Class(dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"), _gpt2),
+    "Qwen2Tokenizer": _Class(dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"), _qwen2),
+    "LlamaTokenizer": _Class({"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}, _llama, True),
+    "GemmaTokenizer": _Class(
+        {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}, _gemma, True
+    ),
+}
+# By model type: the class whatever the files say, and the class if they name none.
+_IMPOSED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("mistral", "ministral", "mixtral", "phi3", "granitemoe"), _AS_SAVED
+)
+_USUAL = {
+    "gpt2": "GPT2Tokenizer",
+    "llama": _AS_SAVED,
+    "smollm3": _AS_SAVED,
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+
+
+def has_tokenizer(files: ModelFiles) -> bool:
+    return any((files.folder / name).is_file() for name in _FILES)
+
+
+def saved_template(files: ModelFiles) -> Any:
+    """Jinja's text, several of those by name, or None. A multimodal model may have one for its processor alone."""
+    paths = {path.stem: path for path in files.folder.glob("additional_chat_templates/*.jinja")}
+    if (path := files.folder / "chat_template.jinja").is_file():
+        paths["default"] = path
+    if named := {name: read_text(path) for name, path in paths.items()}:
+        return named["default"] if set(named) == {"default"} else named
+    saved = (read_json(files.folder / name) or {} for name in ("tokenizer_config.json", "chat_template.json"))
+    found = next(filter(None, (fields.get("chat_template") for fields in saved)), None)
+    return {one["name"]: one["template"] for one in found} if isinstance(found, list) else found
+
+
+def read_tokenizer(files: ModelFiles, config: dict[str, Any]) -> NativeTokenizer | None:
+    """None for one that only transformers can read."""
+    settings, family = read_json(files.folder / "tokenizer_config.json") or {}, config.get("model_type", "")
+    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    name = _IMPOSED.get(family) or (family in _USUAL and (declared or _USUAL[family]))
+    is_unusual = settings.get("auto_map") or settings.get("fix_mistral_regex")
+    if name not in _CLASSES or is_unusual or not (path := files.folder / "tokenizer.json").is_file():
+        return None
+    try:
+        backend, kind = tokenizers.Tokenizer.from_str(read_text(path)), _CLASSES[name]
+        if name == "LlamaTokenizer" and "ByteLevel" in repr(backend.decoder):  # as DeepSeek's distilled Llamas are
+            kind = _CLASSES[_AS_SAVED]
+        if "added_tokens_decoder" not in settings:  # an older layout
+            settings |= read_json(files.folder / "special_tokens_map.json") or {}
+        named, unnamed = _special_tokens(kind.special_tokens | settings)
+        if kind.steps:
+            if not isinstance(backend.model, tokenizers.models.BPE):
+                return None
+            _impose(backend, kind, settings, named.get("unk_token") if name == "GemmaTokenizer" else None)
+        _add_tokens(backend, settings, named, unnamed, forces_special=kind.steps is not None)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+        return NativeTokenizer(backend, named, saved_template(files))
+    except Exception as error:  # the tokenizers library raises plain exceptions
+        raise ModelError(f"the tokenizer of {files.name} cannot be read: {one_line(error)}") from error
+
+
+def _impose(backend: Any, kind: _Class, settings: dict[str, Any], unknown: str | None) -> None:
+    assert kind.steps
+    backend.normalizer, backend.pre_tokenizer, backend.decoder = kind.steps(settings)
+    model = backend.model
+    model.byte_fallback = model.fuse_unk = kind.has_byte_fallback
+    model.unk_token, model.dropout, model.ignore_merges = unknown, None, False
+
+
+def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Those with a name, which templates may use, and the others."""
+
+    def text(token: Any) -> Any:
+        return token["content"] if isinstance(token, dict) else token
+
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = {
+        name: token for name, token in settings.items() if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    named |= extra if isinstance(extra, dict) else {}
+    return {name: text(token) for name, token in named.items()}, [] if isinstance(extra, dict) else [*map(text, extra)]
+
+
+def _add_tokens(
+    backend: Any, settings: dict[str, Any], named: dict[str, str], unnamed: list[str], forces_special: bool
+) -> None:
+    """The config may list tokens that tokenizer.json lacks, or give them other flags."""
+    saved = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    wanted = dict(saved)
+    for _, entry in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
+        wanted[entry["content"]] = AddedToken(
+            entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry}
+        )
+    for text in (*named.values(), *unnamed):
+        token = wanted.setdefault(text, AddedToken(text, special=True))
+        if forces_special and text in named.values():
+            wanted[text] = AddedToken(text, **{flag: getattr(token, flag) for flag in _FLAGS} | {"special": True})
+    backend.add_tokens([token for text, token in wanted.items() if repr(token) != repr(saved.get(text))])
