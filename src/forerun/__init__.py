@@ -6,17 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from forerun.errors import ForerunError
     from forerun.llm import LLM
-    from forerun.outputs import Completion
+    from forerun.outputs import Chunk, Completion
     from forerun.sampling import SamplingParams
+    from forerun.sequence import Stats
 
-__all__ = ["LLM", "Completion", "ForerunError", "SamplingParams"]
+__all__ = ["LLM", "Chunk", "Completion", "ForerunError", "SamplingParams", "Stats"]
 
-_HOMES = {"LLM": "llm", "Completion": "outputs", "ForerunError": "errors", "SamplingParams": "sampling"}
+_HOMES = {
+    "LLM": "llm",
+    "Chunk": "outputs",
+    "Stats": "sequence",
+    "Completion": "outputs",
+    "ForerunError": "errors",
+    "SamplingParams": "sampling",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        # Importing torch takes seconds, so it waits until something needs it.
+        # Imports wait until something needs them, so that the command's help is instant.
         if name in ("hf", "suffix", "vllm"):
             return import_module(f"forerun.{name}")
         if name not in _HOMES:

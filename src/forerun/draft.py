@@ -3,6 +3,7 @@
 import math
 import operator
 import time
+from abc import abstractmethod
 from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -17,7 +18,7 @@ from forerun.sequence import Sequence
 from forerun.suffix.corpus import TokenArray
 from forerun.tree import ROOT
 
-__all__ = ["ROOT", "Advance", "Budget", "Draft", "Drafter", "Sequence", "Step", "Tap"]
+__all__ = ["ROOT", "Advance", "BaseDrafter", "Budget", "Draft", "Drafter", "Resume", "Sequence", "Step", "Tap"]
 
 MAX_SEQUENCES = 64  # in one pass
 MAX_TREE_ROWS = 1024  # in one pass, over all sequences
@@ -90,12 +91,21 @@ class Budget:
     sampled: bool = False  # a rejection rule will verify, so children may be drawn from a distribution q
     # prices[k] is the least score for which a node after the best k is worth its row. They never fall.
     prices: abc.Sequence[float] = ()
-    # Tokens per second at present. A second of drafting must be expected to win more than this.
+    # Tokens per second at present, which is the price of time.
     rate: float = 0.0
     pass_seconds: float = 0.0  # of this pass without drafts; like the rate, 0 for a fixed tree
     # What cheaper drafters have guessed already, best first. A model can check it in one pass.
     hint: Draft = field(default_factory=Draft)
     probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the guesses
+
+    @property
+    def is_auto(self) -> bool:
+        """Whether the planner sets prices on rows and on time. Under a fixed tree, both are free."""
+        return self.rate > 0
+
+    def price_of(self, seconds: float) -> float:
+        """The accepted tokens that drafting for this long must be expected to bring."""
+        return self.rate * seconds
 
     def worth(self, scores: abc.Iterable[float]) -> float:
         """The tokens that the best of these nodes should win, less the price of their rows."""
@@ -119,7 +129,7 @@ class Advance(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One pass of the target. Its tensors are overwritten by the next."""
+    """One pass of the target. The next overwrites its arrays, which for a user's drafter are torch tensors."""
 
     advances: list[Advance]
     taps: dict[Tap, Array]  # [rows of the pass, hidden]
@@ -129,19 +139,7 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """Guesses tokens. Wrong guesses cost time, and can never change the text.
-
-    A drafter may also have any of these:
-    - `wants_prompt_logits = True`, to get the logits of a prompt's rows.
-    - `runs_model = True`, to be asked after the others in a merge, with their guesses, or not at all.
-    - `is_resting`, which is set while a model would not pay, so that it can put off reading prompts.
-    - `backlog_seconds(seqs)`, the time that a model would need to catch up on what it has skipped.
-    - `spare_seconds`, which is set before that is asked: what drafting may yet win for a sequence.
-    - `most_cached(seq, cached)`, before `attach`: how many of the cached tokens it can do without the taps of.
-    - `overrides = True`, to be asked first, and to replace the others whenever it has a guess.
-    - `has_match(seq, tokens)`, whether the last so many tokens have occurred before. It is then asked even at rest.
-    - `forget()`, which drops what it has learnt from finished requests' text.
-    """
+    """The least that a drafter has. Wrong drafts cost time, and can never change the text."""
 
     taps: tuple[Tap, ...]  # the target's hidden states that it wants
 
@@ -156,6 +154,42 @@ class Drafter(Protocol):
 
     def release(self, seq: Sequence) -> None:
         """The sequence is finished, cancelled or preempted, perhaps in the middle of a step."""
+
+
+class BaseDrafter(Drafter):
+    """Every hook that the engine calls, with its default. A subclass needs only `propose`."""
+
+    taps: tuple[Tap, ...] = ()
+    wants_prompt_logits = False  # it is given the logits of a prompt's rows
+    runs_model = False  # in a merge it is asked last, with the others' draft as a hint, and only if they leave doubt
+    overrides = False  # in a merge it is asked first, and any draft of its own replaces the others'
+
+    @abstractmethod
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]: ...
+
+    def attach(self, seq: Sequence, cached: int) -> None: ...
+
+    def observe(self, step: Step) -> None: ...
+
+    def release(self, seq: Sequence) -> None: ...
+
+    def most_cached(self, seq: Sequence, cached: int) -> int:
+        """Before `attach`: of the tokens that the target has cached, how many it can do without the taps of."""
+        return cached
+
+    def has_match(self, seq: Sequence, tokens: int) -> bool:
+        """Whether the last so many tokens have occurred before. If so, it is asked even while it is backed off."""
+        return False
+
+    def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
+        """The time that it needs to read text it has skipped. Drafting may yet save `spare_seconds` a sequence."""
+        return 0.0
+
+    def back_off(self, is_backed_off: bool) -> None:
+        """Before each `observe`: whether drafters that run a model are off for now. It may then put off reading."""
+
+    def forget(self) -> None:
+        """Drop what it has learnt from finished requests' text."""
 
 
 class DrafterContext(NamedTuple):

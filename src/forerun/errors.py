@@ -92,11 +92,6 @@ def check_version(what: object, found: object, known: int | str, kind: type[Fore
         raise kind(f"{what} has version {found!r} of the format, and this release reads {known}; {remedy}")
 
 
-def check_no_argument(drafter: str, argument: str) -> None:
-    if argument:
-        raise OptionError(f"the drafter {drafter} takes nothing after a colon; its settings go in drafter_options")
-
-
 def _range(least: float, most: float) -> str:
     if most == math.inf:
         return "" if least == -math.inf else f" of at least {least}"

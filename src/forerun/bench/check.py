@@ -9,7 +9,7 @@ from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved
 from forerun.bench.trace import Trace
 from forerun.errors import OptionError
-from forerun.llm import LLM
+from forerun.llm import LLM, session_of
 from forerun.ops import devices
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
@@ -27,7 +27,7 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     llms = {"plain": llm.with_drafter("none"), "timed": llm}
     if arguments["tree"] == "auto":  # it rests a drafter that does not pay, which would leave nothing to judge
         own = {name: arguments[name] for name in ("drafter_options", "corpus")}
-        llms["steady"] = llm.with_drafter(llm._drafter_name, _STEADY_TREE, **own)
+        llms["steady"] = llm.with_drafter(session_of(llm).drafter_name, _STEADY_TREE, **own)
     judged, params = list(llms)[-1], replace(params, logprobs=2)
     traces = {name: Trace(llms[name]) for name in ("timed", judged)}
     records, differences = _compare(llms, prompts, params, raw)

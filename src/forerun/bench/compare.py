@@ -13,9 +13,9 @@ from forerun.bench.memory import peak_memory
 from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved, summarise
 from forerun.bench.trace import Trace
-from forerun.drafters import check_drafter, methods_of
+from forerun.drafters import DrafterConfig, methods_of
 from forerun.errors import CorpusError, OptionError
-from forerun.llm import LLM
+from forerun.llm import LLM, session_of
 from forerun.loader import SavedCheckpoint
 from forerun.ops import Backend
 from forerun.outputs import Completion
@@ -89,7 +89,7 @@ def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Se
     settings: Settings = {PLAIN: {"drafter": "none"}}
     for drafter in drafters:
         own = {method: values for method, values in options.items() if method in methods_of(drafter)}
-        check_drafter(drafter, own)
+        DrafterConfig(drafter, own)
         if drafter != "none":
             settings[drafter] = {"drafter": drafter, "tree": tree, "drafter_options": own}
     if len(settings) == 1 and tree != "auto":
@@ -146,5 +146,5 @@ def _time(
         records,
         {name: trace.summary(drafting[name]) for name, trace in traces.items()},
         longest,
-        plain._target.backend,
+        session_of(plain).target.backend,
     )

@@ -1,4 +1,4 @@
-"""The `forerun` command. Nothing here imports torch until a command runs, so that help is instant."""
+"""The `forerun` command. Nothing here imports the engine until a command runs, so that help is instant."""
 
 import io
 import os

@@ -14,6 +14,7 @@ from forerun.errors import OptionError
 from forerun.sampling import SamplingParams
 from forerun.sequence import stats_as_json
 from forerun.utils.files import user_path, write_atomically
+from forerun.utils.imports import require
 
 
 def image(
@@ -45,6 +46,7 @@ def image(
     if importlib.util.find_spec("PIL") is None:
         raise OptionError("pictures need Pillow; install forerun[image]")
 
+    require("forerun image", "torch", "transformers")
     from rich.console import Console
     from rich.progress import Progress
 

@@ -5,16 +5,17 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
+from forerun.frontend.args import EngineArgs
 from forerun.sampling import SamplingParams
 from forerun.utils import progress
 from forerun.utils.files import read_text, user_path
@@ -35,29 +36,49 @@ DRAFTER_HELP = (
 )
 
 
-@dataclass
-class ModelFlags:
-    model: Annotated[str, Option(help="A Hugging Face id or a folder.")] = DEFAULT_MODEL
-    revision: Revision = None
-    lora: Lora = None
-    tree: Annotated[str, Option(help="auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")] = "auto"
-    verify: Annotated[str, Option(help="match, rejection or rejection-replacement.")] = "match"
-    quantize: Annotated[str | None, Option(help="int8 or int4 quantises the target, and changes its text.")] = None
-    device: Annotated[str, Option(help="auto, cpu[:INSTRUCTION_SET], cuda[:N][:cublas], or torch[:cuda[:N]].")] = "auto"
-    threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None
-    drafter_option: Annotated[list[str] | None, Option(metavar="METHOD.NAME=VALUE", help="Repeatable.")] = None
-    max_model_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None
-    kv_cache_gb: Annotated[float | None, Option(help="A cap on the KV cache. Memory is taken as needed.")] = None
-    kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16"
-    corpus: Annotated[str | None, Option(metavar="PATH", help="A file of earlier replies to draft from.")] = None
-    model_impl: Annotated[str, Option(help="auto, native (exact), or transformers (its code, our kernels).")] = "auto"
-    trust_remote_code: TrustsCode = False
-    offload: Annotated[bool, Option("--offload", help="Stream in the layers that do not fit on the GPU.")] = False
-    gpu_weights_gb: Annotated[float | None, Option(help="With --offload, a cap on the weights kept there.")] = None
-    parse_special: Annotated[
-        bool, Option("--parse-special", help="Read a special token that a message spells out as that token.")
-    ] = False
+class Flag(NamedTuple):
+    kind: Any
+    metavar: str | None = None
+    name: str = ""
+    help: str = ""
+    default: str = ""
 
+
+def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
+    """A dataclass with a flag for each field. `own` gives those that are typed otherwise on a command line."""
+    flags = []
+    for field in dataclasses.fields(options):
+        flag, text = own.get(field.name, Flag(field.type)), field.metadata["help"]
+        name, default = flag.name or field.name, flag.default or field.default
+        text = (flag.help or text) + " Repeatable." * ("list[" in str(flag.kind))
+        spelling = [f"--{name.replace('_', '-')}"] * (default is False)  # with no --no- form
+        if field.name not in without:
+            flags.append((name, Annotated[flag.kind, Option(*spelling, help=text, metavar=flag.metavar)], default))
+    return dataclasses.make_dataclass(options.__name__, flags)
+
+
+_EngineFlags = _flags_for(
+    EngineArgs,
+    without=["drafter"],  # bench takes several
+    model=Flag(str, default=DEFAULT_MODEL),
+    lora=Flag(str | None, "PATH_OR_ID"),
+    tree=Flag(str),
+    drafter_options=Flag(list[str] | None, "METHOD.NAME=VALUE", name="drafter_option"),
+    corpus=Flag(str | None, "PATH"),
+)
+_SamplingFlags = _flags_for(
+    SamplingParams,
+    without=["n", "logprobs", "prediction"],  # only generate has these
+    stop=Flag(list[str] | None),
+    stop_token_ids=Flag(list[int] | None),
+    logit_bias=Flag(list[str] | None, "ID=BIAS"),
+    json_schema=Flag(str | None, help="A JSON Schema, or its file, that the reply must fit."),
+    choice=Flag(list[str] | None),
+)
+
+
+@dataclass
+class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""
         arguments = dataclasses.asdict(self)
@@ -68,7 +89,7 @@ class ModelFlags:
         """A terminal always shows the progress of a slow start."""
         arguments = self.arguments()
 
-        from forerun.llm import LLM
+        from forerun.llm import LLM, session_of
         from forerun.text.templates import read_template
 
         template = None if chat_template is None else read_template(chat_template)
@@ -76,7 +97,7 @@ class ModelFlags:
         with reports, progress.doing(f"loading {self.model}"):
             llm = LLM(drafter=drafter, **arguments)
         if template:
-            llm._model.tokenizer.chat_template = template
+            session_of(llm).checkpoint.tokenizer.chat_template = template
         return llm
 
 
@@ -93,27 +114,7 @@ class PromptFlags:
 
 
 @dataclass
-class SamplingFlags:
-    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply.")] = None
-    min_tokens: Annotated[int | None, Option(help="No stop before this many tokens.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. By default, the model's own setting.")] = None
-    top_k: Annotated[int | None, Option(help="Sample from this many likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from the likeliest tokens with this much probability.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best one's probability.")] = None
-    seed: Annotated[int | None, Option(help="The same seed gives the same text, with any drafter.")] = None
-    stop: Annotated[list[str] | None, Option(help="End the reply before this text. Repeatable.")] = None
-    stop_token_ids: Annotated[list[int] | None, Option(help="End the reply at this token. Repeatable.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False
-    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens seen so far.")] = None
-    presence_penalty: Annotated[float | None, Option(help="Lowers the logit of each token in the reply.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="The same, once for each time it occurs.")] = None
-    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Add to a logit. Repeatable.")] = None
-    json_schema: Annotated[str | None, Option(help="A JSON Schema, or its file, that the reply must fit.")] = None
-    regex: Annotated[str | None, Option(help="A pattern that the whole reply must match.")] = None
-    choice: Annotated[list[str] | None, Option(help="A text that the reply may be. Repeatable.")] = None
-    cache_salt: Annotated[str | None, Option(help="Keeps this text apart from other salts' and the corpus.")] = None
-    speculate: Annotated[bool, Option(help="Whether to use the drafter.")] = True
-
+class SamplingFlags(_SamplingFlags):  # type: ignore[misc, valid-type]
     def params(self, **more: Any) -> SamplingParams:
         fields: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or None, "choice": self.choice or None}
         if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):

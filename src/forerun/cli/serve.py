@@ -39,6 +39,7 @@ def serve(
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         raise OptionError(f"the server needs {', '.join(missing)}; install Forerun with its extra `server`")
 
+    from forerun.llm import session_of
     from forerun.server.app import build_app
     from forerun.server.launch import is_loopback, run, take_address
     from forerun.server.replies.dialect import CALL_FORMS
@@ -49,8 +50,11 @@ def serve(
     with take_address(host, port) as listener:
         if key is None and not is_loopback(listener):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")
-        llm = model.load(drafter, chat_template, logs_progress=True)
-        served, runner = ServedModel(llm, served_model_name or model.model, tool_call_format), Runner(llm, max_queue)
+        session = session_of(model.load(drafter, chat_template, logs_progress=True))
+        served, runner = (
+            ServedModel(session, served_model_name or model.model, tool_call_format),
+            Runner(session, max_queue),
+        )
         try:
             run(build_app(served, runner, key, allow_origin or []), listener, served.name)
         finally:

@@ -12,6 +12,7 @@ from forerun.cli.options import AsJson, Lora, Revision, TrustsCode
 from forerun.errors import OptionError, check_choice, check_number
 from forerun.train import clock
 from forerun.utils.files import user_path
+from forerun.utils.imports import require
 from forerun.utils.log import notice
 
 
@@ -85,6 +86,7 @@ def train(
         raise OptionError("--own-prompts below 1 needs --prompts, for the rest")
     chosen = read_prompts(user_path(prompts)) if prompts else []
 
+    require("forerun train", "torch", "transformers")
     from forerun.train import run
     from forerun.train.display import Display
     from forerun.train.exit_learner import ExitRecipe

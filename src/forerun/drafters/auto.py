@@ -1,6 +1,7 @@
-"""Which model drafts for a target: a small sibling, or else the target's own 4-bit copy."""
+"""What `auto` drafts with: lookups, and a small sibling or else the target's own 4-bit copy."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
@@ -10,8 +11,17 @@ from forerun.loader import Checkpoint
 from forerun.models import Decoder, Model
 from forerun.ops.cpu import CpuBackend
 
+METHODS = ("suffix", "recycle", "model")
+
 _LEAST_FOR_A_COPY = 1e9  # parameters; below that, a step of the copy is not much cheaper than a pass
 _COPY_BYTES, _COPY_SHARE = 0.65, 0.25  # for each parameter, and the most of the free memory that it may take
+
+
+class Choice(NamedTuple):
+    lookups: list[str]
+    models: list[str]
+    reason: str = ""  # these two go into a notice
+    cost: str = ""
 
 
 class Sibling(NamedTuple):
@@ -54,6 +64,18 @@ _SIBLINGS = {
     ("gpt2", 50257, 36, 1280): _GPT2,  # large
     ("gpt2", 50257, 48, 1600): _GPT2,  # xl
 }
+
+
+def choices(target: Model, quantize: str) -> Iterator[Choice]:
+    """Best first. `quantize` is the user's option for a draft model."""
+    if sibling := sibling_of(target.checkpoint):
+        yield Choice(
+            ["suffix"], [f"model:{sibling.name}"], cost=f", a download of {sibling.size}" * (not sibling.is_downloaded)
+        )
+    lookups, reason = ["suffix", "recycle"], f", as no smaller sibling of {target.checkpoint.name} is known"
+    if quantize in ("auto", "int4") and (size := own_copy_bytes(target)):
+        yield Choice(lookups, ["model:self"], reason, f"; its 4-bit copy takes {size / 1e9:.1f} GB")
+    yield Choice(lookups, [], reason)
 
 
 def sibling_of(target: Checkpoint) -> Sibling | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, Drafter, Step
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, BaseDrafter, Step
 from forerun.engine.fair_lock import FairLock
 from forerun.engine.model_runner import ModelRunner
 from forerun.engine.proposals import add_drafts, load_of
@@ -41,7 +41,7 @@ class Engine:
         target: Model,
         forward: Pass,
         scheduler: Scheduler,
-        drafter: Drafter | None,
+        drafter: BaseDrafter | None,
         planner: Planner,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -52,8 +52,8 @@ class Engine:
         self._target = target
         self._forward = forward
         self._runner = ModelRunner(target, forward, scheduler.cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
-        self._drafter = drafter
-        self._wants_prompt_logits = bool(getattr(drafter, "wants_prompt_logits", False))
+        self.drafter = drafter
+        self._wants_prompt_logits = bool(drafter and drafter.wants_prompt_logits)
         self._planner = planner
         self._clock = clock
         self._seconds = self._drafting = 0.0  # of all steps
@@ -96,13 +96,13 @@ class Engine:
         with self.lock:
             self.scheduler.retire_finished()
             self.scheduler.cache.forget_idle()
-            if forget := getattr(self._drafter, "forget", None):
-                forget()
+            if self.drafter:
+                self.drafter.forget()
 
     def stop_drafting(self) -> bool:
         """For the sequences that a broken step left waiting. Returns whether any of them had a drafter."""
         with self.lock:
-            seqs = [seq for seq in self.scheduler.waiting if seq.speculates and self._drafter]
+            seqs = [seq for seq in self.scheduler.waiting if seq.speculates and self.drafter]
             for seq in seqs:
                 seq.speculates, seq.stats.drafter = False, "none"
             return bool(seqs)
@@ -135,8 +135,8 @@ class Engine:
         generated = {seq: seq.generated for seq in self.scheduler.running}
         only_decoding = all(item.is_decoding for item in work)
         scheduled = self._clock()
-        if self._drafter:
-            add_drafts(work, self._drafter, self._planner, self.scheduler.cache)
+        if self.drafter:
+            add_drafts(work, self.drafter, self._planner, self.scheduler.cache)
         proposed = self._clock()
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
@@ -153,9 +153,10 @@ class Engine:
         taps = {tap: states[:row] for tap, states in tapped.items()}
         crowd = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
         step = Step(advances, taps, self._planner.likely_saving(crowd))
+        self._planner.backoff.likely_saving = step.likely_saving
         committed = self._clock()
-        if self._drafter:
-            self._drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
+        if self.drafter:
+            self.drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
         ended = self._clock()
 
         self._seconds += ended - began

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from forerun import tree
 from forerun.cache import KVCache
-from forerun.draft import MAX_TREE_ROWS, Budget, Draft, Drafter, Resume
+from forerun.draft import MAX_TREE_ROWS, BaseDrafter, Budget, Draft, Resume
 from forerun.engine.scheduler import ScheduledSequence
 from forerun.ops import PAGE_SLOTS
 from forerun.planner import Load, Planner
@@ -17,7 +17,7 @@ def load_of(work: list[ScheduledSequence]) -> Load:
     return Load(sum(rows), sum(item.end for item in work), pairs, len(work))
 
 
-def add_drafts(work: list[ScheduledSequence], drafter: Drafter, planner: Planner, cache: KVCache) -> None:
+def add_drafts(work: list[ScheduledSequence], drafter: BaseDrafter, planner: Planner, cache: KVCache) -> None:
     # The last token of a reply needs no guess: any pass yields one token.
     decoding = [item for item in work if item.is_decoding and item.seq.speculates and item.seq.room > 1]
     if not decoding:
@@ -43,10 +43,9 @@ def add_drafts(work: list[ScheduledSequence], drafter: Drafter, planner: Planner
     drafts, probes = zip(
         *(_fit(one, budgets[seq], seq.room) for one, seq in zip(proposed, seqs, strict=True)), strict=True
     )
-    # The planner weighs a probe's rows as it does guesses.
-    counts = planner.choose([*drafts, *probes], [item.end for item in decoding] * 2, load)
+    kept = planner.choose(list(drafts), list(probes), [item.end for item in decoding], load)
     for number, item in enumerate(decoding):
-        draft, probe = _first(drafts[number], counts[number]), _first(probes[number], counts[len(drafts) + number])
+        draft, probe = _first(drafts[number], kept[number].draft), _first(probes[number], kept[number].probe)
         if resume := proposed[number].resume:
             draft = _resumed(draft, resume)
         item.draft = replace(draft, probe=probe or None)
@@ -62,7 +61,7 @@ def _fit(draft: Draft, budget: Budget, tokens_left: int) -> tuple[Draft, Draft]:
     if kept.stays_whole:
         return kept, _first(probe, min(len(probe), room - len(kept)))
     # In a fixed tree the probe has its rows. Under `auto` they go to whichever is worth more.
-    worth = probe.scores if budget.prices else [2.0] * len(probe)
+    worth = probe.scores if budget.is_auto else [2.0] * len(probe)
     best = sorted([(score, False) for score in kept.scores] + [(score, True) for score in worth], reverse=True)[:room]
     probed = sum(is_probe for _, is_probe in best)
     return _first(kept, len(best) - probed), _first(probe, probed)

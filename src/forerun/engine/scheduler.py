@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from forerun.cache import BlockTable, KVCache
-from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Draft, Drafter
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, BaseDrafter, Draft
 from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
 from forerun.tree import ROOT
@@ -48,7 +48,7 @@ class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
 
     def __init__(
-        self, cache: KVCache, running: dict[Sequence, BlockTable], drafter: Drafter | None, backend: Backend
+        self, cache: KVCache, running: dict[Sequence, BlockTable], drafter: BaseDrafter | None, backend: Backend
     ) -> None:
         self.cache = cache
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -120,8 +120,8 @@ class Scheduler:
     def _reusable(self, seq: Sequence) -> list[int]:
         """The last token must run, for its logits, and so must any whose scores or states are wanted."""
         tokens = seq.tokens[: -1 if seq.first_unscored_row is None else seq.first_unscored_row]
-        if seq.speculates and (most_cached := getattr(self._drafter, "most_cached", None)):
-            return tokens[: most_cached(seq, self.cache.known(tokens, seq.params.cache_salt))]
+        if seq.speculates and self._drafter:
+            return tokens[: self._drafter.most_cached(seq, self.cache.known(tokens, seq.params.cache_salt))]
         return tokens
 
     def _can_wait_for_a_page(self, seq: Sequence) -> bool:

@@ -53,6 +53,6 @@ def _parts(model: nn.Module) -> set[tuple[str, Any]]:
 
 def _is_hooked(module: nn.Module) -> bool:
     """transformers hooks its own modules too, but only to watch them."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]  # noqa: SLF001
     homes = (getattr(hook, "__globals__", {}).get("__name__", "") for hook in hooks)
     return "forward" in vars(module) or not all(home.startswith("transformers.") for home in homes)

@@ -20,7 +20,7 @@ from forerun.text import encode_prompt
 
 
 def decode(
-    llm: Prepared,
+    prepared: Prepared,
     model: Any,
     prompts: list[list[int]],
     input_ids: Any,
@@ -29,8 +29,9 @@ def decode(
     config: Any,
     streamer: Any,
 ) -> Any:
-    prompts = [encode_prompt(llm._model, prompt) for prompt in prompts]
-    params = _likely_params(config, input_ids.shape[1], llm._model.spec.vocabulary)
+    checkpoint = prepared.session.checkpoint
+    prompts = [encode_prompt(checkpoint, prompt) for prompt in prompts]
+    params = _likely_params(config, input_ids.shape[1], checkpoint.spec.vocabulary)
     seed = int(torch.randint(2**62, ())) if config.do_sample else 0
     # Without an end token, transformers lets a row that has stopped go on until all have.
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
@@ -41,19 +42,19 @@ def decode(
 
     with ExitStack() as cleanup:
         rows = {
-            number: cleanup.enter_context(Row(llm, model, prompt, params, seed, number))
+            number: cleanup.enter_context(Row(prepared, model, prompt, params, seed, number))
             for number, prompt in enumerate(prompts)
         }
         cleanup.enter_context(torch_threads(1))
         if streamer is not None:
             streamer.put(input_ids)
         while unfinished.any():
-            logits = torch.zeros(len(prompts), llm._model.spec.vocabulary, dtype=torch.float32, device="cpu")
+            logits = torch.zeros(len(prompts), checkpoint.spec.vocabulary, dtype=torch.float32, device="cpu")
             for number, row in rows.items():
                 logits[number] = row.next_logits()
             scores = processors(input_ids, logits)
             picks = [
-                rows[number].pick(scores[number]) if number in rows else int(config._pad_token_tensor.flatten()[0])
+                rows[number].pick(scores[number]) if number in rows else int(config._pad_token_tensor.flatten()[0])  # noqa: SLF001
                 for number in range(len(prompts))
             ]
             all_scores = None if all_scores is None else (*all_scores, scores)
@@ -72,7 +73,7 @@ def decode(
 
 def _likely_params(config: Any, width: int, vocabulary: int) -> SamplingParams:
     """As much of the config as the engine can imitate. Whatever it misses costs time, and changes no token."""
-    ends: Tensor | None = config._eos_token_tensor
+    ends: Tensor | None = config._eos_token_tensor  # noqa: SLF001
     most = max(config.max_length - width, 1)
     suppressed = () if config.suppress_tokens is None else config.suppress_tokens
     fields = {

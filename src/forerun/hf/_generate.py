@@ -1,6 +1,7 @@
 """Wraps `generate`. transformers still reads the arguments and makes the processors; Forerun does the decoding."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import threading
@@ -10,11 +11,12 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
 
 from forerun.errors import ModelError, OptionError
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.session import load_session
 from forerun.hf._changes import fingerprint, modification
 from forerun.hf._checkpoint import LoadedCheckpoint
 from forerun.hf._decoding import decode
 from forerun.hf._rows import Prepared
-from forerun.llm import LLM
 from forerun.loader import Tokenizer
 from forerun.utils.log import notice
 
@@ -36,7 +38,7 @@ def accelerate(model: HFModel, drafter: Any = "auto", *, tokenizer: Tokenizer | 
     if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         remedy = "; merge its adapters first, with merge_and_unload()" if hasattr(model, "merge_and_unload") else ""
         raise OptionError(f"accelerate takes a causal model of transformers, not {type(model).__name__}{remedy}")
-    known = [name for name in inspect.signature(LLM).parameters if name not in _NOT_FOR_A_LOADED_MODEL]
+    known = [field.name for field in dataclasses.fields(EngineArgs) if field.name not in _NOT_FOR_A_LOADED_MODEL]
     if unknown := set(options) - set(known):
         raise OptionError(f"accelerate has no option {min(unknown)!r}; it has tokenizer, {', '.join(known)}")
     if options.get("device", "auto") == "auto":
@@ -88,7 +90,7 @@ class _Generate:
         if self._modification:
             self._say_once(f"generate falls back to transformers for a model with {self._modification}")
         else:
-            self.llm = Prepared(checkpoint, **self._options)  # type: ignore[arg-type]
+            self.prepared = Prepared(load_session(EngineArgs(**self._options), checkpoint))
         self._fingerprint = fingerprint(self._model)
 
     def _generate(self, arguments: dict[str, Any]) -> Any:
@@ -110,7 +112,7 @@ class _Generate:
             raise _FallBackError(f"a {setting('cache_implementation')} cache")
         if model.training:
             raise _FallBackError("a model in training mode; call model.eval()")
-        llm = self._current()
+        prepared = self._current()
 
         # transformers hands neither of these to a custom loop.
         streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
@@ -140,7 +142,7 @@ class _Generate:
             if generation_config.return_dict_in_generate and generation_config.use_cache:
                 self._say_once("the output of generate holds no cache; Forerun keeps its own, and reuses it by itself")
             return decode(
-                llm,
+                prepared,
                 model,
                 prompts,
                 input_ids,
@@ -156,7 +158,7 @@ class _Generate:
         with self._lock:
             if fingerprint(self._model) != self._fingerprint:
                 notice("the model has changed, so it is looked at again")
-                vars(self).pop("llm", None)  # first, to make room
+                vars(self).pop("prepared", None)  # first, to make room
                 self._fingerprint = []
                 try:
                     self._prepare()
@@ -164,7 +166,7 @@ class _Generate:
                     self._modification, self._fingerprint = f"this trouble: {error}", fingerprint(self._model)
             if self._modification:
                 raise _FallBackError(f"a model with {self._modification}")
-            return self.llm
+            return self.prepared
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

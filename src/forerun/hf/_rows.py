@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.draft import Step
 from forerun.engine.verify import reject_or_accept
 from forerun.errors import OptionError
-from forerun.llm import LLM
+from forerun.frontend.session import Session
 from forerun.models.adapter.calls import Caller
 from forerun.ops.arrays import copy, to_torch
 from forerun.sampling import Sampler, SamplingParams, SamplingRule
@@ -20,15 +20,12 @@ from forerun.utils.log import notice
 _MOST_AHEAD = 64  # tokens, each of which keeps a row of logits
 
 
-class Prepared(LLM):
-    """An engine for a loaded model. It queues the logits of each token that it generates."""
+class Prepared:
+    """A session for a loaded model. It queues the logits of each token that it generates."""
 
-    def _open(self, model: Any, trust_remote_code: bool, revision: str | None, lora: Any) -> None:
-        self._model = model
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self.queues: dict[Sequence, deque[tuple[Tensor, int]]] = {}
-
-    def _assemble(self, *args: Any) -> None:
-        super()._assemble(*args)
         queues = self.queues  # and not self, so that the weights are freed without the garbage collector
 
         def enqueue(step: Step) -> None:
@@ -37,18 +34,19 @@ class Prepared(LLM):
                     logits = [to_torch(copy(one.logits[node + 1])) for node in (-1, *one.path)]
                     queue.extend(zip(logits, one.seq.tokens[-len(logits) :], strict=True))
 
-        self._engine.listeners.append(enqueue)
+        session.engine.listeners.append(enqueue)
 
 
 class Row:
     def __init__(
-        self, llm: Prepared, model: Any, prompt: list[int], params: SamplingParams, seed: int, number: int
+        self, prepared: Prepared, model: Any, prompt: list[int], params: SamplingParams, seed: int, number: int
     ) -> None:
-        self._llm, self._model, self._prompt, self._params = llm, model, prompt, params
+        self._session, self._queues = prepared.session, prepared.queues
+        self._model, self._prompt, self._params = model, prompt, params
         self._seed, self._number = seed, number
         self._ends = frozenset(params.stop_token_ids or ())
         self._sampler = Sampler(params, prompt, self._ends, seed, number, "match")  # at the pick, not ahead of it
-        self._rejects = llm._options.verify != "match" and bool(params.temperature)
+        self._rejects = self._session.args.verify != "match" and bool(params.temperature)
         self._rng = Rng(self._sampler.key)
         self._reply: list[int] = []
         self._queue: deque[tuple[Tensor, int]] = deque()  # the logits of each position, and the engine's pick there
@@ -65,21 +63,21 @@ class Row:
 
     def close(self) -> None:
         self._stop("stop")
-        if self._llm._autosaver and self._reply:
-            self._llm._autosaver.add([self._reply])
+        if self._session.autosaver and self._reply:
+            self._session.autosaver.add([self._reply])
         self._reply = []
 
     def next_logits(self) -> Tensor:
-        if not self._queue and self._length >= self._llm._max_length:
+        if not self._queue and self._length >= self._session.max_length:
             return self._transformers_logits()
         while not self._queue:
-            with self._llm._engine.lock:  # another thread's step may be about to queue some
+            with self._session.engine.lock:  # another thread's step may be about to queue some
                 is_stuck = not self._queue and (self._seq is None or self._seq.finish_reason)
             if self._seq and self._seq.error and is_stuck:
                 raise self._seq.error
             if is_stuck:
                 self._start()
-            self._llm._engine.step()
+            self._session.engine.step()
         return self._queue[0][0]
 
     def pick(self, scores: Tensor) -> int:
@@ -90,7 +88,7 @@ class Row:
         self._sampler.commit(token)
         if guess is None or self._seq is None:
             return token
-        with self._llm._engine.lock:
+        with self._session.engine.lock:
             self._queue.popleft()
             self._seq.max_length = self._limit
             if token != guess and not self._queue and not self._seq.finish_reason:
@@ -108,10 +106,10 @@ class Row:
     @property
     def _limit(self) -> int:
         wanted = max(len(self._prompt) + (self._params.max_tokens or 0), self._length + 1)
-        return min(wanted, self._length + _MOST_AHEAD, self._llm._max_length)
+        return min(wanted, self._length + _MOST_AHEAD, self._session.max_length)
 
     def _choose(self, scores: Tensor, logits: Tensor | None, guess: int | None) -> int:
-        backend, rule, token = self._llm._target.backend, self._sampler.rule(), None
+        backend, rule, token = self._session.target.backend, self._sampler.rule(), None
         row = backend.asarray(scores.detach())
         plain = SamplingRule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
         if not self._rejects:
@@ -131,7 +129,7 @@ class Row:
     def _start(self) -> None:
         """From the reply so far. The cache still has most of it."""
         self._stop("cancelled")
-        if self._length >= self._llm._max_length:
+        if self._length >= self._session.max_length:
             return
         # The match rule's noise is fixed by position. Random draws must not repeat.
         seed = self._rng.seed() if self._rejects else self._seed
@@ -142,26 +140,28 @@ class Row:
             end_tokens=self._ends,
             seed=seed,
             choice=self._number,
-            verify=self._llm._options.verify,
+            verify=self._session.args.verify,
         )
         for token in self._reply:
             seq.append(token)
         seq.finish_reason, seq.max_length = None, self._limit
-        self._llm.queues[seq] = self._queue = deque()
-        self._llm._engine.add([seq])
+        self._queues[seq] = self._queue = deque()
+        self._session.engine.add([seq])
 
     def _stop(self, reason: str) -> None:
         seq, self._seq, self._queue = self._seq, None, deque()
         if seq:
             seq.finish_reason = seq.finish_reason or reason
-            self._llm.queues.pop(seq, None)
-            self._llm._engine.cancel([seq])
-            self._llm._judge_drafter([seq.stats])
+            self._queues.pop(seq, None)
+            self._session.engine.cancel([seq])
+            self._session.judge_drafter([seq.stats])
 
     def _transformers_logits(self) -> Tensor:
-        caller, text = Caller(self._model, self._llm._model.spec, self._threads), self._prompt + self._reply
+        caller, text = Caller(self._model, self._session.checkpoint.spec, self._threads), self._prompt + self._reply
         if self._own_cache is None:
-            notice(f"the text is past Forerun's limit of {self._llm._max_length} tokens, so transformers does the rest")
+            notice(
+                f"the text is past Forerun's limit of {self._session.max_length} tokens, so transformers does the rest"
+            )
         tokens = text if self._own_cache is None else text[-1:]
         cache = {caller.cache_name: self._own_cache} if caller.cache_name else {}
         logits, _, self._own_cache = caller(tokens, [len(tokens) - 1], use_cache=True, **cache)

@@ -12,14 +12,15 @@ import torch
 from forerun.draft import Drafter
 from forerun.drafters import methods_of
 from forerun.errors import ModelError, OptionError, PromptError, UnfitForGpuError, check_number
-from forerun.frontend.assembly import EngineOptions, assemble
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.config import EngineConfig
+from forerun.frontend.session import Session
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
 from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
 from forerun.models.adapter import Adapter
 from forerun.ops import open_backend
-from forerun.ops.formats import parse_quantize
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.sequence import Sequence
@@ -44,12 +45,15 @@ class ImageGenerator:
         kv_dtype: str = "float16",
     ) -> None:
         drafter = "jacobi" if drafter == "auto" else drafter
-        options = EngineOptions(drafter, drafter_options or {}, tree, verify, None, None, kv_dtype, None)
+        given: dict[str, Any] = {"tree": tree, "verify": verify, "quantize": quantize, "kv_dtype": kv_dtype}
+        options = {**(drafter_options or {})}
+        if "jacobi" in methods_of(drafter):  # any width will do until the picture's is known
+            options["jacobi"] = {"row_width": 1, **options.get("jacobi", {})}
+        config = EngineConfig(EngineArgs(model, drafter=drafter, drafter_options=options, **given))
         if unfit := [method for method in methods_of(drafter) if method not in _DRAFTERS]:
             raise OptionError(f"the drafter {unfit[0]} is for text; pictures take none, {', '.join(_DRAFTERS)}")
         if guidance is not None:
             check_number("guidance", guidance, 1, 1000)
-        kind = parse_quantize("quantize", quantize)
         self._backend, files = open_backend("cpu" if device == "auto" else device, threads), ModelFiles(model)
         if self._backend.gpu:
             raise UnfitForGpuError(f"{model} runs on transformers' code, which Forerun does only on a CPU")
@@ -65,24 +69,30 @@ class ImageGenerator:
         if length > checkpoint.spec.max_positions:
             room = checkpoint.spec.max_positions - self.tokens
             raise PromptError(f"the prompt has {len(self._prompt)} tokens, and {model} has room for {room}; shorten it")
-        if "jacobi" in methods_of(drafter):
-            jacobi = {"row_width": checkpoint.side, **options.drafter_options.get("jacobi", {})}
-            options = replace(options, drafter_options={**options.drafter_options, "jacobi": jacobi})
-        target = Adapter(checkpoint, self._backend, kind, length)
-        self._engine, self._drafter_name, *_ = assemble(target, replace(options, max_model_len=length), [])
-        self._verify = verify
+        if "jacobi" in options:
+            options["jacobi"] = {"row_width": checkpoint.side, **(drafter_options or {}).get("jacobi", {})}
+        target = Adapter(checkpoint, self._backend, config.quantize, length)
+        self._session = Session(
+            target, EngineConfig(replace(config.args, drafter_options=options, max_model_len=length))
+        )
 
     def generate(self, params: SamplingParams, on_step: Callable[[int], None] = lambda tokens: None) -> list[Sequence]:
         """One finished sequence for each of `params.n` pictures."""
         seed = secrets.randbits(128) if params.seed is None else params.seed
         length = len(self._prompt) + self.tokens
         seqs = [
-            Sequence(self._prompt, params, max_length=length, seed=seed, choice=choice, verify=self._verify)
+            Sequence(
+                self._prompt, params, max_length=length, seed=seed, choice=choice, verify=self._session.args.verify
+            )
             for choice in range(params.n)
         ]
         for seq in seqs:
-            seq.stats.drafter, seq.stats.verify, seq.stats.exact = self._drafter_name, self._verify, False
-        with closing(self._engine.run(seqs)) as steps:
+            seq.stats.drafter, seq.stats.verify, seq.stats.exact = (
+                self._session.drafter_name,
+                self._session.args.verify,
+                False,
+            )
+        with closing(self._session.engine.run(seqs)) as steps:
             for _ in steps:
                 on_step(sum(seq.generated for seq in seqs))
         return seqs

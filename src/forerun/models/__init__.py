@@ -2,6 +2,6 @@
 
 from forerun.models.base import Embeddings, Model, Pass, Tap
 from forerun.models.decoder import Decoder
-from forerun.models.loading import IMPLEMENTATIONS, load_model
+from forerun.models.loading import load_model
 
-__all__ = ["IMPLEMENTATIONS", "Decoder", "Embeddings", "Model", "Pass", "Tap", "load_model"]
+__all__ = ["Decoder", "Embeddings", "Model", "Pass", "Tap", "load_model"]

@@ -12,8 +12,6 @@ from forerun.ops.formats import WeightFormat
 from forerun.utils.imports import require
 from forerun.utils.log import notice
 
-IMPLEMENTATIONS = ("auto", "native", "transformers")
-
 
 def load_model(
     checkpoint: Checkpoint,

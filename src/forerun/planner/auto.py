@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.planner.base import Load
+from forerun.planner.backoff import Backoff
+from forerun.planner.base import Kept, Load
 from forerun.planner.costs import PassCosts
 
 _USUAL_ROWS = 64  # a tree may have more only where larger passes were worth measuring
@@ -20,7 +21,7 @@ _GOOD_GUESS = 0.75  # how often a good draft model's first guess is right
 
 class AutoPlanner:
     def __init__(self, costs: PassCosts) -> None:
-        self.costs = costs
+        self.costs, self.backoff = costs, Backoff()
         # The rate is kept as a gain over plain decoding, which carries over when the batch or the context changes.
         # It starts from a guess that a few steps outweigh.
         self._plain_seconds, self._seconds = 3.0, 2.0
@@ -48,7 +49,12 @@ class AutoPlanner:
         size = len(prices) + 1
         return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
 
-    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
+    def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
+        """A probe's rows are weighed as a draft's are."""
+        counts = self._share_rows([*drafts, *probes], [*contexts, *contexts], load)
+        return list(map(Kept, counts[: len(drafts)], counts[len(drafts) :]))
+
+    def _share_rows(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
         counts = [len(draft) * draft.stays_whole for draft in drafts]
         rate, rows = self._rate(1, load), load.rows + sum(counts)
         least = self._least_price(rate)

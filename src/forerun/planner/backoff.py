@@ -1,40 +1,89 @@
-"""Rests drafters while they lose time, and wakes them now and then to see whether they still do."""
+"""Decides when drafters are not worth their cost. Those that run a model are judged apart from the others."""
 
-# Amounts are in plain passes of the target.
-_ALLOWANCE = 0.012  # what may be lost for each step
-_STAKE = 0.4  # what one trial may lose, beyond catching up
-_FIRST_STAKE = 1.2
-_MOST_CREDIT = 5.0  # so that a long good run does not pay for a long bad one
-_MOST_SAVINGS = 30.0
-_TRIAL_STEPS = 40
-_PAUSE = 3.0  # a step that loses more is taken for a pause of the whole process, unless the last one did too
+import math
+from collections import abc
+from typing import NamedTuple
+
+from forerun import tree
+from forerun.draft import Advance, Budget, Draft, Sequence
+from forerun.planner.throttle import Throttle
+
+_USUAL_REPLY = 128.0  # tokens, until some replies have been seen
 
 
-class Throttle:
+class Outcome(NamedTuple):
+    """What was drafted for one sequence in a step, and what came of it."""
+
+    budget: Budget
+    draft: Draft  # before the planner pruned it
+    without_models: Draft | None  # what the other drafters alone gave; None unless models were asked
+    advance: Advance
+    text: list[int]  # that really followed
+
+
+class DraftingTime(NamedTuple):
+    """Seconds, in one step. None is for drafters that were not asked."""
+
+    lookups: float | None = None
+    models: float | None = None
+    catching_up: float = 0.0  # that the models needed at its start, to read skipped text
+
+
+class Backoff:
+    """Under a fixed tree it never switches anything off."""
+
     def __init__(self) -> None:
-        self.is_awake = True
-        self._credit = _FIRST_STAKE  # it rests when this runs out
-        self._savings = 0.0  # the allowance and some winnings, less all losses; a trial starts when this can pay for it
-        self._trial_steps = 0
-        self._last_loss = 0.0
+        self.lookups, self.models = Throttle(), Throttle()
+        self.likely_saving = math.inf  # seconds a token, as the planner last found
+        self._usual_reply = _USUAL_REPLY
 
-    def rest(self, catching_up: float) -> None:
-        """A step in which the drafters were not asked. Waking them would first cost `catching_up`."""
-        self._savings = min(self._savings + _ALLOWANCE, _MOST_SAVINGS)
-        if not self.is_awake and self._savings >= min(_STAKE + catching_up, _MOST_SAVINGS):
-            self.is_awake, self._credit, self._trial_steps = True, _STAKE, _TRIAL_STEPS
-            self._savings = min(self._savings, _STAKE + catching_up)
+    def spare_seconds(self, seqs: list[Sequence]) -> float:
+        """What a good drafter could save in the rest of these replies."""
+        if self.likely_saving == math.inf:
+            return math.inf
+        # A reply that outlasts the usual one is expected to go on for as long again.
+        to_come = sum(min(seq.room - 1, max(self._usual_reply - seq.generated, seq.generated)) for seq in seqs)
+        return to_come * self.likely_saving
 
-    def record(self, profit: float, catching_up: float, promise: float) -> None:
-        """`profit` is the time that the drafters won, less the time that they took.
+    def allows_models(self, seqs: list[Sequence], catching_up: float) -> bool:
+        """Not if reading the text so far costs more than the rest of the replies can save."""
+        spare = self.spare_seconds(seqs)
+        return spare == math.inf or (self.models.is_on and catching_up < spare)
 
-        Of that time, `catching_up` went on skipped text, which says nothing of whether drafting pays. `promise`
-        is what right guesses would have won had they been checked: after a rest, scores need time to recover.
-        """
-        loss = -profit - catching_up
-        profit = _ALLOWANCE - catching_up - min(loss, max(_PAUSE, 2 * self._last_loss))
-        self._last_loss = loss
-        self._savings = min(self._savings + profit, max(self._savings, _MOST_CREDIT))
-        self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
-        self._trial_steps = max(self._trial_steps - 1, 0)
-        self.is_awake = self._credit >= 0
+    def finish(self, seq: Sequence) -> None:
+        if seq.finish_reason == "stop":
+            self._usual_reply += 0.25 * (seq.generated - self._usual_reply)
+
+    def record(self, outcomes: abc.Sequence[Outcome], time: DraftingTime) -> None:
+        """The models are credited with what was accepted beyond what the others alone would have had."""
+        if not (outcomes and (budget := outcomes[0].budget).is_auto):
+            return
+        by_lookups = total = promise = 0.0
+        for one in outcomes:
+            prices = one.budget.prices
+            accepted, paid = len(one.advance.path), sum(prices[: one.advance.draft.rows])
+            total += accepted - paid
+            if one.without_models is not None:
+                # To push out a right token is bad luck or a bad score, and calibration deals with that.
+                alone, paid = _alone(one.without_models, prices, one.text)
+                accepted = min(accepted, alone)
+            by_lookups += accepted - paid
+            if one.draft and not one.advance.draft:
+                promise += (1 - prices[0]) * (one.text[:1] == [one.draft.within(one.budget).tokens[0]])
+        token = 1 / budget.price_of(budget.pass_seconds)  # in plain passes
+        for throttle, tokens, seconds, behind in (
+            (self.lookups, by_lookups, time.lookups, 0.0),
+            (self.models, total - by_lookups, time.models, time.catching_up / budget.pass_seconds),
+        ):
+            if seconds is None:
+                throttle.skip(behind)
+            else:
+                spent = seconds / budget.pass_seconds
+                throttle.record(tokens * token - spent, min(behind, spent), promise * token)
+
+
+def _alone(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> tuple[int, float]:
+    """The tokens of this draft that would have been accepted, and the price of its rows. It is best node first."""
+    paid = [price for score, price in zip(draft.scores, prices, strict=False) if score > price]
+    draft = draft.select(range(len(paid)))
+    return len(tree.follow(draft.tokens, draft.parents, text)), sum(paid)

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forerun.draft import Budget, Draft
+from forerun.planner.backoff import Backoff
 
 
 class Load(NamedTuple):
@@ -13,12 +14,23 @@ class Load(NamedTuple):
     sequences: int = 1
 
 
+class Kept(NamedTuple):
+    """Counts of first nodes."""
+
+    draft: int
+    probe: int
+
+
 class Planner(Protocol):
+    """It decides the rows of each pass, the price of a draft step's time, and when drafters back off."""
+
+    backoff: Backoff
+
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         """The budget of each drafting sequence. `contexts` are their lengths, and `load` is the pass without drafts."""
 
-    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        """How many nodes to run, of each sequence's draft and then of each one's probe.
+    def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
+        """How much to run of each sequence's draft and probe.
 
         They are within budget and best node first, unless they stay whole.
         """

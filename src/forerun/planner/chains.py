@@ -4,22 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forerun.draft import Budget, Draft
-from forerun.planner.base import Load, Planner
+from forerun.planner.base import Kept, Load, Planner
 
 
 class ChainPlanner:
     def __init__(self, planner: Planner) -> None:
-        self._planner = planner
+        self._planner, self.backoff = planner, planner.backoff
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         budget = self._planner.budget(contexts[:1], _alone(sum(contexts) // len(contexts)))
         return replace(budget, width=1, shape=None, pass_seconds=budget.pass_seconds * load.sequences)
 
-    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        """The second half are probes, and any one of those would be a branch."""
-        pairs = list(zip(drafts, contexts, strict=True))[: len(drafts) // 2]
-        counts = [self._planner.choose([draft], [context], _alone(context))[0] for draft, context in pairs]
-        return counts + [0] * len(counts)
+    def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
+        """No probe is kept, since it would be a branch."""
+        pairs = zip(drafts, contexts, strict=True)
+        return [self._planner.choose([draft], [Draft()], [context], _alone(context))[0] for draft, context in pairs]
 
     def likely_saving(self, sequences: int) -> float:
         return self._planner.likely_saving(1)

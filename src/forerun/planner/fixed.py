@@ -10,7 +10,8 @@ from pathlib import Path
 
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft
 from forerun.errors import OptionError
-from forerun.planner.base import Load
+from forerun.planner.backoff import Backoff
+from forerun.planner.base import Kept, Load
 from forerun.planner.tree_files import read_tree
 from forerun.tree import ROOT, children_of, depths
 from forerun.utils.files import user_path
@@ -20,13 +21,13 @@ _PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("shape
 
 class FixedPlanner:
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self._budget, self.backoff = budget, Backoff()
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         return self._budget
 
-    def choose(self, drafts: list[Draft], contexts: Sequence[int], load: Load) -> list[int]:
-        return [len(draft) for draft in drafts]
+    def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
+        return list(map(Kept, map(len, drafts), map(len, probes)))
 
     def likely_saving(self, sequences: int) -> float:
         return math.inf

@@ -114,16 +114,16 @@ def _key(target: Model, cache: KVCache) -> str:
 
 
 def _read(path: Path, key: str) -> PassCosts | None:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    """Figures that are merely off need no check, since the planner corrects them as it runs."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         saved: Any = json.loads(path.read_bytes())
-        is_whole = saved.pop("checksum") == _checksum(saved) and (saved["version"], saved["key"]) == (_VERSION, key)
-        if is_whole and 0 <= time.time() - saved["time"] < _MAX_AGE:
-            return PassCosts(dict(saved["seconds_by_rows"]), saved["per_cached"], saved["per_pair"])
+        points = {int(rows): float(seconds) for rows, seconds in saved["seconds_by_rows"]}
+        attention = float(saved["per_cached"]), float(saved["per_pair"])
+        is_usable = len(points) > 1 and min(points) == 1 and all(0 < x < math.inf for x in points.values())
+        is_current = (saved["version"], saved["key"]) == (_VERSION, key) and 0 <= time.time() - saved["time"] < _MAX_AGE
+        if is_current and is_usable and all(0 <= x < math.inf for x in attention):
+            return PassCosts(points, *attention)
     return None
-
-
-def _checksum(saved: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(saved).encode()).hexdigest()
 
 
 def _write(path: Path, key: str, costs: PassCosts) -> None:
@@ -131,7 +131,7 @@ def _write(path: Path, key: str, costs: PassCosts) -> None:
     saved |= {"per_cached": costs.per_cached, "per_pair": costs.per_pair}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps(saved | {"checksum": _checksum(saved)}).encode())
+        write_atomically(path, json.dumps(saved).encode())
     except OSError as error:
         notice(
             f"pass costs will be measured at each start: "

@@ -7,54 +7,10 @@ from typing import Any
 
 from forerun.errors import OptionError, check_flag, check_integer, check_number
 from forerun.structured.checks import check_pattern, check_schema
+from forerun.utils.options import check_options, option
 
 MAX_LOGPROBS = 20
 VERIFY_RULES = ("match", "rejection", "rejection-replacement")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to continue a prompt. The names are vLLM's; `None` takes the model's generation config.
-
-    docs/library.md describes each field.
-    """
-
-    n: int = 1
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    prediction: str | None = None
-    json_schema: Any = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    cache_salt: str | None = None
-    speculate: bool = True
-
-    def __post_init__(self) -> None:
-        check_integer("n", self.n, 1, 4096)
-        check_flag("ignore_eos", self.ignore_eos)
-        check_flag("speculate", self.speculate)
-        if not isinstance(self.prediction, str | None):
-            raise OptionError(f"prediction must be text, not {type(self.prediction).__name__}")
-        for name, check in _CHECKS.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(name, value))
-        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
-        if len(forms := [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]) > 1:
-            raise OptionError(f"give only one of {' and '.join(forms)}")
 
 
 def _check_stop(name: str, value: object) -> tuple[str, ...]:
@@ -92,23 +48,56 @@ def _check_bias(name: str, value: object) -> dict[int, float]:
     return checked
 
 
-_CHECKS: dict[str, Any] = {
-    "max_tokens": lambda name, value: check_integer(name, value, 1),
-    "min_tokens": lambda name, value: check_integer(name, value, 0),
-    "temperature": lambda name, value: check_number(name, value, 0, 1000),
-    "top_k": lambda name, value: check_integer(name, value, -1, 2**31 - 1),
-    "top_p": lambda name, value: check_number(name, value, 0, 1, above=True),
-    "min_p": lambda name, value: check_number(name, value, 0, 1),
-    "seed": check_integer,
-    "stop": _check_stop,
-    "stop_token_ids": _check_ids,
-    "repetition_penalty": lambda name, value: check_number(name, value, 0.001, 1000),
-    "presence_penalty": lambda name, value: check_number(name, value, -2, 2),
-    "frequency_penalty": lambda name, value: check_number(name, value, -2, 2),
-    "logit_bias": _check_bias,
-    "logprobs": lambda name, value: check_integer(name, value, 0, MAX_LOGPROBS),
-    "json_schema": check_schema,
-    "regex": check_pattern,
-    "choice": _check_choices,
-    "cache_salt": check_pattern,
-}
+def _check_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise OptionError(f"{name} must be text, not {type(value).__name__}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. The names are vLLM's; `None` takes the model's generation config."""
+
+    n: int = option(1, "How many replies.", check_integer, least=1, most=4096)
+    max_tokens: int | None = option(None, "The most tokens in a reply.", check_integer, least=1)
+    min_tokens: int | None = option(None, "No stop before this many tokens.", check_integer, least=0)
+    temperature: float | None = option(
+        None, "0 is greedy. By default, the model's own setting.", check_number, least=0, most=1000
+    )
+    top_k: int | None = option(None, "Sample from this many likeliest tokens.", check_integer, least=-1, most=2**31 - 1)
+    top_p: float | None = option(
+        None, "Sample from the likeliest tokens with this much probability.", check_number, least=0, most=1, above=True
+    )
+    min_p: float | None = option(
+        None, "Drop tokens below this share of the best one's probability.", check_number, least=0, most=1
+    )
+    seed: int | None = option(None, "The same seed gives the same text, with any drafter.", check_integer)
+    stop: str | Sequence[str] | None = option(None, "End the reply before this text.", _check_stop)
+    stop_token_ids: Sequence[int] | None = option(None, "End the reply at this token.", _check_ids)
+    ignore_eos: bool = option(False, "Go on past the model's end token.", check_flag)
+    repetition_penalty: float | None = option(
+        None, "Above 1, discourages tokens seen so far.", check_number, least=0.001, most=1000
+    )
+    presence_penalty: float | None = option(
+        None, "Lowers the logit of each token in the reply.", check_number, least=-2, most=2
+    )
+    frequency_penalty: float | None = option(
+        None, "The same, once for each time it occurs.", check_number, least=-2, most=2
+    )
+    logit_bias: Mapping[int, float] | None = option(None, "Add to a token's logit.", _check_bias)
+    logprobs: int | None = option(
+        None, "Give each token's logprob, and those of this many more.", check_integer, least=0, most=MAX_LOGPROBS
+    )
+    prediction: str | None = option(None, "Text that the reply is expected to resemble.", _check_text)
+    json_schema: Any = option(None, "A JSON Schema that the reply must fit.", check_schema)
+    regex: str | None = option(None, "A pattern that the whole reply must match.", check_pattern)
+    choice: Sequence[str] | None = option(None, "A text that the reply may be.", _check_choices)
+    cache_salt: str | None = option(None, "Keeps this text apart from other salts' and the corpus.", check_pattern)
+    speculate: bool = option(True, "Whether to use the drafter.", check_flag)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+        if len(forms := [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]) > 1:
+            raise OptionError(f"give only one of {' and '.join(forms)}")

@@ -31,7 +31,7 @@ def build_app(served: ServedModel, runner: Runner, api_key: str | None, origins:
         title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None, default_response_class=Json
     )
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
-    card["max_model_len"] = served.llm._max_length
+    card["max_model_len"] = served.session.max_length
 
     def refuse(error: Exception) -> Response:
         refusal = api_error(error)

@@ -26,7 +26,7 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Prepa
     if request.best_of not in (None, request.n):
         raise ApiError("best_of is not supported, unless it equals n", param="best_of")
     scores_prompt = request.echo and request.logprobs is not None
-    if scores_prompt and served.llm._target.speculation == "none":
+    if scores_prompt and served.session.target.speculation == "none":
         raise ApiError("this model cannot give the logprobs of a prompt; leave out echo", param="echo")
     # With no tokens wanted, the prompt's pass still gives one, which is dropped.
     only_echoes = request.echo and request.max_tokens == 0

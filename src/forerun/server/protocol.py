@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from forerun.sampling import MAX_LOGPROBS, SamplingParams
 from forerun.server import limits
@@ -111,34 +111,28 @@ class ChatStreamOptions(StreamOptions):
     include_drafts: bool = False
 
 
-class Request(Body):
+# Those of `SamplingParams` that a request spells and means alike. It checks their ranges.
+_SHARED = [field for field in dataclasses.fields(SamplingParams) if field.name not in ("logprobs", "prediction")]
+# Where JSON has other types than Python, or a server needs a limit.
+_OWN_TYPES = {
+    "n": Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)],
+    "stop": Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)] | Stop | None,
+    "stop_token_ids": Tokens | None,
+    "logit_bias": dict[str, float] | None,
+    "json_schema": dict[str, Any] | None,
+    "choice": Annotated[list[str], Field(fail_fast=True)] | None,
+    "cache_salt": Annotated[str, Field(max_length=limits.MAX_SALT_CHARACTERS)] | None,
+}
+_FIELDS: dict[str, Any] = {field.name: (_OWN_TYPES.get(field.name, field.type), field.default) for field in _SHARED}
+_Sampling: Any = create_model("Sampling", __base__=Body, **_FIELDS)
+
+
+class Request(_Sampling, Body):  # type: ignore[misc]
     model: str | None = None
     stream: bool = False
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     user: str | None = None  # a label, which asks for nothing
-
-    # These go to SamplingParams, which checks their ranges.
-    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)] = 1
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)] | Stop | None = None
-    stop_token_ids: Tokens | None = None
-    ignore_eos: bool = False
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    json_schema: dict[str, Any] | None = None
-    regex: str | None = None
-    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
-    cache_salt: Annotated[str, Field(max_length=limits.MAX_SALT_CHARACTERS)] | None = None
-    speculate: bool = True
 
     @property
     def is_strict(self) -> bool:
@@ -146,9 +140,7 @@ class Request(Body):
         return named.strict if named else True
 
     def sampling_fields(self) -> dict[str, Any]:
-        """Those that the request and `SamplingParams` spell and mean alike."""
-        names = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs", "prediction"}
-        return {name: getattr(self, name) for name in names}
+        return {field.name: getattr(self, field.name) for field in _SHARED}
 
 
 class ChatRequest(Request):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from forerun.draft import Draft, Step
 from forerun.frontend.request import RequestState
-from forerun.llm import LLM
+from forerun.frontend.session import Session
 from forerun.outputs import Chunk
 from forerun.sequence import Sequence, Stats
 from forerun.server.errors import ApiError
@@ -41,8 +41,8 @@ class Job:
 
 
 class Runner:
-    def __init__(self, llm: LLM, max_queue: int) -> None:
-        self._llm, self._engine, self.max_queue = llm, llm._engine, max_queue
+    def __init__(self, session: Session, max_queue: int) -> None:
+        self._session, self._engine, self.max_queue = session, session.engine, max_queue
         self.metrics = Metrics(self._engine.scheduler)
         self._changed = threading.Condition()
         self._new: list[Job] = []
@@ -129,7 +129,7 @@ class Runner:
         choice, (tokens, characters) = job.choices[number], job.sent[number]
         seq = choice.seq
         if seq.finish_reason:
-            chunk = choice.chunk(tokens, characters, *self._llm._finish([choice]))
+            chunk = choice.chunk(tokens, characters, *self._session.finish([choice]))
             self._retire(job, number)
         elif seq.generated > tokens:
             chunk = choice.chunk(tokens, characters)

@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.errors import ModelError, PromptLengthError
 from forerun.frontend.request import RequestOptions, RequestState
-from forerun.llm import LLM
+from forerun.frontend.session import Session
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.protocol import Request
@@ -20,18 +20,18 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 
 class ServedModel:
-    def __init__(self, llm: LLM, name: str, tool_call_format: str = "auto") -> None:
-        self.llm, self.name, self.checkpoint = llm, name, llm._model
+    def __init__(self, session: Session, name: str, tool_call_format: str = "auto") -> None:
+        self.session, self.name, self.checkpoint = session, name, session.checkpoint
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
         self.takes_several_calls = takes_several_calls(self.checkpoint)
         self.thinks = thinks(self.checkpoint)
-        self._most_characters = llm._max_length * max(map(len, self.checkpoint.tokenizer.get_vocab()))
+        self._most_characters = session.max_length * max(map(len, self.checkpoint.tokenizer.get_vocab()))
         # Conversations take turns here, so at least one whole context is worth keeping.
-        llm._engine.scheduler.cache.keep_idle(llm._max_length)
+        session.engine.scheduler.cache.keep_idle(session.max_length)
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self.llm._defaults.vocabulary
+        return self.session.defaults.vocabulary
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -41,7 +41,7 @@ class ServedModel:
     def check_length(self, text: str, what: str = "prompt") -> str:
         """Tokenizing megabytes takes seconds, so a text that cannot possibly fit is refused unread."""
         if (length := len(text) - len(MARK) * text.count(MARK)) > self._most_characters:
-            limit = self.llm._max_length
+            limit = self.session.max_length
             raise PromptLengthError(f"the {what} has {length} characters, far over the limit of {limit} tokens")
         return text
 
@@ -65,9 +65,9 @@ class ServedModel:
 
     def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
         """Each choice indexes the prediction, so one that is longer than any reply is refused."""
-        if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.llm._max_length:
-            raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.llm._max_length}")
-        return self.llm._choices(prompts, params, options)
+        if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.session.max_length:
+            raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.session.max_length}")
+        return self.session.requests(prompts, params, options)
 
     def spell(self, token: int) -> tuple[str, bytes]:
         """A token's name in logprobs, and its bytes. Part of a character is named as OpenAI names it."""

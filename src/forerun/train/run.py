@@ -10,7 +10,8 @@ import torch
 
 from forerun.drafters.heads.identity import identity_of
 from forerun.errors import OptionError
-from forerun.llm import LLM
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.session import Session, load_session
 from forerun.ops.threads import torch_threads
 from forerun.train import clock
 from forerun.train.card import percentages
@@ -29,7 +30,7 @@ _MOST_SCORED_BATCHES = 16
 
 @dataclass
 class RunConfig:
-    target: dict[str, Any]  # arguments of `LLM`
+    target: dict[str, Any]  # arguments of `Session`
     out: Path
     began: float  # by the clock, less the time that earlier parts of the run took
     seconds: float
@@ -44,12 +45,14 @@ class RunConfig:
 def write_data(config: RunConfig, display: Display) -> dict[str, Any]:
     with locked(config.out):
         check_holds_only(config.out, "train-*.safetensors", "held-out-*.safetensors")
-        llm = LLM(drafter="none", **config.target)
-        samples = Samples(config.out, identity_of(llm._target))
+        session = load_session(EngineArgs(drafter="none", **config.target))
+        samples = Samples(config.out, identity_of(session.target))
         config.began -= samples.seconds
         if samples.tokens and config.spent >= config.seconds:
             raise OptionError(f"{config.out} has had {samples.seconds / 60:.3g} minutes; give more, to add to it")
-        _write(SampleWriter(llm, samples, config.topics), samples, config, config.seconds, config.most_bytes, display)
+        _write(
+            SampleWriter(session, samples, config.topics), samples, config, config.seconds, config.most_bytes, display
+        )
         _check_enough(samples, "raise --minutes or --max-disk-gb")
     return {"folder": str(config.out), "tokens": samples.tokens, "bytes": samples.bytes, "seconds": config.spent}
 
@@ -60,13 +63,13 @@ def train(config: RunConfig, recipe: Recipe, data: Path | None, device_name: str
         raise OptionError(f"--data {data} is not a folder; `forerun train data` makes one")
     with locked(config.out):
         folder = RunFolder(config.out)
-        llm = LLM(drafter="none", **config.target)
-        folder.begin({"method": recipe.method, **_settings(config, data), **recipe.settings(llm._target)})
+        session = load_session(EngineArgs(drafter="none", **config.target))
+        folder.begin({"method": recipe.method, **_settings(config, data), **recipe.settings(session.target)})
         if (result := folder.state.get("result")) is None:
-            samples, threads = _samples(llm, folder, config, recipe, data, display), llm._target.backend.threads
+            samples, threads = _samples(session, folder, config, recipe, data, display), session.target.backend.threads
             with torch_threads(threads), torch.random.fork_rng([device] if device.type == "cuda" else []):
-                learner = recipe.learner(llm._target, samples, config.topics.seed, device)
-                del llm  # its packed weights are not needed any more
+                learner = recipe.learner(session.target, samples, config.topics.seed, device)
+                del session  # its packed weights are not needed any more
                 curve = _learn(learner, config, folder, display)
                 result = {
                     "method": recipe.method,
@@ -97,17 +100,17 @@ def _settings(config: RunConfig, data: Path | None) -> dict[str, Any]:
 
 
 def _samples(
-    llm: LLM, folder: RunFolder, config: RunConfig, recipe: Recipe, data: Path | None, display: Display
+    session: Session, folder: RunFolder, config: RunConfig, recipe: Recipe, data: Path | None, display: Display
 ) -> Samples:
-    samples, is_learning = Samples(data or folder.samples, identity_of(llm._target)), "learner" in folder.state
-    needed = recipe.disk_bytes(llm._target)
+    samples, is_learning = Samples(data or folder.samples, identity_of(session.target)), "learner" in folder.state
+    needed = recipe.disk_bytes(session.target)
     if (held := needed + (0 if data else samples.bytes)) > config.most_bytes:
         raise OptionError(f"the checkpoints and samples need up to {held / 1e9:.3g} GB; raise --max-disk-gb")
     if spent := folder.state["seconds"] if is_learning else 0 if data else samples.seconds:
         config.began -= spent
         display.line(config.spent, f"going on with the run in {config.out}")
     if not data and not is_learning:
-        writer = SampleWriter(llm, samples, config.topics)
+        writer = SampleWriter(session, samples, config.topics)
         folder.save({})
         _write(writer, samples, config, _WRITING_SHARE * config.seconds, config.most_bytes - needed, display)
     _check_enough(samples, "write more with `forerun train data`" if data else "raise --minutes or --max-disk-gb")

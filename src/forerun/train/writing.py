@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Step, Tap
 from forerun.errors import ModelError, PromptError
-from forerun.llm import LLM
+from forerun.frontend.session import Session
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
@@ -86,23 +86,23 @@ class _Recorder:
 
 
 class SampleWriter:
-    def __init__(self, llm: LLM, samples: Samples, topics: Topics) -> None:
-        if llm._target.speculation == "none":
-            raise ModelError(f"{llm._model.name} cannot check guesses, so a head would be of no use to it")
+    def __init__(self, session: Session, samples: Samples, topics: Topics) -> None:
+        if session.target.speculation == "none":
+            raise ModelError(f"{session.checkpoint.name} cannot check guesses, so a head would be of no use to it")
         self._recorder = _Recorder(samples.taps)
-        self._llm = llm.with_drafter(self._recorder, "rows:1")
-        self._model, self._samples, self._topics = llm._model, samples, topics
+        self._session = session.with_drafter(self._recorder, "rows:1")
+        self._model, self._samples, self._topics = session.checkpoint, samples, topics
         self._is_raw = topics.raw or not template_source(self._model)
         if self._is_raw and not topics.raw:
             notice(f"{self._model.name} has no chat template, so it continues the prompts as they are")
         self._order = random.Random(topics.seed).sample(list(topics.topics), len(topics.topics))
-        self._longest_prompt = max(self._llm._max_length - _REPLY_TOKENS, self._llm._max_length // 2)
+        self._longest_prompt = max(self._session.max_length - _REPLY_TOKENS, self._session.max_length // 2)
         self._has_cut = False
         self._most_bytes = 0.0
 
     def write(self, goes_on: abc.Callable[[], bool], most_bytes: float) -> bool:
         """`goes_on` is asked before each pass. Returns whether it stopped for `most_bytes`."""
-        samples, texts, engine = self._samples, self._recorder.texts, self._llm._engine
+        samples, texts, engine = self._samples, self._recorder.texts, self._session.engine
         self._most_bytes, is_full = most_bytes, False
         with torch_threads(1):
             try:
@@ -145,9 +145,9 @@ class SampleWriter:
                 notice(f"of a prompt with more than {self._longest_prompt} tokens, only the end is used")
             prompt, text.states = prompt[-self._longest_prompt :], []
         text.is_prompt = params.temperature == _OWN_PROMPT_TEMPERATURE
-        [choice] = self._llm._choices([prompt], params)
+        [choice] = self._session.requests([prompt], params)
         self._recorder.texts[choice.seq] = text
-        self._llm._engine.add([choice.seq])
+        self._session.engine.add([choice.seq])
 
     def _keep(self, text: _Sample, seq: Sequence) -> None:
         positions = text.first + torch.arange(max(min(len(text.states), self._room()), 0))
@@ -186,7 +186,7 @@ class SampleWriter:
             messages.append({"role": "assistant", "content": self._model.tokenizer.decode(self._without_end(reply))})
 
     def _without_end(self, tokens: list[int]) -> list[int]:
-        return [token for token in tokens if token not in self._llm._defaults.end_tokens]
+        return [token for token in tokens if token not in self._session.defaults.end_tokens]
 
     def _encode(self, messages: Conversation, place: str) -> list[int]:
         try:
@@ -200,7 +200,7 @@ class SampleWriter:
         """Given the template up to where the user speaks, a chat model writes what a user might ask."""
         if self._is_raw:
             start = self._model.tokenizer.bos_token_id
-            return [min(self._llm._defaults.end_tokens, default=0) if start is None else start], []
+            return [min(self._session.defaults.end_tokens, default=0) if start is None else start], []
         before, _, after = render_conversation(self._model, [{"role": "user", "content": _MARK}], {}).partition(_MARK)
         ending = self._model.tokenizer.encode(after, add_special_tokens=False)
         return encode_rendered(self._model, before or "\n"), ending

@@ -8,7 +8,6 @@ from forerun.drafters.heads.base import Head
 from forerun.drafters.heads.cache import HeadCache
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import HEAD
-from forerun.errors import OptionError
 from forerun.ops import Span
 from forerun.ops.arrays import (
     Array,
@@ -21,12 +20,6 @@ from forerun.tree import ROOT
 
 _MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
 _USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first guesses fail
-
-
-def check_source(method: str, argument: str) -> str:
-    if not argument:
-        raise OptionError(f"the drafter {method} needs an id or a folder, as {method}:ID; `forerun train` makes one")
-    return argument
 
 
 def _doubt(hint: Draft) -> float:
@@ -48,11 +41,14 @@ class HeadDrafter(TreeDrafter):
         super().__init__(context, HEAD)
         self._start_is_a_step = True
         self._head, self._cache = head, HeadCache(head)
-        self.taps, self.most_cached = head.taps, self._cache.most_cached
+        self.taps = head.taps
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
         # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
         self._rows = self._backend.program().buffer(0, context.target.spec.vocabulary)
         self._tokens = None if head.tokens is None else self._backend.asarray(head.tokens)
+
+    def most_cached(self, seq: Sequence, cached: int) -> int:
+        return self._cache.most_cached(seq, cached)
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._cache.open(seq, cached)
@@ -87,8 +83,8 @@ class HeadDrafter(TreeDrafter):
             self._nodes = {}
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
-        head, searches, price = self._head, {}, self._step_seconds / len(budgets)
-        budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.rate * price}
+        head, searches, seconds = self._head, {}, self._step_seconds / len(budgets)
+        budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.price_of(seconds)}
         self._step_seconds *= 1 if budgets else 0.98  # or an estimate that is too high could never be corrected
         for seq in self._cache.read(list(budgets)) if head.stages else budgets:
             text, budget = self._cache[seq], budgets[seq]

@@ -1,17 +1,17 @@
 """EAGLE-1 and 2, which share weights, and EAGLE-3 in its three layouts. docs/heads.md lists them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, NativeStage, Recording, project_by, target_projection
-from forerun.drafters.heads.drafter import HeadDrafter, check_source
+from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.heads.eagle_search import BeamDrafter
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
-from forerun.drafters.quantize import draft_precision
+from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError, check_integer
 from forerun.loader.families import decoder_spec, text_config
 from forerun.loader.rope import read_rope
@@ -34,23 +34,26 @@ class _Eagle3(NamedTuple):
     feature_layers: list[int]  # the target's states that enter these
 
 
-def build(
-    argument: str,
-    context: DrafterContext,
-    *,
-    quantize: str = "auto",
-    top_k: int | None = None,
-    depth: int | None = None,
-) -> HeadDrafter:
+@dataclass(frozen=True, kw_only=True)
+class EagleOptions(WeightOptions):
     """Either of `top_k` and `depth` asks for EAGLE-2's own search, in place of the best-first one."""
-    width = check_integer("eagle.top_k", 10 if top_k is None else top_k, 1, 64)
-    expansions = check_integer("eagle.depth", 7 if depth is None else depth, 0, 64)
-    head = load_eagle(
-        check_source("eagle", argument), context, draft_precision("eagle", quantize, context.target.backend)
-    )
-    if top_k is None and depth is None:
+
+    top_k: int | None = None
+    depth: int | None = None
+
+    def check(self, method: str) -> None:
+        super().check(method)
+        if self.top_k is not None:
+            check_integer("eagle.top_k", self.top_k, 1, 64)
+        if self.depth is not None:
+            check_integer("eagle.depth", self.depth, 0, 64)
+
+
+def build(argument: str, context: DrafterContext, options: EagleOptions) -> HeadDrafter:
+    head = load_eagle(argument, context, options.weight_format(context.target.backend))
+    if options.top_k is None and options.depth is None:
         return HeadDrafter(head, context)
-    return BeamDrafter(head, context, width, expansions)
+    return BeamDrafter(head, context, options.top_k or 10, 7 if options.depth is None else options.depth)
 
 
 def load_eagle(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from forerun.draft import DrafterContext
 from forerun.drafters.heads.base import Head, Projection, Recording, RowMap, project_by, target_projection
-from forerun.drafters.heads.drafter import HeadDrafter, check_source
+from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
-from forerun.drafters.quantize import draft_precision
+from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError
 from forerun.models import Tap
 from forerun.models.weights import Linear
@@ -28,13 +28,8 @@ _LAYOUTS = (
 )
 
 
-def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> HeadDrafter:
-    return HeadDrafter(
-        load_medusa(
-            check_source("medusa", argument), context, draft_precision("medusa", quantize, context.target.backend)
-        ),
-        context,
-    )
+def build(argument: str, context: DrafterContext, options: WeightOptions) -> HeadDrafter:
+    return HeadDrafter(load_medusa(argument, context, options.weight_format(context.target.backend)), context)
 
 
 def load_medusa(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:

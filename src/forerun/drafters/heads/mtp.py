@@ -11,7 +11,7 @@ from forerun.drafters.heads.base import Head, NativeStage, project_by, target_pr
 from forerun.drafters.heads.drafter import HeadDrafter
 from forerun.drafters.heads.files import HeadFiles
 from forerun.drafters.heads.identity import Identity
-from forerun.drafters.quantize import draft_precision
+from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError
 from forerun.loader.families import FAMILIES, decoder_spec
 from forerun.loader.spec import DecoderSpec
@@ -41,8 +41,8 @@ _NUMBERED = _Names(  # as in DeepSeek-V3, where the numbers go on from the targe
 _APART = _Names("mtp.layers.{}.", ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"), "mtp.fc", "mtp.norm")
 
 
-def build(argument: str, context: DrafterContext, *, quantize: str = "auto") -> HeadDrafter:
-    return HeadDrafter(load_mtp(argument, context, draft_precision("mtp", quantize, context.target.backend)), context)
+def build(argument: str, context: DrafterContext, options: WeightOptions) -> HeadDrafter:
+    return HeadDrafter(load_mtp(argument, context, options.weight_format(context.target.backend)), context)
 
 
 def load_mtp(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:

@@ -34,8 +34,8 @@ def load_stages(name: str, context: DrafterContext, quantize: WeightFormat | Non
     main, layers = copy.copy(target.module), target.spec.layers
     main.config = copy.deepcopy(main.config)
     main.config.name_or_path, main.config.get_text_config().num_mtp_layers = name, count
-    ignored = main._keys_to_ignore_on_load_unexpected or ()
-    main._keys_to_ignore_on_load_unexpected = [*ignored, *(rf"layers\.{layers + n}\." for n in range(count))]
+    ignored = main._keys_to_ignore_on_load_unexpected or ()  # noqa: SLF001
+    main._keys_to_ignore_on_load_unexpected = [*ignored, *(rf"layers\.{layers + n}\." for n in range(count))]  # noqa: SLF001
     try:
         with quiet_transformers():
             modules = kind.from_pretrained(main)

@@ -1,20 +1,29 @@
 """`automaton`: guesses what followed the longest earlier match of the text's end, however long that is."""
 
 import math
+from dataclasses import dataclass
 
 from forerun._native import SuffixAutomaton
 from forerun.draft import Budget, DrafterContext, Sequence
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
-from forerun.errors import check_integer, check_no_argument
+from forerun.drafters.method import Options
+from forerun.errors import check_integer
 from forerun.tree import ROOT
 
 _WEIGHTS = (-1.15, 0.3, 1.55)  # as they settle on SmolLM2's replies
 
 
-def build(argument: str, context: DrafterContext, *, threshold: int | None = None) -> "AutomatonDrafter":
-    """With a threshold, a shorter match is not used, and one that long replaces every other drafter's guesses."""
-    check_no_argument("automaton", argument)
-    return AutomatonDrafter(None if threshold is None else check_integer("automaton.threshold", threshold, 1))
+@dataclass(frozen=True, kw_only=True)
+class AutomatonOptions(Options):
+    threshold: int | None = None  # a shorter match is not used, and one this long replaces other drafters' tokens
+
+    def check(self, method: str) -> None:
+        if self.threshold is not None:
+            check_integer("automaton.threshold", self.threshold, 1)
+
+
+def build(argument: str, context: DrafterContext, options: AutomatonOptions) -> "AutomatonDrafter":
+    return AutomatonDrafter(options.threshold)
 
 
 class AutomatonDrafter(LookupDrafter):

@@ -4,7 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from forerun import tree
-from forerun.draft import Budget, Draft, Sequence, Step, Tap
+from forerun.draft import BaseDrafter, Budget, Draft, Sequence, Step
 from forerun.drafters.logistic import Logistic
 from forerun.drafters.tenants import Tenants
 from forerun.tree import ROOT
@@ -43,10 +43,8 @@ class DraftBuilder:
         return len(self.tokens) - 1
 
 
-class LookupDrafter:
+class LookupDrafter(BaseDrafter):
     """Subclasses give `guess`, and `read` if they follow the reply."""
-
-    taps: tuple[Tap, ...] = ()
 
     def __init__(self, weights: abc.Sequence[float]) -> None:
         """The starting weights of a constant, of the streak, and then of the features that `guess` gives."""

@@ -1,17 +1,14 @@
 """`grammar`: guesses the tokens that a request's schema or pattern forces. It joins every drafter unasked."""
 
-from forerun.draft import ROOT, Budget, Draft, DrafterContext, Sequence, Step, Tap
-from forerun.errors import check_no_argument
+from forerun.draft import ROOT, BaseDrafter, Budget, Draft, DrafterContext, Sequence
+from forerun.drafters.method import Options
 
 
-def build(argument: str, context: DrafterContext) -> "GrammarDrafter":
-    check_no_argument("grammar", argument)
+def build(argument: str, context: DrafterContext, options: Options) -> "GrammarDrafter":
     return GrammarDrafter(context.target.spec.vocabulary)
 
 
-class GrammarDrafter:
-    taps: tuple[Tap, ...] = ()
-
+class GrammarDrafter(BaseDrafter):
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
 
@@ -23,7 +20,3 @@ class GrammarDrafter:
         if not tokens or max(tokens) >= self._vocabulary:
             return Draft()
         return Draft(tokens, range(ROOT, len(tokens) - 1), [1.0] * len(tokens))
-
-    def attach(self, seq: Sequence, cached: int) -> None: ...
-    def observe(self, step: Step) -> None: ...
-    def release(self, seq: Sequence) -> None: ...

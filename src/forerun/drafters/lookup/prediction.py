@@ -3,7 +3,7 @@
 from forerun.draft import Budget, DrafterContext, Sequence
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.lookup.suffix import WEIGHTS, add_counted
-from forerun.errors import check_no_argument
+from forerun.drafters.method import Options
 from forerun.suffix import SuffixDecodingCache
 
 _DEPTH = 128
@@ -11,8 +11,7 @@ _START = [2**31 - 1] * 8  # put before both texts, so that they match from their
 _HEAD_START = 1.0  # in log-odds: the caller expects this text, which cannot be said of a prompt
 
 
-def build(argument: str, context: DrafterContext) -> "PredictionDrafter":
-    check_no_argument("prediction", argument)
+def build(argument: str, context: DrafterContext, options: Options) -> "PredictionDrafter":
     return PredictionDrafter(context.target.spec.vocabulary)
 
 

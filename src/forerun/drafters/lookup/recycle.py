@@ -8,13 +8,15 @@ import heapq
 import math
 from array import array
 from collections import OrderedDict, abc, defaultdict
+from dataclasses import dataclass
 
 from forerun import tree
 from forerun.draft import Budget, DrafterContext, Sequence, Step
 from forerun.drafters.logistic import logit
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.method import Options
 from forerun.drafters.tenants import Tenants
-from forerun.errors import check_flag, check_integer, check_no_argument
+from forerun.errors import check_flag, check_integer
 from forerun.ops import Backend, Ranking
 from forerun.tree import ROOT
 
@@ -28,13 +30,18 @@ _MOST_EXPANSIONS = 16
 _WEIGHTS = (-1.1, 0.35, 0.85, -0.1, 0.4, 0.35)  # as they settle on SmolLM2's replies
 
 
-def build(
-    argument: str, context: DrafterContext, *, max_contexts: int = 65536, prompt: bool = False
-) -> "RecycleDrafter":
-    """With `prompt`, it learns from the prompt's rows too, which costs their logits."""
-    check_no_argument("recycle", argument)
-    limit = check_integer("recycle.max_contexts", max_contexts, 1)
-    return RecycleDrafter(context.target.backend, limit, check_flag("recycle.prompt", prompt))
+@dataclass(frozen=True, kw_only=True)
+class RecycleOptions(Options):
+    max_contexts: int = 65536
+    prompt: bool = False  # it learns from the prompt's rows too, which costs their logits
+
+    def check(self, method: str) -> None:
+        check_integer("recycle.max_contexts", self.max_contexts, 1)
+        check_flag("recycle.prompt", self.prompt)
+
+
+def build(argument: str, context: DrafterContext, options: RecycleOptions) -> "RecycleDrafter":
+    return RecycleDrafter(context.target.backend, options.max_contexts, options.prompt)
 
 
 class _Memory:
@@ -109,7 +116,7 @@ class RecycleDrafter(LookupDrafter):
         recent = _context(seq.tokens, len(seq.tokens))
         frontier: list[tuple[float, int, Context]] = [(-1.0, ROOT, ())]  # minus its score, a node, its branch
         for _ in range(min(budget.rows - 1, _MOST_EXPANSIONS)):
-            if not frontier or -frontier[0][0] < (budget.prices[0] if budget.prices else 0):
+            if not frontier or -frontier[0][0] < (budget.prices[0] if budget.is_auto else 0):
                 break
             _, parent, branch = heapq.heappop(frontier)
             chances, matched = self._memories.of(seq).successors(recent + branch)

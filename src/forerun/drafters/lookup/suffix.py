@@ -1,15 +1,16 @@
 """`suffix`: SuffixDecoding. Guesses what followed the same tokens in this request, or in earlier replies."""
 
-import functools
 import itertools
 import math
 from collections import abc
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from forerun.draft import Budget, DrafterContext, Sequence
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.method import Options
 from forerun.drafters.tenants import Tenants
-from forerun.errors import check_integer, check_no_argument, check_number
+from forerun.errors import check_integer, check_number
 from forerun.suffix import SuffixDecodingCache, SuffixDecodingDraft
 from forerun.suffix.corpus import TokenArray
 from forerun.tree import ROOT
@@ -21,29 +22,33 @@ _LEAST_BYTES_PER_TOKEN = 40  # in the index, for any but very repetitive text
 WEIGHTS = (-0.25, 0.6, 0.9, 2.0, 0.8)
 
 
-def build(
-    argument: str,
-    context: DrafterContext,
-    *,
-    max_tree_depth: int = 64,
-    max_spec_factor: float = 1.0,
-    max_spec_offset: float = 6.0,
-    min_token_prob: float = 0.05,
-    max_cached_requests: int = 100_000,
-    max_cached_bytes: int = 256_000_000,
-) -> "SuffixDrafter":
-    check_no_argument("suffix", argument)
-    depth = check_integer("suffix.max_tree_depth", max_tree_depth, 2, 4096)
-    caches = Tenants(
-        functools.partial(SuffixDecodingCache, depth, max_cached_requests, max_cached_bytes=max_cached_bytes)
-    )
-    limits = (
-        check_number("suffix.max_spec_factor", max_spec_factor, 0, 4096),
-        check_number("suffix.max_spec_offset", max_spec_offset, -4096, 4096),
-        check_number("suffix.min_token_prob", min_token_prob, 0, 1),
-    )
-    _load(caches.unsalted, context.corpus, max_cached_bytes)
-    return SuffixDrafter(caches, max_cached_bytes, limits, context.target.spec.vocabulary)
+@dataclass(frozen=True, kw_only=True)
+class SuffixOptions(Options):
+    max_tree_depth: int = 64
+    max_spec_factor: float = 1.0
+    max_spec_offset: float = 6.0
+    min_token_prob: float = 0.05
+    max_cached_requests: int = 100_000
+    max_cached_bytes: int = 256_000_000
+
+    def check(self, method: str) -> None:
+        check_integer("suffix.max_tree_depth", self.max_tree_depth, 2, 4096)
+        check_number("suffix.max_spec_factor", self.max_spec_factor, 0, 4096)
+        check_number("suffix.max_spec_offset", self.max_spec_offset, -4096, 4096)
+        check_number("suffix.min_token_prob", self.min_token_prob, 0, 1)
+        self.new_cache()  # which checks its own limits
+
+    def new_cache(self) -> SuffixDecodingCache:
+        return SuffixDecodingCache(
+            self.max_tree_depth, self.max_cached_requests, max_cached_bytes=self.max_cached_bytes
+        )
+
+
+def build(argument: str, context: DrafterContext, options: SuffixOptions) -> "SuffixDrafter":
+    caches = Tenants(options.new_cache)
+    limits = options.max_spec_factor, options.max_spec_offset, options.min_token_prob
+    _load(caches.unsalted, context.corpus, options.max_cached_bytes)
+    return SuffixDrafter(caches, options.max_cached_bytes, limits, context.target.spec.vocabulary)
 
 
 def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[TokenArray], max_bytes: int) -> None:

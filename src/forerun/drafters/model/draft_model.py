@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from forerun import tree
 from forerun.cache import BlockTable
-from forerun.draft import MAX_SEQUENCES, Budget, Drafter, DrafterContext, Sequence, Step, Tap
+from forerun.draft import MAX_SEQUENCES, BaseDrafter, Budget, DrafterContext, Sequence, Step
+from forerun.drafters.method import WeightOptions
 from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
 from forerun.drafters.model.own_copy import OwnCopyDrafter
 from forerun.drafters.model.window import choose_start, useful_window
-from forerun.drafters.quantize import draft_precision
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, SavedCheckpoint
@@ -24,21 +24,23 @@ _CATCH_UP_ROWS = 256
 _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
 
 
-def build(
-    argument: str,
-    context: DrafterContext,
-    *,
-    quantize: str = "auto",
-    device: str | None = None,
-    window: int | None = None,
-) -> Drafter:
-    """It runs where the target does, unless it has a `device` of its own. It sees at most `window` tokens."""
-    window = None if window is None else check_integer("model.window", window, 2)
-    if not argument:
-        raise OptionError("the drafter model needs an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct")
-    target = context.target
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(WeightOptions):
+    device: str | None = None  # by default, the target's
+    window: int | None = None  # the most tokens that it sees
+
+    def check(self, method: str) -> None:
+        super().check(method)
+        if self.window is not None:
+            check_integer("model.window", self.window, 2)
+        if self.device is not None:
+            open_backend(self.device, threads=1)
+
+
+def build(argument: str, context: DrafterContext, options: ModelOptions) -> BaseDrafter:
+    target, quantize, device, window = context.target, options.quantize, options.device, options.window
     backend = target.backend if device is None else open_backend(device, target.backend.threads)
-    precision = draft_precision("model", quantize, backend)
+    precision = options.weight_format(backend)
     if argument == "self" and not (user_path(argument) / "config.json").is_file():
         checkpoint, precision = target.checkpoint, WeightFormat.INT4 if quantize == "auto" else precision
         if target.weight_format == WeightFormat.INT4:
@@ -86,8 +88,6 @@ class _State:
 
 
 class ModelDrafter(TreeDrafter):
-    taps: tuple[Tap, ...] = ()
-
     def __init__(self, model: Model, context: DrafterContext, window: int | None = None) -> None:
         super().__init__(context)
         self._model, self._backend = model, model.backend
@@ -98,7 +98,7 @@ class ModelDrafter(TreeDrafter):
         self._states: dict[Sequence, _State] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self._has_warned = False
-        self.is_resting, self.spare_seconds = False, math.inf
+        self._is_backed_off, self._spare_seconds = False, math.inf
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._states[seq] = _State(BlockTable(salt=seq.params.cache_salt), cached)
@@ -115,7 +115,11 @@ class ModelDrafter(TreeDrafter):
     def forget(self) -> None:
         self._cache.forget_idle()
 
-    def backlog_seconds(self, seqs: list[Sequence]) -> float:
+    def back_off(self, is_backed_off: bool) -> None:
+        self._is_backed_off = is_backed_off
+
+    def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
+        self._spare_seconds = spare_seconds
         skipped = (self._backlog(seq, self._states[seq]) - 2 for seq in seqs)  # a step may leave two tokens unread
         return sum(max(tokens, 0) for tokens in skipped) * self._reading_seconds / self._tokens_read
 
@@ -125,7 +129,7 @@ class ModelDrafter(TreeDrafter):
             seq, state = advance.seq, self._states[advance.seq]
             if state.has_tree:
                 self._keep_accepted(seq, state)
-            elif advance.start < seq.prompt_length and not seq.finish_reason and not self.is_resting:
+            elif advance.start < seq.prompt_length and not seq.finish_reason and not self._is_backed_off:
                 self._catch_up(seq, state, advance.start + len(advance.kept))
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
@@ -208,7 +212,7 @@ class ModelDrafter(TreeDrafter):
         return self._unread(seq, state, self._start(seq, state))
 
     def _start(self, seq: Sequence, state: _State) -> int:
-        affordable = self.spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
+        affordable = self._spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
         unread = functools.partial(self._unread, seq, state)
         window, to_come = min(self._window, self._most_tokens), seq.max_length - len(seq.tokens)
         return choose_start(len(seq.tokens), to_come, window, state.new_from, affordable, unread)

@@ -4,7 +4,7 @@ So it reads no prompt, never falls behind, and errs only by what its last few ro
 """
 
 from forerun.cache import BlockTable
-from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Tap
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence
 from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import OWN_COPY
@@ -15,16 +15,11 @@ from forerun.tree import ROOT
 
 
 class OwnCopyDrafter(TreeDrafter):
-    taps: tuple[Tap, ...] = ()
-
     def __init__(self, model: Decoder, context: DrafterContext) -> None:
         super().__init__(context, OWN_COPY)
         self._model, self._cache, self._slots = model, context.cache, context.slots
         self._forward = model.bind(context.cache, MAX_SEQUENCES * (1 + HINT_ROWS) + MAX_TREE_ROWS)
         self._forks: dict[Sequence, tuple[BlockTable, Expanded]] = {}
-
-    def attach(self, seq: Sequence, cached: int) -> None:
-        """It has nothing to read."""
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         self._forks = {}

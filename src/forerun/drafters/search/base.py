@@ -1,13 +1,13 @@
 """What all drafters share that have a row of logits for each node: they rank or draw its children, a step at a time."""
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from forerun import tree
-from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
+from forerun.draft import BaseDrafter, Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.search.best_first import BestFirstTree
 from forerun.drafters.search.calibration import CANDIDATES, SIBLING, Prior, RankCalibration
 from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, best_shape
@@ -45,7 +45,7 @@ class TreeSearch:
         return tree.branch(self.tree.tokens, self.tree.parents, node)
 
 
-class TreeDrafter(ABC):
+class TreeDrafter(BaseDrafter):
     runs_model = True
 
     def __init__(self, context: DrafterContext, prior: Prior = SIBLING) -> None:
@@ -55,9 +55,7 @@ class TreeDrafter(ABC):
         self._odds = Tenants(RankAcceptance)
         self._searches: dict[Sequence, TreeSearch] = {}
         self._step_seconds = 0.0
-        self._start_is_a_step = (
-            False  # whether `_start_trees` runs the root, so that its time is part of the first step's
-        )
+        self._start_is_a_step = False  # whether `_start_trees` runs the root, as part of the first step
 
     @abstractmethod
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
@@ -83,7 +81,7 @@ class TreeDrafter(ABC):
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
             seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
             self._step_seconds += 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds
-            if sum(offers[seq][1] for seq in frontiers) < budgets[0].rate * self._step_seconds:
+            if sum(offers[seq][1] for seq in frontiers) < budgets[0].price_of(self._step_seconds):
                 break
         return [searches[seq].tree.draft() if seq in searches else Draft() for seq in seqs]
 
@@ -106,7 +104,7 @@ class TreeDrafter(ABC):
     def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
         shape = budget.shape
         if shape is None and budget.sampled:
-            shape = best_shape(self._odds.of(seq).acceptance(), budget, budget.rate * self._step_seconds / batch)
+            shape = best_shape(self._odds.of(seq).acceptance(), budget, budget.price_of(self._step_seconds) / batch)
         growing = (
             BestFirstTree(budget, hint, self._prior.child_shares) if shape is None else FixedShapeTree(shape, budget)
         )

@@ -24,7 +24,7 @@ class BestFirstTree:
         self._own_scores = [0.0] * len(hint)
         self._depths = depths(hint.parents)
         self._hint = hint
-        self._cheap_rows = bisect.bisect(budget.prices, _CHEAP) if budget.prices else budget.rows
+        self._cheap_rows = bisect.bisect(budget.prices, _CHEAP) if budget.is_auto else budget.rows
         self._open: set[int] = set()  # nodes that may yet get children
 
     def width(self, node: int) -> int:
@@ -71,7 +71,7 @@ class BestFirstTree:
         """The score that a new node must beat, to displace the worst one or to pay for a row of its own."""
         best, prices = [*sorted(self._scores, reverse=True), -1.0], self.budget.prices
         places = range(min(self.budget.rows - 1, len(best)))
-        if not prices:
+        if not self.budget.is_auto:
             return best[places[-1]] if places else math.inf
         # Scores fall and prices rise, so the lowest bar is where they cross.
         crossing = bisect.bisect(places, False, key=lambda place: prices[place] >= best[place])

@@ -45,7 +45,7 @@ def best_shape(acceptance: Sequence[float], budget: Budget, level_price: float) 
         scores: list[float] = []
         offers = [(-acceptance[0], ROOT, 0, 1)]  # minus the score, the parent, the rank and the depth
         while offers and len(parents) < budget.rows - 1:
-            if budget.prices and -offers[0][0] <= budget.prices[len(parents)]:
+            if budget.is_auto and -offers[0][0] <= budget.prices[len(parents)]:
                 break
             score, parent, rank, level = heapq.heappop(offers)
             if rank + 1 < min(budget.width, len(acceptance)):

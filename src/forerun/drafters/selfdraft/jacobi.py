@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from forerun import tree
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.method import Options
 from forerun.drafters.selfdraft.window_gain import WindowGain
 from forerun.drafters.tenants import Tenants
-from forerun.errors import OptionError, check_choice, check_integer, check_no_argument
+from forerun.errors import OptionError, check_choice, check_integer
 from forerun.ops.arrays import Array, copy
 from forerun.sampling.rng import Distribution
 from forerun.tree import ROOT, common_length
@@ -18,25 +19,24 @@ _WEIGHTS = (-1.5, 0.5, 0.3, 1.0, 0.4)
 _MOST_MARGIN = 4.0
 
 
-def build(
-    argument: str,
-    context: DrafterContext,
-    *,
-    window: int | None = None,
-    init: str = "left",
-    row_width: int | None = None,
-) -> "JacobiDrafter":
-    """`window` counts the root. `init` fills a slot that no pass has reached. `row_width` is an image's, in tokens."""
-    check_no_argument("jacobi", argument)
-    if check_choice("jacobi.init", init, ("left", "above", "random")) == "above" and row_width is None:
-        raise OptionError("jacobi.init=above is for images, and needs jacobi.row_width")
-    width = 0 if row_width is None else check_integer("jacobi.row_width", row_width, 1)
-    return JacobiDrafter(
-        context,
-        check_integer("jacobi.window", MAX_TREE_ROWS if window is None else window, 2, MAX_TREE_ROWS),
-        init,
-        width,
-    )
+@dataclass(frozen=True, kw_only=True)
+class JacobiOptions(Options):
+    window: int | None = None  # with the root
+    init: str = "left"  # what fills a slot that no pass has reached
+    row_width: int | None = None  # of an image, in tokens
+
+    def check(self, method: str) -> None:
+        check_choice("jacobi.init", self.init, ("left", "above", "random"))
+        if self.window is not None:
+            check_integer("jacobi.window", self.window, 2, MAX_TREE_ROWS)
+        if self.row_width is not None:
+            check_integer("jacobi.row_width", self.row_width, 1)
+        elif self.init == "above":
+            raise OptionError("jacobi.init=above is for images, and needs jacobi.row_width")
+
+
+def build(argument: str, context: DrafterContext, options: JacobiOptions) -> "JacobiDrafter":
+    return JacobiDrafter(context, options.window or MAX_TREE_ROWS, options.init, options.row_width or 0)
 
 
 @dataclass
@@ -74,7 +74,7 @@ class JacobiDrafter(LookupDrafter):
         iterate.q = {}
         for depth in range(min(self._window - 1, budget.depth, budget.rows - 1)):
             # The end of the chain is seldom accepted, but checking it is what makes the next chain better.
-            if budget.prices and gain.of_part(depth) <= budget.prices[depth]:
+            if budget.is_auto and gain.of_part(depth) <= budget.prices[depth]:
                 break
             position, parent = len(seq.tokens) + depth, depth + ROOT
             token, features, q = self._next_token(seq, position, guesses.tokens, budget.sampled)

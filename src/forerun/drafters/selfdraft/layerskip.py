@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from forerun import tree
 from forerun.draft import MAX_SEQUENCES, Budget, Draft, DrafterContext, Resume, Sequence, Tap
+from forerun.drafters.method import Options
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.best_first import BestFirstTree
 from forerun.drafters.search.calibration import HEAD
@@ -20,7 +21,7 @@ _MOST_LAYERS_TRIED = 8
 _LEAST_HOPE = 0.9  # with a likely speed-up below this, `auto` does not even try
 
 
-def build(argument: str, context: DrafterContext) -> "LayerSkipDrafter":
+def build(argument: str, context: DrafterContext, options: Options) -> "LayerSkipDrafter":
     target, name = context.target, context.target.checkpoint.name
     if not isinstance(target, Decoder):
         raise DrafterError(f"layerskip needs a model that runs natively, and {name} runs on transformers' code")
@@ -61,8 +62,6 @@ class _Spine(BestFirstTree):
 
 
 class LayerSkipDrafter(TreeDrafter):
-    taps: tuple[Tap, ...] = ()
-
     def __init__(self, target: Decoder, layer: int, context: DrafterContext, is_hopeless: bool) -> None:
         super().__init__(context, HEAD)
         self._exit, self._cache, self._slots = Tap(layer), context.cache, context.slots
@@ -72,11 +71,8 @@ class LayerSkipDrafter(TreeDrafter):
         self._rows: dict[Sequence, int] = {}
         self._has_warned, self._is_hopeless = False, is_hopeless
 
-    def attach(self, seq: Sequence, cached: int) -> None:
-        """The target's cache is its cache."""
-
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        if self._is_hopeless and budgets[0].rate:
+        if self._is_hopeless and budgets[0].is_auto:
             return [Draft()] * len(seqs)
         drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
         self._rows = {}

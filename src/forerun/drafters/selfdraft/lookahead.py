@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from forerun import tree
 from forerun.draft import Advance, Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.method import Options
 from forerun.drafters.selfdraft.window_gain import WindowGain
 from forerun.drafters.tenants import Tenants
-from forerun.errors import DrafterError, check_flag, check_integer, check_no_argument
+from forerun.errors import DrafterError, check_flag, check_integer
 from forerun.tree import ROOT
 from forerun.utils.log import notice
 
@@ -19,22 +20,28 @@ _ROWS_FOR_A_ROW = 2
 _WEIGHTS = (-2.0, 0.4, 1.2, 0.9, 0.8)
 
 
-def build(
-    argument: str, context: DrafterContext, *, window: int = 7, ngram: int = 5, guesses: int = 7, prompt: bool = False
-) -> "LookaheadDrafter":
-    """These are the paper's W, N and G. The pool takes the reply's n-grams too, and with `prompt`, the prompt's."""
-    check_no_argument("lookahead", argument)
+@dataclass(frozen=True, kw_only=True)
+class LookaheadOptions(Options):
+    """The first three are the paper's W, N and G."""
+
+    window: int = 7
+    ngram: int = 5
+    guesses: int = 7
+    prompt: bool = False  # the pool takes the reply's n-grams, and with this the prompt's too
+
+    def check(self, method: str) -> None:
+        check_integer("lookahead.window", self.window, 1, 128)
+        check_integer("lookahead.ngram", self.ngram, 2, 16)
+        check_integer("lookahead.guesses", self.guesses, 1, 128)
+        check_flag("lookahead.prompt", self.prompt)
+
+
+def build(argument: str, context: DrafterContext, options: LookaheadOptions) -> "LookaheadDrafter":
     if context.target.speculation != "trees":
         raise DrafterError(
             f"lookahead needs trees, and {context.target.checkpoint.name} checks only chains; try jacobi"
         )
-    return LookaheadDrafter(
-        context,
-        check_integer("lookahead.window", window, 1, 128),
-        check_integer("lookahead.ngram", ngram, 2, 16),
-        check_integer("lookahead.guesses", guesses, 1, 128),
-        check_flag("lookahead.prompt", prompt),
-    )
+    return LookaheadDrafter(context, options.window, options.ngram, options.guesses, options.prompt)
 
 
 @dataclass
@@ -103,9 +110,9 @@ class LookaheadDrafter(LookupDrafter):
         """Column by column, so that the planner can cut it anywhere. Each hangs from row 0, which is a chain."""
         share = budget.rows * self._width // (self._width + self._most_guesses)
         fitting = (
-            budget.probe_rows + (budget.rows - 1 if budget.prices else min(share, budget.rows - 1)) + 1
+            budget.probe_rows + (budget.rows - 1 if budget.is_auto else min(share, budget.rows - 1)) + 1
         ) // self._height
-        if not fitting and not budget.prices and not self._has_warned:
+        if not fitting and not budget.is_auto and not self._has_warned:
             self._has_warned = True
             notice(
                 f"{budget.rows} rows leave no room for lookahead's window; the tree is too small, or the cache is full"
@@ -116,7 +123,7 @@ class LookaheadDrafter(LookupDrafter):
         ):
             parent, worth = top, min(self._gains.of(seq).of_part(number) / self._height, 1.0)
             # Half a column is no use, and its n-grams will need rows of their own to be checked in.
-            if budget.prices and worth <= _ROWS_FOR_A_ROW * budget.prices[max((number + 1) * self._height - 2, 0)]:
+            if budget.is_auto and worth <= _ROWS_FOR_A_ROW * budget.prices[max((number + 1) * self._height - 2, 0)]:
                 break
             for row, token in enumerate(column):
                 if row or number:

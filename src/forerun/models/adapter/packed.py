@@ -114,7 +114,7 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, stack: _Stack, shape: Sequence[int], place: int = 0) -> "PackedWeight":
-        weight: PackedWeight = Tensor._make_wrapper_subclass(
+        weight: PackedWeight = Tensor._make_wrapper_subclass(  # noqa: SLF001
             cls, shape, dtype=torch.float32, device=torch.device("cpu")
         )
         weight.stack, weight.place = stack, place if len(shape) == 2 else None
@@ -130,7 +130,7 @@ class PackedWeight(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (use := _USES.get(func)) and (result := use(*args, **kwargs or {})) is not None:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             return func(*args, **kwargs or {})
 
     @classmethod

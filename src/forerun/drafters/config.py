@@ -1,0 +1,134 @@
+"""Parses the arguments `drafter` and `drafter_options`, and later builds what they name."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forerun.draft import BaseDrafter, Drafter, DrafterContext
+from forerun.drafters import auto
+from forerun.drafters.custom import CustomDrafter, check_custom
+from forerun.drafters.merge.merged import REQUESTS_OWN
+from forerun.drafters.method import Options
+from forerun.drafters.registry import METHODS
+from forerun.errors import ForerunError, OptionError
+from forerun.utils.log import notice
+
+DrafterArgument = str | Drafter | Sequence[str | Drafter]
+
+
+def methods_of(drafter: DrafterArgument) -> list[str]:
+    """The built-in methods that it may bring in."""
+    if drafter == "auto":
+        return list(auto.METHODS)
+    return [part.partition(":")[0] for part in _parts(drafter) if isinstance(part, str)]
+
+
+class DrafterConfig:
+    """All that can be checked without the target is checked on creation."""
+
+    def __init__(self, drafter: DrafterArgument, options: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        self._is_auto, self.methods = drafter == "auto", methods_of(drafter)
+        self._parts = {} if self._is_auto else _named(_parts(drafter))
+        options = {} if options is None else options
+        if not isinstance(options, Mapping) or not all(isinstance(values, Mapping) for values in options.values()):
+            raise OptionError(f"drafter_options must look like {{'model': {{'quantize': 'none'}}}}, not {options!r}")
+        if unused := [method for method in options if method not in self.methods]:
+            raise OptionError(
+                f"drafter_options has options for {unused[0]!r}, which the drafter {drafter!r} does not use"
+            )
+        self._options = {method: _parse_options(method, values) for method, values in options.items()}
+
+    def build(self, context: DrafterContext) -> tuple[str, dict[str, BaseDrafter]]:
+        """The name of what will really run, and its sources. Plain decoding has none."""
+        parts = (
+            self._choose(context)
+            if self._is_auto
+            else {name: self._build(one, context) for name, one in self._parts.items()}
+        )
+        if not parts:
+            return "none", {}
+        # A source goes by its method's name, unless two have the same method.
+        short = [part.partition(":")[0] for part in parts]
+        sources = {
+            name if short.count(name) == 1 else part: parts[part] for name, part in zip(short, parts, strict=True)
+        }
+        return "+".join(parts), sources | {
+            name: self._build(name, context) for name in REQUESTS_OWN if name not in sources
+        }
+
+    def _choose(self, context: DrafterContext) -> dict[str, BaseDrafter]:
+        failure, quantize = "", getattr(self._options.get("model"), "quantize", "auto")
+        for choice in auto.choices(context.target, quantize):
+            notice(f"drafting with {'+'.join(choice.lookups + choice.models)}{failure or choice.reason}{choice.cost}")
+            try:
+                models = {part: self._build(part, context) for part in choice.models}
+                break
+            except OptionError:
+                raise
+            except ForerunError as error:
+                failure = f" instead, because {error}"
+        parts = {part: self._build(part, context) for part in choice.lookups} | models
+        if unused := self._options.keys() - {part.partition(":")[0] for part in parts}:
+            raise OptionError(
+                f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
+            )
+        return parts
+
+    def _build(self, part: str | Drafter, context: DrafterContext) -> BaseDrafter:
+        if not isinstance(part, str):
+            return CustomDrafter(part, context)
+        name, _, argument = part.partition(":")
+        return METHODS[name].build(argument, context, self._options.get(name) or METHODS[name].options())
+
+
+def _parts(drafter: DrafterArgument) -> list[str | Drafter]:
+    if drafter == "none":
+        return []
+    given: Sequence[object] = (
+        drafter if isinstance(drafter, list | tuple) and drafter and not isinstance(drafter, Drafter) else [drafter]
+    )
+    return [part for one in given for part in (_split(one) if isinstance(one, str) else [check_custom(one)])]
+
+
+def _split(drafter: str) -> list[str | Drafter]:
+    """A plus in an argument, such as a folder's name, joins nothing unless a method's name follows it."""
+    parts: list[str] = []
+    for piece in drafter.split("+"):
+        if parts and ":" in parts[-1] and piece.partition(":")[0] not in METHODS:
+            parts[-1] += f"+{piece}"
+        else:
+            parts.append(piece)
+    return [*parts]
+
+
+def _named(parts: list[str | Drafter]) -> dict[str, str | Drafter]:
+    """A user's drafter goes by its class, and a second of one class gets a number."""
+    named: dict[str, str | Drafter] = {}
+    for number, part in enumerate(parts, 1):
+        name = _checked(part) if isinstance(part, str) else type(part).__name__
+        if any(other is part or other == part == name for other in named.values()):
+            raise OptionError(f"the drafter names one source twice: {name}")
+        named[f"{name}:{number}" if name in named else name] = part
+    return named
+
+
+def _checked(part: str) -> str:
+    name, _, argument = part.partition(":")
+    if (method := METHODS.get(name)) is None:
+        raise OptionError(
+            f"there is no drafter {name!r}; choose auto, none, or any of {', '.join(METHODS)} joined by +"
+        )
+    if argument and not method.takes_argument:
+        raise OptionError(f"the drafter {name} takes nothing after a colon; its settings go in drafter_options")
+    if method.needs and not argument:
+        raise OptionError(f"the drafter {name} needs {method.needs}")
+    return part
+
+
+def _parse_options(method: str, values: Mapping[str, Any]) -> Options:
+    kind = METHODS[method].options
+    known = [field.name for field in dataclasses.fields(kind)]
+    if unknown := [option for option in values if option not in known]:
+        raise OptionError(f"the drafter {method} has no option {unknown[0]!r}; it has {', '.join(known) or 'none'}")
+    (options := kind(**values)).check(method)
+    return options

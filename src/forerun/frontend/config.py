@@ -1,0 +1,24 @@
+"""The user's arguments, parsed once. That happens before any download, so that a slip costs none."""
+
+from forerun.drafters import DrafterConfig
+from forerun.errors import OptionError
+from forerun.frontend.args import EngineArgs
+from forerun.loader import Checkpoint
+from forerun.ops.formats import parse_quantize
+from forerun.planner import parse_tree
+
+
+class EngineConfig:
+    def __init__(self, args: EngineArgs) -> None:
+        self.args = args
+        self.drafter = DrafterConfig(args.drafter, args.drafter_options or {})
+        if args.corpus is not None and "suffix" not in self.drafter.methods:
+            raise OptionError(
+                f"a corpus is for the drafter suffix, and the drafter is {args.drafter!r}; add suffix, or use auto"
+            )
+        self.tree = parse_tree(args.tree)  # None for auto
+        self.quantize = parse_quantize("quantize", args.quantize)
+
+    def check_fits(self, model: Checkpoint) -> None:
+        if (length := self.args.max_model_len or 0) > (positions := model.spec.stretched_positions):
+            raise OptionError(f"max_model_len is {length}, but {model.name} has {positions} positions")

@@ -1,0 +1,188 @@
+"""A loaded target with its engine. `LLM`, the server, `hf`, `train`, `bench` and `image` all work through one."""
+
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuError
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.assembly import assemble
+from forerun.frontend.config import EngineConfig
+from forerun.frontend.request import ModelDefaults, RequestOptions, RequestState, make_choices
+from forerun.loader import Checkpoint, SavedCheckpoint
+from forerun.models import Model, load_model
+from forerun.models.placement import Offload
+from forerun.ops import Backend, open_backend
+from forerun.ops.memory import memory_errors
+from forerun.outputs import Chunk, Completion
+from forerun.sampling import SamplingParams
+from forerun.sequence import Stats
+from forerun.suffix.autosave import CorpusAutosaver
+from forerun.suffix.corpus import Corpus, TokenArray
+from forerun.utils.log import notice
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_PASSES_TO_JUDGE = 32
+_USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
+
+
+def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Session":
+    """From `args.model`, unless the checkpoint is given. What can be refused without the weights is refused first."""
+    config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
+    offload = Offload.checked(args.offload, args.gpu_weights_gb, backend)
+    if checkpoint is None:
+        checkpoint = SavedCheckpoint(args.model, args.trust_remote_code, args.revision, args.lora)
+        checkpoint.parse_special, defaults = args.parse_special, ModelDefaults(checkpoint)
+    config.check_fits(checkpoint)
+    corpus = _open_corpus(args, checkpoint)
+    replies = corpus.read() if corpus else []
+    return Session(_load_target(checkpoint, config, backend, offload), config, defaults, corpus, replies)
+
+
+def _open_corpus(args: EngineArgs, checkpoint: Checkpoint) -> Corpus | None:
+    return None if args.corpus is None else Corpus(args.corpus, checkpoint.tokenizer.get_vocab())
+
+
+def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend, offload: Offload | None) -> Model:
+    args, quantize = config.args, config.quantize
+    may_move = args.device == "auto" and not offload
+    try:
+        if may_move and backend.dequantizes and (quantize or checkpoint.quantization):
+            raise UnfitForGpuError("PyTorch's operators are slow on quantised weights; device=cuda has kernels")
+        with memory_errors():
+            return load_model(checkpoint, backend, quantize, args.model_impl, args.max_model_len, offload)
+    except UnfitForGpuError as error:
+        if not may_move:
+            raise
+        notice(f"running on the CPU instead, since {error}")
+    with memory_errors():
+        return load_model(checkpoint, open_backend("cpu", args.threads), quantize, args.model_impl, args.max_model_len)
+
+
+class Session:
+    def __init__(
+        self,
+        target: Model,
+        config: EngineConfig,
+        defaults: ModelDefaults | None = None,
+        corpus: Corpus | None = None,
+        replies: Sequence[TokenArray] = (),
+    ) -> None:
+        """`replies` are those that the corpus holds."""
+        self.target, self.checkpoint, self.args, self._defaults = target, target.checkpoint, config.args, defaults
+        with memory_errors():
+            self.engine, self.drafter_name, self.max_length, self.costs = assemble(target, config, replies)
+        self.autosaver = CorpusAutosaver(corpus) if corpus else None
+        if self.autosaver:
+            weakref.finalize(self, self.autosaver.try_to_save)
+        self._passes = self._accepted = 0
+        self._may_warn = self.drafter_name != "none"
+
+    @cached_property
+    def defaults(self) -> ModelDefaults:
+        return self._defaults or ModelDefaults(self.checkpoint)
+
+    def with_drafter(
+        self, drafter: Any, tree: Any = "auto", drafter_options: Any = None, corpus: Any = None
+    ) -> "Session":
+        """On the same weights, with a cache of its own."""
+        config = EngineConfig(
+            replace(self.args, drafter=drafter, tree=tree, drafter_options=drafter_options, corpus=corpus)
+        )
+        opened = _open_corpus(config.args, self.checkpoint)
+        return Session(self.target, config, self._defaults, opened, opened.read() if opened else [])
+
+    def requests(
+        self, prompts: list[list[int]], params: Params, extras: RequestOptions | None = None
+    ) -> list[RequestState]:
+        """One for each choice of each prompt. They are checked, and not yet running."""
+        each = (
+            params
+            if isinstance(params, list | tuple)
+            else [SamplingParams() if params is None else params] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise OptionError(f"there are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
+        choices = []
+        for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
+            try:
+                choices += make_choices(
+                    self.checkpoint,
+                    self.defaults,
+                    self.max_length,
+                    prompt,
+                    one,
+                    self.args.verify,
+                    extras or RequestOptions(),
+                )
+            except (OptionError, PromptError) as error:
+                raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        if self.drafter_name == "none" and any(choice.seq.prediction for choice in choices):
+            notice("the prediction is not used, because the drafter is none; the drafter prediction uses it alone")
+        elif any(choice.seq.prediction and not choice.seq.speculates for choice in choices):
+            notice("the prediction is not used, because speculate is false")
+        if self.drafter_name == "prediction" and not all(choice.seq.prediction for choice in choices):
+            notice("the drafter is prediction and a request has none, so it is decoded plainly")
+        for choice in choices:
+            stats = choice.seq.stats
+            stats.drafter, stats.verify = self.drafter_name if choice.seq.speculates else "none", self.args.verify
+            stats.exact = self.target.exact and choice.seq.sampler.rng is None
+        return choices
+
+    def run(self, choices: list[RequestState]) -> Generator[None, None, None]:
+        return self.engine.run([choice.seq for choice in choices])
+
+    def complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
+        choices = self.requests(prompts, params)
+        try:
+            for _ in self.run(choices):
+                pass
+        except ForerunError as error:
+            if len(choices) == 1 or not any(choice.seq.error is error for choice in choices):
+                raise
+            raise self._with_completions(error, choices) from error
+        return self.finish(choices)
+
+    def _with_completions(self, error: ForerunError, choices: list[RequestState]) -> ForerunError:
+        finished = iter(self.finish([choice for choice in choices if not choice.seq.error]))
+        completions = [None if choice.seq.error else next(finished) for choice in choices]
+        failed = f"reply {completions.index(None) + 1} of {len(choices)} failed"
+        kept = "; the others are in this error's `completions`" * any(completions)
+        whole = type(error)(f"{failed}: {error}{kept}")
+        whole.completions = completions
+        return whole
+
+    def stream(self, choice: RequestState) -> Generator[Chunk, None, None]:
+        sent_tokens = sent_text = 0
+        with closing(self.run([choice])) as steps:
+            for _ in steps:
+                with self.engine.lock:  # another thread may be stepping
+                    if choice.seq.finish_reason:
+                        break
+                    chunk = choice.chunk(sent_tokens, sent_text)
+                sent_tokens, sent_text = sent_tokens + len(chunk.token_ids), sent_text + len(chunk.text)
+                if chunk.token_ids:
+                    yield chunk
+        yield choice.chunk(sent_tokens, sent_text, *self.finish([choice]))
+
+    def finish(self, choices: list[RequestState]) -> list[Completion]:
+        with self.engine.lock:  # the step that finished them may be another thread's, and still counting
+            completions = [choice.completion() for choice in choices]
+        if self.autosaver:
+            pairs = zip(choices, completions, strict=True)
+            self.autosaver.add(done.token_ids for choice, done in pairs if choice.seq.params.cache_salt is None)
+        self.judge_drafter([choice.seq.stats for choice in choices if choice.seq.speculates])
+        return completions
+
+    def judge_drafter(self, stats: list[Stats]) -> None:
+        """Says so, once, if next to nothing is accepted."""
+        self._passes += sum(one.target_passes for one in stats)
+        self._accepted += sum(one.accepted for one in stats)
+        chances = self._passes - self.engine.crowded_passes
+        if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
+            self._may_warn = False
+            notice(f"the drafter {self.drafter_name} won {self._accepted} tokens in {self._passes} passes; try another")

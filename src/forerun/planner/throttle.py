@@ -1,0 +1,40 @@
+"""Switches drafters off while they lose time, and retries them now and then."""
+
+# Amounts are in plain passes of the target.
+_ALLOWANCE = 0.012  # what may be lost for each step
+_STAKE = 0.4  # what one trial may lose, beyond catching up
+_FIRST_STAKE = 1.2
+_MOST_CREDIT = 5.0  # so that a long good run does not pay for a long bad one
+_MOST_SAVINGS = 30.0
+_TRIAL_STEPS = 40
+_PAUSE = 3.0  # a step that loses more is taken for a pause of the whole process, unless the last one did too
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self.is_on = True
+        self._credit = _FIRST_STAKE  # they go off when this runs out
+        self._savings = 0.0  # the allowance and some winnings, less all losses; a trial starts when this can pay for it
+        self._trial_steps = 0
+        self._last_loss = 0.0
+
+    def skip(self, catching_up: float) -> None:
+        """A step in which the drafters were not asked. Asking them would first cost `catching_up`."""
+        self._savings = min(self._savings + _ALLOWANCE, _MOST_SAVINGS)
+        if not self.is_on and self._savings >= min(_STAKE + catching_up, _MOST_SAVINGS):
+            self.is_on, self._credit, self._trial_steps = True, _STAKE, _TRIAL_STEPS
+            self._savings = min(self._savings, _STAKE + catching_up)
+
+    def record(self, profit: float, catching_up: float, promise: float) -> None:
+        """`profit` is the time that the drafters won, less the time that they took.
+
+        Of that time, `catching_up` went on skipped text, which says nothing of whether drafting pays. `promise`
+        is what right guesses would have won had they been checked: after a back-off, scores need time to recover.
+        """
+        loss = -profit - catching_up
+        profit = _ALLOWANCE - catching_up - min(loss, max(_PAUSE, 2 * self._last_loss))
+        self._last_loss = loss
+        self._savings = min(self._savings + profit, max(self._savings, _MOST_CREDIT))
+        self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
+        self._trial_steps = max(self._trial_steps - 1, 0)
+        self.is_on = self._credit >= 0
