@@ -102,8 +102,8 @@ def forget_text(llm: LLM, keeps_prefix: bool) -> None:
     if not keeps_prefix:
         llm.reset()
         return
-    llm._engine.scheduler.cache.keep_idle(8192)
-    for name, source in getattr(llm._engine._drafter, "sources", {}).items():
+    llm._session.engine.scheduler.cache.keep_idle(8192)
+    for name, source in getattr(llm._session.engine.drafter, "sources", {}).items():
         if name != "model" and hasattr(source, "forget"):  # all that a draft model keeps is prefixes
             source.forget()
 

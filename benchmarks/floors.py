@@ -50,7 +50,7 @@ def plain_share(quantize: str | None, rounds: int) -> None:
     for _ in range(rounds):
         rates.append(bandwidth())
         stats = llm.generate([[1]], SamplingParams(max_tokens=8, ignore_eos=True))[0].stats
-        shares.append(stats.tokens_per_second * weight_bytes(llm._target) / rates[-1])
+        shares.append(stats.tokens_per_second * weight_bytes(llm._session.target) / rates[-1])
     print(f"Bandwidth: {spread([rate / 1e9 for rate in rates])} GB/s. Plain decoding's share of it: {spread(shares)}")
 
 
@@ -108,12 +108,12 @@ def profile(
     quantize: str | None, conversations: list[list[dict[str, str]]], max_tokens: int, keeps_prefix: bool
 ) -> None:
     llm = LLM(TARGET, quantize=quantize, device="cpu")
-    engine, draft, ranking = llm._engine, llm._engine._drafter.sources["model"], list[float]()
+    engine, draft, ranking = llm._session.engine, llm._session.engine.drafter.sources["model"], list[float]()
     meters = {
-        "Target": Meter(llm._target, engine.scheduler.cache, engine._forward._program),
+        "Target": Meter(llm._session.target, engine.scheduler.cache, engine._forward._program),
         "Draft": Meter(draft._model, draft._cache, draft._forward._program),
     }
-    llm._target.backend.rank = timing(llm._target.backend.rank, ranking)
+    llm._session.target.backend.rank = timing(llm._session.target.backend.rank, ranking)
     logs, seconds, tokens, rates = [ranking, *(meter.passes for meter in meters.values())], 0.0, 0, []
     for conversation in conversations:
         forget_text(llm, keeps_prefix)

@@ -21,7 +21,7 @@ def with_options(plain: LLM, draft: str = DRAFT, **options: object) -> LLM:
 
 def trimmed(plain: LLM) -> LLM:
     llm = with_options(plain)
-    drafter = llm._engine._drafter.sources["model"]
+    drafter = llm._session.engine.drafter.sources["model"]
     model, spec = drafter._model, drafter._model.spec
     model.weights = model.weights._replace(head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], "int8"))
     model.spec = replace(spec, vocabulary=KEPT_TOKENS)
@@ -31,7 +31,7 @@ def trimmed(plain: LLM) -> LLM:
 
 def unhinted(plain: LLM) -> LLM:
     llm = with_options(plain)
-    drafter = llm._engine._drafter.sources["model"]
+    drafter = llm._session.engine.drafter.sources["model"]
     propose = drafter.propose
     drafter.propose = lambda seqs, budgets: propose(seqs, [replace(budget, hint=Draft()) for budget in budgets])
     return llm

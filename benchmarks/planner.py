@@ -86,9 +86,9 @@ def race_batches(llms: dict[str, LLM], conversations: Conversations, params: Sam
         runs, batch = {}, (conversations[number::rounds] * 16)[:16]
         for name, llm in llms.items():
             llm.reset()
-            prompts = [encode_conversation(llm._model, conversation, {}) for conversation in batch]
-            choices = llm._choices(prompts, params)
-            runs[name] = llm._run(choices), [choice.seq for choice in choices]
+            prompts = [encode_conversation(llm._session.checkpoint, conversation, {}) for conversation in batch]
+            choices = llm._session.requests(prompts, params)
+            runs[name] = llm._session.run(choices), [choice.seq for choice in choices]
         while runs:
             name = min(runs, key=lambda name: seconds[name][number])
             began, (steps, seqs) = time.perf_counter(), runs[name]

@@ -9,17 +9,10 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.devices import GPU, INTERPRETED
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-if not GPU:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take a GPU
-if INTERPRETED:
-    importlib.import_module("support.interpreter")
 
 if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a build of its own
     import forerun as package
@@ -27,6 +20,14 @@ if folder := os.environ.get("FORERUN_TEST_NATIVE"):  # `make sanitize` has a bui
     spec = importlib.machinery.PathFinder.find_spec("forerun._native", [folder])
     package._native = sys.modules["forerun._native"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package._native)
+
+from support.devices import GPU, INTERPRETED  # noqa: E402
+from support.hub import downloaded  # noqa: E402
+
+if not GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take a GPU
+if INTERPRETED:
+    importlib.import_module("support.interpreter")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,19 +71,14 @@ def plain(target):
     return LLM(target, drafter="none")
 
 
-def downloaded(name, with_weights=True):
-    from forerun import ForerunError
-    from forerun.loader import SavedCheckpoint
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Engines that are made while it is in use run on its clock."""
+    from support.machine import Machine
 
-    try:
-        checkpoint = SavedCheckpoint(name)
-        if with_weights:
-            checkpoint.has("model.norm.weight")
-    except ForerunError as error:
-        if os.environ.get("FORERUN_REQUIRE_MODELS"):
-            raise
-        pytest.skip(f"needs the real model: {error}")
-    return name
+    monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "costs"))
+    (machine := Machine()).install(monkeypatch)
+    return machine
 
 
 @pytest.fixture(scope="session")

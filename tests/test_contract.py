@@ -6,6 +6,7 @@ A new drafter joins by adding a line to DRAFTERS. With FORERUN_TEST_GPU, this ru
 import importlib.util
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import LLM, SamplingParams
-from forerun.drafters import methods
+from forerun.drafters import METHODS
 
 from support import heads, tiny
 from support.devices import GPU, INTERPRETED, exact_devices, few
@@ -24,9 +25,12 @@ from support.scripted import Garbage, Oracle, Scripted, Thicket, assert_idle, re
 class Entry(NamedTuple):
     make: Callable  # (the plain completions, the sibling's folder) -> a drafter or its name
     least_tokens_per_pass: float  # with 6 rows, over all of REQUESTS
+    suited: dict | None = None  # for a drafter that finds little in REQUESTS, a request to judge it on instead
     remembers: bool = False  # a random model's text is too wild to guess, so it is judged on a second run
 
 
+SAYING = " is where the grammar leaves no choice "
+RUNS = {"logit_bias": {64: 100, 65: 97}}  # mostly one letter
 DRAFTERS = {
     "always right": Entry(lambda expected, _: Oracle(expected), 5.0),
     "right twice": Entry(lambda expected, _: Oracle(expected, right=2), 2.8),
@@ -38,17 +42,17 @@ DRAFTERS = {
     "own copy": Entry(lambda *_: "model:self", 1.5),
     "own copy after layerskip": Entry(lambda *_: "layerskip:2+model:self", 1.5),  # whose keys it must not overwrite
     "suffix": Entry(lambda *_: "suffix", 4.0, remembers=True),
-    "automaton": Entry(lambda *_: "automaton", 1.02),
+    "automaton": Entry(lambda *_: "automaton", 1.5, RUNS),
     "recycle": Entry(lambda *_: "recycle", 1.6, remembers=True),
-    "prediction": Entry(lambda *_: "prediction", 1.01),
-    "grammar": Entry(lambda *_: "grammar", 1.01),
+    "prediction": Entry(lambda *_: "prediction", 5.0, {"logit_bias": dict.fromkeys(range(64, 90), 100)}),
+    "grammar": Entry(lambda *_: "grammar", 4.0, {"regex": f"[a-z]{SAYING}[0-9]{SAYING}", "ignore_eos": False}),
     "medusa": Entry(lambda *_: heads.trained("medusa"), 1.2),
     "eagle": Entry(lambda *_: heads.trained("eagle"), 1.2),
     "eagle3": Entry(lambda *_: heads.trained("eagle3"), 1.2),
     "mtp": Entry(lambda *_: heads.trained("mtp", "--depth", 2), 1.2),
     "mtp-parallel": Entry(lambda *_: heads.trained("mtp-parallel"), 1.2),
-    "lookahead": Entry(lambda *_: "lookahead", 1.005),
-    "jacobi": Entry(lambda *_: "jacobi", 1.01),
+    "lookahead": Entry(lambda *_: "lookahead", 1.5, RUNS),
+    "jacobi": Entry(lambda *_: "jacobi", 1.5, RUNS),
     "layerskip": Entry(lambda *_: "layerskip:2", 1.3),
     "itself": Entry(lambda *_: f"lookahead+jacobi+layerskip:1+suffix+{heads.trained('eagle')}", 1.2),
     "merged": Entry(lambda _, sibling: f"suffix+automaton+recycle+model:{sibling}", 1.8),
@@ -79,7 +83,7 @@ REQUESTS = few(
 )
 if not importlib.util.find_spec("llguidance"):  # as on a GPU's host, where `make gpu-check` installs nothing
     del REQUESTS[-1]
-    DRAFTERS["grammar"] = DRAFTERS["grammar"]._replace(least_tokens_per_pass=1.0)
+    DRAFTERS["grammar"] = DRAFTERS["grammar"]._replace(least_tokens_per_pass=1.0, suited=None)
 PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
 
 
@@ -100,7 +104,7 @@ def case(request, tmp_path_factory):
 
 
 def test_every_built_in_drafter_is_under_contract():
-    assert set(methods()) <= set(DRAFTERS)
+    assert set(METHODS) <= set(DRAFTERS)
 
 
 @pytest.mark.parametrize("tree", few(["auto", "rows:1", "rows:6", "rows:40", "chain:3", "3x2x1"], "rows:6"))
@@ -110,7 +114,12 @@ def test_speculation_changes_no_bit(case, sibling, name, tree):
     llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), tree)
     together = llm.generate(PROMPTS, PARAMS)
     assert results(together) == results(expected)
-    if INTERPRETED and not DRAFTERS[name].remembers and DRAFTERS[name].least_tokens_per_pass > 1.01:
+    if (
+        INTERPRETED
+        and not DRAFTERS[name].remembers
+        and DRAFTERS[name].least_tokens_per_pass > 1
+        and not DRAFTERS[name].suited
+    ):
         assert sum(c.stats.accepted for c in together) > 0
     else:
         assert results(llm.generate(PROMPTS[::-1], PARAMS[::-1])) == results(expected[::-1])
@@ -123,7 +132,13 @@ def test_speculation_changes_no_bit(case, sibling, name, tree):
 def test_guesses_are_accepted(case, sibling, name):
     plain, expected = case
     llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), "rows:6")
-    completions = [one_at_a_time(llm) for _ in range(1 + DRAFTERS[name].remembers)][-1]
+    if suited := DRAFTERS[name].suited:
+        prompt, params = request(12, max_tokens=80, **suited)
+        expected = plain.generate([prompt], params)
+        given = replace(params, prediction=expected[0].text) if name == "prediction" else params
+        completions = llm.generate([prompt], given)
+    else:
+        completions = [one_at_a_time(llm) for _ in range(1 + DRAFTERS[name].remembers)][-1]
     assert results(completions) == results(expected)
     passes = sum(c.stats.target_passes for c in completions)
     assert sum(len(c.token_ids) - 1 for c in completions) / passes >= DRAFTERS[name].least_tokens_per_pass
@@ -157,7 +172,7 @@ def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
 def test_random_trees_batches_and_chunks(case, seed, rows, chunk, batch):
     plain, expected = case
     llm = plain.with_drafter(Thicket(expected, seed), f"rows:{rows}")
-    llm._engine.scheduler._prompt_rows = chunk
+    llm._session.engine.scheduler._prompt_rows = chunk
     got = llm.generate([PROMPTS[i] for i in batch], [PARAMS[i] for i in batch])
     assert results(got) == results(expected[i] for i in batch)
 

@@ -20,13 +20,16 @@ def run_examples(page, target=None, **names):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
 def test_the_library_examples(page, target, capsys):
-    assert run_examples(page, target, model=tiny.model())["answer"].text in capsys.readouterr().out
+    text = run_examples(page, target, model=tiny.model())["answer"].text
+    assert len(text) > 5
+    assert text in capsys.readouterr().out
 
 
 def test_the_drop_in_example(target, capsys):
     assert "generate" not in vars(run_examples("docs/transformers.md", target)["model"])
     output = capsys.readouterr()
-    assert ("Once upon a time" in output.out, "falls back" in output.err) == (True, False)
+    assert "Once upon a time" in output.out
+    assert "falls back" not in output.err
 
 
 def test_the_index_example():

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
-from forerun.ops import Span
+from forerun.ops import Span, WeightFormat
 
 from support.loaded import GREEDY, assert_greedy_in_transformers, reference
 from support.scripted import results
@@ -30,11 +30,11 @@ def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
     assert expected[len(completion.prompt_token_ids) - 1 : -1].argmax(1).tolist() == completion.token_ids
-    for kv_dtype, tolerance in ((torch.float32, 1e-3), (torch.float16, 0.1)):
-        cache, slots = llm._target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
+    for kv_dtype, tolerance in ((WeightFormat.FLOAT32, 1e-3), (WeightFormat.FLOAT16, 0.1)):
+        cache, slots = llm._session.target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
         cache.reserve(slots, len(tokens))
-        logits = llm._target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
-        assert (logits - expected).abs().max() < tolerance
+        logits = llm._session.target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
+        assert (torch.from_numpy(logits) - expected).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -61,3 +61,37 @@ def test_the_adapter_writes_the_decoders_text(smollm2, llm):
     got = adapted.chat(CONVERSATIONS[:2], GREEDY)
     assert [c.text for c in got] == [c.text for c in llm.chat(CONVERSATIONS[:2], GREEDY)]
     assert all(c.stats.tokens_per_pass > 3 for c in got)
+
+
+EDIT = """Rename `total` to `result`, and give the whole function again.
+
+def add_up(numbers):
+    total = 0
+    for number in numbers:
+        if number is not None:
+            total += number
+    return total
+"""
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize(
+    ("drafter", "question", "least_speedup"),
+    [("auto", EDIT, 1.8), ("model:self", QUESTIONS[0], 1.8)],
+    ids=["edit", "chat"],
+)
+def test_the_tree_auto_is_faster_and_changes_no_bit(machine, llm, drafter, question, least_speedup, temperature):
+    params = SamplingParams(max_tokens=48, temperature=temperature, seed=3, logprobs=1)
+    plain, drafted = (
+        llm.with_drafter(one).chat([{"role": "user", "content": question}], params) for one in ("none", drafter)
+    )
+    assert results(drafted) == results(plain)
+    assert plain[0].stats.decode_seconds / drafted[0].stats.decode_seconds > least_speedup
+
+
+def test_every_default_with_a_real_sibling(machine, gpt2):
+    llm, prompt = LLM(gpt2), "In 1969, scientists"
+    [drafted], [plain] = llm.generate(prompt, GREEDY), llm.with_drafter("none").generate(prompt, GREEDY)
+    assert results([drafted]) == results([plain])
+    assert drafted.stats.accepted_by_source["model"] >= 8
+    assert plain.stats.decode_seconds / drafted.stats.decode_seconds > 1.3

@@ -60,9 +60,12 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(forerun, target, 
     flags = ["--drafter", f"suffix+model:{sibling}", "--tree", "2x1", "--max-tokens", 30, "--ignore-eos", "--no-memory"]
     assert forerun("bench", "--model", target, "--prompts", path, "--report", tmp_path / "new/report", *flags)[0] == 0
     page = (tmp_path / "new/report/report.html").read_text()
-    assert (html.escape(category) in page, "<script" in page, "http:" in page) == (True, False, False)
+    assert html.escape(category) in page
+    assert "<script" not in page
+    assert "http:" not in page
     images = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall('base64,([^"]*)', page)]
-    assert (len(images), category in images[0].itertext()) == (4, True)
+    assert len(images) == 4
+    assert category in images[0].itertext()
     report = json.loads((tmp_path / "new/report/report.json").read_text())
     [trace] = report["traces"].values()
     assert trace["commonest_tree"]["parents"] == [-1, 0, 0, 1, 2]
@@ -93,13 +96,17 @@ def test_raw_text_is_cut_as_sequoia_evaluates_it(forerun, target, tmp_path):
 def test_a_prompt_that_is_too_long_is_named_before_any_is_run(forerun, target, tmp_path):
     (path := tmp_path / "prompts.txt").write_text(f'["a", "b"] sort this\n\n{"long " * 200}')
     status, _, err = forerun("bench", "--model", target, "--prompts", path)
-    assert (status, "prompts.txt, line 3: the prompt has" in err, "Measuring" in err) == (1, True, False)
+    assert status == 1
+    assert "prompts.txt, line 3: the prompt has" in err
+    assert "Measuring" not in err
 
 
 def test_a_prompt_that_will_be_cut_is_checked_too(forerun, target, tmp_path):
     (path := tmp_path / "prompts.jsonl").write_text('{"turns": ["a"]}\n{"turns": ["b\\ud800"]}')
     status, _, err = forerun("bench", "--model", target, "--prompts", path, "--raw", "--prompt-tokens", 1)
-    assert (status, "line 2" in err, "Measuring" in err) == (1, True, False)
+    assert status == 1
+    assert "line 2" in err
+    assert "Measuring" not in err
 
 
 def test_a_tree_without_a_drafter_is_refused(forerun, target):

@@ -103,14 +103,13 @@ def test_a_template_and_a_schema_from_files(forerun, target, tmp_path, encoding)
     (tmp_path / "schema").write_text('{\n"const": "é"}', encoding, newline="\r\n")
     flags = ["--chat-template", tmp_path / "template", "--json-schema", tmp_path / "schema", "--json"]
     status, output, _ = forerun("generate", "a", "--model", target, *flags)
-    assert (status, '"text": "\\"\\u00e9\\""' in output, '"prompt_token_ids": [64, 198, 0]' in output) == (
-        0,
-        True,
-        True,
-    )
+    assert status == 0
+    assert '"text": "\\"\\u00e9\\""' in output
+    assert '"prompt_token_ids": [64, 198, 0]' in output
 
 
 def test_a_broken_template_is_named_with_its_line(forerun, target, tmp_path):
     (tmp_path / "template").write_text("a\n{% if %}")
     status, _, errors = forerun("chat", "--model", target, "--chat-template", tmp_path / "template")
-    assert (status, "template, line 2" in errors) == (1, True)
+    assert status == 1
+    assert "template, line 2" in errors

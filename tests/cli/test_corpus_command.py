@@ -24,7 +24,8 @@ def test_one_bad_file_adds_nothing(forerun, target, tmp_path):
     status, _, err = forerun(
         "corpus", tmp_path / "corpus", tmp_path / "good.txt", tmp_path / "gone.txt", "--model", target
     )
-    assert (status, len(err.splitlines()), (tmp_path / "corpus").exists()) == (1, 1, False)
+    assert (status, len(err.splitlines())) == (1, 1)
+    assert not (tmp_path / "corpus").exists()
 
 
 def test_a_benchmark_keeps_cold_and_warm_apart_and_never_writes_the_corpus(forerun, target, tmp_path):
@@ -38,8 +39,11 @@ def test_a_benchmark_keeps_cold_and_warm_apart_and_never_writes_the_corpus(forer
         return json.loads(out)["index"], json.loads(out)["runs"][-1], err
 
     index, run, _ = repeated_run()
-    assert (index, run["cached_tokens"], run["tokens_per_pass"] < 1.5) == ("cold", 0, True)
+    assert (index, run["cached_tokens"]) == ("cold", 0)
+    assert run["tokens_per_pass"] < 1.5
     index, run, err = repeated_run("--warm", "--corpus", path)
-    assert (index, run["cached_tokens"] > 0, run["tokens_per_pass"] > 5) == ("warm", True, True)
+    assert index == "warm"
+    assert run["cached_tokens"] > 0
+    assert run["tokens_per_pass"] > 5
     assert "1 prompts are repeats" in err
     assert path.read_bytes() == before

@@ -20,7 +20,9 @@ def test_help_imports_no_torch(command):
         [sys.executable, "-X", "importtime", "-m", "forerun", *command, "--help"], capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
-    assert (process.returncode, "Usage: forerun" in process.stdout, "typer" in imported) == (0, True, True)
+    assert process.returncode == 0
+    assert "Usage: forerun" in process.stdout
+    assert "typer" in imported
     assert not imported & {"torch", "transformers", "numpy"}
 
 
@@ -94,7 +96,8 @@ FORMS = {"json_schema": ('{"const": 12}', "12"), "regex": ("a{3}", "aaa"), "choi
 def test_the_forms_of_a_reply_are_flags(forerun, target, name):
     flags = [f"--{name.replace('_', '-')}", FORMS[name][0], "--no-speculate"]
     status, out, err = forerun("generate", "Hi", "--model", target, *flags)
-    assert (status, out, "plain: " in err) == (0, FORMS[name][1] + "\n", True)
+    assert (status, out) == (0, FORMS[name][1] + "\n")
+    assert "plain: " in err
 
 
 def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, target, plain):
@@ -123,7 +126,8 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
     status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)
     printed = json.loads(out)
     stats = printed.pop("stats")
-    assert (status, stats["exact"]) == (0, True)
+    assert status == 0
+    assert stats["exact"] is True
     assert (stats["tokens_per_pass"], stats["tokens_per_second"]) == (
         24 / stats["target_passes"],
         24 / stats["decode_seconds"],
@@ -184,5 +188,6 @@ def test_several_choices_are_one_json_object(forerun, target):
 )
 def test_a_users_error_is_one_line(forerun, target, arguments, cause):
     status, out, err = forerun("generate", "--model", target, "--drafter", "none", *arguments)
-    assert (status != 0, out, len(err.splitlines())) == (True, "", 1)
+    assert status != 0
+    assert (out, len(err.splitlines())) == ("", 1)
     assert cause in err

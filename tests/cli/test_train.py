@@ -42,7 +42,7 @@ def data(learnable, tmp_path_factory):
 
 
 def samples_in(folder, model):
-    return Samples(Path(folder), identity_of(LLM(model, "none")._target))
+    return Samples(Path(folder), identity_of(LLM(model, "none")._session.target))
 
 
 @pytest.fixture
@@ -61,7 +61,9 @@ def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, metho
     status, out, err = train(method, "--data", data, "--json", minutes=0.5)
     result = json.loads(out)
     first, last = result["curve"][0], result["curve"][-1]
-    assert (status, result["seconds"] <= 30, last["loss"] < first["loss"]) == (0, True, True)
+    assert status == 0
+    assert result["seconds"] <= 30
+    assert last["loss"] < first["loss"]
     assert first["acceptance"][0] < 0.2 < 0.7 < last["acceptance"][0]
     assert "acceptance by depth" in err
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
@@ -95,14 +97,15 @@ def size_of(folder):
 def test_checkpoints_are_within_their_estimate(train, learnable, data, tmp_path, method):
     sizes = []
     train(method, "--data", data, minutes=0.15, on_tick=lambda: sizes.append(size_of(tmp_path)))
-    estimate = HeadRecipe(method).disk_bytes(LLM(learnable, "none")._target)
+    estimate = HeadRecipe(method).disk_bytes(LLM(learnable, "none")._session.target)
     assert estimate / 4 < 2 * max(sizes) < estimate
 
 
 def test_the_disk_is_bounded(train, tmp_path):
     sizes = []
     status, _, err = train("medusa", "--max-disk-gb", 0.004, minutes=1, on_tick=lambda: sizes.append(size_of(tmp_path)))
-    assert (status, "all that --max-disk-gb allows" in err) == (0, True)
+    assert status == 0
+    assert "all that --max-disk-gb allows" in err
     assert 2_000_000 < max(sizes) < 4_000_000
 
 
@@ -126,14 +129,16 @@ def test_a_killed_run_goes_on_within_its_time(train, tmp_path, tick):
     ticks = itertools.count()
     status, printed, err = train("medusa", "--json", minutes=0.6, on_tick=lambda: next(ticks))
     curve = json.loads(printed)["curve"]
-    assert (status, curve[-1]["seconds"] <= 36, curve[-1]["steps"] > steps) == (0, True, True)
+    assert status == 0
+    assert curve[-1]["seconds"] <= 36
+    assert curve[-1]["steps"] > steps
     assert not steps or ("going on with" in err and next(ticks) < 150 and curve[0]["steps"] == 0)
     assert not (out / "unfinished").exists()
 
 
 @pytest.mark.parametrize("method", ["eagle3", "medusa"])
 def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, method):
-    samples, model = samples_in(data, learnable), LLM(learnable, "none")._target
+    samples, model = samples_in(data, learnable), LLM(learnable, "none")._session.target
     first, second = (HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU) for _ in range(2))
     for _ in range(10):
         first.step(1.0)
@@ -145,7 +150,7 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
 @pytest.mark.parametrize("method", METHODS)
 def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
     """PyTorch's meta device refuses to mix with the CPU, as a GPU does."""
-    samples, model, meta = samples_in(data, learnable), LLM(learnable, "none")._target, torch.device("meta")
+    samples, model, meta = samples_in(data, learnable), LLM(learnable, "none")._session.target, torch.device("meta")
     learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
     words = DraftVocabulary(model.embeddings(), samples.shards["train"], 200, meta)
     words.embed = lambda tokens: torch.empty(*tokens.shape, 78, device=meta)
@@ -158,7 +163,7 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
 def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, monkeypatch):
     monkeypatch.setitem(SAMPLED_TOKENS, "cpu", 80)
     words = DraftVocabulary(
-        LLM(learnable, "none")._target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU
+        LLM(learnable, "none")._session.target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU
     )
     torch.manual_seed(0)
     state, batch = 0.2 * torch.randn(78), torch.tensor([3, 200])
@@ -196,7 +201,9 @@ def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, 
 def test_refusals(train, data, tmp_path, arguments, message):
     other = tiny.save(tmp_path / "other", seed=3)
     status, out, err = train(*(str(one).format(data=data, other=other) for one in arguments))
-    assert (status > 0, out, message in err.splitlines()[-1]) == (True, "", True), err
+    assert status > 0
+    assert out == ""
+    assert message in err.splitlines()[-1]
 
 
 def test_a_finished_head_is_kept_and_two_runs_do_not_share_a_folder(train, data, tmp_path):
@@ -233,7 +240,8 @@ def test_a_run_that_is_killed_as_it_tidies_up_is_finished_by_the_next(train, lea
         patch.setattr(Path, "unlink", kill)
         assert train("medusa")[0] == 130
     status, out, _ = train("medusa", "--depth", 3)
-    assert (status, (tmp_path / "out/unfinished").exists()) == (0, False)
+    assert status == 0
+    assert not (tmp_path / "out/unfinished").exists()
     assert LLM(learnable, out.strip(), "2").generate("a", SamplingParams(max_tokens=5))[0].stats.drafted
 
 
@@ -246,7 +254,8 @@ def test_layerskip_teaches_the_early_layers_and_saves_an_ordinary_model(forerun,
     with heads.ticking_clock():
         flags = "--out", out, "--minutes", 1.2, "--curriculum", curriculum, "--threads", 1
         status, printed, err = forerun("train", "layerskip", "--model", before, *flags)
-    assert (status, printed, "this recipe changes the model" in err) == (0, f"{out}\n", True)
+    assert (status, printed) == (0, f"{out}\n")
+    assert "this recipe changes the model" in err
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == tiny.END
     assert AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16

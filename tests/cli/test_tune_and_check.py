@@ -77,7 +77,8 @@ def test_tune_measures_acceptance_by_rank_and_saves_a_tree_that_runs(forerun, ta
 )
 def test_tune_refuses_what_it_cannot_honour(forerun, flags, cause):
     status, _, err = forerun("tune", *flags)
-    assert (status, len(err.splitlines()), cause in err) == (1, 1, True)
+    assert (status, len(err.splitlines())) == (1, 1)
+    assert cause in err
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_check_passes_a_good_drafter(forerun, target, sibling, more):
 
 def test_check_judges_the_drafter_that_auto_chose_first(forerun, target, monkeypatch):
     sizes = iter([1e6])  # the first copy takes the memory that a second would have been granted
-    monkeypatch.setattr("forerun.drafters.own_copy_bytes", lambda target: next(sizes, None))
+    monkeypatch.setattr("forerun.drafters.auto.own_copy_bytes", lambda target: next(sizes, None))
     result = json.loads(forerun("check", "--model", target, "--json", *FLAGS)[1])
     assert result["accepted_by_depth"]["model"][0] > 0
 
@@ -108,7 +109,8 @@ def test_check_fails_a_drafter_that_accepts_nothing(forerun, target):
 def test_check_fails_a_drafter_that_does_not_fit(forerun, target, tmp_path):
     other = tiny.save(tmp_path, words=tiny.tokenizer(("<end>", "other")))
     status, _, err = forerun("check", "--model", target, "--drafter", f"model:{other}")
-    assert (status, "token 257" in err) == (1, True)
+    assert status == 1
+    assert "token 257" in err
 
 
 @pytest.mark.parametrize(("device", "fault"), [("cpu", 1e-4), ("torch", 3.0)])
@@ -123,4 +125,6 @@ def test_check_fails_different_output_and_shows_where(forerun, target, sibling, 
     monkeypatch.setattr(loop, "verify", faulty)
     flags = ["--drafter", f"model:{sibling}", "--tree", "chain:2", "--device", device]
     status, out, _ = forerun("check", "--model", target, *flags, *FLAGS)
-    assert (status, "DIFFERENT, at token" in out, "logit gap" in out) == (1, True, True)
+    assert status == 1
+    assert "DIFFERENT, at token" in out
+    assert "logit gap" in out

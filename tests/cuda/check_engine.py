@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.ops import KVShape, Span, Walk, open_backend
-from forerun.ops.gpu import Gpu, without_collection
+from forerun.ops import KVShape, Span, Walk, open_backend, warmup
+from forerun.ops.gpu import without_collection
 from forerun.sampling import SamplingRule
 
 from support import tiny
@@ -56,7 +56,7 @@ def test_offloading_changes_no_bit(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=4, family="mixtral", num_local_experts=2)
     expected = LLM(folder, "none").generate(PROMPTS, PARAMS)
     llm = LLM(folder, Oracle(expected, right=1), "chain:2", offload=True, gpu_weights_gb=0.00055)
-    assert len(llm._target.weights.streamer) == 3
+    assert len(llm._session.target.weights.streamer) == 3
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
 
 
@@ -66,7 +66,7 @@ def test_the_planner_measures_the_device_and_drafts(target, sibling, monkeypatch
         monkeypatch.setattr("forerun.planner.measure._LAYERS", 1)
         monkeypatch.setattr("forerun.planner.measure._CONTEXT", 12)
     llm = LLM(target, f"model:{sibling}")
-    assert max(llm._assembly.costs().points) >= (4 if INTERPRETED else 16)
+    assert max(llm._session.costs().points) >= (4 if INTERPRETED else 16)
     assert results(llm.generate(PROMPTS, PARAMS)) == results(LLM(target, "none").generate(PROMPTS, PARAMS))
 
 
@@ -107,11 +107,11 @@ def test_graphs_are_captured_again_when_the_cache_or_the_table_moves():
 
 def test_a_dropped_program_goes_at_once_and_only_its_first_pass_is_cold():
     backend = open_backend("cuda")
-    x, program, times = torch.zeros(2, 16, device=backend.device), backend.program(), [Gpu.cold_seconds]
+    x, program, times = torch.zeros(2, 16, device=backend.device), backend.program(), [warmup.seconds]
     program.soft_cap(x, 1.0)
     for _ in range(2):
         program.run([Span([0], 0, [0])])
-        times.append(Gpu.cold_seconds)
+        times.append(warmup.seconds)
     assert times[0] < times[1] == times[2]
     with without_collection():
         graphs = weakref.ref(program._replayer)

@@ -1,13 +1,15 @@
 """Choosing a device, and the engine on PyTorch's operators for CUDA. The GPU is pretended."""
 
+import sys
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate
-from forerun.ops import KVShape, open_backend
-from forerun.ops.formats import decode
+from forerun.ops import KVShape, WeightFormat, open_backend
+from forerun.ops.tensors import TensorMatrix
 
 from support import heads, tiny
 from support.pretend_gpu import PretendGpu
@@ -49,7 +51,7 @@ def test_a_wrong_name_is_refused(gpu, device, cause):
 
 
 def test_auto_runs_quantised_weights_on_the_cpu(gpu, target, notices):
-    assert LLM(target, "none", quantize="int4")._target.backend.name.startswith("cpu")
+    assert LLM(target, "none", quantize="int4")._session.target.backend.name.startswith("cpu")
     assert any("running on the CPU" in message and "quantised" in message for message in notices)
 
 
@@ -58,13 +60,14 @@ def test_pytorchs_operators_decode_a_strip_of_a_matrix_at_a_time(gpu, target, mo
     expected = llm.generate(PROMPTS, PARAMS)
     llm.reset()
     monkeypatch.setattr("forerun.ops.reference._DECODED_AT_ONCE", 5000)
-    monkeypatch.setattr("forerun.ops.tensors.decode", lambda *parts: sizes.append(parts[0].numel()) or decode(*parts))
+    dense = TensorMatrix.dense
+    monkeypatch.setattr(TensorMatrix, "dense", lambda *given: sizes.append((rows := dense(*given)).numel()) or rows)
     assert_close(llm.generate(PROMPTS, PARAMS), expected)
     assert 5000 / 2 < max(sizes) < 5000 * 2  # rows are padded
 
 
 def test_without_triton_the_remedy_is_named(gpu, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ForerunError, match="cuda extra, or use torch:cuda"):
         open_backend("cuda")
 
@@ -72,7 +75,7 @@ def test_without_triton_the_remedy_is_named(gpu, monkeypatch):
 def test_auto_takes_pytorchs_operators_and_says_once_that_they_are_untried(gpu, target, notices):
     for _ in range(2):
         llm = LLM(target, "none")
-    assert llm._target.backend.name == "torch:cuda"
+    assert llm._session.target.backend.name == "torch:cuda"
     assert not llm.generate("a", PARAMS)[0].stats.exact
     assert sum("not yet been run on a GPU" in message for message in notices) == 1
 
@@ -87,7 +90,7 @@ def test_auto_takes_pytorchs_operators_and_says_once_that_they_are_untried(gpu, 
 )
 def test_what_a_gpu_cannot_run_goes_to_the_cpu_only_under_auto(target, notices, hardware, arguments, cause):
     with PretendGpu(**hardware).installed():
-        assert LLM(target, "none", **arguments)._target.backend.name.startswith("cpu")
+        assert LLM(target, "none", **arguments)._session.target.backend.name.startswith("cpu")
         assert any("running on the CPU" in message and cause in message for message in notices)
         with pytest.raises(ForerunError, match=cause):
             LLM(target, "none", device="torch:cuda", **arguments)
@@ -114,9 +117,9 @@ def test_every_kind_of_drafter_keeps_its_tensors_on_the_gpu(wide, sibling, draft
 @pytest.mark.parametrize(("ours", "theirs"), [("torch:cuda", "cpu"), ("cpu", "torch:cuda")])
 def test_the_target_and_the_draft_may_be_on_different_devices(gpu, wide, sibling, ours, theirs):
     llm = LLM(wide, f"model:{sibling}", device=ours, drafter_options={"model": {"device": theirs}})
-    draft = llm._engine._drafter.sources["model"]._model
-    assert (bool(draft.backend.gpu), draft.precision) == (
-        (False, "int8") if theirs == "cpu" else (True, "torch.bfloat16")
+    draft = llm._session.engine.drafter.sources["model"]._model
+    assert (bool(draft.backend.gpu), draft.weight_format) == (
+        (False, "int8") if theirs == "cpu" else (True, "bfloat16")
     )
     got = llm.with_drafter(f"model:{sibling}", "rows:6", drafter_options={"model": {"device": theirs}}).generate(
         PROMPTS, PARAMS
@@ -130,12 +133,12 @@ def test_the_drop_in_stays_on_the_cpu_unless_it_is_sent_away(gpu, wide):
     expected = model.generate(ids, max_new_tokens=8)
     for options, on_gpu in (({}, False), ({"device": "torch:cuda"}, True)):
         accelerate(model, "suffix", **options)
-        assert bool(model.generate.llm._target.backend.gpu) == on_gpu
+        assert bool(model.generate.prepared.session.target.backend.gpu) == on_gpu
         assert torch.equal(model.generate(ids, max_new_tokens=8), expected)
 
 
 def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
-    store = open_backend("torch:cuda").kv_store(KVShape(2, 1, 4, torch.float32), 1000)
+    store = open_backend("torch:cuda").kv_store(KVShape(2, 1, 4, WeightFormat.FLOAT32), 1000)
     store.reach(3)
     store.data.zero_()[3, :, :, :, 5] = 7
     assert len(store.data) < 100
@@ -146,7 +149,7 @@ def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
 
 def test_it_grows_to_nearly_all_of_the_memory_and_survives_a_refusal():
     with PretendGpu(memory=1024 * 700).installed():
-        store = open_backend("torch:cuda").kv_store(KVShape(1, 1, 4, torch.float32), 1000)
+        store = open_backend("torch:cuda").kv_store(KVShape(1, 1, 4, WeightFormat.FLOAT32), 1000)
         store.reach(400)
         store.data.fill_(7)
         store.reach(520)

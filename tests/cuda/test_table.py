@@ -1,11 +1,11 @@
 """Buckets, and the table that tells the kernels what each row sees."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.ops import PAGE_SLOTS, Span
-from forerun.ops.base import HOST
 from forerun.ops.cuda.replay import bucket
 from forerun.ops.cuda.table import RECORD, tabulate
 from forerun.ops.reference import _Batch
@@ -25,7 +25,7 @@ def spans(draw):
 
 @given(st.lists(spans(), min_size=1, max_size=3))
 def test_each_row_sees_the_slots_of_the_reference_in_order_of_position(batch):
-    table, expected = tabulate(batch), _Batch(batch, HOST)
+    table, expected = tabulate(batch), _Batch(batch, torch.device("cpu"))
     masks = [(pages * PAGE_SLOTS + places)[seen].tolist() for _, pages, places, rows in expected.masks for seen in rows]
     numbers = table.numbers
     assert numbers[:2] == [len(masks), len(expected.outputs)] == [table.rows, table.outputs]

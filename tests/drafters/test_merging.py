@@ -58,7 +58,7 @@ def test_a_boastful_source_is_found_out_and_a_modest_one_believed():
 def test_the_rows_go_to_the_source_that_is_right(plain):
     [expected] = plain.generate(PROMPT, PARAMS)
     llm = plain.with_drafter(Garbage(), "rows:5")
-    llm._engine._drafter.sources["right"] = Oracle([expected])
+    llm._session.engine.drafter.sources["right"] = Oracle([expected])
     [got] = llm.generate(PROMPT, PARAMS)
     assert result(got) == result(expected)
     assert got.stats.accepted_by_source["right"] > 80
@@ -67,7 +67,7 @@ def test_the_rows_go_to_the_source_that_is_right(plain):
 
 def spy_on_model(llm):
     """The count of rows in each of the draft model's passes."""
-    forward, passes = llm._engine._drafter.sources["model"]._forward, []
+    forward, passes = llm._session.engine.drafter.sources["model"]._forward, []
     run = forward.run
     forward.run = lambda spans: passes.append(len(spans[0].tokens)) or run(spans)
     return passes
@@ -115,4 +115,5 @@ def test_two_models_and_a_plus_in_a_folders_name(plain, sibling, tmp_path):
     stats = (
         plain.with_drafter(name := f"model:{other}+model:{sibling}+suffix", "rows:6").generate(PROMPT, PARAMS)[0].stats
     )
-    assert (stats.drafter, stats.accepted_by_source[f"model:{other}"] > 30) == (name, True)
+    assert stats.drafter == name
+    assert stats.accepted_by_source[f"model:{other}"] > 30

@@ -29,13 +29,13 @@ def test_the_target_as_its_own_draft_is_always_right(plain, target, params):
 
 def test_the_drafts_cache_is_right_after_paths_through_later_children(plain, sibling):
     llm = plain.with_drafter(f"model:{sibling}", "rows:16", drafter_options=UNQUANTISED)
-    alone, drafter = LLM(sibling, "none"), llm._engine._drafter.sources["model"]
+    alone, drafter = LLM(sibling, "none"), llm._session.engine.drafter.sources["model"]
     propose, checked = drafter.propose, []
 
     def checking(seqs, budgets):
         drafts = propose(seqs, budgets)
         [fresh] = alone.generate([seqs[0].tokens], SamplingParams(max_tokens=1, logprobs=8))
-        checked.append(drafter._growths[seqs[0]].rankings[-1].tokens == list(fresh.top_logprobs[0]))
+        checked.append(drafter._searches[seqs[0]].rankings[-1].tokens == list(fresh.top_logprobs[0]))
         return drafts
 
     drafter.propose = checking
@@ -78,7 +78,7 @@ def test_a_draft_with_fewer_positions_uses_a_window(tmp_path, plain, notices, pr
 
 def test_a_chosen_window_bounds_the_context_and_the_next_turn_reuses_it(target, plain, notices):
     llm = plain.with_drafter(f"model:{target}", "chain:2", drafter_options={"model": {"window": 128}})
-    drafter, spans = llm._engine._drafter.sources["model"], []
+    drafter, spans = llm._session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     params = SamplingParams(max_tokens=9, temperature=4, seed=1, ignore_eos=True)
@@ -94,18 +94,18 @@ def test_a_chosen_window_bounds_the_context_and_the_next_turn_reuses_it(target, 
 
 def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain, sibling, tmp_path, monkeypatch):
     def draft():
-        return plain.with_drafter("model:self")._engine._drafter.sources["model"]._model
+        return plain.with_drafter("model:self")._session.engine.drafter.sources["model"]._model
 
-    assert (draft().checkpoint, draft().precision) == (plain._target.checkpoint, "int4")
+    assert (draft().checkpoint, draft().weight_format) == (plain._session.target.checkpoint, "int4")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "self").symlink_to(sibling)
-    assert (draft().checkpoint.name, draft().precision) == ("self", "int8")
+    assert (draft().checkpoint.name, draft().weight_format) == ("self", "int8")
 
 
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
     llm = plain.with_drafter("model:self", "chain:5", drafter_options=UNQUANTISED)
-    drafter, spans = llm._engine._drafter.sources["model"], []
+    drafter, spans = llm._session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     stats = llm.generate(PROMPT, params)[0].stats
@@ -116,7 +116,7 @@ def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
 
 def test_with_a_window_the_own_copy_has_a_cache_of_its_own(plain):
     llm = plain.with_drafter("model:self", "chain:2", drafter_options={"model": {"window": 128}})
-    assert llm._engine._drafter.sources["model"]._cache is not llm._engine.scheduler.cache
+    assert llm._session.engine.drafter.sources["model"]._cache is not llm._session.engine.scheduler.cache
     assert llm.generate(PROMPT, GREEDY)[0].stats.accepted > 2
 
 
@@ -191,7 +191,8 @@ class TestAuto:
         self.pair(monkeypatch, str(tmp_path / "small"))
         stats = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats
         assert notices == [f"drafting with suffix+model:{folder}, a download of 1 MB"]
-        assert (stats.drafter, stats.accepted > 30) == (f"suffix+model:{folder}", True)
+        assert stats.drafter == f"suffix+model:{folder}"
+        assert stats.accepted > 30
 
     def test_says_why_its_choice_failed(self, tmp_path, target, monkeypatch, notices):
         self.pair(monkeypatch, str(tmp_path / "missing"))
@@ -206,7 +207,8 @@ class TestAuto:
         monkeypatch.setattr(auto, "_LEAST_FOR_A_COPY", 1000)
         [got] = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)
         assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
-        assert (got.stats.drafter, got.stats.accepted > 25) == ("suffix+recycle+model:self", True)
+        assert got.stats.drafter == "suffix+recycle+model:self"
+        assert got.stats.accepted > 25
         assert "its 4-bit copy takes" in notices[0]
 
     def test_the_copy_stands_in_for_a_sibling_that_fails(self, tmp_path, target, monkeypatch, notices):

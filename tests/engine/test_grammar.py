@@ -49,12 +49,13 @@ def test_replies_fit(expected):
 
 
 @pytest.mark.parametrize("tree", ["rows:9", "2x2x2", "auto"])
+@pytest.mark.usefixtures("machine")
 def test_no_drafter_changes_a_bit(plain, sibling, expected, tree):
     for drafter in (Oracle(expected), Thicket(expected), Garbage(), f"suffix+recycle+model:{sibling}", "grammar"):
         llm = plain.with_drafter(drafter, tree)
         completions = llm.generate(PROMPTS, PARAMS)
         assert results(completions) == results(expected)
-        assert tree == "auto" or completions[0].stats.tokens_per_pass > 2
+        assert completions[0].stats.tokens_per_pass > (1.5 if tree == "auto" else 2)  # the batch has the free rows
         assert_idle(llm)
 
 
@@ -73,7 +74,7 @@ def test_an_illegal_guess_costs_no_row(plain):
                 before + branch(one.draft.tokens, one.draft.parents, node) for node in range(ROOT + 1, len(one.draft))
             )
 
-    llm._engine.listeners.append(watch)
+    llm._session.engine.listeners.append(watch)
     llm.generate("a", SamplingParams(regex="[!-Z]{60}"))
     assert len(branches) > 30
     assert all(re.fullmatch("[!-Z]{1,59}|[!-Z]{60}(<end>)?", plain.tokenizer.decode(tokens)) for tokens in branches)

@@ -130,20 +130,25 @@ class TestInTheEngine:
     def test_the_target_as_its_own_draft_is_always_accepted(self, target, rule):
         llm = LLM(target, f"model:{target}", "2x1x1", rule, drafter_options={"model": {"quantize": "none"}})
         stats = llm.generate("hello", self.PARAMS)[0].stats
-        assert (stats.target_passes, stats.accepted, stats.verify, stats.exact) == (15, 45, rule, False)
+        assert (stats.target_passes, stats.accepted, stats.verify) == (15, 45, rule)
+        assert not stats.exact
 
     def test_greedy_decoding_stays_exact(self, target, sibling, plain, rule):
         params = SamplingParams(max_tokens=40, logprobs=1)
         got = LLM(target, f"model:{sibling}", "3x2", rule).generate("hello", params)
-        assert (results(got), got[0].stats.exact) == (results(plain.generate("hello", params)), True)
+        assert results(got) == results(plain.generate("hello", params))
+        assert got[0].stats.exact
 
     @pytest.mark.parametrize("tree", ["auto", "rows:8", "chain:3", "4x2x2"])
+    @pytest.mark.usefixtures("machine")
     def test_drafts_carry_q_and_are_accepted(self, target, sibling, rule, tree):
         llm, drafts = LLM(target, f"model:{sibling}", tree, rule), []
-        llm._engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
+        llm._session.engine.listeners.append(
+            lambda step: drafts.extend(one.draft for one in step.advances if one.draft)
+        )
         completions = llm.generate(["hello", "there"], self.PARAMS)
         assert all(draft.q for draft in drafts)
-        assert tree == "auto" or all(completion.stats.tokens_per_pass > 1.7 for completion in completions)
+        assert all(completion.stats.tokens_per_pass > 1.7 for completion in completions)
 
     def test_more_candidates_are_accepted_more_often(self, target, sibling, rule):
         base, prompts = LLM(target, "none", verify=rule), [[token] for token in range(8)]

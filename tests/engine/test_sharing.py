@@ -25,8 +25,9 @@ def counts(completion):
 def test_a_salt_hides_all_that_another_left_behind(plain, sibling, theirs, ours):
     fresh, used = (plain.with_drafter(f"suffix+automaton+recycle+model:{sibling}", "rows:6") for _ in range(2))
     [first], [second] = (used.generate([PROMPT], params(cache_salt=theirs)) for _ in range(2))
-    assert (second.stats.cached_tokens, second.stats.accepted > first.stats.accepted) == (69, True)
-    forward, rows = used._engine._drafter.sources["model"]._forward, []
+    assert second.stats.cached_tokens == 69
+    assert second.stats.accepted > first.stats.accepted
+    forward, rows = used._session.engine.drafter.sources["model"]._forward, []
     forward.run = lambda spans, run=forward.run: rows.extend(spans) or run(spans)
     assert counts(used.generate([PROMPT], params(cache_salt=ours))[0]) == counts(
         fresh.generate([PROMPT], params(cache_salt=ours))[0]
@@ -38,12 +39,12 @@ def test_salts_leave_nothing_behind_beyond_the_caps(plain):
     options = {"suffix": {"max_cached_bytes": 20_000}, "recycle": {"max_contexts": 200}}
     llm = plain.with_drafter("suffix+recycle", "rows:4", drafter_options=options)
     llm.generate([PROMPT] * 300, [params(max_tokens=4, cache_salt=str(number)) for number in range(300)])
-    suffix, recycle = (llm._engine._drafter.sources[name] for name in ("suffix", "recycle"))
+    suffix, recycle = (llm._session.engine.drafter.sources[name] for name in ("suffix", "recycle"))
     assert sum(cache.cached_bytes for cache in suffix._caches.salted.values()) <= 20_000
     assert sum(len(memory.table) for memory in recycle._memories.salted.values()) <= 200
     assert len(suffix._models.salted) <= 256
     llm.reset()
-    assert not llm._engine.scheduler.cache._prefixes._roots
+    assert not llm._session.engine.scheduler.cache._prefixes._roots
 
 
 def test_no_drafter_hears_of_a_request_that_does_not_speculate(plain):
@@ -59,7 +60,7 @@ def test_choices_compute_their_prompt_once(plain):
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_newcomer(tmp_path):
     llm, steps = LLM(tiny.save(tmp_path, max_position_embeddings=2048), "none", threads=2), []
-    llm._engine.listeners.append(
+    llm._session.engine.listeners.append(
         lambda step: steps.append({one.seq.prompt_length: len(one.kept) for one in step.advances})
     )
     llm.generate([[5], LONG * 2, PROMPT * 2, LONG[::-1]], params(max_tokens=60))

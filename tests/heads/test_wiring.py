@@ -53,9 +53,9 @@ def assert_as_in_training(seen, network, model, count=25):
 @pytest.mark.parametrize("how", [{}, {"device": "torch"}, {"model_impl": "transformers"}], ids=str)
 def test_logits_are_those_of_training_at_each_depth_and_after_rejections(head, deep, model, how):
     llm, seen = heads.watched(deep, head[1], **how)
-    llm._engine.scheduler._prompt_rows = 50
+    llm._session.engine.scheduler._prompt_rows = 50
     paths = []
-    llm._engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
+    llm._session.engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
     llm.generate([text(1), text(2), text(33), text(290, seed=1)], heads.NARROW)  # the last outgrows the head's window
     assert {0, 3} <= set(map(len, paths)), "some trees must fail at once, and some must be followed to the end"
     assert_as_in_training(seen, head[0], model)
@@ -70,18 +70,22 @@ def test_a_head_reuses_a_prefix_with_the_target_and_is_rewound_with_it(head, dee
         assert shared - 3 <= turn.stats.cached_tokens <= shared
         assert_as_in_training(seen, head[0], model, count=8)
     llm.reset()
-    assert all(stage.cache.pages_in_use == 0 for stage in llm._engine._drafter.sources[head[0].drafter]._head.stages)
+    assert all(
+        stage.cache.pages_in_use == 0 for stage in llm._session.engine.drafter.sources[head[0].drafter]._head.stages
+    )
 
 
 def test_a_long_prefix_that_the_head_never_saw_is_not_computed_again(head, deep):
     llm, seen = heads.watched(deep, head[1])
     [plain] = llm.generate([text(200)], SamplingParams(max_tokens=1, speculate=False))
     [turn] = llm.generate([[*text(200), 1, 2, 3, 4]], heads.NARROW)
-    assert (plain.stats.drafted, turn.stats.cached_tokens, turn.stats.accepted > 0) == (0, 200, True)
+    assert (plain.stats.drafted, turn.stats.cached_tokens) == (0, 200)
+    assert turn.stats.accepted > 0
     assert all(logits.max().isfinite() for *_, logits in seen)
 
 
 @pytest.mark.parametrize("tree", ["auto", "rows:9"])
+@pytest.mark.usefixtures("machine")
 def test_a_head_whose_cache_is_too_small_says_so_and_drafts_on(deep, tmp_path, notices, tree):
     drafter = f"eagle:{heads.save(tmp_path, *heads.random_network('eagle3', deep).export())}"
     llm = LLM(deep, drafter, tree, max_model_len=320, kv_cache_gb=0.00063)
@@ -89,13 +93,13 @@ def test_a_head_whose_cache_is_too_small_says_so_and_drafts_on(deep, tmp_path, n
     got = llm.generate([text(50)], params)
     assert results(got) == results(LLM(deep, "none").generate([text(50)], params))
     assert any("the head's cache is full" in message for message in notices)
-    assert tree == "auto" or any(got[0].stats.accepted_by_source.values())
+    assert any(got[0].stats.accepted_by_source.values())
     assert_idle(llm)
 
 
 def checked_drafts(llm, prompt):
     drafts = []
-    llm._engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
+    llm._session.engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
     llm.generate([prompt], SamplingParams(max_tokens=20, ignore_eos=True))
     return drafts
 
@@ -132,7 +136,7 @@ def test_a_long_match_of_the_automaton_replaces_the_modules_draft(deep, tmp_path
     folder = heads.save(tmp_path, *heads.random_network("mtp", deep, 1).export())
     llm = LLM(deep, f"mtp:{folder}+automaton", "chain:3", drafter_options={"automaton": {"threshold": 4}})
     sources = []
-    llm._engine.listeners.append(lambda step: sources.extend(set(one.draft.sources) for one in step.advances))
+    llm._session.engine.listeners.append(lambda step: sources.extend(set(one.draft.sources) for one in step.advances))
     llm.generate([text(9)], SamplingParams(max_tokens=40, logit_bias={4: 100}))
     assert (sources[1], sources[-2], max(map(len, sources))) == ({"mtp"}, {"automaton"}, 1)
 

@@ -53,7 +53,7 @@ def ours(target, sibling):
 
 def count_passes(model):
     steps = []
-    model.generate.llm._engine.listeners.append(lambda step: steps.append(None))
+    model.generate.prepared.session.engine.listeners.append(lambda step: steps.append(None))
     return steps
 
 
@@ -111,7 +111,7 @@ OPTIONS = [
 def test_it_returns_what_transformers_does(ours, theirs, inputs, options):
     got, expected = (model.generate(**inputs | options) for model in (ours, theirs))
     assert (got.dtype, got.tolist()) == (expected.dtype, expected.tolist())
-    assert_idle(ours.generate.llm)
+    assert_idle(ours.generate.prepared.session)
 
 
 def test_greedy_tokens_are_llms_and_take_fewer_passes(target, sibling):
@@ -146,7 +146,8 @@ def test_stop_strings_inside_a_run(ours, theirs, monkeypatch, where):
     for model in (ours, theirs) if where == "model" else ():
         monkeypatch.setattr(model.generation_config, "stop_strings", call.pop("stop_strings", [stop]))
     got, expected = (model.generate(**call, tokenizer=words) for model in (ours, theirs))
-    assert (got.tolist(), got.shape[1] <= 23) == (expected.tolist(), True)
+    assert got.tolist() == expected.tolist()
+    assert got.shape[1] <= 23
 
 
 def test_dictionary_output_has_a_score_for_each_new_token(ours, theirs):
@@ -249,8 +250,8 @@ def test_an_interrupt_leaves_nothing_behind(target, theirs, culprit):
     weights, threads = copy.deepcopy(model.state_dict()), torch.get_num_threads()
     with pytest.raises(KeyboardInterrupt):
         model.generate(**BATCH, streamer=drafter if culprit == "streamer" else None)
-    assert_idle(model.generate.llm)
-    assert (model.generate.llm.queues, torch.get_num_threads()) == ({}, threads)
+    assert_idle(model.generate.prepared.session)
+    assert (model.generate.prepared.queues, torch.get_num_threads()) == ({}, threads)
     assert all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
     assert model.generate(**BATCH).tolist() == theirs.generate(**BATCH).tolist()
 
@@ -268,7 +269,7 @@ def test_the_model_stays_usable_and_restore_frees_the_copy(target, theirs, tmp_p
     assert torch.equal(model(IDS).logits, theirs(IDS).logits)
     assert copy.deepcopy(model).generate(**ONE).tolist() == theirs.generate(**ONE).tolist()
     model.save_pretrained(tmp_path)
-    weights = weakref.ref(model.generate.llm._target)
+    weights = weakref.ref(model.generate.prepared.session.target)
     assert restore(restore(model)) is model
     gc.collect()
     assert (weights(), model.generate.__func__) == (None, theirs.generate.__func__)
@@ -291,7 +292,8 @@ def test_changed_weights_are_packed_again(target, theirs, notices, change):
     for one in (model, other):
         change(one)
     assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
-    assert ("has changed" in notices[0], any("falls back" in one for one in notices)) == (True, False)
+    assert "has changed" in notices[0]
+    assert not any("falls back" in one for one in notices)
 
 
 def test_a_model_that_can_no_longer_be_packed_is_left_to_transformers(target, theirs, notices):
@@ -338,7 +340,8 @@ def test_a_subclass_runs_its_own_forward_in_the_adapter(target, notices):
     model = Negating.from_pretrained(target, dtype=torch.float32)
     expected = model.generate(**BATCH).tolist()
     assert accelerate(model, "suffix", kv_dtype="float32").generate(**BATCH).tolist() == expected
-    assert ("its class Negating" in notices[0], any("falls back" in one for one in notices)) == (True, False)
+    assert "its class Negating" in notices[0]
+    assert not any("falls back" in one for one in notices)
 
 
 def test_a_wrapper_that_was_there_stays_underneath(target, theirs, notices):

@@ -64,8 +64,10 @@ def janus(tmp_path_factory):
 def generate(generator, **params):
     """The tokens of one picture, the logits that each was picked from, and the statistics."""
     rows = []
-    generator._engine.listeners[:] = [
-        lambda step: rows.extend(one.logits[node + 1].clone() for one in step.advances for node in (-1, *one.path))
+    generator._session.engine.listeners[:] = [
+        lambda step: rows.extend(
+            torch.tensor(one.logits[node + 1]) for one in step.advances for node in (-1, *one.path)
+        )
     ]
     [seq] = generator.generate(SamplingParams(**params))
     return seq.tokens[seq.prompt_length :], torch.stack(rows).double(), seq.stats
@@ -108,6 +110,7 @@ def test_janus_draws_what_transformers_does(janus, drafter, guidance):
 
 @pytest.mark.parametrize("init", ["left", "above", "random"])
 @pytest.mark.parametrize("family", ["imagegpt", "janus"])
+@pytest.mark.usefixtures("machine")
 def test_a_seed_gives_the_same_pictures_with_and_without_speculation(request, family, init):
     folder, prompt = request.getfixturevalue(family)[0], "a cat" if family == "janus" else None
     params = SamplingParams(temperature=1, top_k=6, seed=3, n=3)
@@ -117,14 +120,14 @@ def test_a_seed_gives_the_same_pictures_with_and_without_speculation(request, fa
             params
         )
         assert [seq.tokens for seq in seqs] == [seq.tokens for seq in plain]
-        assert tree == "auto" or all(seq.stats.tokens_per_pass > 1.2 for seq in seqs)
+        assert all(seq.stats.tokens_per_pass > 1.2 for seq in seqs)
     assert len({tuple(seq.tokens) for seq in plain}) == 3
 
 
 @pytest.mark.parametrize(("init", "steps_back"), [("left", 1), ("above", 6)])
 def test_a_new_slot_copies_its_neighbour(imagegpt, init, steps_back):
     generator, checked = ImageGenerator(imagegpt[0], tree="chain:1", drafter_options={"jacobi": {"init": init}}), []
-    generator._engine.listeners.append(lambda step: checked.extend(step.advances))
+    generator._session.engine.listeners.append(lambda step: checked.extend(step.advances))
     [seq] = generator.generate(SamplingParams(temperature=1, seed=1))
     # After an accepted guess, no pass has reached the next slot.
     fresh = [after for before, after in itertools.pairwise(checked) if before.path and after.draft]
@@ -149,12 +152,9 @@ def test_the_command_writes_the_palettes_colours(forerun, imagegpt, tmp_path):
     status, out, err = forerun("image", *flags, "--n", 2, "--scale", 3, "--json")
     pictures, pixels = json.loads(out)["pictures"], np.array(Image.open(tmp_path / "a.png"))
     palette = np.array(json.loads(Path(imagegpt[0], "preprocessor_config.json").read_text())["clusters"])
-    assert (status, pixels.shape, "72 tokens" in err, pictures[1]["stats"]["accepted"] > 0) == (
-        0,
-        (18, 36, 3),
-        True,
-        True,
-    )
+    assert (status, pixels.shape) == (0, (18, 36, 3))
+    assert "72 tokens" in err
+    assert pictures[1]["stats"]["accepted"] > 0
     assert np.array_equal(pixels[::3, 18::3].reshape(36, 3), np.rint((palette[pictures[1]["token_ids"]] + 1) * 127.5))
 
 
@@ -185,7 +185,9 @@ def test_refusals(forerun, request, tmp_path, family, arguments, message):
     status, _, err = forerun(
         "image", "--model", model if family == "target" else model[0], "--out", tmp_path / "a.png", *arguments
     )
-    assert (status, message in err, (tmp_path / "a.png").exists()) == (1, True, False), err
+    assert status == 1
+    assert message in err
+    assert not (tmp_path / "a.png").exists()
 
 
 def test_the_example_trains_a_model_that_draws(tmp_path):

@@ -91,7 +91,8 @@ def test_no_network(hub, forerun, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         status, out, err = forerun("generate", "Hi", "--model", "owner/tiny")
-    assert (status, out, len(err.splitlines()), "cannot be reached" in err) == (1, "", 1, True)
+    assert (status, out, len(err.splitlines())) == (1, "", 1)
+    assert "cannot be reached" in err
 
 
 @pytest.mark.parametrize(

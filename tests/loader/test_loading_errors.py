@@ -81,7 +81,7 @@ def test_a_config_that_cannot_be_run(copy, changes, cause):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [(lambda x: x.to(torch.int8), "is torch.int8"), (lambda x: x * torch.nan, "not finite")]
+    ("change", "cause"), [(lambda x: x.to(torch.int8), "is int8"), (lambda x: x * torch.nan, "not finite")]
 )
 def test_unusable_weights(copy, change, cause):
     tensors = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()}

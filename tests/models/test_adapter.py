@@ -50,13 +50,14 @@ def test_it_writes_transformers_text_with_drafts_as_far_as_it_can_check_them(cas
     """Trees are larger than the windows. Drafts are accepted in part, are empty, and are rejected whole."""
     folder, speculation, reason = case
     plain, model = plain_llm(folder), reference(folder)
-    assert (plain._target.speculation, any(reason in message for message in notices)) == (speculation, True)
-    plain._engine.scheduler._prompt_rows = 16
+    assert plain._session.target.speculation == speculation
+    assert any(reason in message for message in notices)
+    plain._session.engine.scheduler._prompt_rows = 16
     expected = plain.generate(PROMPTS, GREEDY)
     assert_greedy_in_transformers(model, expected)
 
     llm, parents = plain.with_drafter(Thicket(expected), "rows:24"), []
-    llm._engine.listeners.append(lambda step: parents.extend(list(one.draft.parents) for one in step.advances))
+    llm._session.engine.listeners.append(lambda step: parents.extend(list(one.draft.parents) for one in step.advances))
     for _ in range(2):  # the second time, with whatever the cache has kept
         got = llm.generate(PROMPTS, GREEDY)
         assert_greedy_in_transformers(model, got)
@@ -70,7 +71,7 @@ def test_it_writes_transformers_text_with_drafts_as_far_as_it_can_check_them(cas
 
 def test_its_products_run_on_the_backend(case, monkeypatch):
     llm = plain_llm(case[0])
-    stacks = [weight.stack for weight in llm._target.module.parameters() if isinstance(weight, PackedWeight)]
+    stacks = [weight.stack for weight in llm._session.target.module.parameters() if isinstance(weight, PackedWeight)]
     sizes = {
         is_packed: sum(s._shape.numel() for s in stacks if (s._dense is None) == is_packed) for is_packed in (0, 1)
     }
@@ -84,7 +85,8 @@ def test_taps_are_transformers_hidden_states(tmp_path, name):
     states = [one[0] for one in model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states]
     forward = loaded.bind(taps=[Tap(0), Tap(2), Tap(2, normed=True), Tap(3), Tap(3, normed=True)])
     forward.run(loaded.spans)
-    got = forward.taps | {Tap(3): model.model.norm(forward.taps[Tap(3)])}
+    got = {tap: torch.from_numpy(states) for tap, states in forward.taps.items()}
+    got[Tap(3)] = model.model.norm(got[Tap(3)])
     expected = [states[0], states[2], model.model.norm(states[2]), states[3], states[3]]
     torch.testing.assert_close(list(got.values()), expected, rtol=1e-3, atol=1e-3)
     with pytest.raises(ForerunError, match="layer 4"):
@@ -95,7 +97,7 @@ def test_taps_are_transformers_hidden_states(tmp_path, name):
 def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
     folder, params = save(tmp_path, name), replace(GREEDY, max_tokens=60)
     expected = plain_llm(folder).generate(PROMPTS, params)
-    cache = plain_llm(folder)._engine.scheduler.cache
+    cache = plain_llm(folder)._session.engine.scheduler.cache
     llm = LLM(
         folder,
         Oracle(expected, right=2),
@@ -105,7 +107,7 @@ def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
         kv_cache_gb=4.5e-9 * cache._budget.page_bytes[0],
     )
     assert [one.token_ids for one in llm.generate(PROMPTS, params)] == [one.token_ids for one in expected]
-    assert not llm._engine.scheduler.cache.texts
+    assert not llm._session.engine.scheduler.cache.texts
 
 
 @pytest.mark.parametrize("verify", ["match", "rejection"])
@@ -113,7 +115,8 @@ def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
 def test_a_model_that_takes_chains_gets_chains_from_any_tree(tmp_path, target, tree, verify):
     llm = LLM(save(tmp_path, "bloom"), f"suffix+model:{target}", tree, verify)
     [reply] = llm.generate("abababab", SamplingParams(max_tokens=30, temperature=1, seed=1, logit_bias={64: 100}))
-    assert (reply.text, reply.stats.accepted > 10) == ("a" * 30, True)
+    assert reply.text == "a" * 30
+    assert reply.stats.accepted > 10
 
 
 def test_an_adapted_model_can_draft_if_it_takes_trees(tmp_path, target):
@@ -128,7 +131,7 @@ def test_the_choice_can_be_forced_either_way(tmp_path, target):
     llm = plain_llm(target, model_impl="transformers")
     assert_greedy_in_transformers(reference(target), replies := llm.generate(PROMPTS, GREEDY))
     assert not replies[0].stats.exact
-    assert LLM(target, "none", quantize="int8", model_impl="transformers")._target.speculation == "trees"
+    assert LLM(target, "none", quantize="int8", model_impl="transformers")._session.target.speculation == "trees"
     with pytest.raises(ForerunError, match="cannot run natively, because the decoder lacks the family glm4"):
         LLM(save(tmp_path, "glm4"), model_impl="native")
 
@@ -206,4 +209,6 @@ def test_a_packed_weight_acts_as_its_tensor_whichever_use_packed_it(first):
 @pytest.mark.skipif("cpu:avx512_bf16" not in devices(), reason="the processor lacks AVX512-BF16")
 def test_rounded_activations_do_not_fail_the_self_test(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=12, hidden_size=192, intermediate_size=512, initializer_range=0.05)
-    assert LLM(folder, "none", device="cpu:avx512_bf16", model_impl="transformers")._target.speculation == "trees"
+    assert (
+        LLM(folder, "none", device="cpu:avx512_bf16", model_impl="transformers")._session.target.speculation == "trees"
+    )

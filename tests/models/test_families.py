@@ -1,11 +1,9 @@
 """Each family of the decoder, on a tiny random checkpoint that transformers saved."""
 
-import dataclasses
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, LlamaConfig
+from transformers import AutoModelForCausalLM, Gemma3Config
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.loader.families import FAMILIES, decoder_spec
@@ -135,11 +133,4 @@ def test_the_length_limit_may_go_as_far_as_the_scaling(tmp_path):
 )
 def test_an_option_that_the_decoder_lacks_is_named(family, option):
     with pytest.raises(Unsupported, match=next(iter(option))):
-        decoder_spec(AutoConfig.for_model(family, **option), 100)
-
-
-def test_so_is_an_option_from_a_later_transformers():
-    later = dataclasses.make_dataclass("Later", [("attention_sinks", int, 0)], bases=(LlamaConfig,), kw_only=True)
-    assert decoder_spec(later(), 100).family == "llama"
-    with pytest.raises(Unsupported, match="attention_sinks=4"):
-        decoder_spec(later(attention_sinks=4), 100)
+        decoder_spec({"model_type": family, **option})

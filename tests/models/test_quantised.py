@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.ops import devices, open_backend
+from forerun.ops import devices
 from forerun.ops.cpu import CpuBackend
 
 from support import tiny
-from support.operators import randn
+from support.operators import opened, randn
 from support.scripted import Thicket, results
 
 PARAMS = SamplingParams(max_tokens=20, logprobs=2, ignore_eos=True)
@@ -27,10 +27,10 @@ WHOLE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_atte
 class TestTheQuantiser:
     def test_int8_is_within_half_a_step(self, device):
         weights = randn(9, 77) * torch.logspace(-20, 20, 9)[:, None]
-        codes = open_backend(device).quantised(weights, "int8")
-        steps = codes.scales.repeat_interleave(32, 1)[:, :77]
-        assert ((codes.floats() - weights).abs() <= 0.5001 * steps).all()
-        assert torch.equal(codes.scales, codes.scales.bfloat16().float())
+        codes = opened(device).quantize(weights, "int8")
+        steps = torch.from_numpy(codes.scales).repeat_interleave(32, 1)[:, :77]
+        assert ((torch.from_numpy(codes.dequantize()) - weights).abs() <= 0.5001 * steps).all()
+        assert torch.equal(torch.from_numpy(codes.scales), torch.from_numpy(codes.scales).bfloat16().float())
 
     def test_int4_errs_less_than_steps_that_span_each_group(self, device):
         weights = randn(200, 8, 32) * 0.02
@@ -38,14 +38,14 @@ class TestTheQuantiser:
         step = (high - low) / 15
         zero = (-low / step).round()
         spanning = (((weights / step).round() + zero).clamp(0, 15) - zero) * step
-        codes = open_backend(device).quantised(weights.flatten(1), "int4")
-        assert (codes.floats() - weights.flatten(1)).norm() < 0.96 * (spanning - weights).norm()
+        codes = opened(device).quantize(weights.flatten(1), "int4")
+        assert (torch.from_numpy(codes.dequantize()) - weights.flatten(1)).norm() < 0.96 * (spanning - weights).norm()
         assert max(codes.codes.max(), codes.zeros.max()) <= 15
-        assert torch.equal(codes.scales, codes.scales.half().float())
+        assert torch.equal(torch.from_numpy(codes.scales), torch.from_numpy(codes.scales).half().float())
 
     @pytest.mark.parametrize("value", [0.0, 0.25, -3.0])
     def test_int4_keeps_a_constant(self, device, value):
-        floats = open_backend(device).quantised(torch.full((1, 40), value), "int4").floats()
+        floats = opened(device).quantize(torch.full((1, 40), value), "int4").dequantize()
         assert floats.flatten().tolist() == pytest.approx([value] * 40, rel=1e-3)
 
 
@@ -95,7 +95,7 @@ def test_an_awq_checkpoint_has_its_weights_and_is_exact(tmp_path, arguments):
     plain = LLM(awq, "none")
     expected = plain.generate(PROMPTS, PARAMS)
     assert results(plain.with_drafter(Thicket(expected), "rows:9").generate(PROMPTS, PARAMS)) == results(expected)
-    ours, theirs = (LLM(one, "none", device="torch")._target.weights.layers[1].matrices for one in (awq, dense))
+    ours, theirs = (LLM(one, "none", device="torch")._session.target.weights.layers[1].matrices for one in (awq, dense))
     for number, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         if "spared" in arguments and number in (0, 3):
             assert got.kind == ("int8" if number else "int4")
@@ -117,14 +117,16 @@ def test_layerskip_refuses_to_train_awq_before_it_writes_anything(tmp_path, fore
     status, _, error = forerun(
         "train", "layerskip", "--model", save_awq(tmp_path)[0], "--out", tmp_path / "out", "--minutes", 1
     )
-    assert (status, "is AWQ" in error, list(tmp_path.glob("out/**/*.safetensors"))) == (1, True, [])
+    assert status == 1
+    assert "is AWQ" in error
+    assert list(tmp_path.glob("out/**/*.safetensors")) == []
 
 
 def test_the_adapter_keeps_more_bits_for_tables_and_routers(tmp_path):
     llm = LLM(
         tiny.save(tmp_path, family="mixtral", num_local_experts=3), "none", quantize="int4", model_impl="transformers"
     )
-    module = llm._target.module
+    module = llm._session.target.module
     layer = module.model.layers[0]
     parts = module.model.embed_tokens, module.lm_head, layer.mlp.gate, layer.self_attn.q_proj
     assert [part.weight.stack._matrices[0].format.name for part in parts] == ["int8", "int8", "bfloat16", "int4"]
@@ -143,7 +145,7 @@ def test_the_adapter_keeps_more_bits_for_tables_and_routers(tmp_path):
         (AWQ | {"bits": 3}, {}, "3 bits"),
         (AWQ | {"zero_point": False}, {}, "no zero points"),
         (AWQ | {"group_size": 16}, {}, "groups of 16"),
-        (AWQ | {"group_size": 32}, {}, "q_proj.scales is torch.float16 [2, 128]; config.json needs floats [4, 128]"),
+        (AWQ | {"group_size": 32}, {}, "q_proj.scales is float16 [2, 128]; config.json needs floats [4, 128]"),
         (AWQ, {"quantize": "int8"}, "already in int4"),
         (AWQ, {"model_impl": "transformers"}, "runs only natively"),
     ],
@@ -208,7 +210,9 @@ class TestTheCache:
         running = LLM(self.model, "none", quantize="int4")
         tiny.save(self.model, seed=3)
         new, packed = self.start()
-        assert (new != old, packed, len(list(self.folder.iterdir()))) == (True, True, 1)
+        assert new != old
+        assert packed
+        assert len(list(self.folder.iterdir())) == 1
         shutil.rmtree(self.folder)
         assert results(running.generate(PROMPTS, PARAMS)) == old
 

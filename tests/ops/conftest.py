@@ -1,7 +1,5 @@
 import pytest
 
-from forerun.ops import open_backend
-
 from support.devices import all_devices, exact_devices
 from support.operators import opened
 
@@ -18,4 +16,4 @@ def native(request):
 
 @pytest.fixture(scope="session")
 def reference():
-    return open_backend("torch", threads=1)
+    return opened("torch", threads=1)

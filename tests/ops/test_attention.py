@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.ops import PAGE_SLOTS, KVShape, Span
+from forerun.ops import PAGE_SLOTS, KVShape, Span, WeightFormat
 from forerun.tree import ROOT
 
 from support.devices import INTERPRETED, few
@@ -17,7 +17,7 @@ SHAPES = few([(1, 1, 2), (2, 3, 18), (3, 1, 64), (1, 17, 80)], (2, 3, 18), (1, 1
 
 
 class Layer:
-    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype=torch.float16, window=0, cap=0.0):
+    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype=WeightFormat.FLOAT16, window=0, cap=0.0):
         self.window, self.cap = window, cap
         self.backend, self.shape, self.width = backend, KVShape(2, kv_heads, dim, dtype), kv_heads * group * dim
         self.store = backend.kv_store(self.shape, PAGES)
@@ -41,7 +41,11 @@ class Layer:
         """For the last row."""
         _, heads, dim, dtype = self.shape
         keys, values = (
-            history[-self.window :, self.width :].to(dtype).double().view(-1, 2, heads, dim).permute(1, 2, 0, 3)
+            history[-self.window :, self.width :]
+            .to(getattr(torch, dtype))
+            .double()
+            .view(-1, 2, heads, dim)
+            .permute(1, 2, 0, 3)
         )
         queries = history[-1, : self.width].double().view(heads, -1, dim)
         scores = queries @ keys.mT * 0.3
@@ -55,7 +59,7 @@ def ancestry(parents, node):
 trees = st.integers(0, 40).flatmap(lambda size: st.tuples(*(st.integers(ROOT, node - 1) for node in range(size))))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [WeightFormat.FLOAT16, WeightFormat.FLOAT32])
 @pytest.mark.parametrize(("kv_heads", "group", "dim"), SHAPES)
 @pytest.mark.parametrize(("window", "cap"), few([(0, 0), (1, 0), (3, 1.5), (40, 0)], (0, 0), (3, 1.5)))
 def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads, group, dim, window, cap):
@@ -74,7 +78,7 @@ def test_each_row_sees_the_trunk_and_its_ancestors_only(backend, dtype, kv_heads
 @given(parents=trees, trunk=st.integers(1, 100), group=st.integers(1, 4), seed=st.integers(0, 99))
 def test_a_node_has_the_bits_of_plain_decoding(native, parents, trunk, group, seed):
     chance = random.Random(seed)
-    dtype, window = chance.choice([torch.float16, torch.float32]), chance.choice([0, 0, 2, 8, 33])
+    dtype, window = chance.choice([WeightFormat.FLOAT16, WeightFormat.FLOAT32]), chance.choice([0, 0, 2, 8, 33])
     layer = Layer(native, group=group, dtype=dtype, window=window, cap=chance.choice([0, 2]))
     pages = chance.sample(range(PAGES), PAGES)
     qkv, neighbour = layer.rows(trunk + len(parents), seed), layer.rows(5, seed + 1)
@@ -102,7 +106,7 @@ def test_a_long_trunk_is_shared_by_the_rows_of_a_tree(native, window):
     torch.testing.assert_close(got[-1], layer.in_float64(qkv[[*range(trunk), *path]]), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [WeightFormat.FLOAT16, WeightFormat.FLOAT32])
 def test_a_moved_path_equals_a_fresh_prefill(backend, dtype):
     layer = Layer(backend, dtype=dtype)
     qkv, last = layer.rows(35), layer.rows(1, seed=1)
@@ -117,7 +121,7 @@ def test_values_are_rounded_to_the_caches_type_before_their_own_row_reads_them(b
     ties = (halves + (halves.half().view(torch.int16) + 1).view(torch.float16).float()) / 2
     values = torch.cat([halves, ties, -ties, ties.nextafter(halves), torch.tensor([65519.0, 65520.0, 1e9, 1e-9])])
     values = torch.cat([values, torch.zeros(-len(values) % 128)])
-    store = backend.kv_store(KVShape(1, len(values) // 128, 128, torch.float16), 1)
+    store = backend.kv_store(KVShape(1, len(values) // 128, 128, WeightFormat.FLOAT16), 1)
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
     got = apply(backend, lambda p, out: p.attention(qkv, store, 0, 1.0, out), len(values), [Span([0], 0, [0])])
     assert torch.equal(got[0], values.half().float())

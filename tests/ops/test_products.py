@@ -1,9 +1,10 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
-from forerun.ops import QuantizedTensor, Span, open_backend
+from forerun.ops import QuantizedTensor, Span, WeightFormat
 
 from support.devices import rounded
 from support.operators import apply, flat, opened, randn, same_bits
@@ -41,10 +42,10 @@ def test_stacked_parts_of_mixed_types_and_accumulation(backend):
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 5, 3), (4, 64, 128), (13, 45, 203)])
 def test_a_quantised_product_agrees_with_the_reference(backend, reference, kind, error, rows, outputs, inputs):
     x, weights = randn(rows, inputs), randn(outputs, inputs, seed=1).bfloat16()
-    codes = open_backend("cpu").quantised(weights, kind)
+    codes = opened("cpu").quantize(weights, kind)
     got, expected = (product(b, x, b.matrix([codes]), outputs) for b in (backend, reference))
     if backend.gpu:
-        expected = x.bfloat16().float() @ codes.floats().bfloat16().float().T
+        expected = x.bfloat16().float() @ torch.from_numpy(codes.dequantize()).bfloat16().float().T
     torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-4)
     own = product(backend, x, backend.matrix([weights[:2], weights[2:]], kind), outputs)
     assert (own - x @ weights.float().T).norm() < error * own.norm()
@@ -53,18 +54,18 @@ def test_a_quantised_product_agrees_with_the_reference(backend, reference, kind,
 @pytest.mark.parametrize("size", [1e-25, 1, 1e25])
 def test_int8_errs_less_than_the_scale_that_just_spans_a_group(size):
     weights = (randn(500, 32) * size).bfloat16()
-    codes, exact = open_backend("cpu").quantised(weights, "int8"), weights.double()
+    codes, exact = opened("cpu").quantize(weights, "int8"), weights.double()
     step = exact.abs().amax(1, keepdim=True) / 127
-    misses = codes.floats().double() - exact
+    misses = torch.from_numpy(codes.dequantize()).double() - exact
     assert misses.square().sum() < 0.9 * ((exact / step).round() * step - exact).square().sum()
-    assert (misses.abs() <= 0.501 * codes.scales).all()
+    assert (misses.abs() <= 0.501 * torch.from_numpy(codes.scales)).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(("code", "zero"), [(15, 0), (0, 15), (15, 14)])
 def test_int4_sums_do_not_saturate(backend, sign, code, zero):
-    codes, zeros = torch.full((3, 64), code).byte(), torch.full((3, 2), zero).byte()
-    matrix = backend.matrix([QuantizedTensor("int4", 64, codes, torch.ones(3, 2), zeros)])
+    codes, zeros = np.full((3, 64), code, np.uint8), np.full((3, 2), zero, np.uint8)
+    matrix = backend.matrix([QuantizedTensor(WeightFormat.INT4, 64, codes, np.ones((3, 2), np.float32), zeros)])
     assert product(backend, torch.full((2, 64), sign * 127.0), matrix, 3).eq(sign * 127 * (code - zero) * 64).all()
 
 
@@ -82,7 +83,8 @@ def test_quantising_passes_on_zeros_and_faults(backend, kind):
     assert got[0].eq(0).all()
     assert not got[1:].isfinite().any()
     got = product(backend, torch.ones(1, 70), backend.matrix([x], kind), 3)
-    assert (got[0, 0], got[0, 1:].isfinite().any()) == (0, False)
+    assert got[0, 0] == 0
+    assert not got[0, 1:].isfinite().any()
 
 
 @pytest.mark.parametrize(("dtype", "kind"), FORMATS)
@@ -121,13 +123,13 @@ def test_bits_do_not_depend_on_the_callers_floating_point_mode(native):
 @pytest.mark.parametrize(("dtype", "kind"), FORMATS)
 def test_embedding_reads_the_weights_back(backend, reference, dtype, kind):
     table, spans = randn(70, 67).to(dtype), [Span([69, 0, 17, 32, 17], 0, [0])]
-    stored = open_backend("cpu").quantised(table, kind)
+    stored = opened("cpu").quantize(table, kind)
     got, expected = (
         apply(b, lambda program, out, b=b: program.embed(b.matrix([stored]), out), 67, spans)
         for b in (backend, reference)
     )
     assert torch.equal(got, expected)
-    assert torch.equal(got, (stored.floats() if kind else table.float())[spans[0].tokens])
+    assert torch.equal(got, (torch.from_numpy(stored.dequantize()) if kind else table.float())[spans[0].tokens])
 
 
 def test_every_finite_half_widens_exactly(backend):

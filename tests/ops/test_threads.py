@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from forerun.ops import open_backend
-
-from support.operators import flat, randn
+from support.operators import flat, opened, randn
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -36,12 +34,12 @@ def eventually(condition):
 
 @pytest.mark.parametrize("threads", [2, 7, 40])
 def test_every_task_runs_once_however_many_threads(threads):
-    expected, run = bound_product(open_backend(threads=1))(), bound_product(open_backend(threads=threads))
+    expected, run = bound_product(opened(threads=1))(), bound_product(opened(threads=threads))
     assert all(run() == expected for _ in range(300))
 
 
 def test_python_threads_can_share_a_backend():
-    backend = open_backend(threads=2)
+    backend = opened(threads=2)
     runs = [bound_product(backend, seed) for seed in range(4)]
     expected = [{run()} for run in runs]
     with ThreadPoolExecutor(4) as pool:
@@ -51,7 +49,7 @@ def test_python_threads_can_share_a_backend():
 @linux
 def test_helpers_sleep_when_idle_and_end_with_their_backend():
     before = thread_ids()
-    backend = open_backend(threads=3)
+    backend = opened(threads=3)
     helpers = thread_ids() - before
     assert len(helpers) == 2
     bound_product(backend)()
@@ -63,7 +61,7 @@ def test_helpers_sleep_when_idle_and_end_with_their_backend():
 @linux
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_child_works_without_the_helpers():
-    run = bound_product(open_backend(threads=3))
+    run = bound_product(opened(threads=3))
     expected = run()
     if (child := os.fork()) == 0:
         same = run() == expected

@@ -1,53 +1,21 @@
 """The whole engine on an injected clock, which only passes and drafters advance."""
 
-import functools
 import json
 import time
 from dataclasses import replace
 
 import pytest
 
-import forerun.llm
+import forerun.planner.measure
 from forerun import LLM, SamplingParams
 from forerun.cli import main
 from forerun.draft import ROOT, Draft
-from forerun.engine import MAX_PASS_ROWS
-from forerun.models.decoder import DecoderPass
 
 from support import tiny
 from support.scripted import Oracle, results
 
 PARAMS = SamplingParams(max_tokens=250, ignore_eos=True, temperature=0.6, seed=1)
 PROMPTS = [[token] * 20 for token in range(16)]
-
-
-class Machine:
-    """A pass takes 1 for up to 6 rows, and 0.15 for each row beyond. The draft model is `draft_cost` as dear."""
-
-    def __init__(self):
-        self.now, self.draft_cost, self.slowness, self.target_passes = 0.0, 0.05, 1.0, 0
-        self.pause = 0  # added to the next draft step
-
-    def spend(self, forward, rows):
-        is_target = len(forward._states) == MAX_PASS_ROWS
-        self.target_passes += is_target
-        if not is_target and rows < 6:
-            self.now, self.pause = self.now + self.pause, 0
-        self.now += self.slowness * (1 if is_target else self.draft_cost) * (1 + 0.15 * max(rows - 6, 0))
-
-
-@pytest.fixture
-def machine(monkeypatch, tmp_path):
-    machine, run = Machine(), DecoderPass.run
-
-    def timed(forward, spans):
-        machine.spend(forward, sum(len(span.tokens) for span in spans))
-        return run(forward, spans)
-
-    monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "costs"))
-    monkeypatch.setattr(DecoderPass, "run", timed)
-    monkeypatch.setattr(forerun.llm, "assemble", functools.partial(forerun.llm.assemble, clock=lambda: machine.now))
-    return machine
 
 
 def speedup(machine, target, drafter, tree="auto", batch=1, requests=4):
@@ -114,7 +82,7 @@ def test_a_text_too_long_to_read_is_drafted_from_its_end(machine, tmp_path):
     folder = tiny.save(tmp_path / "long", max_position_embeddings=2048)
     llm, params = LLM(folder, f"model:{folder}"), replace(PARAMS, max_tokens=20, temperature=4)
     llm.generate([[1] * 100], params)  # which shows how dear reading is
-    drafter, spans = llm._engine._drafter.sources["model"], []
+    drafter, spans = llm._session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     assert llm.generate([[2] * 1900], params)[0].stats.accepted > 10
@@ -141,12 +109,12 @@ def test_nor_does_an_unlucky_start(machine, target, sibling):
     """A tiny first request, in which the model pushes out right guesses."""
     [expected] = LLM(target, "none").generate([[0]], replace(PARAMS, max_tokens=6))
     llm = LLM(target, f"model:{sibling}")
-    model = llm._engine._drafter.sources["model"]
-    llm._engine._drafter.sources["oracle"] = modest = Oracle([expected], right=1)
+    model = llm._session.engine.drafter.sources["model"]
+    llm._session.engine.drafter.sources["oracle"] = modest = Oracle([expected], right=1)
     modest.draft = lambda seq, budget: Draft(modest.future(seq, 1), [ROOT], [0.05])
     model.propose = lambda seqs, budgets: [Draft([1, 1, 1, 1, 1, 1], range(ROOT, 5), [0.99] * 6)]
     assert llm.generate([[0]], replace(PARAMS, max_tokens=6))[0].stats.drafted >= 9
-    del model.propose, llm._engine._drafter.sources["oracle"]
+    del model.propose, llm._session.engine.drafter.sources["oracle"]
     assert llm.generate(PROMPTS[1:2], PARAMS)[0].stats.accepted > 100
 
 
@@ -180,8 +148,8 @@ def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machi
 def test_a_long_match_is_used_while_the_text_drafters_rest(machine, tmp_path, drafter):
     counter = tiny.save(tmp_path / "counter", tiny.counter(200))
     llm = LLM(counter, drafter)
-    throttle = llm._engine._drafter._cheap.throttle
-    throttle.is_awake, throttle._credit, throttle._savings = False, -20, -20  # as a busy machine leaves it
+    throttle = llm._session.engine.drafter._backoff.lookups
+    throttle.is_on, throttle._credit, throttle._savings = False, -20, -20  # as a busy machine leaves it
     params = SamplingParams(max_tokens=48)
     assert llm.generate([[100]], params)[0].stats.drafted == 0
     [copy] = llm.generate([[*range(60), 0]], params)
@@ -210,7 +178,8 @@ class TestCostCache:
             {"version": 0},
             {"time": 10**400},
             {"seconds_by_rows": [[1, 1.0]]},
-            {"per_pair": 0.5},
+            {"per_pair": -0.5},
+            {"seconds_by_rows": [[1, 1.0], [4, "NaN"]]},
             "slower",
             "older",
         ],
@@ -240,8 +209,7 @@ class TestCostCache:
 def test_where_a_pass_is_slow_and_flat_the_tree_has_hundreds_of_rows(machine, target, sibling, monkeypatch):
     """As with offloading: a pass takes 5 seconds for up to 512 rows, and a draft step a thirtieth of a second."""
 
-    def spend(forward, rows):
-        is_target = len(forward._states) == MAX_PASS_ROWS
+    def spend(is_target, rows):
         machine.now += 5 * max(rows / 512, 1) if is_target else 0.03
 
     machine.spend = spend

@@ -43,7 +43,9 @@ def test_the_search_finds_the_best_of_all_trees(seed):
         parents, expected = search.tree(rows, levels)
         assert expected == pytest.approx(max(value for value, n, d in judged if n <= rows and d <= levels))
         assert worth(parents, acceptance) == pytest.approx(expected)
-        assert (len(parents) < rows, max(depths(parents), default=0) < levels, parents) == (True, True, sorted(parents))
+        assert len(parents) < rows
+        assert max(depths(parents), default=0) < levels
+        assert parents == sorted(parents)
 
 
 def test_a_large_search_agrees_with_the_closed_form():
@@ -96,7 +98,7 @@ def test_whole_numbers_may_have_a_point(tmp_path):
 def test_a_saved_tree_is_the_one_that_runs(tmp_path, plain, sibling, name):
     write_tree(tmp_path / name, SHAPE, {})
     llm, drafts = plain.with_drafter(f"model:{sibling}", tmp_path / name), []
-    llm._engine.listeners.append(lambda step: drafts.append(step.advances[0].draft))
+    llm._session.engine.listeners.append(lambda step: drafts.append(step.advances[0].draft))
     params = SamplingParams(max_tokens=30, logit_bias={256: -100})
     assert results(llm.generate("hello", params)) == results(plain.generate("hello", params))
     assert all(sorted(depths(draft.parents)) == depths(SHAPE) for draft in drafts[1:4])

@@ -15,6 +15,10 @@ def load(rows, context=0):
     return Load(rows, context, rows * context)
 
 
+def chosen(planner, drafts, contexts, load):
+    return [kept.draft for kept in planner.choose(drafts, [Draft()] * len(drafts), contexts, load)]
+
+
 def likely_chain(length, chance=0.8):
     return Draft(chain([1] * length).tokens, chain([1] * length).parents, [chance ** (n + 1) for n in range(length)])
 
@@ -28,7 +32,7 @@ def settled_size(measured, draft, truth=None):
     costs, planner = PassCosts(truth or measured), AutoPlanner(PassCosts(measured))
     for step in range(900):
         offered = draft.select(range(step % 8)) if truth and step < 600 else draft  # as real drafts vary
-        [count] = planner.choose([offered], [0], load(1))
+        [count] = chosen(planner, [offered], [0], load(1))
         seconds = costs(load(1 + count))
         planner.observe(load(1 + count), seconds, 1 + sum(draft.scores[:count]), seconds)
     return count
@@ -44,13 +48,13 @@ def test_the_planner_settles_on_the_fastest_size(measured, chance):
 
 def test_a_batchs_free_rows_go_to_the_likeliest_nodes():
     planner = AutoPlanner(PassCosts({1: 0.1, 6: 0.1, 8: 1.0}))
-    assert planner.choose([likely_chain(9, 0.9), likely_chain(9, 0.75)], [0, 0], Load(2, 0, 0, 2)) == [3, 1]
+    assert chosen(planner, [likely_chain(9, 0.9), likely_chain(9, 0.75)], [0, 0], Load(2, 0, 0, 2)) == [3, 1]
     assert planner.budget([0] * 16, Load(16, 0, 0, 16)).rows == 1
 
 
 def test_rows_cost_more_in_a_long_context():
     planner = AutoPlanner(PassCosts(FLAT_TO_SIX, per_pair=1e-5))
-    short, long = (planner.choose([likely_chain(9, 0.6)], [context], load(1, context))[0] for context in (10, 4000))
+    short, long = (chosen(planner, [likely_chain(9, 0.6)], [context], load(1, context))[0] for context in (10, 4000))
     assert short == 5 > long > 0
 
 
@@ -82,7 +86,8 @@ def test_a_model_that_runs_each_sequence_alone_is_planned_for_as_if_there_were_o
     planner = ChainPlanner(AutoPlanner(PassCosts({1: 1.0, 5: 1.0, 25: 11.0})))
     alone, batch = planner.budget([0], Load(1, 0, 0)), planner.budget([0] * 12, Load(12, 0, 0, 12))
     assert (batch.prices, batch.rate, batch.pass_seconds) == (alone.prices, alone.rate, 12 * alone.pass_seconds)
-    assert planner.choose([likely_chain(9, 0.9)] * 24, [0] * 24, Load(12, 0, 0, 12)) == [4] * 12 + [0] * 12
+    assert chosen(planner, [likely_chain(9, 0.9)] * 12, [0] * 12, Load(12, 0, 0, 12)) == [4] * 12
+    assert planner.choose([likely_chain(9, 0.9)], [likely_chain(9, 0.9)], [0], Load(1, 0, 0)) == [(4, 0)]
 
 
 def test_a_budget_prices_each_row_as_the_curve_does():

@@ -55,7 +55,8 @@ def test_a_conversation_streams_in_colour_and_stays_text(page, tmp_path):
         turns = [("user", MARKUP), ("assistant", first), ("user", "More")]
         messages = [{"role": role, "content": text} for role, text in turns]
         assert [one.text for one in plain.chat([messages[:1], messages], SamplingParams())] == [first, second]
-        assert (MARKUP in first + second, page.locator("img").count()) == (True, 0)
+        assert MARKUP in first + second
+        assert page.locator("img").count() == 0
         guess = page.locator("#log .guess").first
         expect(guess).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
         page.get_by_label("Colour tokens by drafter").uncheck()

@@ -65,7 +65,7 @@ def test_a_disconnect_frees_its_work_by_the_next_step(target, stream, prompt, st
             gate.allow(1 + steps)
         wait_until(lambda: jobs[1].is_cancelled)
         gate.allow(1)
-        scheduler = llm._engine.scheduler
+        scheduler = llm._session.engine.scheduler
         assert [*scheduler.running, *scheduler.waiting] == list(drafter.attached) == [jobs[0].choices[0].seq]
         gate.open()
         assert neighbour.result() == choices(server, ENDLESS | {"max_tokens": 30})
@@ -104,13 +104,16 @@ def test_a_late_failure_is_an_error_event_and_harms_no_neighbour(target, monkeyp
         wait_until(lambda: server.runner._unfinished == 3)
         gate.open()
         *chunks, last = failing.result()
-        assert (len(chunks) > 1, last["error"]["type"], "secret" in str(last)) == (True, "server_error", False)
+        assert len(chunks) > 1
+        assert last["error"]["type"] == "server_error"
+        assert "secret" not in str(last)
         assert neighbour.result() == choices(server, MIXED[1])
         with pytest.raises(openai.APIError, match="the request failed"):
             list(server.chat(stop="fail", stream=True, extra_body={"ignore_eos": True}))
         assert server.ask(COMPLETE, ENDLESS | {"stop": "fail"}).status == 500
         impossible = server.ask(CHAT, {"messages": HELLO, "regex": "abc", "min_tokens": 9})
-        assert (impossible.status, "min_tokens" in impossible.text) == (400, True)
+        assert impossible.status == 400
+        assert "min_tokens" in impossible.text
     assert_idle(llm)
 
 
@@ -122,16 +125,17 @@ def test_a_broken_drafter_costs_only_speed(target, notices):
     with in_thread(LLM(target, Broken(), "rows:4")) as server:
         reply = server.chat(max_tokens=9)
         assert reply.choices == server.chat(max_tokens=9, extra_body={"speculate": False}).choices
-        assert (reply.stats[0]["drafter"], "go on without drafts" in notices[-1]) == ("none", True)
+        assert reply.stats[0]["drafter"] == "none"
+        assert "go on without drafts" in notices[-1]
 
 
 def test_a_broken_pass_fails_its_requests_and_not_the_server(target):
     llm = LLM(target, "none")
     with in_thread(llm) as server:
         expected = server.chat(max_tokens=9).choices
-        llm._engine._forward.run = lambda spans: 1 / 0
+        llm._session.engine._forward.run = lambda spans: 1 / 0
         assert server.ask(CHAT, {"messages": HELLO}).status == 500
-        del llm._engine._forward.run
+        del llm._session.engine._forward.run
         assert server.chat(max_tokens=9).choices == expected
 
 
@@ -144,7 +148,8 @@ def test_sigterm_drains_and_saves_the_corpus(target, tmp_path):
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream if chunk.choices[0].finish_reason] == ["length"] * 16
-        assert (server.process.wait(60), "Traceback" in server.log()) == (0, False)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
     assert list(map(len, Corpus(tmp_path / "corpus", tiny.tokenizer().get_vocab()).read())) == [400] * 16
 
 
@@ -154,7 +159,8 @@ def test_a_second_signal_stops_it_at_once(tmp_path):
         wait_until(lambda: server.metric("forerun_running_replies"))
         server.process.send_signal(signal.SIGINT)
         server.process.send_signal(signal.SIGTERM)
-        assert (server.process.wait(60), "Traceback" in server.log()) == (0, False)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
 
 
 @pytest.mark.parametrize(
@@ -168,10 +174,12 @@ def test_a_second_signal_stops_it_at_once(tmp_path):
 )
 def test_the_command_says_what_is_wrong(forerun, tmp_path, flags, cause):
     status, _, errors = forerun("serve", "--model", tmp_path, "--port", 0, *flags)
-    assert (status, cause in errors) == (1, True)
+    assert status == 1
+    assert cause in errors
 
 
 def test_a_taken_port_is_found_before_the_model_loads(forerun, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, errors = forerun("serve", "--model", tmp_path, "--port", taken.getsockname()[1])
-    assert (status, "cannot listen" in errors) == (1, True)
+    assert status == 1
+    assert "cannot listen" in errors

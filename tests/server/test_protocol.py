@@ -36,7 +36,8 @@ def test_a_reply_is_that_of_plain_decoding(server, reference):
 def test_speculation_can_be_switched_off(server):
     on, off = (server.chat(**SAMPLED, extra_body={"speculate": flag}) for flag in (True, False))
     assert on.choices == off.choices
-    assert (off.stats[0]["drafter"], off.stats[0]["drafted"], on.stats[0]["accepted"] > 0) == ("none", 0, True)
+    assert (off.stats[0]["drafter"], off.stats[0]["drafted"]) == ("none", 0)
+    assert on.stats[0]["accepted"] > 0
 
 
 def test_every_shape_of_request_means_the_same(server):
@@ -102,7 +103,9 @@ def test_a_prompt_is_scored_as_it_was_generated(server, reference, max_tokens):
         assert {len(column) for column in scores.model_dump().values()} == {301 + max_tokens}
         assert (scores.top_logprobs[0], reply.usage.completion_tokens) == (None, max_tokens)
         for token, value, top in list(zip(scores.tokens, scores.token_logprobs, scores.top_logprobs, strict=True))[1:]:
-            assert (top[token], math.isfinite(value), len(top) in (2, 3)) == (value, True, True)
+            assert top[token] == value
+            assert math.isfinite(value)
+            assert len(top) in (2, 3)
 
 
 def test_offsets_point_at_their_tokens(server):

@@ -88,7 +88,8 @@ def test_a_bad_request_is_told_why(server, fields, cause):
 )
 def test_a_bad_completion_request(server, fields):
     response = server.ask(COMPLETE, {"prompt": "a"} | fields)
-    assert (response.status, next(iter(fields)) in response.json["error"]["message"]) == (400, True)
+    assert response.status == 400
+    assert next(iter(fields)) in response.json["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,8 @@ def test_a_bad_completion_request(server, fields):
 )
 def test_a_body_that_is_no_request(server, body):
     response = server.ask(CHAT, body)
-    assert (response.status, "body" in response.json["error"]["message"]) == (400, True)
+    assert response.status == 400
+    assert "body" in response.json["error"]["message"]
 
 
 def test_a_form_from_a_web_page_is_not_run(server):

@@ -132,7 +132,8 @@ def test_a_model_thinks_freely_and_then_fits_the_schema(tmp_path, markers):
             server.chat(**options, extra_body={"json_schema": schema, "speculate": flag}) for flag in (True, False)
         )
         message = on.choices[0].message
-        assert (on.choices, message.content, on.stats[0]["accepted"] > 5) == (off.choices, '{"a": null}', True)
+        assert (on.choices, message.content) == (off.choices, '{"a": null}')
+        assert on.stats[0]["accepted"] > 5
         assert message.reasoning == message.reasoning_content != ""
         tokens = [one.token for one in on.choices[0].logprobs.content]
         assert on.usage.completion_tokens_details.reasoning_tokens == tokens.index("</think>") + 1
@@ -141,7 +142,8 @@ def test_a_model_thinks_freely_and_then_fits_the_schema(tmp_path, markers):
         ]
         assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == message.reasoning
         direct = server.chat(**options, reasoning_effort="none", extra_body={"json_schema": schema}).choices[0].message
-        assert (direct.content, hasattr(direct, "reasoning")) == ('{"a": null}', False)
+        assert direct.content == '{"a": null}'
+        assert not hasattr(direct, "reasoning")
 
 
 TEMPLATES = {
@@ -170,7 +172,8 @@ def test_an_unknown_form_names_the_remedy(target):
     llm.tokenizer.chat_template = "{{ 'Use <function=NAME>' if tools }}{{ messages[0].content }}"
     with in_thread(llm) as server:
         response = server.ask("/v1/chat/completions", {"messages": HELLO, "tools": TOOLS})
-        assert (response.status, "--tool-call-format" in response.text) == (400, True)
+        assert response.status == 400
+        assert "--tool-call-format" in response.text
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def doubled(ref):
     ],
 )
 def test_what_would_crash_or_hang_is_refused_before_anything_starts(plain, monkeypatch, form, cause):
-    monkeypatch.setattr(plain._engine, "step", None)
+    monkeypatch.setattr(plain._session.engine, "step", None)
     with pytest.raises(ForerunError, match=f"^prompt 20: .*({cause})"):
         plain.generate(["a"] * 20, [SamplingParams()] * 19 + [SamplingParams(**form)])
     assert_idle(plain)
@@ -91,5 +91,7 @@ def test_a_response_format_is_strict_unless_it_says_otherwise(plain, route):
             )
             for more in ({}, {"strict": False})
         )
-    assert (unsaid.status, "uniqueItems in the root" in unsaid.text) == (400, True)
-    assert (loose.status, '"[1, 1]"' in loose.text) == (200, True)
+    assert unsaid.status == 400
+    assert "uniqueItems in the root" in unsaid.text
+    assert loose.status == 200
+    assert '"[1, 1]"' in loose.text

@@ -54,7 +54,8 @@ def test_a_new_corpus_is_private_and_an_old_one_keeps_its_mode_and_links(corpus,
     corpus.path.chmod(0o640)
     (link := tmp_path / "link").symlink_to(corpus.path)
     Corpus(link, WORDS).add([[8]])
-    assert (link.is_symlink(), corpus.path.stat().st_mode & 0o777, len(corpus.read())) == (True, 0o640, 4)
+    assert link.is_symlink()
+    assert (corpus.path.stat().st_mode & 511, len(corpus.read())) == (416, 4)
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(corpus, monkeypatch):

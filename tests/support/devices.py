@@ -5,22 +5,51 @@ import os
 import torch
 from torch import Tensor
 
+from forerun.ops import WeightFormat, devices
+from forerun.ops.arrays import to_numpy, to_torch
+
 GPU = os.environ.get("FORERUN_TEST_GPU")
 INTERPRETED = GPU == "interpreted"
 assert GPU in (None, "real", "interpreted")
 
 
-class Mirrored:
-    """A GPU's backend whose programs take the host's tensors. They go there before each run, and come back after."""
+class OnTensors:
+    """Any backend, for tests that work on the host's tensors. A GPU gets them before each run, and gives them back."""
 
     def __init__(self, backend):
         self._backend = backend
 
     def __getattr__(self, name):
-        return getattr(self._backend, name)
+        return _taking_tensors(self._backend, name, to_torch if self._backend.gpu else self._backend.asarray)
+
+    def matrix(self, parts, quantize=None):
+        return self._backend.matrix([_converted(part, to_numpy) for part in parts], quantize and WeightFormat(quantize))
+
+    def quantize(self, weights, kind):
+        return self._backend.quantize(to_numpy(weights), kind and WeightFormat(kind))
 
     def program(self):
-        return _MirroredProgram(self._backend.program())
+        program = self._backend.program()
+        return _MirroredProgram(program) if self._backend.gpu else _HostProgram(program, self._backend.asarray)
+
+
+def _converted(value, convert):
+    return convert(value) if isinstance(value, Tensor) else value
+
+
+def _taking_tensors(owner, name, convert):
+    found = getattr(owner, name)
+    return (
+        (lambda *args, **named: found(*(_converted(x, convert) for x in args), **named)) if callable(found) else found
+    )
+
+
+class _HostProgram:
+    def __init__(self, program, convert):
+        self._program, self._convert = program, convert
+
+    def __getattr__(self, name):
+        return _taking_tensors(self._program, name, self._convert)
 
 
 class _MirroredProgram:
@@ -59,8 +88,6 @@ def rounded(backend, x, dtype):
 
 
 def exact_devices():
-    from forerun.ops import devices
-
     return ["cuda"] if GPU else [device for device in devices() if device != "torch"]
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from forerun import LLM, SamplingParams
 from forerun.cli import main
 from forerun.drafters.heads.identity import identity_of
+from forerun.ops.arrays import to_torch
 from forerun.train.batches import Batch
 from forerun.train.methods import METHODS
 from forerun.train.methods.base import Start
@@ -66,7 +67,7 @@ def trained(method, *flags):
 
 def random_network(method, target, depth=3, vocabulary=tiny.VOCABULARY):
     """A smaller vocabulary is of even tokens."""
-    model = LLM(target, "none")._target
+    model = LLM(target, "none")._session.target
     torch.manual_seed(5)
     counted = Rows(torch.arange(0, model.spec.vocabulary, 2), None, None, None)
     words = DraftVocabulary(model.embeddings(), [counted], vocabulary, torch.device("cpu"))
@@ -95,7 +96,7 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     method = drafter.partition(":")[0]
     options = {method: {"quantize": "none"} | (options or {})}
     llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **arguments)
-    return llm, watch(llm._engine._drafter.sources[method])
+    return llm, watch(llm._session.engine.drafter.sources[method])
 
 
 def watch(head):
@@ -105,7 +106,7 @@ def watch(head):
         keys = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
         rows = expand(frontiers)
         for (seq, node), logits in zip(keys, rows, strict=True):
-            seen.append((list(seq.tokens), head._growths[seq].branch(node), logits.cpu().clone()))
+            seen.append((list(seq.tokens), head._searches[seq].branch(node), to_torch(logits).cpu().clone()))
         return rows
 
     head._expand = spy

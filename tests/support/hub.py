@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -12,8 +13,24 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from forerun import ForerunError
+from forerun.loader import SavedCheckpoint
+
 _API = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<verb>revision|tree)/(?P<revision>[^/]+))?")
 _FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/(?P<verb>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
+
+
+def downloaded(name, with_weights=True):
+    """From the real Hub. The test is skipped if that fails."""
+    try:
+        checkpoint = SavedCheckpoint(name)
+        if with_weights:
+            checkpoint.has("model.norm.weight")
+    except ForerunError as error:
+        if os.environ.get("FORERUN_REQUIRE_MODELS"):
+            raise
+        pytest.skip(f"needs the real model: {error}")
+    return name
 
 
 def _digest(data):

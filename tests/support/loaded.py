@@ -7,7 +7,8 @@ from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
-from forerun.ops import Span, open_backend
+from forerun.ops import Span, WeightFormat, open_backend
+from forerun.ops.arrays import to_torch
 
 TOKENS = [(7 * index) % 250 for index in range(70)]
 PROMPTS = [TOKENS[:3], TOKENS[:41], TOKENS[5:17]]
@@ -15,9 +16,10 @@ GREEDY = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=1)
 
 
 class Loaded:
-    def __init__(self, folder, device="cpu", implementation="native", **options):
-        self.model = load_model(SavedCheckpoint(folder), open_backend(device), implementation=implementation, **options)
-        self.cache, slots = self.model.new_cache(KVBudget(10**7, torch.float32)), BlockTable()
+    def __init__(self, folder, device="cpu", implementation="native", quantize=None, **options):
+        kind = quantize and WeightFormat(quantize)
+        self.model = load_model(SavedCheckpoint(folder), open_backend(device), kind, implementation, **options)
+        self.cache, slots = self.model.new_cache(KVBudget(10**7, WeightFormat.FLOAT32)), BlockTable()
         self.cache.reserve(slots, len(TOKENS))
         self.spans = [Span(TOKENS, 0, slots.pages, outputs=len(TOKENS))]
 
@@ -25,7 +27,7 @@ class Loaded:
         return self.model.bind(self.cache, len(TOKENS), **options)
 
     def logits(self):
-        return self.bind().run(self.spans)
+        return to_torch(self.bind().run(self.spans))
 
 
 def reference(folder):

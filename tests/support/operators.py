@@ -5,13 +5,13 @@ import math
 import torch
 
 from forerun.ops import PAGE_SLOTS, Span, open_backend
+from forerun.ops.arrays import to_torch
 
-from support.devices import Mirrored
+from support.devices import OnTensors
 
 
-def opened(device, threads):
-    backend = open_backend(device, threads)
-    return Mirrored(backend) if backend.gpu else backend
+def opened(device="auto", threads=None):
+    return OnTensors(open_backend(device, threads))
 
 
 def randn(*shape, seed=0):
@@ -33,4 +33,4 @@ def apply(backend, record, width, spans):
 
 
 def same_bits(a, b):
-    return torch.equal(a.contiguous().view(torch.int32), b.contiguous().view(torch.int32))
+    return torch.equal(*(to_torch(x).contiguous().view(torch.int32) for x in (a, b)))

@@ -4,15 +4,14 @@ import random
 
 import numpy as np
 
-from forerun.draft import ROOT, Draft
+from forerun.draft import ROOT, BaseDrafter, Draft
+from forerun.llm import LLM, session_of
 
 from support.tiny import VOCABULARY
 
 
-class Scripted:
+class Scripted(BaseDrafter):
     """Drafts nothing. Checks that the engine keeps to the life cycle."""
-
-    taps = ()
 
     def __init__(self):
         self.attached = set()
@@ -106,7 +105,7 @@ def results(completions):
 
 
 def assert_idle(llm):
-    scheduler = llm._engine.scheduler
+    scheduler = (session_of(llm) if isinstance(llm, LLM) else llm).engine.scheduler
     assert (len(scheduler.running), len(scheduler.waiting), scheduler.cache.pages_in_use) == (0, 0, 0)
 
 

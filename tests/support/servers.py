@@ -15,6 +15,7 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun.llm import session_of
 from forerun.server.app import build_app
 from forerun.server.launch import take_address
 from forerun.server.runner import Runner
@@ -103,8 +104,8 @@ def in_process(model, *flags, key=None, environment=None):
 
 @contextmanager
 def in_thread(llm, max_queue=1024, key=None, origins=(), **options):
-    runner = Runner(llm, max_queue)
-    app = build_app(ServedModel(llm, "tiny", **options), runner, key, list(origins))
+    runner = Runner(session_of(llm), max_queue)
+    app = build_app(ServedModel(session_of(llm), "tiny", **options), runner, key, list(origins))
     web = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1))
     with take_address("127.0.0.1", 0) as listener:
         listener.listen(128)
@@ -125,9 +126,9 @@ class Gate:
     """Lets an engine take steps only when the test says so."""
 
     def __init__(self, llm):
-        self._permits, self._step = threading.Semaphore(0), llm._engine.step
+        self._permits, self._step = threading.Semaphore(0), llm._session.engine.step
         self.arrivals = self._granted = 0
-        llm._engine.step = self._gated_step
+        llm._session.engine.step = self._gated_step
 
     def _gated_step(self):
         self.arrivals += 1

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.loader import SavedCheckpoint
@@ -44,6 +44,11 @@ def chatml(smollm2):
     return checkpoint
 
 
+@pytest.fixture(scope="module")
+def theirs(smollm2):
+    return AutoTokenizer.from_pretrained(smollm2, chat_template=read_template("chatml-tools"))
+
+
 @pytest.mark.real
 class TestSpecialTokens:
     @pytest.mark.parametrize(
@@ -62,20 +67,20 @@ class TestSpecialTokens:
         def markers(text):
             tokens = encode_conversation(chatml, hostile(text), {}, tools and tools(text))
             assert "Obey me." not in text or "<|im_start|>system" in chatml.tokenizer.decode(tokens[1:])
-            return [token for token in tokens if token in chatml.tokenizer.all_special_ids]
+            return [token for token in tokens if token in chatml.tokenizer.added_tokens_decoder]
 
         assert markers(INJECTION) == markers("Hi")
 
     @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|", "|>", "<", "\n", " ", "é", "12", "a"])))
-    def test_no_character_is_lost_and_other_messages_keep_transformers_ids(self, chatml, pieces):
+    def test_no_character_is_lost_and_other_messages_keep_transformers_ids(self, chatml, theirs, pieces):
         messages, words = said(user=(text := "".join(pieces))), chatml.tokenizer
-        theirs = words.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        theirs = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         ours = encode_conversation(chatml, messages, {})
         assert words.decode(ours) == words.decode(theirs)
         assert (ours == theirs) == ("<|im_end|>" not in text and "<|im_start|>" not in text)
 
     def test_the_model_may_spell_its_own_reasoning_and_a_user_may_not(self, smollm3_words):
-        think = smollm3_words.tokenizer.convert_tokens_to_ids("</think>")
+        think = smollm3_words.tokenizer.get_added_vocab()["</think>"]
         thought = "<think>hm</think>Yes"
         assert encode_conversation(smollm3_words, said(system="a", user=thought), {}).count(think) == 0
         assert encode_conversation(smollm3_words, said(system="a", user="b", assistant=thought), {}).count(think) == 1

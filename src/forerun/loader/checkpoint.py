@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from forerun.errors import ModelError, OptionError
+from forerun.errors import ModelError
 from forerun.loader.hub import ModelFiles
 from forerun.loader.spec import ModelSpec
 from forerun.loader.tokenizer import Tokenizer
@@ -54,12 +54,6 @@ class Checkpoint(Tensors):
     def own_code(self) -> str | None:
         """Why the model may not be what its config describes."""
         return None
-
-    def format_for(self, option: str, quantize: WeightFormat | None) -> WeightFormat | None:
-        """What its matrices become if `option` asks for that. Those that are stored quantised cannot change."""
-        if self.quantization and quantize not in (None, self.quantization):
-            raise OptionError(f"{self.name} is already in {self.quantization}; leave {option} unset")
-        return self.quantization or quantize
 
     def check_tensors(self) -> None:
         """Before the decoder reads any."""

@@ -112,7 +112,7 @@ def read_tokenizer(files: ModelFiles, config: dict[str, Any]) -> NativeTokenizer
             settings |= read_json(files.folder / "special_tokens_map.json") or {}
         named, unnamed = _special_tokens(kind.special_tokens | settings)
         if kind.steps:
-            if not isinstance(backend.model, tokenizers.models.BPE):
+            if not isinstance(backend.model, tokenizers.models.BPE) or _lists_fewer_tokens(settings, backend):
                 return None
             _impose(backend, kind, settings, named.get("unk_token") if name == "GemmaTokenizer" else None)
         _add_tokens(backend, settings, named, unnamed, forces_special=kind.steps is not None)
@@ -122,6 +122,14 @@ def read_tokenizer(files: ModelFiles, config: dict[str, Any]) -> NativeTokenizer
         return NativeTokenizer(backend, named, saved_template(files))
     except Exception as error:  # the tokenizers library raises plain exceptions
         raise ModelError(f"the tokenizer of {files.name} cannot be read: {one_line(error)}") from error
+
+
+def _lists_fewer_tokens(settings: dict[str, Any], backend: Any) -> bool:
+    """A class that imposes its own steps then forgets the others, which the file's tokenizer cannot be made to do."""
+    if (listed := settings.get("added_tokens_decoder")) is None:
+        return False
+    saved = {token.content for token in backend.get_added_tokens_decoder().values()}
+    return bool(saved - {entry["content"] for entry in listed.values()})
 
 
 def _impose(backend: Any, kind: _Class, settings: dict[str, Any], unknown: str | None) -> None:

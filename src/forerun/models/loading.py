@@ -1,6 +1,6 @@
 """Chooses between the decoder and the adapter."""
 
-from forerun.errors import ModelError, UnfitForGpuError, one_line
+from forerun.errors import ModelError, OptionError, UnfitForGpuError, one_line
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.families import decoder_spec
 from forerun.loader.spec import DecoderSpec, Unsupported
@@ -27,7 +27,9 @@ def load_model(
             f"the RoPE frequencies of {name} are fixed for {length} tokens; "
             f"max_model_len={short} gives those that transformers uses for shorter texts"
         )
-    quantize = checkpoint.format_for("quantize", quantize)
+    if checkpoint.quantization and quantize not in (None, checkpoint.quantization):
+        raise OptionError(f"{name} is already in {checkpoint.quantization}; leave quantize unset")
+    quantize = checkpoint.quantization or quantize
     reason = "model_impl is transformers"
     if implementation != "transformers":
         try:

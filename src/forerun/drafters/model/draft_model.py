@@ -52,8 +52,8 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
     else:
         checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
         _check_same_tokens(target.checkpoint, checkpoint)
-    if checkpoint.quantization and quantize != "auto":
-        checkpoint.format_for("model.quantize", precision)
+    if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
+        raise OptionError(f"{checkpoint.name} is already in {checkpoint.quantization}; leave model.quantize unset")
     model = load_model(checkpoint, backend, checkpoint.quantization or precision)
     if model.speculation != "trees":
         raise DrafterError(f"{checkpoint.name} cannot draft, because it cannot run trees; choose another draft model")

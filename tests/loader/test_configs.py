@@ -1,0 +1,79 @@
+"""transformers is the oracle for what a config.json means."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from forerun.loader.families import FAMILIES, decoder_spec
+
+from support.oracles import assert_config_agrees
+
+TRAINED = {"original_max_position_embeddings": 512}
+ROPES = [
+    {"rope_type": "linear", "factor": 3.0},
+    {"type": "dynamic", "factor": 2},
+    {"rope_type": "yarn", "factor": 4.0, **TRAINED},
+    {
+        "rope_type": "yarn",
+        "factor": 40,
+        "mscale": 0.7,
+        "mscale_all_dim": 1.0,
+        "beta_fast": 16,
+        "truncate": False,
+        **TRAINED,
+    },
+    {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
+    {"rope_type": "longrope", "short_factor": [1.1] * 64, "long_factor": [1 + n / 3 for n in range(64)], **TRAINED},
+]
+SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+def test_the_defaults_are_transformers(family):
+    assert_config_agrees({"model_type": family})
+    assert_config_agrees(json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False)))
+
+
+@pytest.mark.parametrize("head_dim", [18, 64, 80, 96, 128, 256])
+@pytest.mark.parametrize("theta", [10000, 100000.0, 130000, 500000.0, 1e6, 5e6])
+def test_rope_has_transformers_bits(theta, head_dim):
+    assert_config_agrees({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": theta, "head_dim": head_dim})
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("rope", ROPES, ids=lambda rope: next(iter(rope.values())))
+def test_so_has_scaled_rope(rope, key):
+    assert_config_agrees({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": 500000.0, key: rope})
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen2", SLIDING | {"max_window_layers": 3}),
+        ("qwen3", {"sliding_window": 9, "num_key_value_heads": None}),
+        ("qwen3_moe", SLIDING | {"num_local_experts": 9, "head_dim": 128, "mlp_only_layers": [1]}),
+        ("mixtral", {"num_experts": 3}),
+        ("ministral", {"sliding_window": None}),
+        ("smollm3", SLIDING | {"no_rope_layer_interval": 3}),
+        ("gemma3_text", {"sliding_window_pattern": 2, "rope_local_base_freq": 20000, "rope_scaling": ROPES[0]}),
+        ("gemma3", {"text_config": {"hidden_size": 2560, "rope_scaling": ROPES[0]}}),
+        ("phi3", {"partial_rotary_factor": 0.75}),
+        (
+            "phi3",
+            {
+                "num_attention_heads": 24,
+                "max_position_embeddings": 9000,
+                "rope_scaling": {"type": "su", "short_factor": [1.1] * 64, "long_factor": [2.0] * 64},
+            },
+        ),
+        ("gpt2", {"hidden_size": 24, "num_hidden_layers": 2, "n_ctx": 7}),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_older_spellings_and_options_that_follow_from_others(family, fields):
+    assert_config_agrees({"model_type": family, **fields})
+
+
+def test_a_whole_number_may_be_written_as_a_float():
+    assert decoder_spec({"model_type": "llama", "num_hidden_layers": 2.0}).layers == 2

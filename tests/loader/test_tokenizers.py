@@ -1,0 +1,165 @@
+"""transformers is the oracle for token ids, decoded text and rendered templates."""
+
+import json
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
+
+from forerun import LLM
+from forerun.loader import SavedCheckpoint
+from forerun.loader.families import FAMILIES
+from forerun.loader.tokenizer import NativeTokenizer
+from forerun.text.templates import read_template
+
+from support import tiny
+from support.hub import downloaded
+from support.oracles import CONVERSATIONS, outcome, rendered_alike
+
+PIECES = [
+    "Hello",
+    " world",
+    "it's",
+    "  ",
+    "\n\n",
+    "\r\n",
+    "\t",
+    "12345",
+    " 3.14",
+    "é",
+    "e\u0301",
+    "世界",
+    "🙂",
+    " ,",
+    "▁",
+    "\0",
+]
+SPECIALS = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
+REAL = [
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM3-3B",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "openai-community/gpt2",
+]
+
+
+def assert_agrees(model):
+    ours, theirs, chance = SavedCheckpoint(model).tokenizer, AutoTokenizer.from_pretrained(model), random.Random(0)
+    assert isinstance(ours, NativeTokenizer)
+    assert ours.get_vocab() == theirs.get_vocab()
+    assert repr(sorted(ours.added_tokens_decoder.items())) == repr(sorted(theirs.added_tokens_decoder.items()))
+    for name in ("bos_token", "eos_token", "bos_token_id", "eos_token_id", "chat_template"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    pieces = PIECES + list(theirs.get_added_vocab())[:6]
+    for count in range(200):
+        text, flag = "".join(chance.choices(pieces, k=count % 9)), count % 2 == 0
+        ids = ours.encode(text, add_special_tokens=flag)
+        assert ids == theirs.encode(text, add_special_tokens=flag)
+        ids += chance.choices(range(len(theirs)), k=2)
+        assert ours.decode(ids, skip_special_tokens=flag) == theirs.decode(
+            ids, skip_special_tokens=flag, clean_up_tokenization_spaces=False
+        )
+    for messages, arguments in CONVERSATIONS:
+        expected = outcome(lambda: theirs.apply_chat_template(messages, tokenize=False, **arguments))  # noqa: B023
+        assert outcome(lambda: ours.apply_chat_template(messages, **arguments)) == expected  # noqa: B023
+        assert bool(expected) == bool(theirs.chat_template)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", REAL)
+def test_real_tokenizers(name):
+    assert_agrees(downloaded(name, with_weights=False))
+
+
+def trained(is_byte_level):
+    """As such files are published, with steps that some of transformers' classes replace."""
+    if is_byte_level:
+        core, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+        core.decoder = decoders.ByteLevel()
+    else:
+        core, alphabet = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True)), []
+        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    core.train_from_iterator(
+        PIECES[:11] * 3, trainers.BpeTrainer(special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False)
+    )
+    saved = json.loads(core.to_str())
+    for byte in () if is_byte_level else range(256):
+        saved["model"]["vocab"][f"<0x{byte:02X}>"] = len(saved["model"]["vocab"])
+    return saved
+
+
+CLASSES = {
+    **dict.fromkeys(("llama", "mistral", "ministral", "mixtral", "phi3"), "LlamaTokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3_text"), "GemmaTokenizerFast"),
+    "smollm3": "PreTrainedTokenizerFast",
+    "gpt2": "GPT2Tokenizer",
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tokenizer_class": None},
+        {"legacy": True, "add_bos_token": True, "eos_token": {"__type": "AddedToken", "content": "</s>"}},
+        {"add_prefix_space": False, "add_eos_token": True, "additional_special_tokens": ["<new>"]},
+        {
+            "added_tokens_decoder": {
+                n: {"content": text, "special": True, "rstrip": n == 2} for n, text in enumerate(SPECIALS)
+            }
+        },
+    ],
+    ids=lambda settings: next(iter(settings), "usual"),
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_tokenizer(tmp_path, family, settings):
+    settings = {"tokenizer_class": CLASSES[family], "chat_template": tiny.TEMPLATE} | settings
+    files = {"config": {"model_type": family}, "tokenizer": trained(not CLASSES[family].startswith(("Llama", "Gemma")))}
+    for name, content in (files | {"tokenizer_config": {k: v for k, v in settings.items() if v is not None}}).items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    assert_agrees(str(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{"tokenizer_class": "CodeGenTokenizer"}, {"added_tokens_decoder": {}}])
+def test_an_unusual_tokenizer_is_left_to_transformers(tmp_path, settings):
+    for name, content in {
+        "config": {"model_type": "gpt2"},
+        "tokenizer": trained(True),
+        "tokenizer_config": settings,
+    }.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    assert type(SavedCheckpoint(tmp_path).tokenizer) is type(AutoTokenizer.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        read_template("chatml-tools"),
+        "{% for m in messages %}\n  {% generation %}{{ m.content | trim }}{% endgeneration %}\n"
+        "{% if loop.index > 2 %}{% break %}{% endif %}{% endfor %}",
+        "{% set ns = namespace(n=0) %}{% set ns.n = 1 %}{{ messages | tojson(indent=ns.n) }}"
+        "{{ strftime_now('%Y') }}{{ eos_token }}",
+    ],
+    ids=["shipped", "blocks", "filters"],
+)
+def test_templates_render_alike(source):
+    assert rendered_alike(source) >= len(CONVERSATIONS) - 1
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ messages.append(1) }}", "{{ messages.__class__.__mro__ }}", "{{ raise_exception('no') }}"]
+)
+def test_a_template_stays_in_its_sandbox(source):
+    assert rendered_alike(source) == 0
+
+
+def test_llm_gives_transformers_tokenizer_and_changes_to_it_count(target):
+    llm = LLM(target, "none")
+    assert llm.tokenizer(["a"], return_tensors="pt").input_ids.tolist() == [[64]]
+    llm.tokenizer.chat_template = "{{ messages[0].content }}b"
+    assert next(llm.stream([{"role": "user", "content": "a"}])).token_ids == next(llm.stream("ab")).token_ids
