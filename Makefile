@@ -1,6 +1,7 @@
-# Needs Python 3.11 or later and a C++17 compiler. Everything else is installed into .venv.
+# Needs Python 3.11 or later and a C++17 compiler. Everything else is installed into .venv, or for `run` into .venv-light.
 PYTHON ?= python3
 VENV ?= .venv
+LIGHT_VENV ?= .venv-light
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that tests whether a number is prime, and explain how it works.
 
@@ -9,11 +10,12 @@ PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 # The build finds the environment's own cmake and ninja.
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
 .PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators setup clean
 
-run: setup
-	"$(BIN)/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
+run: $(LIGHT_VENV)/.built
+	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
 
 test: setup
 	"$(BIN)/pytest" $(ARGS)
@@ -25,6 +27,7 @@ lint: setup
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+	"$(BIN)/clang-format" --dry-run -Werror $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 OPERATOR_TESTS := $(addprefix tests/ops/test_,attention.py products.py ranking.py rowwise.py)
 GPU_TESTS := $(OPERATOR_TESTS) tests/test_contract.py tests/cuda/check_engine.py
@@ -71,7 +74,7 @@ test-neon: setup
 	"$(BIN)/cmake" --build build/neon
 	for cpu in cortex-a72 neoverse-n1; do qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/cross_check || exit 1; done
 
-# Installs a built wheel, and the last commit by its git URL, and runs each outside the checkout.
+# Installs a built wheel, lightly and in full, and the last commit by its git URL, and runs each outside the checkout.
 test-install: setup
 	"$(BIN)/python" tests/check_install.py
 
@@ -99,7 +102,7 @@ test-speculators: setup
 setup: $(VENV)/.built
 
 $(VENV)/.tools: constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv "$(VENV)"
 	$(PIP) pip scikit-build-core nanobind cmake ninja
 	@touch $@
@@ -109,9 +112,18 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
 	$(BUILD) -Cbuild-dir=build/dev --editable ".[dev]"
 	@touch $@
 
+# No PyTorch and no transformers. The build's tools are fetched for the build alone.
+$(LIGHT_VENV)/.built: requirements-light.txt constraints.txt pyproject.toml $(NATIVE_SOURCES)
+	@$(CHECK_PYTHON)
+	@echo "Installing dependencies and compiling the kernels. The first time takes a few minutes."
+	$(PYTHON) -m venv "$(LIGHT_VENV)"
+	"$(LIGHT_VENV)/bin/python" -m pip install --quiet --constraint constraints.txt --requirement requirements-light.txt
+	"$(LIGHT_VENV)/bin/python" -m pip install --quiet --no-deps --editable .
+	@touch $@
+
 $(VENV)/.triton: $(VENV)/.built
 	$(PIP) triton
 	@touch $@
 
 clean:
-	rm -rf build dist "$(VENV)"
+	rm -rf build dist "$(VENV)" "$(LIGHT_VENV)"

@@ -1,0 +1,124 @@
+"""The native path imports neither torch nor transformers, and without them the other features say what they lack."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from forerun import SamplingParams
+
+from support import heads, tiny
+
+ROOT = Path(__file__).parent.parent
+HEAVY = ("torch", "transformers", "threadpoolctl")
+RUN = """
+import json, sys
+from forerun.cli import main
+
+def run(*arguments):
+    try:
+        main(list(map(str, arguments)))
+    except SystemExit as stop:
+        return stop.code
+"""
+
+
+def python(code, *arguments, without=(), stdin=""):
+    """In a new process, where importing the packages `without` fails."""
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({without}))"
+    loaded = f"assert not [name for name in {HEAVY} if sys.modules.get(name)]"
+    command = [sys.executable, "-c", "\n".join([blocked, RUN, code, loaded]), *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+COMMANDS = """
+target, drafter = sys.argv[1:]
+flags = "--model", target, "--drafter", drafter, "--max-tokens", 12, "--ignore-eos"
+assert run("generate", "Hi", *flags, "--tree", "rows:12", "--logprobs", 1, "--json") == 0
+assert run("generate", "Hi", "--model", target, "--quantize", "int4", "--json-schema", '{"const": 1}') == 0
+assert run("chat", *flags, "--chat-template", "chatml-tools") == 0
+assert run("bench", *flags, "--end", 1, "--no-memory") == 0
+assert run("check", *flags, "--end", 1) == 0
+"""
+
+
+@pytest.mark.parametrize("without", [(), HEAVY], ids=["full", "light"])
+def test_the_commands_need_neither(target, sibling, plain, without):
+    drafter = f"suffix+recycle+model:{sibling}+layerskip:2+jacobi+{heads.trained('eagle3')}"
+    reply = json.loads(python(COMMANDS, target, drafter, without=without, stdin="Hi").stdout.splitlines()[0])
+    [expected] = plain.chat(
+        [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=12, ignore_eos=True, logprobs=1)
+    )
+    assert (reply["token_ids"], reply["token_logprobs"]) == (expected.token_ids, expected.token_logprobs)
+    assert reply["stats"]["accepted"] > 0
+
+
+SERVE = """
+import os, signal, socket, threading, time, urllib.request
+
+with socket.create_server(("127.0.0.1", 0)) as vacant:
+    port = vacant.getsockname()[1]
+
+def ask():
+    body = {"messages": [{"role": "user", "content": "Hi"}], "choice": ["yes"]}
+    url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+    for _ in range(600):
+        try:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            print(opener.open(urllib.request.Request(url, json.dumps(body).encode(), headers)).read().decode())
+            break
+        except OSError:
+            time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+threading.Thread(target=ask).start()
+assert run("serve", "--model", sys.argv[1], "--port", port) == 0
+"""
+
+
+def test_nor_does_the_server(target):
+    assert json.loads(python(SERVE, target).stdout)["choices"][0]["message"]["content"] == "yes"
+
+
+REFUSED = """
+from forerun import LLM, ForerunError
+from forerun.draft import BaseDrafter
+
+class Own(BaseDrafter):
+    def propose(self, seqs, budgets): ...
+
+target, other, growmap = sys.argv[1:]
+print(LLM(target, "none").tokenizer.encode("a"))
+for arguments in ({"drafter": Own()}, {"device": "cuda"}, {"device": "torch"}, {"tree": growmap},
+                  {"model": other}, {"model_impl": "transformers"}):
+    try:
+        LLM(**{"model": target} | arguments)
+    except ForerunError as error:
+        print(error, file=sys.stderr)
+try:
+    import forerun.hf
+except ImportError as error:
+    print(error, file=sys.stderr)
+run("train", "medusa", "--model", target, "--out", "head", "--minutes", 1)
+run("image", "--model", target, "--out", "a.png")
+"""
+
+
+def test_what_needs_them_says_how_to_get_them(target, tmp_path):
+    (growmap := tmp_path / "tree.pt").write_bytes(b"PK")
+    done = python(REFUSED, target, tiny.save(tmp_path / "other", family="olmo"), growmap, without=HEAVY)
+    assert done.stdout == "[64]\n"
+    assert done.stderr.count("`pip install .`") == len(done.stderr.splitlines()) == 9
+
+
+def test_the_light_requirements_are_all_the_others():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["server"]]
+    listed = [line for line in (ROOT / "requirements-light.txt").read_text().splitlines() if not line.startswith("#")]
+    assert listed == sorted(one for one in wanted if re.match(r"[\w-]+", one)[0] not in HEAVY)
