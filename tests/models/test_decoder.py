@@ -82,12 +82,12 @@ def test_two_layer_ranges_make_the_whole_pass(target):
     loaded = Loaded(target)
     expected = loaded.logits()
     lower = loaded.bind(taps=[Tap(1)], layers=range(1))
-    early_exit = lower.run(loaded.spans)
+    early_exit = torch.from_numpy(lower.run(loaded.spans))
     assert same_bits(loaded.bind(layers=range(1, 3)).run(loaded.spans, lower.taps[Tap(1)]), expected)
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
         torch.testing.assert_close(
-            early_exit, model.lm_head(model.model.norm(lower.taps[Tap(1)])), rtol=1e-4, atol=1e-4
+            early_exit, model.lm_head(model.model.norm(torch.from_numpy(lower.taps[Tap(1)]))), rtol=1e-4, atol=1e-4
         )
 
 

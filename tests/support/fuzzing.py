@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from contextlib import contextmanager
+from decimal import Decimal
 
 import jsonschema
 import psutil
@@ -186,13 +187,18 @@ def _outcome(response, schema):
         return "answered"
     calls = choice["message"].get("tool_calls")
     try:
-        value = json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"])
-        with _within(seconds=1):
-            return "answered and valid" if jsonschema.Draft202012Validator(schema).is_valid(value) else "invalid"
+        text = calls[0]["function"]["arguments"] if calls else choice["message"]["content"]
+        with _within(seconds=1):  # only as decimals is 0.3 a multiple of 0.1
+            return "answered and valid" if any(_fits(text, schema, kind) for kind in (float, Decimal)) else "invalid"
     except json.JSONDecodeError:
         return "wrong: not JSON"
     except Exception:  # jsonschema recurses too, can take exponential time, and has Python's patterns
         return "answered"
+
+
+def _fits(text, schema, number):
+    value, schema = (json.loads(one, parse_float=number) for one in (text, json.dumps(schema)))
+    return jsonschema.Draft202012Validator(schema).is_valid(value)
 
 
 @contextmanager
