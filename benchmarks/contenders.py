@@ -104,7 +104,7 @@ def forget_text(llm: LLM, keeps_prefix: bool) -> None:
         return
     llm._session.engine.scheduler.cache.keep_idle(8192)
     for name, source in getattr(llm._session.engine.drafter, "sources", {}).items():
-        if name != "model" and hasattr(source, "forget"):  # all that a draft model keeps is prefixes
+        if name != "model":  # all that a draft model keeps is prefixes
             source.forget()
 
 
@@ -240,7 +240,7 @@ def _ask_transformers(setting: str, max_tokens: int, messages: Messages) -> Comp
 
 def _ask_drop_in(model: Any, max_tokens: int, messages: Messages) -> Completion:
     """Its streamer gets one token at a time, so its passes are not counted."""
-    model.generate.llm.reset()
+    model.generate.prepared.session.engine.forget()
     return _generate(model, max_tokens, messages)
 
 

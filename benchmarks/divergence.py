@@ -13,7 +13,7 @@ from forerun.bench.prompts import read_prompts
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
-from forerun.ops import Span, devices, open_backend
+from forerun.ops import Span, WeightFormat, devices, open_backend
 from forerun.utils.hardware import usable_cores
 
 CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
@@ -37,12 +37,12 @@ def llama_perplexity(kind: str | None, *flags: object) -> str:
 
 
 def log_probabilities(kind: str | None, chunks: list[list[int]], device: str = "cpu") -> torch.Tensor:
-    model = load_model(SavedCheckpoint(TARGET), open_backend(device), kind)
-    cache, slots = model.new_cache(KVBudget(10**9, torch.float16)), BlockTable()
+    model = load_model(SavedCheckpoint(TARGET), open_backend(device), kind and WeightFormat(kind))
+    cache, slots = model.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
     cache.reserve(slots, CONTEXT)
     forward = model.bind(cache, CONTEXT)
     spans = (Span(chunk[:-1], 0, slots.pages, outputs=CONTEXT // 2 - 1) for chunk in chunks)
-    return torch.cat([forward.run([span]).log_softmax(1) for span in spans])
+    return torch.cat([torch.from_numpy(forward.run([span])).log_softmax(1) for span in spans])
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from contenders import TARGET, after_a_long_turn, forget_text
 from passes import spread
 
@@ -20,7 +20,6 @@ from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
 from forerun.cache import KVCache
 from forerun.models import Decoder
-from forerun.models.base import row_buffer
 from forerun.ops import PAGE_SLOTS, Program, Span
 from forerun.utils.hardware import usable_cores
 
@@ -71,16 +70,16 @@ class Meter:
     def totals(self, rate: float, peak: float) -> Counter[str]:
         spec, backend, totals = self.model.spec, self.model.backend, Counter[str]()
         qkv, out = (
-            row_buffer(256, heads * spec.head_dim).zero_() for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
+            np.zeros((256, heads * spec.head_dim), np.float32) for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
         )
         store, program = backend.kv_store(self._cache.shape, 256), backend.program()
         for layer in range(spec.layers):
             program.attention(qkv, store, layer, 1.0, out)
-        flush = torch.ones(2**25)  # in a real pass, the weights push the keys out of the processor's cache
+        flush = np.ones(2**25, np.float32)  # in a real pass, the weights push the keys out of the processor's cache
         longest = max(spans[0].start for spans, _ in self.passes)
         store.move([0] * longest, range(longest))
         # Assumed, from the integers that one instruction multiplies in each lane.
-        speed = peak * {"int8": 2 if backend.name == "cpu:avx2" else 4, "int4": 4}.get(self.model.precision, 1)
+        speed = peak * {"int8": 2 if backend.name == "cpu:avx2" else 4, "int4": 4}.get(self.model.weight_format, 1)
         for [span], seconds in self.passes:
             flush.sum()
             began = time.perf_counter()
@@ -149,7 +148,6 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     if options.what == "plain":
         plain_share(options.quantize, rounds=15)
         return

@@ -13,13 +13,15 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from forerun import SamplingParams
 from forerun.cache import BlockTable, KVBudget
-from forerun.draft import ROOT, Draft
-from forerun.drafters.lookup.automaton import AutomatonDrafter
-from forerun.drafters.merge.merged import MergedDrafter
-from forerun.frontend.assembly import EngineOptions, assemble
-from forerun.loader.config import model_spec
+from forerun.draft import ROOT, BaseDrafter, Draft
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.assembly import assemble
+from forerun.frontend.config import EngineConfig
+from forerun.hf._checkpoint import LoadedCheckpoint
+from forerun.loader.via_transformers import spec_of
 from forerun.models import Model, load_model
-from forerun.ops import Backend, Span, open_backend
+from forerun.ops import Backend, Span, WeightFormat, open_backend
+from forerun.ops.arrays import HostArray, to_numpy
 from forerun.sequence import Sequence
 from forerun.suffix.device import DeviceAutomata
 
@@ -39,26 +41,19 @@ ACCEPTANCE, DEPTH = 0.8, 7  # of the replaying drafter: each guess's chance give
 NEVER = 2**31
 
 
-class RandomCheckpoint:
-    name, trusts_code = "random", False
+class RandomCheckpoint(LoadedCheckpoint):
+    """Unlike a user's loaded model, it lies on the GPU, and comes to the host a tensor at a time."""
 
     def __init__(self, model: Any) -> None:
-        self.config, self.spec, self._tensors = model.config, model_spec(model.config), model.state_dict()
+        self.name, self.config, self.spec = "random", model.config.to_dict(), spec_of(model.config)
+        self._model, self._tensors = model, model.state_dict()
 
-    def own_code(self) -> None:
-        return None
-
-    def has(self, name: str) -> bool:
-        return name in self._tensors
-
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        return self._tensors[name]
+    def tensor(self, name: str, *shape: int) -> HostArray:
+        return to_numpy(self._tensors[name].cpu())
 
 
-class Replay:
+class Replay(BaseDrafter):
     """Knows the text, and spoils each guess by the throw of a die that depends on its place alone."""
-
-    taps = ()
 
     def __init__(self, text: list[int]) -> None:
         rng = random.Random(0)
@@ -70,9 +65,9 @@ class Replay:
             Draft(one, range(ROOT, len(one) - 1), [ACCEPTANCE ** (n + 1) for n in range(len(one))]) for one in chains
         ]
 
-    def attach(self, seq: Sequence, cached: int) -> None: ...
-    def observe(self, step: Any) -> None: ...
-    def release(self, seq: Sequence) -> None: ...
+
+def device_of(backend: Backend) -> torch.device:
+    return backend.gpu.device if backend.gpu else torch.device("cpu")
 
 
 def timed(backend: Backend, work: Callable[[], object]) -> float:
@@ -97,18 +92,20 @@ def report(label: str, values: list[float], others: list[float] | None = None, t
 
 def bandwidth(backend: Backend, size: int) -> float:
     """Bytes a second: the better of reading and of copying."""
-    source = torch.ones(size // 4, device=backend.device)
+    source = torch.ones(size // 4, device=device_of(backend))
     copy = torch.empty_like(source)
     works = (size, source.sum), (2 * size, lambda: copy.copy_(source))
     return max(moved / timed(backend, work) for moved, work in works for _ in range(10))
 
 
 class Writer:
-    def __init__(self, target: Model, prompt: list[int], tokens: int, drafter: Any = "none", **sampling: Any) -> None:
+    def __init__(
+        self, target: Model, prompt: list[int], tokens: int, drafter: Any = "none", options: Any = None, **sampling: Any
+    ) -> None:
         self._params = SamplingParams(max_tokens=tokens, **{"temperature": 0} | sampling)
         tree = "auto" if drafter == "none" else f"chain:{DEPTH}"
-        options = EngineOptions(drafter, {}, tree, "match", None, 2.0, "float16", None)
-        self._engine, self._prompt, self._tokens = assemble(target, options, []).engine, prompt, tokens
+        config = EngineConfig(EngineArgs(drafter=drafter, drafter_options=options, tree=tree, kv_cache_gb=2.0))
+        self._engine, self._prompt, self._tokens = assemble(target, config, []).engine, prompt, tokens
 
     def __call__(self) -> float:
         """Tokens a second."""
@@ -126,7 +123,7 @@ class Writer:
 
 def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: int) -> float:
     """On a GPU, `generate` compiles its step when the cache is static. It too is timed from the first token on."""
-    ids, times = torch.tensor([prompt], device=backend.device), list[float]()
+    ids, times = torch.tensor([prompt], device=device_of(backend)), list[float]()
     watch = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None, "streamer": watch}
     model.generate(ids, max_new_tokens=tokens, cache_implementation="static", **options)
@@ -135,7 +132,7 @@ def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: 
 
 
 def time_rows(target: Model, context: int, rounds: int) -> None:
-    cache, slots = target.new_cache(KVBudget(2 * 10**9, torch.float16)), BlockTable()
+    cache, slots = target.new_cache(KVBudget(2 * 10**9, WeightFormat.FLOAT16)), BlockTable()
     cache.reserve(slots, context + 512)
     forward = target.bind(cache, max(context, 512))
     forward.run([Span(range(context), 0, slots.pages)])
@@ -152,11 +149,13 @@ def time_rows(target: Model, context: int, rounds: int) -> None:
 
 
 def time_device_automaton(backend: Backend, prompt: list[int], rounds: int, step_seconds: float) -> None:
-    automata = DeviceAutomata(backend.device)
+    automata = DeviceAutomata(device_of(backend))
     automata.add_request(0, prompt)
     automata.prepare([0])
-    matched, drafts, counts = (torch.zeros(shape, dtype=torch.int32, device=backend.device) for shape in (1, (1, 7), 1))
-    accepted = torch.tensor([prompt[:8]], dtype=torch.int32, device=backend.device)
+    matched, drafts, counts = (
+        torch.zeros(shape, dtype=torch.int32, device=device_of(backend)) for shape in (1, (1, 7), 1)
+    )
+    accepted = torch.tensor([prompt[:8]], dtype=torch.int32, device=device_of(backend))
     counts += 4
 
     def steps() -> None:
@@ -180,7 +179,7 @@ def main() -> None:
     backend, tokens, rounds = open_backend(arguments.device), arguments.tokens, arguments.rounds
     config = LlamaConfig(**dict(zip(SIZES, SHAPES[arguments.shape], strict=True)), max_position_embeddings=8192)
     torch.manual_seed(0)
-    with backend.device:
+    with device_of(backend):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     model.generation_config.pad_token_id = 0
     target = load_model(RandomCheckpoint(model), backend)
@@ -193,12 +192,8 @@ def main() -> None:
     plain = Writer(target, prompt, tokens)
     plain()
     text = plain.last.tokens
-    off, on = (
-        Writer(
-            target, prompt, tokens, MergedDrafter({"replay": Replay(text)} | more, config.vocab_size, time.perf_counter)
-        )
-        for more in ({}, {"automaton": AutomatonDrafter(NEVER)})
-    )
+    off = Writer(target, prompt, tokens, Replay(text))
+    on = Writer(target, prompt, tokens, [Replay(text), "automaton"], {"automaton": {"threshold": NEVER}})
     sampled = Writer(target, prompt, tokens, temperature=0.7, top_p=0.9)
     long = Writer(target, prompt * 16, tokens)
     speeds = in_turn(rounds, plain=plain, off=off, on=on, sampled=sampled, long=long)

@@ -8,14 +8,13 @@ import subprocess
 import time
 from collections.abc import Callable
 
-import torch
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
 from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import SavedCheckpoint
 from forerun.models import load_model
-from forerun.ops import Span, open_backend
+from forerun.ops import Span, WeightFormat, open_backend
 from forerun.utils.hardware import usable_cores
 
 CONTEXT = 128
@@ -28,8 +27,8 @@ def spread(values: list[float]) -> str:
 
 
 def bind_pass(device: str, quantize: str | None) -> Callable[[int], object]:
-    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize)
-    cache, slots = decoder.new_cache(KVBudget(10**9, torch.float16)), BlockTable()
+    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize and WeightFormat(quantize))
+    cache, slots = decoder.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
     cache.reserve(slots, CONTEXT + max(ROWS))
     forward = decoder.bind(cache, CONTEXT)
     forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])

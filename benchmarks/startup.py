@@ -1,0 +1,78 @@
+"""What a start costs: the processor time to a first token, and the memory that is neither weights nor KV cache."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+
+import psutil
+from passes import spread
+
+PROMPT = "Why is the sea salty?"
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def processor_seconds(command: list[str]) -> float:
+    """Of all its threads, until it has exited."""
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"this failed: {shlex.join(command)}")
+    return usage.ru_utime + usage.ru_stime
+
+
+def first_token(peers: list[str], rounds: int) -> None:
+    ours = [
+        sys.executable,
+        "-m",
+        "forerun",
+        "generate",
+        PROMPT,
+        "--model",
+        SMALL,
+        "--quantize",
+        "int8",
+        "--max-tokens",
+        "1",
+    ]
+    commands = [ours, *map(shlex.split, peers)]
+    _, *seconds = ([*map(processor_seconds, commands)] for _ in range(1 + rounds))  # the first round warms the caches
+    for command, own in zip(commands, zip(*seconds, strict=True), strict=True):
+        print(f"{spread(list(own))} s: {shlex.join(command)}")
+
+
+def memory(quantize: str | None) -> None:
+    from forerun.llm import LLM, SamplingParams, session_of
+
+    llm = LLM(LARGE, quantize=quantize, device="cpu")
+    llm.chat([{"role": "user", "content": PROMPT}], SamplingParams(max_tokens=128))
+    session, resident = session_of(llm), psutil.Process().memory_info().rss
+    draft, weights, cached = session.engine.drafter.sources["model"], 0, 0
+    for model, cache in ((session.target, session.engine.scheduler.cache), (draft._model, draft._cache)):
+        matrices = [
+            model.weights.embedding,
+            model.weights.head,
+            *(x for one in model.weights.layers for x in one.matrices),
+        ]
+        weights += sum({id(matrix): matrix.nbytes for matrix in matrices}.values())
+        cached += cache._touched * model.backend.kv_page_bytes(cache.shape)
+    parts = {"Resident": resident, "weights": weights, "KV cache": cached, "all else": resident - weights - cached}
+    print(", ".join(f"{name} {size / 1e9:.3f} GB" for name, size in parts.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("time", "memory"))
+    parser.add_argument("--peer", action="append", default=[], help="another command to time, in turn with Forerun's")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--quantize", choices=("int8", "int4"), help="for memory")
+    options = parser.parse_args()
+    if options.what == "time":
+        first_token(options.peer, options.rounds)
+    else:
+        memory(options.quantize)
+
+
+if __name__ == "__main__":
+    main()
