@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from contenders import TARGET, after_a_long_turn, forget_text
-from passes import spread
+from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts

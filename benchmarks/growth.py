@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from passes import spread
+from ratios import spread
 
 from forerun import LLM, SamplingParams
 

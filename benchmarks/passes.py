@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
+from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
@@ -20,10 +21,6 @@ from forerun.utils.hardware import usable_cores
 CONTEXT = 128
 PREFILL = 256
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
 def bind_pass(device: str, quantize: str | None) -> Callable[[int], object]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, open_contender
-from passes import spread
+from ratios import spread
 
 from forerun.bench.prompts import read_prompts
 from forerun.bench.runs import Record, run_interleaved, summarise

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from contenders import DRAFT, SHORT, TARGET, forget_text
-from passes import spread
+from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import openai
 from contenders import LLAMA_CPP, SHORT, TARGET, start_llama_cpp
-from passes import spread
+from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts

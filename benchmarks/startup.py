@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import psutil
-from passes import spread
+from ratios import spread
 
 PROMPT = "Why is the sea salty?"
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -36,6 +36,7 @@ def first_token(peers: list[str], rounds: int) -> None:
         "--max-tokens",
         "1",
     ]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     commands = [ours, *map(shlex.split, peers)]
     _, *seconds = ([*map(processor_seconds, commands)] for _ in range(1 + rounds))  # the first round warms the caches
     for command, own in zip(commands, zip(*seconds, strict=True), strict=True):

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from passes import spread
+from ratios import spread
 
 from forerun.bench.prompts import read_prompts
 from forerun.loader.families import FAMILIES

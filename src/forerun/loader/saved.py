@@ -16,7 +16,7 @@ from forerun.loader.shards import ModelShards, stamp_of
 from forerun.loader.spec import ModelSpec
 from forerun.loader.tensor_files import checked_tensor
 from forerun.loader.tokenizer import NativeTokenizer, Tokenizer
-from forerun.loader.tokenizer_files import has_tokenizer, read_tokenizer, saved_template
+from forerun.loader.tokenizer_files import are_identical, has_tokenizer, read_tokenizer, saved_template
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import Weight, WeightFormat
 from forerun.utils.imports import require
@@ -72,7 +72,7 @@ class SavedCheckpoint(Checkpoint):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        files = self._tokenizer_files
+        files = self.tokenizer_files
         if not has_tokenizer(files) and not (self.trusts_code and (files.folder / "tokenizer_config.json").is_file()):
             raise ModelError(f"{files.name} has no tokenizer; save one beside the weights with `save_pretrained`")
         native = None if self._runs_code else read_tokenizer(files, self.config)
@@ -86,6 +86,10 @@ class SavedCheckpoint(Checkpoint):
             vars(self)["tokenizer"] = theirs = self._read_with_transformers()
             theirs.chat_template = native.chat_template
         return self.tokenizer
+
+    def shares_tokenizer_files(self, other: Checkpoint) -> bool:
+        """Siblings often do, and then their vocabularies need not be read to be compared."""
+        return isinstance(other, SavedCheckpoint) and are_identical(self.tokenizer_files, other.tokenizer_files)
 
     def own_code(self) -> str | None:
         return "it brings its own code" if self._runs_code else None
@@ -148,7 +152,7 @@ class SavedCheckpoint(Checkpoint):
         return read_config(self.files, self.config, self._runs_code, self._vocabulary)
 
     @property
-    def _tokenizer_files(self) -> ModelFiles:
+    def tokenizer_files(self) -> ModelFiles:
         return next(filter(has_tokenizer, self._sources), self.files)
 
     def _read_with_transformers(self) -> Tokenizer:
@@ -156,7 +160,7 @@ class SavedCheckpoint(Checkpoint):
         from forerun.loader import via_transformers
 
         tokenizer: Tokenizer = via_transformers.read_tokenizer(
-            self._tokenizer_files, self._transformers_config, self.trusts_code
+            self.tokenizer_files, self._transformers_config, self.trusts_code
         )
         return tokenizer
 

@@ -4,6 +4,7 @@ transformers does not always run tokenizer.json as it stands: several of its cla
 impose their own way of splitting text. Those of the native families are described here.
 """
 
+import filecmp
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from forerun.loader.tokenizer import NativeTokenizer
 from forerun.utils.files import read_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_ID_FILES = (*_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _AS_SAVED = "TokenizersBackend"
 _QWEN_SPLIT = (
@@ -82,6 +84,12 @@ _USUAL = {
 
 def has_tokenizer(files: ModelFiles) -> bool:
     return any((files.folder / name).is_file() for name in _FILES)
+
+
+def are_identical(one: ModelFiles, other: ModelFiles) -> bool:
+    """In every file that says which token an id is."""
+    names = {name for name in _ID_FILES for files in (one, other) if (files.folder / name).is_file()}
+    return bool(names) and set(filecmp.cmpfiles(one.folder, other.folder, names, shallow=False)[0]) == names
 
 
 def saved_template(files: ModelFiles) -> Any:

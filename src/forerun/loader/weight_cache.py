@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,15 @@ from typing import Any
 import numpy as np
 
 from forerun.ops import Matrix
+from forerun.ops.arrays import HostArray
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import WeightFormat
 from forerun.utils.files import cache_folder, remove_partial_files, write_atomically
 from forerun.utils.log import notice
 
-_VERSION = 2  # of the file, of the quantiser and of the kernels' layouts
+_VERSION = 3  # of the file, of the quantiser and of the kernels' layouts
 _ALIGNMENT = 64
+_BLOCK = 4096
 _SPARE_DISK = 2  # times the file's size
 _WORTH_A_NOTICE = 500_000_000
 _MONTH = 30 * 24 * 3600
@@ -71,13 +73,14 @@ class WeightCache:
             )
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
-        places, end, checksum = {}, 0, 0
+        places, end = {}, 0
         for name, matrix in self._matrices.items():
             places[name] = matrix.format.name, matrix.outputs, matrix.inputs, end, matrix.nbytes
             for piece in (memoryview(matrix.packed), memoryview(bytes(-matrix.nbytes % _ALIGNMENT))):
-                end, checksum = end + len(piece), zlib.crc32(piece, checksum)
+                end += len(piece)
                 yield piece
-        index = {"version": _VERSION, "key": self._key, "places": places, "checksum": _checksum(places, checksum)}
+        checksum = _checksum(places, (matrix.packed for matrix in self._matrices.values()))
+        index = {"version": _VERSION, "key": self._key, "places": places, "checksum": checksum}
         yield (text := json.dumps(index).encode()) + len(text).to_bytes(8, "little")
 
     def _read(self) -> dict[str, Matrix]:
@@ -87,7 +90,8 @@ class WeightCache:
             end = len(mapping) - 8 - min(int.from_bytes(mapping[-8:], "little"), 2**26)
             index: Any = json.loads(mapping[end:-8])
             data = np.frombuffer(mapping, np.uint8, end)
-            if index["key"] == self._key and index["checksum"] == _checksum(index["places"], zlib.crc32(data.data)):
+            packed = (data[start : start + size] for *_, start, size in index["places"].values())
+            if index["key"] == self._key and index["checksum"] == _checksum(index["places"], packed):
                 with contextlib.suppress(OSError):
                     self._path.touch()
                 return {
@@ -106,5 +110,11 @@ def _tidy(folder: Path) -> None:
                 path.unlink()
 
 
-def _checksum(places: object, of_data: int) -> int:
-    return zlib.crc32(json.dumps(places).encode(), of_data)
+def _checksum(places: object, matrices: Iterable[HostArray]) -> int:
+    """A CRC of the sum of each block, which takes a fraction of the time of a CRC of every byte."""
+    checksum = zlib.crc32(json.dumps(places).encode())
+    for packed in matrices:
+        whole = len(packed) // _BLOCK * _BLOCK
+        sums = packed[:whole].view(np.uint64).reshape(-1, _BLOCK // 8).sum(1)
+        checksum = zlib.crc32(packed[whole:].data, zlib.crc32(sums.data, checksum))
+    return checksum
