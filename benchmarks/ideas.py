@@ -10,7 +10,6 @@ from planner import race
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
-from forerun.draft import Draft
 from forerun.ops import WeightFormat
 
 KEPT_TOKENS = 24_576  # half of the vocabulary. A tokenizer numbers its merges from the commonest on
@@ -32,20 +31,11 @@ def trimmed(plain: LLM) -> LLM:
     return llm
 
 
-def unhinted(plain: LLM) -> LLM:
-    llm = with_options(plain)
-    drafter = llm._session.engine.drafter.sources["model"]
-    propose = drafter.propose
-    drafter.propose = lambda seqs, budgets: propose(seqs, [replace(budget, hint=Draft()) for budget in budgets])
-    return llm
-
-
 IDEAS: dict[str, Callable[[LLM], LLM]] = {
     "plain": lambda plain: plain,
     "default": with_options,
     "int4-draft": lambda plain: with_options(plain, quantize="int4"),
     "trimmed": trimmed,
-    "unhinted": unhinted,
     "no-window": lambda plain: with_options(plain, window=8192),
     "window-512": lambda plain: with_options(plain, window=512),
     "suffix+recycle": lambda plain: plain.with_drafter("suffix+recycle"),

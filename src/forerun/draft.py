@@ -94,7 +94,7 @@ class Budget:
     # Tokens per second at present, which is the price of time.
     rate: float = 0.0
     pass_seconds: float = 0.0  # of this pass without drafts; like the rate, 0 for a fixed tree
-    # What cheaper drafters have guessed already, best first. A model can check it in one pass.
+    # What cheaper drafters have guessed already, best first. If they are sure, a model may save its time.
     hint: Draft = field(default_factory=Draft)
     probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the guesses
 

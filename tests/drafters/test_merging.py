@@ -85,20 +85,6 @@ def test_a_confident_copy_skips_the_draft_model_which_then_catches_up_in_one_pas
     assert got.stats.accepted_by_source["model"] > 15, "it drafts well again after the copy ends"
 
 
-def test_hints_save_the_draft_model_steps_and_leave_its_cache_right(plain, target):
-    params = replace(PARAMS, logit_bias=dict.fromkeys(range(32, 90), 100))
-    [expected] = plain.generate(PROMPT, params)
-    flawed = "".join("#" if at % 6 == 5 else letter for at, letter in enumerate(expected.text))
-    counts = []
-    for prediction in (None, flawed):
-        llm = plain.with_drafter(f"model:{target}", "rows:12", drafter_options={"model": {"quantize": "none"}})
-        passes = spy_on_model(llm)
-        stats = llm.generate(PROMPT, replace(params, prediction=prediction))[0].stats
-        assert stats.tokens_per_pass > 4
-        counts.append(len(passes))
-    assert counts[1] < counts[0] - 10
-
-
 @pytest.mark.parametrize(("threshold", "replaces"), [(4, True), (1000, False)])
 def test_a_match_at_the_threshold_replaces_the_other_drafts(plain, sibling, threshold, replaces):
     params = replace(PARAMS, temperature=1000)  # the noise alone picks the reply, whatever the prompt

@@ -95,7 +95,7 @@ class HeadDrafter(TreeDrafter):
             )
             self._nodes[seq] = [_Nodes({ROOT: states[-1]}) for states in roots]
             depth = budget.depth if head.depth is None else min(budget.depth, len(roots))
-            searches[seq] = self._new_search(seq, replace(budget, depth=depth), len(budgets), Draft())
+            searches[seq] = self._new_search(seq, replace(budget, depth=depth), len(budgets))
         return searches
 
     def _has_room(self, seq: Sequence, nodes: int) -> bool:

@@ -43,7 +43,7 @@ class BeamDrafter(HeadDrafter):
         super().__init__(head, context)
         self._width, self._expansions = width, expansions
 
-    def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
+    def _new_search(self, seq: Sequence, budget: Budget, batch: int) -> TreeSearch:
         return TreeSearch(_Beam(budget, self._width, self._expansions), len(seq.tokens))
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:

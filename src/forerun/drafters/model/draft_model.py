@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from forerun import tree
 from forerun.cache import BlockTable
-from forerun.draft import MAX_SEQUENCES, BaseDrafter, Budget, DrafterContext, Sequence, Step
+from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, BaseDrafter, Budget, DrafterContext, Sequence, Step
 from forerun.drafters.method import WeightOptions
-from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
+from forerun.drafters.model.expanded import Expanded
 from forerun.drafters.model.own_copy import OwnCopyDrafter
 from forerun.drafters.model.window import choose_start, useful_window
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
@@ -60,8 +60,10 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
     return ModelDrafter(model, context, window)
 
 
-def _check_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:
+def _check_same_tokens(target: Checkpoint, draft: SavedCheckpoint) -> None:
     """Either may have more tokens, but an id that both have must mean the same."""
+    if draft.shares_tokenizer_files(target):
+        return
     ours, theirs = ({id_: text for text, id_ in model.tokenizer.get_vocab().items()} for model in (target, draft))
     for id_ in sorted(ours.keys() & theirs.keys()):
         if ours[id_] != theirs[id_]:
@@ -93,7 +95,7 @@ class ModelDrafter(TreeDrafter):
         self._model, self._backend = model, model.backend
         self._target_vocabulary = context.target.spec.vocabulary
         self._cache = model.new_cache(context.kv)
-        self._forward = model.bind(self._cache, MAX_SEQUENCES * (_ROWS_WITH_ROOT + HINT_ROWS))
+        self._forward = model.bind(self._cache, MAX_SEQUENCES * _ROWS_WITH_ROOT + MAX_TREE_ROWS)
         self._window = min(window or useful_window(model, self._cache), model.spec.max_positions)
         self._states: dict[Sequence, _State] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
@@ -135,9 +137,8 @@ class ModelDrafter(TreeDrafter):
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         searches = {}
         for seq, budget in budgets.items():
-            search = self._new_search(seq, budget, len(budgets), likely_hint(budget))
-            if self._make_room(seq, self._states[seq], len(search.tree.tokens)):
-                searches[seq] = search
+            if self._make_room(seq, self._states[seq]):
+                searches[seq] = self._new_search(seq, budget, len(budgets))
         return searches
 
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
@@ -151,9 +152,9 @@ class ModelDrafter(TreeDrafter):
         state = self._states[seq]
         return self._cache.reserve(state.slots, state.slots.length + len(state.expanded.tokens) + nodes)
 
-    def _make_room(self, seq: Sequence, state: _State, nodes: int) -> bool:
-        """Get ready to run the root and these nodes, with at most a few tokens before. False if the cache is full."""
-        if not self._reserve(seq, state, len(seq.tokens) + nodes):
+    def _make_room(self, seq: Sequence, state: _State) -> bool:
+        """Get ready to run the root, with at most a few tokens before it. False if the cache is full."""
+        if not self._reserve(seq, state, len(seq.tokens)):
             return False
         if len(seq.tokens) - state.seen > _ROWS_WITH_ROOT:
             self._catch_up(seq, state, len(seq.tokens) - 1)

@@ -1,20 +1,9 @@
 """The rows of a growing tree that a whole model has run, which stand after the text in its cache."""
 
-import itertools
 from dataclasses import dataclass, field
 
-from forerun.draft import Budget, Draft
 from forerun.drafters.search.base import Tree
 from forerun.tree import ROOT
-
-# Other drafters' guesses run with the root. A row costs a small share of the step that it may save.
-HINT_ROWS = 10
-_LEAST_HINT_SCORE = 0.15
-
-
-def likely_hint(budget: Budget) -> Draft:
-    likely = itertools.takewhile(lambda score: score >= _LEAST_HINT_SCORE, budget.hint.scores[:HINT_ROWS])
-    return budget.hint.select(range(len(list(likely))))
 
 
 @dataclass

@@ -5,7 +5,7 @@ So it reads no prompt, never falls behind, and errs only by what its last few ro
 
 from forerun.cache import BlockTable
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Budget, Draft, DrafterContext, Sequence
-from forerun.drafters.model.expanded import HINT_ROWS, Expanded, likely_hint
+from forerun.drafters.model.expanded import Expanded
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import OWN_COPY
 from forerun.models import Decoder
@@ -18,7 +18,7 @@ class OwnCopyDrafter(TreeDrafter):
     def __init__(self, model: Decoder, context: DrafterContext) -> None:
         super().__init__(context, OWN_COPY)
         self._model, self._cache, self._slots = model, context.cache, context.slots
-        self._forward = model.bind(context.cache, MAX_SEQUENCES * (1 + HINT_ROWS) + MAX_TREE_ROWS)
+        self._forward = model.bind(context.cache, MAX_SEQUENCES + MAX_TREE_ROWS)
         self._forks: dict[Sequence, tuple[BlockTable, Expanded]] = {}
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
@@ -33,9 +33,8 @@ class OwnCopyDrafter(TreeDrafter):
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         searches = {}
         for seq, budget in budgets.items():
-            search = self._new_search(seq, budget, len(budgets), likely_hint(budget))
-            if fork := self._cache.fork(self._slots[seq], len(seq.tokens) + len(search.tree.tokens)):
-                searches[seq], self._forks[seq] = search, (fork, Expanded())
+            if fork := self._cache.fork(self._slots[seq], len(seq.tokens)):
+                searches[seq], self._forks[seq] = self._new_search(seq, budget, len(budgets)), (fork, Expanded())
         return searches
 
     def _has_room(self, seq: Sequence, nodes: int) -> bool:

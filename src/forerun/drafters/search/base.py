@@ -63,7 +63,7 @@ class TreeDrafter(BaseDrafter):
 
     @abstractmethod
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
-        """The logits after each node, over the target's ids. The first frontier is the root and any hinted nodes."""
+        """The logits after each node, over the target's ids. The first frontier is the root alone."""
 
     @abstractmethod
     def _has_room(self, seq: Sequence, nodes: int) -> bool:
@@ -72,7 +72,7 @@ class TreeDrafter(BaseDrafter):
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         began = self._clock()
         self._searches = searches = self._start_trees(dict(zip(seqs, budgets, strict=True)))
-        frontiers = {seq: [ROOT, *range(len(search.tree.tokens))] for seq, search in searches.items()}
+        frontiers = {seq: [ROOT] for seq in searches}
         began = began if self._start_is_a_step else self._clock()
         while frontiers:
             expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
@@ -101,13 +101,11 @@ class TreeDrafter(BaseDrafter):
     def release(self, seq: Sequence) -> None:
         self._searches.pop(seq, None)
 
-    def _new_search(self, seq: Sequence, budget: Budget, batch: int, hint: Draft) -> TreeSearch:
+    def _new_search(self, seq: Sequence, budget: Budget, batch: int) -> TreeSearch:
         shape = budget.shape
         if shape is None and budget.sampled:
             shape = best_shape(self._odds.of(seq).acceptance(), budget, budget.price_of(self._step_seconds) / batch)
-        growing = (
-            BestFirstTree(budget, hint, self._prior.child_shares) if shape is None else FixedShapeTree(shape, budget)
-        )
+        growing = BestFirstTree(budget, self._prior.child_shares) if shape is None else FixedShapeTree(shape, budget)
         return TreeSearch(growing, len(seq.tokens), draws=budget.sampled)
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:

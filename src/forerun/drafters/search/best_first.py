@@ -5,25 +5,20 @@ import math
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.tree import ROOT, depths
+from forerun.tree import ROOT
 
 _FRONTIER = 4  # nodes expanded in one step; a few rows cost a small model little more than one
 _CHEAP = 0.03  # a price; with many rows below it, the tree will be large, and grows faster
 _WIDEST = 32
-_UNRANKED = 0.005  # the chance of a hinted token that is not among the drafter's own candidates
 
 
 class BestFirstTree:
-    """It may start from other drafters' guesses. Their scores help to steer it, but it reports only its own."""
-
-    def __init__(self, budget: Budget, hint: Draft, child_shares: Sequence[float]) -> None:
+    def __init__(self, budget: Budget, child_shares: Sequence[float]) -> None:
         self.budget, self._child_shares = budget, child_shares
-        self.tokens = list(hint.tokens)
-        self.parents = list(hint.parents)
-        self._scores = list(hint.scores)
-        self._own_scores = [0.0] * len(hint)
-        self._depths = depths(hint.parents)
-        self._hint = hint
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self._scores: list[float] = []
+        self._depths: list[int] = []
         self._cheap_rows = bisect.bisect(budget.prices, _CHEAP) if budget.is_auto else budget.rows
         self._open: set[int] = set()  # nodes that may yet get children
 
@@ -33,18 +28,10 @@ class BestFirstTree:
 
     def add_children(self, node: int, tokens: Sequence[int], chances: Sequence[float], leaves: frozenset[int]) -> None:
         """Call it for a parent before its children. Tokens in `leaves` end the text, and get no children."""
-        score, own, depth = (
-            (1.0, 1.0, 0) if node == ROOT else (self._scores[node], self._own_scores[node], self._depths[node])
-        )
+        score, depth = (1.0, 0) if node == ROOT else (self._scores[node], self._depths[node])
         self._open.discard(node)
-        candidates = dict(zip(tokens, chances, strict=True))
-        hinted = [child for child, parent in enumerate(self._hint.parents) if parent == node]
-        for child in hinted:
-            chance = candidates.pop(self.tokens[child], _UNRANKED)
-            theirs = self._hint.scores[child] / (1.0 if node == ROOT else self._hint.scores[node])
-            self._scores[child], self._own_scores[child] = score * max(chance, (chance + theirs) / 2), own * chance
-        bar = self._bar()
-        for token, chance in list(candidates.items())[: self.budget.width if depth < self.budget.depth else 0]:
+        bar, width = self._bar(), self.budget.width if depth < self.budget.depth else 0
+        for token, chance in zip(tokens[:width], chances, strict=False):
             if score * chance <= bar:
                 break
             if depth + 1 < self.budget.depth and token not in leaves:
@@ -52,7 +39,6 @@ class BestFirstTree:
             self.tokens.append(token)
             self.parents.append(node)
             self._scores.append(score * chance)
-            self._own_scores.append(own * chance)
             self._depths.append(depth + 1)
 
     def frontier(self) -> tuple[list[int], float]:
@@ -65,7 +51,7 @@ class BestFirstTree:
         return nodes, sum(hoped) / len(hoped) - self.budget.worth(self._scores)
 
     def draft(self) -> Draft:
-        return Draft(self.tokens, self.parents, self._own_scores)
+        return Draft(self.tokens, self.parents, self._scores)
 
     def _bar(self) -> float:
         """The score that a new node must beat, to displace the worst one or to pay for a row of its own."""

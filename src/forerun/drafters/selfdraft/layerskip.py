@@ -88,9 +88,9 @@ class LayerSkipDrafter(TreeDrafter):
             notice("layerskip drafts a chain and leaves beside it, so it fills only part of this tree")
         self._rows = {seq: budget.rows for seq, budget in budgets.items()}
         return {
-            seq: self._new_search(seq, replace(budget, width=1, shape=None), len(budgets), Draft())
+            seq: self._new_search(seq, replace(budget, width=1, shape=None), len(budgets))
             if budget.sampled
-            else TreeSearch(_Spine(budget, Draft(), self._prior.child_shares), len(seq.tokens))
+            else TreeSearch(_Spine(budget, self._prior.child_shares), len(seq.tokens))
             for seq, budget in budgets.items()
         }
 
