@@ -6,6 +6,7 @@ The other one is named by its environment's Python. Each runs in a process of it
 import argparse
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -42,7 +43,9 @@ _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_
 class Version:
     def __init__(self, python: str) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([python, "-P", "-c", _WORKER], text=True, bufsize=1, **pipes)
+        self._cache = tempfile.TemporaryDirectory()  # or one version would replace the other's files
+        environment = os.environ | {"FORERUN_CACHE_DIR": self._cache.name}
+        self._process = subprocess.Popen([python, "-P", "-c", _WORKER], env=environment, text=True, bufsize=1, **pipes)
 
     def ask(self, arguments: dict[str, Any], text: Any, **params: Any) -> Any:
         """The output, and the seconds of prefill and of decoding."""
