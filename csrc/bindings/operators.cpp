@@ -19,6 +19,7 @@ namespace {
 
 using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using TokenIds = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using PackedBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -116,8 +117,21 @@ void bind_program(nb::module_& module) {
       .def(
           "attention",
           [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer, float scale, Floats out, int window,
-             float soft_cap) { self.attention(buffer(x), store, layer, {scale, window, soft_cap}, buffer(out)); },
-          x, "store"_a, "layer"_a, "scale"_a, out, "window"_a = 0, "soft_cap"_a = 0.f)
+             float soft_cap,
+             bool causal) { self.attention(buffer(x), store, layer, {scale, window, soft_cap}, causal, buffer(out)); },
+          x, "store"_a, "layer"_a, "scale"_a, out, "window"_a = 0, "soft_cap"_a = 0.f, "causal"_a = true)
+      .def(
+          "cache_kv",
+          [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer) {
+            self.cache_kv(buffer(x), store, layer);
+          },
+          x, "store"_a, "layer"_a)
+      .def(
+          "convolve",
+          [](Program& self, Floats x, Floats kernel, Floats shifts, int block, Floats out) {
+            self.convolve(buffer(x), buffer(kernel), buffer(shifts), block, buffer(out));
+          },
+          x, "kernel"_a.noconvert(), "shifts"_a.noconvert(), "block"_a, out)
       .def(
           "gate",
           [](Program& self, Floats x, Activation activation, Floats out) {
@@ -171,10 +185,13 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def(
           "rank",
-          [](Device& self, const Logits& logits, RuleFields rule, int count) {
-            return rank(self, logits.data(), vocabulary_of(logits), from_tuple<SamplingRule>(rule), count);
+          [](Device& self, const Logits& logits, RuleFields rule, int count, const std::optional<TokenIds>& tokens) {
+            require(!tokens || (tokens->shape(0) == logits.shape(0) && is_aligned(tokens->data())),
+                    "each logit needs one token");
+            return rank(self, logits.data(), vocabulary_of(logits), from_tuple<SamplingRule>(rule), count,
+                        tokens ? tokens->data() : nullptr);
           },
-          "logits"_a.noconvert(), "rule"_a, "count"_a, WithoutGil())
+          "logits"_a.noconvert(), "rule"_a, "count"_a, "tokens"_a.noconvert() = nb::none(), WithoutGil())
       .def(
           "weigh",
           [](Device& self, const Logits& logits, RuleFields rule, const Floats& out) {

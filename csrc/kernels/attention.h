@@ -130,7 +130,7 @@ template <Format format> void attend_as(const QueryTile& queries) {
   const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
   const AttentionParams& params = queries.params;
   auto window_start = [&](const MaskRow& mask) {
-    return params.window ? max(mask.prefix_length + mask.path_length - params.window, 0) : 0;
+    return params.window ? max(mask.prefix_length + mask.path_length - mask.later_rows - params.window, 0) : 0;
   };
   int slots = 0, shared = queries.mask_rows[0]->prefix_length, oldest = window_start(*queries.mask_rows[0]);
   for (int q = 0; q < queries.count; ++q) {

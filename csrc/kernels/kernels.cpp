@@ -16,7 +16,7 @@ extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
     matmul_kernels<>,
     store_kv, attend,
-    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, soft_cap,
+    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, add_weighted, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,
 };
 // clang-format on

@@ -60,7 +60,8 @@ struct MaskRow {
   const int32_t* path;  // after the prefix: the row's ancestors in the tree, then the row itself
   int prefix_length;    // the row sees slots [0, prefix_length)
   int path_length;
-  int slot;  // the row's own, and the last that it sees
+  int slot;            // the last that it sees, which is its own unless it sees later rows
+  int later_rows = 0;  // the end of the prefix, where attention is not causal; a window counts back from before them
 };
 
 struct AttentionParams {
@@ -110,13 +111,14 @@ struct Kernels {
   void (*rope_head)(float* head, const float* cosines, const float* sines, int half);
   void (*gated_activation)(Activation, const float* gate, const float* up, int width, float* out);  // `up` may be null
   void (*add_scaled)(const float* x, float scale, int width, float* out);
+  void (*add_weighted)(const float* x, const float* weights, const float* shifts, int group, int width, float* out);
   void (*soft_cap)(float* x, int n, float scale, float cap);
 
   float (*row_max)(const float* x, int n);  // the maximum, or NaN if there is one
   float (*exp_and_sum)(const float* x, int n, float shift, float scale, float* out);  // their sum
   float (*find_threshold)(const float* x, const float* weights, int n, float max_logit, float mass);
   void (*mask_below)(float* x, int n, float threshold);
-  void (*add_gumbel_noise)(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key,
+  void (*add_gumbel_noise)(float* x, const int32_t* tokens, int n, float shift, float scale, uint64_t key,
                            uint32_t index);
   int (*top_k)(const float* x, int n, int count, int32_t* ids, float* values);
 };

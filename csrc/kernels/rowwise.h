@@ -51,4 +51,13 @@ inline void add_scaled(const float* x, float scale, int width, float* out) {
   });
 }
 
+// out += x * (weights + shifts), where `group` channels share a shift.
+inline void add_weighted(const float* x, const float* weights, const float* shifts, int group, int width, float* out) {
+  for (int first = 0; first < width; first += group)
+    for_vectors(group, [&](int i, int count) {
+      const Vec weight = load(weights + first + i, count) + shifts[first / group];
+      store(out + first + i, madd(load(x + first + i, count), weight, load(out + first + i, count)), count);
+    });
+}
+
 }  // namespace forerun::FORERUN_ISA

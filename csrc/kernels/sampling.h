@@ -52,11 +52,13 @@ FORERUN_INLINE void threefry(uint64_t key, VecU32& a, VecU32& b) {
   }
 }
 
-// x = x - shift + scale * Gumbel(key, index, token id).
-inline void add_gumbel_noise(float* x, uint32_t first_token, int n, float shift, float scale, uint64_t key,
+// x = x - shift + scale * Gumbel(key, index, token id). If `tokens` is null, the ids count from 0.
+inline void add_gumbel_noise(float* x, const int32_t* tokens, int n, float shift, float scale, uint64_t key,
                              uint32_t index) {
   for_vectors(n, [&](int i, int count) {
-    VecU32 a = VecU32(iota() + i) + first_token, b = VecU32{} + index;
+    VecU32 a = VecU32(iota() + i), b = VecU32{} + index;
+    if (tokens && count >= kLanes) a = read<VecU32>(tokens + i);
+    else if (tokens) std::memcpy(&a, tokens + i, sizeof(int32_t) * count);
     threefry(key, a, b);
     // A rare token wins when u is tiny, so u keeps 55 bits there and -log(1 - u) is taken with care.
     const Vec u =

@@ -57,6 +57,18 @@ class Batch {
 
   int position(int row) const { return mask_rows[row].prefix_length + mask_rows[row].path_length - 1; }
 
+  // Each row sees all of its span.
+  std::vector<MaskRow> non_causal_rows() const {
+    std::vector<MaskRow> rows;
+    for (const Span& span : spans) {
+      require(span.parents.empty(), "attention over a tree must be causal");
+      const int end = span.start + int(span.tokens.size());
+      for (int slot = span.start; slot < end; ++slot)
+        rows.push_back({span.pages.data(), nullptr, end, 0, end - 1, end - 1 - slot});
+    }
+    return rows;
+  }
+
   const std::vector<Span> spans;
   std::vector<int32_t> tokens;
   std::vector<MaskRow> mask_rows;

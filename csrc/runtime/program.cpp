@@ -120,27 +120,38 @@ void Program::rope(Buffer x, Buffer rotations, int heads, int dim) {
   });
 }
 
-void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, Buffer out) {
+void Program::cache_kv(Buffer x, std::shared_ptr<KVStore> store, int layer) {
   require(store->device == device_, "the cache belongs to another device");
   require(!selected_, "attention needs every row of the batch");
   require(layer >= 0 && layer < store->layers, "attention: the cache has no such layer");
+  require(x.width >= 2LL * store->heads * store->dim, "attention: the buffers do not fit the cache");
+  pages_ = std::min(pages_, store->pages);
+  record({&x}, [this, x, store, layer](const Batch& batch, int rows) {
+    const int dim = store->dim, heads = store->heads;
+    device_->pool.parallel_for(heads, [&](int head, int) {
+      for (int row = 0; row < rows; ++row) {
+        const MaskRow& mask = batch.mask_rows[row];
+        const float* key = x.row(row) + x.width - (2 * heads - head) * dim;
+        device_->kernels.store_kv(store->head(layer, head), mask.page_table[mask.slot / kPageSlots],
+                                  mask.slot % kPageSlots, key, key + heads * dim);
+      }
+    });
+  });
+}
+
+void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, bool causal,
+                        Buffer out) {
   const long long kv_width = 1LL * store->heads * store->dim;
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
           "attention: the buffers do not fit the cache");
   require(params.scale > 0, "attention: the scale must be positive");
   require(params.window >= 0 && params.soft_cap >= 0, "attention: the window or the cap is negative");
-  pages_ = std::min(pages_, store->pages);
-  record({&qkv, &out}, [this, qkv, store, layer, params, out](const Batch& batch, int rows) {
+  cache_kv(qkv, store, layer);
+  record({&qkv, &out}, [this, qkv, store, layer, params, causal, out](const Batch& batch, int) {
     const Kernels& kernels = device_->kernels;
     const int dim = store->dim, heads = store->heads, group = out.width / (heads * dim);
-    device_->pool.parallel_for(heads, [&](int head, int) {
-      for (int row = 0; row < rows; ++row) {
-        const MaskRow& mask = batch.mask_rows[row];
-        const float* key = qkv.row(row) + out.width + head * dim;
-        kernels.store_kv(store->head(layer, head), mask.page_table[mask.slot / kPageSlots], mask.slot % kPageSlots, key,
-                         key + heads * dim);
-      }
-    });
+    const std::vector<MaskRow> whole_spans = causal ? std::vector<MaskRow>() : batch.non_causal_rows();
+    const MaskRow* mask_rows = causal ? batch.mask_rows.data() : whole_spans.data();
 
     // A KV head's queries are numbered row * group + member, and cut into tiles within each span.
     std::vector<int64_t> tile_starts{0};
@@ -168,11 +179,25 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
       for (int q = 0; q < queries.count; ++q) {
         const int row = int((tile_starts[tile] + q) / group),
                   column = (head * group + int((tile_starts[tile] + q) % group)) * dim;
-        queries.mask_rows[q] = &batch.mask_rows[row];
+        queries.mask_rows[q] = &mask_rows[row];
         queries.query[q] = qkv.row(row) + column;
         queries.out[q] = out.row(row) + column;
       }
       kernels.attend(queries);
+    });
+  });
+}
+
+void Program::convolve(Buffer x, Buffer kernel, Buffer shifts, int block, Buffer out) {
+  const int taps = kernel.rows, groups = shifts.width / taps;
+  require(kernel.width == x.width && out.width == x.width && x.data != out.data, "convolve: the buffers do not fit");
+  require(block > 0 && shifts.width % taps == 0 && x.width % groups == 0, "convolve: the shifts do not fit");
+  record({&x, &shifts, &out}, [this, x, kernel, shifts, block, out, taps, groups](const Batch&, int rows) {
+    for_rows(rows, x.width, [&](int row) {
+      std::fill_n(out.row(row), x.width, 0.f);
+      for (int tap = 0; tap < taps && tap <= row % block; ++tap)
+        device_->kernels.add_weighted(x.row(row - tap), kernel.row(tap), shifts.row(row) + tap * groups,
+                                      x.width / groups, x.width, out.row(row));
     });
   });
 }

@@ -40,7 +40,10 @@ class Program {
   void norm_heads(Buffer x, Buffer weights, float eps);
   void rotations(Buffer frequencies, float scale, Buffer out);
   void rope(Buffer x, Buffer rotations, int heads, int dim);
-  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, Buffer out);
+  void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, bool causal,
+                 Buffer out);
+  void cache_kv(Buffer x, std::shared_ptr<KVStore> store, int layer);
+  void convolve(Buffer x, Buffer kernel, Buffer shifts, int block, Buffer out);
   void gate(Buffer gate_and_up, Activation activation, Buffer out);
   void activate(Buffer x, Activation activation, Buffer out);
   void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);

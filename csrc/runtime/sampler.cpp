@@ -33,6 +33,20 @@ void apply_bitmask(float* scores, int vocabulary, const std::vector<uint32_t>& a
   }
 }
 
+// The same two steps, for a row that has only these tokens. `spread` is scratch for a whole row.
+void restrict_some(float* scores, const int32_t* tokens, int count, float* spread, int vocabulary,
+                   const SamplingRule& rule) {
+  if (!rule.repeated.empty() || !rule.offsets.empty()) {
+    for (int i = 0; i < count; ++i) spread[tokens[i]] = scores[i];
+    apply_penalties(spread, vocabulary, rule);
+    for (int i = 0; i < count; ++i) scores[i] = spread[tokens[i]];
+  }
+  if (rule.allowed.empty()) return;
+  for (int i = 0; i < count; ++i)
+    if (const size_t word = tokens[i] / 32; word >= rule.allowed.size() || !(rule.allowed[word] >> tokens[i] % 32 & 1))
+      scores[i] = -INFINITY;
+}
+
 // Finite, so that the best token gets exp(0 * this) = 1, and not NaN.
 float inverse_temperature(const SamplingRule& rule) {
   return rule.temperature > 0 ? std::min(1 / rule.temperature, FLT_MAX) : FLT_MAX;
@@ -53,13 +67,21 @@ void apply_filters(const Kernels& kernels, float* scores, float* weights, int vo
 }
 
 // The logits after the penalties and the filters, in the device's scratch memory. Null if no token is left.
-float* process_logits(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, float& max_logit) {
+float* process_logits(Device& device, const float* logits, const int32_t* tokens, int vocabulary,
+                      const SamplingRule& rule, float& max_logit) {
   require(rule.temperature >= 0 && rule.top_p >= 0 && rule.min_p <= 1, "the sampling rule is out of range");
   require(rule.offset_ids.size() == rule.offsets.size(), "the offsets and their ids differ in length");
-  float* scores = device.scratch.reserve<float>(2 * size_t(vocabulary));
+  uint32_t last = 0;
+  for (int i = 0; tokens && i < vocabulary; ++i) last = std::max(last, uint32_t(tokens[i]));
+  require(last < uint32_t(kMaxDimension), "a token id is out of range");
+  float* scores = device.scratch.reserve<float>(size_t(vocabulary) + std::max(vocabulary, int(last) + 1));
   std::copy_n(logits, vocabulary, scores);
-  apply_penalties(scores, vocabulary, rule);
-  if (!rule.allowed.empty()) apply_bitmask(scores, vocabulary, rule.allowed);
+  if (tokens) {
+    restrict_some(scores, tokens, vocabulary, scores + vocabulary, int(last) + 1, rule);
+  } else {
+    apply_penalties(scores, vocabulary, rule);
+    if (!rule.allowed.empty()) apply_bitmask(scores, vocabulary, rule.allowed);
+  }
   max_logit = device.kernels.row_max(scores, vocabulary);
   if (!std::isfinite(max_logit)) return nullptr;
   if (rule.temperature > 0) apply_filters(device.kernels, scores, scores + vocabulary, vocabulary, max_logit, rule);
@@ -68,30 +90,32 @@ float* process_logits(Device& device, const float* logits, int vocabulary, const
 
 }  // namespace
 
-Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count) {
+Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count,
+             const int32_t* tokens) {
   require(count >= 0, "the count is negative");
   const DeviceLock lock(device);
   float max_logit;
-  float* scores = process_logits(device, logits, vocabulary, rule, max_logit);
+  float* scores = process_logits(device, logits, tokens, vocabulary, rule, max_logit);
   if (!scores) return {};
   if (rule.temperature > 0)
-    device.kernels.add_gumbel_noise(scores, 0, vocabulary, max_logit, rule.temperature, rule.key, rule.index);
-  return top_k(device.kernels, scores, vocabulary, count);
+    device.kernels.add_gumbel_noise(scores, tokens, vocabulary, max_logit, rule.temperature, rule.key, rule.index);
+  Ranking best = top_k(device.kernels, scores, vocabulary, count);
+  for (int32_t& id : best.first) id = tokens ? tokens[id] : id;
+  return best;
 }
 
 bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, float* out) {
   const DeviceLock lock(device);
   float max_logit;
-  const float* scores = process_logits(device, logits, vocabulary, rule, max_logit);
+  const float* scores = process_logits(device, logits, nullptr, vocabulary, rule, max_logit);
   if (scores) device.kernels.exp_and_sum(scores, vocabulary, max_logit, inverse_temperature(rule), out);
   return scores;
 }
 
-std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens) {
+std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<int32_t>& tokens) {
   std::vector<float> values(tokens.size());
   const DeviceLock lock(device);
-  for (size_t i = 0; i < tokens.size(); ++i)
-    device.kernels.add_gumbel_noise(&values[i], tokens[i], 1, 0, 1, key, index);
+  device.kernels.add_gumbel_noise(values.data(), tokens.data(), int(tokens.size()), 0, 1, key, index);
   return values;
 }
 

@@ -23,13 +23,15 @@ struct SamplingRule {
 using Ranking = std::pair<std::vector<int32_t>, std::vector<float>>;
 
 // The best `count` tokens under the rule and their scores. Empty if no token can be chosen.
-Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count);
+// `tokens` names the token of each logit, if the row has only some.
+Ranking rank(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, int count,
+             const int32_t* tokens = nullptr);
 
 // Writes weights in proportion to the probability that `rank` picks each token. False if it would pick none.
 bool weigh(Device& device, const float* logits, int vocabulary, const SamplingRule& rule, float* out);
 
 // The Gumbel noise that `rank` gives these tokens.
-std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<uint32_t>& tokens);
+std::vector<float> noise(Device& device, uint64_t key, uint32_t index, const std::vector<int32_t>& tokens);
 
 // The log-probability of `token`, and the `count` likeliest tokens with theirs.
 std::pair<float, Ranking> log_probabilities(Device& device, const float* logits, int vocabulary, int token, int count);

@@ -7,14 +7,15 @@ from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from forerun.models.base import row_buffer
-from forerun.ops import Experts, KVShape, Span, Walk, open_backend
+from forerun.ops import Experts, KVShape, Span, Walk, WeightFormat, open_backend
+from forerun.ops.arrays import to_numpy
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
 from forerun.sampling import SamplingRule
 
@@ -29,40 +30,50 @@ def span(rows):
     return Span([0] * rows, 0, range(4), outputs=rows)
 
 
+def zeros(backend, shape, dtype=torch.float32, kind=None):
+    return backend.matrix([to_numpy(torch.zeros(shape, dtype=dtype))], kind and WeightFormat(kind))
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
 def launch_a_layer(backend, dtype, kind, heads, dim, kv_dtype, sizes):
     def matrix(outputs, inputs):
-        return backend.matrix([torch.zeros(outputs, inputs, dtype=dtype)], kind)
+        return zeros(backend, (outputs, inputs), dtype, kind)
 
     widths = HIDDEN, HIDDEN, (heads + 16) * dim, heads * dim, dim, 512, 256
-    x, normed, qkv, attended, turns, wide, inner = (row_buffer(ROWS, width, backend.device) for width in widths)
     program = backend.program()
+    x, normed, qkv, attended, turns, wide, inner = (program.buffer(ROWS, width) for width in widths)
     program.embed(matrix(8, HIDDEN), x)
-    program.rotations(torch.ones(dim // 2), 1.0, turns)
-    program.rms_norm(x, torch.ones(HIDDEN), 1e-5, normed)
+    program.rotations(ones(dim // 2), 1.0, turns)
+    program.rms_norm(x, ones(HIDDEN), 1e-5, normed)
     program.linear(normed, matrix(512, HIDDEN), wide)
     program.gate(wide, "silu", inner)
     program.linear(inner, matrix(HIDDEN, 256), x, accumulate=True)
     program.rope(qkv, turns, heads + 8, dim)
-    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, kv_dtype), 4), 1, 0.1, attended)
+    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, WeightFormat(kv_dtype)), 4), 1, 0.1, attended)
     program.select_outputs(x, x)
     for rows in sizes:
         program.run([span(rows)])
 
 
 def launch_the_rest(backend):
-    x, logits, out = (row_buffer(ROWS, width, backend.device) for width in (768, 128, 768))
     program = backend.program()
-    program.embed_positions(backend.matrix([torch.zeros(8, 768)]), x)
-    program.layer_norm(x, torch.ones(768), torch.ones(768), 1e-5, out)
-    program.linear(out, backend.matrix([torch.zeros(128, 768).half()]), logits, torch.ones(128))
-    program.norm_heads(x, torch.ones(5, 128), 1e-5)
+    x, logits, out, narrow = (program.buffer(ROWS, width) for width in (768, 128, 768, 512))
+    program.embed_positions(zeros(backend, (8, 768)), x)
+    program.layer_norm(x, ones(768), ones(768), 1e-5, out)
+    program.linear(out, zeros(backend, (128, 768), torch.float16), logits, ones(128))
+    program.norm_heads(x, ones(5, 128), 1e-5)
     program.activate(x, "gelu_tanh", out)
     program.soft_cap(x, 30.0)
+    program.convolve(x, ones(2, 768), logits, 8, out)
+    program.attention(x, backend.kv_store(KVShape(1, 2, 64, WeightFormat.FLOAT16), 4), 0, 0.1, narrow, 64, causal=False)
     for kind in (None, "int4"):
-        first, second = (backend.matrix([torch.zeros(shape).bfloat16()], kind) for shape in ((256, 768), (768, 128)))
+        first, second = (zeros(backend, shape, torch.bfloat16, kind) for shape in ((256, 768), (768, 128)))
         program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, 8, True, "silu"), out)
     program.run([span(5)])
-    odd = row_buffer(2, 128_257, backend.device)
+    odd = program.buffer(2, 128_257)
     backend.rank(odd[0], SamplingRule(), 1)
     backend.log_probabilities(odd[1], 3, 16)
     backend.walk(odd, [Walk(0, [1], [-1], [SamplingRule()] * 2, 5)])
@@ -91,10 +102,10 @@ def compiled(request):
         patch.setattr(JITFunction, "run", compile_only)
         patch.setattr(triton.runtime.driver, "_active", driver)
         backend = open_backend("cuda")
-        launch_a_layer(backend, torch.bfloat16, None, 32, 128, torch.float16, (1, 32, 64, 128))
+        launch_a_layer(backend, torch.bfloat16, None, 32, 128, "float16", (1, 32, 64, 128))
         for kind, dim in (("int8", 64), ("int4", 256)):
-            launch_a_layer(backend, torch.bfloat16, kind, 16, dim, torch.float16, (1, 128))
-        launch_a_layer(backend, torch.float32, None, 56, 96, torch.float32, (1,))
+            launch_a_layer(backend, torch.bfloat16, kind, 16, dim, "float16", (1, 128))
+        launch_a_layer(backend, torch.float32, None, 56, 96, "float32", (1,))
         launch_the_rest(backend)
     return chip, {name: list(each.values()) for name, each in variants.items()}
 

@@ -54,7 +54,8 @@ std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, 
   program.rotations(buffer(1, kDim / 2, 0.3f), 1, rotations);
   program.rope(qkv, rotations, kHeads + kKVHeads, kDim);
   const Format cached = format == Format::float16 ? format : Format::float32;
-  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKVHeads, kDim), 0, {0.25f, 37, 5}, attended);
+  program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKVHeads, kDim), 0, {0.25f, 37, 5}, true,
+                    attended);
   program.gate(attended, Activation::silu, gated);
   program.linear(gated, random_matrix(device, format, kVocabulary, gated.width), out, std::nullopt, false);
 

@@ -125,3 +125,21 @@ def test_values_are_rounded_to_the_caches_type_before_their_own_row_reads_them(b
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
     got = apply(backend, lambda p, out: p.attention(qkv, store, 0, 1.0, out), len(values), [Span([0], 0, [0])])
     assert torch.equal(got[0], values.half().float())
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_a_block_sees_its_later_rows_and_a_context_that_was_only_cached(backend, window):
+    layer, block, sequences = Layer(backend), 5, [(70, [7, 2, 9]), (3, [4])]
+    texts = [layer.rows(length + block, seed=length) for length, _ in sequences]
+    program = backend.program()
+    program.cache_kv(torch.cat([text[:-block, layer.width :] for text in texts]), layer.store, 1)
+    program.run([Span([0] * length, 0, pages) for length, pages in sequences])
+
+    def record(program, out):
+        program.attention(torch.cat([text[-block:] for text in texts]), layer.store, 1, 0.3, out, window, causal=False)
+
+    got = apply(backend, record, layer.width, [Span([0] * block, length, pages) for length, pages in sequences])
+    for rows, text in zip(got.split(block), texts, strict=True):
+        for at, row in enumerate(rows, len(text) - block):
+            seen = [other for other in range(len(text)) if other != at and (not window or at - other < window)]
+            torch.testing.assert_close(row, layer.in_float64(text[[*seen, at]]), rtol=1e-4, atol=1e-5)

@@ -136,3 +136,18 @@ def test_rows_ranked_together_are_ranked_as_alone(native):
     assert native.rank_rows(logits, rules, 3) == [native.rank(*pair, 3) for pair in zip(logits, rules, strict=True)]
     assert native.likeliest(logits, 2) == [native.log_probabilities(row, 0, 2)[1] for row in logits]
     assert native.likeliest(logits[:0], 2) == []
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        SamplingRule(),
+        SamplingRule(temperature=1.2, top_k=30, top_p=0.9, key=7, position=2),
+        SamplingRule(repetition_penalty=2, repeated=range(0, 400, 2), offset_ids=range(90), offsets=[1.5] * 90),
+        SamplingRule(temperature=0.5, allowed=[0x55555555] * 6),
+    ],
+)
+def test_a_row_with_some_tokens_ranks_as_a_whole_row_without_the_others(backend, rule):
+    tokens, logits = randn(300).argsort()[:53], randn(2, 53, seed=1)
+    whole = torch.full((2, 300), -math.inf).index_copy(1, tokens, logits)
+    assert backend.rank_among(logits, tokens.int().numpy(), [rule] * 2, 9) == backend.rank_rows(whole, [rule] * 2, 9)

@@ -126,3 +126,12 @@ def test_operators_after_the_selection_see_only_the_outputs(backend):
 def test_copy_takes_a_run_of_columns(backend):
     x = torch.randn(5, 23)
     assert torch.equal(apply(backend, lambda p, out: p.copy(x, out, first=7), 9, flat(5)), x[:, 7:16])
+
+
+@pytest.mark.parametrize(("taps", "group"), [(2, 16), (3, 3)])
+def test_a_convolution_stays_within_its_block(backend, taps, group):
+    x, kernel, shifts = randn(8, 48), randn(taps, 48, seed=1), randn(8, taps * 48 // group, seed=2)
+    got = apply(backend, lambda p, out: p.convolve(x, kernel, shifts, 4, out), 48, flat(8))
+    for row in range(8):
+        weights = kernel + shifts[row].view(taps, -1).repeat_interleave(group, 1)
+        torch.testing.assert_close(got[row], sum(x[row - tap] * weights[tap] for tap in range(min(taps, row % 4 + 1))))

@@ -96,17 +96,19 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     method = drafter.partition(":")[0]
     options = {method: {"quantize": "none"} | (options or {})}
     llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **arguments)
-    return llm, watch(llm._session.engine.drafter.sources[method])
+    return llm, watch(llm._session.engine.drafter.sources[method], llm._session.target.spec.vocabulary)
 
 
-def watch(head):
+def watch(head, vocabulary=tiny.VOCABULARY):
     expand, seen = head._expand, []
 
     def spy(frontiers):
         keys = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
         rows = expand(frontiers)
-        for (seq, node), logits in zip(keys, rows, strict=True):
-            seen.append((list(seq.tokens), head._searches[seq].branch(node), to_torch(logits).cpu().clone()))
+        whole = to_torch(head._whole(rows)).cpu()
+        whole = torch.nn.functional.pad(whole, (0, vocabulary - whole.shape[1]), value=-torch.inf)
+        for (seq, node), logits in zip(keys, whole, strict=True):
+            seen.append((list(seq.tokens), head._searches[seq].branch(node), logits.clone()))
         return rows
 
     head._expand = spy

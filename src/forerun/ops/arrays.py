@@ -49,12 +49,20 @@ def split(array: Array, counts: Sequence[int]) -> list[Array]:
     return [array[start:end] for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
-def put_columns(array: Array, columns: Array, values: Array) -> None:
-    if isinstance(array, np.ndarray):
-        for row, own in zip(array, values, strict=True):  # several times as fast as one index over both axes
-            row[columns] = own
-    else:
-        array.index_copy_(1, columns, values)
+def spread(logits: Array, tokens: HostArray) -> Array:
+    """Rows that have only these tokens, as rows over every id up to the highest. The other ids are ruled out."""
+    shape = len(logits), int(tokens.max()) + 1
+    if not isinstance(logits, np.ndarray):
+        return logits.new_full(shape, -np.inf).index_copy_(1, to_torch(tokens).to(logits.device).long(), logits)
+    whole = np.full(shape, -np.inf, np.float32)
+    for row, own in zip(whole, logits, strict=True):  # several times as fast as one index over both axes
+        row[tokens] = own
+    return whole
+
+
+def to_host(array: Array) -> HostArray:
+    """It waits for a GPU."""
+    return array if isinstance(array, np.ndarray) else to_numpy(array.cpu())
 
 
 def to_numpy(array: Array) -> HostArray:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from forerun.ops.arrays import Array, HostArray
+from forerun.ops.arrays import Array, HostArray, spread
 from forerun.ops.formats import Weight, WeightFormat
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
@@ -111,11 +111,29 @@ class Program(Protocol):
         """Rotate the first `heads` heads of x in place, each as far as the rotations are wide."""
 
     def attention(
-        self, qkv: Array, store: KVStore, layer: int, scale: float, out: Array, window: int = 0, soft_cap: float = 0.0
+        self,
+        qkv: Array,
+        store: KVStore,
+        layer: int,
+        scale: float,
+        out: Array,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> None:
         """Cache each row's key and value, then let each row attend to its ancestors and itself.
 
         It sees only the last `window` positions, and its scaled scores are capped, unless those are 0.
+        Unless it is `causal`, a row also sees the later rows of its span, which may then have no tree.
+        """
+
+    def cache_kv(self, x: Array, store: KVStore, layer: int) -> None:
+        """Cache each row's key and value, which are the last columns of x, and attend to nothing."""
+
+    def convolve(self, x: Array, kernel: HostArray, shifts: Array, block: int, out: Array) -> None:
+        """out[row] = the sum over taps of x[row - tap] * (kernel[tap] + shifts[row, tap]), within each `block` of rows.
+
+        `kernel` is [taps, width]. A row of `shifts` is [taps, groups], and neighbouring channels form a group.
         """
 
     def gate(self, gate_and_up: Array, activation: Activation, out: Array) -> None:
@@ -195,6 +213,10 @@ class Backend(Protocol):
 
     def log_probabilities(self, logits: Array, token: int, count: int) -> tuple[float, Ranking]:
         """The log-softmax of one row, at `token` and at the `count` likeliest tokens."""
+
+    def rank_among(self, logits: Array, tokens: HostArray, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
+        """For rows that have a logit for only these tokens, which are int32."""
+        return self.rank_rows(spread(logits, tokens), rules, count)
 
     def rank_rows(self, logits: Array, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
         return [self.rank(row, rule, count) for row, rule in zip(logits, rules, strict=True)]

@@ -65,9 +65,23 @@ class CpuProgram(Program):
         self._program.rope(x, rotations, heads, dim)
 
     def attention(
-        self, qkv: Array, store: KVStore, layer: int, scale: float, out: Array, window: int = 0, soft_cap: float = 0.0
+        self,
+        qkv: Array,
+        store: KVStore,
+        layer: int,
+        scale: float,
+        out: Array,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> None:
-        self._program.attention(qkv, cast(_native.KVStore, store), layer, scale, out, window, soft_cap)
+        self._program.attention(qkv, cast(_native.KVStore, store), layer, scale, out, window, soft_cap, causal)
+
+    def cache_kv(self, x: Array, store: KVStore, layer: int) -> None:
+        self._program.cache_kv(x, cast(_native.KVStore, store), layer)
+
+    def convolve(self, x: Array, kernel: HostArray, shifts: Array, block: int, out: Array) -> None:
+        self._program.convolve(x, kernel, shifts, block, out)
 
     def gate(self, gate_and_up: Array, activation: Activation, out: Array) -> None:
         self._program.gate(gate_and_up, _native.Activation[activation], out)
@@ -149,6 +163,9 @@ class CpuBackend(Backend):
 
     def rank(self, logits: Array, rule: SamplingRule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits, rule, count))
+
+    def rank_among(self, logits: Array, tokens: HostArray, rules: Sequence[SamplingRule], count: int) -> list[Ranking]:
+        return [Ranking(*self._device.rank(row, rule, count, tokens)) for row, rule in zip(logits, rules, strict=True)]
 
     def distribution(self, logits: Array, rule: SamplingRule) -> Distribution | None:
         weights = np.empty(len(logits), np.float32)

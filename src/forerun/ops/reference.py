@@ -155,26 +155,57 @@ class TorchProgram(Program):
         self._record(turned, compute)
 
     def attention(
-        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        store: KVStore,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> None:
         assert isinstance(store, TensorStore)
         (_, heads, dim, _), width = store.shape, out.shape[1]
 
         def attend(rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
-            cache, new = store.data[:, layer], slice(-len(visible), None)
-            cache[pages[new], :, :, places[new]] = qkv[rows, width:].reshape(-1, 2, heads, dim).to(cache.dtype)
-            keys, values = cache[pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
+            keys, values = store.data[:, layer][pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
             queries = qkv[rows, :width].reshape(len(visible), heads, -1, dim)
             scores = torch.einsum("rhgd,hsd->hgrs", queries, keys) * scale
             if soft_cap:
                 scores = (scores / soft_cap).tanh() * soft_cap
+            seen = visible if causal else torch.ones_like(visible)
             if window:
-                visible = visible & (visible.flip(1).cumsum(1).flip(1) <= window)
-            weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
+                seen = seen & (visible.flip(1).cumsum(1).flip(1) <= window)
+            weights = scores.masked_fill(~seen, -math.inf).softmax(-1)
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
-        self._operators.append(lambda batch: store.reach(batch.last_page))
+        self.cache_kv(qkv, store, layer)
         self._record(out, lambda batch, _: torch.cat([attend(*mask) for mask in batch.masks]))
+
+    def cache_kv(self, x: Tensor, store: KVStore, layer: int) -> None:
+        assert isinstance(store, TensorStore)
+        _, heads, dim, _ = store.shape
+
+        def write(batch: _Batch) -> None:
+            store.reach(batch.last_page)
+            for rows, pages, places, visible in batch.masks:
+                cache, new = store.data[:, layer], slice(-len(visible), None)
+                both = x[rows, -2 * heads * dim :].reshape(-1, 2, heads, dim)
+                cache[pages[new], :, :, places[new]] = both.to(cache.dtype)
+
+        self._operators.append(write)
+
+    def convolve(self, x: Tensor, kernel: HostArray, shifts: Tensor, block: int, out: Tensor) -> None:
+        fixed, (taps, width) = self._constant(kernel), kernel.shape
+
+        def compute(_: _Batch, rows: int) -> Tensor:
+            weights = fixed + shifts[:rows].view(rows, taps, -1).repeat_interleave(taps * width // shifts.shape[1], 2)
+            row = torch.arange(rows, device=self.device)[:, None]
+            tap = torch.arange(taps, device=self.device)
+            return torch.where((tap <= row % block)[..., None], x[(row - tap).clamp(min=0)] * weights, 0).sum(1)
+
+        self._record(out, compute)
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         self._record(out, lambda _, rows: _gated(gate_and_up[:rows], activation))

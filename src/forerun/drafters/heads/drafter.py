@@ -1,7 +1,8 @@
 """Drafts with any `Head`."""
 
-import math
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from forerun.draft import Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.heads.base import Head
@@ -13,7 +14,6 @@ from forerun.ops.arrays import (
     Array,
     concatenate,
     copy,
-    put_columns,
     stack,
 )
 from forerun.tree import ROOT
@@ -43,9 +43,7 @@ class HeadDrafter(TreeDrafter):
         self._head, self._cache = head, HeadCache(head)
         self.taps = head.taps
         self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
-        # Sampling needs the target's ids, so a smaller vocabulary's logits are spread out over these.
-        self._rows = self._backend.program().buffer(0, context.target.spec.vocabulary)
-        self._tokens = None if head.tokens is None else self._backend.asarray(head.tokens)
+        self._tokens = None if head.tokens is None else head.tokens.astype(np.int32)
 
     def most_cached(self, seq: Sequence, cached: int) -> int:
         return self._cache.most_cached(seq, cached)
@@ -119,14 +117,7 @@ class HeadDrafter(TreeDrafter):
                 self._run_nodes(number, [key for key, own in numbers.items() if own <= number and key[1] != ROOT])
             if keys := [key for key, own in numbers.items() if own == number]:
                 logits.update(zip(keys, self._read_out(number, keys), strict=True))
-        rows = stack([logits[key] for key in numbers])
-        if self._tokens is None:
-            return rows
-        if len(rows) > len(self._rows):
-            self._rows = self._backend.program().buffer(len(rows), self._rows.shape[1])
-            self._rows[:] = -math.inf
-        put_columns(self._rows[: len(rows)], self._tokens, rows)
-        return self._rows[: len(rows)]
+        return stack([logits[key] for key in numbers])
 
     def _run_nodes(self, number: int, keys: list[tuple[Sequence, int]]) -> None:
         keys = [(seq, node) for seq, node in keys if number < len(self._nodes[seq])]

@@ -48,6 +48,7 @@ class BeamDrafter(HeadDrafter):
 
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:
         """By the head's own probabilities at temperature 1, whatever the request's settings."""
-        for (seq, node), (tokens, logprobs) in zip(nodes, self._backend.likeliest(logits, self._width), strict=True):
+        likeliest = self._backend.likeliest(self._whole(logits), self._width)
+        for (seq, node), (tokens, logprobs) in zip(nodes, likeliest, strict=True):
             chances = [min(math.exp(logprob), 1.0) for logprob in logprobs]
             self._searches[seq].tree.add_children(node, tokens, chances, seq.end_tokens)

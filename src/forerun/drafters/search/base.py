@@ -13,7 +13,8 @@ from forerun.drafters.search.calibration import CANDIDATES, SIBLING, Prior, Rank
 from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, best_shape
 from forerun.drafters.tenants import Tenants
 from forerun.ops import Ranking
-from forerun.ops.arrays import Array
+from forerun.ops.arrays import Array, HostArray, spread
+from forerun.sampling import SamplingRule
 from forerun.sampling.rng import draw_children
 from forerun.tree import ROOT
 
@@ -56,6 +57,7 @@ class TreeDrafter(BaseDrafter):
         self._searches: dict[Sequence, TreeSearch] = {}
         self._step_seconds = 0.0
         self._start_is_a_step = False  # whether `_start_trees` runs the root, as part of the first step
+        self._tokens: HostArray | None = None  # the target's id for each logit, as int32, if it has only some
 
     @abstractmethod
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
@@ -63,7 +65,7 @@ class TreeDrafter(BaseDrafter):
 
     @abstractmethod
     def _expand(self, frontiers: dict[Sequence, list[int]]) -> Array:
-        """The logits after each node, over the target's ids. The first frontier is the root alone."""
+        """The logits after each node. The first frontier is the root alone."""
 
     @abstractmethod
     def _has_room(self, seq: Sequence, nodes: int) -> bool:
@@ -114,20 +116,28 @@ class TreeDrafter(BaseDrafter):
         for row, (seq, node) in enumerate(nodes):
             search = self._searches[seq]
             if search.draws:
-                self._draw_children(seq, search, node, logits[row])
+                self._draw_children(seq, search, node, self._whole(logits[row : row + 1])[0])
             else:
                 rows.append(row)
                 rules.append(seq.sampler.guessing_rule(search.branch(node)))
                 counts.append(max(CANDIDATES, search.tree.width(node)))
         if not rows:
             return
-        rankings = self._backend.rank_rows(logits if len(rows) == len(nodes) else logits[rows], rules, max(counts))
+        rankings = self._rank(logits if len(rows) == len(nodes) else logits[rows], rules, max(counts))
         for row, count, (tokens, scores) in zip(rows, counts, rankings, strict=True):
             seq, node = nodes[row]
             search = self._searches[seq]
             search.rankings[node] = ranking = Ranking(tokens[:count], scores[:count])
             chances = self._calibration(seq, len(search.branch(node))).chances(ranking.scores)
             search.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
+
+    def _rank(self, logits: Array, rules: list[SamplingRule], count: int) -> list[Ranking]:
+        if self._tokens is None:
+            return self._backend.rank_rows(logits, rules, count)
+        return self._backend.rank_among(logits, self._tokens, rules, count)
+
+    def _whole(self, logits: Array) -> Array:
+        return logits if self._tokens is None else spread(logits, self._tokens)
 
     def _draw_children(self, seq: Sequence, search: TreeSearch, node: int, logits: Array) -> None:
         assert isinstance(search.tree, FixedShapeTree)

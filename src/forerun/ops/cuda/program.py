@@ -72,21 +72,21 @@ class CudaProgram(Program):
         self._turn_and_cache(x, heads, dim, turns=rotations, half=rotations.shape[1] // 2, turned=heads)
 
     def attention(
-        self, qkv: Tensor, store: KVStore, layer: int, scale: float, out: Tensor, window: int = 0, soft_cap: float = 0.0
+        self,
+        qkv: Tensor,
+        store: KVStore,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int = 0,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> None:
         assert isinstance(store, TensorStore)
-        layers, heads, dim, _ = store.shape
+        _, heads, dim, _ = store.shape
         queries = out.shape[1] // dim
-        is_whole = qkv.shape[1] == (queries + 2 * heads) * dim and queries % heads == 0
-        self._admit(qkv, out, fit=is_whole and 0 <= layer < layers)
-        self._replayer.stores.add(store)
-        cache = {"cache": lambda: store.data[:, layer], "layers": layers, "kv_heads": heads}
-        rope = self._last(attention.turn_and_cache, "x", qkv)
-        fused = {}
-        if rope and rope.arguments["dim"] == dim and "cache" not in rope.arguments:
-            self._replayer.steps.pop()
-            fused = {name: rope.arguments[name] for name in ("turns", "half", "turned")}
-        self._turn_and_cache(qkv, queries + 2 * heads, dim, **cache, **fused)
+        self._admit(qkv, out, fit=qkv.shape[1] == (queries + 2 * heads) * dim and queries % heads == 0)
+        self.cache_kv(qkv, store, layer)
 
         splits = tiling.attention_splits(self._gpu, heads)
         parts = {
@@ -96,10 +96,31 @@ class CudaProgram(Program):
             "splits": splits,
             "dim": dim,
         }
-        parameters = {"scale": float(scale), "window": window, "cap": float(soft_cap)}
+        parameters = {"scale": float(scale), "window": window, "cap": float(soft_cap), "causal": causal}
+        cache = _layer_of(store, layer)
         shape = tiling.queries(heads, queries // heads, dim, splits)
         self._launch(attention.attend, shape, qkv=qkv, group=queries // heads, **cache, **parts, **parameters)
         self._launch(attention.combine, tiling.whole_rows(dim, queries, splits), out=out, heads=queries, **parts)
+
+    def cache_kv(self, x: Tensor, store: KVStore, layer: int) -> None:
+        assert isinstance(store, TensorStore)
+        layers, heads, dim, _ = store.shape
+        self._admit(x, fit=x.shape[1] >= 2 * heads * dim and x.shape[1] % dim == 0 and 0 <= layer < layers)
+        self._replayer.stores.add(store)
+        rope = self._last(attention.turn_and_cache, "x", x)
+        fused = {}
+        if rope and rope.arguments["dim"] == dim and "cache" not in rope.arguments:
+            self._replayer.steps.pop()
+            fused = {name: rope.arguments[name] for name in ("turns", "half", "turned")}
+        self._turn_and_cache(x, x.shape[1] // dim, dim, **_layer_of(store, layer), **fused)
+
+    def convolve(self, x: Tensor, kernel: HostArray, shifts: Tensor, block: int, out: Tensor) -> None:
+        taps, width = kernel.shape
+        fits = x.shape[1] == out.shape[1] == width and x is not out and block > 0
+        self._admit(x, shifts, out, fit=fits and shifts.shape[1] % taps == 0 and taps * width % shifts.shape[1] == 0)
+        sizes = {"taps": taps, "groups": shifts.shape[1] // taps, "period": block, "width": width}
+        arguments = {"x": x, "weights": self._constant(kernel), "shifts": shifts, "out": out, "count": self._count}
+        self._launch(rowwise.convolve, tiling.columns(width, 1), **arguments, **sizes)
 
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         self._admit(gate_and_up, out, fit=gate_and_up.shape[1] == 2 * out.shape[1])
@@ -252,6 +273,10 @@ class CudaProgram(Program):
                 offsets[expert, number] = (ours.data_ptr() - first.data_ptr()) // first.element_size()
         self._scratches |= {("kept", id(one)): one for matrix in matrices for one in matrix.tensors}
         return offsets.to(self.device)
+
+
+def _layer_of(store: TensorStore, layer: int) -> dict[str, Any]:
+    return {"cache": lambda: store.data[:, layer], "layers": store.shape.layers, "kv_heads": store.shape.heads}
 
 
 def _described(matrix: TensorMatrix) -> dict[str, Any]:

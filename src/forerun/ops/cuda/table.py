@@ -39,7 +39,7 @@ def tabulate(spans: Sequence[Span]) -> Table:
         for slot, token in enumerate(span.tokens, span.start):
             seen, branch = (slot + 1, []) if slot < trunk else masks[slot - trunk]
             position, branch_at = seen + len(branch) - 1, first_list + len(lists)
-            records += (token, position, seen, _in_pool(pages, slot), pages_at, branch_at, 0, 0)
+            records += (token, position, seen, _in_pool(pages, slot), pages_at, branch_at, 0, end)
             lists += branch
         outputs += range(len(records) // RECORD - 1 - span.outputs, len(records) // RECORD - 1)
     records[:2] = rows, len(outputs)

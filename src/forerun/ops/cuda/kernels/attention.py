@@ -8,7 +8,7 @@ block once if it is in the trunk of all of them, and otherwise take turns at the
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import BRANCH, PAGE_SLOTS, PAGES, POSITION, SLOT, TRUNK, field, soft_cap, stage
+from forerun.ops.cuda.kernels.batch import BRANCH, END, PAGE_SLOTS, PAGES, POSITION, SLOT, TRUNK, field, soft_cap, stage
 
 
 @triton.jit
@@ -100,6 +100,7 @@ def attend(
     scale: tl.tensor,
     window: tl.tensor,
     cap: tl.tensor,
+    causal: tl.constexpr,
     layers: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -123,6 +124,8 @@ def attend(
     column = tl.arange(0, block)[None, :]
     length = field(table, row, POSITION) + 1
     oldest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
+    if not causal:
+        length = field(table, row, END)
     texts = field(table, row, PAGES)
     shared = tl.where(tl.min(texts, 0) == tl.max(texts, 0), tl.min(field(table, row, TRUNK), 0), 0)
     queries = tl.load(qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column, column < dim, 0.0)
@@ -135,9 +138,9 @@ def attend(
         position = start + tl.arange(0, keys)
         is_shared = start + keys <= shared
         for reader in range(first_row, tl.where(is_shared, first_row + 1, tl.minimum(first_row + height, rows))):
-            last = field(table, reader, POSITION)
+            last = field(table, reader, POSITION) if causal else field(table, reader, END) - 1
             if start <= last:
-                trunk = field(table, reader, TRUNK)
+                trunk = field(table, reader, TRUNK if causal else END)
                 exists = position <= last
                 page = tl.load(table + field(table, reader, PAGES) + position // PAGE_SLOTS, position < trunk, 0)
                 node = tl.load(table + field(table, reader, BRANCH) + position - trunk, exists & (position >= trunk), 0)

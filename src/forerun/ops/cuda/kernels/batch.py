@@ -17,6 +17,7 @@ SLOT = tl.constexpr(3)  # its own, in the pool
 PAGES = tl.constexpr(4)  # where in the table its sequence's pages are
 BRANCH = tl.constexpr(5)  # and the pool slots of its branch
 OUTPUT = tl.constexpr(6)  # in the n-th record, the n-th row that wants logits
+END = tl.constexpr(7)  # the slots up to the end of its span
 
 
 @triton.jit

@@ -95,3 +95,31 @@ def map_rows(
         tl.store(out + row * width + column, values, mask)
     if staged is not None:
         stage(staged, row, column, values, mask, width)
+
+
+@triton.jit(do_not_specialize_on_alignment=["count"])
+def convolve(
+    x: tl.tensor,
+    weights: tl.tensor,  # [taps, width]
+    shifts: tl.tensor,  # [rows, taps, groups]
+    out: tl.tensor,
+    count: tl.tensor,
+    taps: tl.constexpr,
+    groups: tl.constexpr,
+    period: tl.constexpr,  # rows of a block, within which the taps stay
+    width: tl.constexpr,
+    height: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    rows = tl.load(count)
+    if tl.program_id(0) * height >= rows:
+        return
+    row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
+    column = tl.program_id(1) * block + tl.arange(0, block)[None, :]
+    mask = (row < rows) & (column < width)
+    values = tl.full((height, block), 0, tl.float32)
+    for tap in tl.static_range(taps):
+        shift = tl.load(shifts + (row * taps + tap) * groups + column // (width // groups), mask, 0.0)
+        weight = tl.load(weights + tap * width + column, column < width, 0.0) + shift
+        values += tl.load(x + (row - tap) * width + column, mask & (row % period >= tap), 0.0) * weight
+    tl.store(out + row * width + column, values, mask)
