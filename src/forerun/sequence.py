@@ -1,8 +1,8 @@
 """One choice of one request, as the engine and the drafters see it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.sampling import Sampler, SamplingParams
 from forerun.structured.grammar import Grammar
@@ -55,6 +55,20 @@ def stats_as_json(stats: Stats) -> dict[str, Any]:
     return asdict(stats) | {"tokens_per_pass": stats.tokens_per_pass, "tokens_per_second": stats.tokens_per_second}
 
 
+class Chat(NamedTuple):
+    """The conversation that a prompt was made from."""
+
+    messages: list[dict[str, Any]]  # the content of each is text
+    template_kwargs: Mapping[str, Any]
+    has_tools: bool  # or documents
+    text: str  # as the target's template wrote it
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the reply goes on from the last message."""
+        return bool(self.template_kwargs.get("continue_final_message"))
+
+
 class Sequence:
     """Drafters may read everything here and use it as a dictionary key. Only the verifier appends."""
 
@@ -72,11 +86,12 @@ class Sequence:
         should_stop: Callable[[int], bool] | None = None,
         grammar: Grammar | None = None,
         scores_prompt: bool = False,
+        chat: Chat | None = None,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
         self.tokens = list(prompt)  # then the generated ones
         self.prompt_length = len(prompt)
-        self.params = params
+        self.params, self.chat = params, chat
         self.prediction = prediction or []  # the tokens of params.prediction
         self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar)
         self.speculates = params.speculate  # if not, no drafter hears of it

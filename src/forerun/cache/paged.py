@@ -146,6 +146,15 @@ class KVCache:
         slots.length = trunk + len(path)
         self._trim(slots, pages_for(max(slots.length, owed)))
 
+    def rewind(self, slots: BlockTable, tokens: Sequence[int]) -> None:
+        """Keep only the first slots, which hold these tokens. With no room to copy a shared page, it keeps none."""
+        if len(tokens) >= len(slots.shared) * PAGE_SLOTS:
+            slots.length = len(tokens)
+            return
+        self.release(slots)
+        if opened := self.open(tokens, len(tokens) + 1, slots.salt):
+            slots.pages, slots.length, slots.shared = opened.pages, opened.length, opened.shared
+
     def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         """Offer the full pages to other sequences. `tokens` are those in the slots, and perhaps more."""
         while len(slots.shared) < slots.length // PAGE_SLOTS:

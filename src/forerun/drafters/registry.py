@@ -3,7 +3,7 @@
 from forerun.drafters.heads import eagle, medusa, mtp
 from forerun.drafters.lookup import automaton, grammar, prediction, recycle, suffix
 from forerun.drafters.method import Method, WeightOptions
-from forerun.drafters.model import draft_model
+from forerun.drafters.model import build as model
 from forerun.drafters.selfdraft import jacobi, layerskip, lookahead
 
 _A_HEAD = "an id or a folder, as {}:ID; `forerun train` makes one"
@@ -17,7 +17,7 @@ METHODS = {
     "layerskip": Method(layerskip.build, takes_argument=True),
     "lookahead": Method(lookahead.build, lookahead.LookaheadOptions),
     "medusa": Method(medusa.build, WeightOptions, takes_argument=True, needs=_A_HEAD.format("medusa")),
-    "model": Method(draft_model.build, draft_model.ModelOptions, takes_argument=True, needs=_A_MODEL),
+    "model": Method(model.build, model.ModelOptions, takes_argument=True, needs=_A_MODEL),
     "mtp": Method(mtp.build, WeightOptions, takes_argument=True),
     "prediction": Method(prediction.build),
     "recycle": Method(recycle.build, recycle.RecycleOptions),

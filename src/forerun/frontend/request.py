@@ -16,6 +16,7 @@ from forerun.structured.grammar import Grammar, Vocabulary, choice_rule, regex_r
 from forerun.structured.rules import checked_rule, schema_rule
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prediction
+from forerun.text.prompts import ChatPrompt
 from forerun.utils.log import notice
 
 # The generation config's name for each parameter that it can give.
@@ -50,12 +51,7 @@ class ModelDefaults:
 
     def __init__(self, model: Checkpoint) -> None:
         self._model, config = model, model.generation_config
-        end = config.get("eos_token_id")
-        ends = [
-            token
-            for token in [*(end if isinstance(end, list) else [end]), model.tokenizer.eos_token_id]
-            if token is not None
-        ]
+        ends = model.end_tokens
         given: dict[str, Any] = {name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
         try:
             self._params = SamplingParams(stop_token_ids=ends, **given)
@@ -184,6 +180,7 @@ def make_choices(
             verify=verify,
             prediction=prediction,
             grammar=grammar,
+            chat=prompt.chat if isinstance(prompt, ChatPrompt) else None,
         )
         for choice, grammar in enumerate(_grammars(defaults, params, options.lark))
     ]

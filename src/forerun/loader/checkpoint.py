@@ -43,6 +43,13 @@ class Checkpoint(Tensors):
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those of the generation config, and then the tokenizer's."""
+        end = self.generation_config.get("eos_token_id")
+        ends = [*(end if isinstance(end, list) else [end]), self.tokenizer.eos_token_id]
+        return [token for token in ends if token is not None]
+
     @abstractmethod
     def module(self, quantize: WeightFormat | None) -> Any:
         """The whole model as transformers builds it, if there is memory to pack it."""

@@ -38,8 +38,9 @@ def prepare_chat(served: ServedModel, request: ChatRequest) -> PreparedRequest:
     reply_format = ReplyFormat(
         answer=answer_rule(params, sandbox, request.is_strict), functions=_functions(request, sandbox)
     )
-    text = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
-    prompt = encode_rendered(served.checkpoint, served.check_length(text))
+    chat = render_conversation(served.checkpoint, _messages(served, request), _template_kwargs(served, request), tools)
+    text = served.check_length(chat.text)
+    prompt = encode_rendered(served.checkpoint, chat)
     continues = request.chat_template_kwargs.get("continue_final_message") and request.messages[-1].content
     reply_format.thinking = thinking_after(text, str(continues) if continues else None) if served.thinks else "done"
     _allow_calls(served, request, reply_format)

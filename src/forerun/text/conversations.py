@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.loader import Checkpoint
+from forerun.sequence import Chat
 from forerun.text.dropped import Message, arrangements, dropped_by
 from forerun.text.special_tokens import MARK, as_text, message_as_text
 from forerun.text.templates import template_source
@@ -22,14 +23,14 @@ _TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-too
 
 def render_conversation(
     model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
-) -> str:
+) -> Chat:
     """For `encode_rendered`. Every message is in it, or the conversation is refused."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
     if not isinstance(tools, list | tuple | None):
         raise OptionError(f"tools must be a list, not {type(tools).__name__}")
     source = str(template_kwargs.get("chat_template") or template_source(model))
-    messages = [_checked_message(number, message) for number, message in enumerate(conversation, 1)]
+    messages = given = [_checked_message(number, message) for number, message in enumerate(conversation, 1)]
     if not source:
         raise PromptError(
             f"{model.name} has no chat template; give it raw text, with LLM.generate, --raw or /v1/completions"
@@ -57,7 +58,7 @@ def render_conversation(
             raise OptionError(f"the chat template of {model.name} ignores {name}; {remedy}")
     if "tool_calls" not in source and any("tool_calls" in message for message in messages):
         raise OptionError(f"the chat template of {model.name} ignores tool_calls in messages; {_TOOLS_REMEDY}")
-    return text
+    return Chat(given, template_kwargs, any(map(arguments.get, _TEXTS)), text)
 
 
 def _whole(

@@ -5,9 +5,18 @@ from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer
 from forerun.loader import Checkpoint
+from forerun.sequence import Chat
 from forerun.text.conversations import Tools, render_conversation
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.utils.log import notice_once
+
+
+class ChatPrompt(list[int]):
+    """Token ids that know their conversation, for a drafter that has a template of its own."""
+
+    def __init__(self, tokens: list[int], chat: Chat) -> None:
+        super().__init__(tokens)
+        self.chat = chat
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
@@ -29,9 +38,9 @@ def encode_conversation(
     return encode_rendered(model, render_conversation(model, conversation, template_kwargs, tools))
 
 
-def encode_rendered(model: Checkpoint, text: str) -> list[int]:
+def encode_rendered(model: Checkpoint, chat: Chat) -> ChatPrompt:
     """A template writes its own start token."""
-    return _checked(model, encode_marked(model.tokenizer, _valid(text)))
+    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, _valid(chat.text))), chat)
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:

@@ -16,7 +16,7 @@ from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
 from forerun.text.conversations import render_conversation
-from forerun.text.prompts import encode_rendered
+from forerun.text.special_tokens import encode_marked
 from forerun.text.templates import template_source
 from forerun.train.samples import Rows, Samples
 from forerun.utils.jsonl import text_of
@@ -201,6 +201,7 @@ class SampleWriter:
         if self._is_raw:
             start = self._model.tokenizer.bos_token_id
             return [min(self._session.defaults.end_tokens, default=0) if start is None else start], []
-        before, _, after = render_conversation(self._model, [{"role": "user", "content": _MARK}], {}).partition(_MARK)
+        text = render_conversation(self._model, [{"role": "user", "content": _MARK}], {}).text
+        before, _, after = text.partition(_MARK)
         ending = self._model.tokenizer.encode(after, add_special_tokens=False)
-        return encode_rendered(self._model, before or "\n"), ending
+        return encode_marked(self._model.tokenizer, before or "\n"), ending

@@ -51,4 +51,4 @@ class BeamDrafter(HeadDrafter):
         likeliest = self._backend.likeliest(self._whole(logits), self._width)
         for (seq, node), (tokens, logprobs) in zip(nodes, likeliest, strict=True):
             chances = [min(math.exp(logprob), 1.0) for logprob in logprobs]
-            self._searches[seq].tree.add_children(node, tokens, chances, seq.end_tokens)
+            self._searches[seq].ranked.add_children(node, tokens, chances, seq.end_tokens)

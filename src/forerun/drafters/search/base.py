@@ -4,7 +4,7 @@ import functools
 from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, cast
 
 from forerun import tree
 from forerun.draft import BaseDrafter, Budget, Draft, DrafterContext, Sequence, Step
@@ -23,14 +23,18 @@ class Tree(Protocol):
     tokens: list[int]
     parents: list[int]
 
-    def width(self, node: int) -> int: ...
-
-    def add_children(self, node: int, tokens: list[int], chances: list[float], leaves: frozenset[int]) -> None: ...
-
     def frontier(self) -> tuple[list[int], float]:
         """The nodes to expand next, and how many more tokens that should win."""
 
     def draft(self) -> Draft: ...
+
+
+class RankedTree(Tree, Protocol):
+    """It grows by the ranked children of one node at a time."""
+
+    def width(self, node: int) -> int: ...
+
+    def add_children(self, node: int, tokens: list[int], chances: list[float], leaves: frozenset[int]) -> None: ...
 
 
 @dataclass
@@ -41,6 +45,10 @@ class TreeSearch:
     start: int  # the length of the text that it follows
     draws: bool = False
     rankings: dict[int, Ranking] = field(default_factory=dict)  # what each expanded node, and ROOT, expects next
+
+    @property
+    def ranked(self) -> RankedTree:
+        return cast(RankedTree, self.tree)
 
     def branch(self, node: int) -> list[int]:
         return tree.branch(self.tree.tokens, self.tree.parents, node)
@@ -77,8 +85,7 @@ class TreeDrafter(BaseDrafter):
         frontiers = {seq: [ROOT] for seq in searches}
         began = began if self._start_is_a_step else self._clock()
         while frontiers:
-            expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
-            self._add_children(expanded, self._expand(frontiers))
+            self._grow(frontiers)
             offers = {seq: searches[seq].tree.frontier() for seq in frontiers}
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
             seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
@@ -110,6 +117,11 @@ class TreeDrafter(BaseDrafter):
         growing = BestFirstTree(budget, self._prior.child_shares) if shape is None else FixedShapeTree(shape, budget)
         return TreeSearch(growing, len(seq.tokens), draws=budget.sampled)
 
+    def _grow(self, frontiers: dict[Sequence, list[int]]) -> None:
+        """One draft step."""
+        expanded = [(seq, node) for seq, nodes in frontiers.items() for node in nodes]
+        self._add_children(expanded, self._expand(frontiers))
+
     def _add_children(self, nodes: list[tuple[Sequence, int]], logits: Array) -> None:
         """All rows are ranked in one call, which on a GPU is one wait."""
         rows, rules, counts = [], [], []
@@ -120,7 +132,7 @@ class TreeDrafter(BaseDrafter):
             else:
                 rows.append(row)
                 rules.append(seq.sampler.guessing_rule(search.branch(node)))
-                counts.append(max(CANDIDATES, search.tree.width(node)))
+                counts.append(max(CANDIDATES, search.ranked.width(node)))
         if not rows:
             return
         rankings = self._rank(logits if len(rows) == len(nodes) else logits[rows], rules, max(counts))
@@ -129,7 +141,7 @@ class TreeDrafter(BaseDrafter):
             search = self._searches[seq]
             search.rankings[node] = ranking = Ranking(tokens[:count], scores[:count])
             chances = self._calibration(seq, len(search.branch(node))).chances(ranking.scores)
-            search.tree.add_children(node, ranking.tokens, chances, seq.end_tokens)
+            search.ranked.add_children(node, ranking.tokens, chances, seq.end_tokens)
 
     def _rank(self, logits: Array, rules: list[SamplingRule], count: int) -> list[Ranking]:
         if self._tokens is None:

@@ -60,7 +60,7 @@ def call_form_of(model: Checkpoint, name: str) -> CallForm | None:
     # A template that does not write earlier calls still shows their form in its instructions.
     for conversation in ([question, {"role": "assistant", "tool_calls": [_CALL]}, result], [question]):
         with suppress(ForerunError):
-            text = render_conversation(model, conversation, {}, _TOOLS)
+            text = render_conversation(model, conversation, {}, _TOOLS).text
             text = re.sub(r'\{"name": "f"', "", text)  # the list of tools looks like a Llama 3 call
             return next((CALL_FORMS[form] for form, sign in _SIGNS.items() if re.search(sign, text)), None)
     return None

@@ -1,0 +1,68 @@
+"""`model:ID`: a small model drafts for the large one. `model:self` is the target's own 4-bit copy."""
+
+from dataclasses import dataclass
+
+from forerun.draft import BaseDrafter, DrafterContext
+from forerun.drafters.method import WeightOptions
+from forerun.drafters.model.cross_tokenizer.drafter import CrossTokenizerDrafter
+from forerun.drafters.model.cross_tokenizer.mapping import TokenMapping
+from forerun.drafters.model.draft_model import ModelDrafter
+from forerun.drafters.model.own_copy import OwnCopyDrafter
+from forerun.errors import DrafterError, OptionError, check_integer
+from forerun.loader import Checkpoint, SavedCheckpoint
+from forerun.models import Decoder, load_model
+from forerun.ops import WeightFormat, open_backend
+from forerun.utils.files import user_path
+from forerun.utils.log import notice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(WeightOptions):
+    device: str | None = None  # by default, the target's
+    window: int | None = None  # the most tokens that it sees
+
+    def check(self, method: str) -> None:
+        super().check(method)
+        if self.window is not None:
+            check_integer("model.window", self.window, 2)
+        if self.device is not None:
+            open_backend(self.device, threads=1)
+
+
+def build(argument: str, context: DrafterContext, options: ModelOptions) -> BaseDrafter:
+    target, quantize, device, window = context.target, options.quantize, options.device, options.window
+    backend = target.backend if device is None else open_backend(device, target.backend.threads)
+    precision, mapping = options.weight_format(backend), None
+    if argument == "self" and not (user_path(argument) / "config.json").is_file():
+        checkpoint, precision = target.checkpoint, WeightFormat.INT4 if quantize == "auto" else precision
+        if target.weight_format == WeightFormat.INT4:
+            raise OptionError("model:self is no faster than a target that is already in int4; use the drafter auto")
+        if device is None and precision in (None, target.weight_format) and not target.offloaded_layers:
+            notice("this copy is no narrower than the target, so model:self will not pay; leave model.quantize unset")
+        if isinstance(target, Decoder) and device is None and window is None:
+            return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
+    else:
+        checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
+        if not _have_same_tokens(target.checkpoint, checkpoint):
+            mapping = TokenMapping(target.checkpoint, checkpoint)
+    if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
+        raise OptionError(f"{checkpoint.name} is already in {checkpoint.quantization}; leave model.quantize unset")
+    model = load_model(checkpoint, backend, checkpoint.quantization or precision)
+    if model.speculation != "trees":
+        raise DrafterError(
+            f"{checkpoint.name} cannot draft, because it cannot run trees; "
+            "choose one that runs natively, such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    if mapping:
+        return CrossTokenizerDrafter(model, mapping, context, window)
+    return ModelDrafter(model, context, window)
+
+
+def _have_same_tokens(target: Checkpoint, draft: SavedCheckpoint) -> bool:
+    """Either may have more tokens, but an id that both have must mean the same."""
+    if draft.shares_tokenizer_files(target):
+        return True
+    both = range(min(len(target.tokenizer), len(draft.tokenizer)))
+    return all(
+        target.tokenizer.convert_ids_to_tokens(id_) == draft.tokenizer.convert_ids_to_tokens(id_) for id_ in both
+    )

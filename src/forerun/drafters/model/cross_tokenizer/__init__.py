@@ -1,0 +1,1 @@
+"""A draft model whose tokenizer is not the target's. Their tokens are matched by their bytes."""
