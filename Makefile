@@ -110,6 +110,7 @@ $(VENV)/.tools: constraints.txt
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
 	@echo "Installing dependencies and compiling the kernels. The first time takes a few minutes."
 	$(BUILD) -Cbuild-dir=build/dev --editable ".[dev]"
+	$(PIP) --no-deps dflash specforge # the tests' oracles for block drafters, without the servers that they depend on
 	@touch $@
 
 # No PyTorch and no transformers. The build's tools are fetched for the build alone.

@@ -3,8 +3,10 @@
 A new drafter joins by adding a line to DRAFTERS. With FORERUN_TEST_GPU, this runs on the Triton kernels.
 """
 
+import functools
 import importlib.util
 import random
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,6 +31,14 @@ class Entry(NamedTuple):
     remembers: bool = False  # a random model's text is too wild to guess, so it is judged on a second run
 
 
+_scratch = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def variant_of_the_sibling(save, **config):
+    return save(tempfile.mkdtemp(dir=_scratch.name), noise=0.06, **config)
+
+
 SAYING = " is where the grammar leaves no choice "
 RUNS = {"logit_bias": {64: 100, 65: 97}}  # mostly one letter
 DRAFTERS = {
@@ -39,6 +49,8 @@ DRAFTERS = {
     "garbage": Entry(lambda *_: Garbage(), 1.0),
     "empty": Entry(lambda *_: Scripted(), 1.0),
     "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
+    "another tokenizer": Entry(lambda *_: f"model:{variant_of_the_sibling(tiny.save_renumbered)}", 1.7),
+    "pard": Entry(lambda *_: f"model:{variant_of_the_sibling(tiny.save, pard_token=260)}", 1.5),
     "own copy": Entry(lambda *_: "model:self", 1.5),
     "own copy after layerskip": Entry(lambda *_: "layerskip:2+model:self", 1.5),  # whose keys it must not overwrite
     "suffix": Entry(lambda *_: "suffix", 4.0, remembers=True),
@@ -49,6 +61,7 @@ DRAFTERS = {
     "medusa": Entry(lambda *_: heads.trained("medusa"), 1.2),
     "eagle": Entry(lambda *_: heads.trained("eagle"), 1.2),
     "eagle3": Entry(lambda *_: heads.trained("eagle3"), 1.2),
+    "dflash": Entry(lambda *_: heads.trained("dspark"), 1.2),
     "mtp": Entry(lambda *_: heads.trained("mtp", "--depth", 2), 1.2),
     "mtp-parallel": Entry(lambda *_: heads.trained("mtp-parallel"), 1.2),
     "lookahead": Entry(lambda *_: "lookahead", 1.5, RUNS),

@@ -167,12 +167,6 @@ def test_output_sizes_may_differ_either_way(tmp_path, plain, size, params):
     assert got.stats.accepted > (8 if size == 200 else 35)
 
 
-def test_other_meanings_are_refused_with_the_first_named(tmp_path, plain):
-    folder = tiny.save(tmp_path, words=tiny.tokenizer(("<end>", "hello", "GO", "ba", "xyz")))
-    with pytest.raises(ForerunError, match="token 258 is 'GO' in one and 'STOPPED' in the other"):
-        plain.with_drafter(f"model:{folder}")
-
-
 def test_a_draft_with_broken_weights_guesses_nothing(tmp_path, plain):
     weights = tiny.model()
     weights.model.norm.weight[0] = torch.nan

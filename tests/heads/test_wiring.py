@@ -17,6 +17,7 @@ NETWORKS = {
     "medusa": ("medusa", 3, 100),
     "eagle": ("eagle", 3),
     "eagle3": ("eagle3", 3, 100),
+    "dspark": ("dspark", 3, 100),
     "one module": ("mtp", 1),
     "three modules": ("mtp", 3),
     "parallel heads": ("mtp-parallel", 3),

@@ -34,9 +34,10 @@ SIZES = {
 }
 
 
-def tokenizer(extra=("<end>", "hello", "STOPPED", "ab", "xyz"), eos="<end>"):
+def tokenizer(extra=("<end>", "hello", "STOPPED", "ab", "xyz"), eos="<end>", reverse=False):
     """A token for each byte, then `extra`."""
-    vocabulary = {text: id_ for id_, text in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *extra])}
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    vocabulary = {text: id_ for id_, text in enumerate([*alphabet, *extra])}
     core = Tokenizer(models.BPE(vocabulary, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, chat_template=TEMPLATE)
@@ -69,6 +70,14 @@ def save(folder, weights=None, dtype=torch.bfloat16, words=None, shard_size="1GB
     if generation is not None:
         (Path(folder) / "generation_config.json").write_text(json.dumps(generation))
     return str(folder)
+
+
+def save_renumbered(folder, **config):
+    """The same model, with another tokenizer: its bytes' ids run backwards."""
+    weights = model(**config)
+    for table in (weights.model.embed_tokens.weight, weights.lm_head.weight):
+        table[:256] = table[:256].flip(0)
+    return save(folder, weights, words=tokenizer(reverse=True))
 
 
 def imagegpt(folder):

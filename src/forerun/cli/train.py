@@ -20,6 +20,7 @@ class Goal(enum.StrEnum):
     medusa = "medusa"
     eagle = "eagle"
     eagle3 = "eagle3"
+    dspark = "dspark"
     mtp = "mtp"
     mtp_parallel = "mtp-parallel"
     layerskip = "layerskip"
@@ -28,7 +29,7 @@ class Goal(enum.StrEnum):
 
 def train(
     goal: Annotated[
-        Goal, Argument(metavar="METHOD", help="medusa, eagle, eagle3, mtp, mtp-parallel, layerskip, or data.")
+        Goal, Argument(metavar="METHOD", help="medusa, eagle, eagle3, dspark, mtp, mtp-parallel, layerskip, or data.")
     ],
     model: Annotated[str, Option(help="The target: a Hugging Face id or a folder.")],
     out: Annotated[Path, Option(help="A new folder, or that of an interrupted run to go on with.")],
@@ -38,8 +39,12 @@ def train(
     raw: Annotated[bool, Option("--raw", help="Continue the prompts as they are, with no chat template.")] = False,
     data: Annotated[Path | None, Option(help="Learn from what `train data` left here, and write no text.")] = None,
     max_disk_gb: Annotated[float, Option(help="The most that the run keeps in --out at any time.")] = 8.0,
-    depth: Annotated[int | None, Option(min=1, max=16, help="Heads, modules, or unrolled steps.")] = None,
-    draft_vocabulary: Annotated[int | None, Option(min=2, help="The commonest tokens, for medusa and eagle3.")] = None,
+    depth: Annotated[
+        int | None, Option(min=1, max=16, help="Heads, modules, unrolled steps, or rows of a block.")
+    ] = None,
+    draft_vocabulary: Annotated[
+        int | None, Option(min=2, help="The commonest tokens, for medusa, eagle3 and dspark.")
+    ] = None,
     curriculum: Annotated[str | None, Option(help="For layerskip: rotational, the default, or gradual.")] = None,
     layer_dropout: Annotated[float | None, Option(help="For layerskip: of the last layer.  [default: 0.1]")] = None,
     exit_layer: Annotated[list[int] | None, Option(help="For layerskip: train only this exit. Repeatable.")] = None,
@@ -70,7 +75,7 @@ def train(
         _refuse("train data", device=None if device in ("auto", "cpu") else device)
     elif data:
         _refuse("--data", prompts=prompts, own_prompts=own_prompts, raw=raw or None, quantize=quantize)
-    if goal not in ("medusa", "eagle3"):
+    if goal not in ("medusa", "eagle3", "dspark"):
         _refuse(goal, draft_vocabulary=draft_vocabulary)
     exits = {"curriculum": curriculum, "layer_dropout": layer_dropout, "exit_layer": exit_layer or None}
     if goal == "layerskip":

@@ -1,5 +1,6 @@
 """The built-in drafting methods. A line here makes a method's name and options work everywhere."""
 
+from forerun.drafters.block import drafter as block
 from forerun.drafters.heads import eagle, medusa, mtp
 from forerun.drafters.lookup import automaton, grammar, prediction, recycle, suffix
 from forerun.drafters.method import Method, WeightOptions
@@ -11,6 +12,7 @@ _A_MODEL = "an id or a folder, as in model:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 METHODS = {
     "automaton": Method(automaton.build, automaton.AutomatonOptions),
+    "dflash": Method(block.build, WeightOptions, takes_argument=True, needs=_A_HEAD.format("dflash")),
     "eagle": Method(eagle.build, eagle.EagleOptions, takes_argument=True, needs=_A_HEAD.format("eagle")),
     "grammar": Method(grammar.build),
     "jacobi": Method(jacobi.build, jacobi.JacobiOptions),

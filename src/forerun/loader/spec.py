@@ -63,6 +63,7 @@ class LayerSpec(NamedTuple):
     attention_scale: float
     window: int = 0  # positions; 0 is all
     routing: Routing | None = None
+    causal: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

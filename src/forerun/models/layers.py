@@ -19,30 +19,29 @@ class LayerRecorder:
 
     def attention(self, number: int, layer: LayerWeights, x: Array | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""
-        spec, program, (rope, scale, window, _) = self._spec, self.program, self._spec.each_layer[number]
+        spec, program, (rope, scale, window, _, causal) = self._spec, self.program, self._spec.each_layer[number]
         qkv = self.buffer("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
         attended = self.buffer("attended", spec.heads * spec.head_dim)
-        if x is None:
-            x = self.norm(self.states, layer.attention_norm, self.normed) if layer.attention_norm else self.states
+        x = self._enter(layer.attention_norm) if x is None else x
         program.linear(x, layer.qkv.matrix, qkv, layer.qkv.bias)
         if layer.head_norms is not None:
             program.norm_heads(qkv, layer.head_norms, spec.norm_eps)
         if rope:
-            program.rope(qkv, self._rotations_for(rope), spec.heads + spec.kv_heads, spec.head_dim)
-        program.attention(qkv, self._store, number, scale, attended, window, spec.attention_cap)
+            program.rope(qkv, self.rotations(rope), spec.heads + spec.kv_heads, spec.head_dim)
+        program.attention(qkv, self._store, number, scale, attended, window, spec.attention_cap, causal)
         self._residual(attended, layer.attention_out, layer.after_attention_norm)
 
     def mlp(self, layer: LayerWeights) -> None:
         spec, program, mlp = self._spec, self.program, layer.mlp
-        self.norm(self.states, layer.mlp_norm, self.normed)
+        x = self._enter(layer.mlp_norm)
         if isinstance(mlp, Mixture):
             router_logits = self.buffer("router logits", len(mlp.experts.down))
-            program.linear(self.normed, mlp.router, router_logits)
-            program.mix_experts(self.normed, router_logits, mlp.experts, self.states)
+            program.linear(x, mlp.router, router_logits)
+            program.mix_experts(x, router_logits, mlp.experts, self.states)
             return
         wide = self.buffer("wide", (1 + spec.gated) * spec.intermediate)
         inner = self.buffer("inner", spec.intermediate)
-        program.linear(self.normed, mlp.first.matrix, wide, mlp.first.bias)
+        program.linear(x, mlp.first.matrix, wide, mlp.first.bias)
         (program.gate if spec.gated else program.activate)(wide, spec.activation, inner)
         self._residual(inner, mlp.second, layer.after_mlp_norm)
 
@@ -57,13 +56,17 @@ class LayerRecorder:
             self._buffers[key] = self.program.buffer(self._max_rows, key[1])
         return self._buffers[key]
 
+    def _enter(self, norm: Norm | None) -> Array:
+        """What an attention or an MLP reads."""
+        return self.norm(self.states, norm, self.normed) if norm else self.states
+
     def _residual(self, x: Array, linear: Linear, norm: Norm | None) -> None:
         """states += norm(linear(x))."""
         self.program.linear(x, linear.matrix, self.normed if norm else self.states, linear.bias, not norm)
         if norm:
             self.program.add(self.norm(self.normed, norm, self.normed), self.states)
 
-    def _rotations_for(self, rope: Rope) -> Array:
+    def rotations(self, rope: Rope) -> Array:
         """Computed once in a pass, before the first layer that needs them."""
         if rope not in self._rotations:
             self._rotations[rope] = out = self.program.buffer(self._max_rows, 2 * len(rope.frequencies))

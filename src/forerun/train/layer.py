@@ -86,9 +86,7 @@ class DraftLayer(nn.Module):
         At later steps a row stands for a drafted token. It sees the text up to its root, and its own earlier steps.
         """
         positions = rows + len(cache)
-        q, k, v = (
-            self.self_attn[f"{name}_proj"](x).unflatten(2, (self._heads, self._dim)).transpose(1, 2) for name in "qkv"
-        )
+        q, k, v = (self._project(name, x) for name in "qkv")
         cache.append(Keys(rows, self._rotated(k, positions), v))
         first = cache[0].rows
         in_text = (
@@ -101,6 +99,14 @@ class DraftLayer(nn.Module):
             torch.cat([step.values for step in cache], 2),
             torch.cat([in_text, *own], 2)[:, None],
         )
+        return self._finish(attended, residual)
+
+    def _project(self, name: str, x: Tensor) -> Tensor:
+        """[stretches, heads, rows, dim]."""
+        projected: Tensor = self.self_attn[f"{name}_proj"](x)
+        return torch.unflatten(projected, 2, (self._heads, self._dim)).transpose(1, 2)
+
+    def _finish(self, attended: Tensor, residual: Tensor) -> Tensor:
         y = residual + self.self_attn["o_proj"](attended.transpose(1, 2).flatten(2))
         normed = self.post_attention_layernorm(y)
         out: Tensor = y + self.mlp["down_proj"](

@@ -41,6 +41,7 @@ class DraftVocabulary:
         self.target_size = len(embeddings.head)
         counts = torch.stack([shard.tokens.bincount(minlength=self.target_size) for shard in shards]).sum(0)
         self.tokens = counts.argsort(descending=True, stable=True)[:size].sort().values
+        self.rarest = self.target_size - 1 - int(counts.flip(0).argmin())
         self.head = functional.embedding(self.tokens, embeddings.head).float() * embeddings.logit_scale
         self._chances = _chances((counts[self.tokens] + 0.5) ** 0.75, SAMPLED_TOKENS.get(device.type, size)).to(device)
         self._whole = Candidates(

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import abc
+from collections import abc, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from forerun.text.conversations import render_conversation
 from forerun.text.special_tokens import encode_marked
 from forerun.text.templates import template_source
 from forerun.train.samples import Rows, Samples
+from forerun.train.tasks import Exchange, task_about
 from forerun.utils.jsonl import text_of
 from forerun.utils.log import notice
 
@@ -26,6 +27,7 @@ _REPLY_TOKENS = 192  # many short texts teach more than a few long ones
 _OWN_PROMPT_TOKENS = 128
 _OWN_OPENING_TOKENS = 24  # with no chat template
 _OWN_PROMPT_TEMPERATURE = 1.0
+_TASK_SHARE, _RECENT_REPLIES, _LEAST_PASSAGE = 0.3, 64, 80  # of its own prompts; to choose a text from; its tokens
 _TEMPERATURE = 0.8  # of every other reply; the rest are greedy
 _UNCACHED_EVERY = 8  # texts. A cached prefix gives no states, and a head must also see how texts begin
 _HEADER_BYTES = 8000  # of the last two shards
@@ -98,6 +100,7 @@ class SampleWriter:
         self._order = random.Random(topics.seed).sample(list(topics.topics), len(topics.topics))
         self._longest_prompt = max(self._session.max_length - _REPLY_TOKENS, self._session.max_length // 2)
         self._has_cut = False
+        self._recent: deque[Exchange] = deque(maxlen=_RECENT_REPLIES)
         self._most_bytes = 0.0
 
     def write(self, goes_on: abc.Callable[[], bool], most_bytes: float) -> bool:
@@ -170,20 +173,28 @@ class SampleWriter:
         # A second greedy reply to a prompt would be the same as the first.
         is_own = rng.random() < topics.own_share
         temperature = 0.0 if rng.random() < 0.5 and (is_own or number < len(self._order)) else _TEMPERATURE
-        if is_own:
+        if is_own and self._recent and rng.random() < _TASK_SHARE:
+            topic = Topic([], task_about(self._recent, rng), "a prompt about the model's own text")
+        elif is_own:
             before, after = self._around_a_prompt()
             written = yield (
                 before,
                 settings(_OWN_OPENING_TOKENS if self._is_raw else _OWN_PROMPT_TOKENS, _OWN_PROMPT_TEMPERATURE),
             )
-            yield before + self._without_end(written) + after, settings(_REPLY_TOKENS, temperature)
+            reply = yield before + self._without_end(written) + after, settings(_REPLY_TOKENS, temperature)
+            if len(reply) >= _LEAST_PASSAGE and not self._is_raw:
+                self._recent.append((self._text(written), self._text(reply)))
             return
-        topic = self._order[number % len(self._order)]
+        else:
+            topic = self._order[number % len(self._order)]
         messages = list(topic.history)
         for turn in topic.turns:
             messages.append({"role": "user", "content": turn})
             reply = yield self._encode(messages, topic.place), settings(_REPLY_TOKENS, temperature)
-            messages.append({"role": "assistant", "content": self._model.tokenizer.decode(self._without_end(reply))})
+            messages.append({"role": "assistant", "content": self._text(reply)})
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._model.tokenizer.decode(self._without_end(tokens))
 
     def _without_end(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token not in self._session.defaults.end_tokens]

@@ -36,13 +36,13 @@ class _Nodes:
     logits: Array | None = None  # of a parallel head, for every node of this depth
 
 
-class HeadDrafter(TreeDrafter):
+class FeatureDrafter(TreeDrafter):
+    """Keeps a head's caches fed with the target's hidden states."""
+
     def __init__(self, head: Head, context: DrafterContext) -> None:
         super().__init__(context, HEAD)
-        self._start_is_a_step = True
         self._head, self._cache = head, HeadCache(head)
         self.taps = head.taps
-        self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
         self._tokens = None if head.tokens is None else head.tokens.astype(np.int32)
 
     def most_cached(self, seq: Sequence, cached: int) -> int:
@@ -74,6 +74,18 @@ class HeadDrafter(TreeDrafter):
             cache.read(finished)
             cache.read(behind, but_last=True)
 
+    def _worth_starting(self, budgets: dict[Sequence, Budget]) -> list[Sequence]:
+        seconds = self._first_step_seconds / len(budgets)
+        worthy = [seq for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.price_of(seconds)]
+        self._first_step_seconds *= 1 if worthy else 0.98  # or an estimate that is too high could never be corrected
+        return worthy
+
+
+class HeadDrafter(FeatureDrafter):
+    def __init__(self, head: Head, context: DrafterContext) -> None:
+        super().__init__(head, context)
+        self._nodes: dict[Sequence, list[_Nodes]] = {}  # for each stage, or each readout if there is no stage
+
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         try:
             return super().propose(seqs, budgets)
@@ -81,10 +93,8 @@ class HeadDrafter(TreeDrafter):
             self._nodes = {}
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
-        head, searches, seconds = self._head, {}, self._step_seconds / len(budgets)
-        budgets = {seq: one for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.price_of(seconds)}
-        self._step_seconds *= 1 if budgets else 0.98  # or an estimate that is too high could never be corrected
-        for seq in self._cache.read(list(budgets)) if head.stages else budgets:
+        head, searches, worthy = self._head, {}, self._worth_starting(budgets)
+        for seq in self._cache.read(worthy) if head.stages else worthy:
             text, budget = self._cache[seq], budgets[seq]
             roots = (
                 [states for states in text.given if states is not None]

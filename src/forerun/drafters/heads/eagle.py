@@ -20,7 +20,7 @@ from forerun.models import Tap
 from forerun.models.layers import LayerRecorder
 from forerun.models.weights import WeightLoader
 from forerun.ops import Program
-from forerun.ops.arrays import Array, HostArray
+from forerun.ops.arrays import Array
 from forerun.ops.formats import WeightFormat
 
 _NEEDED = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -97,12 +97,6 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
     return replace(spec, each_layer=tuple(each_layer), qkv_bias=spec.qkv_bias or files.setting("qkv_bias", False))
 
 
-def _embedding(files: HeadFiles, spec: DecoderSpec, context: DrafterContext) -> Array:
-    if files.has("embed_tokens.weight") or spec.hidden != context.target.spec.hidden:
-        return files.own_embedding("embed_tokens.weight", context.target, spec.hidden)
-    return context.target.embeddings().embedding
-
-
 def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: WeightFormat | None) -> Head:
     backend = context.target.backend
     modules = WeightLoader(files, spec, backend, quantize, "")
@@ -116,7 +110,7 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
         projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
     else:
         projection = target_projection(context, quantize)
-    stage = NativeStage(context, spec, layers, entrance, _embedding(files, spec, context))
+    stage = NativeStage(context, spec, layers, entrance, files.embedding_for(context.target, spec.hidden))
     return Head(True, (Tap(context.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
 
 
@@ -160,14 +154,14 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
 
     # The logits always come from the normed state. `norm_output` says whether that is also the one fed back.
     norm, feeds_normed = modules.norm("norm", hidden), _is_on(files, "norm_output")
-    tokens = _draft_tokens(files, target.vocabulary)
+    tokens = files.draft_tokens(target.vocabulary)
     if files.has("lm_head.weight") or "speculators_model_type" not in files.config or hidden != target.hidden:
         size = target.vocabulary if tokens is None else len(tokens)
         projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
     else:  # speculators then takes the target's rows
         projection = target_projection(context, quantize, tokens)
     readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
-    embedding = _embedding(files, spec, context)
+    embedding = files.embedding_for(context.target, spec.hidden)
     stage = NativeStage(context, spec, layers, entrance, embedding, norm if feeds_normed else None)
     fuse = _fuse(files, modules, len(layout.feature_layers), target.hidden)
     return Head(True, tuple(map(Tap, layout.feature_layers)), [readout], [stage], fuse, tokens)
@@ -189,16 +183,3 @@ def _fuse(files: HeadFiles, modules: WeightLoader, count: int, width: int) -> Re
         return feature
 
     return Recording(modules.backend, record)
-
-
-def _draft_tokens(files: HeadFiles, vocabulary: int) -> HostArray | None:
-    size = files.setting("draft_vocab_size", vocabulary)
-    # With the whole vocabulary, some writers leave the maps out and some leave them at zero.
-    tokens = np.arange(size)
-    if size != vocabulary or files.has("d2t"):
-        tokens = files.check_tokens("d2t", tokens + files.integers("d2t", size), vocabulary)  # it holds offsets
-    if files.has("t2d"):
-        kept = files.integers("t2d", vocabulary).nonzero()[0]
-        if size != vocabulary and not np.array_equal(kept, np.sort(tokens)):
-            raise DrafterError(f"in {files.name}, t2d and d2t name different tokens")
-    return None if np.array_equal(tokens, np.arange(vocabulary)) else tokens

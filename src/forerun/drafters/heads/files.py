@@ -15,10 +15,7 @@ from forerun.loader.hub import ModelFiles
 from forerun.loader.shards import INDEX, Shards
 from forerun.loader.tensor_files import checked_tensor
 from forerun.models import Model
-from forerun.ops.arrays import (
-    HostArray,
-    dtype_name,
-)
+from forerun.ops.arrays import Array, HostArray, dtype_name
 from forerun.utils.log import warn
 
 FORMAT_VERSION = 1  # of the key `forerun` in the config of a head that was trained here
@@ -54,7 +51,10 @@ class HeadFiles(Tensors):
 
     def drop_prefix(self, prefix: str) -> None:
         """From each name that has it."""
-        self.names = {name.removeprefix(prefix): stored for name, stored in self.names.items()}
+        self.rename(prefix, "")
+
+    def rename(self, prefix: str, new: str) -> None:
+        self.names = {re.sub(f"^{re.escape(prefix)}", new, name): stored for name, stored in self.names.items()}
 
     def count(self, pattern: str) -> int:
         """One more than the highest number that stands for `{}` at the start of a name. `pattern` is a regex."""
@@ -63,6 +63,11 @@ class HeadFiles(Tensors):
 
     def peek(self, name: str) -> HostArray | None:
         return self._shards.read(self.names[name]) if name in self.names else None
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if (tensor := self.peek(name)) is None:
+            raise ModelError(f"{self.name} has no tensor {name}")
+        return tensor.shape
 
     def tensor(self, name: str, *shape: int) -> HostArray:
         self._read.add(name)
@@ -83,6 +88,19 @@ class HeadFiles(Tensors):
             raise DrafterError(f"in {self.name}, {name} does not give distinct tokens from 0 to {vocabulary - 1}")
         return tokens
 
+    def draft_tokens(self, vocabulary: int) -> HostArray | None:
+        """The target's id for each logit, if the head has fewer."""
+        size = self.setting("draft_vocab_size", vocabulary)
+        # With the whole vocabulary, some writers leave the maps out and some leave them at zero.
+        tokens = np.arange(size)
+        if size != vocabulary or self.has("d2t"):
+            tokens = self.check_tokens("d2t", tokens + self.integers("d2t", size), vocabulary)  # it holds offsets
+        if self.has("t2d"):
+            kept = self.integers("t2d", vocabulary).nonzero()[0]
+            if size != vocabulary and not np.array_equal(kept, np.sort(tokens)):
+                raise DrafterError(f"in {self.name}, t2d and d2t name different tokens")
+        return None if np.array_equal(tokens, np.arange(vocabulary)) else tokens
+
     def check_all_read(self, prefix: str = "", harmless: tuple[str, ...] = ()) -> None:
         """A tensor that nothing reads means a variant of the network, which would run and guess badly."""
         for name in sorted(self.names.keys() - self._read):
@@ -96,6 +114,12 @@ class HeadFiles(Tensors):
             check_made_for(self.name, Identity(**ours["target"]), identity_of(target))
             made_for = made_for._replace(name=None)
         check_made_for(self.name, made_for, identity_of(target))
+
+    def embedding_for(self, target: Model, width: int) -> Array:
+        """The head's own, or else the target's."""
+        if self.has("embed_tokens.weight") or width != target.spec.hidden:
+            return self.own_embedding("embed_tokens.weight", target, width)
+        return target.embeddings().embedding
 
     def own_embedding(self, name: str, target: Model, width: int) -> HostArray:
         """Most heads only copy their target's, so one that differs is a sign of another target. A few train it."""

@@ -8,6 +8,7 @@ from forerun.drafters.model.cross_tokenizer.drafter import CrossTokenizerDrafter
 from forerun.drafters.model.cross_tokenizer.mapping import TokenMapping
 from forerun.drafters.model.draft_model import ModelDrafter
 from forerun.drafters.model.own_copy import OwnCopyDrafter
+from forerun.drafters.model.pard import ParallelDrafter
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, SavedCheckpoint
 from forerun.models import Decoder, load_model
@@ -55,6 +56,10 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
         )
     if mapping:
         return CrossTokenizerDrafter(model, mapping, context, window)
+    if (mask := checkpoint.config.get("pard_token")) is not None and checkpoint is not target.checkpoint:
+        if type(mask) is not int or not 0 <= mask < model.spec.vocabulary:
+            raise DrafterError(f"{checkpoint.name} has pard_token={mask!r}, which is none of its tokens")
+        return ParallelDrafter(model, mask, context, window)
     return ModelDrafter(model, context, window)
 
 

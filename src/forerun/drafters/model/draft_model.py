@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from forerun import tree
@@ -99,7 +100,7 @@ class ModelDrafter(TreeDrafter):
         logits = self._run({seq: (self._searches[seq].tree, nodes) for seq, nodes in frontiers.items()})
         return logits[:, : self._target_vocabulary]
 
-    def _run(self, frontiers: dict[Sequence, tuple[Nodes, list[int]]]) -> Array:
+    def _run(self, frontiers: Mapping[Sequence, tuple[Nodes, list[int]]]) -> Array:
         """The logits after these nodes of each tree."""
         logits = self._forward.run([self._span(self._states[seq], *nodes) for seq, nodes in frontiers.items()])
         for seq in frontiers:

@@ -63,8 +63,7 @@ class TreeDrafter(BaseDrafter):
         self._calibrations: Tenants[dict[int, RankCalibration]] = Tenants(lambda: defaultdict(calibration))
         self._odds = Tenants(RankAcceptance)
         self._searches: dict[Sequence, TreeSearch] = {}
-        self._step_seconds = 0.0
-        self._start_is_a_step = False  # whether `_start_trees` runs the root, as part of the first step
+        self._first_step_seconds = self._step_seconds = 0.0  # the former includes `_start_trees`
         self._tokens: HostArray | None = None  # the target's id for each logit, as int32, if it has only some
 
     @abstractmethod
@@ -83,13 +82,16 @@ class TreeDrafter(BaseDrafter):
         began = self._clock()
         self._searches = searches = self._start_trees(dict(zip(seqs, budgets, strict=True)))
         frontiers = {seq: [ROOT] for seq in searches}
-        began = began if self._start_is_a_step else self._clock()
+        started, is_first = self._clock(), True
         while frontiers:
             self._grow(frontiers)
             offers = {seq: searches[seq].tree.frontier() for seq in frontiers}
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
-            seconds, began, usual = (now := self._clock()) - began, now, self._step_seconds
-            self._step_seconds += 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds
+            now = self._clock()
+            if is_first:
+                self._first_step_seconds = _blended(self._first_step_seconds, now - began)
+            self._step_seconds = _blended(self._step_seconds, now - started)
+            started, is_first = now, False
             if sum(offers[seq][1] for seq in frontiers) < budgets[0].price_of(self._step_seconds):
                 break
         return [searches[seq].tree.draft() if seq in searches else Draft() for seq in seqs]
@@ -164,3 +166,8 @@ class TreeDrafter(BaseDrafter):
 
     def _calibration(self, seq: Sequence, depth: int) -> RankCalibration:
         return self._calibrations.of(seq)[min(depth, self._prior.depths - 1)]
+
+
+def _blended(usual: float, seconds: float) -> float:
+    """A running mean that a pause of the whole process moves little."""
+    return usual + 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds

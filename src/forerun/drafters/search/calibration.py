@@ -22,6 +22,7 @@ class Prior(NamedTuple):
 # Where these settle: SmolLM2-135M as the draft for SmolLM2-1.7B, the former's heads, and the latter's 4-bit copy.
 SIBLING = Prior((0.2, -3.0, -5.0))
 OTHER_TOKENIZER = Prior((0.0, -2.5, -1.0), child_shares=(0.95, 0.7, 0.4))
+PARALLEL = Prior((0.0, -2.5, 0.0), depths=6)
 HEAD = Prior((0.0, -2.0, 2.5), depths=4)
 OWN_COPY = Prior((0.8, -4.5, -5.0), child_shares=(0.995, 0.98, 0.85))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from forerun.train.batches import Batch
 from forerun.train.layer import DraftLayer, Keys, layer_config, linear, norm, rescale
 from forerun.train.methods.base import Guess, Network, Start, distribution_loss, target_distribution, thinned
+from forerun.train.methods.speculators import in_speculators_layout
 from forerun.train.samples import EAGLE3, FINAL, eagle3_layers
 from forerun.train.vocabulary import Candidates
 
@@ -54,30 +55,11 @@ class Eagle3(Network):
         return torch.stack(losses).sum()
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        start, vocabulary = self.start, self.start.vocabulary
-        tensors = self.tensors() | {"lm_head.weight": vocabulary.head}
-        if len(vocabulary.tokens) < vocabulary.target_size:
-            tensors["d2t"] = vocabulary.tokens - torch.arange(len(vocabulary.tokens))
-            tensors["t2d"] = torch.isin(torch.arange(vocabulary.target_size), vocabulary.tokens)
-        layer = layer_config(self.hidden) | {
-            "model_type": "llama",
-            "num_hidden_layers": 1,
-            "layer_types": ["sliding_attention"],
-            "vocab_size": vocabulary.target_size,
-            "max_position_embeddings": start.positions,
-        }
-        config = {
+        layer = layer_config(self.hidden) | {"model_type": "llama"}
+        config, tensors = in_speculators_layout("eagle3", self.start, layer, 1, self.tensors())
+        config |= {
             "architectures": ["Eagle3DraftModel"],
-            "speculators_model_type": "eagle3",
-            "speculators_config": {
-                "algorithm": "eagle3",
-                "default_proposal_method": "greedy",
-                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": start.depth}],
-                "verifier": {"name_or_path": start.target.name, "architectures": []},
-            },
-            "transformer_layer_config": layer,
-            "draft_vocab_size": len(vocabulary.tokens),
-            "eagle_aux_hidden_state_layer_ids": eagle3_layers(start.target.layers or 0),
+            "eagle_aux_hidden_state_layer_ids": eagle3_layers(self.start.target.layers or 0),
             "norm_before_residual": False,
         }
         return config, tensors
