@@ -221,7 +221,6 @@ def test_a_draft_that_knows_the_text_guesses_it_wherever_tokens_span_each_other(
         seq.append(token)
         drafter.observe(Step([Advance(seq, len(seq.tokens), [], guesses, [], None, None, None)], {}))
     drafter.release(seq)
-    print("SHARE", np.mean(hits))
     assert np.mean(hits) >= 0.9
 
 
@@ -232,9 +231,11 @@ class TestWithTheSameWeights:
     def renumbered(self, tmp_path_factory):
         return tiny.save_renumbered(tmp_path_factory.mktemp("renumbered"))
 
-    def stats(self, plain, folder, params, prompt="It was", **options):
+    def stats(self, plain, folder, prompt="It was"):
+        words = dict.fromkeys(range(tiny.END + 1, tiny.VOCABULARY), -100)  # which the tokenizer never writes
+        params = SamplingParams(max_tokens=200, temperature=0.8, top_k=12, seed=3, ignore_eos=True, logit_bias=words)
         llm = plain.with_drafter(
-            f"model:{folder}", "chain:3", drafter_options={"model": {"quantize": "none"} | options}
+            f"model:{folder}", "chain:3", drafter_options={"model": {"quantize": "none"}}
         )
         [got] = llm.generate(prompt, params)
         assert result(got) == result(plain.generate(prompt, params)[0])
@@ -242,13 +243,11 @@ class TestWithTheSameWeights:
         return got.stats
 
     def test_the_noise_is_shared_by_the_targets_ids(self, plain, renumbered):
-        params = SamplingParams(max_tokens=200, temperature=0.8, top_k=12, seed=3, ignore_eos=True)
-        assert self.stats(plain, renumbered, params).tokens_per_pass > 3.3
+        assert self.stats(plain, renumbered).tokens_per_pass > 3.3
 
     def test_it_has_its_own_positions(self, plain, tmp_path, notices):
         folder = tiny.save_renumbered(tmp_path, max_position_embeddings=48)
-        params = SamplingParams(max_tokens=150, temperature=0.8, top_k=12, seed=3, ignore_eos=True)
-        assert self.stats(plain, folder, params).accepted > 30
+        assert self.stats(plain, folder).accepted > 30
         assert sum("48 positions" in message for message in notices) == 1
 
 

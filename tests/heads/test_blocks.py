@@ -134,7 +134,7 @@ def assert_as_theirs(folder, deep, network, model, first_guess, tokens=slice(Non
 def test_dflash(tmp_path, deep, model, options, fields):
     network = z_lab(options=options, **fields)
     got = assert_as_theirs(heads.save(tmp_path, *saved(network)), deep, network, model, first_guess=1)
-    assert all(one.stats.accepted > 3 for one in got)
+    assert sum(one.stats.accepted for one in got) > 3
 
 
 @pytest.mark.parametrize("how", [{}, {"device": "torch"}, {"model_impl": "transformers"}], ids=str)

@@ -11,7 +11,7 @@ from forerun.loader import Checkpoint
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]  # a byte-level vocabulary spells these as themselves
 _SPELLED = {256 + place: byte for place, byte in enumerate(byte for byte in range(256) if byte not in _PRINTED)}
 _FALLBACK = re.compile("<0x([0-9A-F]{2})>")
-_NOT_UTF8 = re.compile("([\udc80-\udcff]+)")
+_NOT_UTF8 = re.compile("( ?[\udc80-\udcff]+)")  # a space merges with the start of a character
 _LONGEST_MATCH = 32  # bytes
 
 
