@@ -29,6 +29,10 @@ class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 
 
+class HubUnreachableError(ModelError):
+    """Files are missing, and the Hugging Face Hub does not answer."""
+
+
 class UnfitForGpuError(ModelError):
     """A model does not run on the GPU, though it may on the CPU."""
 

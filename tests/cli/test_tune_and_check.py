@@ -94,7 +94,7 @@ def test_check_passes_a_good_drafter(forerun, target, sibling, more):
 
 def test_check_judges_the_drafter_that_auto_chose_first(forerun, target, monkeypatch):
     sizes = iter([1e6])  # the first copy takes the memory that a second would have been granted
-    monkeypatch.setattr("forerun.drafters.auto.own_copy_bytes", lambda target: next(sizes, None))
+    monkeypatch.setattr("forerun.drafters.auto.ranking._own_copy_bytes", lambda target: next(sizes, None))
     result = json.loads(forerun("check", "--model", target, "--json", *FLAGS)[1])
     assert result["accepted_by_depth"]["model"][0] > 0
 
@@ -107,10 +107,9 @@ def test_check_fails_a_drafter_that_accepts_nothing(forerun, target):
 
 
 def test_check_fails_a_drafter_that_does_not_fit(forerun, target, tmp_path):
-    other = tiny.save(tmp_path, words=tiny.tokenizer(("<end>", "other")))
-    status, _, err = forerun("check", "--model", target, "--drafter", f"model:{other}")
+    status, _, err = forerun("check", "--model", target, "--drafter", f"model:{tiny.save(tmp_path, pard_token=999)}")
     assert status == 1
-    assert "token 257" in err
+    assert "pard_token=999" in err
 
 
 @pytest.mark.parametrize(("device", "fault"), [("cpu", 1e-4), ("torch", 3.0)])

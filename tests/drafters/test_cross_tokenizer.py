@@ -234,9 +234,7 @@ class TestWithTheSameWeights:
     def stats(self, plain, folder, prompt="It was"):
         words = dict.fromkeys(range(tiny.END + 1, tiny.VOCABULARY), -100)  # which the tokenizer never writes
         params = SamplingParams(max_tokens=200, temperature=0.8, top_k=12, seed=3, ignore_eos=True, logit_bias=words)
-        llm = plain.with_drafter(
-            f"model:{folder}", "chain:3", drafter_options={"model": {"quantize": "none"}}
-        )
+        llm = plain.with_drafter(f"model:{folder}", "chain:3", drafter_options={"model": {"quantize": "none"}})
         [got] = llm.generate(prompt, params)
         assert result(got) == result(plain.generate(prompt, params)[0])
         assert_idle(llm)

@@ -4,8 +4,7 @@ import random
 import pytest
 import torch
 
-from forerun import LLM, ForerunError, SamplingParams
-from forerun.drafters import auto
+from forerun import LLM, SamplingParams
 from forerun.drafters.model.window import choose_start
 from forerun.drafters.search.calibration import RankCalibration
 
@@ -173,57 +172,3 @@ def test_a_draft_with_broken_weights_guesses_nothing(tmp_path, plain):
     [got] = plain.with_drafter(f"model:{tiny.save(tmp_path, weights)}", "rows:4").generate(PROMPT, GREEDY)
     assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
     assert got.stats.drafted == 0
-
-
-class TestAuto:
-    def pair(self, monkeypatch, name):
-        monkeypatch.setitem(auto._SIBLINGS, ("llama", tiny.VOCABULARY, 3, 78), auto.Sibling(name, "1 MB"))
-        monkeypatch.setattr(auto.Sibling, "is_downloaded", False)
-
-    def test_says_what_it_chose_and_will_download(self, tmp_path, target, monkeypatch, notices):
-        folder = tiny.save(tmp_path / "small-Instruct")
-        self.pair(monkeypatch, str(tmp_path / "small"))
-        stats = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats
-        assert notices == [f"drafting with suffix+model:{folder}, a download of 1 MB"]
-        assert stats.drafter == f"suffix+model:{folder}"
-        assert stats.accepted > 30
-
-    def test_says_why_its_choice_failed(self, tmp_path, target, monkeypatch, notices):
-        self.pair(monkeypatch, str(tmp_path / "missing"))
-        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
-        assert "because there is no folder" in notices[1]
-
-    def test_says_when_it_knows_no_sibling(self, target, notices):
-        assert LLM(target).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
-        assert "no smaller sibling" in notices[0]
-
-    def test_a_large_target_with_no_sibling_drafts_with_its_own_copy(self, plain, target, monkeypatch, notices):
-        monkeypatch.setattr(auto, "_LEAST_FOR_A_COPY", 1000)
-        [got] = LLM(target, tree="rows:4").generate(PROMPT, GREEDY)
-        assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
-        assert got.stats.drafter == "suffix+recycle+model:self"
-        assert got.stats.accepted > 25
-        assert "its 4-bit copy takes" in notices[0]
-
-    def test_the_copy_stands_in_for_a_sibling_that_fails(self, tmp_path, target, monkeypatch, notices):
-        self.pair(monkeypatch, str(tmp_path / "missing"))
-        monkeypatch.setattr(auto, "_LEAST_FOR_A_COPY", 1000)
-        monkeypatch.chdir(tmp_path)
-        (tmp_path / "self").mkdir()  # which holds no model
-        assert LLM(target, tree="rows:4").generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle+model:self"
-        assert "model:self instead, because there is no folder" in notices[1]
-
-    def test_makes_no_wide_copy_unless_it_is_named(self, plain, target, monkeypatch, notices):
-        monkeypatch.setattr(auto, "_LEAST_FOR_A_COPY", 1000)
-        with pytest.raises(ForerunError, match="auto did not choose"):
-            LLM(target, drafter_options=UNQUANTISED)
-        plain.with_drafter("model:self", "rows:4", drafter_options=UNQUANTISED)
-        assert "no narrower than the target" in notices[-1]
-
-    @pytest.mark.parametrize(
-        "options", [{"quantize": "int8"}, {"quantize": "int4"}, {"model_impl": "transformers"}, {"device": "torch"}, {}]
-    )
-    def test_makes_no_copy_that_would_not_pay_or_fit(self, target, monkeypatch, options):
-        monkeypatch.setattr(auto, "_LEAST_FOR_A_COPY", 1000)
-        monkeypatch.setattr(auto, "_COPY_SHARE", 0.25 if options else 0)
-        assert LLM(target, tree="rows:4", **options).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"

@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from forerun import ForerunError
 from forerun.errors import one_line
-from forerun.loader.checkpoint import quiet_transformers
+from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Decoder
 
 from support import tiny

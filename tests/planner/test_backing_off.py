@@ -56,7 +56,7 @@ def test_a_full_batch_costs_little(machine, target, sibling):
 
 def test_a_full_batch_is_not_held_against_the_drafter(machine, target, sibling, notices):
     LLM(target, f"model:{sibling}").generate(PROMPTS * 2, replace(PARAMS, max_tokens=30))
-    assert not any("try another" in message for message in notices)
+    assert not any("; try the drafter" in message for message in notices)
 
 
 @pytest.mark.parametrize(("cost", "reply"), [(1, 1), (1, 2), (0.25, 8)])

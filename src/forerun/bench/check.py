@@ -8,13 +8,16 @@ from typing import Any
 from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved
 from forerun.bench.trace import Trace
-from forerun.errors import OptionError
+from forerun.drafters import auto
+from forerun.errors import ForerunError, OptionError
 from forerun.llm import LLM, session_of
 from forerun.ops import devices
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
+from forerun.utils.log import notice
 
 _NEAR_TIE = 0.01  # a logit gap that rounding can close
+_CLEAR_LEAD = 1.05
 _STEADY_TREE = "rows:5"
 
 
@@ -29,8 +32,9 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
         own = {name: arguments[name] for name in ("drafter_options", "corpus")}
         llms["steady"] = llm.with_drafter(session_of(llm).drafter_name, _STEADY_TREE, **own)
     judged, params = list(llms)[-1], replace(params, logprobs=2)
+    rivals, missing = _rivals(llm, arguments) if arguments["drafter"] == "auto" else ({}, [])
     traces = {name: Trace(llms[name]) for name in ("timed", judged)}
-    records, differences = _compare(llms, prompts, params, raw)
+    records, differences = _compare(llms | rivals, prompts, params, raw)
     runs = {name: [run for run in records if run["name"] == name] for name in traces}
     drafting = {name: sum(run["draft_seconds"] for run in runs[name]) for name in traces}
     speedups = [run["speedup"] for run in runs["timed"] if run["speedup"]]
@@ -52,7 +56,31 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
         _, differences = _compare(pair, prompts, replace(params, temperature=0), raw)
     result["differences"] = differences
     result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in differences)
-    return result | {"advice": _advice(result, arguments)}
+    result["ranking"] = _ranking(records, ["timed", *rivals]) + missing if arguments["drafter"] == "auto" else []
+    return result | {"advice": _advice(result, arguments, session_of(llm).other_drafter())}
+
+
+def _rivals(llm: LLM, arguments: dict[str, Any]) -> tuple[dict[str, LLM], list[Record]]:
+    """The other candidates of `auto`, and those of them that cannot be had."""
+    session, rivals, missing = session_of(llm), {}, []
+    for one in auto.candidates(session.target):
+        if one.is_worthwhile and one.name != session.drafter_name:
+            notice(f"also trying {one.name}{one.needs}")
+            try:
+                rivals[one.name] = llm.with_drafter(one.name, arguments["tree"], corpus=arguments["corpus"])
+            except (ForerunError, MemoryError) as error:
+                missing.append({"drafter": one.name, "error": str(error) or "memory ran out"})
+    return rivals, missing
+
+
+def _ranking(records: list[Record], names: list[str]) -> list[Record]:
+    """Fastest first."""
+    ranked = []
+    for name in names:
+        runs = [run for run in records if run["name"] == name and run["speedup"]]
+        figures = {key: statistics.median(run[key] for run in runs) for key in ("speedup", "tokens_per_pass") if runs}
+        ranked += [{"drafter": runs[0]["drafter"], **figures}] if runs else []
+    return sorted(ranked, key=lambda one: -one["speedup"])
 
 
 def _compare(
@@ -93,7 +121,7 @@ def _difference(prompt: Prompt, plain: Completion, drafted: Completion) -> Recor
     return {"prompt": prompt.id, "token": at + 1, "logit_gap": gap, "is_rounding": not exact and gap < _NEAR_TIE}
 
 
-def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
+def _advice(result: Record, arguments: dict[str, Any], other: str) -> list[str]:
     advice = []
     first = sum(counts[0] for counts in result["accepted_by_depth"].values()) / max(
         result["offered_by_depth"][:1] or [1]
@@ -101,9 +129,11 @@ def _advice(result: Record, arguments: dict[str, Any]) -> list[str]:
     if not all(difference["is_rounding"] for difference in result["differences"]):
         advice.append("The output differs, which is a fault in Forerun. Use --drafter none, and report this output.")
     if not result["accepted"]:
-        advice.append("Nothing was accepted. Use a draft model of the target's family, or --drafter suffix+recycle.")
+        advice.append(f"Nothing was accepted. Use a draft model of the target's family, or --drafter {other}.")
     elif first < 0.4:
         advice.append(f"Only {first:.0%} of first guesses were right. A draft model of the target's family gets more.")
+    if (best := next(iter(result["ranking"]), None)) and best["speedup"] > _CLEAR_LEAD * result["speedup"]:
+        advice.append(f"--drafter {best['drafter']} was faster on these prompts.")
     if result["draft_share"] > 0.4:
         advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. A small draft model takes less.")
     if arguments["tree"] != "auto":

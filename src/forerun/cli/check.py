@@ -22,6 +22,8 @@ def check(
 ) -> None:
     """Check that a drafter fits a model, changes nothing and gains something.
 
+    With the drafter auto, it also ranks the other drafters that auto considered.
+
     Exits 1 if the output differs or nothing is accepted. Replies have at most 48 tokens, unless you say otherwise.
     """
     params, arguments, chosen = sampling.repeatable(max_tokens=48), model.arguments(), prompts.read()
@@ -54,4 +56,7 @@ def _describe(result: dict[str, Any], model: str) -> list[str]:
     lines.append(
         f"Speed-up:   {result['speedup']:.2f}x ({low:.2f}-{high:.2f}); predicted {result['predicted_speedup']:.2f}x"
     )
+    for place, one in enumerate(result["ranking"]):
+        found = one.get("error") or f"{one['speedup']:.2f}x, {one['tokens_per_pass']:.2f} tokens a pass"
+        lines.append(f"{'' if place else 'Ranking:':12}{one['drafter']}: {found}")
     return lines + [f"To change:  {advice}" for advice in result["advice"] or ["nothing"]]

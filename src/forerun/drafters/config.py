@@ -10,7 +10,7 @@ from forerun.drafters.custom import CustomDrafter, check_custom
 from forerun.drafters.merge.merged import REQUESTS_OWN
 from forerun.drafters.method import Options
 from forerun.drafters.registry import METHODS
-from forerun.errors import ForerunError, OptionError
+from forerun.errors import ForerunError, HubUnreachableError, OptionError
 from forerun.utils.log import notice
 
 DrafterArgument = str | Drafter | Sequence[str | Drafter]
@@ -57,22 +57,32 @@ class DrafterConfig:
         }
 
     def _choose(self, context: DrafterContext) -> dict[str, BaseDrafter]:
-        failure, quantize = "", getattr(self._options.get("model"), "quantize", "auto")
-        for choice in auto.choices(context.target, quantize):
-            notice(f"drafting with {'+'.join(choice.lookups + choice.models)}{failure or choice.reason}{choice.cost}")
-            try:
-                models = {part: self._build(part, context) for part in choice.models}
-                break
-            except OptionError:
-                raise
-            except ForerunError as error:
-                failure = f" instead, because {error}"
-        parts = {part: self._build(part, context) for part in choice.lookups} | models
-        if unused := self._options.keys() - {part.partition(":")[0] for part in parts}:
+        """The first candidate that can be had. Options for a method are a wish for that method."""
+        target, reason = context.target, ""
+        every = auto.candidates(target, getattr(self._options.get("model"), "quantize", "auto"))
+        if not (wished := [one for one in every if self._options.keys() <= set(methods_of(one.name))]):
+            unused = self._options.keys() - set(methods_of(every[0].name))
             raise OptionError(
                 f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
             )
-        return parts
+        is_offline = bool(target.checkpoint.files and target.checkpoint.files.is_offline)
+        for candidate in [*wished, auto.LOOKUPS]:
+            if is_offline and candidate.download_gb:
+                reason = reason or f", as {candidate.name} is not downloaded and the Hub cannot be reached"
+                continue
+            if candidate == auto.LOOKUPS == every[0]:
+                reason = f", as no draft model would be worth its cost for {target.checkpoint.name}"
+            notice(f"drafting with {candidate.name}{reason}{candidate.needs}")
+            caches = len(context.kv.page_bytes)
+            try:
+                return {part: self._build(part, context) for part in candidate.parts}
+            except (ForerunError, MemoryError) as error:
+                if isinstance(error, OptionError) or candidate == auto.LOOKUPS:
+                    raise
+                reason = f" instead, because {str(error) or 'memory ran out'}"
+                is_offline |= isinstance(error, HubUnreachableError)
+                del context.kv.page_bytes[caches:]
+        raise AssertionError("the lookup drafters can always be had")
 
     def _build(self, part: str | Drafter, context: DrafterContext) -> BaseDrafter:
         if not isinstance(part, str):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from forerun.drafters import auto
 from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuError
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.assembly import assemble
@@ -185,4 +186,10 @@ class Session:
         chances = self._passes - self.engine.crowded_passes
         if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
             self._may_warn = False
-            notice(f"the drafter {self.drafter_name} won {self._accepted} tokens in {self._passes} passes; try another")
+            won = f"won {self._accepted} tokens in {self._passes} passes"
+            notice(f"the drafter {self.drafter_name} {won}; try the drafter {self.other_drafter()}")
+
+    def other_drafter(self) -> str:
+        """To suggest in place of one that does badly."""
+        worthwhile = (one.name for one in auto.candidates(self.target) if one.is_worthwhile)
+        return next((name for name in worthwhile if name != self.drafter_name), "none")

@@ -14,7 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from forerun.errors import ModelError, OptionError, one_line
+from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
 from forerun.loader.awq import REMEDY
 from forerun.utils.files import decode_text, user_path
 from forerun.utils.log import notice_once
@@ -175,7 +175,7 @@ class ModelFiles:
             is_network = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
             if is_network or type(error).__module__.startswith("httpx"):
                 lack = f" (it lacks {filename})" if filename else ""
-                raise ModelError(
+                raise HubUnreachableError(
                     f"{name} is not wholly downloaded{lack}, and the Hugging Face Hub cannot be reached "
                     f"({type(error).__name__}); check the network and HF_HUB_OFFLINE, or give a folder"
                 ) from error

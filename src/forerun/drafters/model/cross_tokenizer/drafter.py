@@ -19,7 +19,8 @@ from forerun.tree import ROOT
 
 _MOST_HEALED = 3  # of the text's last tokens, which a longer token of the draft's may replace
 _EXTENSIONS = 4  # such tokens that are kept, at each of those places
-_LIKELIEST, _LIKELIEST_WITH_NOISE = 10, 16
+# The most children of a path, and the least weight beside the heaviest one's. Noise can favour an unlikely token.
+_GREEDY, _SAMPLING = (10, 0.02), (16, 0.002)
 _USUAL_LOGIT = 15.0  # of the best token, which matters only to a repetition penalty
 _LEAST_WEIGHT = 1e-9  # of the heaviest; less is what rounding left of a weight that has moved on
 
@@ -84,9 +85,9 @@ class CrossTokenizerDrafter(ModelDrafter):
             if nodes[0] == ROOT:
                 self._heal(paths, rows[:-1])
                 nodes, rows = nodes[-1:], rows[-1:]
-            count = _LIKELIEST_WITH_NOISE if seq.params.temperature else _LIKELIEST
+            count, least = _SAMPLING if seq.params.temperature else _GREEDY
             for path, likeliest in zip(nodes, self._model.backend.likeliest(rows, count), strict=True):
-                paths.expand(path, likeliest)
+                paths.expand(path, likeliest, least)
             self._searches[seq].rankings = trees[seq].rebuild(functools.partial(self._rank_after, seq), seq.end_tokens)
 
     def _heal(self, paths: DraftPaths, logits: Array) -> None:

@@ -48,30 +48,35 @@ class DraftPaths:
         """A token after a node of the chain, of which `piece` lies beyond the text."""
         self._add(parent, (), token, piece, weight)
 
-    def expand(self, path: int, likeliest: Ranking) -> None:
-        """Weight that goes to no child stays where it was."""
+    def expand(self, path: int, likeliest: Ranking, least: float) -> None:
+        """A child needs the share `least` of the heaviest one's weight. What goes to no child stays where it was."""
         branch = self._branches.get(path, ())
         weight = self.nodes[branch].tips.pop(path, 1.0)
+        moved = heaviest = 0.0
         for token, logprob in zip(*likeliest, strict=True):
-            if self._add(path, branch, token, self._mapping.draft.pieces[token], share := weight * math.exp(logprob)):
-                self._weigh(branch, -share)
+            if (share := weight * math.exp(logprob)) < least * heaviest:
+                break
+            if added := self._add(path, branch, token, self._mapping.draft.pieces[token], share):
+                moved, heaviest = moved + share, max(heaviest, added)
+        self._weigh(branch, -moved)
 
-    def _add(self, parent: int, above: Tokens, token: int, piece: bytes, weight: float) -> bool:
+    def _add(self, parent: int, above: Tokens, token: int, piece: bytes, weight: float) -> float:
+        """Returns the weight that the new path got, if it has one."""
         if piece:
             branch, is_usual = self._mapping.extend(self._text, above, piece)
             weight *= 1.0 if is_usual else _ODD_SPLIT
         elif token in self._mapping.specials_to_target:
             branch = (*above, self._mapping.specials_to_target[token])
         else:
-            return False
+            return 0.0
         if not branch or not weight:
-            return False
+            return 0.0
         self._branches[len(self.tokens)] = branch
         self.nodes[branch].tips[len(self.tokens)] = weight
         self.tokens.append(token)
         self.parents.append(parent)
         self._weigh(branch, weight)
-        return True
+        return weight
 
     def _weigh(self, branch: Tokens, weight: float) -> None:
         for depth, token in enumerate(branch):

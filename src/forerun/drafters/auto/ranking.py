@@ -1,0 +1,110 @@
+"""The drafters that might serve a target, in order of preference and by what they are likely to be worth."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from forerun.drafters.auto.known import known_for
+from forerun.drafters.method import WeightOptions
+from forerun.loader.spec import DecoderSpec
+from forerun.models import Decoder, Model
+from forerun.ops import WeightFormat
+from forerun.ops.cpu import CpuBackend
+
+METHODS = ("suffix", "recycle", "model", "mtp", "eagle", "dflash")
+
+# How often each kind's first guess is usually right.
+_ACCEPTANCE = {"mtp": 0.75, "head": 0.7, "sibling": 0.75, "general": 0.6, "copy": 0.9}
+_ROW_COST = 0.03  # of a pass, for each guess that it checks
+_LEAST_SPEEDUP = {"sibling": 1.1, "general": 1.25}  # a stranger's download should promise more
+_CLEAR_LEAD = 1.25  # by which a later candidate overtakes one that is preferred
+_LEAST_FOR_A_COPY = 1e9  # parameters; below that, a step of the copy is not much cheaper than a pass
+_COPY_BYTES, _COPY_SHARE = 0.65, 0.25  # for each parameter, and the most of the free memory that it may take
+
+
+class Candidate(NamedTuple):
+    parts: tuple[str, ...]  # the lookup drafters, and then any that runs a model
+    speedup: float = 1.0  # a rough estimate
+    is_worthwhile: bool = True
+    download_gb: float = 0.0  # that it still needs
+    memory_gb: float = 0.0  # of a copy of the target
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.parts)
+
+    @property
+    def needs(self) -> str:
+        """For the end of a notice."""
+        if self.memory_gb:
+            return f"; its 4-bit copy takes {self.memory_gb:.1f} GB"
+        return f", a download of {self.download_gb:g} GB" * bool(self.download_gb)
+
+
+LOOKUPS = Candidate(("suffix", "recycle"))
+
+
+def candidates(target: Model, quantize: str = "auto") -> list[Candidate]:
+    """Best first. Those that are not worth their cost follow the lookup drafters. `quantize` is for a draft model."""
+    found: dict[str, Candidate] = {}
+    for one in _with_a_model(target, quantize):
+        found.setdefault(one.name, one)
+    best = max((one.speedup for one in found.values() if one.is_worthwhile), default=0)
+    preferred = sorted(found.values(), key=lambda one: one.speedup * _CLEAR_LEAD < best)
+    return sorted([*preferred, LOOKUPS], key=lambda one: not one.is_worthwhile)
+
+
+def _with_a_model(target: Model, quantize: str) -> Iterator[Candidate]:
+    spec, pass_bytes = target.spec, _active_parameters(target) * target.weight_format.bytes_per_weight
+
+    def candidate(kind: str, part: str, parameters: float, download_gb: float = 0.0) -> Candidate:
+        options = WeightOptions(quantize=quantize) if part.startswith("model") else WeightOptions()
+        step_bytes = parameters * (options.weight_format(target.backend) or WeightFormat.FLOAT16).bytes_per_weight
+        speedup = _likely_speedup(_ACCEPTANCE[kind], step_bytes / pass_bytes)
+        return Candidate(("suffix", part), speedup, speedup >= _LEAST_SPEEDUP.get(kind, 1.1), download_gb)
+
+    if _has_mtp(target):
+        head = spec.vocabulary * spec.hidden
+        yield candidate("mtp", "mtp", head + (_active_parameters(target) - head) / spec.layers)
+    for kind in ("head", "sibling", "general"):
+        for one in known_for(target.checkpoint, kind):
+            yield candidate(
+                kind, f"{one.method}:{one.id}", one.parameters * 1e9, one.download_gb * (not one.is_downloaded)
+            )
+    if quantize in ("auto", "int4") and (size := _own_copy_bytes(target)):
+        speedup = _likely_speedup(_ACCEPTANCE["copy"], size / pass_bytes)
+        yield Candidate((*LOOKUPS.parts, "model:self"), speedup, memory_gb=size / 1e9)
+
+
+def _likely_speedup(acceptance: float, step_cost: float) -> float:
+    """Of the best chain, as in Leviathan et al. A step costs its share of the bytes that a pass reads."""
+    tokens = (sum(acceptance**depth for depth in range(length + 1)) for length in range(1, 9))
+    return max(won / (1 + length * (step_cost + _ROW_COST)) for length, won in enumerate(tokens, 1))
+
+
+def _active_parameters(target: Model) -> float:
+    """That one token passes through. For a family that the decoder lacks, those of a usual model of its size."""
+    spec = target.spec
+    if not isinstance(spec, DecoderSpec):
+        return spec.hidden * (12 * spec.hidden * spec.layers + spec.vocabulary)
+    routings = [layer.routing for layer in spec.each_layer if layer.routing]
+    idle = sum(3 * (one.experts - one.chosen) * one.intermediate for one in routings)
+    return spec.parameters - spec.hidden * (idle + spec.vocabulary * (not spec.tied_embeddings))
+
+
+def _has_mtp(target: Model) -> bool:
+    """By its tensors, since many a config promises modules that its files leave out."""
+    signs = ["mtp.fc.weight", f"model.layers.{target.spec.layers}.eh_proj.weight"]
+    signs += [f"{root}extra_heads.0.input_layernorm.weight" for root in ("model.", "")]
+    return target.checkpoint.files is not None and any(map(target.checkpoint.has, signs))
+
+
+def _own_copy_bytes(target: Model) -> float | None:
+    """The memory that a 4-bit copy would take, if that pays: where reading wide, dense weights sets the pace."""
+    if not isinstance(target, Decoder) or not isinstance(target.backend, CpuBackend):
+        return None
+    spec = target.spec
+    is_wide = not target.weight_format.is_quantized
+    is_dense = not any(layer.routing for layer in spec.each_layer)
+    size = spec.parameters * _COPY_BYTES
+    has_room = size <= _COPY_SHARE * target.backend.free_memory()
+    return size if is_wide and is_dense and has_room and spec.parameters >= _LEAST_FOR_A_COPY else None

@@ -1,0 +1,181 @@
+"""Which drafter `auto` takes, and what it does when that cannot be had."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub import try_to_load_from_cache as in_cache
+
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.drafters import DrafterConfig, auto
+from forerun.drafters.auto import known, ranking
+from forerun.drafters.auto.known import Known
+from forerun.loader.families import decoder_spec
+from forerun.ops import WeightFormat, open_backend
+
+from support import heads, tiny
+from support import hub as hubs
+from support.scripted import result
+
+PROMPT = [list(range(40))]
+GREEDY = SamplingParams(max_tokens=61, ignore_eos=True, logprobs=0)
+UNQUANTISED = {"model": {"quantize": "none"}}
+SHAPES = [["llama", tiny.VOCABULARY, 3, 78]]
+CHEAP = {"parameters": 1e-5, "download_gb": 0.5}
+GENERAL = "model:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def table(monkeypatch):
+    monkeypatch.setattr(
+        known, "try_to_load_from_cache", lambda name, file: name if name[0] == "/" else in_cache(name, file)
+    )
+    entries = {"head": [], "sibling": [], "general": []}
+    monkeypatch.setattr(known, "table", lambda: entries)
+    return entries
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with hubs.running(tmp_path / "cache") as running:
+        yield running
+
+
+@pytest.fixture
+def is_large(monkeypatch):
+    monkeypatch.setattr(ranking, "_LEAST_FOR_A_COPY", 1000)
+
+
+def stats_of(target, plain, **arguments):
+    [got] = LLM(target, tree="rows:4", **arguments).generate(PROMPT, GREEDY)
+    assert result(got) == result(plain.generate(PROMPT, GREEDY)[0])
+    return got.stats
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "precision", "first"),
+    [
+        ("SmolLM2-135M", ("llama", 49152, 30, 576, 1536), "bfloat16", "recycle"),
+        ("SmolLM2-360M", ("llama", 49152, 32, 960, 2560), "int8", GENERAL),
+        ("SmolLM2-360M", ("llama", 49152, 32, 960, 2560), "int4", "recycle"),
+        ("SmolLM3-3B", ("smollm3", 128256, 36, 2048, 11008), "int4", GENERAL),
+        ("Llama-3.2-3B-Instruct", ("llama", 128256, 28, 3072, 8192), "int4", GENERAL),
+        ("a-tuned-70B", ("llama", 128256, 80, 8192, 28672), "int4", "model:meta-llama/Llama-3.2-1B-Instruct"),
+        ("Qwen/Qwen3-8B-AWQ", ("qwen3", 151936, 36, 4096, 12288), "int4", "eagle:RedHatAI/Qwen3-8B-speculator.eagle3"),
+        ("Qwen/Qwen3-8B-Base", ("qwen3", 151936, 36, 4096, 12288), "bfloat16", "model:Qwen/Qwen3-0.6B"),
+        ("Qwen/Qwen3-4B", ("qwen3", 151936, 36, 2560, 9728), "bfloat16", "dflash:z-lab/Qwen3-4B-DFlash-b16"),
+    ],
+)
+def test_the_first_choice_for_real_shapes(name, sizes, precision, first):
+    fields = dict(
+        zip(("model_type", "vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"), sizes, strict=True)
+    )
+    spec = decoder_spec(
+        fields | {"num_attention_heads": sizes[3] // 64, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    )
+    checkpoint = SimpleNamespace(name=name, spec=spec, files=None, tokenizer=SimpleNamespace(chat_template="."))
+    target = SimpleNamespace(
+        spec=spec, checkpoint=checkpoint, backend=open_backend("cpu"), weight_format=WeightFormat(precision)
+    )
+    every = auto.candidates(target)
+    assert every[0].parts == ("suffix", first)
+    assert all(DrafterConfig(one.name).methods for one in every)
+
+
+def test_it_falls_from_a_head_to_a_sibling_a_stranger_its_copy_and_lookups(
+    table, hub, target, sibling, plain, tmp_path, notices, is_large, monkeypatch
+):
+    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 9)
+    hub.publish("owner/tiny", target)
+    table["head"] = [Known("owner/head", **CHEAP, method="eagle", name="tiny", shapes=SHAPES)]
+    table["sibling"] = [Known("owner/base", **CHEAP, chat_id="owner/sibling", shapes=SHAPES)]
+    table["general"] = [Known("owner/general", **CHEAP)]
+    assert stats_of("owner/tiny", plain).drafter == "suffix+recycle+model:self"
+    assert notices[0] == "drafting with suffix+eagle:owner/head, a download of 0.5 GB"
+    assert "model:self instead, because there is no model owner/general" in notices[3]
+    assert "its 4-bit copy takes" in notices[3]
+    folders = [tiny.save_renumbered(tmp_path / "general"), sibling, heads.trained("eagle3").partition(":")[2]]
+    for part, folder in zip(("model:owner/general", "model:owner/sibling", "eagle:owner/head"), folders, strict=True):
+        hub.publish(part.partition(":")[2], folder)
+        stats = stats_of("owner/tiny", plain)
+        assert stats.drafter == f"suffix+{part}"
+        assert stats.accepted_by_source[part[:5]] > (8 if "sibling" in part else 1)
+    notices.clear()
+    assert stats_of(target, plain).drafter == "suffix+model:owner/sibling", "a head is for one name only"
+    assert notices == ["drafting with suffix+model:owner/sibling"]
+
+
+@pytest.mark.parametrize("outage", ["offline", "silent"])
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_without_the_hub_it_takes_what_is_downloaded(
+    table, hub, target, sibling, plain, monkeypatch, outage, is_cached
+):
+    names = [hub.publish(f"owner/{name}", sibling) for name in "abc"]
+    table["general"] = [Known(name, **CHEAP) for name in names]
+    if is_cached:
+        plain.with_drafter("model:owner/c", "rows:2")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+    for wait in ("_WAIT_WITH_A_COPY", "_WAIT_WITHOUT"):
+        monkeypatch.setattr(f"forerun.loader.hub.{wait}", 0.05)
+    hub.answers.clear()
+    assert stats_of(target, plain).drafter == ("suffix+model:owner/c" if is_cached else "suffix+recycle")
+    assert not any("owner/b" in path for path in hub.requests), "it waits for a silent Hub only once"
+
+
+def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, tmp_path, monkeypatch):
+    table["sibling"] = [Known(sibling, **CHEAP, shapes=SHAPES)]
+    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 9)
+    folder = shutil.copytree(target, tmp_path / "both")
+    tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    assert stats_of(folder, plain).drafter == f"suffix+model:{sibling}", "the config's promise is not enough"
+    (config, tensors), (_, module) = (
+        heads.load(folder),
+        heads.load(heads.trained("mtp", "--depth", 2).partition(":")[2]),
+    )
+    heads.save(folder, config, tensors | module)
+    monkeypatch.setattr(ranking, "_ROW_COST", -0.1)  # beside three layers, a fourth is dear
+    stats = stats_of(folder, plain)
+    assert stats.drafter == "suffix+mtp"
+    assert stats.accepted_by_source["mtp"] > 1
+
+
+def test_a_small_target_gets_no_draft_model_and_is_told_why(target, plain, notices):
+    assert stats_of(target, plain).drafter == "suffix+recycle"
+    assert notices == [f"drafting with suffix+recycle, as no draft model would be worth its cost for {target}"]
+
+
+def test_options_for_a_method_choose_that_method(table, target, sibling, plain):
+    with pytest.raises(ForerunError, match="'model', which auto did not choose"):
+        LLM(target, drafter_options=UNQUANTISED)
+    table["sibling"] = [Known(sibling, parameters=1, download_gb=0, shapes=SHAPES)]
+    assert stats_of(target, plain).drafter == "suffix+recycle"
+    assert stats_of(target, plain, drafter_options={"model": {"window": 64}}).drafter == f"suffix+model:{sibling}"
+
+
+def test_a_wide_copy_is_made_only_if_it_is_named(table, plain, target, notices, is_large):
+    with pytest.raises(ForerunError, match="auto did not choose"):
+        LLM(target, drafter_options=UNQUANTISED)
+    plain.with_drafter("model:self", "rows:4", drafter_options=UNQUANTISED)
+    assert "no narrower than the target" in notices[-1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantize": "int8"}, {"quantize": "int4"}, {"model_impl": "transformers"}, {"device": "torch"}, {}]
+)
+def test_it_makes_no_copy_that_would_not_pay_or_fit(target, monkeypatch, is_large, options):
+    monkeypatch.setattr(ranking, "_COPY_SHARE", 0.25 if options else 0)
+    assert LLM(target, tree="rows:4", **options).generate(PROMPT, GREEDY)[0].stats.drafter == "suffix+recycle"
+
+
+def test_check_ranks_the_candidates(forerun, machine, table, target, sibling, tmp_path):
+    useless = tiny.save(tmp_path / "useless", seed=9)
+    table["general"] = [Known(name, **CHEAP) for name in (useless, str(tmp_path / "missing"), sibling)]
+    flags = "check", "--model", target, "--end", 2, "--max-tokens", 40, "--ignore-eos"
+    found = json.loads(forerun(*flags, "--json")[1])
+    assert found["drafter"] == f"suffix+model:{useless}"
+    assert [len(found["ranking"]), found["ranking"][0]["drafter"]] == [4, f"suffix+model:{sibling}"]
+    assert "there is no folder" in found["ranking"][-1]["error"]
+    assert f"--drafter suffix+model:{sibling} was faster on these prompts." in found["advice"]
+    assert f"Ranking:    suffix+model:{sibling}: " in forerun(*flags)[1]
