@@ -21,6 +21,7 @@ from forerun.bench.prompts import read_prompts
 from forerun.cache import KVCache
 from forerun.models import Decoder
 from forerun.ops import PAGE_SLOTS, Program, Span
+from forerun.ops.cpu import CpuProgram
 from forerun.utils.hardware import usable_cores
 
 
@@ -138,9 +139,45 @@ def profile(
     print(f"Python: {1000 * rest / steps:.1f} ms, {rest / seconds:.1%} of the step's {1000 * seconds / steps:.1f}")
 
 
+def head_steps(model: str, drafter: str, conversations: list[list[dict[str, str]]], max_tokens: int) -> None:
+    """All of a head's time counts, its reading of accepted tokens too. The floor is the weights that it multiplies."""
+    read, linear, run = Counter[object](), CpuProgram.linear, CpuProgram.run
+    counts = Counter[str]()
+
+    def recorded(program: CpuProgram, x: Any, weights: Any, *more: Any) -> None:
+        read[program] += weights.nbytes
+        linear(program, x, weights, *more)
+
+    def counted(program: CpuProgram, spans: list[Span]) -> None:
+        began = time.perf_counter()
+        run(program, spans)
+        if program is not llm._session.engine._forward._program:
+            counts.update(bytes=read[program], kernels=time.perf_counter() - began)
+
+    CpuProgram.linear = recorded
+    llm, CpuProgram.run = LLM(model, drafter, device="cpu"), counted
+    head = llm._session.engine.drafter.sources[drafter.partition(":")[0]]
+    grow, steps, ratios, totals = head._grow, list[float](), [], Counter[str]()
+    head._grow = timing(grow, steps)
+    for conversation in conversations:
+        llm.reset()
+        next(stream := llm.stream(conversation, SamplingParams(max_tokens=max_tokens, temperature=0)))
+        counts.clear(), steps.clear()
+        stats = list(stream)[-1].completion.stats
+        if steps:
+            floor = counts["bytes"] / bandwidth()
+            ratios.append(stats.draft_seconds / floor)
+            totals.update(counts, steps=len(steps), floor=floor, all=stats.draft_seconds, passes=stats.target_passes)
+    each = ", ".join(f"{part} {1000 * totals[part] / totals['steps']:.2f}" for part in ("all", "kernels", "floor"))
+    print(f"{totals['steps'] / totals['passes']:.2f} draft steps a pass. In ms for each: {each}")
+    print(f"A draft step takes {spread(ratios)} times its floor")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("plain", "step"))
+    parser.add_argument("what", choices=("plain", "step", "head"))
+    parser.add_argument("--model", help="for head")
+    parser.add_argument("--drafter", help="for head")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--end", type=int)
@@ -155,6 +192,9 @@ def main() -> None:
     if options.context:
         prompts = after_a_long_turn(prompts, options.prompts, options.context)
     conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
+    if options.what == "head":
+        head_steps(options.model, options.drafter, conversations, options.max_tokens)
+        return
     profile(options.quantize, conversations, options.max_tokens, bool(options.context))
 
 

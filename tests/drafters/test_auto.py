@@ -87,7 +87,7 @@ def test_the_first_choice_for_real_shapes(name, sizes, precision, first):
 def test_it_falls_from_a_head_to_a_sibling_a_stranger_its_copy_and_lookups(
     table, hub, target, sibling, plain, tmp_path, notices, is_large, monkeypatch
 ):
-    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 9)
+    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 1e9)
     hub.publish("owner/tiny", target)
     table["head"] = [Known("owner/head", **CHEAP, method="eagle", name="tiny", shapes=SHAPES)]
     table["sibling"] = [Known("owner/base", **CHEAP, chat_id="owner/sibling", shapes=SHAPES)]
@@ -126,7 +126,7 @@ def test_without_the_hub_it_takes_what_is_downloaded(
 
 def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, tmp_path, monkeypatch):
     table["sibling"] = [Known(sibling, **CHEAP, shapes=SHAPES)]
-    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 9)
+    monkeypatch.setattr(ranking, "_CLEAR_LEAD", 1e9)
     folder = shutil.copytree(target, tmp_path / "both")
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert stats_of(folder, plain).drafter == f"suffix+model:{sibling}", "the config's promise is not enough"

@@ -11,6 +11,7 @@ from torch import Tensor
 from forerun.drafters.heads.files import FORMAT_VERSION
 from forerun.errors import OptionError
 from forerun.models import Model
+from forerun.ops import devices
 from forerun.train.batches import Batch, Batches
 from forerun.train.card import write_head_card
 from forerun.train.layer import WINDOW
@@ -25,6 +26,7 @@ _WEIGHT_DECAY = 0.1
 _STRETCHES = {"cpu": 4, "cuda": 16}  # in a batch
 _HELD_OUT_STRETCHES = 2
 _RATE_TIMES_ROOT_OF_WIDTH = 0.06
+_LEAST_FOR_BFLOAT16 = 256  # the hidden size from which such products save time, on a processor that has them
 
 
 class HeadRecipe(NamedTuple):
@@ -68,7 +70,9 @@ class HeadLearner(Learner):
         self.network = network = METHODS[recipe.method](start).to(device)
         rate = recipe.learning_rate or network.pace * _RATE_TIMES_ROOT_OF_WIDTH / hidden**0.5
         held_out = Batches(samples.shards["held-out"], WINDOW, _HELD_OUT_STRETCHES, 0, device)
-        super().__init__(network, Soap(network.parameters(), rate, _WEIGHT_DECAY, widest=hidden), batches, held_out)
+        self._in_bfloat16 = device.type == "cpu" and hidden >= _LEAST_FOR_BFLOAT16 and "cpu:avx512_bf16" in devices()
+        dtype = torch.bfloat16 if self._in_bfloat16 else torch.float32
+        super().__init__(network, Soap(network.parameters(), rate, _WEIGHT_DECAY, hidden, dtype), batches, held_out)
 
     def drafter(self, folder: Path) -> str:
         return f"{self.network.drafter}:{folder}"
@@ -85,7 +89,8 @@ class HeadLearner(Learner):
         write_head_card(folder, result, self.network.drafter)
 
     def _loss(self, batch: Batch, time_left: float) -> Tensor:
-        return self.network.loss(self.network(batch), batch, self._vocabulary.sample(batch.tokens))
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._in_bfloat16):
+            return self.network.loss(self.network(batch), batch, self._vocabulary.sample(batch.tokens))
 
     def _evaluate(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
         """At each depth, how often the first guess is the text's token, if the guesses above it were."""

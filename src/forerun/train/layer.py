@@ -38,8 +38,13 @@ def layer_config(hidden: int) -> dict[str, Any]:
     }
 
 
+class _RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())  # products may be in bfloat16
+
+
 def norm(weight: Tensor) -> nn.RMSNorm:
-    result = nn.RMSNorm(len(weight), NORM_EPS)
+    result = _RMSNorm(len(weight), NORM_EPS)
     result.weight.data = weight.clone()
     return result
 

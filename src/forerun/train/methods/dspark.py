@@ -18,6 +18,7 @@ _LAYERS, _MOST_RANK = 2, 256
 _FEATURES = slice(0, FINAL)
 _ANCHOR_SHARE = 1 / 3  # of a batch's rows
 _DECAY_ROWS = 4
+_OVER_EMBEDDINGS = 20  # the size of what layers add. With a tied LM head, a row would else start by guessing itself
 
 
 class _Layer(DraftLayer):
@@ -25,16 +26,16 @@ class _Layer(DraftLayer):
         super().__init__(hidden)
         self.input_layernorm = norm(torch.ones(hidden))
         self.self_attn.update({f"{name}_norm": norm(torch.ones(self._dim)) for name in "qk"})
-        for module in (self.self_attn["o_proj"], self.mlp["down_proj"]):  # or they would drown the raw embeddings
-            rescale(module, embedding_size)
+        for module in (self.self_attn["o_proj"], self.mlp["down_proj"]):
+            rescale(module, _OVER_EMBEDDINGS * embedding_size)
 
     def forward(self, x: Tensor, features: Tensor, positions: Tensor, visible: Tensor) -> Tensor:  # type: ignore[override]
         """`positions` are the features' and then x's, and so are the columns of `visible`."""
         normed = self.input_layernorm(x)
         both = torch.cat([features, normed], 1)
         q, k, v = self._project("q", normed), self._project("k", both), self._project("v", both)
-        q = self._rotated(self.self_attn["q_norm"](q.float()), positions[-x.shape[1] :])
-        k = self._rotated(self.self_attn["k_norm"](k.float()), positions)
+        q = self._rotated(self.self_attn["q_norm"](q), positions[-x.shape[1] :])
+        k = self._rotated(self.self_attn["k_norm"](k), positions)
         return self._finish(functional.scaled_dot_product_attention(q, k, v, visible[:, None]), x)
 
 
@@ -74,7 +75,7 @@ class DSpark(Network):
         in_text = in_text & (batch.texts[:, owners, None] == batch.texts[:, None])
         visible = torch.cat([in_text, (owners[:, None] == owners).expand(len(tokens), -1, -1)], 2)
 
-        features = self.hidden_norm(self.fc(batch.states[:, :, _FEATURES].flatten(2)).float())
+        features = self.hidden_norm(self.fc(batch.states[:, :, _FEATURES].flatten(2)))
         x = self.start.vocabulary.embed(tokens.flatten(1))
         for layer in self.layers:
             x = layer(x, features, torch.cat([context, own]), visible)
