@@ -31,8 +31,8 @@ ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the 
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = (
-    "auto, none, or any of these joined by +: model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, mtp[:ID], "
-    "lookahead, jacobi, layerskip[:LAYER]."
+    "auto, none, or any of these joined by +: model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, dflash:ID, "
+    "mtp[:ID], lookahead, jacobi, layerskip[:LAYER]."
 )
 
 
