@@ -69,7 +69,7 @@ if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_STATIC NOMINSIZE
-    csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/suffix.cpp)
+    csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/search.cpp csrc/bindings/suffix.cpp)
   target_link_libraries(_native PRIVATE runtime)
   include(csrc/suffix/cuda.cmake)
   install(TARGETS _native LIBRARY DESTINATION forerun)

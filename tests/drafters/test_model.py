@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
+from forerun._native import RankCalibration
 from forerun.drafters.model.window import choose_start
-from forerun.drafters.search.calibration import RankCalibration
+from forerun.drafters.search.calibration import SIBLING
 
 from support import tiny
 from support.scripted import assert_idle, result
@@ -54,7 +55,7 @@ def test_a_tree_wins_more_than_a_chain_of_as_many_rows(plain, sibling):
 
 def test_calibration_learns_how_often_the_first_choice_is_right():
     for truth in (0.1, 0.6, 0.95):
-        calibration, chance, scores = RankCalibration(), random.Random(0), [0.0, -2, -3]
+        calibration, chance, scores = RankCalibration(*SIBLING.start), random.Random(0), [0.0, -2, -3]
         late = []
         for _ in range(3000):
             calibration.learn(scores, 0 if chance.random() < truth else None)

@@ -4,8 +4,8 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from forerun import tree
+from forerun._native import Logistic
 from forerun.draft import BaseDrafter, Budget, Draft, Sequence, Step
-from forerun.drafters.logistic import Logistic
 from forerun.drafters.tenants import Tenants
 from forerun.tree import ROOT
 

@@ -11,8 +11,8 @@ from collections import OrderedDict, abc, defaultdict
 from dataclasses import dataclass
 
 from forerun import tree
+from forerun._native import logit
 from forerun.draft import Budget, DrafterContext, Sequence, Step
-from forerun.drafters.logistic import logit
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
 from forerun.drafters.method import Options
 from forerun.drafters.tenants import Tenants

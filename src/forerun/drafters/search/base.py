@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Protocol, cast
 
 from forerun import tree
+from forerun._native import CANDIDATES, RankCalibration
 from forerun.draft import BaseDrafter, Budget, Draft, DrafterContext, Sequence, Step
 from forerun.drafters.search.best_first import BestFirstTree
-from forerun.drafters.search.calibration import CANDIDATES, SIBLING, Prior, RankCalibration
+from forerun.drafters.search.calibration import SIBLING, Prior
 from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, best_shape
 from forerun.drafters.tenants import Tenants
 from forerun.ops import Ranking
@@ -59,7 +60,7 @@ class TreeDrafter(BaseDrafter):
 
     def __init__(self, context: DrafterContext, prior: Prior = SIBLING) -> None:
         self._backend, self._clock, self._prior = context.target.backend, context.clock, prior
-        calibration = functools.partial(RankCalibration, prior)
+        calibration = functools.partial(RankCalibration, *prior.start)
         self._calibrations: Tenants[dict[int, RankCalibration]] = Tenants(lambda: defaultdict(calibration))
         self._odds = Tenants(RankAcceptance)
         self._searches: dict[Sequence, TreeSearch] = {}

@@ -1,6 +1,5 @@
 """`layerskip[:LAYER]`: the target's first layers and its head draft, and its pass goes on from where they stopped."""
 
-from collections import abc
 from dataclasses import replace
 
 from forerun import tree
@@ -36,7 +35,7 @@ def build(argument: str, context: DrafterContext, options: Options) -> "LayerSki
     found = f"after {layer} of its {count} layers, {name} has its final token {agreed[layer]:.0%} of the time"
     if speedup <= 1:
         notice(
-            f"{found}, which is too seldom to pay, so only the tree auto is safe from a slowdown; "
+            f"{found}, which is too seldom to be worth its cost, so only the tree auto is safe from a slowdown; "
             "layerskip needs a model trained for early exit, as by `forerun train layerskip`"
         )
     elif not argument:
@@ -48,17 +47,6 @@ def _has_side_branches(budget: Budget) -> bool:
     """A sampled draft has not even leaves."""
     shape = budget.shape or ()
     return len(shape if budget.sampled else set(shape)) > max(tree.depths(shape), default=0)
-
-
-class _Spine(BestFirstTree):
-    """Only a node's best child is expanded, so what has run is a chain, and need not move in the cache."""
-
-    def add_children(
-        self, node: int, tokens: abc.Sequence[int], chances: abc.Sequence[float], leaves: frozenset[int]
-    ) -> None:
-        best = len(self.tokens)
-        super().add_children(node, tokens, chances, leaves)
-        self._open &= {best}
 
 
 class LayerSkipDrafter(TreeDrafter):
@@ -86,11 +74,12 @@ class LayerSkipDrafter(TreeDrafter):
         if not self._has_warned and any(_has_side_branches(budget) for budget in budgets.values()):
             self._has_warned = True
             notice("layerskip drafts a chain and leaves beside it, so it fills only part of this tree")
+        # What has run must be a chain, so that it need not move in the cache.
         self._rows = {seq: budget.rows for seq, budget in budgets.items()}
         return {
             seq: self._new_search(seq, replace(budget, width=1, shape=None), len(budgets))
             if budget.sampled
-            else TreeSearch(_Spine(budget, self._prior.child_shares), len(seq.tokens))
+            else TreeSearch(BestFirstTree(budget, self._prior.child_shares, only_best=True), len(seq.tokens))
             for seq, budget in budgets.items()
         }
 

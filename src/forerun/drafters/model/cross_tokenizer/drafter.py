@@ -5,13 +5,14 @@ import math
 
 import numpy as np
 
+from forerun._native import CANDIDATES
 from forerun.draft import Budget, DrafterContext, Sequence, Step
 from forerun.drafters.model.cross_tokenizer.mapping import LOOK_BACK, TokenMapping, Tokens
 from forerun.drafters.model.cross_tokenizer.transcript import Transcript
 from forerun.drafters.model.cross_tokenizer.tree import DraftPaths, TargetTree
 from forerun.drafters.model.draft_model import ModelDrafter
 from forerun.drafters.search.base import TreeSearch
-from forerun.drafters.search.calibration import CANDIDATES, OTHER_TOKENIZER
+from forerun.drafters.search.calibration import OTHER_TOKENIZER
 from forerun.models import Model
 from forerun.ops import Ranking, open_backend
 from forerun.ops.arrays import Array, split, to_host

@@ -19,6 +19,7 @@ from forerun.tree import ROOT
 _ODD_SPLIT = 0.02  # the weight of a path that the target would have split in another way
 # The chance that a token which the draft has not gone beyond is whole, and not the start of a longer one.
 _WHOLE_WORD, _WHOLE_OTHER = 0.97, 0.75
+_MOST_STEPS_A_LEVEL = 4  # a draft can go on spelling one token, or bytes that the target lacks, without end
 
 Ranker = Callable[[Tokens, dict[int, float]], tuple[Ranking, list[float]]]  # of a branch's children; with their chances
 
@@ -27,9 +28,7 @@ Ranker = Callable[[Tokens, dict[int, float]], tuple[Ranking, list[float]]]  # of
 class _Node:
     """Of the target's tokens."""
 
-    children: dict[int, float] = field(
-        default_factory=lambda: defaultdict(float)
-    )  # the weight that passes through each
+    children: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # the weight through each
     tips: dict[int, float] = field(default_factory=dict)  # the paths that end here and have not been expanded
     ranked: tuple[Ranking, list[float]] | None = None
 
@@ -91,21 +90,22 @@ class TargetTree:
     def __init__(self, paths: DraftPaths, budget: Budget, child_shares: Sequence[float], pieces: list[bytes]) -> None:
         self.paths, self._pieces = paths, pieces
         self._tree = BestFirstTree(budget, child_shares)
-        self._child_shares = child_shares
+        self._budget, self._child_shares = budget, child_shares
         self._tips: list[tuple[float, int]] = []
+        self._steps_left = _MOST_STEPS_A_LEVEL * budget.depth
         self.tokens, self.parents = self._tree.tokens, self._tree.parents
 
     def rebuild(self, rank: Ranker, leaves: frozenset[int]) -> dict[int, Ranking]:
         """Returns the ranking after each node."""
-        self._tree = tree = BestFirstTree(self._tree.budget, self._child_shares)
+        self._tree = tree = BestFirstTree(self._budget, self._child_shares)
         self.tokens, self.parents, self._tips = tree.tokens, tree.parents, []
+        self._steps_left -= 1
         rankings, nodes = {}, self.paths.nodes
-        queue: list[tuple[int, Tokens, float, float]] = [
-            (ROOT, (), 1.0, 1.0)
-        ]  # with its weight, and its chance as text
+        # A node, its branch, its weight, and its chance as text.
+        queue: list[tuple[int, Tokens, float, float]] = [(ROOT, (), 1.0, 1.0)]
         for number, branch, weight, reached in queue:
             node = nodes[branch]
-            if len(branch) < tree.budget.depth and leaves.isdisjoint(branch[-1:]):
+            if len(branch) < self._budget.depth and leaves.isdisjoint(branch[-1:]):
                 self._tips += [(reached * min(own / weight, 1), path) for path, own in node.tips.items()]
             if not node.children or not leaves.isdisjoint(branch[-1:]):
                 continue
@@ -121,7 +121,7 @@ class TargetTree:
 
     def frontier(self) -> tuple[list[int], float]:
         """Of the draft's paths."""
-        return self._tree.best_to_expand(self._tips)
+        return self._tree.best_to_expand(self._tips if self._steps_left > 0 else [])
 
     def draft(self) -> Draft:
         return self._tree.draft()
