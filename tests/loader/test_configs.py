@@ -47,6 +47,14 @@ def test_so_has_scaled_rope(rope, key):
     assert_config_agrees({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": 500000.0, key: rope})
 
 
+def test_scaling_that_hides_the_saved_theta_is_reported(notices):
+    fields = {"model_type": "llama", "rope_parameters": {"rope_theta": 1e6}}
+    decoder_spec(fields | {"rope_scaling": ROPES[0] | {"rope_theta": 1e6}})
+    assert not notices
+    decoder_spec(fields | {"rope_scaling": ROPES[0]})
+    assert "rope_theta is 10000 and not 1e+06" in notices[0]
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [

@@ -92,6 +92,11 @@ def trained(is_byte_level):
     return saved
 
 
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
 CLASSES = {
     **dict.fromkeys(("llama", "mistral", "ministral", "mixtral", "phi3"), "LlamaTokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
@@ -107,7 +112,8 @@ CLASSES = {
         {},
         {"tokenizer_class": None},
         {"legacy": True, "add_bos_token": True, "eos_token": {"__type": "AddedToken", "content": "</s>"}},
-        {"add_prefix_space": False, "add_eos_token": True, "additional_special_tokens": ["<new>"]},
+        {"add_prefix_space": False, "add_eos_token": True, "additional_special_tokens": ["<s>"]},
+        {"model_specific_special_tokens": {"image_token": "<s>"}, "extra_special_tokens": {"audio_token": "</s>"}},
         {
             "added_tokens_decoder": {
                 n: {"content": text, "special": True, "rstrip": n == 2} for n, text in enumerate(SPECIALS)
@@ -120,20 +126,46 @@ CLASSES = {
 def test_each_familys_tokenizer(tmp_path, family, settings):
     settings = {"tokenizer_class": CLASSES[family], "chat_template": tiny.TEMPLATE} | settings
     files = {"config": {"model_type": family}, "tokenizer": trained(not CLASSES[family].startswith(("Llama", "Gemma")))}
-    for name, content in (files | {"tokenizer_config": {k: v for k, v in settings.items() if v is not None}}).items():
-        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    write(tmp_path, **files, tokenizer_config={key: value for key, value in settings.items() if value is not None})
     assert_agrees(str(tmp_path))
 
 
-@pytest.mark.parametrize("settings", [{"tokenizer_class": "CodeGenTokenizer"}, {"added_tokens_decoder": {}}])
-def test_an_unusual_tokenizer_is_left_to_transformers(tmp_path, settings):
-    for name, content in {
-        "config": {"model_type": "gpt2"},
-        "tokenizer": trained(True),
-        "tokenizer_config": settings,
-    }.items():
-        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+@pytest.mark.parametrize("name", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+def test_an_end_token_is_special_whatever_its_flag(tmp_path, name):
+    tokenizer = trained(True)
+    tokenizer["added_tokens"][2]["special"] = False
+    settings = {"tokenizer_class": name, "eos_token": "</s>"}
+    write(tmp_path, config={"model_type": "llama"}, tokenizer=tokenizer, tokenizer_config=settings)
+    assert_agrees(str(tmp_path))
+    assert SavedCheckpoint(tmp_path).tokenizer.added_tokens_decoder[2].special
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config": {"tokenizer_class": "CodeGenTokenizer"}},
+        {"tokenizer_config": {"added_tokens_decoder": {}}},
+        {"tokenizer_config": {"pad_token": "<new>"}},
+        {"tokenizer_config": {"model_specific_special_tokens": {"image_token": "<new>"}}},
+        {
+            "tokenizer_config": {"additional_special_tokens": ["<new>"]},
+            "special_tokens_map": {"additional_special_tokens": []},
+        },
+        {"special_tokens_map": {"pad_token": {"content": "<new>", "lstrip": True}}},
+        {"added_tokens": {"<new>": 300}},
+    ],
+)
+def test_an_unusual_tokenizer_is_left_to_transformers(tmp_path, files):
+    write(tmp_path, config={"model_type": "gpt2"}, tokenizer=trained(True), **files)
     assert type(SavedCheckpoint(tmp_path).tokenizer) is type(AutoTokenizer.from_pretrained(tmp_path))
+
+
+def test_what_only_transformers_can_do_is_refused(target):
+    tokenizer = SavedCheckpoint(target).tokenizer
+    with pytest.raises(ValueError, match="take return_tensors"):
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], return_tensors="np")
+    with pytest.raises(TypeError, match="use encode"):
+        tokenizer("a")
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def render(source: str, conversation: Sequence[Any], continued: bool | str = Fal
         raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
     field, last = continued if isinstance(continued, str) else "content", messages[-1]
     if not isinstance(begun := last.get(field), str):
-        raise ValueError(f"continue_final_message is set, and the last message has no {field}")
+        raise ValueError(f"continue_final_message is set, and the last message has no {field} as a string")
     if not any(name in source for name in (_REASONING if field in _REASONING else [field])):
         raise ValueError(f"continue_final_message is set, and the template never reads a message's {field}")
     last |= {name: begun + _END for name in (_REASONING if field in _REASONING else [field]) if last.get(name) == begun}

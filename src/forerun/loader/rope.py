@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.loader.powers import powers
 from forerun.loader.spec import Rope, Unsupported
+from forerun.utils.log import notice_once
 
 # transformers picks these frequencies anew from the longest position in each pass, so a cache could not be exact.
 VARYING_TYPES = ("dynamic", "longrope")
@@ -29,6 +30,12 @@ def rope_parameters(fields: Mapping[str, Any], theta: float) -> dict[str, Any]:
     """From a config of any age. The result is one set of parameters, or a set for each type of layer."""
     given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     usual = {"rope_theta": fields.get("rope_theta", theta)}
+    saved, used = ((one or {}).get("rope_theta") for one in (fields.get("rope_parameters"), usual | given))
+    if saved not in (None, used):
+        notice_once(
+            f"rope_scaling replaces rope_parameters in the config, as in transformers, so rope_theta is {used:g} and "
+            f"not {saved:g}; move its keys into rope_parameters"
+        )
     if fields.get("partial_rotary_factor") is not None:
         usual["partial_rotary_factor"] = fields["partial_rotary_factor"]
 

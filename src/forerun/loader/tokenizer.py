@@ -1,12 +1,14 @@
 """What Forerun needs of a tokenizer, and one that runs on the `tokenizers` library alone."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import tokenizers
 from tokenizers import AddedToken
 
 from forerun.loader.chat_template import choose_template, render
+
+_FOR_TENSORS = ("return_tensors", "return_dict", "return_assistant_tokens_mask", "padding", "truncation", "max_length")
 
 
 class Tokenizer(Protocol):
@@ -45,6 +47,9 @@ class NativeTokenizer(Tokenizer):
         self.bos_token, self.eos_token = ends = special_tokens.get("bos_token"), special_tokens.get("eos_token")
         self.bos_token_id, self.eos_token_id = (backend.token_to_id(token) if token else None for token in ends)
 
+    def __call__(self, *texts: Any, **arguments: Any) -> NoReturn:
+        raise TypeError("only transformers' tokenizers can be called, and a light install has none; use encode")
+
     @property
     def added_tokens_decoder(self) -> dict[int, AddedToken]:
         return dict(self.backend_tokenizer.get_added_tokens_decoder())
@@ -75,6 +80,8 @@ class NativeTokenizer(Tokenizer):
     def apply_chat_template(self, conversation: Sequence[Any], **arguments: Any) -> str:
         if arguments.pop("tokenize", False):
             raise ValueError("this tokenizer gives a conversation as text; encode that")
+        if given := [name for name in _FOR_TENSORS if arguments.pop(name, None)]:
+            raise ValueError(f"only transformers' tokenizers take {given[0]}")
         asked, continued = arguments.pop("chat_template", None), arguments.pop("continue_final_message", False)
         source = choose_template(self.chat_template, asked, arguments.get("tools") is not None)
         usual = {"tools": None, "documents": None, "add_generation_prompt": False, **self.special_tokens_map}

@@ -20,6 +20,8 @@ from forerun.utils.files import read_text
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _ID_FILES = (*_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_NAMED_ORDER = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_TOKEN_GROUPS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 _AS_SAVED = "TokenizersBackend"
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -116,14 +118,19 @@ def read_tokenizer(files: ModelFiles, config: dict[str, Any]) -> NativeTokenizer
         backend, kind = tokenizers.Tokenizer.from_str(read_text(path)), _CLASSES[name]
         if name == "LlamaTokenizer" and "ByteLevel" in repr(backend.decoder):  # as DeepSeek's distilled Llamas are
             kind = _CLASSES[_AS_SAVED]
+        mentioned = _special_tokens(settings)
         if "added_tokens_decoder" not in settings:  # an older layout
             settings |= read_json(files.folder / "special_tokens_map.json") or {}
-        named, unnamed = _special_tokens(kind.special_tokens | settings)
+            mentioned += [*_special_tokens(settings), *(read_json(files.folder / "added_tokens.json") or ())]
+        if set(mentioned) - _added_tokens(backend, settings).keys():
+            return None  # their ids and flags depend on which files name them, and in what order
+        padding = {"pad_token": backend.padding["pad_token"]} if backend.padding else {}
+        named = _named_tokens(padding | kind.special_tokens | settings)
         if kind.steps:
             if not isinstance(backend.model, tokenizers.models.BPE) or _lists_fewer_tokens(settings, backend):
                 return None
             _impose(backend, kind, settings, named.get("unk_token") if name == "GemmaTokenizer" else None)
-        _add_tokens(backend, settings, named, unnamed, forces_special=kind.steps is not None)
+        _add_tokens(backend, settings, named)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
@@ -148,32 +155,37 @@ def _impose(backend: Any, kind: _Class, settings: dict[str, Any], unknown: str |
     model.unk_token, model.dropout, model.ignore_merges = unknown, None, False
 
 
-def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
-    """Those with a name, which templates may use, and the others."""
-
-    def text(token: Any) -> Any:
-        return token["content"] if isinstance(token, dict) else token
-
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named = {
-        name: token for name, token in settings.items() if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    named |= extra if isinstance(extra, dict) else {}
-    return {name: text(token) for name, token in named.items()}, [] if isinstance(extra, dict) else [*map(text, extra)]
+def _text(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
 
 
-def _add_tokens(
-    backend: Any, settings: dict[str, Any], named: dict[str, str], unnamed: list[str], forces_special: bool
-) -> None:
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """The special tokens that a template can use, in the order in which transformers numbers new ones."""
+    named = dict.fromkeys(_NAMED_ORDER) | {name: token for name, token in settings.items() if name.endswith("_token")}
+    for group in map(settings.get, _TOKEN_GROUPS):
+        named |= group if isinstance(group, dict) else {}
+    return {name: _text(token) for name, token in named.items() if isinstance(token, str | dict)}
+
+
+def _special_tokens(settings: dict[str, Any]) -> list[str]:
+    lists = (group for group in map(settings.get, _TOKEN_GROUPS) if isinstance(group, list))
+    return [*_named_tokens(settings).values(), *(_text(token) for group in lists for token in group)]
+
+
+def _added_tokens(backend: Any, settings: dict[str, Any]) -> dict[str, AddedToken]:
     """The config may list tokens that tokenizer.json lacks, or give them other flags."""
-    saved = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    wanted = dict(saved)
+    tokens = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     for _, entry in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
-        wanted[entry["content"]] = AddedToken(
+        tokens[entry["content"]] = AddedToken(
             entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry}
         )
-    for text in (*named.values(), *unnamed):
-        token = wanted.setdefault(text, AddedToken(text, special=True))
-        if forces_special and text in named.values():
-            wanted[text] = AddedToken(text, **{flag: getattr(token, flag) for flag in _FLAGS} | {"special": True})
+    return tokens
+
+
+def _add_tokens(backend: Any, settings: dict[str, Any], named: dict[str, str]) -> None:
+    """A token with a name is special, whatever its flags say."""
+    saved, wanted = _added_tokens(backend, {}), _added_tokens(backend, settings)
+    for text in named.values():
+        token = wanted.get(text, AddedToken(text, special=True))
+        wanted[text] = AddedToken(text, **{flag: getattr(token, flag) for flag in _FLAGS} | {"special": True})
     backend.add_tokens([token for text, token in wanted.items() if repr(token) != repr(saved.get(text))])
