@@ -166,6 +166,27 @@ def test_deepspec_has_its_own_tables_and_a_copy_of_the_targets_config(tmp_path, 
     assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess=0)
 
 
+@pytest.mark.parametrize(
+    ("fields", "theirs", "first_guess"),
+    [
+        ({"sample_from_anchor": True}, {}, 0),
+        ({"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": False}, {}, 1),
+        ({"architectures": ["Qwen3DSparkModel"], "dspark_bonus_anchor": True}, {}, 1),
+        ({"causal": True}, {"is_causal": True}, 1),
+        ({"dflash_query_causal": True}, {"is_causal": True}, 1),
+        (WINDOWS | {"causal": False}, WINDOWS | {"is_causal": False}, 1),
+        (
+            {"use_swa": True, "swa_window_size": 9},
+            WINDOWS | {"layer_types": ["sliding_attention"] * 2, "is_causal": False},
+            1,
+        ),
+    ],
+)
+def test_other_exporters_keys(tmp_path, deep, model, fields, theirs, first_guess):
+    config, tensors = saved(z_lab())
+    assert_as_theirs(heads.save(tmp_path, config | fields, tensors), deep, z_lab(**theirs), model, first_guess)
+
+
 def test_interleaved_rope(tmp_path, deep, model):
     config, tensors = saved(network := specforge())
     config |= {"architectures": ["Lfm2DSparkDraftModel"], "rope_is_neox_style": False}
@@ -213,6 +234,7 @@ def test_transformers_assistant(tmp_path, deep, model):
         ({"markov_head_type": "gated"}, {}, {}, "markov_head_type='gated', and only vanilla"),
         ({}, {"speculators_model_type": "xpress"}, {}, "speculators_model_type='xpress'"),
         ({}, {"architectures": ["Gemma4DSparkModel"]}, {}, "is a Gemma4DSparkModel"),
+        ({}, {"hidden_activation": "gelu_pytorch_tanh"}, {}, "hidden_activation='gelu_pytorch_tanh'"),
         ({"mask_token_id": None}, {}, {}, "mask_token_id=None"),
         ({"mask_token_id": 261}, {}, {}, "mask_token_id=261"),
         ({}, {"block_size": 0}, {}, "block_size=0"),

@@ -58,6 +58,7 @@ def _check_kind(files: HeadFiles, options: dict[str, Any]) -> None:
         "speculators_model_type": _SPECULATORS,
         "projector_type": ("dspark",),
         "markov_head_type": ("vanilla",),
+        "hidden_activation": ("silu",),  # Gemma's key, whose layers differ in more than that
     }
     for key, values in known.items():
         if options.get(key) not in (None, *values):
@@ -84,30 +85,41 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any], options: dict[str, Any
 
     types = [*files.setting("layer_types", [], fields), *[None] * spec.layers]
     window = files.setting("sliding_window", 0, fields) * files.setting("use_sliding_window", True, fields)
+    window = files.setting("swa_window_size", window, options)
+    all_slide = files.setting("use_swa", False, options) and "sliding_attention" not in types
     if options.get("model_type") == _TRANSFORMERS:
         window += bool(window)  # its mask counts the distance, and not the positions
     each_layer = []
     for layer, kind in zip(spec.each_layer, types, strict=False):
         slides = kind == "sliding_attention"
         # RoPE is relative, so a window lets it go on past the length that it knows.
-        sight = {"window": slides * window or spec.max_positions, "causal": _is_causal(files, options, slides)}
+        sight = {
+            "window": (slides or all_slide) * window or spec.max_positions,
+            "causal": _is_causal(files, options, slides),
+        }
         each_layer.append(layer._replace(**sight))
     return replace(spec, each_layer=tuple(each_layer))
 
 
 def _is_causal(files: HeadFiles, options: dict[str, Any], slides: bool) -> Any:
     if kind := options.get("speculators_model_type"):
-        return slides and not files.setting("sliding_window_non_causal", kind == "dflash2")
-    usual = slides and options.get("model_type") != _TRANSFORMERS
-    return files.setting("is_causal", files.setting("dflash_query_causal", usual, options), options)
+        is_causal = slides and not files.setting("sliding_window_non_causal", kind == "dflash2")
+    else:
+        is_causal = slides and options.get("model_type") != _TRANSFORMERS
+    for key in ("causal", "dflash_query_causal", "is_causal"):
+        is_causal = files.setting(key, is_causal, options)
+    return is_causal
 
 
 def _anchor_guesses(files: HeadFiles, options: dict[str, Any], block: int) -> bool:
     if "speculators_model_type" in options:  # older files lack the key, and only their count of guesses tells
         methods = options.get("speculators_config", {}).get("proposal_methods") or [{}]
-        return bool(files.setting("sample_from_anchor", methods[0].get("speculative_tokens") == block))
-    is_dspark = any("DSpark" in name for name in files.setting("architectures", []))
-    return is_dspark or options.get("projector_type") == "dspark"
+        usual = methods[0].get("speculative_tokens") == block
+    else:
+        is_dspark = any("DSpark" in name for name in files.setting("architectures", []))
+        usual = is_dspark or options.get("projector_type") == "dspark"
+    usual = not files.setting("dspark_bonus_anchor", not usual, options)
+    return bool(files.setting("sample_from_anchor", usual, options))
 
 
 def _taps(files: HeadFiles, options: dict[str, Any], own_layers: int, layers: int) -> tuple[Tap, ...]:
