@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from forerun.train.exit_learner import dropout_rates, exit_weights
 from forerun.train.head_learner import HeadRecipe
 from forerun.train.methods import METHODS
 from forerun.train.samples import Samples, joined
+from forerun.train.tasks import task_about
 from forerun.train.vocabulary import SAMPLED_TOKENS, DraftVocabulary
 
 from support import heads, tiny
@@ -145,6 +147,25 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
     torch.save(first.state(), tmp_path / "state")
     second.restore(torch.load(tmp_path / "state"))
     assert [first.step(0.5) for _ in range(3)] == [second.step(0.5) for _ in range(3)]
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
+def test_a_head_learns_with_bfloat16_products_too(learnable, data, monkeypatch, method):
+    monkeypatch.setattr("forerun.train.head_learner._LEAST_FOR_BFLOAT16", 0)
+    monkeypatch.setattr("forerun.train.head_learner.devices", lambda: ["cpu:avx512_bf16"])
+    samples, model = samples_in(data, learnable), LLM(learnable, "none")._session.target
+    learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
+    losses = [learner.step(1.0) for _ in range(30)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert all(weight.dtype == torch.float32 for weight in learner.network.parameters())
+
+
+def test_the_model_is_asked_to_summarise_retrieve_and_translate_its_own_text():
+    exchanges = [("Why {not}?", "A reply {with} braces. More of it")]
+    tasks = [task_about(exchanges, random.Random(seed)) for seed in range(40)]
+    assert all("A reply {with} braces." in turns[0] for turns in tasks)
+    kinds = {("Why {not}?" in turns[0], len(turns)) for turns in tasks}
+    assert kinds == {(False, 1), (True, 1), (False, 2)}
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -8,11 +8,11 @@ from typing import Any
 
 
 def write_head_card(folder: Path, result: dict[str, Any], drafter: str) -> None:
-    about = "It guesses tokens for the model below, which checks them, so the text is the model's own."
+    about = "It drafts tokens for the model below, which verifies them, so the text is the model's own."
     command = f"forerun chat --model {shlex.quote(result['model'])} --drafter {drafter}:THIS_FOLDER+suffix"
     acceptance = (
-        "Acceptance is how often the head's first guess is the next token of a held-out reply, at each depth, "
-        "given that its guesses above were right. Half of the replies are sampled, and those are harder to guess."
+        "Acceptance is how often the head's first choice is the next token of a held-out reply, at each depth, "
+        "given that its choices above were right. Half of the replies are sampled, and those are harder to predict."
     )
     _write(folder, result, f"A draft head: {result['method']}", about, command, acceptance, "by depth")
 

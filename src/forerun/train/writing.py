@@ -90,7 +90,7 @@ class _Recorder:
 class SampleWriter:
     def __init__(self, session: Session, samples: Samples, topics: Topics) -> None:
         if session.target.speculation == "none":
-            raise ModelError(f"{session.checkpoint.name} cannot check guesses, so a head would be of no use to it")
+            raise ModelError(f"{session.checkpoint.name} cannot verify drafts, so a head would be of no use to it")
         self._recorder = _Recorder(samples.taps)
         self._session = session.with_drafter(self._recorder, "rows:1")
         self._model, self._samples, self._topics = session.checkpoint, samples, topics

@@ -83,7 +83,7 @@ def token_loss(guess: Guess, batch: Batch, candidates: Candidates) -> Tensor:
 
 
 def target_distribution(batch: Batch, candidates: Candidates) -> Tensor:
-    with torch.no_grad(), torch.autocast(batch.states.device.type, enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return candidates.logits(batch.states[:, :, FINAL], is_target=True).softmax(-1)
 
 
