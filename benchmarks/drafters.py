@@ -78,18 +78,21 @@ def main() -> None:
     parser.add_argument("--end", type=int)
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--quantize", choices=("int8", "int4"))
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--thinking", action="store_true", help="for a model that can reason")
     options = parser.parse_args()
     prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
     conversations = [[{"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
-    params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature, seed=0)
     if options.what == "pictures":
         pictures(options.model)
     elif options.what == "exits":
         exits(options.model, conversations, params)
     else:
-        plain = LLM(options.model, "none")
+        plain = LLM(options.model, "none", quantize=options.quantize)
         llms = {name: plain if name == "none" else plain.with_drafter(name, options.tree) for name in options.drafters}
-        race(llms, conversations, params, baselines=2)
+        race(llms, conversations, params, baselines=2, enable_thinking=options.thinking)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """Measures the planner: against fixed trees, where speculation loses, and the papers' claims about trees."""
 
 import argparse
+import itertools
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from contenders import DRAFT, SHORT, TARGET, forget_text
 from ratios import spread
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, SamplingParams, Stats
 from forerun.bench.prompts import read_prompts
 from forerun.bench.runs import is_looping
 from forerun.bench.trace import Trace
@@ -43,20 +45,21 @@ def race(
     params: SamplingParams,
     baselines: int = 1,
     keeps_prefix: bool = False,
+    **template_kwargs: Any,
 ) -> None:
-    """Prints each one's decode speed over the first's, and over that of any further baselines.
+    """Prints each one's speed over the first's, and over that of any further baselines.
 
     Memory bandwidth wanders from second to second on a shared machine, so they take turns pass by pass:
     whichever has made fewest tokens goes next.
     """
-    seconds: dict[str, list[float]] = {name: [] for name in llms}
-    shares: dict[str, list[float]] = {name: [] for name in llms}
-    gains: dict[str, list[float]] = {name: [] for name in llms}
+    replies: dict[str, list[dict[str, Stats]]] = {"that loop": [], "that do not loop": []}
     for conversation in conversations:
         for llm in llms.values():
             forget_text(llm, keeps_prefix)
-        streams, made = {name: llm.stream(conversation, params) for name, llm in llms.items()}, dict.fromkeys(llms, 0)
-        done = {}
+        streams = {
+            name: llm.stream(conversation, params, chat_template_kwargs=template_kwargs) for name, llm in llms.items()
+        }
+        made, done = dict.fromkeys(llms, 0), {}
         while made:
             name = min(made, key=made.__getitem__)
             chunk = next(streams[name])
@@ -64,17 +67,33 @@ def race(
             if chunk.completion:
                 done[name] = chunk.completion
                 del made[name]
-        if any(is_looping(one.token_ids) or not one.stats.target_passes for one in done.values()):
-            print("A reply that loops, or has one token, is left out")
+        if not all(one.stats.target_passes for one in done.values()):
+            print("A reply of one token is left out")
             continue
-        for name, one in done.items():
-            seconds[name].append(1 / one.stats.tokens_per_second)
-            shares[name].append(one.stats.draft_seconds / one.stats.decode_seconds)
-            gains[name].append(one.stats.tokens_per_pass)
-    drafting = {name: statistics.mean(each) for name, each in shares.items()}
-    print("Tokens a pass: " + ", ".join(f"{name} {statistics.median(each):.2f}" for name, each in gains.items()))
-    for first in range(baselines):
-        report(dict(list(seconds.items())[first:]), drafting)
+        loops = any(is_looping(one.token_ids) for one in done.values())
+        replies["that loop" if loops else "that do not loop"].append({name: done[name].stats for name in llms})
+    for kind, each in replies.items():
+        if each:
+            print(f"Replies {kind}: {len(each)}")
+            report_replies({name: [reply[name] for reply in each] for name in llms}, baselines)
+
+
+def report_replies(stats: dict[str, list[Stats]], baselines: int) -> None:
+    for name, each in stats.items():
+        speed = statistics.median(one.tokens_per_second for one in each)
+        gain = statistics.median(one.tokens_per_pass for one in each)
+        rows = 1 + sum(one.drafted for one in each) / sum(one.target_passes for one in each)
+        drafting = statistics.mean(one.draft_seconds / one.decode_seconds for one in each)
+        print(f"{name}: {speed:.1f} tokens a second, {gain:.2f} a pass of {rows:.1f} rows, {drafting:.1%} drafting")
+    for first, name in itertools.combinations(stats, 2):
+        if first in list(stats)[:baselines]:
+            pairs = list(zip(stats[first], stats[name], strict=True))
+            decoding = [ours.tokens_per_second / theirs.tokens_per_second for theirs, ours in pairs]
+            whole = [
+                (theirs.prefill_seconds + theirs.decode_seconds) / (ours.prefill_seconds + ours.decode_seconds)
+                for theirs, ours in pairs
+            ]
+            print(f"{name} over {first}: {spread(decoding)}, and {spread(whole)} with the prompt", flush=True)
 
 
 def race_batches(llms: dict[str, LLM], conversations: Conversations, params: SamplingParams, rounds: int) -> None:
