@@ -49,7 +49,7 @@ DRAFTERS = {
     "garbage": Entry(lambda *_: Garbage(), 1.0),
     "empty": Entry(lambda *_: Scripted(), 1.0),
     "model": Entry(lambda _, sibling: f"model:{sibling}", 1.8),
-    "another tokenizer": Entry(lambda *_: f"model:{variant_of_the_sibling(tiny.save_renumbered)}", 1.7),
+    "another tokenizer": Entry(lambda *_: f"model:{variant_of_the_sibling(tiny.save_renumbered)}", 1.3),
     "pard": Entry(lambda *_: f"model:{variant_of_the_sibling(tiny.save, pard_token=260)}", 1.5),
     "own copy": Entry(lambda *_: "model:self", 1.5),
     "own copy after layerskip": Entry(lambda *_: "layerskip:2+model:self", 1.5),  # whose keys it must not overwrite

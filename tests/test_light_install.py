@@ -101,10 +101,12 @@ for arguments in ({"drafter": Own()}, {"device": "cuda"}, {"device": "torch"}, {
         LLM(**{"model": target} | arguments)
     except ForerunError as error:
         print(error, file=sys.stderr)
-try:
-    import forerun.hf
-except ImportError as error:
-    print(error, file=sys.stderr)
+for module in ("forerun.hf", "forerun.suffix.device"):
+    try:
+        __import__(module)
+    except ImportError as error:
+        print(error, file=sys.stderr)
+run("tune", "--model", "is-never-loaded", "--out", growmap)
 run("train", "medusa", "--model", target, "--out", "head", "--minutes", 1)
 run("image", "--model", target, "--out", "a.png")
 """
@@ -114,7 +116,7 @@ def test_what_needs_them_says_how_to_get_them(target, tmp_path):
     (growmap := tmp_path / "tree.pt").write_bytes(b"PK")
     done = python(REFUSED, target, tiny.save(tmp_path / "other", family="olmo"), growmap, without=HEAVY)
     assert done.stdout == "[64]\n"
-    assert done.stderr.count("`pip install .`") == len(done.stderr.splitlines()) == 9
+    assert done.stderr.count("`pip install .`") == len(done.stderr.splitlines()) == 11
 
 
 def test_the_light_requirements_are_all_the_others():

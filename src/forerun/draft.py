@@ -34,7 +34,7 @@ class Resume(NamedTuple):
 
 @dataclass(frozen=True)
 class Draft:
-    """A tree of guesses at what follows one sequence. An empty one is plain decoding."""
+    """A tree of draft tokens that may follow one sequence. An empty one is plain decoding."""
 
     tokens: abc.Sequence[int] = ()
     parents: abc.Sequence[int] = ()  # an earlier node, or ROOT for the sequence's last token
@@ -94,9 +94,9 @@ class Budget:
     # Tokens per second at present, which is the price of time.
     rate: float = 0.0
     pass_seconds: float = 0.0  # of this pass without drafts; like the rate, 0 for a fixed tree
-    # What cheaper drafters have guessed already, best first. If they are sure, a model may save its time.
+    # What cheaper drafters have proposed already, best first. If they are sure, a model may save its time.
     hint: Draft = field(default_factory=Draft)
-    probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the guesses
+    probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the draft
 
     @property
     def is_auto(self) -> bool:
@@ -116,7 +116,7 @@ class Budget:
 
 
 class Advance(NamedTuple):
-    """What a pass did for one sequence. The tokens that it won are already in `seq.tokens`."""
+    """What a pass did for one sequence. The tokens that it generated are already in `seq.tokens`."""
 
     seq: Sequence
     start: int  # the position of the first kept row
@@ -201,6 +201,7 @@ class DrafterContext(NamedTuple):
     slots: abc.Mapping[Sequence, BlockTable]  # in it, of each attached sequence
     corpus: abc.Sequence[TokenArray] = ()  # earlier replies, oldest first
     clock: abc.Callable[[], float] = time.perf_counter
+    trusts_code: bool = False  # that a draft model brings
 
 
 def propose_checked(drafter: Drafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:

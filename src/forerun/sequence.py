@@ -60,7 +60,7 @@ class Chat(NamedTuple):
 
     messages: list[dict[str, Any]]  # the content of each is text
     template_kwargs: Mapping[str, Any]
-    has_tools: bool  # or documents
+    preamble: str  # what the template wrote before the user's words, if it was given tools or documents
     text: str  # as the target's template wrote it
 
     @property

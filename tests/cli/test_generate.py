@@ -39,8 +39,8 @@ def test_text_goes_to_standard_output_and_figures_to_standard_error(forerun, tar
 @pytest.mark.parametrize(
     ("stats", "verdict"),
     [
-        (Stats(9, 0, 0, decode_seconds=0.7), "No guess was accepted, so the difference in speed is noise."),
-        (Stats(9, 5, 0, decode_seconds=2), "in speed is noise, and what guessing cost (0.50x)."),
+        (Stats(9, 0, 0, decode_seconds=0.7), "No draft token was accepted, so the difference in speed is noise."),
+        (Stats(9, 5, 0, decode_seconds=2), "in speed is noise, and what drafting cost (0.50x)."),
         (Stats(8, 5, 1, decode_seconds=0.5), "2.00x plain. Saved passes explain 1.12x at most, and the rest is noise."),
         (Stats(3, 9, 6, decode_seconds=0.5), "Decode speed: 2.00x plain."),
     ],

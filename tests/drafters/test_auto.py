@@ -9,6 +9,7 @@ from huggingface_hub import constants
 from huggingface_hub import try_to_load_from_cache as in_cache
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.cache import pages_for
 from forerun.drafters import DrafterConfig, auto
 from forerun.drafters.auto import known, ranking
 from forerun.drafters.auto.known import Known
@@ -65,6 +66,7 @@ def stats_of(target, plain, **arguments):
         ("a-tuned-70B", ("llama", 128256, 80, 8192, 28672), "int4", "model:meta-llama/Llama-3.2-1B-Instruct"),
         ("Qwen/Qwen3-8B-AWQ", ("qwen3", 151936, 36, 4096, 12288), "int4", "eagle:RedHatAI/Qwen3-8B-speculator.eagle3"),
         ("Qwen/Qwen3-8B-Base", ("qwen3", 151936, 36, 4096, 12288), "bfloat16", "model:Qwen/Qwen3-0.6B"),
+        ("owner/Distilled-Qwen3-8B", ("qwen3", 151936, 36, 4096, 12288), "bfloat16", "model:Qwen/Qwen3-0.6B"),
         ("Qwen/Qwen3-4B", ("qwen3", 151936, 36, 2560, 9728), "bfloat16", "dflash:z-lab/Qwen3-4B-DFlash-b16"),
     ],
 )
@@ -130,15 +132,35 @@ def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, t
     folder = shutil.copytree(target, tmp_path / "both")
     tiny.edit_json(folder / "config.json", num_nextn_predict_layers=1)
     assert stats_of(folder, plain).drafter == f"suffix+model:{sibling}", "the config's promise is not enough"
-    (config, tensors), (_, module) = (
-        heads.load(folder),
-        heads.load(heads.trained("mtp", "--depth", 2).partition(":")[2]),
-    )
+    config, tensors = heads.load(folder)
+    last_layer = {name: tensor.clone() for name, tensor in tensors.items() if "layers.2." in name}
+    module = {name.replace("layers.2.", "extra_heads.0."): tensor for name, tensor in last_layer.items()}
     heads.save(folder, config, tensors | module)
     monkeypatch.setattr(ranking, "_ROW_COST", -0.1)  # beside three layers, a fourth is dear
-    stats = stats_of(folder, plain)
-    assert stats.drafter == "suffix+mtp"
-    assert stats.accepted_by_source["mtp"] > 1
+    assert stats_of(folder, plain).drafter == "suffix+mtp"
+    assert LLM(folder, tree="rows:4").generate(PROMPT, heads.NARROW)[0].stats.accepted_by_source["mtp"] > 1
+
+
+def test_a_draft_model_with_no_room_in_the_cache_is_passed_over(table, target, sibling, plain, notices):
+    table["general"] = [Known(sibling, **CHEAP)]
+    just_enough = plain._session.engine.scheduler.cache._budget.page_bytes[0] * pages_for(512) + 1
+    assert stats_of(target, plain, kv_cache_gb=just_enough / 1e9, max_model_len=512).drafter == "suffix+recycle"
+    assert "instead, because the KV cache has no room for suffix+model:" in notices[1]
+
+
+def test_only_a_named_draft_model_is_trusted_with_its_code(table, target, sibling):
+    table["general"] = [Known(sibling, **CHEAP)]
+    for drafter, is_trusted in (("auto", False), (f"model:{sibling}", True)):
+        sources = LLM(target, drafter, "rows:2", trust_remote_code=True)._session.engine.drafter.sources
+        assert sources["model"]._model.checkpoint.trusts_code == is_trusted
+
+
+def test_the_suggestion_is_neither_the_same_model_nor_one_that_failed(table, target, sibling, tmp_path):
+    table["general"] = [Known(sibling, **CHEAP)]
+    assert LLM(target, "suffix", "rows:2")._session.other_drafter().name == f"suffix+model:{sibling}"
+    assert LLM(target, f"model:{sibling}", "rows:2")._session.other_drafter().name == "suffix+recycle"
+    table["general"] = [Known(str(tmp_path / "missing"), **CHEAP)]
+    assert LLM(target, "auto", "rows:2")._session.other_drafter().name == "none"
 
 
 def test_a_small_target_gets_no_draft_model_and_is_told_why(target, plain, notices):

@@ -170,6 +170,14 @@ class TestTemplates:
         assert text.startswith(f"<|im_start|>system\nCall {tools}<|im_end|>\n<|im_start|>user\nHello")
         assert '{"name": "weather", "arguments": {"city": "Oslo"}}<|im_end|>\n<|im_start|>user\n-3<|im_end|>' in text
 
+    @pytest.mark.parametrize("words", ["a", "weather", ""])
+    def test_the_tools_are_whole_whatever_the_user_says_and_lose_the_targets_markup(self, read, words):
+        tools = [{"type": "function", "function": {"name": "weather", "description": "Forecasts"}}]
+        _, text = read("smollm2", [{"role": "user", "content": words}], tools=tools)
+        assert text.startswith("<|im_start|>system\n## Metadata")
+        assert [text.count(part) for part in ("Forecasts", "<|im_start|>")] == [1, 3]
+        assert text.endswith(f"</tool_call><|im_end|>\n<|im_start|>user\n{words}<|im_end|>\n<|im_start|>assistant\n")
+
     def test_a_model_with_no_template_reads_the_targets_text(self, read):
         assert read("gpt2", HELLO, "Hi")[1].endswith("there<|endoftext|>\n<|im_start|>assistant\nHi")
 
@@ -228,7 +236,8 @@ class TestWithTheSameWeights:
     """The draft is the target with its ids in another order."""
 
     @pytest.fixture(scope="class")
-    def renumbered(self, tmp_path_factory):
+    @classmethod
+    def renumbered(cls, tmp_path_factory):
         return tiny.save_renumbered(tmp_path_factory.mktemp("renumbered"))
 
     def stats(self, plain, folder, prompt="It was"):
@@ -262,3 +271,17 @@ def test_a_real_model_drafts_for_another(smollm2, gpt2, temperature):
     [got] = llm.generate(prompt, params)
     assert result(got) == result(llm.with_drafter("none").generate(prompt, params)[0])
     assert got.stats.tokens_per_pass > 1.7
+
+
+def test_a_fixed_tree_takes_a_bounded_number_of_steps(folders, target):
+    llm, steps = LLM(folders["smollm2"], f"model:{target}", "3x2x1"), []
+    drafter = llm._session.engine.drafter.sources["model"]
+    grow = drafter._grow
+    drafter._grow = lambda frontiers: steps.append(len(next(iter(frontiers)).tokens)) or grow(frontiers)
+    llm.generate([[2]], SamplingParams(max_tokens=14, temperature=3, top_k=3, seed=1, ignore_eos=True))
+    assert 3 <= max(map(steps.count, steps)) <= 12
+
+
+def test_pard_with_another_tokenizer_says_that_it_drafts_token_by_token(folders, tmp_path, notices):
+    LLM(folders["smollm2"], f"model:{tiny.save(tmp_path, tiny.model(pard_token=259))}", "rows:3")
+    assert "not with its pard_token" in notices[-1]

@@ -193,7 +193,7 @@ def test_a_copy_of_the_target_is_taken_silently_and_a_fine_tune_with_a_notice(si
     LLM(tiny.save(tmp_path / "target"), heads.trained("eagle3"), "2")
     assert not notices
     LLM(sibling, heads.trained("eagle3"), "2")
-    assert ["will guess less well" in message for message in notices] == [True]
+    assert ["fewer of its tokens" in message for message in notices] == [True]
 
 
 def test_a_heads_copy_of_another_models_embeddings_gets_a_warning(deep, embeddings, tmp_path, notices):

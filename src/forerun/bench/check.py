@@ -9,6 +9,7 @@ from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages, Record, check_prompts, complete, run_interleaved
 from forerun.bench.trace import Trace
 from forerun.drafters import auto
+from forerun.drafters.config import methods_of
 from forerun.errors import ForerunError, OptionError
 from forerun.llm import LLM, session_of
 from forerun.ops import devices
@@ -28,7 +29,7 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     llm = LLM(**arguments)
     check_prompts(llm, prompts, params, raw)
     llms = {"plain": llm.with_drafter("none"), "timed": llm}
-    if arguments["tree"] == "auto":  # it rests a drafter that does not pay, which would leave nothing to judge
+    if arguments["tree"] == "auto":  # it backs off from a poor drafter, which would leave nothing to judge
         own = {name: arguments[name] for name in ("drafter_options", "corpus")}
         llms["steady"] = llm.with_drafter(session_of(llm).drafter_name, _STEADY_TREE, **own)
     judged, params = list(llms)[-1], replace(params, logprobs=2)
@@ -57,17 +58,20 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     result["differences"] = differences
     result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in differences)
     result["ranking"] = _ranking(records, ["timed", *rivals]) + missing if arguments["drafter"] == "auto" else []
-    return result | {"advice": _advice(result, arguments, session_of(llm).other_drafter())}
+    return result | {"advice": _advice(result, arguments, session_of(llm).other_drafter().name)}
 
 
 def _rivals(llm: LLM, arguments: dict[str, Any]) -> tuple[dict[str, LLM], list[Record]]:
-    """The other candidates of `auto`, and those of them that cannot be had."""
-    session, rivals, missing = session_of(llm), {}, []
+    """The other candidates of `auto` that may gain anything, and those of them that cannot be had."""
+    session, options, rivals, missing = session_of(llm), arguments["drafter_options"] or {}, {}, []
     for one in auto.candidates(session.target):
-        if one.is_worthwhile and one.name != session.drafter_name:
+        if one.speedup >= 1 and one.name != session.drafter_name:
             notice(f"also trying {one.name}{one.needs}")
+            own = {method: options[method] for method in methods_of(one.name) if method in options}
             try:
-                rivals[one.name] = llm.with_drafter(one.name, arguments["tree"], corpus=arguments["corpus"])
+                rivals[one.name] = llm.with_drafter(
+                    one.name, arguments["tree"], drafter_options=own, corpus=arguments["corpus"]
+                )
             except (ForerunError, MemoryError) as error:
                 missing.append({"drafter": one.name, "error": str(error) or "memory ran out"})
     return rivals, missing
@@ -131,11 +135,11 @@ def _advice(result: Record, arguments: dict[str, Any], other: str) -> list[str]:
     if not result["accepted"]:
         advice.append(f"Nothing was accepted. Use a draft model of the target's family, or --drafter {other}.")
     elif first < 0.4:
-        advice.append(f"Only {first:.0%} of first guesses were right. A draft model of the target's family gets more.")
+        advice.append(f"Only {first:.0%} of first draft tokens were accepted. Try --drafter {other}.")
     if (best := next(iter(result["ranking"]), None)) and best["speedup"] > _CLEAR_LEAD * result["speedup"]:
         advice.append(f"--drafter {best['drafter']} was faster on these prompts.")
     if result["draft_share"] > 0.4:
-        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. A small draft model takes less.")
+        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. Try --drafter {other}.")
     if arguments["tree"] != "auto":
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:

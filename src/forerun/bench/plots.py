@@ -96,7 +96,7 @@ def _tree(parents_with_root: list[int]) -> Axes:
 def _acceptance(trace: Record) -> Axes:
     axes, offered = _new_axes("Depth", "ModelRunner"), trace["offered_by_depth"]
     levels, below = range(1, len(offered) + 1), [0] * len(offered)
-    axes.bar(levels, offered, color="gainsboro", label="reached, with a guess")
+    axes.bar(levels, offered, color="gainsboro", label="reached, with a draft token")
     for source, counts in trace["accepted_by_depth"].items():
         axes.bar(levels, counts, bottom=below, label=f"accepted from {_short(source)}")
         below = [a + b for a, b in zip(below, counts, strict=True)]

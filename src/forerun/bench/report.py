@@ -18,7 +18,7 @@ from forerun.utils.files import write_atomically
 def prepare_folder(folder: Path) -> None:
     """Called before the benchmark runs, so that its results cannot be lost."""
     if not importlib.util.find_spec("matplotlib"):
-        raise OptionError("--report needs matplotlib; install it, or Forerun with its extra `plot`")
+        raise OptionError("--report needs matplotlib; run `pip install matplotlib`")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -35,7 +35,7 @@ def tune_on_model(
     drafter = completions[0].stats.drafter
     if not trace.first_ranks:
         raise DrafterError(
-            f"{drafter} had no guess accepted in {trace.passes} passes; "
+            f"{drafter} had no token accepted in {trace.passes} passes; "
             f"try --drafter {session_of(llm).other_drafter()}, or more --max-tokens"
         )
 

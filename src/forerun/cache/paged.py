@@ -41,6 +41,10 @@ class KVBudget:
         return max(min(self.cap_bytes // own, shared, self._most_pages), 1)
 
     @property
+    def has_room_for_drafters(self) -> bool:
+        return len(self.page_bytes) == 1 or self.pages(1) > 0
+
+    @property
     def idle_pages(self) -> int:
         return self.idle_bytes // sum(self.page_bytes)
 

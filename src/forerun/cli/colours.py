@@ -22,7 +22,7 @@ class Palette:
         return "".join(typer.style(text, fg=self._colours[source]) if source else text for text, source in chunk.pieces)
 
     def print_legend(self) -> None:
-        guessed = "".join(
-            f"{typer.style(source, fg=colour)} guessed these; " for source, colour in self._colours.items()
+        drafted = "".join(
+            f"{typer.style(source, fg=colour)} drafted these; " for source, colour in self._colours.items()
         )
-        print(f"Colours: {guessed}plain text took a pass of the target", file=sys.stderr)
+        print(f"Colours: {drafted}plain text took a pass of the target", file=sys.stderr)

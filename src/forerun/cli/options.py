@@ -27,7 +27,7 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that a model brings.")]
 Revision = Annotated[str | None, Option(help="A branch, a tag or a commit of --model on the Hub.")]
 Lora = Annotated[str | None, Option(metavar="PATH_OR_ID", help="A PEFT LoRA adapter to merge into the model.")]
-ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that guessed them.")]
+ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that proposed them.")]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = (

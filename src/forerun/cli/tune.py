@@ -56,6 +56,8 @@ def tune(
     from forerun.planner import sequoia, tree_files
     from forerun.tree import depths
 
+    if out:
+        tree_files.check_writable(out)
     details: dict[str, Any]
     if config:
         search = tree_files.read_search_config(config)

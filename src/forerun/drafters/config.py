@@ -10,7 +10,7 @@ from forerun.drafters.custom import CustomDrafter, check_custom
 from forerun.drafters.merge.merged import REQUESTS_OWN
 from forerun.drafters.method import Options
 from forerun.drafters.registry import METHODS
-from forerun.errors import ForerunError, HubUnreachableError, OptionError
+from forerun.errors import DrafterError, ForerunError, HubUnreachableError, OptionError
 from forerun.utils.log import notice
 
 DrafterArgument = str | Drafter | Sequence[str | Drafter]
@@ -59,6 +59,7 @@ class DrafterConfig:
     def _choose(self, context: DrafterContext) -> dict[str, BaseDrafter]:
         """The first candidate that can be had. Options for a method are a wish for that method."""
         target, reason = context.target, ""
+        context = context._replace(trusts_code=False)  # the user trusted the target, and has not named the draft model
         every = auto.candidates(target, getattr(self._options.get("model"), "quantize", "auto"))
         if not (wished := [one for one in every if self._options.keys() <= set(methods_of(one.name))]):
             unused = self._options.keys() - set(methods_of(every[0].name))
@@ -75,7 +76,10 @@ class DrafterConfig:
             notice(f"drafting with {candidate.name}{reason}{candidate.needs}")
             caches = len(context.kv.page_bytes)
             try:
-                return {part: self._build(part, context) for part in candidate.parts}
+                parts = {part: self._build(part, context) for part in candidate.parts}
+                if not context.kv.has_room_for_drafters:
+                    raise DrafterError(f"the KV cache has no room for {candidate.name}; kv_cache_gb raises its size")
+                return parts
             except (ForerunError, MemoryError) as error:
                 if isinstance(error, OptionError) or candidate == auto.LOOKUPS:
                     raise

@@ -43,10 +43,12 @@ def assemble(
     max_length = _max_length(target.checkpoint, options, kv)
     kv.least_target_pages = pages_for(max_length)
     running: dict[Any, BlockTable] = {}
-    context = DrafterContext(target, kv, cache, running, corpus, lambda: clock() - warmup.seconds)
+    context = DrafterContext(
+        target, kv, cache, running, corpus, lambda: clock() - warmup.seconds, target.checkpoint.trusts_code
+    )
     # If it can check no drafts, loading it gave the reason.
     name, sources = ("none", {}) if target.speculation == "none" else config.drafter.build(context)
-    if len(kv.page_bytes) > 1 and kv.pages(1) == 0:
+    if not kv.has_room_for_drafters:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
         )

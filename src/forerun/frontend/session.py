@@ -186,10 +186,15 @@ class Session:
         chances = self._passes - self.engine.crowded_passes
         if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
             self._may_warn = False
-            won = f"won {self._accepted} tokens in {self._passes} passes"
-            notice(f"the drafter {self.drafter_name} {won}; try the drafter {self.other_drafter()}")
+            result = f"had {self._accepted} tokens accepted in {self._passes} passes"
+            other = self.other_drafter()
+            notice(f"the drafter {self.drafter_name} {result}; try the drafter {other.name}{other.needs}")
 
-    def other_drafter(self) -> str:
+    def other_drafter(self) -> auto.Candidate:
         """To suggest in place of one that does badly."""
-        worthwhile = (one.name for one in auto.candidates(self.target) if one.is_worthwhile)
-        return next((name for name in worthwhile if name != self.drafter_name), "none")
+        worthwhile = [one for one in auto.candidates(self.target) if one.is_worthwhile]
+        names = [one.name for one in worthwhile]
+        if self.args.drafter == "auto" and self.drafter_name in names:
+            del worthwhile[: names.index(self.drafter_name)]  # these could not be had
+        untried = (one for one in worthwhile if f"+{one.parts[-1]}+" not in f"+{self.drafter_name}+")
+        return next(untried, auto.Candidate(("none",)))

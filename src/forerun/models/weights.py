@@ -81,20 +81,20 @@ def load_weights(
     def table(module: str) -> HostArray:
         return checkpoint.tensor(f"{module}.weight", spec.vocabulary, spec.hidden)
 
-    tables = [root + names.embedding, head]
+    embeddings = [root + names.embedding, head]
     if spec.tied_embeddings:
         # Either name may hold the shared table. Two that differ are both kept, as transformers does.
-        tables = [module for module in tables if checkpoint.has(f"{module}.weight")] or tables
-        if len(tables) == 2 and _are_equal(*map(table, tables)):
-            del tables[1]
-    kind = quantize or WeightFormat.of(table(tables[0]))
+        embeddings = [module for module in embeddings if checkpoint.has(f"{module}.weight")] or embeddings
+        if len(embeddings) == 2 and _are_equal(*map(table, embeddings)):
+            del embeddings[1]
+    kind = quantize or WeightFormat.of(table(embeddings[0]))
     resident = resident_layers(checkpoint.name, spec, backend, kind, offload)
     # The largest tensors go first, while there is most room to map them.
     cache = _open_cache(checkpoint, spec, backend, quantize)
     top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
     step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
     with doing(f"{step}: its embeddings"):
-        matrices = [top.table(module) for module in tables]
+        matrices = [top.table(module) for module in embeddings]
     positions = None
     if names.positions:
         positions = backend.matrix(
@@ -121,7 +121,9 @@ def load_weights(
         notice(
             f"{resident} of the {spec.layers} layers stay on the GPU" + ", and the others stream in" * bool(streamer)
         )
-    return Weights(matrices[0], positions, layers, final_norm, matrices[-1], kind, (tables[0], tables[-1]), streamer)
+    return Weights(
+        matrices[0], positions, layers, final_norm, matrices[-1], kind, (embeddings[0], embeddings[-1]), streamer
+    )
 
 
 def _are_equal(a: HostArray, b: HostArray) -> bool:

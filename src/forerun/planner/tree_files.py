@@ -27,6 +27,9 @@ class SearchConfig(NamedTuple):
     out: Path | None
 
 
+_GROWMAP_SUFFIXES = (".pt", ".pth")
+
+
 def with_root(parents: Sequence[int]) -> list[int]:
     """Files number the root 0, and give it the parent -1."""
     return [-1, *(parent + 1 for parent in parents)]
@@ -56,10 +59,15 @@ def read_tree(path: Path) -> list[int]:
         raise OptionError(f"{path} is not a tree: {error}") from None
 
 
+def check_writable(path: Path) -> None:
+    if path.suffix.lower() in _GROWMAP_SUFFIXES:
+        require("a growmap", "torch")
+
+
 def write_tree(path: Path, parents: Sequence[int], details: Mapping[str, Any]) -> None:
     """A growmap if the name ends in .pt, and otherwise JSON with the details."""
-    if path.suffix.lower() in (".pt", ".pth"):
-        require("a growmap", "torch")
+    check_writable(path)
+    if path.suffix.lower() in _GROWMAP_SUFFIXES:
         import torch
 
         growmap = _to_growmap(parents)

@@ -3,12 +3,15 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from forerun import _native
 from forerun.errors import OptionError, check_integer
 from forerun.suffix.sa_spec import check_added, checked_batch, context_tokens
+from forerun.utils.imports import require
+
+require("forerun.suffix.device", "torch")
+
+import torch  # noqa: E402
+from torch import Tensor  # noqa: E402
 
 __all__ = ["FAILED", "DeviceAutomata"]
 

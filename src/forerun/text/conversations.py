@@ -1,5 +1,6 @@
 """Checks a conversation, and writes it out with the model's chat template."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Any]  # OpenAI's descriptions of functions, or whatever else transformers takes
 
 _TEXTS = {"tools", "documents"}  # a template's arguments that hold more of the prompt
+_USERS_WORDS = "FORERUN-USER"
 _TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-tools for a ChatML model"
 
 
@@ -58,7 +60,15 @@ def render_conversation(
             raise OptionError(f"the chat template of {model.name} ignores {name}; {remedy}")
     if "tool_calls" not in source and any("tool_calls" in message for message in messages):
         raise OptionError(f"the chat template of {model.name} ignores tool_calls in messages; {_TOOLS_REMEDY}")
-    return Chat(given, template_kwargs, any(map(arguments.get, _TEXTS)), text)
+    return Chat(given, template_kwargs, _preamble(render, messages) if any(map(arguments.get, _TEXTS)) else "", text)
+
+
+def _preamble(render: Callable[..., str], messages: list[Message]) -> str:
+    """Only a drafter reads it, so a template that refuses this shorter conversation costs nothing but speed."""
+    systems = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
+    with suppress(Exception):
+        return render([*systems, {"role": "user", "content": _USERS_WORDS}]).rpartition(_USERS_WORDS)[0]
+    return ""
 
 
 def _whole(

@@ -42,5 +42,10 @@ def known_for(target: Checkpoint, kind: str) -> Iterator[Known]:
         is_chat = bool(target.tokenizer.chat_template)
     for one in table()[kind]:
         fits = not one.shapes or [spec.family, spec.vocabulary, spec.layers, spec.hidden] in one.shapes
-        if fits and (not one.name or re.search(rf"\b{re.escape(one.name)}(-AWQ)?/*$", target.name, re.IGNORECASE)):
+        if fits and (not one.name or _is_called(target, one.name)):
             yield one._replace(id=one.chat_id) if is_chat and one.chat_id else one
+
+
+def _is_called(target: Checkpoint, name: str) -> bool:
+    """A fine-tune's name often ends with its base's, and the base's head does not fit it."""
+    return bool(re.fullmatch(rf"(Meta-)?{re.escape(name)}(-AWQ)?", Path(target.name).name, re.IGNORECASE))

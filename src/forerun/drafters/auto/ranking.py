@@ -67,9 +67,10 @@ def _with_a_model(target: Model, quantize: str) -> Iterator[Candidate]:
         yield candidate("mtp", "mtp", head + (_active_parameters(target) - head) / spec.layers)
     for kind in ("head", "sibling", "general"):
         for one in known_for(target.checkpoint, kind):
-            yield candidate(
-                kind, f"{one.method}:{one.id}", one.parameters * 1e9, one.download_gb * (not one.is_downloaded)
-            )
+            missing_gb = one.download_gb * (not one.is_downloaded)
+            found = candidate(kind, f"{one.method}:{one.id}", one.parameters * 1e9, missing_gb)
+            if kind != "general" or found.speedup >= 1:  # it may be larger than the target
+                yield found
     if quantize in ("auto", "int4") and (size := _own_copy_bytes(target)):
         speedup = _likely_speedup(_ACCEPTANCE["copy"], size / pass_bytes)
         yield Candidate((*LOOKUPS.parts, "model:self"), speedup, memory_gb=size / 1e9)

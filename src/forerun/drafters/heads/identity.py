@@ -44,7 +44,9 @@ def check_made_for(what: str, made_for: Identity, target: Identity) -> None:
     if made_for.fingerprint is not None and not is_alike(made_for.fingerprint, target.fingerprint or []):
         raise DrafterError(f"{refusal}: their embeddings differ")
     if made_for.name and _short(made_for.name) != _short(target.name):
-        notice(f"{what} names {made_for.name} as its target; it will guess less well if {target.name} differs")
+        notice(
+            f"{what} names {made_for.name} as its target; fewer of its tokens will be accepted if {target.name} differs"
+        )
 
 
 def is_alike(a: list[float], b: list[float]) -> bool:

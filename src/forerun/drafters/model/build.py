@@ -39,11 +39,11 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
         if target.weight_format == WeightFormat.INT4:
             raise OptionError("model:self is no faster than a target that is already in int4; use the drafter auto")
         if device is None and precision in (None, target.weight_format) and not target.offloaded_layers:
-            notice("this copy is no narrower than the target, so model:self will not pay; leave model.quantize unset")
+            notice("model:self is no narrower than the target, so it gains nothing; leave model.quantize unset")
         if isinstance(target, Decoder) and device is None and window is None:
             return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
     else:
-        checkpoint = SavedCheckpoint(argument, target.checkpoint.trusts_code)
+        checkpoint = SavedCheckpoint(argument, context.trusts_code)
         if not _have_same_tokens(target.checkpoint, checkpoint):
             mapping = TokenMapping(target.checkpoint, checkpoint)
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
@@ -54,9 +54,12 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             f"{checkpoint.name} cannot draft, because it cannot run trees; "
             "choose one that runs natively, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
+    mask = checkpoint.config.get("pard_token")
     if mapping:
+        if mask is not None:
+            notice(f"{checkpoint.name} has another tokenizer, so it drafts token by token and not with its pard_token")
         return CrossTokenizerDrafter(model, mapping, context, window)
-    if (mask := checkpoint.config.get("pard_token")) is not None and checkpoint is not target.checkpoint:
+    if mask is not None and checkpoint is not target.checkpoint:
         if type(mask) is not int or not 0 <= mask < model.spec.vocabulary:
             raise DrafterError(f"{checkpoint.name} has pard_token={mask!r}, which is none of its tokens")
         return ParallelDrafter(model, mask, context, window)

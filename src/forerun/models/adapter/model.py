@@ -29,7 +29,7 @@ _LONG_RANGE_OPTIONS = ("attn_temperature_tuning", "index_topk")
 # Best first: what it checks, whether it has a cache, and what the user is told.
 _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
     ("trees", True, ""),
-    ("chains", True, "checks chains of guesses and not trees"),
+    ("chains", True, "verifies chains and not trees"),
     ("none", True, "is decoded plainly"),
     ("none", False, "is decoded plainly and with no cache, which is slow"),
 )
@@ -110,7 +110,7 @@ class Adapter:
         self.module.set_attn_implementation("eager")
         layer_types = set(getattr(self._config, "layer_types", None) or ())
         if speculation != "none" and (getattr(self.module, "_is_stateful", False) or layer_types & _RECURRENT_LAYERS):
-            raise Unsupported("it has a recurrent state, which cannot be rolled back past a rejected guess")
+            raise Unsupported("it has a recurrent state, which cannot be rolled back past a rejected token")
         if speculation != "trees":
             if caches and not self._caller.cache_name:
                 raise Unsupported("it keeps no cache")

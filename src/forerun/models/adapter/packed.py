@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map_only  # noqa: PLC2701  # PyTorch has no public one
 
 from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
 from forerun.ops.arrays import to_numpy, to_torch

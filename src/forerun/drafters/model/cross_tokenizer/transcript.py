@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -71,7 +72,7 @@ def _in_own_template(chat: Chat, target: Checkpoint, draft: Checkpoint) -> list[
     """Up to the start of the reply. None if the draft model has no template, or that refuses the conversation."""
     if not (source := template_source(draft)):
         return None
-    turns = _plain_turns(chat)
+    turns = _plain_turns(chat, target)
     thinks = chat.template_kwargs.get("enable_thinking", "<think>" in target.tokenizer.get_added_vocab())
     for roles in (turns, [(role.replace("system", "user"), text) for role, text in turns]):  # some take no system
         groups = itertools.groupby(roles, lambda turn: turn[0])
@@ -83,15 +84,23 @@ def _in_own_template(chat: Chat, target: Checkpoint, draft: Checkpoint) -> list[
     return None
 
 
-def _plain_turns(chat: Chat) -> list[tuple[str, str]]:
+def _plain_turns(chat: Chat, target: Checkpoint) -> list[tuple[str, str]]:
     """Few small models know tools, and none need call them as the target does. So they get the target's wording."""
     messages = chat.messages[: len(chat.messages) - chat.is_continued]
     turns = [(_ROLES.get(one["role"], "user"), one["content"] + _calls_as_text(one)) for one in messages]
-    if chat.has_tools:
-        turns = list(itertools.dropwhile(lambda turn: turn[0] == "system", turns))
-        preamble = chat.text.replace(MARK, "").partition(turns[0][1].strip() or "\0")[0] if turns else ""
-        turns.insert(0, ("system", preamble))
-    return turns
+    if not chat.preamble:
+        return turns
+    return [
+        ("system", _without_markup(chat.preamble, target)),
+        *itertools.dropwhile(lambda turn: turn[0] == "system", turns),
+    ]
+
+
+def _without_markup(text: str, model: Checkpoint) -> str:
+    """Less its special tokens, and the role's name that may follow one."""
+    specials = (token.content for token in model.tokenizer.added_tokens_decoder.values() if token.special)
+    markup = "|".join(re.escape(token) for token in specials if token in text) or "(?!)"
+    return re.sub(rf"(?:{markup})(?:(?:system|developer|user)\b)?", "", text).replace(MARK, "").strip()
 
 
 def _calls_as_text(message: dict[str, Any]) -> str:
