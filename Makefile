@@ -65,7 +65,7 @@ sanitize: setup
 	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON -Ccmake.define.FORERUN_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
-	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix $(ARGS)
+	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/drafters/test_merging.py tests/drafters/test_model.py $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them.
 test-neon: setup
