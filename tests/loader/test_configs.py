@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from forerun.loader.families import FAMILIES, decoder_spec
 
-from support.oracles import assert_config_agrees
+from support.oracles import IS_OLDEST, assert_config_agrees
 
 TRAINED = {"original_max_position_embeddings": 512}
 ROPES = [
@@ -80,6 +80,8 @@ def test_scaling_that_hides_the_saved_theta_is_reported(notices):
     ids=lambda value: str(value)[:30],
 )
 def test_older_spellings_and_options_that_follow_from_others(family, fields):
+    if IS_OLDEST and fields.get("rope_scaling", {}).get("type") == "su":
+        pytest.skip("this transformers cannot read it")
     assert_config_agrees({"model_type": family, **fields})
 
 

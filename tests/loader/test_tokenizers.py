@@ -15,7 +15,7 @@ from forerun.text.templates import read_template
 
 from support import tiny
 from support.hub import downloaded
-from support.oracles import CONVERSATIONS, outcome, rendered_alike
+from support.oracles import CONVERSATIONS, IS_OLDEST, outcome, rendered_alike
 
 PIECES = [
     "Hello",
@@ -180,6 +180,8 @@ def test_what_only_transformers_can_do_is_refused(target):
     ids=["shipped", "blocks", "filters"],
 )
 def test_templates_render_alike(source):
+    if IS_OLDEST and "messages | tojson" in source:
+        pytest.skip("this transformers gives a message's reasoning only one of its names")
     assert rendered_alike(source) >= len(CONVERSATIONS) - 1
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import torch
+import transformers
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -31,6 +32,7 @@ _CALLS = [
     {"role": "tool", "tool_call_id": CALL["id"], "content": "3"},
 ]
 # Each is a conversation, and arguments of apply_chat_template.
+IS_OLDEST = transformers.__version__.startswith("5.17.")
 CONVERSATIONS = [
     ([_USER], {}),
     ([_USER], {"add_generation_prompt": True}),

@@ -44,7 +44,8 @@ def read_layout(files: HeadFiles, target: ModelSpec) -> Layout:
     fields = files.setting("transformer_layer_config", {}) if kind else options
     spec = _layer_spec(files, fields, options, target.vocabulary)
     block, mask = files.setting("block_size", 8 if kind else 16, options), options.get("mask_token_id")
-    if type(mask) is not int or not 0 <= mask < target.vocabulary:
+    mask = mask if mask is None else files.setting("mask_token_id", 0, options)
+    if mask is None or mask >= target.vocabulary:
         raise DrafterError(f"{files.name} has mask_token_id={mask!r}; the target's ids are below {target.vocabulary}")
     first_guess = int(not _anchor_guesses(files, options, block))
     if not first_guess < block <= 64:
