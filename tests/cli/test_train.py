@@ -57,7 +57,8 @@ def train(forerun, learnable, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "floor"), [("medusa", 3.0), ("eagle", 3.0), ("eagle3", 3.0), ("mtp", 3.0), ("mtp-parallel", 2.5)]
+    ("method", "floor"),
+    [("medusa", 3.0), ("eagle", 3.0), ("eagle3", 3.0), ("dspark", 3.0), ("mtp", 3.0), ("mtp-parallel", 2.5)],
 )
 def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, method, floor):
     status, out, err = train(method, "--data", data, "--json", minutes=0.5)

@@ -30,7 +30,7 @@ CASES = {
     "cohere2": (MIXED | {"hidden_size": 108, "head_dim": tiny.UNSET, "logit_scale": 1.0}, "trees", "lacks the family"),
     "opt": (UNGROUPED | {"ffn_dim": 101, "word_embed_proj_dim": 78, "init_std": 0.2}, "trees", "lacks the family"),
     "gpt_oss": (MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}, "chains", "its attention takes s_aux"),
-    "bloom": (UNGROUPED, "chains", "checks chains"),
+    "bloom": (UNGROUPED, "chains", "verifies chains"),
     "mamba": (UNGROUPED, "none", "recurrent state"),
     "openai-gpt": (UNGROUPED | {"intermediate_size": tiny.UNSET}, "none", "with no cache"),
     "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "hidden_size": 108}, "none", "recurrent state"),
