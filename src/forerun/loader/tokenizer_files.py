@@ -143,8 +143,7 @@ def _lists_fewer_tokens(settings: dict[str, Any], backend: Any) -> bool:
     """A class that imposes its own steps then forgets the others, which the file's tokenizer cannot be made to do."""
     if (listed := settings.get("added_tokens_decoder")) is None:
         return False
-    saved = {token.content for token in backend.get_added_tokens_decoder().values()}
-    return bool(saved - {entry["content"] for entry in listed.values()})
+    return bool(_added_tokens(backend, {}).keys() - {entry["content"] for entry in listed.values()})
 
 
 def _impose(backend: Any, kind: _Class, settings: dict[str, Any], unknown: str | None) -> None:
