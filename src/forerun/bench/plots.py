@@ -94,7 +94,7 @@ def _tree(parents_with_root: list[int]) -> Axes:
 
 
 def _acceptance(trace: Record) -> Axes:
-    axes, offered = _new_axes("Depth", "ModelRunner"), trace["offered_by_depth"]
+    axes, offered = _new_axes("Depth", "Passes"), trace["offered_by_depth"]
     levels, below = range(1, len(offered) + 1), [0] * len(offered)
     axes.bar(levels, offered, color="gainsboro", label="reached, with a draft token")
     for source, counts in trace["accepted_by_depth"].items():

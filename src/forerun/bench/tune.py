@@ -36,7 +36,7 @@ def tune_on_model(
     if not trace.first_ranks:
         raise DrafterError(
             f"{drafter} had no token accepted in {trace.passes} passes; "
-            f"try --drafter {session_of(llm).other_drafter()}, or more --max-tokens"
+            f"try --drafter {session_of(llm).other_drafter().name}, or more --max-tokens"
         )
 
     # A reply's last pass has no draft, as it needs none.
