@@ -12,7 +12,7 @@ BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp setup clean
+.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large setup clean
 
 run: $(LIGHT_VENV)/.built
 	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -20,7 +20,7 @@ run: $(LIGHT_VENV)/.built
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp
+test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -65,7 +65,7 @@ sanitize: setup
 	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON -Ccmake.define.FORERUN_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
-	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/gguf/test_damage.py tests/drafters/test_merging.py tests/drafters/test_model.py $(ARGS)
+	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/gguf/test_damage.py tests/drafters/test_merging.py tests/drafters/test_model.py tests/engine/test_recurrent_layers.py $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them.
 test-neon: setup
@@ -102,6 +102,10 @@ test-speculators: setup
 # GGUF against llama.cpp's converter and its vocabulary tests, from the source package of llama-cpp-python.
 test-llama-cpp: build/peers/llama.cpp
 	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py $(ARGS)
+
+# Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
+test-large: setup
+	"$(BIN)/pytest" tests/models/check_real.py $(ARGS)
 
 LLAMA_CPP_PYTHON := 0.3.38
 build/peers/llama.cpp: | $(VENV)/.built

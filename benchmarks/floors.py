@@ -73,7 +73,8 @@ class Meter:
         qkv, out = (
             np.zeros((256, heads * spec.head_dim), np.float32) for heads in (spec.heads + 2 * spec.kv_heads, spec.heads)
         )
-        store, program = backend.kv_store(self._cache.shape, 256), backend.program()
+        [shape] = self._cache.stores.shapes.values()
+        store, program = backend.kv_store(shape, 256), backend.program()
         for layer in range(spec.layers):
             program.attention(qkv, store, layer, 1.0, out)
         flush = np.ones(2**25, np.float32)  # in a real pass, the weights push the keys out of the processor's cache
@@ -87,7 +88,7 @@ class Meter:
             began = time.perf_counter()
             program.run([span])
             attention, rows = time.perf_counter() - began, len(span.tokens)
-            cached = span.start * backend.kv_page_bytes(self._cache.shape) / PAGE_SLOTS
+            cached = span.start * self._cache.stores.page_bytes / PAGE_SLOTS
             pairs = rows * span.start * 2 * spec.layers * spec.heads * spec.head_dim
             totals.update(passes=1, rows=rows, products=seconds - attention, attention=attention)
             totals["products floor"] += max(weight_bytes(self.model) / rate, rows * spec.parameters / speed)

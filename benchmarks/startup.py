@@ -60,7 +60,7 @@ def memory(quantize: str | None) -> None:
             *(x for one in model.weights.layers for x in one.matrices),
         ]
         weights += sum({id(matrix): matrix.nbytes for matrix in matrices}.values())
-        cached += cache._touched * model.backend.kv_page_bytes(cache.shape)
+        cached += cache._touched * cache.stores.page_bytes
     parts = {"Resident": resident, "weights": weights, "KV cache": cached, "all else": resident - weights - cached}
     print(", ".join(f"{name} {size / 1e9:.3f} GB" for name, size in parts.items()))
 
@@ -74,7 +74,7 @@ def gguf_memory(file: Path) -> None:
     loading = time.perf_counter() - began
     llm.chat([{"role": "user", "content": PROMPT}], SamplingParams(max_tokens=128))
     cache, size = session_of(llm).engine.scheduler.cache, file.stat().st_size
-    cached = cache._touched * session_of(llm).target.backend.kv_page_bytes(cache.shape)
+    cached = cache._touched * cache.stores.page_bytes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(
         f"Loading {loading:.2f} s. Peak {peak / 1e9:.3f} GB, file {size / 1e9:.3f} GB, KV cache {cached / 1e9:.3f} GB"

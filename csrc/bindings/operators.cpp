@@ -1,45 +1,21 @@
-// The operators. Arrays are never converted: a copy would take the writes.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "runtime/program.h"
+// Devices, matrices and the KV cache.
+#include "common.h"
+#include "runtime/kv_store.h"
+#include "runtime/matrix.h"
 #include "runtime/sampler.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
 using namespace forerun;
 
 namespace {
 
-using Floats = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using TokenIds = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using RawRows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using PackedBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Ids = std::vector<int32_t>;
-using SpanFields = std::tuple<Ids, int, Ids, Ids, int>;
 using RuleFields = std::tuple<float, int, float, float, uint64_t, uint32_t, float, Ids, Ids, std::vector<float>,
                               std::vector<uint32_t>>;
 using Codebook = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using ExpertFields = std::tuple<std::vector<MatrixStack>, std::vector<MatrixStack>, int, bool, Activation>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % alignof(float) == 0; }
-
-Buffer buffer(const Floats& array, size_t dimensions = 2) {
-  require(array.ndim() == dimensions, dimensions == 2 ? "expected a matrix" : "expected a vector");
-  const size_t rows = dimensions == 2 ? array.shape(0) : 1, width = array.shape(dimensions - 1);
-  require(is_dimension(rows) && is_dimension(width), "an array is empty or too large");
-  require(is_aligned(array.data()), "an array is not aligned");
-  return {array.data(), int(rows), int(width), std::make_shared<Floats>(array)};
-}
 
 int vocabulary_of(const Logits& logits) {
   require(is_dimension(logits.shape(0)) && is_aligned(logits.data()), "the logits are empty, too many or not aligned");
@@ -64,116 +40,6 @@ BlockRows block_rows(const RawRows& rows, Format format, const Codebook& codeboo
   return {format, rows.data(), rows.shape(0), rows.shape(1), codebook.data(), codebook.size()};
 }
 
-template <class Struct, class Fields> Struct from_tuple(Fields& fields) {
-  return std::apply([](auto&... field) { return Struct{std::move(field)...}; }, fields);
-}
-
-void bind_program(nb::module_& module) {
-  const auto x = "x"_a.noconvert(), out = "out"_a.noconvert();
-  nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Device>>(), "device"_a)
-      .def(
-          "embed",
-          [](Program& self, std::shared_ptr<Matrix> table, Floats out, float scale) {
-            self.embed(table, buffer(out), scale);
-          },
-          "table"_a, out, "scale"_a = 1.f)
-      .def(
-          "embed_positions",
-          [](Program& self, std::shared_ptr<Matrix> table, Floats out) { self.embed_positions(table, buffer(out)); },
-          "table"_a, out)
-      .def(
-          "linear",
-          [](Program& self, Floats x, const MatrixStack& weights, Floats out, std::optional<Floats> bias,
-             bool accumulate) {
-            self.linear(buffer(x), weights, buffer(out), bias ? std::optional(buffer(*bias, 1)) : std::nullopt,
-                        accumulate);
-          },
-          x, "weights"_a, out, "bias"_a.noconvert().none(), "accumulate"_a)
-      .def(
-          "rms_norm",
-          [](Program& self, Floats x, Floats weight, float eps, Floats out) {
-            self.rms_norm(buffer(x), buffer(weight, 1), eps, buffer(out));
-          },
-          x, "weight"_a.noconvert(), "eps"_a, out)
-      .def(
-          "layer_norm",
-          [](Program& self, Floats x, Floats weight, Floats bias, float eps, Floats out) {
-            self.layer_norm(buffer(x), buffer(weight, 1), buffer(bias, 1), eps, buffer(out));
-          },
-          x, "weight"_a.noconvert(), "bias"_a.noconvert(), "eps"_a, out)
-      .def(
-          "norm_heads",
-          [](Program& self, Floats x, Floats weights, float eps) { self.norm_heads(buffer(x), buffer(weights), eps); },
-          x, "weights"_a.noconvert(), "eps"_a)
-      .def(
-          "rotations",
-          [](Program& self, Floats frequencies, float scale, Floats out) {
-            self.rotations(buffer(frequencies, 1), scale, buffer(out));
-          },
-          "frequencies"_a.noconvert(), "scale"_a, out)
-      .def(
-          "rope",
-          [](Program& self, Floats x, Floats rotations, int heads, int dim) {
-            self.rope(buffer(x), buffer(rotations), heads, dim);
-          },
-          x, "rotations"_a.noconvert(), "heads"_a, "dim"_a)
-      .def(
-          "attention",
-          [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer, float scale, Floats out, int window,
-             float soft_cap,
-             bool causal) { self.attention(buffer(x), store, layer, {scale, window, soft_cap}, causal, buffer(out)); },
-          x, "store"_a, "layer"_a, "scale"_a, out, "window"_a = 0, "soft_cap"_a = 0.f, "causal"_a = true)
-      .def(
-          "cache_kv",
-          [](Program& self, Floats x, std::shared_ptr<KVStore> store, int layer) {
-            self.cache_kv(buffer(x), store, layer);
-          },
-          x, "store"_a, "layer"_a)
-      .def(
-          "convolve",
-          [](Program& self, Floats x, Floats kernel, Floats shifts, int block, Floats out) {
-            self.convolve(buffer(x), buffer(kernel), buffer(shifts), block, buffer(out));
-          },
-          x, "kernel"_a.noconvert(), "shifts"_a.noconvert(), "block"_a, out)
-      .def(
-          "gate",
-          [](Program& self, Floats x, Activation activation, Floats out) {
-            self.gate(buffer(x), activation, buffer(out));
-          },
-          x, "activation"_a, out)
-      .def(
-          "activate",
-          [](Program& self, Floats x, Activation activation, Floats out) {
-            self.activate(buffer(x), activation, buffer(out));
-          },
-          x, "activation"_a, out)
-      .def(
-          "mix_experts",
-          [](Program& self, Floats x, Floats router_logits, ExpertFields experts, Floats out) {
-            self.mix_experts(buffer(x), buffer(router_logits), from_tuple<Experts>(experts), buffer(out));
-          },
-          x, "router_logits"_a.noconvert(), "experts"_a, out)
-      .def(
-          "soft_cap", [](Program& self, Floats x, float cap) { self.soft_cap(buffer(x), cap); }, x, "cap"_a)
-      .def(
-          "add", [](Program& self, Floats x, Floats out) { self.add(buffer(x), buffer(out)); }, x, out)
-      .def(
-          "copy", [](Program& self, Floats x, Floats out, int first) { self.copy(buffer(x), buffer(out), first); }, x,
-          out, nb::arg("first") = 0)
-      .def(
-          "select_outputs", [](Program& self, Floats x, Floats out) { self.select_outputs(buffer(x), buffer(out)); }, x,
-          out)
-      .def(
-          "run",
-          [](Program& self, std::vector<SpanFields> fields) {
-            std::vector<Span> spans;
-            for (SpanFields& span : fields) spans.push_back(from_tuple<Span>(span));
-            self.run(Batch(std::move(spans)));
-          },
-          "spans"_a, WithoutGil());
-}
-
 }  // namespace
 
 void bind_operators(nb::module_& module) {
@@ -183,7 +49,11 @@ void bind_operators(nb::module_& module) {
 
   nb::enum_<Format> formats(module, "Format");
   for (int index = 0; index < kFormatCount; ++index) formats.value(kFormats[index].name, Format(index));
-  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid)
+      .value("swiglu_oai", Activation::swiglu_oai);
 
   module.def(
       "block_sizes",
@@ -285,7 +155,6 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Device>, Format, int, int, int, int>(), "device"_a, "format"_a, "pages"_a,
            "layers"_a, "heads"_a, "dim"_a)
       .def_static("page_bytes", &KVStore::page_bytes, "format"_a, "layers"_a, "heads"_a, "dim"_a)
-      .def("move", &KVStore::move, "sources"_a, "targets"_a, WithoutGil());
-
-  bind_program(module);
+      .def("move", &KVStore::move, "sources"_a, "targets"_a, WithoutGil())
+      .def("discard", &KVStore::discard, "pages"_a, WithoutGil());
 }

@@ -155,8 +155,11 @@ template <Format format> void attend_as(const QueryTile& queries) {
     for (int position = oldest; position < first; ++position) scores[position] = 0;
     scores += first;
     if (params.soft_cap > 0) soft_cap(scores, length, params.scale, params.soft_cap);
-    denominators[q] =
-        exp_and_sum(scores, length, row_max(scores, length), params.soft_cap > 0 ? 1 : params.scale, scores);
+    const float scale = params.soft_cap > 0 ? 1 : params.scale;
+    const float sink = queries.sink[q] ? *queries.sink[q] / scale : -kInfinity;
+    const float shift = max(sink, row_max(scores, length));
+    denominators[q] = exp_and_sum(scores, length, shift, scale, scores);
+    if (queries.sink[q]) denominators[q] += exp(splat((sink - shift) * scale))[0];
   }
 
   float* sums = queries.scores + queries.count * queries.score_stride;

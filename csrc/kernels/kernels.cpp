@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with FORERUN_ISA naming it.
 #include "attention.h"
+#include "delta_rule.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -16,7 +17,8 @@ extern const Kernels kernels = {
     FORERUN_QUOTE(FORERUN_ISA), kTileRows,
     matmul_kernels<>,
     store_kv, attend,
-    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, add_weighted, soft_cap,
+    delta_gates, delta_read, delta_write,
+    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, scale, multiply, add_product, add_weighted, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,
 };
 // clang-format on

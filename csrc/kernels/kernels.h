@@ -11,12 +11,13 @@
 
 namespace forerun {
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, sigmoid, swiglu_oai };
 
-constexpr int kPageSlots = 32;   // tokens in a page of the KV cache
-constexpr int kValueAlign = 32;  // a cached value is padded to a multiple of this many elements
-constexpr int kQuantGroup = 32;  // quantised weights and activations share a scale within a group
-constexpr int kMaxQueries = 14;  // no instruction set attends for more queries at once
+constexpr int kPageSlots = 32;     // tokens in a page of the KV cache
+constexpr int kValueAlign = 32;    // a cached value is padded to a multiple of this many elements
+constexpr int kQuantGroup = 32;    // quantised weights and activations share a scale within a group
+constexpr int kMaxQueries = 14;    // no instruction set attends for more queries at once
+constexpr int kStateColumns = 32;  // a head's recurrent state is kept as tiles [key dim, kStateColumns]
 
 // One row of quantised weights, before packing: a byte for each, and a scale and a zero point for each group.
 struct QuantisedRow {
@@ -36,13 +37,13 @@ struct PackedMatrix {
 // out = x W^T + bias, added to what `out` holds if `accumulate`.
 struct MatmulArgs {
   PackedMatrix weights;
-  const float* x;       // [rows, inputs]
-  std::byte* packed_x;  // scratch: x, packed for the tiles, and quantised if the weights are
+  std::byte* packed_x;  // x [rows, inputs], packed for the tiles, and quantised if the weights are
   const float* bias;    // [outputs] or null
   float* out;           // [rows, out_stride], of which the first outputs are written
   int out_stride;
   int rows;
   bool accumulate;
+  const std::byte* next;  // the weights to prefetch during the last strip
 };
 
 // One head of one layer in the paged cache. Within a page, keys are [dim, slot] so that a vector
@@ -79,8 +80,17 @@ struct QueryTile {
   const MaskRow* mask_rows[kMaxQueries];
   const float* query[kMaxQueries];
   float* out[kMaxQueries];
-  float* scores;  // scratch: [count, score_stride], then room for [padded dim, count]
+  const float* sink[kMaxQueries];  // null, or one more scaled score in the softmax, which has no value
+  float* scores;                   // scratch: [count, score_stride], then room for [padded dim, count]
   size_t score_stride;
+};
+
+// One token's inputs to a tile of the gated delta rule.
+struct DeltaInput {
+  const float *query, *key;  // [key_dim]
+  const float* value;        // [columns]
+  int key_dim, columns;
+  float beta, decay;
 };
 
 // The kernels for one format of weights. A row of weights belongs to one output.
@@ -88,7 +98,7 @@ struct MatmulKernels {
   int strip_outputs;  // a strip is the outputs that one task computes
   size_t (*strip_bytes)(int inputs);
   size_t (*activation_row_bytes)(int inputs);
-  void (*pack_activations)(const MatmulArgs&, int row);
+  void (*pack_activations)(const MatmulArgs&, int row, const float* x);
   void (*matmul_strip)(const MatmulArgs&, int strip);
   void (*unpack_row)(const PackedMatrix&, int output, float* out);
 
@@ -108,11 +118,18 @@ struct Kernels {
   void (*store_kv)(const HeadCache&, int page, int offset, const float* key, const float* value);
   void (*attend)(const QueryTile&);
 
+  void (*delta_gates)(float* betas, float* decays, const float* rates, const float* biases, int heads);
+  void (*delta_read)(const float* state, const DeltaInput&, float* update, float* out);
+  void (*delta_write)(const float* state, const float* key, int key_dim, const float* update, float decay, float* out);
+
   void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int width, float* out);
   void (*rope_head)(float* head, const float* cosines, const float* sines, int half);
   void (*gated_activation)(Activation, const float* gate, const float* up, int width, float* out);  // `up` may be null
   void (*add_scaled)(const float* x, float scale, int width, float* out);
+  void (*scale)(float factor, int width, float* x);
+  void (*multiply)(const float* x, int width, float* out);
+  void (*add_product)(const float* x, const float* weights, int width, float* out);
   void (*add_weighted)(const float* x, const float* weights, const float* shifts, int group, int width, float* out);
   void (*soft_cap)(float* x, int n, float scale, float cap);
 

@@ -19,11 +19,10 @@ template <Format format> struct Tiling {
 };
 
 // A tile's rows are interleaved block by block, so that one pointer walks them all.
-template <Format format> void pack_activations(const MatmulArgs& args, int row) {
+template <Format format> void pack_activations(const MatmulArgs& args, int row, const float* x) {
   const Tiling<format> tiling(args.rows);
   const int inputs = args.weights.inputs, tile = tiling.tile_of(row);
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
-  const float* x = args.x + size_t(row) * inputs;
   std::byte* packed_x = args.packed_x + first_row * activation_row_bytes<format>(inputs);
   if constexpr (is_quantised(format)) {
     auto* to = reinterpret_cast<ActivationGroup<format>*>(packed_x) + (row - first_row);
@@ -171,9 +170,11 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, int
   const PackedMatrix& weights = args.weights;
   const size_t bytes = panel_bytes<format>(weights.inputs), row_bytes = activation_row_bytes<format>(weights.inputs);
   const std::byte* panels = weights.data + strip * 2 * bytes;
+  const bool is_last = (strip + 1) * 2 * kTileWidth >= weights.outputs;
+  const std::byte* next = is_last && args.next ? args.next : panels + 2 * bytes;
   for (int pass = 0, passes = 2 * tiling.tiles; pass < passes; ++pass) {
     const int row = tiling.first_row(pass / 2), panel = pass % 2;
-    const std::byte* ahead = panels + 2 * bytes + bytes * pass / passes;
+    const std::byte* ahead = next + bytes * pass / passes;
     const int first_output = (2 * strip + panel) * kTileWidth;
     const Tile tile{args, panels + panel * bytes, args.packed_x + row * row_bytes, row, first_output, ahead, passes};
     dispatch_count<kQuantisedTileRows>(tiling.height(pass / 2),

@@ -5,6 +5,8 @@
 
 namespace forerun::FORERUN_ISA {
 
+constexpr float kSwigluLimit = 7;
+
 inline void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
   Vec squares{};
   for_vectors(width, [&](int i, int count) {
@@ -35,19 +37,41 @@ inline void rope_head(float* head, const float* cosines, const float* sines, int
   });
 }
 
-// Both activations are x * sigmoid(f(x)).
+FORERUN_INLINE Vec activated(Activation activation, Vec x) {
+  if (activation == Activation::sigmoid) return sigmoid(x);
+  Vec f = x;  // the others are x * sigmoid(f)
+  if (activation == Activation::gelu_tanh) f = (x + x * x * x * 0.044715f) * 1.5957691216f;
+  if (activation == Activation::swiglu_oai) x = min(splat(kSwigluLimit), x), f = x * 1.702f;
+  return x / (1.f + exp(-f));
+}
+
 inline void gated_activation(Activation activation, const float* gates, const float* up, int width, float* out) {
   for_vectors(width, [&](int i, int count) {
-    const Vec x = load(gates + i, count);
-    const Vec f = activation == Activation::silu ? x : (x + x * x * x * 0.044715f) * 1.5957691216f;
-    const Vec activated = x / (1.f + exp(-f));
-    store(out + i, up ? activated * load(up + i, count) : activated, count);
+    const Vec gate = activated(activation, load(gates + i, count));
+    if (!up) return store(out + i, gate, count);
+    Vec x = load(up + i, count);
+    if (activation == Activation::swiglu_oai) x = min(splat(kSwigluLimit), max(splat(-kSwigluLimit), x)) + 1.f;
+    store(out + i, gate * x, count);
   });
 }
 
 inline void add_scaled(const float* x, float scale, int width, float* out) {
   for_vectors(width, [&](int i, int count) {
     store(out + i, madd(load(x + i, count), splat(scale), load(out + i, count)), count);
+  });
+}
+
+inline void scale(float factor, int width, float* x) {
+  for_vectors(width, [&](int i, int count) { store(x + i, load(x + i, count) * factor, count); });
+}
+
+inline void multiply(const float* x, int width, float* out) {
+  for_vectors(width, [&](int i, int count) { store(out + i, load(x + i, count) * load(out + i, count), count); });
+}
+
+inline void add_product(const float* x, const float* weights, int width, float* out) {
+  for_vectors(width, [&](int i, int count) {
+    store(out + i, madd(load(x + i, count), load(weights + i, count), load(out + i, count)), count);
   });
 }
 

@@ -22,6 +22,8 @@ FORERUN_INLINE Vec exp(Vec x) {
   return x < -87.f ? Vec{} : series * Vec((VecU32(rounded) + 127u) << 23);
 }
 
+FORERUN_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 FORERUN_INLINE Vec log_ratio(Vec s) {
   constexpr float taylor[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};

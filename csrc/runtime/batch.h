@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 #include "../kernels/kernels.h"
 #include "require.h"
 
 namespace forerun {
+
+class RecurrentState;
 
 // One sequence's rows in a pass; `forerun.ops.Span` describes the fields.
 struct Span {
@@ -15,6 +18,10 @@ struct Span {
   std::vector<int32_t> pages;
   std::vector<int32_t> parents;
   int outputs;
+  std::shared_ptr<RecurrentState> state = nullptr;
+
+  int end() const { return start + int(tokens.size()); }
+  int trunk() const { return end() - int(parents.size()); }  // the slots before the tree
 };
 
 // The rows of a pass, checked, with what each of them attends to.

@@ -22,10 +22,19 @@ struct Device {
   Device(const std::string& instruction_set, int threads);
   ~Device();
 
+  // Groups narrow rows, since dispatching a small task costs more than running it.
+  template <class Task> void for_rows(int rows, int width, const Task& task) {
+    constexpr int kElementsPerTask = 4096;
+    const int rows_per_task = std::max(1, kElementsPerTask / width);
+    pool.parallel_for((rows + rows_per_task - 1) / rows_per_task, [&](int index, int) {
+      for (int row = index * rows_per_task; row < std::min(rows, (index + 1) * rows_per_task); ++row) task(row);
+    });
+  }
+
   const Kernels& kernels;
   ThreadPool pool;
   Arena weights;
-  Scratch scratch;
+  Scratch scratch, expert_scratch;  // the second is in use during a product, which takes the first
   std::mutex mutex;
 };
 

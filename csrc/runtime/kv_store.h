@@ -47,6 +47,13 @@ class KVStore {
     });
   }
 
+  // Frees their memory until they are next written.
+  void discard(const std::vector<int>& numbers) {
+    for (int page : numbers) require(page >= 0 && page < pages, "a page is outside the cache");
+    const DeviceLock lock(*device);
+    for (int page : numbers) discard_memory(memory_.get() + page * page_bytes_, page_bytes_);
+  }
+
   const std::shared_ptr<Device> device;
   const int pages, layers, heads, dim;
 

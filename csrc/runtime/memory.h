@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -21,6 +22,13 @@ inline std::shared_ptr<std::byte> map_memory(size_t bytes) {
 #endif
   std::byte* aligned = static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
   return {aligned, [mapping, length](std::byte*) { munmap(mapping, length); }};
+}
+
+// Gives the system back those of its pages that lie wholly within a range of such memory. What they held is lost.
+inline void discard_memory(std::byte* start, size_t bytes) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % page;
+  if (bytes >= skipped + page) madvise(start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
 }
 
 // For small blocks, and under the sanitizer, which sees the edges of heap blocks only.

@@ -1,81 +1,145 @@
 // A mixture of experts. Each row chooses by its own logits, with no limit on an expert's load, and adds up
 // its experts in the order of their ids. So the rows beside it change nothing.
 #include <cmath>
-#include <cstring>
+#include <numeric>
 
 #include "program.h"
 
 namespace forerun {
 namespace {
 
-struct RoutedRow {
-  int row;
+struct Choice {
+  int expert;
   float weight;
+  int visit;  // its place among all choices, which are sorted by expert and then by row
 };
 
-// The rows that go to each expert. A row whose logits are not finite gets a weight of NaN, so that the fault shows.
-std::vector<std::vector<RoutedRow>> route(const Kernels& kernels, const Buffer& logits, int rows,
-                                          const Experts& experts) {
-  std::vector<std::vector<RoutedRow>> routed(logits.width);
-  std::vector<float> probs(logits.width), best(experts.top_k);
-  std::vector<int32_t> ids(experts.top_k);
-  for (int row = 0; row < rows; ++row) {
-    const float max_logit = kernels.row_max(logits.row(row), logits.width);
-    if (!std::isfinite(max_logit)) {
-      routed[0].push_back({row, NAN});
-      continue;
-    }
-    float total = kernels.exp_and_sum(logits.row(row), logits.width, max_logit, 1, probs.data());
-    const int found = kernels.top_k(logits.row(row), logits.width, experts.top_k, ids.data(), best.data());
-    if (experts.normalise) {
+class Router {
+ public:
+  Router(const Kernels& kernels, const Experts& experts)
+      : kernels_(kernels),
+        experts_(experts),
+        scores_(experts.routing.experts),
+        ranked_(scores_.size()),
+        best_(scores_.size()),
+        group_scores_(experts.routing.groups),
+        ids_(scores_.size()) {}
+
+  // Fills in a row's choices. Logits that are not finite give weights of NaN, so that the fault shows.
+  void choose(const float* logits, Choice* choices) {
+    const Routing& routing = experts_.routing;
+    const int count = routing.experts;
+    const float max_logit = kernels_.row_max(logits, count);
+    for (int i = 0; i < routing.chosen; ++i) choices[i] = {i, NAN, 0};
+    if (!std::isfinite(max_logit)) return;
+    float total = 1;
+    if (routing.is_sigmoid) kernels_.gated_activation(Activation::sigmoid, logits, nullptr, count, scores_.data());
+    else total = kernels_.exp_and_sum(logits, count, max_logit, 1, scores_.data());
+    std::copy_n(routing.is_sigmoid ? scores_.data() : logits, count, ranked_.data());
+    if (experts_.choice_bias) kernels_.add_scaled(experts_.choice_bias->data, 1, count, ranked_.data());
+    if (routing.chosen_groups < routing.groups) keep_best_groups();
+    if (kernels_.top_k(ranked_.data(), count, routing.chosen, ids_.data(), best_.data()) < routing.chosen) return;
+    if (routing.normalise) {
       total = 0;
-      for (int i = 0; i < found; ++i) total += probs[ids[i]];
+      for (int i = 0; i < routing.chosen; ++i) total += scores_[ids_[i]];
+      total += routing.eps;
     }
-    for (int i = 0; i < found; ++i) routed[ids[i]].push_back({row, probs[ids[i]] / total});
+    std::sort(ids_.begin(), ids_.begin() + routing.chosen);
+    for (int i = 0; i < routing.chosen; ++i) {
+      const float own_scale = experts_.scales ? experts_.scales->data[ids_[i]] : 1;
+      choices[i] = {ids_[i], scores_[ids_[i]] / total * routing.scale * own_scale, 0};
+    }
   }
-  return routed;
+
+ private:
+  // A group's score is the sum of its best two.
+  void keep_best_groups() {
+    const Routing& routing = experts_.routing;
+    const int size = routing.experts / routing.groups;
+    for (int group = 0; group < routing.groups; ++group) {
+      const int found = kernels_.top_k(&ranked_[group * size], size, std::min(size, 2), ids_.data(), best_.data());
+      group_scores_[group] = std::accumulate(best_.begin(), best_.begin() + found, 0.f);
+    }
+    const auto kept = ids_.begin() + kernels_.top_k(group_scores_.data(), routing.groups, routing.chosen_groups,
+                                                    ids_.data(), best_.data());
+    for (int group = 0; group < routing.groups; ++group)
+      if (std::find(ids_.begin(), kept, group) == kept) std::fill_n(&ranked_[group * size], size, -INFINITY);
+  }
+
+  const Kernels& kernels_;
+  const Experts& experts_;
+  std::vector<float> scores_, ranked_, best_, group_scores_;
+  std::vector<int32_t> ids_;
+};
+
+void check(const Experts& experts, const std::shared_ptr<Device>& device, int width) {
+  const Routing& routing = experts.routing;
+  const int count = routing.experts;
+  require(count > 0 && experts.gate_and_up.size() == size_t(count) && experts.down.size() == size_t(count),
+          "mix_experts: each expert needs a logit and two matrices");
+  require(routing.chosen > 0 && routing.chosen <= count,
+          "mix_experts: a row must choose from one to all of the experts");
+  require(routing.groups > 0 && count % routing.groups == 0 && routing.chosen_groups <= routing.groups &&
+              routing.chosen <= 1LL * routing.chosen_groups * (count / routing.groups),
+          "mix_experts: the groups do not fit the experts");
+  const int inner = experts.down[0].inputs;
+  for (int expert = 0; expert < count; ++expert) {
+    const auto &first = experts.gate_and_up[expert], &second = experts.down[expert];
+    require(first.device() == device && second.device() == device, "the matrix belongs to another device");
+    require(first.inputs == width && first.outputs == 2LL * inner && second.inputs == inner && second.outputs == width,
+            "mix_experts: the buffers do not fit the matrices");
+  }
+  const auto fits = [](const std::optional<Buffer>& one, int rows, int width) {
+    return !one || (one->rows == rows && one->width == width);
+  };
+  require(fits(experts.choice_bias, 1, count) && fits(experts.scales, 1, count) &&
+              fits(experts.gate_and_up_bias, count, 2 * inner) && fits(experts.down_bias, count, width),
+          "mix_experts: a bias or a scale does not fit the experts");
 }
 
 }  // namespace
 
+// One loop multiplies by all the first matrices that any row has chosen, and one by all the second.
 void Program::mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out) {
-  const size_t count = router_logits.width;
-  require(experts.gate_and_up.size() == count && experts.down.size() == count,
-          "mix_experts: each expert needs a logit and two matrices");
-  require(experts.top_k > 0 && size_t(experts.top_k) <= count,
-          "mix_experts: a row must choose from one to all of the experts");
+  require(router_logits.width == experts.routing.experts, "mix_experts: each expert needs a logit and two matrices");
   require(x.width == out.width, "mix_experts: the widths differ");
-  for (size_t expert = 0; expert < count; ++expert) {
-    const auto &first = experts.gate_and_up[expert], &second = experts.down[expert];
-    require(first.device() == device_ && second.device() == device_, "the matrix belongs to another device");
-    require(first.inputs == x.width && second.outputs == x.width && first.outputs == 2LL * second.inputs,
-            "mix_experts: the buffers do not fit the matrices");
-  }
-  record({&x, &router_logits, &out},
-         [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
-           const Kernels& kernels = device_->kernels;
-           const auto routes = route(kernels, router_logits, rows, experts);
-           std::vector<float> workspace;
-           for (size_t expert = 0; expert < routes.size(); ++expert) {
-             const std::vector<RoutedRow>& routed = routes[expert];
-             if (routed.empty()) continue;
-             const int count = int(routed.size()), intermediate = experts.down[expert].inputs;
-             workspace.resize(std::max(workspace.size(), size_t(count) * (x.width + size_t(3) * intermediate)));
-             const Buffer states{workspace.data(), count, x.width, nullptr},
-                 gate_and_up{states.row(count), count, 2 * intermediate, nullptr};
-             const Buffer gated{gate_and_up.row(count), count, intermediate, nullptr};
-             for (int i = 0; i < count; ++i) std::memcpy(states.row(i), x.row(routed[i].row), sizeof(float) * x.width);
-             matmul(experts.gate_and_up[expert], states.data, count, nullptr, false, gate_and_up.data);
-             for_rows(count, gate_and_up.width, [&](int i) {
-               kernels.gated_activation(experts.activation, gate_and_up.row(i), gate_and_up.row(i) + intermediate,
-                                        intermediate, gated.row(i));
-             });
-             matmul(experts.down[expert], gated.data, count, nullptr, false, states.data);
-             for_rows(count, x.width, [&](int i) {
-               kernels.add_scaled(states.row(i), routed[i].weight, x.width, out.row(routed[i].row));
-             });
-           }
-         });
+  check(experts, device_, x.width);
+  record({&x, &router_logits, &out}, [this, x, router_logits, experts = std::move(experts), out](const Batch&,
+                                                                                                 int rows) {
+    const Kernels& kernels = device_->kernels;
+    const int count = experts.routing.experts, chosen = experts.routing.chosen, inner = experts.down[0].inputs;
+    require(is_dimension(1LL * rows * chosen), "mix_experts: the batch is too large");
+    const int visits = rows * chosen;
+    std::vector<Choice> choices(visits);
+    Router router(kernels, experts);
+    for (int row = 0; row < rows; ++row) router.choose(router_logits.row(row), &choices[row * chosen]);
+
+    std::vector<int> starts(count + 1), visitors(visits);  // each expert's first visit, and each visit's row
+    for (const Choice& choice : choices) ++starts[choice.expert];
+    experts_read_ += count + 1 - int(std::count(starts.begin(), starts.end(), 0));
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int i = visits - 1; i >= 0; --i) visitors[choices[i].visit = --starts[choices[i].expert]] = i / chosen;
+
+    float* memory = device_->expert_scratch.reserve<float>(size_t(visits) * (2 * inner + x.width));
+    const Buffer both{memory, visits, 2 * inner, nullptr}, results{both.row(visits), visits, x.width, nullptr};
+    const auto add_products = [&](const auto& matrices, const std::optional<Buffer>& biases, const Buffer& to) {
+      for (int expert = 0; expert < count; ++expert)
+        if (const int load = starts[expert + 1] - starts[expert])
+          products_.add(matrices[expert], load, biases ? biases->row(expert) : nullptr, false, to.row(starts[expert]),
+                        to.stride);
+    };
+    add_products(experts.gate_and_up, experts.gate_and_up_bias, both);
+    products_.run([&](int visit) { return x.row(visitors[visit]); });
+    add_products(experts.down, experts.down_bias, results);
+    products_.run([&](int visit) {
+      kernels.gated_activation(experts.activation, both.row(visit), both.row(visit) + inner, inner, both.row(visit));
+      return both.row(visit);
+    });
+    device_->for_rows(rows, x.width, [&](int row) {
+      for (int i = row * chosen; i < (row + 1) * chosen; ++i)
+        kernels.add_scaled(results.row(choices[i].visit), choices[i].weight, x.width, out.row(row));
+    });
+  });
 }
 
 }  // namespace forerun

@@ -5,54 +5,71 @@
 
 #include "batch.h"
 #include "kv_store.h"
-#include "matrix.h"
+#include "products.h"
+#include "recurrent_state.h"
 
 namespace forerun {
 
-// A row-major float array that the caller owns.
+// A row-major float array that the caller owns, or some columns of one.
 struct Buffer {
   float* data;
   int rows, width;
   std::shared_ptr<void> owner;
+  int stride = width;
 
-  float* row(int index) const { return data + size_t(index) * width; }
+  float* row(int index) const { return data + size_t(index) * stride; }
 };
 
-// A mixture of experts. Each is a gated MLP.
+// `forerun.ops.Routing` describes the fields.
+struct Routing {
+  int experts, chosen;
+  bool normalise, is_sigmoid;
+  int groups, chosen_groups;
+  float scale, eps;
+};
+
+// A mixture of experts. Each is a gated MLP. `forerun.ops.Experts` describes the fields.
 struct Experts {
   std::vector<MatrixStack> gate_and_up, down;
-  int top_k;       // experts for each row
-  bool normalise;  // whether their weights are scaled to add up to 1
+  Routing routing;
   Activation activation;
+  std::optional<Buffer> choice_bias, scales, gate_and_up_bias, down_bias;
 };
 
 // A list of operators bound to their buffers. Shapes are checked once, as each is recorded, and a
 // whole forward pass is then one call. `forerun.ops.Program` describes the operators.
 class Program {
  public:
-  explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+  explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)), products_(*device_) {}
 
   void embed(std::shared_ptr<Matrix> table, Buffer out, float scale);
   void embed_positions(std::shared_ptr<Matrix> table, Buffer out);
   void linear(Buffer x, MatrixStack weights, Buffer out, std::optional<Buffer> bias, bool accumulate);
+  void linear_heads(Buffer x, std::vector<MatrixStack> weights, Buffer out);
   void rms_norm(Buffer x, Buffer weight, float eps, Buffer out);
   void layer_norm(Buffer x, Buffer weight, Buffer bias, float eps, Buffer out);
   void norm_heads(Buffer x, Buffer weights, float eps);
-  void rotations(Buffer frequencies, float scale, Buffer out);
+  void rotations(Buffer frequencies, float scale, int offset, Buffer out);
+  void scale_by_position(Buffer x, float beta, int period);
   void rope(Buffer x, Buffer rotations, int heads, int dim);
   void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, bool causal,
-                 Buffer out);
+                 std::optional<Buffer> sinks, Buffer out);
   void cache_kv(Buffer x, std::shared_ptr<KVStore> store, int layer);
   void convolve(Buffer x, Buffer kernel, Buffer shifts, int block, Buffer out);
+  void short_conv(Buffer x, Buffer weights, StateShape shape, int layer, Buffer out);
+  void delta_rule(Buffer qkv, Buffer gates, Buffer constants, StateShape shape, int layer, Buffer out);
   void gate(Buffer gate_and_up, Activation activation, Buffer out);
   void activate(Buffer x, Activation activation, Buffer out);
   void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);
   void soft_cap(Buffer x, float cap);
-  void add(Buffer x, Buffer out);
+  void add(Buffer x, Buffer out, float scale);
+  void scale(Buffer x, float factor);
+  void multiply(Buffer x, Buffer out);
   void copy(Buffer x, Buffer out, int first);
   void select_outputs(Buffer x, Buffer out);
 
   void run(const Batch& batch);
+  int experts_read() const { return experts_read_; }
 
  private:
   using Operator = std::function<void(const Batch&, int rows)>;
@@ -62,20 +79,16 @@ class Program {
   };
 
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
-  void matmul(const MatrixStack& weights, const float* x, int rows, const float* bias, bool accumulate, float* out);
-
-  // Groups narrow rows, since dispatching a small task costs more than running it.
-  template <class Task> void for_rows(int rows, int width, const Task& task) {
-    constexpr int kElementsPerTask = 4096;
-    const int rows_per_task = std::max(1, kElementsPerTask / width);
-    device_->pool.parallel_for((rows + rows_per_task - 1) / rows_per_task, [&](int index, int) {
-      for (int row = index * rows_per_task; row < std::min(rows, (index + 1) * rows_per_task); ++row) task(row);
-    });
-  }
+  void use_cache(const KVStore& store, int layer);
+  void use_states(const StateShape& shape, int layer);
+  void begin_states(const Batch& batch);
 
   std::shared_ptr<Device> device_;
+  Products products_;
   std::vector<RecordedOperator> operators_;
-  bool selected_ = false;  // whether `select_outputs` has been recorded
+  std::optional<StateShape> state_shape_;  // if it has recurrent layers
+  int experts_read_ = 0;                   // by the last run, summed over layers
+  bool selected_ = false;                  // whether `select_outputs` has been recorded
   // The largest batch that every recorded operator can take.
   int max_rows_ = kMaxDimension, max_outputs_ = kMaxDimension;
   int vocabulary_ = INT32_MAX, pages_ = INT32_MAX;

@@ -1,19 +1,19 @@
 import threading
 
-from forerun.models.weights import WeightLoader
+from forerun.models import weights
 from forerun.utils import progress
 
 from support.servers import wait_until
 
 
 def test_a_slow_start_of_the_server_says_what_it_is_doing(forerun, target, notices, monkeypatch):
-    def slow_layer(modules, *arguments):
+    def slow_layer(*arguments):
         count = len(notices)
         wait_until(lambda: len(notices) > count + 1)
-        return layer(modules, *arguments)
+        return layer(*arguments)
 
-    layer = WeightLoader.layer
-    monkeypatch.setattr(WeightLoader, "layer", slow_layer)
+    layer = weights.Layer
+    monkeypatch.setattr(weights, "Layer", slow_layer)
     monkeypatch.setattr(progress, "_FIRST", 0.001)
     monkeypatch.setattr(progress, "_EVERY", 0.001)
     monkeypatch.setattr("forerun.server.launch.run", lambda *_: None)

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from forerun.ops import Experts, KVShape, Span, Walk, WeightFormat, open_backend
+from forerun.ops import Experts, KVShape, Routing, Span, Walk, WeightFormat, open_backend
 from forerun.ops.arrays import to_numpy
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
 from forerun.sampling import SamplingRule
@@ -71,7 +71,7 @@ def launch_the_rest(backend):
     program.attention(x, backend.kv_store(KVShape(1, 2, 64, WeightFormat.FLOAT16), 4), 0, 0.1, narrow, 64, causal=False)
     for kind in (None, "int4"):
         first, second = (zeros(backend, shape, torch.bfloat16, kind) for shape in ((256, 768), (768, 128)))
-        program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, 8, True, "silu"), out)
+        program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, Routing(128, 8, True), "silu"), out)
     program.run([span(5)])
     odd = program.buffer(2, 128_257)
     backend.rank(odd[0], SamplingRule(), 1)

@@ -12,6 +12,7 @@ from forerun.ops import KVShape, WeightFormat, open_backend
 from forerun.ops.tensors import TensorMatrix
 
 from support import heads, tiny
+from support.families import CASES
 from support.pretend_gpu import PretendGpu
 
 PROMPTS = [[1, 2, 3], list(range(40))]
@@ -157,3 +158,22 @@ def test_it_grows_to_nearly_all_of_the_memory_and_survives_a_refusal():
             store.reach(690)
         assert len(store.data) == 651
         assert store.data[:500].cpu().eq(7).all()
+
+
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        ("qwen3_5_text", "recurrent layers and gated attention"),
+        ("gemma4_text", "per-layer embeddings and shared keys"),
+        ("gpt_oss", "attention sinks"),
+        ("deepseek_v3", "latent attention"),
+        ("ministral3", "scaled by position"),
+        ("granitemoe", "scaled layers"),
+    ],
+)
+def test_what_has_no_kernel_is_refused_by_name_and_auto_takes_the_cpu(gpu, tmp_path, notices, case, named):
+    folder = tiny.save(tmp_path, **CASES[case])
+    with pytest.raises(ForerunError, match=named):
+        LLM(folder, "none", device="torch:cuda")
+    assert LLM(folder, "none")._session.target.backend.name.startswith("cpu")
+    assert any("running on the CPU" in message and named in message for message in notices)

@@ -77,7 +77,9 @@ def test_the_first_choice_for_real_shapes(name, sizes, precision, first):
     spec = decoder_spec(
         fields | {"num_attention_heads": sizes[3] // 64, "num_key_value_heads": 1, "tie_word_embeddings": True}
     )
-    checkpoint = SimpleNamespace(original_name=name.rpartition("/")[2], spec=spec, files=None, has_chat_template=True)
+    checkpoint = SimpleNamespace(
+        original_name=name.rpartition("/")[2], spec=spec, files=None, is_gguf=False, has_chat_template=True
+    )
     target = SimpleNamespace(
         spec=spec, checkpoint=checkpoint, backend=open_backend("cpu"), weight_format=WeightFormat(precision)
     )

@@ -219,7 +219,7 @@ def test_a_draft_that_knows_the_text_guesses_it_wherever_tokens_span_each_other(
     whole = f"{TEXTS[text]} {TEXTS[text]}"
     drafter.forget()
     knower = KnowsTheText(draft.checkpoint.tokenizer.encode(whole), draft.spec.vocabulary)
-    drafter._forward = drafter._cache.store = knower
+    drafter._forward, drafter._cache.stores.move = knower, knower.move
     tokens, budget, hits = target.tokenizer.encode(whole), Budget(rows=6, depth=3, width=2), []
     seq = Sequence(tokens[:2], SamplingParams(temperature=0), max_length=9999)
     drafter.attach(seq, 0)

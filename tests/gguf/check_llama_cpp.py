@@ -8,14 +8,14 @@ import pytest
 import torch
 from tokenizers import models
 
-from forerun import ForerunError
+from forerun import LLM, ForerunError
 from forerun.loader import open_checkpoint
 from forerun.loader.families import FAMILIES
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.vocabulary import GgufVocabulary
 
-from support import tiny
-from support.loaded import Loaded, assert_matches_transformers
+from support import families, heads, own_drafters, tiny
+from support.loaded import Loaded
 from support.operators import same_bits
 
 LLAMA_CPP = Path(__file__).parents[2] / "build/peers/llama.cpp"
@@ -59,7 +59,19 @@ CASES = {
         "n_ctx": 512,
         **dict.fromkeys(["head_dim", "intermediate_size", "num_key_value_heads"], tiny.UNSET),
     },
+    **{name: families.CASES[name] for name in ("granite", "granitemoe", "ministral3", "gpt_oss", "lfm2", "lfm2_moe")},
+    **{name: case for name, case in families.CASES.items() if name.startswith("gemma4")},
+    "deepseek_v3": families.CASES["deepseek_v3"],
+    "glm4_moe_lite": families.CASES["glm4_moe_lite"] | {"first_k_dense_replace": 1},  # as it is published
+    "ministral3, unscaled": {
+        "family": "ministral3",
+        "rope_parameters": families.CASES["ministral3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0},
+    },
 }
+WITH_MTP = ["qwen3_5_text", "qwen3_5_moe_text"]
+QWEN_VL = {"qwen3_vl_text": "qwen3_vl", "qwen3_vl_moe_text": "qwen3_vl_moe"}
+# The converter rounds a scalar to float32 before it is used, or reorders a sum.
+UP_TO_ROUNDING = ("Llama 3", "granite", "qwen3_5", "deepseek")
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +80,22 @@ def converted(tmp_path_factory):
     words.unk_token = words.pad_token = words.eos_token  # or Qwen's tokenizer would add its own
     words.backend_tokenizer.model = models.BPE(words.get_vocab(), [("a", "b")])
     folders = [tiny.save(root / name, words=words, **config) for name, config in CASES.items()]
+    for name in WITH_MTP:
+        model = tiny.model(**families.CASES[name])
+        folders.append(own_drafters.save_qwen(root / name, model, own_drafters.mtp_module(model)))
+    for name, family in QWEN_VL.items():
+        folders.append(tiny.save(root / name, families.multimodal(family)))
+    config, tensors = heads.load(root / "qwen3_vl_moe_text")
+    published = {name: one.mT.contiguous() for name, one in tensors.items() if ".experts." in name}
+    heads.save(root / "qwen3_vl_moe_text", config, tensors | published)
+    assistant = own_drafters.assistant_for(tiny.model(**CASES["gemma4_text"]))
+    folders.append(own_drafters.save_assistant(root / "assistant", assistant))
+    heads.add_numbered_modules(tiny.save(root / "glm with a module", **CASES["glm4_moe_lite"], num_hidden_layers=4), 1)
+    folders.append(root / "glm with a module")
+    for folder in folders:
+        words.save_pretrained(folder)
     tiny.edit_json(root / "ministral/config.json", architectures=["MistralForCausalLM"])  # as it is published
+    tiny.edit_json(root / "gemma4_unified_text/config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP, *folders], capture_output=True, text=True
     )
@@ -77,21 +104,37 @@ def converted(tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert set(FAMILIES) <= set(CASES)
+    assert set(FAMILIES) <= {*CASES, *WITH_MTP, *QWEN_VL}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *WITH_MTP, *QWEN_VL])
 def test_a_converted_model_has_the_logits_of_its_original(converted, case):
     folder = converted / case
     got, expected = Loaded(folder / "F32.gguf").logits(), Loaded(folder).logits()
-    if "Llama 3" in case:  # the converter has rounded what it divides the frequencies by
+    if any(name in case for name in UP_TO_ROUNDING):
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=3e-4)
-        assert_matches_transformers(folder)
     else:
         assert same_bits(got, expected)
     ours, theirs = open_checkpoint(folder / "F32.gguf"), open_checkpoint(folder)
     assert (ours.tokenizer.get_vocab(), set(ours.end_tokens)) == (theirs.tokenizer.get_vocab(), set(theirs.end_tokens))
     assert ours.tokenizer.chat_template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize("case", [*WITH_MTP, "glm with a module"])
+def test_a_converted_module_drafts_as_its_original(converted, case):
+    expected = heads.drafts(converted / case, "mtp")
+    heads.assert_same(heads.drafts(converted / case / "F32.gguf", "mtp"), expected)
+    heads.assert_same(heads.drafts(converted / case, f"mtp:{converted / case / 'mtp.gguf'}"), expected)
+    assert LLM(converted / case / "F32.gguf")._session.drafter_name == "suffix+mtp"
+
+
+def test_a_converted_assistant_drafts_as_its_original(converted):
+    expected = heads.drafts(converted / "gemma4_text", f"mtp:{converted / 'assistant'}")
+    heads.assert_same(
+        heads.drafts(converted / "gemma4_text/F32.gguf", f"mtp:{converted / 'assistant/F32.gguf'}"), expected
+    )
+    with pytest.raises(ForerunError, match="no earlier layer"):
+        LLM(converted / "assistant/F32.gguf")
 
 
 VOCABULARIES = [

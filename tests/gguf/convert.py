@@ -1,6 +1,10 @@
-"""Runs llama.cpp's converter on folders: convert.py LLAMA_CPP FOLDER... It writes F32.gguf in each."""
+"""Runs llama.cpp's converter on folders: convert.py LLAMA_CPP FOLDER... It writes F32.gguf in each.
+
+A model's MTP modules are also written by themselves, to mtp.gguf.
+"""
 
 import sys
+from pathlib import Path
 
 llama_cpp, *folders = sys.argv[1:]
 sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py", f"{llama_cpp}/../converter"]
@@ -21,3 +25,8 @@ TextModel.prepare_metadata = prepare_with_bpe
 for folder in folders:
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/F32.gguf"]
     convert_hf_to_gguf.main()
+for folder in folders:  # last, since the converter remembers this flag
+    config = Path(folder, "config.json").read_text()
+    if "mtp_num_hidden_layers" in config or "module" in folder:
+        sys.argv[1:] = [folder, "--outtype", "f32", "--mtp", "--outfile", f"{folder}/mtp.gguf"]
+        convert_hf_to_gguf.main()

@@ -68,7 +68,7 @@ def test_no_weight_is_quantised_again_or_kept_on_disk(wide, tmp_path, monkeypatc
     model = Loaded(file).model
     layer = model.weights.layers[0]
     assert (model.weight_format, model.weights.embedding.format.name) == ("Q4_K", "Q5_K")
-    assert [part.format.name for part in layer.qkv.matrix.parts] == ["Q4_K", "Q6_K"]
+    assert [part.format.name for part in layer.mixer.matrices[0].parts] == ["Q4_K", "Q6_K"]
     assert layer.mlp.second.matrix.format.name == "float16"
     assert not (tmp_path / "cache").exists()
 

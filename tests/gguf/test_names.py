@@ -215,7 +215,7 @@ def test_the_list_has_every_store_and_each_name_opens(server, published, target,
     assert forerun("models")[1].startswith("There are no models")
     opened(f"{REPOSITORY}:Q6_K")
     open_checkpoint(server.publish("someone/tiny", target)).has("weights")
-    open_checkpoint(server.publish("someone/other", tiny.save(tmp_path / "other", family="granite"))).has("weights")
+    open_checkpoint(server.publish("someone/other", tiny.save(tmp_path / "other", family="olmo"))).has("weights")
     studio = tmp_path / "home/.lmstudio/models/someone"
     small = Path(gguf_files.save(studio / "Wide-GGUF/Wide-Q4_0.gguf", wide, "Q4_0"))
     gguf_files.save(studio / "Snake-GGUF/snake.gguf", target, keys={"general.architecture": "mamba"})
@@ -237,3 +237,14 @@ def test_the_list_has_every_store_and_each_name_opens(server, published, target,
     for name in (name for name, one in listed.items() if one["runs"] == "natively"):
         assert f"\n{name} " in text
         assert forerun("generate", "Hi", "--model", name, "--max-tokens", 2)[0] == 0
+
+
+def test_what_cannot_run_or_fit_is_refused_before_the_download(server, tmp_path, monkeypatch):
+    server.gguf = {"architecture": "mamba"}
+    with pytest.raises(ForerunError, match="has the architecture 'mamba'"):
+        open_checkpoint(f"{REPOSITORY}:F16")
+    server.gguf = {"architecture": "clip"}
+    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 1000)
+    with pytest.raises(ForerunError, match="GB of memory"):
+        open_checkpoint(f"{REPOSITORY}:F16")
+    assert downloads(tmp_path) == []

@@ -156,24 +156,18 @@ needs_mtp = pytest.mark.skipif(
 
 
 def save_with_modules(folder, family):
-    """As these families are published: the modules are further layers, with parts of their own."""
     count, sizes = FAMILIES[family]
     tiny.save(folder, dtype=torch.float32, family=family, num_hidden_layers=3 + count, **sizes)
-    config, tensors = heads.load(folder)
-    for layer in range(3, 3 + count):
-        norms = {f"{name}.weight": 1 + 0.2 * torch.randn(78) for name in ("enorm", "hnorm", "shared_head.norm")}
-        parts = norms | {"eh_proj.weight": 0.1 * torch.randn(78, 156)}
-        tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
-    config.pop("num_mtp_layers", None)
-    heads.save(folder, config | {"num_hidden_layers": 3, "num_nextn_predict_layers": count}, tensors)
+    heads.add_numbered_modules(folder, count)
     return count
 
 
 @needs_mtp
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_modules_in_the_targets_own_files_give_the_logits_of_use_mtp(tmp_path, monkeypatch, family):
+def test_modules_in_the_targets_own_files_give_the_logits_of_use_mtp(tmp_path, monkeypatch, family, model_impl):
     count = save_with_modules(tmp_path, family)
-    llm, seen = heads.watched(tmp_path, "mtp", f"chain:{count}")
+    llm, seen = heads.watched(tmp_path, "mtp", f"chain:{count}", model_impl=model_impl)
     [ours] = llm.generate([text(9)], SamplingParams(max_tokens=24, logit_bias={4: 100, 8: 100}, ignore_eos=True))
     assert 0 < ours.stats.accepted < ours.stats.drafted
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
-from forerun.loader.families import FAMILIES, decoder_spec
+from forerun.loader.families import FAMILIES, MULTIMODAL, decoder_spec
 
 from support.oracles import IS_OLDEST, assert_config_agrees
 
@@ -26,13 +26,16 @@ ROPES = [
     {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED},
     {"rope_type": "longrope", "short_factor": [1.1] * 64, "long_factor": [1 + n / 3 for n in range(64)], **TRAINED},
 ]
+WITHOUT_DEFAULTS = ("lfm2_moe", "mistral3")  # transformers has no layer types for one, and its own sizes for the other
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
 def test_the_defaults_are_transformers(family):
-    assert_config_agrees({"model_type": family})
-    assert_config_agrees(json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False)))
+    if family not in WITHOUT_DEFAULTS:
+        assert_config_agrees({"model_type": family})
+    given = {"layer_types": ["conv", "full_attention"] * 16} if family == "lfm2_moe" else {}
+    assert_config_agrees(json.loads(AutoConfig.for_model(family, **given).to_json_string(use_diff=False)))
 
 
 @pytest.mark.parametrize("head_dim", [18, 64, 80, 96, 128, 256])
@@ -75,6 +78,10 @@ def test_scaling_that_hides_the_saved_theta_is_reported(notices):
                 "rope_scaling": {"type": "su", "short_factor": [1.1] * 64, "long_factor": [2.0] * 64},
             },
         ),
+        ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 384}),
+        ("qwen3_5_text", {"full_attention_interval": 2, "partial_rotary_factor": 0.5}),
+        ("lfm2", {"full_attn_idxs": [2, 5], "block_ff_dim": 999, "tie_embedding": False}),
+        ("gpt_oss", {"rope_theta": 150000, "rope_scaling": ROPES[3]}),
         ("gpt2", {"hidden_size": 24, "num_hidden_layers": 2, "n_ctx": 7}),
     ],
     ids=lambda value: str(value)[:30],

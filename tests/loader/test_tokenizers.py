@@ -101,7 +101,11 @@ CLASSES = {
     **dict.fromkeys(("llama", "mistral", "ministral", "mixtral", "phi3"), "LlamaTokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3_text"), "GemmaTokenizerFast"),
-    "smollm3": "PreTrainedTokenizerFast",
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("smollm3", "gpt_oss", "lfm2", "lfm2_moe", "glm4_moe_lite"), "PreTrainedTokenizerFast"),
+    **dict.fromkeys(("granite", "granitemoe"), "GPT2Tokenizer"),
+    **dict.fromkeys(("ministral3", "mistral3", "deepseek_v3"), "LlamaTokenizerFast"),
     "gpt2": "GPT2Tokenizer",
 }
 
@@ -122,7 +126,7 @@ CLASSES = {
     ],
     ids=lambda settings: next(iter(settings), "usual"),
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *CLASSES} - {"qwen3_vl_text", "qwen3_vl_moe_text"}))
 def test_each_familys_tokenizer(tmp_path, family, settings):
     settings = {"tokenizer_class": CLASSES[family], "chat_template": tiny.TEMPLATE} | settings
     files = {"config": {"model_type": family}, "tokenizer": trained(not CLASSES[family].startswith(("Llama", "Gemma")))}

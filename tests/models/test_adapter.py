@@ -21,19 +21,25 @@ MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attenti
 ROUTED = {"moe_intermediate_size": 37, "n_routed_experts": 8, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
 GROUPS = {"n_group": 2, "topk_group": 1}
 LATENT = {"q_lora_rank": 21, "kv_lora_rank": 19, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 12}
+# Options that send a native family to the adapter.
+RELU, ALPHA, BIAS = {"hidden_act": "relu"}, {"swiglu_alpha": 1.5}, {"conv_bias": True}
 # The config, what the model can check, and the reason that is given for no more.
 CASES = {
-    "relu llama": ({"hidden_act": "relu"}, "trees", "hidden_act='relu'"),
-    "deepseek_v3": (UNGROUPED | ROUTED | GROUPS | LATENT | {"num_key_value_heads": 6}, "trees", "lacks the family"),
+    "relu llama": (RELU, "trees", "hidden_act='relu'"),
+    "deepseek_v3": (UNGROUPED | ROUTED | GROUPS | LATENT | RELU | {"num_key_value_heads": 6}, "trees", "hidden_act"),
     "glm4": ({"head_dim": 20}, "trees", "lacks the family"),
     "glm4_moe": (ROUTED | GROUPS | {"head_dim": 20}, "trees", "lacks the family"),
     "cohere2": (MIXED | {"hidden_size": 108, "head_dim": tiny.UNSET, "logit_scale": 1.0}, "trees", "lacks the family"),
     "opt": (UNGROUPED | {"ffn_dim": 101, "word_embed_proj_dim": 78, "init_std": 0.2}, "trees", "lacks the family"),
-    "gpt_oss": (MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}, "chains", "its attention takes s_aux"),
+    "gpt_oss": (
+        MIXED | ALPHA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "chains",
+        "its attention takes s_aux",
+    ),
     "bloom": (UNGROUPED, "chains", "verifies chains"),
     "mamba": (UNGROUPED, "none", "recurrent state"),
     "openai-gpt": (UNGROUPED | {"intermediate_size": tiny.UNSET}, "none", "with no cache"),
-    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "hidden_size": 108}, "none", "recurrent state"),
+    "lfm2": (BIAS | {"layer_types": ["conv", "full_attention", "conv"], "hidden_size": 108}, "none", "recurrent state"),
 }
 
 

@@ -1,48 +1,23 @@
 """Each family of the decoder, on a tiny random checkpoint that transformers saved."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Gemma3Config
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.loader.families import FAMILIES, decoder_spec
+from forerun.hf import accelerate
+from forerun.loader import open_checkpoint
+from forerun.loader.families import FAMILIES, MULTIMODAL, decoder_spec
 from forerun.loader.spec import Unsupported
 
 from support import tiny
+from support.families import CASES, PHI3, multimodal
 from support.loaded import GREEDY, PROMPTS, TOKENS, Loaded, assert_matches_transformers, reference
 from support.operators import same_bits
 from support.scripted import Thicket, results
-
-MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
-EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
-GEMMA = MIXED | {"query_pre_attn_scalar": 11, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0}
-GEMMA3_ROPE = {
-    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
-    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
-}
-PHI3 = {"family": "phi3", "head_dim": tiny.UNSET, "hidden_size": 120}
-GPT2 = {"family": "gpt2", **dict.fromkeys(["head_dim", "intermediate_size", "num_key_value_heads"], tiny.UNSET)}
-CASES = {
-    "llama": {},
-    "mistral": {"family": "mistral", "sliding_window": 8},
-    "mistral, no window": {"family": "mistral", "sliding_window": None},
-    "ministral": {"family": "ministral", **MIXED},
-    "mixtral": {"family": "mixtral", "num_local_experts": 5, "sliding_window": 8},
-    "qwen2": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-    "qwen2, window unused": {"family": "qwen2", "sliding_window": 8, "max_window_layers": 1},
-    "qwen3": {"family": "qwen3", "attention_bias": True, "use_sliding_window": True, **MIXED},
-    "qwen3_moe": {"family": "qwen3_moe", "norm_topk_prob": True, **EXPERTS},
-    "qwen3_moe, dense layers": {"family": "qwen3_moe", "mlp_only_layers": [1], **EXPERTS},
-    "qwen3_moe, every other": {"family": "qwen3_moe", "decoder_sparse_step": 2, **EXPERTS},
-    "gemma2": {"family": "gemma2", **GEMMA},
-    "gemma3_text": {"family": "gemma3_text", "rope_parameters": GEMMA3_ROPE, **GEMMA},
-    "phi3": {**PHI3, "sliding_window": 8},
-    "phi3, partial rope": {**PHI3, "partial_rotary_factor": 0.7},
-    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
-    "gpt2": GPT2,
-    "gpt2, options": {**GPT2, "n_inner": 101, "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
-}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -51,7 +26,7 @@ def folder(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    assert set(FAMILIES) <= set(CASES)
+    assert set(FAMILIES) - set(CASES) == {"qwen3_vl_text", "qwen3_vl_moe_text"}  # which exist only beside a tower
 
 
 @pytest.mark.parametrize("device", ["cpu", "torch"])
@@ -78,10 +53,54 @@ def test_experts_may_be_saved_stacked(tmp_path, case):
     assert same_bits(Loaded(tmp_path).logits(), expected)
 
 
-def test_gemma3_with_a_vision_tower_runs_its_text_model(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = Gemma3Config(text_config=tiny.SIZES | MIXED, vision_config=vision | {"image_size": 28, "patch_size": 14})
-    assert_matches_transformers(tiny.save(tmp_path, AutoModelForCausalLM.from_config(config)))
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_multimodal_checkpoint_runs_its_text_model(tmp_path, family):
+    model = multimodal(family)
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    folder = tiny.save(tmp_path, model, torch.float32)
+    torch.testing.assert_close(Loaded(folder).logits(), expected, rtol=1e-4, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    "case", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "granitemoe", "deepseek_v3", "lfm2_moe"]
+)
+def test_a_model_in_memory_has_the_bits_of_its_files(tmp_path, case):
+    model = tiny.model(**CASES[case])
+    expected = LLM(tiny.save(tmp_path, model), "none").generate([TOKENS], GREEDY)[0].token_ids
+    got = accelerate(model, "none").generate(torch.tensor([TOKENS]), max_new_tokens=24, eos_token_id=None)
+    assert got[0, len(TOKENS) :].tolist() == expected
+
+
+def test_experts_in_mxfp4_keep_their_values(tmp_path):
+    """transformers' own reader of that format is the oracle."""
+    folder = tiny.save(tmp_path, **CASES["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96})
+    tensors, expected = load_file(tmp_path / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = scales = torch.randint(120, 125, blocks.shape[:3], dtype=torch.uint8)
+        expected[name] = convert_moe_packed_tensors(blocks, scales).float().mT
+    save_file(tensors, tmp_path / "model.safetensors")
+    tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    checkpoint = open_checkpoint(folder)
+    for name, values in expected.items():
+        assert torch.equal(torch.from_numpy(checkpoint.expert(name, 5, tuple(values.shape), True)[:]), values[5])
+    plain = LLM(folder, "none")
+    assert plain._session.target.weights.layers[0].mlp.experts.down[0].format.name == "MXFP4"
+    replies = plain.generate(PROMPTS, GREEDY)
+    assert results(plain.with_drafter(Thicket(replies), "rows:24").generate(PROMPTS, GREEDY)) == results(replies)
+    with pytest.raises(ForerunError, match="already quantised"):
+        LLM(folder, model_impl="transformers")
+
+
+@pytest.mark.parametrize("drafter", ["layerskip:2", "layerskip:4", "model:self", "lookahead"])
+def test_a_model_with_shared_keys_drafts_for_itself(tmp_path, drafter):
+    plain = LLM(tiny.save(tmp_path, **CASES["gemma4_text"]), "none")
+    params = replace(GREEDY, logit_bias={4: 100, 8: 100})
+    got = plain.with_drafter(drafter, "rows:9").generate(PROMPTS, params)
+    assert results(got) == results(plain.generate(PROMPTS, params))
+    assert sum(one.stats.accepted for one in got) > 10
 
 
 def test_a_mistral_config_with_layer_types_is_ministral(tmp_path):
@@ -127,6 +146,9 @@ def test_the_length_limit_may_go_as_far_as_the_scaling(tmp_path):
         ("llama", {"hidden_act": "relu"}),
         ("llama", {"is_causal": False}),
         ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("qwen3_5_text", {"attn_output_gate": False}),
+        ("gpt_oss", {"swiglu_limit": 5.0}),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}),
         ("gpt2", {"add_cross_attention": True}),
     ],
     ids=str,

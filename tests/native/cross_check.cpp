@@ -78,11 +78,11 @@ std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, 
   program.embed(random_matrix(device, format, kVocabulary, kHidden), x, 2);
   program.layer_norm(x, buffer(1, kHidden, 1.5f), buffer(1, kHidden, 0.1f), 1e-5f, x);
   program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
-  program.rotations(buffer(1, kDim / 2, 0.3f), 1, rotations);
+  program.rotations(buffer(1, kDim / 2, 0.3f), 1, 0, rotations);
   program.rope(qkv, rotations, kHeads + kKVHeads, kDim);
   const Format cached = format == Format::float16 ? format : Format::float32;
   program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKVHeads, kDim), 0, {0.25f, 37, 5}, true,
-                    attended);
+                    buffer(1, kHeads, 0.5f), attended);
   program.gate(attended, Activation::silu, gated);
   program.linear(gated, random_matrix(device, format, kVocabulary, gated.width), out, std::nullopt, false);
 

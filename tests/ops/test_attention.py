@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from forerun.ops import PAGE_SLOTS, KVShape, Span, WeightFormat
 from forerun.tree import ROOT
 
-from support.devices import INTERPRETED, few
+from support.devices import GPU, INTERPRETED, few
 from support.operators import apply, randn, same_bits
 
 PAGES = 12
@@ -143,3 +143,19 @@ def test_a_block_sees_its_later_rows_and_a_context_that_was_only_cached(backend,
         for at, row in enumerate(rows, len(text) - block):
             seen = [other for other in range(len(text)) if other != at and (not window or at - other < window)]
             torch.testing.assert_close(row, layer.in_float64(text[[*seen, at]]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(bool(GPU), reason="there are no Triton kernels for these")
+def test_a_later_layer_reads_the_keys_for_the_outputs_alone_and_a_sink_takes_its_share(backend):
+    layer, sinks = Layer(backend, kv_heads=1, group=3, window=9), torch.tensor([-math.inf, 0.5, 90.0])
+    qkv = layer.rows(47)
+    spans = [Span([0] * 40, 0, [3, 1], [-1, -1, 0], outputs=4), Span([0] * 2, 0, [2]), Span([0] * 5, 0, [4], outputs=1)]
+    plain, queries, out = layer.attend(qkv, spans), torch.empty(5, layer.width), torch.empty(5, layer.width)
+    program = backend.program()
+    program.select_outputs(qkv[:, : layer.width], queries)
+    program.attention(queries, layer.store, 1, 0.3, out, 9, 0.0, True, sinks)
+    program.run(spans)
+    torch.testing.assert_close(out[:, :18], plain[[36, 37, 38, 39, 46], :18])
+    scores = qkv[42:, layer.width : layer.width + 18].half().float() @ qkv[46, 18:36] * 0.3
+    torch.testing.assert_close(out[4, 18:36], plain[46, 18:36] * (scores.logsumexp(0) - 0.5).sigmoid())
+    assert out[:, 36:].abs().max() < 1e-30

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import _native
-from forerun._native import Activation, Device, Format, KVStore, Matrix, MatrixStack, Program
+from forerun._native import Activation, Device, Format, KVStore, Matrix, MatrixStack, Program, RecurrentState
+from forerun.ops import Routing, Span, StateShape
 from forerun.sampling import SamplingRule
 
 REFUSED = (TypeError, ValueError)
@@ -51,9 +52,31 @@ def whole_program(device=DEVICE):
     return program
 
 
-def mix(logits=1, chosen=1, inner=3, first=...):
+def mix(logits=1, chosen=1, inner=3, first=..., groups=1, **vectors):
     experts = [matrix() if first is ... else first], [Matrix(DEVICE, Format.float32, 4, inner)]
-    Program(DEVICE).mix_experts(zeros(2, 4), zeros(2, logits), (*experts, chosen, True, Activation.silu), zeros(2, 4))
+    routing = Routing(logits, chosen, True, groups=groups)
+    Program(DEVICE).mix_experts(
+        zeros(2, 4), zeros(2, logits), zeros(2, 4), *experts, routing, Activation.silu, **vectors
+    )
+
+
+SHAPE = StateShape(layers=1, channels=7, taps=3, heads=1, key_heads=1, key_dim=2, value_dim=3)
+
+
+def state(shape=SHAPE, device=DEVICE):
+    return RecurrentState(device, shape)
+
+
+def recurrent_program():
+    program, qkv = Program(DEVICE), zeros(40, 7)
+    program.short_conv(zeros(40, 7), zeros(3, 7), SHAPE, 0, qkv)
+    program.delta_rule(qkv, zeros(40, 2), zeros(2, 1), SHAPE, 0, zeros(40, 3))
+    return program
+
+
+def after_a_tree():
+    recurrent_program().run([Span([0] * 4, 0, [0], [-1, -1, 0], state=(own := state()))])
+    return own
 
 
 def read_only(array):
@@ -141,15 +164,40 @@ MISUSES = {
     "attention width": lambda: Program(DEVICE).attention(zeros(2, 5), store(), 0, 1, zeros(2, 2)),
     "foreign store": lambda: Program(DEVICE).attention(zeros(2, 6), store(OTHER), 0, 1, zeros(2, 2)),
     "embed after selection": lambda: whole_program().embed(matrix(), zeros(3, 4)),
-    "too many rows": lambda: whole_program().run([([0] * 41, 0, [0, 1], [], 0)]),
-    "too many outputs": lambda: whole_program().run([([0] * 4, 0, [0], [], 4)]),
-    "token too high": lambda: whole_program().run([([6], 0, [0], [], 0)]),
-    "negative token": lambda: whole_program().run([([-1], 0, [0], [], 0)]),
-    "page too high": lambda: whole_program().run([([0], 0, [2], [], 0)]),
-    "too few pages": lambda: whole_program().run([([0], 32, [0], [], 0)]),
-    "start overflows": lambda: whole_program().run([([0], 2**31 - 1, [0], [], 0)]),
-    "cycle": lambda: whole_program().run([([0] * 3, 0, [0], [1, 0], 0)]),
-    "no root": lambda: whole_program().run([([0], 0, [0], [-1], 0)]),
+    "too many rows": lambda: whole_program().run([Span([0] * 41, 0, [0, 1], [], 0)]),
+    "too many outputs": lambda: whole_program().run([Span([0] * 4, 0, [0], [], 4)]),
+    "token too high": lambda: whole_program().run([Span([6], 0, [0], [], 0)]),
+    "negative token": lambda: whole_program().run([Span([-1], 0, [0], [], 0)]),
+    "page too high": lambda: whole_program().run([Span([0], 0, [2], [], 0)]),
+    "too few pages": lambda: whole_program().run([Span([0], 32, [0], [], 0)]),
+    "start overflows": lambda: whole_program().run([Span([0], 2**31 - 1, [0], [], 0)]),
+    "cycle": lambda: whole_program().run([Span([0] * 3, 0, [0], [1, 0], 0)]),
+    "no root": lambda: whole_program().run([Span([0], 0, [0], [-1], 0)]),
+    "groups of no experts": lambda: mix(groups=2),
+    "expert biases": lambda: mix(down_bias=zeros(1, 3)),
+    "sinks": lambda: Program(DEVICE).attention(zeros(2, 6), store(), 0, 1, zeros(2, 2), sinks=zeros(2)),
+    "overlapping rows": lambda: Program(DEVICE).scale(np.lib.stride_tricks.as_strided(zeros(8), (2, 4), (4, 4)), 2),
+    "reversed rows": lambda: Program(DEVICE).scale(zeros(2, 4)[::-1], 2),
+    "heads too narrow": lambda: Program(DEVICE).linear_heads(zeros(2, 6), [matrix()] * 2, zeros(2, 12)),
+    "heads copy too much": lambda: Program(DEVICE).linear_heads(zeros(2, 8), [matrix()] * 2, zeros(2, 14)),
+    "no period": lambda: Program(DEVICE).scale_by_position(zeros(2, 4), 1, 0),
+    "discard beyond": lambda: store().discard([2]),
+    "one tap": lambda: state(SHAPE._replace(taps=1)),
+    "no key heads": lambda: state(SHAPE._replace(key_heads=0)),
+    "state layer": lambda: Program(DEVICE).short_conv(zeros(2, 7), zeros(3, 7), SHAPE, 1, zeros(2, 7)),
+    "two shapes": lambda: recurrent_program().short_conv(
+        zeros(2, 7), zeros(2, 7), SHAPE._replace(taps=2), 0, zeros(2, 7)
+    ),
+    "no state": lambda: recurrent_program().run([Span([0], 0, [0])]),
+    "another shape": lambda: recurrent_program().run([Span([0], 0, [0], state=state(SHAPE._replace(layers=2)))]),
+    "foreign state": lambda: recurrent_program().run([Span([0], 0, [0], state=state(device=OTHER))]),
+    "one state twice": lambda: recurrent_program().run([Span([0], 0, [0], state=state())] * 2),
+    "stale state": lambda: recurrent_program().run([Span([0], 2, [0], state=after_a_tree())]),
+    "another tree": lambda: recurrent_program().run([Span([0], 4, [0], [-1, 0, 0, 2], state=after_a_tree())]),
+    "no path": lambda: after_a_tree().commit([1, 2]),
+    "path beyond": lambda: after_a_tree().commit([3]),
+    "copy of another shape": lambda: state().copy_from(state(SHAPE._replace(channels=8))),
+    "save in the past": lambda: after_a_tree().save_at(1, state()),
     "no logits": lambda: DEVICE.rank(zeros(0), SamplingRule(), 1),
     "short weights": lambda: DEVICE.weigh(zeros(3), SamplingRule(1), zeros(2)),
     "negative count": lambda: DEVICE.rank(zeros(3), SamplingRule(), -1),
@@ -193,13 +241,31 @@ def test_random_batches_run_or_are_refused(instruction_set):
     @given(st.lists(span, max_size=3))
     def run(spans):
         try:
-            program.run(spans)
+            program.run([Span(*span) for span in spans])
             outcomes.add("ran" if spans else "empty")
         except REFUSED:
             outcomes.add("refused")
 
     run()
     assert outcomes >= {"ran", "refused"}
+
+
+def test_random_trees_and_paths_run_on_a_state_or_are_refused():
+    program, own, outcomes = recurrent_program(), state(), set()
+    own.save_each_page(state())
+
+    @settings(max_examples=400)
+    @given(st.integers(1, 40), st.integers(-1, 3), *[st.lists(mostly(st.integers(-1, 1)), max_size=4)] * 2)
+    def run(rows, skipped, parents, path):
+        try:
+            program.run([Span([0] * rows, own.length + skipped, [0] * 999, parents, state=own)])
+            own.commit(path)
+            outcomes.add("ran")
+        except REFUSED:
+            outcomes.add("refused")
+
+    run()
+    assert outcomes == {"ran", "refused"}
 
 
 floats, ids = st.floats(width=32), st.lists(mostly(st.integers(0, 40)), min_size=2, max_size=2)

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from forerun.ops import Experts, Span
+from forerun import ForerunError
+from forerun.ops import Experts, Routing, Span
 
 from support.operators import apply, flat, randn, same_bits
 
@@ -35,7 +36,7 @@ def norm_heads(backend, x):
 def mix_experts(backend, x, normalise=True):
     """Adds two of five experts to x. Its first five numbers are the router's logits."""
     first, second = ([backend.matrix([weights]) for weights in part] for part in expert_weights(x.shape[1]))
-    experts = Experts(first, second, 2, normalise, "silu")
+    experts = Experts(first, second, Routing(5, 2, normalise), "silu")
     return in_place(backend, x, lambda p, out: p.mix_experts(x, x[:, :5].contiguous(), experts, out))
 
 
@@ -135,3 +136,44 @@ def test_a_convolution_stays_within_its_block(backend, taps, group):
     for row in range(8):
         weights = kernel + shifts[row].view(taps, -1).repeat_interleave(group, 1)
         torch.testing.assert_close(got[row], sum(x[row - tap] * weights[tap] for tap in range(min(taps, row % 4 + 1))))
+
+
+def scale_by_position(backend, x):
+    return apply(backend, lambda p, out: (p.copy(x, out), p.scale_by_position(out, 0.3, 8)), x.shape[1], flat(len(x)))
+
+
+def on_some_columns(backend, x):
+    def record(program, out):
+        program.activate(out[:, :19], "sigmoid", out[:, :19])
+        program.multiply(out[:, :19], out[:, 19:38])
+        program.multiply(out[:, :1], out[:, 38:50])
+        program.scale(out[:, 50:60], -1.5)
+        program.add(out[:, 19:29], out[:, 60:70], 0.3)
+        program.gate(x[:, 2:] * 6, "swiglu_oai", out[:, 70:170])
+
+    return in_place(backend, x, record)
+
+
+def linear_heads(backend, x):
+    matrices = [backend.matrix([weights]) for weights in randn(2, 35, 90, seed=1) / 8]
+    return apply(backend, lambda p, out: p.linear_heads(x, matrices, out), 2 * 40, flat(len(x)))
+
+
+def mix_by_sigmoids(backend, x):
+    first, second = (
+        [backend.matrix([weights]) for weights in part[[0, 1, 2, 3, 4, 0]]] for part in expert_weights(202)
+    )
+    vectors = (randn(*shape, seed=4).numpy() for shape in ([6], [6], [6, 42], [6, 202]))
+    experts = Experts(first, second, Routing(6, 3, True, True, 3, 2, 1.7, 0.1), "swiglu_oai", *vectors)
+    return in_place(backend, x, lambda p, out: p.mix_experts(x, x[:, :6], experts, out))
+
+
+@pytest.mark.parametrize("operator", [scale_by_position, on_some_columns, linear_heads, mix_by_sigmoids])
+def test_operators_that_only_a_cpu_has(native, reference, operator):
+    x = randn(30, 202)
+    if native.gpu:
+        with pytest.raises((ForerunError, ValueError)):
+            operator(native, x)
+        return
+    torch.testing.assert_close(operator(native, x), operator(reference, x), rtol=1e-4, atol=1e-4)
+    assert same_bits(operator(native, x)[:7], operator(native, x[:7]))

@@ -91,6 +91,18 @@ def load(folder):
     return json.loads(Path(folder, "config.json").read_text()), load_file(Path(folder, "model.safetensors"))
 
 
+def add_numbered_modules(folder, count):
+    """As DeepSeek-V3 is published: the layers after the first three become modules, with parts of their own."""
+    config, tensors = load(folder)
+    for layer in range(3, 3 + count):
+        norms = {f"{name}.weight": 1 + 0.2 * torch.randn(78) for name in ("enorm", "hnorm", "shared_head.norm")}
+        parts = norms | {"eh_proj.weight": 0.1 * torch.randn(78, 156)}
+        tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
+    for name in ("num_mtp_layers", "mlp_layer_types"):
+        config.pop(name, None)
+    save(folder, config | {"num_hidden_layers": 3, "num_nextn_predict_layers": count}, tensors)
+
+
 def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     """An LLM with no rounding but float32's, and the list of (text, branch, logits) that its head fills."""
     method = drafter.partition(":")[0]

@@ -42,6 +42,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits = {}  # (name, revision) -> (hash, folder)
         self.requests = []
+        self.gguf = None  # what it says of any repository's GGUF files
         self.status = None  # of every answer, if set
         self.answers = threading.Event()  # while it is clear, a request is accepted and left waiting
         self.answers.set()
@@ -74,7 +75,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"'}, data)
         tree = [{"type": "file", "path": name, "size": len(data), "oid": _digest(data)} for name, data in files.items()]
-        about = {"id": asked["name"], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        about = {"id": asked["name"], "sha": commit, "siblings": siblings, "gguf": hub.gguf}
         return self._send(200, {}, json.dumps(tree if asked["verb"] == "tree" else about).encode())
 
     do_HEAD = do_GET  # noqa: N815

@@ -7,7 +7,7 @@ from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import open_checkpoint
 from forerun.models import load_model
-from forerun.ops import Span, WeightFormat, open_backend
+from forerun.ops import WeightFormat, open_backend
 from forerun.ops.arrays import to_torch
 
 TOKENS = [(7 * index) % 250 for index in range(70)]
@@ -21,7 +21,7 @@ class Loaded:
         self.model = load_model(open_checkpoint(folder), open_backend(device), kind, implementation, **options)
         self.cache, slots = self.model.new_cache(KVBudget(10**7, WeightFormat.FLOAT32)), BlockTable()
         self.cache.reserve(slots, len(TOKENS))
-        self.spans = [Span(TOKENS, 0, slots.pages, outputs=len(TOKENS))]
+        self.spans = [slots.span(TOKENS, 0, outputs=len(TOKENS))]
 
     def bind(self, **options):
         return self.model.bind(self.cache, len(TOKENS), **options)

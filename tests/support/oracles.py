@@ -18,7 +18,7 @@ _HARMLESS_ENDINGS = ("dropout", "_pdrop", "_token_id")
 _HARMLESS = {
     *(field.name for field in dataclasses.fields(PreTrainedConfig)),
     *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
-    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "num_mtp_layers"),
     *("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"),
 }
 
@@ -48,17 +48,25 @@ def assert_config_agrees(fields):
     ours, theirs = text_config(fields), AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config(decoder=True)
     declared = {field.name for field in dataclasses.fields(theirs)} - _HARMLESS
     declared = {name for name in declared if not name.endswith(_HARMLESS_ENDINGS)}
-    assert declared - FAMILIES[ours.model_type].options.defaults.keys() == set()
+    assert declared - FAMILIES[ours.model_type].defaults.keys() == set()
     for name in declared - {"rope_parameters", "head_dim", "mlp_only_layers"}:
-        assert getattr(ours, name) == getattr(theirs, name), name
+        assert getattr(ours, name) == getattr(_of_layer(theirs, 0), name), name
     assert model_spec("", ours) == model_spec("", theirs)
     for length in (ours.max_position_embeddings, 20):
         spec = decoder_spec(fields, length)
-        assert spec.head_dim == (getattr(theirs, "head_dim", None) or theirs.hidden_size // theirs.num_attention_heads)
         for number, layer in enumerate(spec.each_layer):
+            own, dim = (
+                _of_layer(theirs, number),
+                spec.latent.rope_dim if spec.latent else spec.of_layer(number).head_dim,
+            )
+            assert dim == (getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads)
             if layer.rope:
                 kind = None if "rope_type" in theirs.rope_parameters else theirs.layer_types[number]
-                assert layer.rope == _their_rope(theirs, spec.head_dim, length, kind)
+                assert layer.rope == _their_rope(own, dim, length, kind)
+
+
+def _of_layer(config, number):
+    return config.per_layer_config[number] if config.model_type.startswith("gemma4") else config
 
 
 def _their_rope(config, head_dim, length, layer_type):
@@ -66,7 +74,8 @@ def _their_rope(config, head_dim, length, layer_type):
     if given["rope_type"] != "default":
         frequencies, scale = ROPE_INIT_FUNCTIONS[given["rope_type"]](config, seq_len=length, layer_type=layer_type)
         return tuple(frequencies.tolist()), scale
-    dim = int(head_dim * given["partial_rotary_factor"]) if config.model_type == "phi3" else head_dim
+    is_partial = config.model_type.startswith(("phi3", "qwen3_5"))
+    dim = int(head_dim * given["partial_rotary_factor"]) if is_partial else head_dim
     return tuple((1 / given["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)).tolist()), 1
 
 

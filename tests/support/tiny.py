@@ -51,7 +51,10 @@ def model(seed=0, noise=0.0, family="llama", **config):
         if weight.dim() == 1:  # norms and biases start as constants, which would hide a mix-up
             weight += 0.2 * torch.randn_like(weight)
     for weight in result.parameters():
-        weight += noise * weight.std() * torch.randn_like(weight)
+        weight += noise * weight.std().nan_to_num() * torch.randn_like(weight)
+    for name, tensor in result.state_dict().items():  # so do these
+        if name.endswith(("layer_scalar", "correction_bias", "expert_bias", "proj_bias")):
+            tensor += 0.2 * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(len(name) + seed))
     return result
 
 

@@ -1,5 +1,8 @@
-"""The paged KV cache, and the reuse of prefixes."""
+"""The paged KV cache, the states of recurrent layers, and the reuse of prefixes."""
 
-from forerun.cache.paged import BlockTable, KVBudget, KVCache, pages_for
+from forerun.cache.block_table import BlockTable, pages_for
+from forerun.cache.budget import KVBudget
+from forerun.cache.layout import CacheLayout, KVLayer
+from forerun.cache.paged import KVCache
 
-__all__ = ["BlockTable", "KVBudget", "KVCache", "pages_for"]
+__all__ = ["BlockTable", "CacheLayout", "KVBudget", "KVCache", "KVLayer", "pages_for"]

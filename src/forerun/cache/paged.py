@@ -1,78 +1,40 @@
 """The paged cache of keys and values. Sequences that start alike share pages, which changes no bit."""
 
+import bisect
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+from forerun.cache.block_table import BlockTable, pages_for
+from forerun.cache.budget import KVBudget
+from forerun.cache.layout import CacheLayout, KVStores
+from forerun.cache.manager import LayerManager
 from forerun.cache.prefix_tree import PrefixTree, SharedPage
-from forerun.ops import PAGE_SLOTS, Backend, KVShape, WeightFormat
+from forerun.cache.recurrent import RecurrentManager
+from forerun.cache.sliding_window import SlidingWindowManager
+from forerun.ops import PAGE_SLOTS, Backend
 
-_MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
-
-
-def pages_for(slots: int) -> int:
-    return -(-slots // PAGE_SLOTS)
-
-
-class KVBudget:
-    """One cap on memory for the target's cache, which is made first, and the drafters'.
-
-    All get the same number of pages, unless the target needs more to hold its longest text.
-    """
-
-    def __init__(self, cap_bytes: int, dtype: WeightFormat, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
-        """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
-        self.cap_bytes = cap_bytes
-        self.dtype = dtype
-        self.page_bytes: list[int] = []  # of each cache
-        self.least_target_pages = 0
-        self.idle_bytes = idle_bytes
-        self._most_pages = most_pages
-
-    def pages(self, cache: int) -> int:
-        target = max(self.cap_bytes // sum(self.page_bytes), self.least_target_pages)
-        left = max(self.cap_bytes - target * self.page_bytes[0], 0)
-        return min(left // sum(self.page_bytes[1:]) if cache else target, self._most_pages)
-
-    def most_pages(self, cache: int) -> int:
-        """The most that `pages` can come to, whatever caches follow. A cache maps this much address space."""
-        target, own = self.page_bytes[0], self.page_bytes[cache]
-        shared = self.cap_bytes // (target + own) + target // own + 2 if cache else self._most_pages
-        return max(min(self.cap_bytes // own, shared, self._most_pages), 1)
-
-    @property
-    def has_room_for_drafters(self) -> bool:
-        return len(self.page_bytes) == 1 or self.pages(1) > 0
-
-    @property
-    def idle_pages(self) -> int:
-        return self.idle_bytes // sum(self.page_bytes)
-
-
-@dataclass
-class BlockTable:
-    """One sequence's part of a cache. Slots past `length` are scratch space for a draft."""
-
-    pages: list[int] = field(default_factory=list)
-    length: int = 0
-    shared: list[SharedPage] = field(default_factory=list)  # the first of `pages`; they are full
-    salt: str | None = None  # pages are shared only within one
-
-    def in_pool(self, slot: int) -> int:
-        return self.pages[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS
+_GENERATION_PROMPT = 16  # the most tokens that open a reply. The next turn's template may write them otherwise
 
 
 class KVCache:
-    def __init__(self, backend: Backend, layers: int, heads: int, dim: int, budget: KVBudget) -> None:
-        self.shape = shape = KVShape(layers, heads, dim, budget.dtype)
-        self._budget = budget
-        self._number = len(budget.page_bytes)
-        budget.page_bytes.append(backend.kv_page_bytes(shape))
-        self.store = backend.kv_store(shape, budget.most_pages(self._number))
+    """Its room is counted in pages. Recurrent states and sliding windows count as the pages that they would fill."""
+
+    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget) -> None:
+        self.layout, self._budget, self._number = layout, budget, len(budget.page_bytes)
+        self.stores = KVStores(backend, layout, budget)
+        self._manager = LayerManager()
+        if layout.state:
+            self._manager = RecurrentManager(backend, layout.state, budget)
+        elif self.stores.window:
+            self._manager = SlidingWindowManager(self.stores, budget)
         self._prefixes = PrefixTree()
         # Pages take memory when first written, so the lowest free one is always used next.
         self._free: list[int] = []
         self._touched = 0
+        self._discarded: set[int] = set()  # free pages that take no memory
+        self._overhead = 0  # of all tables
+        if self._number:
+            budget.least_pages[self._number] = self.pages_needed(1)
 
     @property
     def pages(self) -> int:
@@ -80,33 +42,47 @@ class KVCache:
 
     @property
     def pages_in_use(self) -> int:
-        return self._touched - len(self._free) - self._prefixes.idle_pages
+        return self._touched - len(self._free) - self._prefixes.idle_pages + self._overhead
 
     @property
     def spare_pages(self) -> int:
         return self.pages - self.pages_in_use
 
-    def capacity(self, slots: BlockTable) -> int:
-        """How many slots this sequence could have, if it took every page that is not in use."""
-        return (len(slots.pages) + self.spare_pages) * PAGE_SLOTS
+    @property
+    def pages_to_grow(self) -> int:
+        """How many more the running sequences can surely have, in all."""
+        return self.spare_pages // (1 + -(-self.stores.window_page_bytes // self.stores.page_bytes))
+
+    def pages_needed(self, slots: int) -> int:
+        """By one sequence of this length."""
+        return pages_for(slots) + self._overhead_of(pages_for(slots))
+
+    def longest(self, pages: int) -> int:
+        """The most slots that one sequence can have in this many pages."""
+        counts = range(PAGE_SLOTS, (pages + 1) * PAGE_SLOTS, PAGE_SLOTS)
+        return bisect.bisect(counts, pages, key=self.pages_needed) * PAGE_SLOTS
 
     def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
         """How much of the start of `tokens` is cached."""
-        pages, _, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
-        return len(pages) * PAGE_SLOTS + copied
+        pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        return self._reusable(pages, source, copied)
 
     def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
-        # The page where the texts part is copied. Reserving may evict it, but nothing has written to it by then.
-        pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
-        slots = BlockTable([page.number for page in pages], len(pages) * PAGE_SLOTS, pages, salt)
-        for page in pages:
+        found, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        full, copied = divmod(self._reusable(found, source, copied), PAGE_SLOTS)
+        slots = BlockTable([page.number for page in found[:full]], full * PAGE_SLOTS, found[:full], salt)
+        slots.checkpoints = [len(found), max(count - _GENERATION_PROMPT, 0) // PAGE_SLOTS]
+        for page in slots.shared:
             self._prefixes.hold(page)
-        if not self.reserve(slots, count):
+        if not self._has_room(slots, count):
             self.release(slots)
             return None
+        # The page where the texts part is copied. If it is evicted on the way, nothing has written to it by then.
+        self._grow(slots, count)
         if copied:
             self._append_copy(slots, source.number, copied)
+        self._make_room()
         return slots
 
     def fork(self, slots: BlockTable, count: int) -> BlockTable | None:
@@ -115,28 +91,23 @@ class KVCache:
         It borrows their full pages, so it must be dropped before they change. None if there is no room.
         """
         full, rest = divmod(slots.length, PAGE_SLOTS)
-        fork = BlockTable(slots.pages[:full], full * PAGE_SLOTS)
-        if not self.reserve(fork, count):
+        fork = BlockTable(slots.pages[:full], full * PAGE_SLOTS, borrowed=full)
+        if not self._has_room(fork, count):
             return None
+        self._manager.attach(fork, slots)
+        self.reserve(fork, count)
         if rest:
             self._append_copy(fork, slots.pages[full], rest)
         return fork
 
-    def drop_fork(self, fork: BlockTable) -> None:
-        self._trim(fork, fork.length // PAGE_SLOTS)
-
     def reserve(self, slots: BlockTable, count: int) -> bool:
         """Make sure of `count` slots in all, or take nothing and return False."""
-        if count > self.capacity(slots):
+        if count <= len(slots.pages) * PAGE_SLOTS:
+            return True
+        if not self._has_room(slots, count):
             return False
-        while len(slots.pages) * PAGE_SLOTS < count:
-            if self._free:
-                slots.pages.append(heapq.heappop(self._free))
-            elif self._touched < self.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
-                slots.pages.append(self._touched)
-                self._touched += 1
-            else:
-                slots.pages.append(self._prefixes.evict())
+        self._grow(slots, count)
+        self._make_room()
         return True
 
     def commit(self, slots: BlockTable, trunk: int, path: Sequence[int] = (), owed: int = 0) -> None:
@@ -146,36 +117,42 @@ class KVCache:
         """
         moves = [(trunk + node, trunk + depth) for depth, node in enumerate(path) if node != depth]
         if moves:
-            self.store.move([slots.in_pool(node) for node, _ in moves], [slots.in_pool(to) for _, to in moves])
+            self.stores.move([slots.in_pool(node) for node, _ in moves], [slots.in_pool(to) for _, to in moves])
+        if slots.state:
+            slots.state.commit(path)
         slots.length = trunk + len(path)
         self._trim(slots, pages_for(max(slots.length, owed)))
 
-    def rewind(self, slots: BlockTable, tokens: Sequence[int]) -> None:
-        """Keep only the first slots, which hold these tokens. With no room to copy a shared page, it keeps none."""
-        if len(tokens) >= len(slots.shared) * PAGE_SLOTS:
+    def rewind(self, slots: BlockTable, tokens: Sequence[int]) -> BlockTable:
+        """A table of only the first slots, which hold these tokens. With no room to copy a shared page, it has none."""
+        if len(tokens) >= len(slots.shared) * PAGE_SLOTS and not slots.state:
             slots.length = len(tokens)
-            return
+            return slots
         self.release(slots)
-        if opened := self.open(tokens, len(tokens) + 1, slots.salt):
-            slots.pages, slots.length, slots.shared = opened.pages, opened.length, opened.shared
+        return self.open(tokens, len(tokens) + 1, slots.salt) or slots
 
     def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         """Offer the full pages to other sequences. `tokens` are those in the slots, and perhaps more."""
-        while len(slots.shared) < slots.length // PAGE_SLOTS:
-            self._share_next(slots, tokens)
+        if len(slots.shared) < slots.length // PAGE_SLOTS:
+            while len(slots.shared) < slots.length // PAGE_SLOTS:
+                self._share_next(slots, tokens)
+            self._make_room()
 
     def release(self, slots: BlockTable, tokens: Sequence[int] = ()) -> None:
         """Given the slots' tokens, their pages stay for reuse until the room is needed."""
         while tokens and len(slots.shared) < pages_for(slots.length):
             self._share_next(slots, tokens)
-        self._trim(slots, len(slots.shared))
+        self._manager.release(slots)
+        self._trim(slots, max(len(slots.shared), slots.borrowed))
         self._prefixes.let_go(slots.shared)
-        slots.pages, slots.length, slots.shared = [], 0, []
+        slots.pages, slots.length, slots.shared, slots.checkpoints, slots.borrowed = [], 0, [], [], 0
+        self._charge(slots)
 
     def clear(self) -> None:
         """Free every page. Every `BlockTable` of this cache is void afterwards."""
-        self._prefixes = PrefixTree()
-        self._free = list(range(self._touched))
+        self._prefixes, self._free, self._overhead = PrefixTree(), list(range(self._touched)), 0
+        self._manager.clear()
+        self.stores.discard(self._free, only_windows=True)
 
     def keep_idle(self, tokens: int) -> None:
         """Let the caches grow to keep at least this much finished text."""
@@ -183,23 +160,75 @@ class KVCache:
 
     def forget_idle(self) -> None:
         while self._prefixes.idle_pages:
-            heapq.heappush(self._free, self._prefixes.evict())
+            heapq.heappush(self._free, self._evict())
+        self.stores.discard(self._free, only_windows=True)
+
+    def _reusable(self, pages: list[SharedPage], source: SharedPage, copied: int) -> int:
+        count = self._manager.reusable(pages, source if copied else None)
+        return min(count * PAGE_SLOTS, len(pages) * PAGE_SLOTS + copied)
+
+    def _overhead_of(self, pages: int) -> int:
+        return -(-self._manager.sequence_bytes(pages) // self.stores.page_bytes) if pages else 0
+
+    def _has_room(self, slots: BlockTable, count: int) -> bool:
+        pages = max(pages_for(count), len(slots.pages))
+        return pages - len(slots.pages) + self._overhead_of(pages - slots.borrowed) - slots.overhead <= self.spare_pages
+
+    def _grow(self, slots: BlockTable, count: int) -> None:
+        self._manager.attach(slots)
+        while len(slots.pages) * PAGE_SLOTS < count:
+            if self._free:
+                slots.pages.append(heapq.heappop(self._free))
+                self._discarded.discard(slots.pages[-1])
+            elif self._touched < self.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
+                slots.pages.append(self._touched)
+                self._touched += 1
+            else:
+                slots.pages.append(self._evict())
+        self._charge(slots)
+
+    def _charge(self, slots: BlockTable) -> None:
+        overhead = self._overhead_of(len(slots.pages) - slots.borrowed)
+        self._overhead, slots.overhead = self._overhead + overhead - slots.overhead, overhead
+
+    def _make_room(self) -> None:
+        """For states and windows. What is kept of them for reuse may take half of the room that nothing needs."""
+        self._manager.drop_spare(max(self.spare_pages, 0) * self.stores.page_bytes // 2)
+        beside = self._overhead + self._manager.spare_bytes // self.stores.page_bytes
+        if beside and self._touched + beside > self.pages:
+            while self._prefixes.idle_pages and self._touched - len(self._free) + beside > self.pages:
+                heapq.heappush(self._free, self._evict())
+            self.stores.discard(list(set(self._free) - self._discarded))
+            self._discarded.update(self._free)
+
+    def _evict(self) -> int:
+        self._manager.evict(page := self._prefixes.evict())
+        return page.number
 
     def _append_copy(self, slots: BlockTable, page: int, count: int) -> None:
-        sources = [page * PAGE_SLOTS + offset for offset in range(count)]
-        self.store.move(sources, [slots.in_pool(slots.length + offset) for offset in range(count)])
+        self._copy(page, slots.pages[slots.length // PAGE_SLOTS], count)
         slots.length += count
+
+    def _copy(self, source: int, target: int, count: int) -> None:
+        self.stores.move(*(range(page * PAGE_SLOTS, page * PAGE_SLOTS + count) for page in (source, target)))
 
     def _share_next(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         index, parent = len(slots.shared), slots.shared[-1] if slots.shared else self._prefixes.root(slots.salt)
         content = tuple(tokens[index * PAGE_SLOTS : min((index + 1) * PAGE_SLOTS, slots.length)])
         page = parent.child(content, slots.pages[index])
         if page.number != slots.pages[index]:  # another sequence computed the same
+            if self._manager.lacks(page):
+                self._copy(slots.pages[index], page.number, len(content))
+            self.stores.discard([slots.pages[index]], only_windows=True)
             heapq.heappush(self._free, slots.pages[index])
             slots.pages[index] = page.number
         self._prefixes.hold(page)
         slots.shared.append(page)
+        self._manager.share(slots)
 
     def _trim(self, slots: BlockTable, pages: int) -> None:
-        while len(slots.pages) > pages:
-            heapq.heappush(self._free, slots.pages.pop())
+        if len(slots.pages) > pages:
+            for page in slots.pages[pages:]:
+                heapq.heappush(self._free, page)
+            del slots.pages[pages:]
+            self._charge(slots)

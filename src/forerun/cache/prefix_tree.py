@@ -60,12 +60,12 @@ class PrefixTree:
             if page.users == 0:
                 self._idle[page] = None
 
-    def evict(self) -> int:
-        """Forget the page that has been idle longest, and return its number."""
+    def evict(self) -> SharedPage:
+        """Forget the page that has been idle longest."""
         page, _ = self._idle.popitem(last=False)
         assert page.parent
         del page.parent.children[page.tokens], page.parent.order[bisect.bisect_left(page.parent.order, page.tokens)]
-        return page.number
+        return page
 
 
 def _closest_child(parent: SharedPage, tokens: tuple[int, ...]) -> tuple[SharedPage, int]:

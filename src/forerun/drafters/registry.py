@@ -20,7 +20,7 @@ METHODS = {
     "lookahead": Method(lookahead.build, lookahead.LookaheadOptions),
     "medusa": Method(medusa.build, WeightOptions, takes_argument=True, needs=_A_HEAD.format("medusa")),
     "model": Method(model.build, model.ModelOptions, takes_argument=True, needs=_A_MODEL),
-    "mtp": Method(mtp.build, WeightOptions, takes_argument=True),
+    "mtp": Method(mtp.build, mtp.MtpOptions, takes_argument=True),
     "prediction": Method(prediction.build),
     "recycle": Method(recycle.build, recycle.RecycleOptions),
     "suffix": Method(suffix.build, suffix.SuffixOptions),

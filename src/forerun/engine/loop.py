@@ -140,7 +140,7 @@ class Engine:
         proposed = self._clock()
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
-        logits, tapped, share = self._runner.run(work, spans)
+        logits, tapped, share, experts_read = self._runner.run(work, spans)
         picks = self._pick_ahead(work, spans, logits) if self._target.backend.walks else {}
         self._target.backend.wait()
         passed = self._clock()
@@ -167,7 +167,7 @@ class Engine:
             ticket.seconds, ticket.drafting = self._seconds, self._drafting
         if only_decoding:
             won = sum(len(one.kept) for one in advances)
-            self._planner.observe(load, (passed - proposed) / share, won, ended - began)
+            self._planner.observe(load._replace(experts=experts_read), (passed - proposed) / share, won, ended - began)
         if not step.likely_saving:
             self.crowded_passes += sum(generated[item.seq] > 0 for item in work)
         for listener in self.listeners:

@@ -17,6 +17,7 @@ class ModelOutput(NamedTuple):
     logits: Array
     taps: Mapping[Tap, Array]
     share: float = 1.0  # of a whole pass's time
+    experts_read: int | None = None
 
 
 class ModelRunner:
@@ -35,7 +36,7 @@ class ModelRunner:
     def run(self, work: list[ScheduledSequence], spans: list[Span]) -> ModelOutput:
         resumed = next((item.draft.resume for item in work if item.draft.resume), None)
         if resumed is None or (split := self._split(resumed.layer)) is None:
-            return ModelOutput(self._forward.run(spans), self._forward.taps)
+            return ModelOutput(self._forward.run(spans), self._forward.taps, experts_read=self._forward.experts_read)
         known = [
             resume.states if (resume := item.draft.resume) and resume.layer == resumed.layer else resumed.states[:0]
             for item in work

@@ -25,7 +25,7 @@ def add_drafts(work: list[ScheduledSequence], drafter: BaseDrafter, planner: Pla
     contexts, load = [item.end for item in decoding], load_of(work)
     shared = planner.budget(contexts, load)
     # Every limit is set before a token is drawn: cutting a sampled tree afterwards could bias it.
-    spare_slots = cache.spare_pages // len(decoding) * PAGE_SLOTS
+    spare_slots = cache.pages_to_grow // len(decoding) * PAGE_SLOTS
     budgets = {}
     for item in decoding:
         most = min(MAX_TREE_ROWS // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots)

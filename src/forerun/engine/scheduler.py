@@ -41,7 +41,7 @@ class ScheduledSequence:
         parents = [*draft.parents, *(ROOT if parent == ROOT else len(draft) + parent for parent in probe.parents)]
         all_logits = (all_logits and self.seq.speculates) or self.seq.first_unscored_row is not None
         outputs = len(tokens) if all_logits else self.sampled_rows
-        return Span(tokens, self.slots.length, self.slots.pages, parents, outputs)
+        return self.slots.span(tokens, self.slots.length, parents, outputs)
 
 
 class Scheduler:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from forerun.cache import BlockTable, KVBudget, pages_for
+from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.draft import Budget, DrafterContext
 from forerun.drafters.merge.merged import MergedDrafter, taps_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
@@ -14,7 +14,7 @@ from forerun.frontend.args import EngineArgs
 from forerun.frontend.config import EngineConfig
 from forerun.loader import Checkpoint
 from forerun.models import Model
-from forerun.ops import PAGE_SLOTS, WeightFormat, warmup
+from forerun.ops import WeightFormat, warmup
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, pass_costs
 from forerun.suffix.corpus import TokenArray
 from forerun.utils import hardware
@@ -40,8 +40,8 @@ def assemble(
     cap = _default_cache_bytes(target) if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
     kv = KVBudget(cap, WeightFormat(options.kv_dtype), _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
-    max_length = _max_length(target.checkpoint, options, kv)
-    kv.least_target_pages = pages_for(max_length)
+    max_length = _max_length(target.checkpoint, options, kv, cache)
+    kv.least_pages[0] = cache.pages_needed(max_length)
     running: dict[Any, BlockTable] = {}
     context = DrafterContext(
         target, kv, cache, running, corpus, lambda: clock() - warmup.seconds, target.checkpoint.trusts_code
@@ -75,12 +75,12 @@ def _default_cache_bytes(target: Model) -> int:
     return half if target.backend.gpu else int(min(half, hardware.address_space() / 4))
 
 
-def _max_length(model: Checkpoint, options: EngineArgs, kv: KVBudget) -> int:
+def _max_length(model: Checkpoint, options: EngineArgs, kv: KVBudget, cache: KVCache) -> int:
     """The cache must hold any one sequence. The limit is the same with any drafter, or it would change the text."""
     share = 1 if options.max_model_len else _TARGET_SHARE
     wanted, room = (
         options.max_model_len or model.spec.max_positions,
-        int(kv.cap_bytes * share) // kv.page_bytes[0] * PAGE_SLOTS,
+        cache.longest(int(kv.cap_bytes * share) // cache.stores.page_bytes),
     )
     if wanted <= room:
         return wanted

@@ -1,8 +1,11 @@
 """A model that is not yet on a backend. A new kind of model file is a new subclass."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from forerun.errors import ModelError
 from forerun.loader.hub import ModelFiles
@@ -34,6 +37,14 @@ class Tensors(ABC):
             return self.tensor(f"{module}.weight", inputs, outputs).T
         return self.tensor(f"{module}.weight", outputs, inputs)
 
+    def expert(self, name: str, number: int, shape: tuple[int, int, int], is_transposed: bool) -> Weight:
+        """One matrix of a tensor [experts, outputs, inputs]. Its shape says if it really is transposed."""
+        count, outputs, inputs = shape
+        if is_transposed:
+            with contextlib.suppress(ModelError):
+                return np.asarray(self.tensor(name, count, inputs, outputs)[number].T)
+        return np.asarray(self.tensor(name, *shape)[number])
+
 
 class Checkpoint(Tensors):
     name: str
@@ -43,6 +54,7 @@ class Checkpoint(Tensors):
     files: ModelFiles | None = None
     trusts_code = False
     is_gguf = False
+    expert_format: WeightFormat | None = None  # if its config says that the experts alone are quantised
     parse_special = False  # whether a special token that a message spells out is that token, and not text
 
     @property

@@ -11,11 +11,12 @@ _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length"
 
 # The options that may be null, with their types. Any other has the type of its default.
 _NULLABLE: dict[str, type] = {
+    **dict.fromkeys(("num_experts", "top_k_experts", "moe_intermediate_size", "q_lora_rank"), int),
     **dict.fromkeys(("head_dim", "num_key_value_heads", "sliding_window", "n_inner"), int),
-    **dict.fromkeys(("layer_types", "mlp_only_layers", "no_rope_layers"), list),
-    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), float),
+    **dict.fromkeys(("layer_types", "mlp_only_layers", "no_rope_layers", "full_attn_idxs", "mlp_layer_types"), list),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "block_ffn_dim_multiplier"), float),
     **dict.fromkeys(("rope_parameters", "per_layer_config"), dict),
-    **dict.fromkeys(("use_bidirectional_attention", "tie_word_embeddings", "is_causal"), bool),
+    **dict.fromkeys(("tie_word_embeddings", "is_causal"), bool),
 }
 _KINDS = {
     bool: "true or false",
@@ -47,6 +48,10 @@ class Config:
         self._values |= values
         self._read.update(values)
 
+    def ignore(self, *names: str) -> None:
+        """For options that change nothing, given the others."""
+        self._read.update(names)
+
     def unread(self) -> dict[str, Any]:
         """Those that are set to something other than their default."""
         return {
@@ -57,6 +62,8 @@ class Config:
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
+    if name == "use_bidirectional_attention":  # a flag in one family, and a word in another
+        return value
     kind = _NULLABLE.get(name, type(default))
     if kind is int and isinstance(value, float) and value.is_integer():  # some tools write 12 as 12.0
         return int(value)

@@ -71,6 +71,8 @@ class ModelFiles:
         self.name, self.with_code, self.revision = name, with_code, revision
         self._outage: Exception | None = None  # why the Hub's list of files is unknown
         self.listing: list[str] | None = None  # of the Hub's files
+        self.sizes: dict[str, int] = {}  # of those, in bytes, as far as the Hub tells them
+        self.gguf_architecture: str | None = None  # of one of them
         path = user_path(name)
         self.is_local = bool(name) and path.is_dir()
         if self.is_local and revision:
@@ -177,8 +179,12 @@ class ModelFiles:
 
     def _latest_commit(self, seconds: float) -> str | None:
         """Asked before a download, which would wait for a silent Hub for ever."""
-        info = huggingface_hub.HfApi().model_info(self.name, revision=self.revision, timeout=seconds)
+        info = huggingface_hub.HfApi().model_info(
+            self.name, revision=self.revision, timeout=seconds, files_metadata=True
+        )
         self.listing = [file.rfilename for file in info.siblings or ()]
+        self.sizes = {file.rfilename: file.size for file in info.siblings or () if file.size}
+        self.gguf_architecture = (info.gguf or {}).get("architecture")
         return info.sha
 
     @contextmanager

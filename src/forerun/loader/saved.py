@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from forerun.errors import ModelError, one_line
+from forerun.loader import mxfp4
 from forerun.loader.awq import REMEDY, Awq
 from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.config import model_spec
@@ -53,6 +54,9 @@ class SavedCheckpoint(Checkpoint):
                 f"{base} is already quantised, and an adapter is merged before that; "
                 f"give its 16-bit checkpoint as the model, and lora={self._adapters[0].name}"
             )
+        is_mxfp4 = isinstance(settings, dict) and settings.get("quant_method") == "mxfp4"
+        if is_mxfp4 and fields.get("model_type") == "gpt_oss":
+            self.expert_format, settings = WeightFormat.MXFP4, None
         self._awq = Awq.of(base, settings) if settings else None
         self.quantization = WeightFormat.INT4 if self._awq else None
         if fields.get("model_type") == "mistral" and "layer_types" in fields:
@@ -98,7 +102,8 @@ class SavedCheckpoint(Checkpoint):
         return "it brings its own code" if self._runs_code else None
 
     def has(self, name: str) -> bool:
-        return self._stored_name(name) in self._shards.homes
+        homes = self._shards.homes
+        return self._stored_name(name) in homes or bool(self.expert_format and name + mxfp4.BLOCKS in homes)
 
     def tensor(self, name: str, *shape: int, is_transposed: bool = False) -> HostArray:
         """With any adapters merged in, which have to know if a matrix is stored as [inputs, outputs]."""
@@ -114,6 +119,11 @@ class SavedCheckpoint(Checkpoint):
             return self.tensor(f"{module}.weight", inputs, outputs, is_transposed=True).T
         return self.tensor(f"{module}.weight", outputs, inputs)
 
+    def expert(self, name: str, number: int, shape: tuple[int, int, int], is_transposed: bool) -> Weight:
+        if self.expert_format and name not in self._shards.homes:
+            return mxfp4.read_expert(self.name, self._shards.read, name, number, shape)
+        return super().expert(name, number, shape, is_transposed)
+
     def check_tensors(self) -> None:
         for adapter in self._adapters:
             adapter.check_fits(self.files.name, [*self._shards.homes, *TABLES * bool(self._shared_table)])
@@ -124,11 +134,12 @@ class SavedCheckpoint(Checkpoint):
         return " + ".join(files.place for files in reversed(self._sources)), repr(changes)
 
     def module(self, quantize: WeightFormat | None) -> Any:
-        if self._awq:
-            raise ModelError(f"{self.name} is AWQ, which only Forerun's own decoder runs; use its 16-bit checkpoint")
+        if kind := "AWQ" if self._awq else self.expert_format:
+            raise ModelError(f"{self.name} is {kind}, which only Forerun's own decoder runs; use its 16-bit checkpoint")
         config = self._transformers_config
-        from forerun.loader.via_transformers import read_module
+        from forerun.loader.via_transformers import least_parameters, read_module
 
+        check_memory(self.name, least_parameters(self.name, config, self._runs_code), 2, may_quantize=False)
         # transformers reads the weights at their stored size, whatever they become.
         check_memory(self.name, sum(path.stat().st_size for path in self._shards.paths), 1)
         with doing(f"loading {self.name} with transformers"):

@@ -82,7 +82,8 @@ class ModelShards(Shards):
 
     @cached_property
     def stored_format(self) -> WeightFormat:
-        """That of the largest tensor. The config may name another, and loading as that would round the weights."""
+        """That of the largest float tensor. The config may name another, which would round the weights."""
         shards = (shard for shard in self._opened.values() if isinstance(shard, SafetensorsFile))
-        _, dtype = max((math.prod(one["shape"]), one["dtype"]) for shard in shards for one in shard.entries.values())
+        tensors = ((math.prod(one["shape"]), one["dtype"]) for shard in shards for one in shard.entries.values())
+        _, dtype = max((one for one in tensors if one[1] != "U8"), default=(0, ""))
         return {"BF16": WeightFormat.BFLOAT16, "F16": WeightFormat.FLOAT16}.get(dtype, WeightFormat.FLOAT32)

@@ -5,6 +5,7 @@ impose their own way of splitting text. Those of the native families are describ
 """
 
 import filecmp
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from forerun.errors import ModelError, one_line
 from forerun.loader.files import read_json
-from forerun.loader.gguf.pre_tokenizers import QWEN2_SPLIT
+from forerun.loader.gguf.pre_tokenizers import QWEN2_SPLIT, QWEN3_5_SPLIT
 from forerun.loader.hub import ModelFiles
 from forerun.loader.tokenizer import NativeTokenizer
 from forerun.utils.files import read_text
@@ -32,9 +33,9 @@ def _gpt2(settings: dict[str, Any]) -> Steps:
     return None, pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space"))), decoders.ByteLevel()
 
 
-def _qwen2(settings: dict[str, Any]) -> Steps:
+def _qwen(split: str, settings: dict[str, Any]) -> Steps:
     as_bytes = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
-    splits = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated"), as_bytes])
+    splits = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(split), "isolated"), as_bytes])
     return normalizers.NFC(), splits, decoders.ByteLevel()
 
 
@@ -59,25 +60,31 @@ class _Class(NamedTuple):
     has_byte_fallback: bool = False
 
 
+_QWEN_TOKENS = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 _CLASSES = {
     _AS_SAVED: _Class({}),
     "PreTrainedTokenizer": _Class({}),
     "GPT2Tokenizer": _Class(dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"), _gpt2),
-    "Qwen2Tokenizer": _Class(dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"), _qwen2),
+    "Qwen2Tokenizer": _Class(_QWEN_TOKENS, functools.partial(_qwen, QWEN2_SPLIT)),
+    "Qwen3_5Tokenizer": _Class(_QWEN_TOKENS, functools.partial(_qwen, QWEN3_5_SPLIT)),
     "LlamaTokenizer": _Class({"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}, _llama, True),
     "GemmaTokenizer": _Class(
         {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}, _gemma, True
     ),
 }
 # By model type: the class whatever the files say, and the class if they name none.
-_IMPOSED = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
-    ("mistral", "ministral", "mixtral", "phi3", "granitemoe"), _AS_SAVED
-)
+_IMPOSED = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "ministral", "ministral3", "mistral3", "mixtral"), _AS_SAVED),
+    **dict.fromkeys(("phi3", "granite", "granitemoe", "glm4_moe_lite"), _AS_SAVED),
+}
 _USUAL = {
     "gpt2": "GPT2Tokenizer",
-    "llama": _AS_SAVED,
-    "smollm3": _AS_SAVED,
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("llama", "smollm3", "gpt_oss", "lfm2", "lfm2_moe", "deepseek_v3"), _AS_SAVED),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), _AS_SAVED),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 

@@ -1,7 +1,8 @@
 """Has transformers read what Forerun does not read itself: other families' configs, tokenizers and modelling code."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import CRITICAL
 from typing import Any
 
@@ -77,6 +78,18 @@ def read_tokenizer(files: ModelFiles, config: PreTrainedConfig, trusts_code: boo
         raise ModelError(f"the tokenizer of {files.name} cannot be read: {one_line(error)}") from error
     tokenizer.chat_template = tokenizer.chat_template or saved_template(files)
     return tokenizer
+
+
+def least_parameters(name: str, config: PreTrainedConfig, runs_code: bool) -> int:
+    """From the config alone, so that what cannot run or fit is refused before its weights are downloaded."""
+    if runs_code:
+        return 0
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(f"transformers has no causal model for {name}, whose model_type is {config.model_type!r}")
+    build: Any = transformers.AutoModelForCausalLM.from_config
+    with suppress(Exception), quiet_transformers(), torch.device("meta"):  # `read_module` reports what else is wrong
+        return int(build(copy.deepcopy(config)).num_parameters())
+    return 0
 
 
 def read_module(

@@ -20,6 +20,10 @@ class Tap(NamedTuple):
     normed: bool = False  # passed through the model's final norm
 
 
+# The last state after the final norm, for only the rows that ask for logits. The others can then skip some work.
+OUTPUT_STATES = Tap(-1, normed=True)
+
+
 class Embeddings(NamedTuple):
     """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read.
 
@@ -39,6 +43,11 @@ class Pass(Protocol):
     @property
     def taps(self) -> Mapping[Tap, Array]:
         """Each has a row for each row of the last pass, and perhaps more."""
+
+    @property
+    def experts_read(self) -> int | None:
+        """By the last pass, over all layers, if that is known."""
+        return None
 
     def run(self, spans: Sequence[Span]) -> Array:
         """Returns the logits [outputs, vocabulary] of the rows that asked for them."""
@@ -67,5 +76,5 @@ class Model(Protocol):
 
 def check_taps(taps: Iterable[Tap], layers: range) -> None:
     for tap in taps:
-        if not layers.start <= tap.layer <= layers.stop:
+        if tap != OUTPUT_STATES and not layers.start <= tap.layer <= layers.stop:
             raise DrafterError(f"there is no state to tap at layer {tap.layer}, only {layers.start} to {layers.stop}")

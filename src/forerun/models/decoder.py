@@ -1,15 +1,17 @@
 """The one decoder. Its forward pass is recorded once as a program of operators, and then replayed."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import DecoderSpec
-from forerun.models.base import Embeddings, Speculation, Tap, check_taps
-from forerun.models.layers import LayerRecorder
+from forerun.models.base import OUTPUT_STATES, Embeddings, Speculation, Tap, check_taps
+from forerun.models.layers import cache_layout
 from forerun.models.placement import Offload
+from forerun.models.recorder import Recorder
 from forerun.models.weights import load_weights
 from forerun.ops import Backend, Span
 from forerun.ops.arrays import Array
@@ -40,10 +42,10 @@ class Decoder:
             name: self.checkpoint.table(name, spec.vocabulary, spec.hidden) for name in set(self.weights.embeddings)
         }
         embedding, head = (tables[name] for name in self.weights.embeddings)
-        return Embeddings(embedding, head, spec.embedding_scale, logit_cap=spec.logit_cap)
+        return Embeddings(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
 
     def new_cache(self, budget: KVBudget) -> KVCache:
-        return KVCache(self.backend, self.spec.layers, self.spec.kv_heads, self.spec.head_dim, budget)
+        return KVCache(self.backend, cache_layout(self.spec), budget)
 
     def bind(
         self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = (), layers: range | None = None
@@ -56,19 +58,22 @@ class Decoder:
         layers = range(self.spec.layers) if layers is None else layers
         if not (0 <= layers.start <= layers.stop <= self.spec.layers and layers.step == 1):
             raise DrafterError(f"{layers} is not a run of the model's {self.spec.layers} layers")
+        if self.spec.state and len(layers) < self.spec.layers:
+            raise DrafterError("a model with recurrent layers runs all of its layers in every pass")
         return DecoderPass(self, cache, max_rows, taps, layers)
 
 
 class DecoderPass:
     def __init__(self, decoder: Decoder, cache: KVCache, max_rows: int, taps: Iterable[Tap], layers: range) -> None:
         spec, weights = decoder.spec, decoder.weights
+        self._backend, self._per_layer = decoder.backend, weights.per_layer_embeddings
         self._program = program = decoder.backend.program()
-        recorder = LayerRecorder(spec, program, cache.store, max_rows)
+        recorder = Recorder(spec, program, cache, max_rows)
         self.taps = {tap: program.buffer(max_rows, spec.hidden) for tap in taps}
         check_taps(self.taps, layers)
         self._needs_states = layers.start > 0
         self._states = x = recorder.states
-        normed = recorder.normed
+        self._normed = normed = recorder.normed
         self._logits = recorder.buffer("logits", spec.vocabulary)
 
         def record_taps(number: int) -> None:
@@ -82,27 +87,45 @@ class DecoderPass:
             if weights.positions is not None:
                 program.embed_positions(weights.positions, normed)
                 program.add(normed, x)
-        # The last MLP adds nothing to the cache, so a row that wants no logits can skip it, unless that is tapped.
-        selects_early = bool(layers) and all(tap.layer < layers.stop for tap in self.taps)
+        if self._per_layer:
+            if self._needs_states:
+                program.embed(weights.embedding, normed, spec.embedding_scale)
+            self._per_layer_rows = self._per_layer.record(recorder, normed if self._needs_states else x)
+        # A row that wants no logits stops after the last mixer that adds to the cache, unless more is tapped.
+        writers = (number for number in layers if spec.each_layer[number].kv_source is None)
+        last = max([layers.start, *writers, *(tap.layer for tap in self.taps)])
         for number in layers:
             if weights.streamer and (streamed := number - spec.layers + len(weights.streamer)) >= 0:
                 program.call(functools.partial(weights.streamer.enter, streamed))
             record_taps(number)
-            recorder.attention(number, weights.layers[number])
-            if number == layers[-1] and selects_early:
-                program.select_outputs(x, x)
-            recorder.mlp(weights.layers[number])
+            weights.layers[number].record_mixer(recorder)
+            if number == last:
+                recorder.select_outputs(range(number + 1, layers.stop))
+            weights.layers[number].record_mlp(recorder)
         record_taps(layers.stop)
-        if not selects_early:
-            program.select_outputs(x, x)
+        if last == layers.stop:
+            recorder.select_outputs()
         program.linear(recorder.norm(x, weights.final_norm, normed), weights.head, self._logits)
+        if spec.logit_scale != 1:
+            program.scale(self._logits, spec.logit_scale)
         if spec.logit_cap:
             program.soft_cap(self._logits, spec.logit_cap)
+
+    @property
+    def experts_read(self) -> int | None:
+        return self._program.experts_read
 
     def run(self, spans: Sequence[Span], states: Array | None = None) -> Array:
         if self._needs_states != (states is not None):
             raise DrafterError("a pass takes states if, and only if, it starts after the first layer")
         if states is not None:
             self._states[: sum(len(span.tokens) for span in spans)] = states
+        if self._per_layer:
+            rows = self._per_layer.rows([token for span in spans for token in span.tokens])
+            self._per_layer_rows[: len(rows)] = self._backend.asarray(rows)
         self._program.run(spans)
+        if OUTPUT_STATES in self.taps:
+            ends = zip(spans, itertools.accumulate(len(span.tokens) for span in spans), strict=True)
+            outputs = [row for span, end in ends for row in range(end - span.outputs, end)]
+            self.taps[OUTPUT_STATES][outputs] = self._normed[: len(outputs)]
         return self._logits[: sum(span.outputs for span in spans)]

@@ -1,81 +1,55 @@
-"""Records decoder layers into a program, for the one decoder and for the heads that draft for it."""
+"""A decoder layer, for the one decoder and for the heads that draft for it."""
 
-import numpy as np
-
-from forerun.loader.spec import DecoderSpec, Rope
-from forerun.models.weights import LayerWeights, Linear, Mixture, Norm
-from forerun.ops import KVStore, Program
+from forerun.cache import CacheLayout, KVLayer
+from forerun.cache.sliding_window import WINDOWS
+from forerun.loader.spec import DecoderSpec
+from forerun.models.feed_forward import load_feed_forward
+from forerun.models.mixers import MIXERS
+from forerun.models.per_layer_embeddings import PerLayerInput
+from forerun.models.recorder import Recorder
+from forerun.models.weight_loader import Norm, WeightLoader
+from forerun.ops import Matrix
 from forerun.ops.arrays import Array
 
 
-class LayerRecorder:
-    """Each layer adds to `states`. `number` is a layer's place in the spec and in the store."""
+class Layer:
+    def __init__(self, loader: WeightLoader, number: int = 0, has_norm: bool = True, inputs: int | None = None) -> None:
+        """`number` is its place in the spec and the cache. A head's mixer may lack its norm, or have other `inputs`."""
+        spec, names, layer = loader.spec.of_layer(number), loader.spec.names, loader.spec.each_layer[number]
+        loader, self._number = loader._replace(spec=spec), number
 
-    def __init__(self, spec: DecoderSpec, program: Program, store: KVStore, max_rows: int) -> None:
-        self._spec, self.program, self._store, self._max_rows = spec, program, store, max_rows
-        self._buffers: dict[tuple[str, int], Array] = {}
-        self._rotations: dict[Rope, Array] = {}
-        self.states, self.normed = self.buffer("states"), self.buffer("normed")
+        def norm(module: str) -> Norm | None:
+            return loader.norm(module, spec.hidden) if module else None
 
-    def attention(self, number: int, layer: LayerWeights, x: Array | None = None) -> None:
+        self._before_mixer, self._after_mixer = norm(names.attention_norm * has_norm), norm(names.after_attention_norm)
+        self.mixer = MIXERS[layer.mixer](loader, layer, inputs or spec.hidden)
+        self._before_mlp, self._after_mlp = norm(names.mlp_norm), norm(names.after_mlp_norm)
+        self.mlp = load_feed_forward(loader, layer)
+        self._per_layer_input = PerLayerInput(loader) if spec.per_layer_width else None
+        self._scalar = float(loader.vector(names.layer_scalar, 1)[0]) if names.layer_scalar else 1.0
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [*self.mixer.matrices, self.mixer.out.matrix, *self.mlp.matrices]
+
+    def record_mixer(self, recorder: Recorder, x: Array | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""
-        spec, program, (rope, scale, window, _, causal) = self._spec, self.program, self._spec.each_layer[number]
-        qkv = self.buffer("qkv", (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
-        attended = self.buffer("attended", spec.heads * spec.head_dim)
-        x = self._enter(layer.attention_norm) if x is None else x
-        program.linear(x, layer.qkv.matrix, qkv, layer.qkv.bias)
-        if layer.head_norms is not None:
-            program.norm_heads(qkv, layer.head_norms, spec.norm_eps)
-        if rope:
-            program.rope(qkv, self.rotations(rope), spec.heads + spec.kv_heads, spec.head_dim)
-        program.attention(qkv, self._store, number, scale, attended, window, spec.attention_cap, causal)
-        self._residual(attended, layer.attention_out, layer.after_attention_norm)
+        mixed = self.mixer.record(recorder, self._number, recorder.enter(self._before_mixer) if x is None else x)
+        recorder.residual(mixed, self.mixer.out, self._after_mixer)
 
-    def mlp(self, layer: LayerWeights) -> None:
-        spec, program, mlp = self._spec, self.program, layer.mlp
-        x = self._enter(layer.mlp_norm)
-        if isinstance(mlp, Mixture):
-            router_logits = self.buffer("router logits", len(mlp.experts.down))
-            program.linear(x, mlp.router, router_logits)
-            program.mix_experts(x, router_logits, mlp.experts, self.states)
-            return
-        wide = self.buffer("wide", (1 + spec.gated) * spec.intermediate)
-        inner = self.buffer("inner", spec.intermediate)
-        program.linear(x, mlp.first.matrix, wide, mlp.first.bias)
-        (program.gate if spec.gated else program.activate)(wide, spec.activation, inner)
-        self._residual(inner, mlp.second, layer.after_mlp_norm)
-
-    def norm(self, x: Array, norm: Norm, out: Array) -> Array:
-        record_norm(self.program, x, norm, self._spec.norm_eps, out)
-        return out
-
-    def buffer(self, use: str, width: int | None = None) -> Array:
-        """All layers share one buffer for each use."""
-        key = use, width or self._spec.hidden
-        if key not in self._buffers:
-            self._buffers[key] = self.program.buffer(self._max_rows, key[1])
-        return self._buffers[key]
-
-    def _enter(self, norm: Norm | None) -> Array:
-        """What an attention or an MLP reads."""
-        return self.norm(self.states, norm, self.normed) if norm else self.states
-
-    def _residual(self, x: Array, linear: Linear, norm: Norm | None) -> None:
-        """states += norm(linear(x))."""
-        self.program.linear(x, linear.matrix, self.normed if norm else self.states, linear.bias, not norm)
-        if norm:
-            self.program.add(self.norm(self.normed, norm, self.normed), self.states)
-
-    def rotations(self, rope: Rope) -> Array:
-        """Computed once in a pass, before the first layer that needs them."""
-        if rope not in self._rotations:
-            self._rotations[rope] = out = self.program.buffer(self._max_rows, 2 * len(rope.frequencies))
-            self.program.rotations(np.array(rope.frequencies, np.float32), rope.scale, out)
-        return self._rotations[rope]
+    def record_mlp(self, recorder: Recorder) -> None:
+        self.mlp.record(recorder, recorder.enter(self._before_mlp), self._after_mlp)
+        if self._per_layer_input:
+            self._per_layer_input.record(recorder, self._number)
+        if self._scalar != 1:
+            recorder.program.scale(recorder.states, self._scalar)
 
 
-def record_norm(program: Program, x: Array, norm: Norm, eps: float, out: Array) -> None:
-    if norm.bias is None:
-        program.rms_norm(x, norm.weight, eps, out)
-    else:
-        program.layer_norm(x, norm.weight, norm.bias, eps, out)
+def cache_layout(spec: DecoderSpec) -> CacheLayout:
+    def of_layer(number: int) -> KVLayer | None:
+        layer, sizes = spec.each_layer[number], spec.of_layer(number)
+        if layer.is_recurrent or layer.kv_source is not None:
+            return None
+        return KVLayer(sizes.kv_heads, sizes.head_dim, layer.window * (WINDOWS * layer.window < spec.max_positions))
+
+    return CacheLayout([of_layer(number) for number in range(len(spec.each_layer))], spec.state)

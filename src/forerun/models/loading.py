@@ -35,12 +35,15 @@ def load_model(
         raise OptionError(f"{name} is GGUF, so it runs only natively; leave model_impl as auto")
     if implementation != "transformers":
         try:
-            return Decoder(checkpoint, native_spec(checkpoint, length), backend, quantize, offload)
+            spec = native_spec(checkpoint, length)
+            if backend.gpu and (lacking := _without_gpu_kernels(spec)):
+                raise UnfitForGpuError(f"{name} has {lacking}, for which Forerun has no GPU kernels; use device=cpu")
+            return Decoder(checkpoint, spec, backend, quantize, offload)
         except Unsupported as unsupported:
             reason = str(unsupported)
     if implementation == "native":
         raise ModelError(f"{name} cannot run natively, because {reason}; leave model_impl as auto")
-    if checkpoint.quantization:
+    if checkpoint.quantization or checkpoint.expert_format:
         raise ModelError(
             f"{name} is already quantised, so it runs only natively, and it cannot because {reason}; "
             "check its config.json, or use its 16-bit checkpoint"
@@ -58,6 +61,24 @@ def native_spec(checkpoint: Checkpoint, length: int) -> DecoderSpec:
     if reason := checkpoint.own_code():
         raise Unsupported(reason)
     try:
-        return decoder_spec(checkpoint.config, length)
+        spec = decoder_spec(checkpoint.config, length)
+        if any(layer.kv_source == number for number, layer in enumerate(spec.each_layer)):
+            raise ValueError("a layer shares its keys and values, and no earlier layer of its type has any")
+        return spec
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"the config.json of {checkpoint.name} cannot be run: {one_line(error)}") from error
+
+
+def _without_gpu_kernels(spec: DecoderSpec) -> str:
+    parts = {
+        "recurrent layers": spec.state,
+        "latent attention": spec.latent,
+        "gated attention": spec.attention_gate,
+        "attention sinks": spec.names.sinks,
+        "queries that are scaled by position": spec.query_scaling,
+        "per-layer embeddings": spec.per_layer_width,
+        "shared keys and values": any(one.kv_source is not None or one.keys_are_values for one in spec.each_layer),
+        "scaled layers or logits": spec.names.layer_scalar or (spec.residual_scale, spec.logit_scale) != (1, 1),
+        "experts that are chosen by sigmoids": any(one.routing.is_sigmoid for one in spec.mixtures),
+    }
+    return " and ".join(name for name, is_there in parts.items() if is_there)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from forerun.errors import ModelError, OptionError, UnfitForGpuError, check_flag, check_number
-from forerun.loader.checkpoint import check_memory
+from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.spec import DecoderSpec
 from forerun.ops import Backend
 from forerun.ops.base import STAGING_BUFFERS
@@ -32,7 +32,7 @@ class Offload(NamedTuple):
 
 
 def resident_layers(
-    name: str,
+    checkpoint: Checkpoint,
     spec: DecoderSpec,
     backend: Backend,
     kind: WeightFormat,
@@ -41,8 +41,9 @@ def resident_layers(
     """How many layers, from the first on, stay in the backend's memory."""
     in_tables = spec.vocabulary * spec.hidden * (1 if spec.tied_embeddings else 2)
     tables = in_tables * kind.for_embeddings.bytes_per_weight
-    each = kind.bytes_per_weight
-    layer = (spec.parameters - in_tables) * each / spec.layers
+    name, each = checkpoint.name, kind.bytes_per_weight
+    saved = spec.expert_parameters() * max(each - (checkpoint.expert_format or kind).bytes_per_weight, 0)
+    layer = ((spec.parameters - in_tables) * each - saved) / spec.layers
     whole, free = tables + spec.layers * layer, backend.free_memory()
     if not backend.gpu:
         check_memory(name, int(whole / each), each, not kind.is_gguf)

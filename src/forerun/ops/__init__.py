@@ -19,7 +19,10 @@ from forerun.ops.base import (
     Pick,
     Program,
     Ranking,
+    RecurrentState,
+    Routing,
     Span,
+    StateShape,
     Walk,
 )
 from forerun.ops.cpu import CpuBackend
@@ -43,7 +46,10 @@ __all__ = [
     "Program",
     "QuantizedTensor",
     "Ranking",
+    "RecurrentState",
+    "Routing",
     "Span",
+    "StateShape",
     "Walk",
     "WeightFormat",
     "devices",

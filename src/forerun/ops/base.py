@@ -1,7 +1,10 @@
-"""The operators that every backend provides. Activations are float32 arrays [rows, width]."""
+"""The operators that every backend provides. Activations are float32 arrays [rows, width].
+
+Except for the Triton kernels, an operator may also be given a range of a buffer's columns.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from forerun.ops.arrays import Array, HostArray, spread
 from forerun.ops.formats import Weight, WeightFormat
@@ -15,7 +18,8 @@ if TYPE_CHECKING:
 PAGE_SLOTS = 32
 STAGING_BUFFERS = 2  # offloaded layers take turns in this many places on the GPU
 
-Activation = Literal["silu", "gelu_tanh"]
+# gpt-oss has the last: it clamps the gate and the up projection to 7, and adds 1 to the latter.
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "swiglu_oai"]
 Matrix = Any  # whatever a backend makes of a weight matrix; only that backend reads it
 
 
@@ -31,6 +35,7 @@ class Span(NamedTuple):
     pages: Sequence[int]  # slot s is in page pages[s // PAGE_SLOTS] of the pool
     parents: Sequence[int] = ()  # the tree, which ends with this span's last row
     outputs: int = 0  # how many of the last rows want logits
+    state: "RecurrentState | None" = None  # if the model has recurrent layers
 
 
 class KVShape(NamedTuple):
@@ -40,14 +45,47 @@ class KVShape(NamedTuple):
     dtype: WeightFormat  # float16 or float32
 
 
+class StateShape(NamedTuple):
+    """Of a model's recurrent layers. Each has a causal convolution, and perhaps the delta rule after it."""
+
+    layers: int
+    channels: int
+    taps: int
+    heads: int = 0  # of values. Each has a state [key_dim, value_dim]
+    key_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    tiled_heads: bool = False  # head h has key head h % key_heads, as in GGUF. Otherwise neighbours share one
+
+    @property
+    def bytes(self) -> int:
+        return 4 * self.layers * ((self.taps - 1) * self.channels + self.heads * self.key_dim * self.value_dim)
+
+
+class Routing(NamedTuple):
+    """How a row chooses its experts from the router's logits, and weighs them."""
+
+    experts: int
+    chosen: int
+    normalise: bool  # whether the chosen ones' scores are divided by their sum, plus `eps`
+    is_sigmoid: bool = False  # otherwise the scores are the softmax of the logits
+    groups: int = 1  # of neighbouring experts. A group's score is the sum of its best two
+    chosen_groups: int = 1  # that a row may choose its experts from
+    scale: float = 1.0
+    eps: float = 0.0
+
+
 class Experts(NamedTuple):
-    """Gated MLPs, of which each row takes those with the highest router logits."""
+    """Gated MLPs, of which each row takes those with the highest scores."""
 
     gate_and_up: Sequence[Matrix]
     down: Sequence[Matrix]
-    chosen: int
-    normalise: bool  # whether the chosen ones' weights are scaled to add up to 1
+    routing: Routing
     activation: Activation
+    choice_bias: HostArray | None = None  # [experts]; added to sigmoid scores to choose, and not to weigh
+    scales: HostArray | None = None  # [experts]; each multiplies its expert's weight
+    gate_and_up_bias: HostArray | None = None  # [experts, outputs]
+    down_bias: HostArray | None = None
 
 
 class Ranking(NamedTuple):
@@ -76,12 +114,45 @@ class KVStore(Protocol):
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy slots of the pool, one after another, in every layer."""
 
+    def discard(self, pages: Sequence[int]) -> None:
+        """Nothing will read what these pages hold. A backend that `discards` frees their memory."""
+
+
+class RecurrentState(Protocol):
+    """What the recurrent layers remember of one sequence. It is float32, and cannot step back.
+
+    A span's rows before its tree advance the state in place, and a span that starts at 0 starts it afresh.
+    """
+
+    @property
+    def length(self) -> int:
+        """The tokens that it has seen."""
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Advance it through these nodes of the last tree, and forget the others."""
+
+    def copy_from(self, other: Self) -> None: ...
+
+    def save_at(self, length: int, copy: Self) -> None:
+        """As it reaches this length, even in the middle of a pass, it is copied."""
+
+    def save_each_page(self, copy: Self) -> None:
+        """From now on the copy follows it, to the last multiple of PAGE_SLOTS that it has passed."""
+
+    def clear(self) -> None:
+        """Its length is 0 again, and no copy is due."""
+
 
 class Program(Protocol):
     """Operators recorded once on fixed buffers, and replayed on the first rows of those buffers.
 
     Constants, such as a norm's weights, are NumPy's arrays on every backend.
     """
+
+    @property
+    def experts_read(self) -> int | None:
+        """How many experts the last run read, over all layers, if that is known without a wait."""
+        return None
 
     def buffer(self, rows: int, width: int) -> Array:
         """It is not cleared. On the host, its rows take memory once they are used."""
@@ -97,6 +168,12 @@ class Program(Protocol):
     ) -> None:
         """out = x @ weights.T + bias, or out += that."""
 
+    def linear_heads(self, x: Array, weights: Sequence[Matrix], out: Array) -> None:
+        """Each head of x has its own matrix, which reads its last columns and writes the last of that head of out.
+
+        Any columns of the head of out before those are copied from the start of the head of x.
+        """
+
     def rms_norm(self, x: Array, weight: HostArray, eps: float, out: Array) -> None: ...
 
     def layer_norm(self, x: Array, weight: HostArray, bias: HostArray, eps: float, out: Array) -> None: ...
@@ -104,8 +181,11 @@ class Program(Protocol):
     def norm_heads(self, x: Array, weights: HostArray, eps: float) -> None:
         """RMS-normalise each of the first heads of x in place. `weights` is [heads, dim]."""
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Array) -> None:
-        """out = scale * [cos, sin](position * frequencies)."""
+    def rotations(self, frequencies: HostArray, scale: float, out: Array, offset: int = 0) -> None:
+        """out = scale * [cos, sin]((position + offset) * frequencies)."""
+
+    def scale_by_position(self, x: Array, beta: float, period: int) -> None:
+        """x *= 1 + beta * ln(1 + position // period)."""
 
     def rope(self, x: Array, rotations: Array, heads: int, dim: int) -> None:
         """Rotate the first `heads` heads of x in place, each as far as the rotations are wide."""
@@ -120,11 +200,13 @@ class Program(Protocol):
         window: int = 0,
         soft_cap: float = 0.0,
         causal: bool = True,
+        sinks: HostArray | None = None,
     ) -> None:
         """Cache each row's key and value, then let each row attend to its ancestors and itself.
 
         It sees only the last `window` positions, and its scaled scores are capped, unless those are 0.
         Unless it is `causal`, a row also sees the later rows of its span, which may then have no tree.
+        A head's sink is one more score in its softmax, with no value. If `qkv` has only queries, nothing is cached.
         """
 
     def cache_kv(self, x: Array, store: KVStore, layer: int) -> None:
@@ -136,25 +218,45 @@ class Program(Protocol):
         `kernel` is [taps, width]. A row of `shifts` is [taps, groups], and neighbouring channels form a group.
         """
 
+    def short_conv(self, x: Array, weights: HostArray, shape: StateShape, layer: int, out: Array) -> None:
+        """out = the sum of `weights` [taps, channels] times the x of the row's nearest ancestors, and last its own."""
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, constants: HostArray, shape: StateShape, layer: int, out: Array
+    ) -> None:
+        """For each head, from its parent's state S: u = beta * (v - decay * S.T @ k), S = decay * S + k u.T, S.T @ q.
+
+        `gates` holds b and then a for each head, and is overwritten. `constants` holds a row of rates and one of
+        biases. Then beta = sigmoid(b), and decay = exp(rate * softplus(a + bias)).
+        """
+
     def gate(self, gate_and_up: Array, activation: Activation, out: Array) -> None:
         """out = activation(first half) * second half."""
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None: ...
 
     def mix_experts(self, x: Array, router_logits: Array, experts: Experts, out: Array) -> None:
-        """out += each chosen expert's output, weighted by the softmax of the router's logits."""
+        """out += each chosen expert's output, weighted as its routing says."""
 
     def soft_cap(self, x: Array, cap: float) -> None:
         """x = cap * tanh(x / cap)."""
 
-    def add(self, x: Array, out: Array) -> None:
-        """out += x."""
+    def add(self, x: Array, out: Array, scale: float = 1.0) -> None:
+        """out += x * scale."""
+
+    def scale(self, x: Array, factor: float) -> None: ...
+
+    def multiply(self, x: Array, out: Array) -> None:
+        """out *= x, which may have a single column."""
 
     def copy(self, x: Array, out: Array, first: int = 0) -> None:
         """out = as many columns of x as it has, from `first` on."""
 
     def select_outputs(self, x: Array, out: Array) -> None:
-        """Gather the rows that want logits. Operators recorded after this run on those rows alone."""
+        """Gather the rows that want logits. Operators recorded after this run on those rows alone.
+
+        Further buffers that were written before the first gathering may be gathered too.
+        """
 
     def call(self, function: Callable[[], None]) -> None:
         """Call it at this point of each pass, as the work is queued. Only a GPU's programs have this."""
@@ -172,6 +274,7 @@ class Backend(Protocol):
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
     gpu: "Gpu | None" = None
     walks: bool = False  # whether it has `walk`
+    discards: bool = False  # whether its KV stores can free the memory of single pages
     dequantizes: bool = False  # on a GPU, whether it expands a quantised matrix again at each product
     rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
 
@@ -196,6 +299,8 @@ class Backend(Protocol):
     def kv_page_bytes(self, shape: KVShape) -> int: ...
 
     def kv_store(self, shape: KVShape, pages: int) -> KVStore: ...
+
+    def recurrent_state(self, shape: StateShape) -> RecurrentState: ...
 
     def program(self) -> Program: ...
 

@@ -19,7 +19,9 @@ from forerun.ops.base import (
     Matrix,
     Program,
     Ranking,
+    RecurrentState,
     Span,
+    StateShape,
 )
 from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, codebook
 from forerun.sampling import SamplingRule
@@ -47,6 +49,10 @@ class CpuProgram(Program):
     def __init__(self, device: _native.Device) -> None:
         self._program = _native.Program(device)
 
+    @property
+    def experts_read(self) -> int:
+        return self._program.experts_read
+
     def buffer(self, rows: int, width: int) -> HostArray:
         return aligned_empty(rows, width)
 
@@ -61,6 +67,9 @@ class CpuProgram(Program):
     ) -> None:
         self._program.linear(x, weights, out, bias, accumulate)
 
+    def linear_heads(self, x: Array, weights: Sequence[Matrix], out: Array) -> None:
+        self._program.linear_heads(x, weights, out)
+
     def rms_norm(self, x: Array, weight: HostArray, eps: float, out: Array) -> None:
         self._program.rms_norm(x, weight, eps, out)
 
@@ -70,8 +79,11 @@ class CpuProgram(Program):
     def norm_heads(self, x: Array, weights: HostArray, eps: float) -> None:
         self._program.norm_heads(x, weights, eps)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Array) -> None:
-        self._program.rotations(frequencies, scale, out)
+    def rotations(self, frequencies: HostArray, scale: float, out: Array, offset: int = 0) -> None:
+        self._program.rotations(frequencies, scale, out, offset)
+
+    def scale_by_position(self, x: Array, beta: float, period: int) -> None:
+        self._program.scale_by_position(x, beta, period)
 
     def rope(self, x: Array, rotations: Array, heads: int, dim: int) -> None:
         self._program.rope(x, rotations, heads, dim)
@@ -86,14 +98,23 @@ class CpuProgram(Program):
         window: int = 0,
         soft_cap: float = 0.0,
         causal: bool = True,
+        sinks: HostArray | None = None,
     ) -> None:
-        self._program.attention(qkv, cast(_native.KVStore, store), layer, scale, out, window, soft_cap, causal)
+        self._program.attention(qkv, cast(_native.KVStore, store), layer, scale, out, window, soft_cap, causal, sinks)
 
     def cache_kv(self, x: Array, store: KVStore, layer: int) -> None:
         self._program.cache_kv(x, cast(_native.KVStore, store), layer)
 
     def convolve(self, x: Array, kernel: HostArray, shifts: Array, block: int, out: Array) -> None:
         self._program.convolve(x, kernel, shifts, block, out)
+
+    def short_conv(self, x: Array, weights: HostArray, shape: StateShape, layer: int, out: Array) -> None:
+        self._program.short_conv(x, weights, shape, layer, out)
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, constants: HostArray, shape: StateShape, layer: int, out: Array
+    ) -> None:
+        self._program.delta_rule(qkv, gates, constants, shape, layer, out)
 
     def gate(self, gate_and_up: Array, activation: Activation, out: Array) -> None:
         self._program.gate(gate_and_up, _native.Activation[activation], out)
@@ -102,14 +123,22 @@ class CpuProgram(Program):
         self._program.activate(x, _native.Activation[activation], out)
 
     def mix_experts(self, x: Array, router_logits: Array, experts: Experts, out: Array) -> None:
-        fields = (*experts[:-1], _native.Activation[experts.activation])
-        self._program.mix_experts(x, router_logits, fields, out)
+        first, second, routing, activation, *vectors = experts
+        self._program.mix_experts(
+            x, router_logits, out, first, second, routing, _native.Activation[activation], *vectors
+        )
 
     def soft_cap(self, x: Array, cap: float) -> None:
         self._program.soft_cap(x, cap)
 
-    def add(self, x: Array, out: Array) -> None:
-        self._program.add(x, out)
+    def add(self, x: Array, out: Array, scale: float = 1.0) -> None:
+        self._program.add(x, out, scale)
+
+    def scale(self, x: Array, factor: float) -> None:
+        self._program.scale(x, factor)
+
+    def multiply(self, x: Array, out: Array) -> None:
+        self._program.multiply(x, out)
 
     def copy(self, x: Array, out: Array, first: int = 0) -> None:
         self._program.copy(x, out, first)
@@ -122,7 +151,7 @@ class CpuProgram(Program):
 
 
 class CpuBackend(Backend):
-    exact = True
+    exact = discards = True
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"
@@ -180,6 +209,9 @@ class CpuBackend(Backend):
 
     def kv_store(self, shape: KVShape, pages: int) -> KVStore:
         return _native.KVStore(self._device, _native.Format[shape.dtype], pages, shape.layers, shape.heads, shape.dim)
+
+    def recurrent_state(self, shape: StateShape) -> RecurrentState:
+        return _native.RecurrentState(self._device, shape)
 
     def program(self) -> CpuProgram:
         return CpuProgram(self._device)

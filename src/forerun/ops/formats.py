@@ -142,6 +142,17 @@ def codebook(kind: WeightFormat) -> NDArray[np.uint8]:
 Weight = HostArray | QuantizedTensor | BlockTensor  # [outputs, inputs], before a backend lays it out
 
 
+def take_outputs(weights: Weight, rows: slice | HostArray) -> Weight:
+    """These rows, in the same format."""
+    if isinstance(weights, QuantizedTensor):
+        return weights._replace(codes=weights.codes[rows], scales=weights.scales[rows], zeros=weights.zeros[rows])
+    return BlockTensor(weights.format, weights.blocks[rows]) if isinstance(weights, BlockTensor) else weights[rows]
+
+
+def as_floats(weights: Weight) -> HostArray:
+    return weights.dequantize() if isinstance(weights, QuantizedTensor) else weights[:]
+
+
 def parse_quantize(option: str, value: object) -> WeightFormat | None:
     """None leaves weights as they are stored."""
     if value is None or check_choice(option, value, ("int8", "int4", "none")) == "none":

@@ -3,21 +3,39 @@
 PyTorch rounds differently as the batch changes, so these backends are not exact.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops import reference_sampling
+from forerun.ops import reference_recurrent, reference_sampling
 from forerun.ops.arrays import Array, HostArray, to_numpy, to_torch
-from forerun.ops.base import PAGE_SLOTS, Activation, Backend, Experts, KVShape, KVStore, Matrix, Program, Ranking, Span
+from forerun.ops.base import (
+    PAGE_SLOTS,
+    Activation,
+    Backend,
+    Experts,
+    KVShape,
+    KVStore,
+    Matrix,
+    Program,
+    Ranking,
+    RecurrentState,
+    Routing,
+    Span,
+    StateShape,
+)
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import GROUP, BlockTensor, Weight, WeightFormat
 from forerun.ops.gpu import Gpu, upload
+from forerun.ops.reference_recurrent import TensorState
 from forerun.ops.tensors import TensorMatrix, TensorStore
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingRule
@@ -47,17 +65,35 @@ def _times(x: Tensor, matrix: TensorMatrix) -> Tensor:
 
 
 def _activated(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "swiglu_oai":
+        return x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid()
+    if activation == "sigmoid":
+        return x.sigmoid()
     return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
 
 
 def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_and_up.chunk(2, 1)
-    return _activated(gate, activation) * up
+    return _activated(gate, activation) * (up.clamp(-7, 7) + 1 if activation == "swiglu_oai" else up)
+
+
+def _route(logits: Tensor, routing: Routing, choice_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each row's experts."""
+    scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(1)
+    groups = (scores + choice_bias).view(len(scores), routing.groups, -1)
+    group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
+    kept = torch.zeros_like(group_scores).scatter(1, group_scores.topk(routing.chosen_groups).indices, 1)
+    choices = torch.where(kept[..., None] > 0, groups, -math.inf).flatten(1).topk(routing.chosen).indices
+    weights = scores.gather(1, choices)
+    if routing.normalise:
+        weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
+    return weights * routing.scale, choices
 
 
 class _Batch:
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.tokens = upload(torch.tensor([token for span in spans for token in span.tokens]), device)
+        self.spans = spans
         self.last_page = max(max(span.pages) for span in spans)
         positions = []
         # A span's rows, the page of each of its slots, the place in that page, and the slots that each row sees.
@@ -81,6 +117,12 @@ class _Batch:
             first_row = rows.stop
         self.positions = upload(torch.cat(positions), device)
         self.outputs = upload(torch.tensor(outputs, dtype=torch.long), device)
+
+    def output_masks(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        end = 0
+        for span, (_, pages, places, visible) in zip(self.spans, self.masks, strict=True):
+            if span.outputs:
+                yield slice(end, end := end + span.outputs), pages, places, visible[-span.outputs :]
 
 
 class TorchProgram(Program):
@@ -122,6 +164,16 @@ class TorchProgram(Program):
 
         self._record(out, compute)
 
+    def linear_heads(self, x: Tensor, weights: Sequence[Matrix], out: Tensor) -> None:
+        copied = out.shape[1] // len(weights) - weights[0].outputs
+
+        def compute(_: _Batch, rows: int) -> Tensor:
+            heads = zip(x[:rows].chunk(len(weights), 1), weights, strict=True)
+            pairs = ((head[:, :copied], _times(head[:, -matrix.inputs :], matrix)) for head, matrix in heads)
+            return torch.cat([part for pair in pairs for part in pair], 1)
+
+        self._record(out, compute)
+
     def rms_norm(self, x: Tensor, weight: HostArray, eps: float, out: Tensor) -> None:
         scales = self._constant(weight)
         self._record(out, lambda _, rows: functional.rms_norm(x[:rows], list(weight.shape), scales, eps))
@@ -135,14 +187,17 @@ class TorchProgram(Program):
         heads = torch.unflatten(x[:, : scales.numel()], 1, scales.shape)
         self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * scales)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Tensor) -> None:
+    def rotations(self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0) -> None:
         turns = self._constant(frequencies)
 
         def compute(batch: _Batch, _: int) -> Tensor:
-            angles = batch.positions[:, None].float() * turns
+            angles = (batch.positions[:, None] + offset).float() * turns
             return torch.cat([angles.cos(), angles.sin()], 1) * scale
 
         self._record(out, compute)
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> None:
+        self._record(x, lambda batch, rows: x[:rows] * (1 + beta * (batch.positions[:, None] // period).log1p()))
 
     def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
         turned = torch.unflatten(x[:, : heads * dim], 1, (heads, dim))[..., : rotations.shape[1]]
@@ -164,9 +219,12 @@ class TorchProgram(Program):
         window: int = 0,
         soft_cap: float = 0.0,
         causal: bool = True,
+        sinks: HostArray | None = None,
     ) -> None:
         assert isinstance(store, TensorStore)
         (_, heads, dim, _), width = store.shape, out.shape[1]
+        sink_scores = None if sinks is None else self._constant(sinks).view(heads, -1, 1, 1)
+        on_outputs = self._selected
 
         def attend(rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
             keys, values = store.data[:, layer][pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
@@ -177,11 +235,18 @@ class TorchProgram(Program):
             seen = visible if causal else torch.ones_like(visible)
             if window:
                 seen = seen & (visible.flip(1).cumsum(1).flip(1) <= window)
-            weights = scores.masked_fill(~seen, -math.inf).softmax(-1)
+            scores = scores.masked_fill(~seen, -math.inf)
+            if sink_scores is not None:
+                scores = torch.cat([scores, sink_scores.expand(-1, -1, len(visible), 1)], -1)
+            weights = scores.softmax(-1)[..., : len(pages)]
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
-        self.cache_kv(qkv, store, layer)
-        self._record(out, lambda batch, _: torch.cat([attend(*mask) for mask in batch.masks]))
+        def compute(batch: _Batch, _: int) -> Tensor:
+            return torch.cat([attend(*mask) for mask in (batch.output_masks() if on_outputs else batch.masks)])
+
+        if qkv.shape[1] > width:
+            self.cache_kv(qkv, store, layer)
+        self._record(out, compute)
 
     def cache_kv(self, x: Tensor, store: KVStore, layer: int) -> None:
         assert isinstance(store, TensorStore)
@@ -207,6 +272,27 @@ class TorchProgram(Program):
 
         self._record(out, compute)
 
+    def short_conv(self, x: Tensor, weights: HostArray, shape: StateShape, layer: int, out: Tensor) -> None:
+        self._scan(
+            ("history", layer), functools.partial(reference_recurrent.short_conv, x, self._constant(weights)), out
+        )
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, constants: HostArray, shape: StateShape, layer: int, out: Tensor
+    ) -> None:
+        recurrence = functools.partial(reference_recurrent.delta_rule, qkv, gates, self._constant(constants), shape)
+        self._scan(("matrices", layer), recurrence, out)
+
+    def _scan(self, key: reference_recurrent.Key, recurrence: reference_recurrent.Recurrence, out: Tensor) -> None:
+        def compute(batch: _Batch, _: int) -> Tensor:
+            first_rows, outputs = itertools.accumulate((len(span.tokens) for span in batch.spans), initial=0), []
+            for span, first_row in zip(batch.spans, first_rows, strict=False):
+                assert isinstance(span.state, TensorState)
+                outputs += span.state.scan(span, key, first_row, recurrence)
+            return torch.stack(outputs)
+
+        self._record(out, compute)
+
     def gate(self, gate_and_up: Tensor, activation: Activation, out: Tensor) -> None:
         self._record(out, lambda _, rows: _gated(gate_and_up[:rows], activation))
 
@@ -214,15 +300,20 @@ class TorchProgram(Program):
         self._record(out, lambda _, rows: _activated(x[:rows], activation))
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
+        def constant(values: HostArray | None, usual: float) -> Tensor:
+            return self._constant(np.full(len(experts.down), usual, np.float32) if values is None else values)
+
+        choice_bias, scales = constant(experts.choice_bias, 0), constant(experts.scales, 1)
+        first_bias, second_bias = constant(experts.gate_and_up_bias, 0), constant(experts.down_bias, 0)
+
         def compute(_: _Batch, rows: int) -> Tensor:
-            weights, choices = router_logits[:rows].softmax(1).topk(experts.chosen)
-            if experts.normalise:
-                weights = weights / weights.sum(1, keepdim=True)
+            weights, choices = _route(router_logits[:rows], experts.routing, choice_bias)
             total = out[:rows].clone()
             for expert in sorted(set(choices.flatten().tolist())):
                 visitors, places = torch.where(choices == expert)
-                inner = _gated(_times(x[visitors], experts.gate_and_up[expert]), experts.activation)
-                total[visitors] += _times(inner, experts.down[expert]) * weights[visitors, places, None]
+                both = _times(x[visitors], experts.gate_and_up[expert]) + first_bias[expert]
+                result = _times(_gated(both, experts.activation), experts.down[expert]) + second_bias[expert]
+                total[visitors] += result * weights[visitors, places, None] * scales[expert]
             return total
 
         self._record(out, compute)
@@ -230,8 +321,14 @@ class TorchProgram(Program):
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self._record(x, lambda _, rows: (x[:rows] / cap).tanh() * cap)
 
-    def add(self, x: Tensor, out: Tensor) -> None:
-        self._record(out, lambda _, rows: out[:rows] + x[:rows])
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        self._record(out, lambda _, rows: out[:rows] + x[:rows] * scale)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._record(x, lambda _, rows: x[:rows] * factor)
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        self._record(out, lambda _, rows: out[:rows] * x[:rows])
 
     def copy(self, x: Tensor, out: Tensor, first: int = 0) -> None:
         self._record(out, lambda _, rows: x[:rows, first : first + out.shape[1]])
@@ -249,6 +346,9 @@ class TorchProgram(Program):
             batch = _Batch(spans, self.device)
             for operator in self._operators:
                 operator(batch)
+        for span in spans:
+            if isinstance(span.state, TensorState):
+                span.state.advance()
 
 
 class TorchBackend(Backend):
@@ -274,6 +374,9 @@ class TorchBackend(Backend):
 
     def kv_store(self, shape: KVShape, pages: int) -> KVStore:
         return TensorStore(shape, pages, self.device)
+
+    def recurrent_state(self, shape: StateShape) -> RecurrentState:
+        return TensorState()
 
     def program(self) -> Program:
         return TorchProgram(self)

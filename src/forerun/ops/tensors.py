@@ -102,6 +102,9 @@ class TensorStore:
             return False
         return True
 
+    def discard(self, pages: Sequence[int]) -> None:
+        """A tensor keeps its memory."""
+
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         origins: dict[int, int] = {}  # so that all can be copied at once
         for source, target in zip(sources, targets, strict=True):

@@ -4,6 +4,7 @@ Time is priced in tokens, at the rate at which the engine now makes them. A node
 when its chance of acceptance exceeds the price of the time that its row adds to the pass.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -46,6 +47,10 @@ class AutoPlanner:
             if seconds * rate < 1:
                 count = math.ceil(min((end - load.rows) / len(contexts), most))
                 prices += [max(seconds * rate, self._least_price(rate))] * (count - len(prices))
+        if self.costs.experts:
+            added = self._prices_of_experts(load, rate, len(contexts), len(prices))
+            self.backoff.row_prices = [price + more for price, more in zip(prices, added, strict=True)]
+            prices = [price for price in _never_falling(self.backoff.row_prices) if price < 1]
         size = len(prices) + 1
         return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
 
@@ -61,11 +66,26 @@ class AutoPlanner:
         offers = [
             (score, owner) for owner, draft in enumerate(drafts) if not draft.stays_whole for score in draft.scores
         ]
+        owners: list[int] = []
+        gains = [0.0]  # of the best so many offers
         for score, owner in sorted(offers, reverse=True):
-            if score > max(self.costs.one_more_row(rows, contexts[owner]) * rate, least):
-                counts[owner] += 1
-                rows += 1
+            if score > (price := max(self.costs.one_more_row(rows + len(owners), contexts[owner]) * rate, least)):
+                owners.append(owner)
+                gains.append(gains[-1] + score - price)
+        if self.costs.experts:  # a first row may not be worth its experts alone, and still be so with the next ones
+            paid = itertools.accumulate(
+                self._prices_of_experts(load._replace(rows=rows), rate, 1, len(owners)), initial=0
+            )
+            gains = [gain - price for gain, price in zip(gains, paid, strict=True)]
+            del owners[gains.index(max(gains)) :]
+        for owner in owners:
+            counts[owner] += 1
         return counts
+
+    def _prices_of_experts(self, load: Load, rate: float, sequences: int, rows: int) -> list[float]:
+        """Of each of these further rows, when so many sequences add one at a time."""
+        totals = (self.costs.of_experts(load._replace(rows=load.rows + count * sequences)) for count in range(rows + 1))
+        return [(after - before) * rate / sequences for before, after in itertools.pairwise(totals)]
 
     def likely_saving(self, sequences: int) -> float:
         plain, drafted = (self.costs(Load(rows * sequences, 0, 0, sequences)) for rows in (1, 2))
@@ -77,3 +97,15 @@ class AutoPlanner:
         plain = self.costs(Load(load.sequences, load.cached, load.cached, load.sequences))
         self._plain_seconds = _MEMORY * self._plain_seconds + tokens / load.sequences
         self._seconds = _MEMORY * self._seconds + min(step_seconds / plain, 10)
+
+
+def _never_falling(prices: Sequence[float]) -> list[float]:
+    """Where a price is below those before it, they are averaged."""
+    runs: list[tuple[float, int]] = []  # each with its sum and its length
+    for total in prices:
+        count = 1
+        while runs and runs[-1][0] * count > total * runs[-1][1]:
+            before, length = runs.pop()
+            total, count = total + before, count + length
+        runs.append((total, count))
+    return [total / count for total, count in runs for _ in range(count)]

@@ -35,6 +35,7 @@ class Backoff:
     def __init__(self) -> None:
         self.lookups, self.models = Throttle(), Throttle()
         self.likely_saving = math.inf  # seconds a token, as the planner last found
+        self.row_prices: abc.Sequence[float] = ()  # the true ones, if the last budget's were averaged
         self._usual_reply = _USUAL_REPLY
 
     def spare_seconds(self, seqs: list[Sequence]) -> float:
@@ -60,7 +61,7 @@ class Backoff:
             return
         by_lookups = total = promise = 0.0
         for one in outcomes:
-            prices = one.budget.prices
+            prices = self.row_prices or one.budget.prices
             accepted, paid = len(one.advance.path), sum(prices[: one.advance.draft.rows])
             total += accepted - paid
             if one.without_models is not None:

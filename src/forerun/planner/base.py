@@ -12,6 +12,7 @@ class Load(NamedTuple):
     cached: int  # tokens in the cache of each sequence, summed: what attention reads
     pairs: int  # the same, summed over rows: what attention computes
     sequences: int = 1
+    experts: int | None = None  # that it read, over all layers; None before it has run
 
 
 class Kept(NamedTuple):

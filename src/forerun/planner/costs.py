@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from forerun.planner.base import Load
+from forerun.planner.experts import ExpertCosts
 
 _DRIFT = 0.04  # how fast the whole model follows the machine's load
 _BEND = 0.08  # and how fast one measured size follows what is seen near it
@@ -13,11 +14,21 @@ _REFIT_EVERY = 8
 
 
 class PassCosts:
-    """A curve over rows, flat while memory sets the pace and then a line, plus attention. It corrects itself."""
+    """A curve over rows, flat while memory sets the pace and then a line, plus attention. It corrects itself.
 
-    def __init__(self, seconds_by_rows: Mapping[int, float], per_cached: float = 0.0, per_pair: float = 0.0) -> None:
+    Two kinds of model add a term: the experts that a pass reads, and the recurrent state of each further sequence.
+    """
+
+    def __init__(
+        self,
+        seconds_by_rows: Mapping[int, float],
+        per_cached: float = 0.0,
+        per_pair: float = 0.0,
+        per_sequence: float = 0.0,
+    ) -> None:
         self.points = dict(sorted(seconds_by_rows.items()))
-        self.per_cached, self.per_pair = per_cached, per_pair
+        self.per_cached, self.per_pair, self.per_sequence = per_cached, per_pair, per_sequence
+        self.experts: ExpertCosts | None = None
         self._scale = 1.0
         self._corrections = 0
         self._hull = _lower_hull(self.points)
@@ -25,7 +36,12 @@ class PassCosts:
     def __call__(self, load: Load) -> float:
         left, right = self._segment(load.rows)
         products = left[1] + (load.rows - left[0]) * _slope(left, right)
-        return self._scale * (products + self.per_cached * load.cached + self.per_pair * load.pairs)
+        caches = self.per_cached * load.cached + self.per_pair * load.pairs + self.per_sequence * (load.sequences - 1)
+        return self._scale * (products + caches) + self.of_experts(load)
+
+    def of_experts(self, load: Load) -> float:
+        """Each row adds less to this than the one before it, so `one_more_row` and `slopes` leave it out."""
+        return self._scale * self.experts(load) if self.experts else 0.0
 
     def one_more_row(self, rows: int, context: float) -> float:
         return self._scale * (_slope(*self._segment(rows)) + self.per_pair * context)
@@ -41,6 +57,8 @@ class PassCosts:
         # Bounded, so that a pause of the whole process teaches little.
         ratio = min(max(seconds / self(load), 0.5), 2)
         self._scale *= ratio**_DRIFT
+        if self.experts:
+            self.experts.learn(load)
         sizes = list(self.points)
         above = bisect.bisect_left(sizes, load.rows)
         low, high = sizes[max(min(above - 1, len(sizes) - 1), 0)], sizes[min(above, len(sizes) - 1)]

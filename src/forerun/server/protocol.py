@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from forerun.sampling import MAX_LOGPROBS, SamplingParams
 from forerun.server import limits
@@ -35,6 +36,13 @@ class TextPart(Body):
 
     type: Literal["text"]
     text: str
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _only_text(cls, kind: Any) -> Any:
+        if kind != "text":
+            raise PydanticCustomError("not_text", "Forerun reads only text, and no image, sound or file")
+        return kind
 
 
 Parts = Annotated[list[TextPart], Field(fail_fast=True)]

@@ -108,6 +108,8 @@ def _checked_message(number: int, message: object) -> Message:
             raise PromptError(f"the tool_calls of message {number} must be a list, not {type(calls).__name__}")
         checked["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     checked["content"] = content = text_of(checked.get("content", "" if message["role"] == "assistant" else None))
+    if isinstance(content, list):
+        raise PromptError(f"the content of message {number} must be text; Forerun reads no image, sound or file")
     if not isinstance(content, str):
         raise PromptError(f"the content of message {number} must be text, not {type(content).__name__}")
     return checked

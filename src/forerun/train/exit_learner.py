@@ -62,6 +62,11 @@ class ExitRecipe(NamedTuple):
             raise ModelError(
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
+        if target.spec.state or target.spec.per_layer_width or target.checkpoint.expert_format:
+            raise ModelError(
+                f"layerskip cannot train {target.checkpoint.name}, which has recurrent layers, per-layer embeddings "
+                "or quantised experts"
+            )
         if target.checkpoint.quantization or target.checkpoint.is_gguf:
             raise ModelError(
                 f"layerskip trains the model itself, and {target.checkpoint.name} is AWQ or GGUF; use its original"

@@ -41,11 +41,14 @@ def known_for(target: Checkpoint, kind: str) -> Iterator[Known]:
     with contextlib.suppress(ModelError):  # a missing tokenizer is reported when a draft model is compared with it
         is_chat = target.has_chat_template
     for one in table()[kind]:
-        fits = not one.shapes or [spec.family, spec.vocabulary, spec.layers, spec.hidden] in one.shapes
+        fits = (
+            not one.shapes
+            or [spec.family.removesuffix("_text"), spec.vocabulary, spec.layers, spec.hidden] in one.shapes
+        )
         if fits and (not one.name or _is_called(target, one.name)):
             yield one._replace(id=one.chat_id) if is_chat and one.chat_id else one
 
 
 def _is_called(target: Checkpoint, name: str) -> bool:
     """A fine-tune's name often ends with its base's, and the base's head does not fit it."""
-    return bool(re.fullmatch(rf"(Meta-)?{re.escape(name)}(-AWQ)?", target.original_name, re.IGNORECASE))
+    return bool(re.fullmatch(rf"(Meta-)?{re.escape(name)}(-AWQ|-qat.*)?", target.original_name, re.IGNORECASE))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from forerun.drafters.auto.known import known_for
+from forerun.drafters.heads.cut_vocabulary import USUAL_SIZE
 from forerun.drafters.method import WeightOptions
 from forerun.loader import Checkpoint
 from forerun.loader.spec import DecoderSpec, ModelSpec
@@ -15,6 +16,7 @@ METHODS = ("suffix", "recycle", "model", "mtp", "eagle", "dflash")
 # How often each kind's first guess is usually right.
 _ACCEPTANCE = {"mtp": 0.75, "head": 0.7, "sibling": 0.75, "general": 0.6, "copy": 0.9}
 _ROW_COST = 0.03  # of a pass, for each guess that it checks
+_NEW_EXPERTS = 0.4  # the share of a guess's experts that no other row of the pass has chosen
 _LEAST_SPEEDUP = {"sibling": 1.1, "general": 1.25}  # a stranger's download should promise more
 _CLEAR_LEAD = 1.25  # by which a later candidate overtakes one that is preferred
 _LEAST_FOR_A_COPY = 1e9  # parameters; below that, a step of the copy is not much cheaper than a pass
@@ -76,12 +78,12 @@ def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
     def candidate(kind: str, part: str, parameters: float, download_gb: float = 0.0) -> Candidate:
         options = WeightOptions(quantize=quantize) if part.startswith("model") else WeightOptions()
         step_bytes = parameters * (options.weight_format(target.backend) or WeightFormat.FLOAT16).bytes_per_weight
-        speedup = _likely_speedup(_ACCEPTANCE[kind], step_bytes / pass_bytes)
+        speedup = _likely_speedup(_ACCEPTANCE[kind], step_bytes / pass_bytes + _cost_of_new_experts(spec))
         return Candidate(("suffix", part), speedup, speedup >= _LEAST_SPEEDUP.get(kind, 1.1), download_gb)
 
     if _has_mtp(target):
-        head = spec.vocabulary * spec.hidden
-        yield candidate("mtp", "mtp", head + (_active_parameters(target) - head) / spec.layers)
+        layer = (_active_parameters(target) - spec.vocabulary * spec.hidden) / spec.layers
+        yield candidate("mtp", "mtp", layer + min(spec.vocabulary, USUAL_SIZE) * spec.hidden)
     for kind in ("head", "sibling", "general"):
         for one in known_for(target.checkpoint, kind):
             missing_gb = one.download_gb * (not one.is_downloaded)
@@ -99,21 +101,27 @@ def _likely_speedup(acceptance: float, step_cost: float) -> float:
     return max(won / (1 + length * (step_cost + _ROW_COST)) for length, won in enumerate(tokens, 1))
 
 
+def _cost_of_new_experts(spec: ModelSpec) -> float:
+    """Of a pass, for each guess that it checks."""
+    if not isinstance(spec, DecoderSpec):
+        return 0.0
+    return _NEW_EXPERTS * spec.expert_parameters(only_chosen=True) / spec.active_parameters
+
+
 def _active_parameters(target: Target) -> float:
     """That one token passes through. For a family that the decoder lacks, those of a usual model of its size."""
     spec = target.spec
     if not isinstance(spec, DecoderSpec):
         return spec.hidden * (12 * spec.hidden * spec.layers + spec.vocabulary)
-    routings = [layer.routing for layer in spec.each_layer if layer.routing]
-    idle = sum(3 * (one.experts - one.chosen) * one.intermediate for one in routings)
-    return spec.parameters - spec.hidden * (idle + spec.vocabulary * (not spec.tied_embeddings))
+    return spec.active_parameters
 
 
 def _has_mtp(target: Target) -> bool:
     """By its tensors, since many a config promises modules that its files leave out."""
     signs = ["mtp.fc.weight", f"model.layers.{target.spec.layers}.eh_proj.weight"]
     signs += [f"{root}extra_heads.0.input_layernorm.weight" for root in ("model.", "")]
-    return target.checkpoint.files is not None and any(map(target.checkpoint.has, signs))
+    is_saved = target.checkpoint.files is not None or target.checkpoint.is_gguf
+    return is_saved and any(map(target.checkpoint.has, signs))
 
 
 def _own_copy_bytes(target: Target) -> float | None:
@@ -121,7 +129,7 @@ def _own_copy_bytes(target: Target) -> float | None:
     if not isinstance(spec := target.spec, DecoderSpec) or not isinstance(target.backend, CpuBackend):
         return None
     is_wide = not target.weight_format.is_quantized
-    is_dense = not any(layer.routing for layer in spec.each_layer)
+    is_dense = not spec.mixtures
     size = spec.parameters * _COPY_BYTES
     has_room = size <= _COPY_SHARE * target.backend.free_memory()
     return size if is_wide and is_dense and has_room and spec.parameters >= _LEAST_FOR_A_COPY else None

@@ -12,8 +12,10 @@ from forerun.drafters.heads.base import Recording
 from forerun.drafters.heads.files import HeadFiles
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Tensors
-from forerun.models.layers import LayerRecorder
-from forerun.models.weights import Linear, Norm, WeightLoader
+from forerun.models.layers import Layer, cache_layout
+from forerun.models.mixers import Attention
+from forerun.models.recorder import Recorder
+from forerun.models.weight_loader import Linear, Norm, WeightLoader
 from forerun.ops import Matrix, Program, Span, WeightFormat
 from forerun.ops.arrays import Array, HostArray, take_rows, to_float32
 
@@ -26,12 +28,12 @@ class _Convolution(NamedTuple):
     shifts: int
 
 
-class _BlockRecorder(LayerRecorder):
+class _BlockRecorder(Recorder):
     convolution: _Convolution | None = None  # of the sublayer that is recorded next
     block = 0
 
-    def _enter(self, norm: Norm | None) -> Array:
-        x = super()._enter(norm)
+    def enter(self, norm: Norm | None) -> Array:
+        x = super().enter(norm)
         if self.convolution is None:
             return x
         shifts = [self.buffer(f"shifts {side}", self.convolution.shifts) for side in range(2)]
@@ -40,9 +42,9 @@ class _BlockRecorder(LayerRecorder):
         self.program.convolve(x, self.convolution.kernels[0], shifts[0], self.block, out := self.buffer("convolved"))
         return out
 
-    def _residual(self, x: Array, linear: Linear, norm: Norm | None) -> None:
+    def residual(self, x: Array, linear: Linear, norm: Norm | None) -> None:
         if self.convolution is None:
-            super()._residual(x, linear, norm)
+            super().residual(x, linear, norm)
             return
         shifts, out = self.buffer("shifts 1", self.convolution.shifts), self.buffer("convolved")
         self.program.linear(x, linear.matrix, self.normed, linear.bias)
@@ -78,7 +80,7 @@ class Backbone:
         tensors = files if is_neox else _Deinterleaved(files, spec.head_dim)
         modules, keys = WeightLoader(tensors, spec, target.backend, quantize, ""), spec.kv_heads * spec.head_dim
         layers = [modules.under(f"layers.{number}.") for number in range(spec.layers)]
-        self._layers = [layer.layer() for layer in layers]
+        self._layers = [Layer(layer, number) for number, layer in enumerate(layers)]
         self._injections = [
             layer.linear(spec.names.qkv[1:], [keys] * 2, spec.hidden, spec.qkv_bias) for layer in layers
         ]
@@ -89,7 +91,7 @@ class Backbone:
         self._hidden_norm, self._norm = (modules.norm(name, spec.hidden) for name in ("hidden_norm", "norm"))
         self._embedding = files.embedding_for(target, spec.hidden)
         self._embedding_scale = np.float32(layout.options.get("input_embedding_scale") or 1)
-        self.cache = KVCache(target.backend, spec.layers, spec.kv_heads, spec.head_dim, context.kv)
+        self.cache = KVCache(target.backend, cache_layout(spec), context.kv)
         self._read, self._block = (Recording(target.backend, one) for one in (self._record_reading, self._record_block))
 
     def run(self, spans: Sequence[Span], states: Array) -> Array:
@@ -102,29 +104,30 @@ class Backbone:
 
     def _record_reading(self, program: Program, x: Array) -> Array:
         spec = self._layout.spec
-        recorder = LayerRecorder(spec, program, self.cache.store, len(x))
+        recorder = Recorder(spec, program, self.cache, len(x))
         program.linear(x, self._fc.matrix, recorder.states)
         features = recorder.norm(recorder.states, self._hidden_norm, recorder.normed)
         both = recorder.buffer("keys and values", 2 * spec.kv_heads * spec.head_dim)
         for number, (layer, injection) in enumerate(zip(self._layers, self._injections, strict=True)):
             rope = spec.each_layer[number].rope
             assert rope
-            assert layer.head_norms is not None
+            assert isinstance(layer.mixer, Attention)
+            assert layer.mixer.head_norms is not None
             program.linear(features, injection.matrix, both, injection.bias)
-            program.norm_heads(both, layer.head_norms[spec.heads :], spec.norm_eps)
+            program.norm_heads(both, layer.mixer.head_norms[spec.heads :], spec.norm_eps)
             program.rope(both, recorder.rotations(rope), spec.kv_heads, spec.head_dim)
-            program.cache_kv(both, self.cache.store, number)
+            program.cache_kv(both, *self.cache.stores.of(number))
         return features
 
     def _record_block(self, program: Program, x: Array) -> Array:
-        recorder = _BlockRecorder(self._layout.spec, program, self.cache.store, len(x))
+        recorder = _BlockRecorder(self._layout.spec, program, self.cache, len(x))
         recorder.block = self._layout.block
         program.copy(x, recorder.states)
-        for number, (layer, convolutions) in enumerate(zip(self._layers, self._convolutions, strict=True)):
+        for layer, convolutions in zip(self._layers, self._convolutions, strict=True):
             recorder.convolution = convolutions[0]
-            recorder.attention(number, layer)
+            layer.record_mixer(recorder)
             recorder.convolution = convolutions[1]
-            recorder.mlp(layer)
+            layer.record_mlp(recorder)
         return recorder.norm(recorder.states, self._norm, recorder.normed)
 
 

@@ -10,8 +10,9 @@ from forerun.cache import KVCache, pages_for
 from forerun.draft import DrafterContext
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
-from forerun.models.layers import LayerRecorder, record_norm
-from forerun.models.weights import LayerWeights, Norm
+from forerun.models.layers import Layer, cache_layout
+from forerun.models.recorder import Recorder, record_norm
+from forerun.models.weight_loader import Norm
 from forerun.ops import Backend, Matrix, Program, Span
 from forerun.ops.arrays import Array, HostArray, concatenate, take_rows, to_float32, to_numpy
 from forerun.ops.formats import BlockTensor, WeightFormat
@@ -101,9 +102,9 @@ def project_by(
 
 
 def head_rows(table: Array, tokens: HostArray | None) -> HostArray | BlockTensor:
-    if tokens is not None:
-        return take_rows(table, tokens)
-    return table if isinstance(table, BlockTensor) else to_numpy(table[:])
+    if isinstance(table, BlockTensor):
+        return table if tokens is None else BlockTensor(table.format, table.blocks[tokens])
+    return to_numpy(table[:]) if tokens is None else take_rows(table, tokens)
 
 
 def target_projection(
@@ -117,7 +118,7 @@ def target_projection(
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
-Entrance = Callable[[LayerRecorder, Array], Array | None]
+Entrance = Callable[[Recorder, Array], Array | None]
 
 
 class NativeStage:
@@ -127,26 +128,26 @@ class NativeStage:
         self,
         context: DrafterContext,
         spec: DecoderSpec,
-        layers: Sequence[LayerWeights],
+        layers: Sequence[Layer],
         entrance: Entrance,
         embedding: Array | None = None,
         final_norm: Norm | None = None,
     ) -> None:
         backend = context.target.backend
-        self.cache = cache = KVCache(backend, len(layers), spec.kv_heads, spec.head_dim, context.kv)
+        self.cache = cache = KVCache(backend, cache_layout(spec), context.kv)
         self._embedding, self._embedding_scale = embedding, spec.embedding_scale
         # RoPE is relative, so a window lets a head go on past the length that it knows.
         windows = (one._replace(window=one.window or spec.max_positions) for one in spec.each_layer)
         spec = replace(spec, each_layer=tuple(windows))
 
         def record(program: Program, x: Array) -> Array:
-            recorder = LayerRecorder(spec, program, cache.store, len(x))
+            recorder = Recorder(spec, program, cache, len(x))
             first = entrance(recorder, x)
             for number, layer in enumerate(layers):
-                recorder.attention(number, layer, None if number else first)
+                layer.record_mixer(recorder, None if number else first)
                 if number == len(layers) - 1:  # the other rows were wanted only for their keys and values
-                    program.select_outputs(recorder.states, recorder.states)
-                recorder.mlp(layer)
+                    recorder.select_outputs()
+                layer.record_mlp(recorder)
             return recorder.norm(recorder.states, final_norm, recorder.states) if final_norm else recorder.states
 
         self._recording = Recording(backend, record)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from forerun.cache import BlockTable
+from forerun.cache import BlockTable, KVCache
 from forerun.draft import Sequence
 from forerun.drafters.heads.base import Head
 from forerun.ops import PAGE_SLOTS, Span
@@ -31,8 +31,8 @@ class HeadState:
 
 
 class HeadCache:
-    def __init__(self, head: Head) -> None:
-        self._head = head
+    def __init__(self, head: Head, targets: KVCache) -> None:
+        self._head, self._targets = head, targets
         self._states: dict[Sequence, HeadState] = {}
         self._has_warned = False
 
@@ -43,6 +43,8 @@ class HeadCache:
         """A cached prefix gives no states. If the head lacks much of it, the head goes without and starts later."""
         cached = min(cached, len(seq.tokens) - 1 - (seq.generated > 0))  # a resumed reply needs a state for its root
         known = self._known(seq, cached)
+        if self._targets.layout.state or self._targets.stores.window:  # it cannot go on from just anywhere
+            known = self._targets.known(seq.tokens[:known], seq.params.cache_salt)
         return known if cached - known <= _MOST_ROWS_AGAIN else cached
 
     def open(self, seq: Sequence, cached: int) -> None:

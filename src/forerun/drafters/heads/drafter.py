@@ -41,7 +41,7 @@ class FeatureDrafter(TreeDrafter):
 
     def __init__(self, head: Head, context: DrafterContext) -> None:
         super().__init__(context, HEAD)
-        self._head, self._cache = head, HeadCache(head)
+        self._head, self._cache = head, HeadCache(head, context.cache)
         self.taps = head.taps
         self._tokens = None if head.tokens is None else head.tokens.astype(np.int32)
 

@@ -17,8 +17,9 @@ from forerun.loader.families import decoder_spec, text_config
 from forerun.loader.rope import read_rope
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
-from forerun.models.layers import LayerRecorder
-from forerun.models.weights import WeightLoader
+from forerun.models.layers import Layer
+from forerun.models.recorder import Recorder
+from forerun.models.weight_loader import WeightLoader
 from forerun.ops import Program
 from forerun.ops.arrays import Array
 from forerun.ops.formats import WeightFormat
@@ -101,9 +102,9 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
     backend = context.target.backend
     modules = WeightLoader(files, spec, backend, quantize, "")
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
-    layers = [modules.under(f"layers.{n}.").layer(has_norm=n > 0) for n in range(spec.layers)]
+    layers = [Layer(modules.under(f"layers.{n}."), n, has_norm=n > 0) for n in range(spec.layers)]
 
-    def entrance(recorder: LayerRecorder, x: Array) -> None:
+    def entrance(recorder: Recorder, x: Array) -> None:
         recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
 
     if files.has("lm_head.weight"):
@@ -139,12 +140,12 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
             f"{files.name} reads what enters layers {layout.feature_layers}, and the target has {target.layers}"
         )
     first = modules.under(layout.first_layer)
-    layers = [first.layer(has_norm=False, inputs=2 * hidden)]
-    layers += [modules.under(f"layers.{n}.").layer() for n in range(1, spec.layers)]
+    layers = [Layer(first, has_norm=False, inputs=2 * hidden)]
+    layers += [Layer(modules.under(f"layers.{n}."), n) for n in range(1, spec.layers)]
     both_norms = np.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
     norms_residual = _is_on(files, "norm_before_residual")
 
-    def entrance(recorder: LayerRecorder, x: Array) -> Array:
+    def entrance(recorder: Recorder, x: Array) -> Array:
         if not norms_residual:
             recorder.program.copy(x, recorder.states, first=hidden)
         recorder.program.norm_heads(x, both_norms, spec.norm_eps)

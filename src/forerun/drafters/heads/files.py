@@ -32,18 +32,18 @@ class HeadFiles(Tensors):
     """Of a sharded checkpoint, only the shards that are read are downloaded."""
 
     def __init__(self, source: str | ModelFiles, method: str) -> None:
-        self._files = ModelFiles(source) if isinstance(source, str) else source
-        self.name = name = self._files.name
-        self.config = read_json(self._files.folder / "config.json") or {}
+        self.source = ModelFiles(source) if isinstance(source, str) else source
+        self.name = name = self.source.name
+        self.config = read_json(self.source.folder / "config.json") or {}
         self._read: set[str] = set()
         filenames = [one for one in _FILENAMES if one.startswith(method) or one.startswith(_WHOLE_MODELS)]
-        at_hand = [one for one in filenames if (self._files.folder / one).is_file()]
-        filename = next((one for one in at_hand or filenames if self._files.fetch(one)), None)
+        at_hand = [one for one in filenames if (self.source.folder / one).is_file()]
+        filename = next((one for one in at_hand or filenames if self.source.fetch(one)), None)
         if filename is None:
-            is_unfinished = (self._files.folder / "unfinished").is_dir()
+            is_unfinished = (self.source.folder / "unfinished").is_dir()
             remedy = "run its `forerun train` command again, to finish it" if is_unfinished else "give a head's folder"
             raise ModelError(f"{name} has none of the files {', '.join(filenames)}; {remedy}")
-        self._shards = Shards(self._files, filename)
+        self._shards = Shards(self.source, filename)
         self.names = {name: name for name in self._shards.homes}  # each with its name in the files
 
     def has(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from forerun.drafters.heads.identity import Identity
 from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError
 from forerun.models import Tap
-from forerun.models.weights import Linear
+from forerun.models.weight_loader import Linear
 from forerun.ops import Backend, Program
 from forerun.ops.arrays import Array, HostArray, to_float32
 from forerun.ops.formats import WeightFormat

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import modeling_layers
 
-from forerun.cache import KVCache
+from forerun.cache import CacheLayout, KVCache
 from forerun.draft import DrafterContext
 from forerun.errors import DrafterError, one_line
 from forerun.loader.via_transformers import quiet_transformers
@@ -55,7 +55,9 @@ class _Stage:
         self._states = torch.zeros(2, target.spec.hidden, dtype=torch.float32, device="cpu")  # for the survey's rows
         attention = trees.survey(self._call, target.spec.max_positions)
         dim = max(layer.dim for layer in attention)
-        self.cache = KVCache(target.backend, len(attention), attention[0].kv_heads, dim, context.kv)
+        self.cache = KVCache(
+            target.backend, CacheLayout.uniform(len(attention), attention[0].kv_heads, dim), context.kv
+        )
         self._pass = trees.TreePass(self._call, target.backend, attention, self.cache, ())
 
     def run(self, spans: Sequence[Span], states: Array) -> Array:

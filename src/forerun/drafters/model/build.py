@@ -56,6 +56,11 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             f"{checkpoint.name} cannot draft, because it cannot run trees; "
             "choose one that runs natively, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
+    if mapping and isinstance(model, Decoder) and model.spec.state:
+        raise DrafterError(
+            f"{checkpoint.name} has recurrent layers, which cannot go back to split a word again, so it drafts only "
+            "for a target with its own tokenizer"
+        )
     mask = checkpoint.config.get("pard_token")
     if mapping:
         if mask is not None:

@@ -13,7 +13,7 @@ from forerun.drafters.model.window import choose_start, useful_window
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import SIBLING, Prior
 from forerun.models import Model
-from forerun.ops import PAGE_SLOTS, Span
+from forerun.ops import Span
 from forerun.ops.arrays import Array
 from forerun.utils.log import notice
 
@@ -125,7 +125,7 @@ class ModelDrafter(TreeDrafter):
         start = state.slots.length + len(state.expanded.tokens)
         unread = state.tokens[state.seen : state.trunk]  # none once the root has run
         tokens = unread + state.expanded.add(growing, nodes)
-        return Span(self._embeddable(tokens), start, state.slots.pages, state.expanded.parents, len(nodes))
+        return state.slots.span(self._embeddable(tokens), start, state.expanded.parents, len(nodes))
 
     def _keep_accepted(self, state: DraftState) -> None:
         """Keep the expanded nodes that the text went through. Its last token is the next root."""
@@ -137,7 +137,7 @@ class ModelDrafter(TreeDrafter):
         """Forget what it has read after this many tokens."""
         if length < state.seen:
             state.expanded, state.has_tree = Expanded(), False
-            self._cache.rewind(state.slots, state.tokens[state.offset : length])
+            state.slots = self._cache.rewind(state.slots, state.tokens[state.offset : length])
             state.offset = min(state.offset, length)
 
     def _catch_up(self, state: DraftState, end: int) -> None:
@@ -146,7 +146,7 @@ class ModelDrafter(TreeDrafter):
         while state.seen < end:
             tokens = self._embeddable(state.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
             began = self._clock()
-            self._forward.run([Span(tokens, state.slots.length, state.slots.pages)])
+            self._forward.run([state.slots.span(tokens, state.slots.length)])
             if len(tokens) >= _ROWS_WITH_ROOT:  # a shorter read costs a whole step, which says little of a long one
                 self._backend.wait()
                 self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
@@ -168,9 +168,9 @@ class ModelDrafter(TreeDrafter):
             state.slots = opened or state.slots
         return self._cache.reserve(state.slots, end - state.offset)
 
-    @property
+    @functools.cached_property
     def _most_tokens(self) -> int:
-        return min(self._model.spec.max_positions, self._cache.pages * PAGE_SLOTS)
+        return min(self._model.spec.max_positions, self._cache.longest(self._cache.pages))
 
     def _goes_on(self, state: DraftState) -> bool:
         return bool(state.slots.pages) and len(state.tokens) - state.offset <= min(self._window, self._most_tokens)

@@ -9,7 +9,6 @@ from forerun.drafters.model.expanded import Expanded
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import OWN_COPY
 from forerun.models import Decoder
-from forerun.ops import Span
 from forerun.ops.arrays import Array
 from forerun.tree import ROOT
 
@@ -28,7 +27,7 @@ class OwnCopyDrafter(TreeDrafter):
         finally:  # the budgets have promised these pages to the target's pass
             while self._forks:
                 _, (fork, _) = self._forks.popitem()
-                self._cache.drop_fork(fork)
+                self._cache.release(fork)
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         searches = {}
@@ -47,5 +46,5 @@ class OwnCopyDrafter(TreeDrafter):
             fork, expanded = self._forks[seq]
             tokens = seq.tokens[-1:] * (ROOT in nodes) + expanded.add(self._searches[seq].tree, nodes)
             start = len(seq.tokens) + len(expanded.tokens) - len(tokens)
-            spans.append(Span(tokens, start, fork.pages, expanded.parents, len(nodes)))
+            spans.append(fork.span(tokens, start, expanded.parents, len(nodes)))
         return self._forward.run(spans)

@@ -17,7 +17,7 @@ def useful_window(model: Model, cache: KVCache) -> int:
     """A CPU drops the far context once it would slow every step by much."""
     if model.backend.gpu or not isinstance(model, Decoder):
         return model.spec.max_positions
-    token_bytes = model.backend.kv_page_bytes(cache.shape) / PAGE_SLOTS
+    token_bytes = cache.stores.page_bytes / PAGE_SLOTS
     return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)
 
 

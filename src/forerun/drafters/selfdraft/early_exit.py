@@ -23,7 +23,7 @@ _DEEPEST = 8
 def agreements(target: Decoder, cache: KVCache, layers: Sequence[int]) -> dict[int, float]:
     """For each count of layers, how often the head gives the same token after those as after all."""
     slots, count = BlockTable(), target.spec.layers
-    most = min(_MOST_TOKENS, target.spec.max_positions, cache.capacity(slots))
+    most = min(_MOST_TOKENS, target.spec.max_positions, cache.longest(cache.spare_pages))
     encoded = target.checkpoint.tokenizer.encode(_TEXT, verbose=False)[:most]
     tokens = [token % target.spec.vocabulary for token in encoded]
     forward = target.bind(cache, len(tokens), map(Tap, [*layers, count]))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from forerun import tree
-from forerun.draft import MAX_SEQUENCES, Budget, Draft, DrafterContext, Resume, Sequence, Tap
+from forerun.draft import MAX_SEQUENCES, BaseDrafter, Budget, Draft, DrafterContext, Resume, Sequence, Tap
 from forerun.drafters.method import Options
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.best_first import BestFirstTree
@@ -20,10 +20,13 @@ _MOST_LAYERS_TRIED = 8
 _LEAST_HOPE = 0.9  # with a likely speed-up below this, `auto` does not even try
 
 
-def build(argument: str, context: DrafterContext, options: Options) -> "LayerSkipDrafter":
+def build(argument: str, context: DrafterContext, options: Options) -> BaseDrafter:
     target, name = context.target, context.target.checkpoint.name
     if not isinstance(target, Decoder):
         raise DrafterError(f"layerskip needs a model that runs natively, and {name} runs on transformers' code")
+    if target.spec.state:
+        notice(f"layerskip drafts nothing for {name}, whose recurrent state cannot be advanced a few layers at a time")
+        return _NoDrafts()
     count = target.spec.layers
     if count < 2:
         raise DrafterError(f"{name} has one layer, so there is none to skip")
@@ -41,6 +44,11 @@ def build(argument: str, context: DrafterContext, options: Options) -> "LayerSki
     elif not argument:
         notice(f"drafting with layerskip:{layer}; {found}")
     return LayerSkipDrafter(target, layer, context, is_hopeless=speedup < _LEAST_HOPE)
+
+
+class _NoDrafts(BaseDrafter):
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        return [Draft()] * len(seqs)
 
 
 def _has_side_branches(budget: Budget) -> bool:

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 from forerun.errors import ModelError, one_line
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.config import model_spec
-from forerun.loader.families import decoder_spec, text_config
+from forerun.loader.families import text_config
 from forerun.loader.gguf.architectures import read_config
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.tensor_names import sources_of
 from forerun.loader.gguf.tensors import GgufTensors
 from forerun.loader.gguf.vocabulary import GgufVocabulary
 from forerun.loader.shards import stamp_of
@@ -42,7 +43,7 @@ class GgufCheckpoint(Checkpoint):
         self.config, architecture = read_config(name, file.metadata, self._tensors)
         try:
             self.spec = model_spec(self.config["model_type"], text_config(self.config))
-            self._tensors.match(decoder_spec(self.config), architecture.interleaves_rope)
+            self._tensors.match(sources_of(self.config, self._tensors, architecture.interleaves_rope))
         except (ArithmeticError, LookupError, TypeError, ValueError, Unsupported) as error:
             raise ModelError(f"the metadata of {name} cannot be run: {one_line(error)}") from error
         self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary)
@@ -101,7 +102,7 @@ class GgufCheckpoint(Checkpoint):
         return name in self._tensors.sources
 
     def tensor(self, name: str, *shape: int) -> HostArray:
-        return self._read(name, shape)[:]
+        return self._read(name, shape)[:].reshape(shape)
 
     def table(self, module: str, rows: int, width: int) -> HostArray | BlockTensor:
         return self._read(f"{module}.weight", (rows, width))

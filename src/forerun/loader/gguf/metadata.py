@@ -47,6 +47,18 @@ class Keys:
             raise self.invalid(key, "must be one positive number for all layers")
         return count
 
+    def each(self, key: str, layers: int) -> list[int]:
+        """A number for each layer, from a list or from one for all."""
+        values = np.ravel(self.get(key, (int, np.ndarray))).tolist()
+        if len(values) not in (1, layers) or not all(isinstance(value, int) and value >= 0 for value in values):
+            raise self.invalid(key, f"must be a whole number for each of {layers} layers")
+        return list(values * (layers // len(values)))
+
+    def assume(self, key: str, value: Any) -> None:
+        """From now on the key has this value, for whoever reads it."""
+        self._values[key] = value
+        self._read.add(key)
+
     def expect(self, key: str, value: Any) -> None:
         """For a key that may be there, if it changes nothing."""
         if type(found := self._values.get(key)) in (bool, int, float, str) and found == value:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from forerun.errors import ModelError, OptionError
+from forerun.loader.checkpoint import check_memory
 from forerun.loader.gguf import stores
+from forerun.loader.gguf.architectures import check_architecture
 from forerun.loader.gguf.container import SPLIT_NAME, is_gguf, parts_of
 from forerun.loader.hub import ModelFiles
 from forerun.utils.files import user_path
@@ -13,6 +15,8 @@ from forerun.utils.log import notice_once
 
 _REPOSITORY = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-|^(?!.*Q\d).*imatrix", re.IGNORECASE)
+_COMPANION_ARCHITECTURES = ("clip", "eagle3", "dflash")
+_LEAST_SHARE_LOADED: dict[str | None, float] = {"gemma4": 0.4}  # its per-layer embeddings stay in the file
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
@@ -55,7 +59,17 @@ def file_among(files: ModelFiles, tag: str = "") -> list[Path]:
         raise ModelError(f"{files.name} has {problem}; after a colon, name one of {', '.join(names)}")
     if not files.is_local and (copy := copy_of(files.name, chosen, files.revision)):
         return copy
+    _check_before_download(files, chosen)
     return [files.fetch(part) or files.folder / part for part in parts_of(chosen)]
+
+
+def _check_before_download(files: ModelFiles, chosen: str) -> None:
+    """From what the Hub says of the repository. The architecture that it names may be that of a companion file."""
+    name, architecture = f"{files.name}:{chosen}", files.gguf_architecture
+    if architecture and architecture not in _COMPANION_ARCHITECTURES:
+        check_architecture(name, architecture)
+    size = sum(files.sizes.get(part, 0) for part in parts_of(chosen))
+    check_memory(name, size, _LEAST_SHARE_LOADED.get(architecture, 1), may_quantize=False)
 
 
 def model_files(names: Iterable[str]) -> list[str]:

@@ -31,6 +31,7 @@ class PreTokenizer(NamedTuple):
 
 
 QWEN2_SPLIT, _LLAMA3_SPLIT = _by_letters(r"\p{N}"), _by_letters(r"\p{N}{1,3}")
+QWEN3_5_SPLIT = _by_letters(r"\p{N}", r"\p{L}\p{M}")
 
 _RULES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
@@ -41,9 +42,15 @@ _RULES = {
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_LLAMA3_SPLIT,)),
     "glm4 glm5": PreTokenizer((_LLAMA3_SPLIT,), True),
     "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open": PreTokenizer((QWEN2_SPLIT,)),
-    "qwen35": PreTokenizer((_by_letters(r"\p{N}", r"\p{L}\p{M}"),)),
+    "qwen35": PreTokenizer((QWEN3_5_SPLIT,)),
     "tekken pixtral": PreTokenizer((_by_case(r"\p{N}"),), True, True),
     "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    "deepseek-v3": PreTokenizer(
+        (
+            *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+        )
+    ),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
     "deepseek-llm": PreTokenizer(
         (

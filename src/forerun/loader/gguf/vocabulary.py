@@ -24,6 +24,7 @@ _END_SPELLINGS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|endoftext|>"),
     *("<|end_of_text|>", "<|EOT|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 }
+_HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only closes the reasoning
 _ENDS_IF_CONTROL = ("</s>", "<eos>")  # some vocabularies have them as HTML
 _OTHER_ENDS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
@@ -185,7 +186,8 @@ class GgufVocabulary:
         if any(type(id_) is not int or not 0 <= id_ < len(self._tokens) for id_ in listed):
             raise self._keys.invalid("eos_token_ids", f"there are only {len(self._tokens)} tokens")
         named = [self._named.get("eos_token"), *(self._id(f"{name}_token_id") for name in _OTHER_ENDS)]
-        spelled = [id_ for id_, text in enumerate(self._tokens) if text in _END_SPELLINGS]
+        spellings = _HARMONY_ENDS if self._architecture == "gpt-oss" else _END_SPELLINGS
+        spelled = [id_ for id_, text in enumerate(self._tokens) if text in spellings]
         spelled += [
             id_ for id_ in np.flatnonzero(self._types == _CONTROL).tolist() if self._tokens[id_] in _ENDS_IF_CONTROL
         ]

@@ -68,6 +68,8 @@ class ChainPass:
     Unless it `caches`, it reads the whole text for each token.
     """
 
+    experts_read = None
+
     def __init__(
         self, caller: Caller, backend: Backend, cache: TransformersCache, taps: Iterable[Tap], caches: bool
     ) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from forerun.cache import KVBudget, KVCache
+from forerun.cache import CacheLayout, KVBudget, KVCache
 from forerun.errors import DrafterError, ModelError, one_line
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.rope import VARYING_TYPES
@@ -78,12 +78,15 @@ class Adapter:
     def new_cache(self, budget: KVBudget) -> KVCache:
         if self._attention:
             dim = max(layer.dim for layer in self._attention)
-            return KVCache(self.backend, len(self._attention), self._attention[0].kv_heads, dim, budget)
+            return KVCache(
+                self.backend, CacheLayout.uniform(len(self._attention), self._attention[0].kv_heads, dim), budget
+            )
         # An estimate, for float32.
         kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
         dim = min(max(self.spec.hidden // self.heads, 1), 256)
         layers = int(self.spec.layers * 4 // budget.dtype.bytes_per_weight)
-        return TransformersCache(self.backend, layers, kv_heads, dim, budget, rolls_back=self.speculation == "chains")
+        layout = CacheLayout.uniform(layers, kv_heads, dim)
+        return TransformersCache(self.backend, layout, budget, rolls_back=self.speculation == "chains")
 
     def bind(self, cache: KVCache, max_rows: int = 0, taps: Iterable[Tap] = ()) -> Pass:
         self._caller.check_taps(taps := tuple(taps))

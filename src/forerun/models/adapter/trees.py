@@ -114,6 +114,8 @@ def _window(mask_function: Callable[..., Tensor], length: int) -> int:
 
 
 class TreePass:
+    experts_read = None
+
     def __init__(
         self, caller: Call, backend: Backend, layers: list[Attention], cache: KVCache, taps: Iterable[Tap]
     ) -> None:
@@ -131,7 +133,7 @@ class TreePass:
             tokens += span.tokens
             positions += each[-len(span.tokens) :]
             outputs += range(len(tokens) - span.outputs, len(tokens))
-        numbers, (_, _, dim, _) = iter(range(len(self._layers))), self._cache.shape
+        numbers, dim = iter(range(len(self._layers))), max(layer.dim for layer in self._layers)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **more: Any) -> Tensor:
             number, scale = next(numbers), more.get("scaling") or query.shape[3] ** -0.5
@@ -143,7 +145,9 @@ class TreePass:
             program = self._backend.program()
             out = program.buffer(len(qkv), query.shape[1] * dim)
             window, cap = self._layers[number].window, more.get("softcap") or 0.0
-            program.attention(self._backend.asarray(qkv), self._cache.store, number, float(scale), out, window, cap)
+            program.attention(
+                self._backend.asarray(qkv), *self._cache.stores.of(number), float(scale), out, window, cap
+            )
             program.run(spans)
             return to_torch(out).view(1, len(qkv), -1, dim)[..., : value.shape[3]].contiguous()
 

@@ -1,14 +1,15 @@
 """Records operators as launches of Triton kernels, fusing each with its neighbour where it can."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
+from forerun.errors import UnfitForGpuError
 from forerun.ops.arrays import HostArray, to_torch
-from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Span
+from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Routing, Span, StateShape
 from forerun.ops.cuda import tiling
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise
 from forerun.ops.cuda.replay import Grid, Launch, Replayer
@@ -62,7 +63,9 @@ class CudaProgram(Program):
     def norm_heads(self, x: Tensor, weights: HostArray, eps: float) -> None:
         self._norm(x, weights, None, eps, x)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Tensor) -> None:
+    def rotations(self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0) -> None:
+        if offset:
+            _refuse("RoPE at another position")
         self._admit(out, fit=out.shape[1] == 2 * len(frequencies))
         arguments = {"frequencies": self._constant(frequencies), "scale": float(scale), "half": len(frequencies)}
         self._launch(attention.rotations, tiling.whole_rows(len(frequencies)), out=out, table=self._table, **arguments)
@@ -81,7 +84,10 @@ class CudaProgram(Program):
         window: int = 0,
         soft_cap: float = 0.0,
         causal: bool = True,
+        sinks: HostArray | None = None,
     ) -> None:
+        if sinks is not None:
+            _refuse("attention sinks")
         assert isinstance(store, TensorStore)
         _, heads, dim, _ = store.shape
         queries = out.shape[1] // dim
@@ -131,12 +137,14 @@ class CudaProgram(Program):
         self._map(activation, x, out)
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, out: Tensor) -> None:
-        first, second = experts.gate_and_up, experts.down
-        is_whole = len(first) == len(second) == router_logits.shape[1] >= experts.chosen
+        first, second, rule, _, *vectors = experts
+        if rule != Routing(*rule[:3]) or any(vector is not None for vector in vectors):
+            _refuse("this routing of experts")
+        is_whole = len(first) == len(second) == router_logits.shape[1] >= rule.chosen
         self._admit(x, router_logits, out, fit=is_whole and x.shape[1] == out.shape[1] == first[0].inputs)
-        staged, chosen = self._stage(x, first[0]), experts.chosen
+        staged, chosen = self._stage(x, first[0]), rule.chosen
         # A visit is one row's to one of its experts, and has the number row * chosen + rank.
-        weights, visits, loads = self._route(router_logits, chosen, experts.normalise, len(x))
+        weights, visits, loads = self._route(router_logits, chosen, rule.normalise, len(x))
         both = self._scratch("gates", len(x) * chosen, first[0].outputs)
         inner = self._staging(len(both), second[0])
         results = self._scratch("results", len(both), out.shape[1])
@@ -151,7 +159,9 @@ class CudaProgram(Program):
         self._admit(x)
         self._map("cap", x, x, cap=float(cap))
 
-    def add(self, x: Tensor, out: Tensor) -> None:
+    def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        if scale != 1:
+            _refuse("a scaled sum")
         self._admit(x, out, fit=x.shape[1] == out.shape[1])
         self._map("add", x, out)
 
@@ -168,6 +178,26 @@ class CudaProgram(Program):
         self._map("select", x, gathered, table=self._table)
         if gathered is not out:
             self._map("copy", gathered, out)
+
+    def linear_heads(self, x: Tensor, weights: Sequence[Matrix], out: Tensor) -> None:
+        _refuse("linear_heads")
+
+    def short_conv(self, x: Tensor, weights: HostArray, shape: StateShape, layer: int, out: Tensor) -> None:
+        _refuse("short_conv")
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, constants: HostArray, shape: StateShape, layer: int, out: Tensor
+    ) -> None:
+        _refuse("delta_rule")
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> None:
+        _refuse("scale_by_position")
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        _refuse("scale")
+
+    def multiply(self, x: Tensor, out: Tensor) -> None:
+        _refuse("multiply")
 
     def call(self, function: Callable[[], None]) -> None:
         self._replayer.may_capture = False
@@ -226,6 +256,8 @@ class CudaProgram(Program):
         return staged
 
     def _map(self, kind: str, x: Tensor, out: Tensor | None, **arguments: Any) -> None:
+        if kind in ("sigmoid", "swiglu_oai"):
+            _refuse(f"the activation {kind}")
         arguments = {"kind": kind, "x": x, "out": out, "count": self._count, "stride": x.shape[1]} | arguments
         width = arguments.setdefault("width", 0 if out is None else out.shape[1])
         self._launch(rowwise.map_rows, tiling.columns(width, arguments.get("each", 1)), **arguments)
@@ -273,6 +305,10 @@ class CudaProgram(Program):
                 offsets[expert, number] = (ours.data_ptr() - first.data_ptr()) // first.element_size()
         self._scratches |= {("kept", id(one)): one for matrix in matrices for one in matrix.tensors}
         return offsets.to(self.device)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnfitForGpuError(f"there is no Triton kernel for {what}")
 
 
 def _layer_of(store: TensorStore, layer: int) -> dict[str, Any]:

@@ -1,0 +1,70 @@
+"""What each layer of a model caches, and the stores that hold its keys and values."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun.cache.budget import KVBudget
+from forerun.ops import Backend, KVShape, KVStore, StateShape
+from forerun.utils import hardware
+
+# The windows' store maps a page for each page of the cache, though few are in memory at once. A page is charged at
+# least this share of that, which bounds the address space.
+_LEAST_SHARE_OF_WINDOWS = 1 / 16
+_LEAST_SHARE_OF_A_STATE = 1 / 256  # for a model with no attention at all
+
+
+class KVLayer(NamedTuple):
+    heads: int
+    dim: int
+    window: int = 0  # the positions that are ever read again; 0 is all
+
+
+class CacheLayout(NamedTuple):
+    layers: Sequence[KVLayer | None]  # None for a layer that has no keys of its own
+    state: StateShape | None = None
+
+    @staticmethod
+    def uniform(layers: int, heads: int, dim: int) -> "CacheLayout":
+        return CacheLayout([KVLayer(heads, dim)] * layers)
+
+
+class KVStores:
+    """A store for each kind of layer. A page has the same number in all of them."""
+
+    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget) -> None:
+        """It adds the cache to the budget. Only the target's drops keys behind a window: a drafter's may rewind."""
+        number, mapped = len(budget.page_bytes), budget.cap_bytes / _LEAST_SHARE_OF_WINDOWS
+        slides = number == 0 and backend.discards and not layout.state and hardware.address_space() > 2 * mapped
+        kinds = [layer and layer._replace(window=layer.window * slides) for layer in layout.layers]
+        counts = Counter(filter(None, kinds))
+        self.shapes = {kind: KVShape(count, kind.heads, kind.dim, budget.dtype) for kind, count in counts.items()}
+        sizes = {kind: backend.kv_page_bytes(shape) for kind, shape in self.shapes.items()}
+        self.window = max((kind.window for kind in counts), default=0)
+        self.window_page_bytes = sum(size for kind, size in sizes.items() if kind.window)
+        self.page_bytes = max(
+            sum(sizes.values()) - self.window_page_bytes,
+            int(self.window_page_bytes * _LEAST_SHARE_OF_WINDOWS),
+            int(layout.state.bytes * _LEAST_SHARE_OF_A_STATE) if layout.state and not counts else 0,
+            1,
+        )
+        budget.page_bytes.append(self.page_bytes)
+        if number == 0:
+            budget.target_page_bytes = max(sum(sizes.values()), self.page_bytes)
+        self._stores = {kind: backend.kv_store(shape, budget.most_pages(number)) for kind, shape in self.shapes.items()}
+        self._places = {
+            layer: (self._stores[kind], kinds[:layer].count(kind)) for layer, kind in enumerate(kinds) if kind
+        }
+
+    def of(self, layer: int) -> tuple[KVStore, int]:
+        """The store of one of the model's layers, and its number there."""
+        return self._places[layer]
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for store in self._stores.values():
+            store.move(sources, targets)
+
+    def discard(self, pages: Sequence[int], only_windows: bool = False) -> None:
+        for kind, store in self._stores.items():
+            if kind.window or not only_windows:
+                store.discard(pages)

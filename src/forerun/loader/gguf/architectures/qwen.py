@@ -1,0 +1,64 @@
+from collections.abc import Callable
+
+from forerun.loader.gguf.architectures.base import (
+    Architecture,
+    Fields,
+    experts_config,
+    plain_config,
+    turned_share,
+)
+from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.tensors import GgufTensors
+
+
+def _qwen3_moe(keys: Keys, tensors: GgufTensors) -> Fields:
+    fields = plain_config(keys, tensors) | experts_config(keys)
+    layers = range(fields["num_hidden_layers"])
+    return fields | {
+        "norm_topk_prob": keys.get("expert_weights_norm", bool, True),
+        "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_gate_inp.weight" not in tensors],
+    }
+
+
+def _as_text(config: Callable[[Keys, GgufTensors], Fields]) -> Callable[[Keys, GgufTensors], Fields]:
+    def read(keys: Keys, tensors: GgufTensors) -> Fields:
+        keys.ignore("rope.dimension_sections", "n_deepstack_layers", "vision.")  # these bear only on pictures
+        return config(keys, tensors)
+
+    return read
+
+
+def _qwen3_5(keys: Keys, tensors: GgufTensors) -> Fields:
+    fields = plain_config(keys, tensors, modules=keys.get("nextn_predict_layers", int, 0))
+    layers, heads = fields["num_hidden_layers"], keys.count("ssm.time_step_rank")
+    if "attention.recurrent_layers" in keys:
+        recurs = keys.each("attention.recurrent_layers", keys.count("block_count"))[:layers]
+        fields["layer_types"] = ["linear_attention" if one else "full_attention" for one in recurs]
+    return fields | {
+        "partial_rotary_factor": turned_share(keys, fields["head_dim"]),
+        "full_attention_interval": keys.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
+        "linear_num_value_heads": heads,
+        "linear_tiled_heads": True,  # the converter has reordered them, and inputs in blocks cannot be put back
+    }
+
+
+def _qwen3_5_moe(keys: Keys, tensors: GgufTensors) -> Fields:
+    keys.assume("feed_forward_length", 1)  # no layer is dense
+    fields = _qwen3_5(keys, tensors) | experts_config(keys)
+    del fields["intermediate_size"]
+    return fields | {"shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length")}
+
+
+ARCHITECTURES = {
+    "qwen2": Architecture("qwen2", plain_config),
+    "qwen3": Architecture("qwen3", plain_config),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen3vl": Architecture("qwen3_vl_text", _as_text(plain_config)),
+    "qwen3vlmoe": Architecture("qwen3_vl_moe_text", _as_text(_qwen3_moe)),
+    "qwen35": Architecture("qwen3_5_text", _as_text(_qwen3_5)),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _as_text(_qwen3_5_moe)),
+}

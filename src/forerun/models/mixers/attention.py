@@ -1,0 +1,65 @@
+import numpy as np
+
+from forerun.loader.spec import LayerSpec
+from forerun.models.recorder import Recorder
+from forerun.models.weight_loader import Linear, WeightLoader
+from forerun.ops.arrays import Array, HostArray
+from forerun.ops.formats import Weight, take_outputs
+
+
+class Attention:
+    """Grouped-query attention. A row of its buffer has the queries, any keys and values of its own, and any gates."""
+
+    def __init__(self, loader: WeightLoader, layer: LayerSpec, inputs: int) -> None:
+        spec, names = loader.spec, loader.spec.names
+        self._kv_heads = spec.kv_heads * (layer.kv_source is None)
+        queries, keys = spec.heads * spec.head_dim, self._kv_heads * spec.head_dim
+        sizes = [queries, keys, keys][: 1 if not keys else 2 if layer.keys_are_values else 3]
+        self._qkv = (
+            Linear(loader.matrix(names.qkv[0], lambda: _with_gates_last(loader, inputs)))
+            if spec.attention_gate
+            else loader.linear(names.qkv[: len(sizes)], sizes, inputs, spec.qkv_bias)
+        )
+        self.head_norms = self._head_norms(loader) if names.head_norms else None  # [heads of any kind, dim]
+        self._sinks = loader.vector(names.sinks, spec.heads) if names.sinks else None
+        self.out = loader.linear([names.attention_out], [spec.hidden], queries, spec.attention_out_bias)
+        self.matrices = [self._qkv.matrix]
+
+    def record(self, recorder: Recorder, number: int, x: Array) -> Array:
+        program, spec, layer = recorder.program, recorder.spec.of_layer(number), recorder.spec.each_layer[number]
+        queries, keys = spec.heads * spec.head_dim, self._kv_heads * spec.head_dim
+        qkv = whole = recorder.buffer("qkv", queries + 2 * keys + queries * spec.attention_gate)
+        projected = whole[:, : queries + keys] if layer.keys_are_values else whole
+        program.linear(x, self._qkv.matrix, projected, self._qkv.bias)
+        if layer.keys_are_values and keys:
+            program.copy(whole, whole[:, -keys:], queries)
+        if spec.attention_gate:
+            qkv = whole[:, :-queries]
+        if self.head_norms is not None:
+            program.norm_heads(qkv, self.head_norms, spec.norm_eps)
+        if layer.rope:
+            program.rope(qkv, recorder.rotations(layer.rope), spec.heads + self._kv_heads, spec.head_dim)
+        if spec.query_scaling:
+            program.scale_by_position(qkv[:, :queries], *spec.query_scaling)
+        store, index = recorder.cache.stores.of(number if layer.kv_source is None else layer.kv_source)
+        out, options = recorder.buffer("attended", queries), (layer.window, spec.attention_cap, layer.causal)
+        program.attention(qkv, store, index, layer.attention_scale, out, *options, self._sinks)
+        if spec.attention_gate:
+            program.activate(gates := whole[:, -queries:], "sigmoid", gates)
+            program.multiply(gates, out)
+        return out
+
+    def _head_norms(self, loader: WeightLoader) -> HostArray:
+        spec, (of_queries, of_keys) = loader.spec, loader.spec.names.head_norms
+        rows = [loader.norm(of_queries, spec.head_dim).weight] * spec.heads
+        if self._kv_heads:
+            rows += [loader.norm(of_keys, spec.head_dim).weight] * self._kv_heads
+        return np.stack(rows + [np.ones_like(rows[0])] * self._kv_heads * spec.value_norm)
+
+
+def _with_gates_last(loader: WeightLoader, inputs: int) -> list[Weight]:
+    spec, (of_queries, *others) = loader.spec, loader.spec.names.qkv
+    both = loader.weight(of_queries, 2 * spec.heads * spec.head_dim, inputs)
+    rows = np.arange(both.shape[0]).reshape(spec.heads, 2, spec.head_dim)
+    queries, gates = (take_outputs(both, rows[:, part].ravel()) for part in range(2))
+    return [queries, *(loader.weight(name, spec.kv_heads * spec.head_dim, inputs) for name in others), gates]
