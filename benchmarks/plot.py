@@ -1,4 +1,4 @@
-"""Draws the README's plot from runs that peers.py saved, each of llama.cpp and then Forerun."""
+"""Draws the README's plot from runs that peers.py saved, each of a peer and then Forerun."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "forerun", "axes.spines.top": F
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="LABEL=FILE")
+    parser.add_argument("--peer", default="ik_llama.cpp", help="the peer's name in the legend")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "docs/speed.svg")
     options = parser.parse_args()
     files = dict(run.rsplit("=", 1) for run in options.runs)
@@ -23,7 +24,7 @@ def main() -> None:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 0.8 + 0.42 * len(files)), layout="constrained")
         axes, places = figure.add_subplot(), range(len(files))
-        for name, rows, shift, colour in (("Forerun", ours, -0.2, "#1f6feb"), ("llama.cpp", theirs, 0.2, "#9aa4ae")):
+        for name, rows, shift, colour in (("Forerun", ours, -0.2, "#1f6feb"), (options.peer, theirs, 0.2, "#9aa4ae")):
             speeds = [row["tokens_per_second"] for row in rows]
             bars = axes.barh([place + shift for place in places], speeds, 0.4, label=name, color=colour)
             axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
