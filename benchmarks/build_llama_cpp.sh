@@ -21,6 +21,7 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensor
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct bf16 target-bf16.gguf
 convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf
+convert ibm-granite/granite-3.1-1b-a400m-instruct q8_0 granite-q8_0.gguf
 for type in q8_0 q4_0 q4_k_m; do
   [ -f "target-$type.gguf" ] && continue
   llama.cpp/build/bin/llama-quantize target-f16.gguf "partial-$type.gguf" $type
