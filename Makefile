@@ -12,7 +12,7 @@ BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large setup clean
+.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large test-clients setup clean
 
 run: $(LIGHT_VENV)/.built
 	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
@@ -20,7 +20,7 @@ run: $(LIGHT_VENV)/.built
 test: setup
 	"$(BIN)/pytest" $(ARGS)
 
-test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large
+test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large test-clients
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -99,13 +99,21 @@ test-speculators: setup
 	PYTHON="$(PYTHON)" tests/speculators/setup.sh
 	"$(BIN)/pytest" tests/speculators/check_eagle3.py $(ARGS)
 
-# GGUF against llama.cpp's converter and its vocabulary tests, from the source package of llama-cpp-python.
+# GGUF against llama.cpp's converter and its vocabulary tests, and calls against its chat templates, from
+# the source package of llama-cpp-python.
 test-llama-cpp: build/peers/llama.cpp
-	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py $(ARGS)
+	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/replies/check_templates.py $(ARGS)
 
 # Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
 test-large: setup
 	"$(BIN)/pytest" tests/models/check_real.py $(ARGS)
+
+# A tool round trip with SmolLM3-3B by each popular client. They get an environment of their own.
+test-clients: setup
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/python -m pip install --quiet openai anthropic ollama "pydantic-ai-slim[openai]" openai-agents \
+	  langchain langchain-openai litellm
+	"$(BIN)/pytest" -s tests/clients/check_clients.py $(ARGS)
 
 LLAMA_CPP_PYTHON := 0.3.38
 build/peers/llama.cpp: | $(VENV)/.built

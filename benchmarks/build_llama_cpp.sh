@@ -14,7 +14,7 @@ cmake --build llama.cpp/build --target llama-server llama-bench llama-quantize l
 convert() {
   [ -f "$3" ] && return
   folder=$(python -c "import sys, huggingface_hub as hub
-print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensors', 'merges.txt']))" "$1")
+print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensors', '*.jinja', 'merges.txt']))" "$1")
   PYTHONPATH=converter python llama.cpp/convert_hf_to_gguf.py "$folder" --outtype "$2" --outfile "partial-$3"
   mv "partial-$3" "$3"
 }

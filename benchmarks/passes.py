@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 from ratios import spread
@@ -44,7 +45,7 @@ def time_rows(devices: str, quantize: str | None, rounds: int) -> None:
         print(f"{device}, {rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
 
 
-def llama_bench(model: str, prompt: int, reply: int) -> float:
+def llama_bench(model: str | Path, prompt: int, reply: int) -> float:
     """Tokens a second, with flash attention or without, whichever is faster."""
     command = [LLAMA_CPP_BIN / "llama-bench", "-m", PEERS / model, "-t", usable_cores(), "-o", "json"]
     command += ["-p", prompt, "-n", reply, "-r", 1, "-fa", "0,1"]

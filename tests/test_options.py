@@ -6,7 +6,7 @@ import inspect
 import forerun
 from forerun import LLM, SamplingParams
 from forerun.frontend.args import EngineArgs
-from forerun.server.protocol import CompletionRequest
+from forerun.server.protocols.openai.requests import CompletionRequest
 
 from support import releases
 

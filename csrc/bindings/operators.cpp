@@ -155,6 +155,13 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Device>, Format, int, int, int, int>(), "device"_a, "format"_a, "pages"_a,
            "layers"_a, "heads"_a, "dim"_a)
       .def_static("page_bytes", &KVStore::page_bytes, "format"_a, "layers"_a, "heads"_a, "dim"_a)
+      .def(
+          "page",
+          [](KVStore& self, int number) {
+            const auto [data, bytes] = self.page(number);
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {bytes}, nb::find(self));
+          },
+          "number"_a)
       .def("move", &KVStore::move, "sources"_a, "targets"_a, WithoutGil())
       .def("discard", &KVStore::discard, "pages"_a, WithoutGil());
 }

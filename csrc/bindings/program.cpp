@@ -43,6 +43,11 @@ void bind_state(nb::module_& module) {
                      return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(self.values(), {count}, nb::find(self));
                    })
       .def("clear", &RecurrentState::clear, WithoutGil())
+      .def(
+          "restore",
+          [](RecurrentState& self, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> saved,
+             int length) { self.restore(saved.data(), saved.size(), length); },
+          "saved"_a, "length"_a, WithoutGil())
       .def("copy_from", &RecurrentState::copy_from, "other"_a, WithoutGil())
       .def("save_at", &RecurrentState::save_at, "length"_a, "copy"_a, WithoutGil())
       .def("save_each_page", &RecurrentState::save_each_page, "copy"_a, WithoutGil())

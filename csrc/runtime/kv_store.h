@@ -32,6 +32,11 @@ class KVStore {
     return {memory_.get() + (size_t(layer) * heads + head) * head_bytes_, page_bytes_, format_, dim};
   }
 
+  std::pair<std::byte*, size_t> page(int number) const {
+    require(number >= 0 && number < pages, "a page is outside the cache");
+    return {memory_.get() + number * page_bytes_, size_t(layers) * heads * head_bytes_};
+  }
+
   // Copies slot sources[i] to targets[i], in that order, in every layer. Slots count across the pool.
   void move(const std::vector<int>& sources, const std::vector<int>& targets) {
     require(sources.size() == targets.size(), "sources and targets differ in length");

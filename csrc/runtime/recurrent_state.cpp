@@ -53,6 +53,13 @@ void RecurrentState::copy_from(const RecurrentState& other) {
   length_ = other.length_, parents_.clear();
 }
 
+void RecurrentState::restore(const void* saved, size_t bytes, int length) {
+  require(bytes == shape.bytes() && length >= 0, "the saved values do not fit the state");
+  const DeviceLock lock(*device);
+  std::memcpy(values(), saved, bytes);
+  length_ = length, parents_.clear();
+}
+
 void RecurrentState::save_at(int length, std::shared_ptr<RecurrentState> copy) {
   check_partner(copy.get());
   const DeviceLock lock(*device);

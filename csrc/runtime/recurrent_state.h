@@ -54,6 +54,7 @@ class RecurrentState {
 
   void clear();
   void copy_from(const RecurrentState& other);
+  void restore(const void* saved, size_t bytes, int length);
   void save_at(int length, std::shared_ptr<RecurrentState> copy);
   void save_each_page(std::shared_ptr<RecurrentState> copy);
   void commit(const std::vector<int>& path);

@@ -13,6 +13,8 @@ from forerun.errors import (
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.session import Params, Session, load_session
 from forerun.outputs import Chunk, Completion
+from forerun.replies.effort import apply_effort, with_budget
+from forerun.replies.history import for_template
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
 from forerun.utils.imports import is_installed
@@ -46,6 +48,8 @@ class LLM:
         parse_special: bool = False,
         revision: str | None = None,
         lora: str | os.PathLike[str] | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_gb: float | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._session = load_session(EngineArgs(**given))
@@ -87,15 +91,14 @@ class LLM:
         *,
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
     ) -> list[Completion]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        prompts = [
-            encode_conversation(self._session.checkpoint, one, chat_template_kwargs or {}, tools)
-            for one in conversations
-        ]
-        return self._session.complete(prompts, params)
+        return self._session.complete(
+            *self._chats(conversations, params, tools, chat_template_kwargs, reasoning_effort)
+        )
 
     def stream(
         self,
@@ -104,15 +107,19 @@ class LLM:
         *,
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
     ) -> Generator[Chunk, None, None]:
         """Continue a string or answer a conversation, a pass at a time. Closing the iterator cancels the rest."""
         if not isinstance(prompt, str):
-            tokens = encode_conversation(self._session.checkpoint, prompt, chat_template_kwargs or {}, tools)
-        elif chat_template_kwargs or tools:
-            raise OptionError("tools and chat_template_kwargs need a conversation, and this prompt is a string")
+            choices = self._session.requests(
+                *self._chats([prompt], params, tools, chat_template_kwargs, reasoning_effort)
+            )
+        elif chat_template_kwargs or tools or reasoning_effort:
+            raise OptionError(
+                "reasoning_effort, tools and chat_template_kwargs need a conversation, and this prompt is a string"
+            )
         else:
-            tokens = encode_prompt(self._session.checkpoint, prompt)
-        choices = self._session.requests([tokens], params)
+            choices = self._session.requests([encode_prompt(self._session.checkpoint, prompt)], params)
         if len(choices) > 1:
             raise OptionError("stream gives one choice; set n=1, or use generate or chat")
         return self._session.stream(choices[0])
@@ -126,6 +133,21 @@ class LLM:
         if self._session.autosaver is None:
             raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
         self._session.autosaver.save()
+
+    def _chats(
+        self,
+        conversations: Sequence[object],
+        params: Params,
+        tools: Tools | None,
+        template_kwargs: Mapping[str, Any] | None,
+        effort: str | None,
+    ) -> tuple[list[list[int]], Params]:
+        model = self._session.checkpoint
+        kwargs, budget = apply_effort(model, effort, template_kwargs or {})
+        prompts = [encode_conversation(model, for_template(model, one), kwargs, tools) for one in conversations]
+        if isinstance(params, list | tuple):
+            return prompts, [with_budget(one, budget) for one in params]
+        return prompts, with_budget(SamplingParams() if params is None else params, budget)
 
 
 def session_of(llm: LLM) -> Session:

@@ -15,6 +15,9 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None
     finish_reason: str  # "stop" or "length"
     stats: Stats
+    # The two parts of `text` in a chat, without their markers. With no reasoning, the content is all of it.
+    reasoning: str = ""
+    content: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

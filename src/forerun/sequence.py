@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from forerun.sampling import Sampler, SamplingParams
+from forerun.sampling.thinking import ThinkingBudget
 from forerun.structured.grammar import Grammar
 
 
@@ -85,6 +86,7 @@ class Sequence:
         prediction: list[int] | None = None,
         should_stop: Callable[[int], bool] | None = None,
         grammar: Grammar | None = None,
+        budget: ThinkingBudget | None = None,
         scores_prompt: bool = False,
         chat: Chat | None = None,
     ) -> None:
@@ -93,7 +95,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.params, self.chat = params, chat
         self.prediction = prediction or []  # the tokens of params.prediction
-        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar)
+        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar, budget)
         self.speculates = params.speculate  # if not, no drafter hears of it
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = end_tokens

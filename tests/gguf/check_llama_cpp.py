@@ -97,7 +97,9 @@ def converted(tmp_path_factory):
     tiny.edit_json(root / "ministral/config.json", architectures=["MistralForCausalLM"])  # as it is published
     tiny.edit_json(root / "gemma4_unified_text/config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP, *folders], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP, "F32", *folders],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return root

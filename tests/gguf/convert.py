@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on folders: convert.py LLAMA_CPP FOLDER... It writes F32.gguf in each.
+"""Runs llama.cpp's converter on folders: convert.py LLAMA_CPP TYPE FOLDER... It writes TYPE.gguf in each.
 
 A model's MTP modules are also written by themselves, to mtp.gguf.
 """
@@ -6,7 +6,7 @@ A model's MTP modules are also written by themselves, to mtp.gguf.
 import sys
 from pathlib import Path
 
-llama_cpp, *folders = sys.argv[1:]
+llama_cpp, kind, *folders = sys.argv[1:]
 sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py", f"{llama_cpp}/../converter"]
 
 import convert_hf_to_gguf  # noqa: E402
@@ -23,10 +23,10 @@ def prepare_with_bpe(model, vocab_only):
 
 TextModel.prepare_metadata = prepare_with_bpe
 for folder in folders:
-    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/F32.gguf"]
+    sys.argv[1:] = [folder, "--outtype", kind.lower(), "--outfile", f"{folder}/{kind}.gguf"]
     convert_hf_to_gguf.main()
 for folder in folders:  # last, since the converter remembers this flag
     config = Path(folder, "config.json").read_text()
     if "mtp_num_hidden_layers" in config or "module" in folder:
-        sys.argv[1:] = [folder, "--outtype", "f32", "--mtp", "--outfile", f"{folder}/mtp.gguf"]
+        sys.argv[1:] = [folder, "--outtype", kind.lower(), "--mtp", "--outfile", f"{folder}/mtp.gguf"]
         convert_hf_to_gguf.main()

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from forerun import ForerunError, SamplingParams
-from forerun.server.replies.arguments import arguments_rule
+from forerun.replies.arguments import arguments_of
 from forerun.structured.grammar import Vocabulary, allows
 from forerun.structured.rules import schema_rule
 from forerun.structured.sandbox import Sandbox
@@ -182,7 +182,7 @@ def test_if_it_is_not_strict_that_keyword_alone_is_passed_over(keyword, notices)
 
 def test_of_a_pattern_only_the_look_around_is_passed_over(notices):
     schema = record(to=STRING | {"pattern": r"^(?!-)(?!.*(--|\)|[)(]))[a-z(-]+(?<=[a-z])@x$"})
-    rule = arguments_rule("f", schema, False, Sandbox())
+    rule = arguments_of("f", schema, False, Sandbox()).rule
     assert [takes(rule, {"to": to}) for to in ("a(b@x", "-a@x", "A@x", "a")] == [True, True, False, False]
     assert notices == ["in the tool f, the look-around in the pattern of the property 'to' is not enforced"]
 
@@ -207,7 +207,7 @@ def test_a_broken_schema_is_refused_even_if_it_is_not_strict(schema, message):
 
 
 def test_arguments_come_in_any_order_and_each_once():
-    rule = arguments_rule("read", record(["path"], path=STRING, start=INTEGER, count=INTEGER), True, Sandbox())
+    rule = arguments_of("read", record(["path"], path=STRING, start=INTEGER, count=INTEGER), True, Sandbox()).rule
     members = ['"path": "a"', '"start": 1', '"count": 2', '"other": 3']
     for chosen in (one for count in range(4) for one in itertools.product(members, repeat=count)):
         is_right = len(set(chosen)) == len(chosen) and members[0] in chosen and members[3] not in chosen
@@ -222,7 +222,7 @@ class Edit(pydantic.BaseModel):
 
 
 def test_so_do_the_properties_of_objects_within_arguments():
-    rule = arguments_rule("edit", of(Edit), True, Sandbox())
+    rule = arguments_of("edit", of(Edit), True, Sandbox()).rule
     inner = {"more": [1], "every": True, "old": "b"}  # Pydantic leaves an object open
     values = [{"within": [inner] * count, "old": "a"} for count in range(4)] + [{"within": [{}], "old": "a"}]
     assert [takes(rule, value) for value in values] == [True, True, True, False, False]
@@ -231,13 +231,13 @@ def test_so_do_the_properties_of_objects_within_arguments():
 
 def test_more_arguments_than_a_word_has_bits():
     names = [f"p{number}" for number in range(70)]
-    rule = arguments_rule("f", record(["p69"], **dict.fromkeys(names, INTEGER)), True, Sandbox())
+    rule = arguments_of("f", record(["p69"], **dict.fromkeys(names, INTEGER)), True, Sandbox()).rule
     assert [takes(rule, dict.fromkeys(some, 1)) for some in (names[::-1], names[:-1])] == [True, False]
-    rule = arguments_rule("f", record(names, **dict.fromkeys(names, INTEGER)), True, Sandbox())
+    rule = arguments_of("f", record(names, **dict.fromkeys(names, INTEGER)), True, Sandbox()).rule
     assert [takes(rule, dict.fromkeys(some, 1)) for some in (names, names[:-1])] == [True, False]
 
 
 def test_an_optional_argument_that_nothing_fits_leaves_the_others(notices):
-    rule = arguments_rule("f", record(a=INTEGER | {"enum": ["1"]}, b=INTEGER), False, Sandbox())
+    rule = arguments_of("f", record(a=INTEGER | {"enum": ["1"]}, b=INTEGER), False, Sandbox()).rule
     assert [takes(rule, value) for value in ({"b": 1}, {"a": 1})] == [True, False]
     assert "must come in the schema's order" in notices[0]

@@ -86,13 +86,13 @@ class Server:
 
 
 @contextmanager
-def in_process(model, *flags, key=None, environment=None):
+def in_process(model, *flags, key=None, environment=None, seconds=120):
     command = [sys.executable, "-m", "forerun", "serve", "--model", model, "--port", 0, "--served-model-name", "tiny"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(list(map(str, [*command, *flags])), stderr=log, env=environment)
         read_log = Path(log.name).read_text
         try:
-            wait_until(lambda: re.search(r"serving .*\n", read_log()) or process.poll() is not None)
+            wait_until(lambda: re.search(r"serving .*\n", read_log()) or process.poll() is not None, seconds)
             assert process.poll() is None, read_log()
             server = Server(int(re.search(r"serving .*:(\d+)", read_log())[1]), key)
             server.process, server.log = process, read_log

@@ -1,3 +1,6 @@
+from typing import Any
+from weakref import WeakValueDictionary
+
 from forerun.ops import WeightFormat
 
 _MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
@@ -14,6 +17,7 @@ class KVBudget:
         self.cap_bytes = cap_bytes
         self.dtype = dtype
         self.page_bytes: list[int] = []  # of each cache
+        self.host_caches: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those that the CPU's kernels use
         self.least_pages: dict[int, int] = {}  # of each: for its longest text if it is the target's, or for any text
         self.target_page_bytes = 1  # with its sliding windows, as in a short text
         self.idle_bytes = idle_bytes

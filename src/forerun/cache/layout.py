@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from forerun.cache.budget import KVBudget
+from forerun.cache.prompt_cache import Bytes
 from forerun.ops import Backend, KVShape, KVStore, StateShape
 from forerun.utils import hardware
 
@@ -27,6 +28,11 @@ class CacheLayout(NamedTuple):
     @staticmethod
     def uniform(layers: int, heads: int, dim: int) -> "CacheLayout":
         return CacheLayout([KVLayer(heads, dim)] * layers)
+
+
+def fill(parts: Sequence[Bytes], data: Bytes) -> None:
+    for part in parts:
+        part[:], data = data[: len(part)], data[len(part) :]
 
 
 class KVStores:
@@ -63,6 +69,10 @@ class KVStores:
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for store in self._stores.values():
             store.move(sources, targets)
+
+    def page_parts(self, page: int, of_windows: bool) -> list[Bytes]:
+        """The memory of a page, in the stores with sliding windows or in the others. Only the CPU's give it."""
+        return [cast(Any, store).page(page) for kind, store in self._stores.items() if bool(kind.window) == of_windows]
 
     def discard(self, pages: Sequence[int], only_windows: bool = False) -> None:
         for kind, store in self._stores.items():

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from forerun.cache.block_table import BlockTable
 from forerun.cache.prefix_tree import SharedPage
+from forerun.cache.prompt_cache import Bytes
 
 
 class LayerManager:
@@ -32,6 +33,21 @@ class LayerManager:
 
     def share(self, slots: BlockTable) -> None:
         """The last of its shared pages is new to it."""
+
+    def state_bytes(self) -> int:
+        """Of what `state_of` gives."""
+        return 0
+
+    def needed_for(self, count: int) -> range:
+        """The pages whose states a sequence needs, to go on after this many."""
+        return range(0)
+
+    def state_of(self, page: SharedPage) -> list[Bytes] | None:
+        """What it keeps for this page, if it still has that."""
+        return None
+
+    def restore(self, page: SharedPage, count: int, data: Bytes) -> None:
+        """From what `state_of` once gave. The page is the last of `count`."""
 
     def release(self, slots: BlockTable) -> None: ...
 

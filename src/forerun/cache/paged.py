@@ -8,10 +8,13 @@ from forerun.cache.block_table import BlockTable, pages_for
 from forerun.cache.budget import KVBudget
 from forerun.cache.layout import CacheLayout, KVStores
 from forerun.cache.manager import LayerManager
+from forerun.cache.page_files import PageFiles
 from forerun.cache.prefix_tree import PrefixTree, SharedPage
+from forerun.cache.prompt_cache import PromptFolder
 from forerun.cache.recurrent import RecurrentManager
 from forerun.cache.sliding_window import SlidingWindowManager
 from forerun.ops import PAGE_SLOTS, Backend
+from forerun.ops.cpu import CpuBackend
 
 _GENERATION_PROMPT = 16  # the most tokens that open a reply. The next turn's template may write them otherwise
 
@@ -33,8 +36,11 @@ class KVCache:
         self._touched = 0
         self._discarded: set[int] = set()  # free pages that take no memory
         self._overhead = 0  # of all tables
+        self._files: PageFiles | None = None
         if self._number:
             budget.least_pages[self._number] = self.pages_needed(1)
+        if isinstance(backend, CpuBackend):
+            budget.host_caches[self._number] = self
 
     @property
     def pages(self) -> int:
@@ -64,15 +70,17 @@ class KVCache:
 
     def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
         """How much of the start of `tokens` is cached."""
+        self._restore(tokens, salt)
         pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         return self._reusable(pages, source, copied)
 
     def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
         """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
+        stored = self._restore(tokens, salt)
         found, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         full, copied = divmod(self._reusable(found, source, copied), PAGE_SLOTS)
         slots = BlockTable([page.number for page in found[:full]], full * PAGE_SLOTS, found[:full], salt)
-        slots.checkpoints = [len(found), max(count - _GENERATION_PROMPT, 0) // PAGE_SLOTS]
+        slots.checkpoints = [max(len(found), stored), max(count - _GENERATION_PROMPT, 0) // PAGE_SLOTS]
         for page in slots.shared:
             self._prefixes.hold(page)
         if not self._has_room(slots, count):
@@ -133,9 +141,11 @@ class KVCache:
 
     def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
         """Offer the full pages to other sequences. `tokens` are those in the slots, and perhaps more."""
-        if len(slots.shared) < slots.length // PAGE_SLOTS:
+        if (first := len(slots.shared)) < slots.length // PAGE_SLOTS:
             while len(slots.shared) < slots.length // PAGE_SLOTS:
                 self._share_next(slots, tokens)
+            if self._files:
+                self._files.save(slots, first, [end for end in slots.checkpoints if end > first], afresh=True)
             self._make_room()
 
     def release(self, slots: BlockTable, tokens: Sequence[int] = ()) -> None:
@@ -143,6 +153,8 @@ class KVCache:
         while tokens and len(slots.shared) < pages_for(slots.length):
             self._share_next(slots, tokens)
         self._manager.release(slots)
+        if self._files and tokens:
+            self._files.save(slots, 0, [*slots.checkpoints, slots.length // PAGE_SLOTS], afresh=False)
         self._trim(slots, max(len(slots.shared), slots.borrowed))
         self._prefixes.let_go(slots.shared)
         slots.pages, slots.length, slots.shared, slots.checkpoints, slots.borrowed = [], 0, [], [], 0
@@ -158,10 +170,35 @@ class KVCache:
         """Let the caches grow to keep at least this much finished text."""
         self._budget.idle_bytes = max(self._budget.idle_bytes, pages_for(tokens) * sum(self._budget.page_bytes))
 
+    def persist(self, folder: PromptFolder, identity: str) -> None:
+        """From now on, full pages are also written to the folder, and looked for there."""
+        self._files = PageFiles(folder, identity, self.stores, self._manager)
+
     def forget_idle(self) -> None:
         while self._prefixes.idle_pages:
             heapq.heappush(self._free, self._evict())
         self.stores.discard(self._free, only_windows=True)
+
+    def _restore(self, tokens: Sequence[int], salt: str | None) -> int:
+        """Reads what the prompt cache has beyond the pages in memory. Returns how many pages the two have together."""
+        if not self._files:
+            return 0
+        pages, *_ = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        keys = self._files.find(pages, tokens, salt)
+        for page in pages:
+            self._prefixes.hold(page)
+        count = self._files.usable(keys[: len(pages) + max(self.spare_pages, 0)], self._manager.reusable(pages, None))
+        for at in range(len(pages), count):
+            if not self._files.read_page(keys[at], number := self._take_page()):
+                heapq.heappush(self._free, number)
+                break
+            parent = pages[-1] if pages else self._prefixes.root(salt)
+            pages.append(parent.child(tuple(tokens[at * PAGE_SLOTS : (at + 1) * PAGE_SLOTS]), number))
+            self._prefixes.hold(pages[-1])
+        if 0 < count <= len(pages):
+            self._files.read_states(pages[:count], keys)
+        self._prefixes.let_go(pages)
+        return len(keys)
 
     def _reusable(self, pages: list[SharedPage], source: SharedPage, copied: int) -> int:
         count = self._manager.reusable(pages, source if copied else None)
@@ -177,15 +214,17 @@ class KVCache:
     def _grow(self, slots: BlockTable, count: int) -> None:
         self._manager.attach(slots)
         while len(slots.pages) * PAGE_SLOTS < count:
-            if self._free:
-                slots.pages.append(heapq.heappop(self._free))
-                self._discarded.discard(slots.pages[-1])
-            elif self._touched < self.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
-                slots.pages.append(self._touched)
-                self._touched += 1
-            else:
-                slots.pages.append(self._evict())
+            slots.pages.append(self._take_page())
         self._charge(slots)
+
+    def _take_page(self) -> int:
+        if self._free:
+            self._discarded.discard(page := heapq.heappop(self._free))
+            return page
+        if self._touched < self.pages and self._prefixes.idle_pages <= self._budget.idle_pages:
+            self._touched += 1
+            return self._touched - 1
+        return self._evict()
 
     def _charge(self, slots: BlockTable) -> None:
         overhead = self._overhead_of(len(slots.pages) - slots.borrowed)

@@ -19,6 +19,7 @@ class SharedPage:
     children: dict[tuple[int, ...], "SharedPage"] = field(default_factory=dict)
     order: list[tuple[int, ...]] = field(default_factory=list)  # the keys of `children`, sorted
     users: int = 0
+    key: str = ""  # in the prompt cache, once that has asked
 
     def child(self, tokens: tuple[int, ...], number: int) -> "SharedPage":
         """The one that has these tokens. If there is none, page `number` becomes it."""

@@ -5,12 +5,15 @@ A state cannot step back, so a cached prefix can be reused only up to a page tha
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from forerun.cache.block_table import BlockTable
 from forerun.cache.budget import KVBudget
 from forerun.cache.manager import LayerManager
 from forerun.cache.prefix_tree import SharedPage
+from forerun.cache.prompt_cache import Bytes
 from forerun.ops import PAGE_SLOTS, Backend, RecurrentState, StateShape
 
 _LEAST_SAVED = 8  # that are kept if the cache has room, however large they are
@@ -70,6 +73,20 @@ class RecurrentManager(LayerManager):
 
     def share(self, slots: BlockTable) -> None:
         self._save(slots, self._copies[slots].at_checkpoints.pop(len(slots.shared), None))
+
+    def state_bytes(self) -> int:
+        self._recycle(state := self._new())
+        return int(cast(Any, state).values.nbytes)
+
+    def needed_for(self, count: int) -> range:
+        return range(count - 1, count)
+
+    def state_of(self, page: SharedPage) -> list[Bytes] | None:
+        return [cast(Any, self._saved[page]).values.view(np.uint8)] if page in self._saved else None
+
+    def restore(self, page: SharedPage, count: int, data: Bytes) -> None:
+        self._saved[page] = state = self._new()
+        cast(Any, state).restore(data, count * PAGE_SLOTS)
 
     def release(self, slots: BlockTable) -> None:
         if (copies := self._copies.pop(slots, None)) is None:

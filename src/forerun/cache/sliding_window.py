@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from forerun.cache.block_table import BlockTable, pages_for
 from forerun.cache.budget import KVBudget
-from forerun.cache.layout import KVStores
+from forerun.cache.layout import KVStores, fill
 from forerun.cache.manager import LayerManager
 from forerun.cache.prefix_tree import SharedPage
+from forerun.cache.prompt_cache import Bytes
 
 WINDOWS = 3  # that a sequence holds: its current one, and one before each of its two checkpoints
 
@@ -51,6 +52,19 @@ class SlidingWindowManager(LayerManager):
     def share(self, slots: BlockTable) -> None:
         if (page := slots.shared[-1]) not in self._last:
             self._passed[page] = None
+
+    def state_bytes(self) -> int:
+        return sum(map(len, self._stores.page_parts(0, of_windows=True)))
+
+    def needed_for(self, count: int) -> range:
+        return range(max(count - self._reach, 0), count)
+
+    def state_of(self, page: SharedPage) -> list[Bytes] | None:
+        return None if self.lacks(page) else self._stores.page_parts(page.number, of_windows=True)
+
+    def restore(self, page: SharedPage, count: int, data: Bytes) -> None:
+        fill(self._stores.page_parts(page.number, of_windows=True), data)
+        self._last[page] = None
 
     def release(self, slots: BlockTable) -> None:
         self._tables.discard(slots)

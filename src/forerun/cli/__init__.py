@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from forerun.cli.batch import batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.check import check
@@ -22,7 +23,7 @@ from forerun.cli.tune import tune
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, serve, models, bench, check, tune, train, image, corpus):
+for command in (generate, chat, serve, batch, models, bench, check, tune, train, image, corpus):
     app.command()(command)
 
 

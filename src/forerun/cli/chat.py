@@ -1,26 +1,33 @@
 """`forerun chat`."""
 
 import difflib
+import functools
 import re
 import select
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from forerun.cli.colours import Palette
-from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, SamplingFlags, ShowDrafts, with_flag_groups
+from forerun.cli.options import (
+    DRAFTER_HELP,
+    ChatTemplate,
+    ModelFlags,
+    ReasoningEffort,
+    SamplingFlags,
+    ShowDrafts,
+    System,
+    with_flag_groups,
+)
 from forerun.cli.replies import ReplyPrinter, report
 from forerun.cli.spelling import with_flags
 from forerun.errors import PromptError
-from forerun.sampling import SamplingParams
+from forerun.outputs import Chunk
 from forerun.utils.files import decode_text
-
-if TYPE_CHECKING:
-    from forerun.llm import LLM
 
 _HELP = """\
 Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
@@ -31,18 +38,22 @@ _COMMANDS = ("/exit", "/quit", "/bye", "/clear", "/help", "/?")
 @with_flag_groups
 def chat(
     *,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     sampling: SamplingFlags,
-    system: Annotated[str | None, Option(help="The system message.")] = None,
+    system: System = None,
+    reasoning_effort: ReasoningEffort = None,
     chat_template: ChatTemplate = None,
     show_drafts: ShowDrafts = False,
 ) -> None:
     """Talk to a model in the terminal."""
     params = sampling.params()
+    model.take_name(name)
     llm = model.load(drafter, chat_template)
+    stream = functools.partial(llm.stream, params=params, reasoning_effort=reasoning_effort)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    llm.stream([*opening, {"role": "user", "content": "Hi"}], params)  # it checks them, and runs only when read
+    stream([*opening, {"role": "user", "content": "Hi"}])  # it checks them, and runs only when read
     messages, palette = opening, Palette() if show_drafts else None
     has_failed = False
     for text in _messages():
@@ -59,8 +70,8 @@ def chat(
         elif line:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                if reply := _reply(llm, asked, params, palette):
-                    messages = [*asked, {"role": "assistant", "content": reply}]
+                if reply := _reply(stream(asked), palette):
+                    messages = [*asked, reply]
             except PromptError as error:
                 print(f"forerun: error: {with_flags(str(error))}, or start again with /clear", file=sys.stderr)
                 has_failed = True
@@ -112,7 +123,7 @@ def _typed_messages() -> Iterator[str]:
                 yield session.prompt()
 
 
-def _reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams, palette: Palette | None) -> str:
+def _reply(chunks: Generator[Chunk, None, None], palette: Palette | None) -> dict[str, str] | None:
     """Within a pass, an interrupt would cost the cache. So once text flows, the first Ctrl-C waits for the pass."""
     text, interrupts = "", []
 
@@ -124,7 +135,7 @@ def _reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams, p
     completion = None
     with ReplyPrinter(palette) as printer, suppress(KeyboardInterrupt):
         printer.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, interrupt))
-        for chunk in printer.enter_context(closing(llm.stream(messages, params))):
+        for chunk in printer.enter_context(closing(chunks)):
             text, completion = text + chunk.text, printer.print(chunk)
             if interrupts:
                 break
@@ -134,4 +145,6 @@ def _reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams, p
         report(completion)
         if palette:
             palette.print_legend()
-    return text
+    if completion and completion.reasoning:
+        return {"role": "assistant", "content": completion.content, "reasoning": completion.reasoning}
+    return {"role": "assistant", "content": completion.content if completion else text} if text else None

@@ -16,8 +16,10 @@ from forerun.cli.options import (
     AsJson,
     ChatTemplate,
     ModelFlags,
+    ReasoningEffort,
     SamplingFlags,
     ShowDrafts,
+    System,
     with_flag_groups,
 )
 from forerun.cli.replies import ReplyPrinter, report
@@ -38,6 +40,8 @@ def generate(
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     sampling: SamplingFlags,
+    system: System = None,
+    reasoning_effort: ReasoningEffort = None,
     n: Annotated[int, Option("--n", help="How many replies.")] = 1,
     logprobs: Annotated[int | None, Option(help="With --json: log-probabilities, and this many runners-up.")] = None,
     prediction: Annotated[str | None, Option(help="Text that you expect the reply to resemble.")] = None,
@@ -58,8 +62,9 @@ def generate(
         logprobs=logprobs,
         prediction=read_text(prediction_file) if prediction_file else prediction,
     )
-    if raw and chat_template is not None:
-        raise OptionError("--raw applies no chat template; leave out --chat-template")
+    for_chat = {"--chat-template": chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
+    if raw and (given := [flag for flag, value in for_chat.items() if value is not None]):
+        raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):
@@ -70,10 +75,13 @@ def generate(
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
     llm = model.load(drafter, chat_template)
-    conversation = [{"role": "user", "content": prompt}]
+    conversation = [] if system is None else [{"role": "system", "content": system}]
+    conversation.append({"role": "user", "content": prompt})
 
     def complete(llm: "LLM", params: SamplingParams = params) -> list[Completion]:
-        return llm.generate(prompt, params) if raw else llm.chat(conversation, params)
+        return (
+            llm.generate(prompt, params) if raw else llm.chat(conversation, params, reasoning_effort=reasoning_effort)
+        )
 
     if as_json:
         completions = complete(llm)
@@ -85,7 +93,8 @@ def generate(
     else:
         palette = Palette() if show_drafts else None
         with ReplyPrinter(palette) as printer:
-            completions = [*filter(None, map(printer.print, llm.stream(prompt if raw else conversation, params)))]
+            chunks = llm.stream(prompt if raw else conversation, params, reasoning_effort=reasoning_effort)
+            completions = [*filter(None, map(printer.print, chunks))]
         if palette:
             palette.print_legend()
     for completion in completions:

@@ -29,6 +29,10 @@ Revision = Annotated[str | None, Option(help="A branch, a tag or a commit of --m
 Lora = Annotated[str | None, Option(metavar="PATH_OR_ID", help="A PEFT LoRA adapter to merge into the model.")]
 ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that proposed them.")]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
+System = Annotated[str | None, Option(help="The system message.")]
+ReasoningEffort = Annotated[
+    str | None, Option(help="How long a model that reasons may think: none, minimal, low, medium or high.")
+]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = (
     "auto, none, or any of these joined by +: model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, dflash:ID, "
@@ -42,6 +46,7 @@ class Flag(NamedTuple):
     name: str = ""
     help: str = ""
     default: str = ""
+    short: str = ""
 
 
 def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
@@ -51,7 +56,8 @@ def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
         flag, text = own.get(field.name, Flag(field.type)), field.metadata["help"]
         name, default = flag.name or field.name, flag.default or field.default
         text = (flag.help or text) + " Repeatable." * ("list[" in str(flag.kind))
-        spelling = [f"--{name.replace('_', '-')}"] * (default is False)  # with no --no- form
+        spelling = [f"--{name.replace('_', '-')}"] * (default is False or bool(flag.short))  # with no --no- form
+        spelling += filter(None, [flag.short])
         if field.name not in without:
             flags.append((name, Annotated[flag.kind, Option(*spelling, help=text, metavar=flag.metavar)], default))
     return dataclasses.make_dataclass(options.__name__, flags)
@@ -60,11 +66,12 @@ def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
 _EngineFlags = _flags_for(
     EngineArgs,
     without=["drafter"],  # bench takes several
-    model=Flag(str, default=DEFAULT_MODEL),
+    model=Flag(str, default=DEFAULT_MODEL, short="-m"),
     lora=Flag(str | None, "PATH_OR_ID"),
     tree=Flag(str),
     drafter_options=Flag(list[str] | None, "METHOD.NAME=VALUE", name="drafter_option"),
     corpus=Flag(str | None, "PATH"),
+    prompt_cache=Flag(str | None, "DIR"),
 )
 _SamplingFlags = _flags_for(
     SamplingParams,
@@ -79,6 +86,19 @@ _SamplingFlags = _flags_for(
 
 @dataclass
 class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
+    def take_name(self, name: str | None) -> None:
+        """Of a command that also takes the model as an argument."""
+        if name is not None:
+            if (given := vars(self)["model"]) not in (DEFAULT_MODEL, name):
+                raise OptionError(f"there are two models, {name} and {given}; give one")
+            self.model = name
+
+    def cold_arguments(self) -> dict[str, Any]:
+        """For a measurement."""
+        if self.prompt_cache is not None:
+            raise OptionError("this command measures cold prompts; leave out --prompt-cache")
+        return self.arguments()
+
     def arguments(self) -> dict[str, Any]:
         """For `LLM`."""
         arguments = dataclasses.asdict(self)

@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, with_flag_groups
 from forerun.errors import OptionError, check_choice
@@ -13,40 +13,50 @@ from forerun.utils.log import warn
 _KEY_VARIABLE = "FORERUN_API_KEY"
 _PACKAGES = ("fastapi", "llguidance", "prometheus_client", "referencing", "uvicorn")
 
+ToolCallFormat = Annotated[str, Option(help="How the model writes a call, such as hermes. auto reads the template.")]
+
+
+def check_server_options(tool_call_format: str) -> None:
+    if missing := [name for name in _PACKAGES if not find_spec(name)]:
+        raise OptionError(f"the server needs {', '.join(missing)}; install Forerun with its extra `server`")
+
+    from forerun.replies.forms import CALL_FORMS
+
+    check_choice("--tool-call-format", tool_call_format, ("auto", *CALL_FORMS))
+
 
 @with_flag_groups
 def serve(
     *,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, Option(help="The name that clients use. By default, --model.")] = None,
     chat_template: ChatTemplate = None,
-    tool_call_format: Annotated[str, Option(help="auto (from the chat template), hermes or llama3.")] = "auto",
+    tool_call_format: ToolCallFormat = "auto",
     api_key: Annotated[
         str | None, Option(help=f"The key that clients must send. By default, ${_KEY_VARIABLE}.")
     ] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin whose pages may call it. Repeatable.")] = None,
     max_queue: Annotated[int, Option(min=1, help="The most replies that may run or wait at once.")] = 1024,
 ) -> None:
-    """Serve OpenAI's API, and a chat page."""
+    """Serve the APIs of OpenAI, Anthropic and Ollama, and a chat page."""
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
         raise OptionError(
             f"--api-key or {_KEY_VARIABLE} must be printable ASCII, not empty and with no space around it"
         )
-    if missing := [name for name in _PACKAGES if not find_spec(name)]:
-        raise OptionError(f"the server needs {', '.join(missing)}; install Forerun with its extra `server`")
+    model.take_name(name)
+    check_server_options(tool_call_format)
 
     from forerun.llm import session_of
     from forerun.server.app import build_app
     from forerun.server.launch import is_loopback, run, take_address
-    from forerun.server.replies.dialect import CALL_FORMS
     from forerun.server.runner import Runner
     from forerun.server.served_model import ServedModel
 
-    check_choice("--tool-call-format", tool_call_format, ("auto", *CALL_FORMS))
     with take_address(host, port) as listener:
         if key is None and not is_loopback(listener):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")

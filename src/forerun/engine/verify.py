@@ -23,11 +23,11 @@ def pick_ahead(
 ) -> dict[Sequence, list[Pick]]:
     """Has a device walk these trees, each given with its root's row, so that one transfer brings every pick back.
 
-    A grammar's masks and a rejection rule's random draws follow each pick on the host, so such sequences are left out.
+    Masks and a rejection rule's random draws follow each pick on the host, so such sequences are left out.
     """
     walks = {}
     for seq, (row, draft) in drafts.items():
-        if seq.sampler.rng is None and seq.sampler.grammar is None:
+        if seq.sampler.rng is None and not seq.sampler.has_masks:
             rules = list(map(seq.sampler.rule, branches(draft.tokens, draft.parents).values()))
             walks[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
     return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}

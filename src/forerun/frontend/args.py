@@ -32,6 +32,10 @@ class EngineArgs:
     )
     kv_dtype: str = option("float16", "float16 or float32.", check_choice, choices=("float16", "float32"))
     corpus: PathOrName | None = option(None, "A file of earlier replies to draft from.")
+    prompt_cache: PathOrName | None = option(None, "A folder that keeps computed prompts for later runs.")
+    prompt_cache_gb: float | None = option(
+        None, "The most that it may hold. By default, 10.", check_number, least=0, most=10**6, above=True
+    )
     model_impl: str = option(
         "auto",
         "auto, native (exact), or transformers (its code, our kernels).",

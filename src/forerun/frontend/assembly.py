@@ -12,6 +12,7 @@ from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
 from forerun.errors import ModelError, OptionError
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.config import EngineConfig
+from forerun.frontend.prompt_cache import persist
 from forerun.loader import Checkpoint
 from forerun.models import Model
 from forerun.ops import WeightFormat, warmup
@@ -52,6 +53,8 @@ def assemble(
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
         )
+    if config.prompt_cache:
+        persist(config.prompt_cache, target, kv, name, options)
     forward = target.bind(cache, MAX_PASS_ROWS, taps_of(sources.values()))
     if target.backend.gpu and options.kv_cache_gb is None:
         kv.cap_bytes = min(cap, int(_GPU_CACHE_SHARE * target.backend.free_memory()))

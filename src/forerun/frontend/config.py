@@ -3,6 +3,7 @@
 from forerun.drafters import DrafterConfig
 from forerun.errors import OptionError
 from forerun.frontend.args import EngineArgs
+from forerun.frontend.prompt_cache import open_folder
 from forerun.loader import Checkpoint
 from forerun.ops.formats import parse_quantize
 from forerun.planner import parse_tree
@@ -17,6 +18,7 @@ class EngineConfig:
                 f"a corpus is for the drafter suffix, and the drafter is {args.drafter!r}; add suffix, or use auto"
             )
         self.tree = parse_tree(args.tree)  # None for auto
+        self.prompt_cache = open_folder(args)
         self.quantize = parse_quantize("quantize", args.quantize)
 
     def check_fits(self, model: Checkpoint) -> None:

@@ -3,90 +3,33 @@
 import bisect
 import secrets
 from collections.abc import Collection
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from forerun.errors import ModelError, OptionError, PromptLengthError
+from forerun.errors import OptionError, PromptLengthError
+from forerun.frontend.defaults import ModelDefaults
 from forerun.loader import Checkpoint
 from forerun.outputs import Chunk, Completion
+from forerun.replies.dialect import reasoning_form_of, thinking_after
+from forerun.replies.parser import ReplyParser
+from forerun.replies.reply_format import ReplyFormat, lark_of
 from forerun.sampling import SamplingParams
+from forerun.sampling.thinking import ThinkingBudget
 from forerun.sequence import Sequence
-from forerun.structured.grammar import Grammar, Vocabulary, choice_rule, regex_rule
+from forerun.structured.grammar import Grammar, choice_rule, regex_rule
 from forerun.structured.rules import checked_rule, schema_rule
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prediction
 from forerun.text.prompts import ChatPrompt
-from forerun.utils.log import notice
-
-# The generation config's name for each parameter that it can give.
-_CONFIG_NAMES = {
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "stop": "stop_strings",
-}
-# Settings that Forerun has no counterpart for, each with the value at which it does nothing.
-_UNSUPPORTED = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "sequence_bias": None,
-    "suppress_tokens": None,
-    "typical_p": 1,
-}
-
-
-class ModelDefaults:
-    """What the model's generation config says about parameters that a request leaves unset."""
-
-    def __init__(self, model: Checkpoint) -> None:
-        self._model, config = model, model.generation_config
-        ends = model.end_tokens
-        given: dict[str, Any] = {name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
-        try:
-            self._params = SamplingParams(stop_token_ids=ends, **given)
-        except OptionError as error:
-            raise ModelError(f"the generation config of {model.name} is invalid: {error}") from error
-        self._samples = bool(config.get("do_sample"))
-        self.end_tokens = frozenset(ends)
-        if unsupported := [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle, [])]:
-            notice(f"the generation config of {model.name} sets {', '.join(unsupported)}, which Forerun does not apply")
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._model.tokenizer, self._model.spec.vocabulary, self.end_tokens)
-
-    def fill(self, params: SamplingParams) -> SamplingParams:
-        unset: dict[str, Any] = {
-            name: getattr(self._params, name) for name in _CONFIG_NAMES if getattr(params, name) is None
-        }
-        if "temperature" in unset:
-            # A filter would do nothing under greedy decoding, so setting one asks for sampling.
-            samples = self._samples or (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
-            unset["temperature"] = (1.0 if unset["temperature"] is None else unset["temperature"]) if samples else 0.0
-        # A default gives way to the length that the request asks for.
-        if params.max_tokens is not None and unset.get("min_tokens"):
-            unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
-        if params.min_tokens is not None and unset.get("max_tokens"):
-            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
-        return replace(params, **unset)
+from forerun.text.special_tokens import MARK, encode_marked
+from forerun.utils.log import notice_once
 
 
 class RequestOptions(NamedTuple):
     """What the server asks of a reply, beyond its parameters."""
 
-    lark: str | None = None  # a grammar, in place of the parameters' own
-    hidden: Collection[int] | None = None  # the tokens that have no text, if not just the special ones
+    reply_format: ReplyFormat | None = None  # in place of the one that follows from the prompt and the parameters
+    answer: str | None = None  # a Lark rule, in place of the parameters' own
+    shows_special: bool = False  # special tokens are spelt out in the text
     scores_prompt: bool = False
 
 
@@ -96,8 +39,10 @@ class RequestState:
     def __init__(
         self, model: Checkpoint, prompt: list[int], params: SamplingParams, options: RequestOptions, **arguments: Any
     ) -> None:
+        self.reply_format = options.reply_format or ReplyFormat()
+        hidden = () if options.shows_special else _hidden_tokens(model, self.reply_format.markers)
         self.detokenizer = text = Detokenizer(
-            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, options.hidden
+            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, hidden
         )
         self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=options.scores_prompt, **arguments)
 
@@ -122,6 +67,7 @@ class RequestState:
             raise seq.error
         assert seq.finish_reason
         has_logprobs = seq.params.logprobs is not None
+        parts = ReplyParser(self.reply_format).feed(self.detokenizer.text, is_final=True)
         return Completion(
             text=self.detokenizer.text,
             token_ids=seq.tokens[seq.prompt_length :],
@@ -130,7 +76,30 @@ class RequestState:
             top_logprobs=seq.top_logprobs if has_logprobs else None,
             finish_reason=seq.finish_reason,
             stats=seq.stats,
+            reasoning="".join(part.text for part in parts if part.field == "reasoning"),
+            content="".join(part.text for part in parts if part.field == "content"),
         )
+
+
+def _hidden_tokens(model: Checkpoint, markers: Collection[str]) -> frozenset[int] | None:
+    """None is all the special ones."""
+    if not markers:
+        return None
+    added = model.tokenizer.added_tokens_decoder
+    return frozenset(id_ for id_, token in added.items() if token.special and token.content not in markers)
+
+
+def format_after(model: Checkpoint, prompt: list[int]) -> ReplyFormat:
+    """Free text, after a thought if the model may have one there."""
+    form = reasoning_form_of(model)
+    if form is None:
+        return ReplyFormat()
+    if isinstance(prompt, ChatPrompt):
+        text, continued = prompt.chat.text, prompt.chat.messages[-1]["content"] if prompt.chat.is_continued else None
+    else:
+        text = str(model.tokenizer.decode(prompt))
+        continued = text if text.rfind(form.start) > text.rfind(form.end) else None
+    return ReplyFormat(form, thinking_after(form, text, continued))
 
 
 def answer_rule(params: SamplingParams, sandbox: Sandbox, strict: bool = True) -> str | None:
@@ -167,12 +136,14 @@ def make_choices(
     end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
     seed = secrets.randbits(128) if params.seed is None else params.seed
     prediction = encode_prediction(model, params.prediction)
+    reply_format = options.reply_format or _own_format(model, prompt, params, options.answer)
+    budget = _budget(model, defaults, reply_format, params.thinking_token_budget)
     return [
         RequestState(
             model,
             prompt,
             params,
-            options,
+            options._replace(reply_format=reply_format),
             max_length=max_length,
             end_tokens=end_tokens,
             seed=seed,
@@ -180,18 +151,45 @@ def make_choices(
             verify=verify,
             prediction=prediction,
             grammar=grammar,
+            budget=budget,
             chat=prompt.chat if isinstance(prompt, ChatPrompt) else None,
         )
-        for choice, grammar in enumerate(_grammars(defaults, params, options.lark))
+        for choice, grammar in enumerate(_grammars(defaults, params, reply_format))
     ]
 
 
-def _grammars(defaults: ModelDefaults, params: SamplingParams, lark: str | None) -> list[Grammar] | list[None]:
+def _own_format(model: Checkpoint, prompt: list[int], params: SamplingParams, answer: str | None) -> ReplyFormat:
+    """Programs parse the whole text of a reply to a schema, so it has a thought only if they ask for one."""
+    asks = params.thinking_token_budget is not None
+    reply_format = format_after(model, prompt) if asks or isinstance(prompt, ChatPrompt) else ReplyFormat()
+    reply_format.answer = answer or answer_rule(params, Sandbox(params.cache_salt))
+    if reply_format.answer and reply_format.thought and not (asks or reply_format.answer_starts):
+        notice_once(
+            "the whole reply must fit the schema or pattern, so it has no reasoning; reasoning_effort allows it"
+        )
+        reply_format.thinking = "done"
+    return reply_format
+
+
+def _budget(
+    model: Checkpoint, defaults: ModelDefaults, reply_format: ReplyFormat, tokens: int | None
+) -> ThinkingBudget | None:
+    if tokens is None or tokens < 0:
+        return None
+    if reply_format.reasoning is None:
+        notice_once(f"thinking_token_budget is passed over, since the chat template of {model.name} has no reasoning")
+    if (form := reply_format.thought) is None:
+        return None
+    closing = encode_marked(model.tokenizer, MARK + form.padding + form.end)  # as in the middle of a text
+    has_begun = reply_format.thinking == "begun"
+    return ThinkingBudget(tokens, form.start, form.end, closing, defaults.token_bytes.spelling, has_begun)
+
+
+def _grammars(defaults: ModelDefaults, params: SamplingParams, reply_format: ReplyFormat) -> list[Grammar] | list[None]:
     """One for each choice."""
-    if lark is None and (rule := answer_rule(params, Sandbox(params.cache_salt))):
-        lark = f"start: {rule}"
-    if lark is None:
+    if not reply_format.needs_grammar:
         return [None] * params.n
     if params.ignore_eos:
         raise OptionError("ignore_eos cannot go with a schema, a pattern or tools, which say where a reply ends")
+    lark = lark_of(reply_format, defaults.vocabulary)
     return defaults.vocabulary.compile(lark, params.n, params.stop_token_ids or (), params.cache_salt)

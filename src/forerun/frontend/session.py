@@ -12,7 +12,8 @@ from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuEr
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.assembly import assemble
 from forerun.frontend.config import EngineConfig
-from forerun.frontend.request import ModelDefaults, RequestOptions, RequestState, make_choices
+from forerun.frontend.defaults import ModelDefaults
+from forerun.frontend.request import RequestOptions, RequestState, make_choices
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload

@@ -92,6 +92,9 @@ class SamplingParams:
     json_schema: Any = option(None, "A JSON Schema that the reply must fit.", check_schema)
     regex: str | None = option(None, "A pattern that the whole reply must match.", check_pattern)
     choice: Sequence[str] | None = option(None, "A text that the reply may be.", _check_choices)
+    thinking_token_budget: int | None = option(
+        None, "End the model's reasoning after this many tokens. -1 is no limit.", check_integer, least=-1
+    )
     cache_salt: str | None = option(None, "Keeps this text apart from other salts' and the corpus.", check_pattern)
     speculate: bool = option(True, "Whether to use the drafter.", check_flag)
 

@@ -1,5 +1,6 @@
 """The rule that follows from a request at each position."""
 
+import functools
 import hashlib
 import math
 from collections import Counter
@@ -8,7 +9,8 @@ from typing import NamedTuple
 
 from forerun.sampling.params import SamplingParams
 from forerun.sampling.rng import Rng
-from forerun.structured.grammar import Grammar, Mask
+from forerun.sampling.thinking import ThinkingBudget
+from forerun.structured.grammar import Grammar, Mask, allows, only
 
 
 class SamplingRule(NamedTuple):
@@ -48,8 +50,10 @@ class Sampler:
         choice: int,
         verify: str,
         grammar: Grammar | None = None,
+        budget: ThinkingBudget | None = None,
     ) -> None:
-        self.grammar = grammar
+        self.grammar, self._budget = grammar, budget
+        self._thoughts = [budget.first if budget else None]  # after each token
         self._params = params
         self._end_tokens = end_tokens
         digest = hashlib.blake2b(f"{seed:x}/{choice:x}".encode(), digest_size=8).digest()
@@ -61,7 +65,12 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._generated = 0
 
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.grammar or self._thoughts[-1])
+
     def commit(self, token: int) -> None:
+        self._thoughts.append(self._budget.after(self._thoughts[-1], token) if self._budget else None)
         self._counts[token] += 1
         self._generated += 1
         if self.grammar:
@@ -70,6 +79,7 @@ class Sampler:
     def retract(self, token: int) -> None:
         self._counts -= Counter([token])
         self._generated -= 1
+        self._thoughts.pop()
 
     def guessing_rule(self, branch: Sequence[int] = ()) -> SamplingRule:
         """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
@@ -98,5 +108,13 @@ class Sampler:
             repeated=list(self._prompt_tokens.union(self._counts, branch)) if repetition != 1 else (),
             offset_ids=list(offsets),
             offsets=list(offsets.values()),
-            allowed=self.grammar.allowed(branch) if self.grammar else (),
+            allowed=self._allowed(branch),
         )
+
+    def _allowed(self, branch: Sequence[int]) -> Mask:
+        mask = self.grammar.allowed(branch) if self.grammar else ()
+        if self._budget:
+            token = self._budget.forced(functools.reduce(self._budget.after, branch, self._thoughts[-1]))
+            if token is not None and (not mask or allows(mask, token)):
+                return only(token)
+        return mask

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. It is reached through `forerun serve`, and exports nothing."""
+"""The server. It is reached through `forerun serve` and `forerun batch`, and exports nothing."""

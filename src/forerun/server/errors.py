@@ -1,7 +1,7 @@
-"""Every failure in OpenAI's error shape."""
+"""Every failure as a status and a message. Each protocol gives that its own shape."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -12,7 +12,6 @@ from forerun.errors import ForerunError, OptionError, PromptError, PromptLengthE
 from forerun.utils.log import warn
 
 _LONGEST_MESSAGE = 500  # it may quote a huge value
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class Json(JSONResponse):
@@ -38,19 +37,17 @@ class ApiError(Exception):
         super().__init__(message)
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[:_LONGEST_MESSAGE]}..."
-        self.status, self._headers = status, headers
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.message, self.status, self.param, self.code, self._headers = message, status, param, code, headers
 
-    def response(self) -> Json:
-        return Json(self.body, self.status, self._headers)
+    def response(self, shape: Callable[["ApiError"], Any]) -> Json:
+        return Json(shape(self), self.status, self._headers)
 
 
 def api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid(error)
+        return invalid_body([fault | {"loc": fault["loc"][1:]} for fault in error.errors()])
     if isinstance(error, HTTPException):
         return ApiError(error.detail, error.status_code, headers=error.headers)
     if isinstance(error, OptionError | PromptError):
@@ -59,18 +56,20 @@ def api_error(error: Exception) -> ApiError:
     return ApiError(str(error) if isinstance(error, ForerunError) else "the request failed; see the server's log", 500)
 
 
-def _invalid(error: RequestValidationError) -> ApiError:
+def invalid_body(faults: Sequence[Any]) -> ApiError:
+    """From pydantic's errors."""
     # A union reports on each of its forms. The one that got furthest is the one that was meant.
-    fault = max(error.errors(), key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type")))
+    fault = max(faults, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type")))
     if fault["type"] == "json_invalid":
         return ApiError(f"the body is not valid JSON: {fault['ctx']['error']} at character {fault['loc'][-1]}")
-    steps = [str(step) for step in fault["loc"][1:] if not _names_a_form(step)]
+    steps = [str(step) for step in (*fault["loc"], fault.get("ctx", {}).get("field", "")) if not _names_a_form(step)]
     if not steps:
-        return ApiError("the body must be a JSON object, sent with Content-Type: application/json")
+        return ApiError("the body must be a JSON object")
     param = ".".join(steps)[:_LONGEST_MESSAGE]
-    reason = "this server has no such option" if fault["type"] == "extra_forbidden" else fault["msg"]
-    return ApiError(f"{param}: {reason}", param=param)
+    return ApiError(f"{param}: {fault['msg']}", param=param)
 
 
 def _names_a_form(step: object) -> bool:
-    return isinstance(step, str) and ("[" in step or step in ("str", "int", "constrained-str", "NamedTool"))
+    return isinstance(step, str) and (
+        "[" in step or step in ("", "str", "int", "bool", "constrained-str", "ToolChoice")
+    )

@@ -4,18 +4,20 @@ import asyncio
 import hmac
 from collections.abc import Callable
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.errors import ApiError
 from forerun.server.limits import MAX_BODY_BYTES, MAX_SILENT_SECONDS
+from forerun.server.page import FILES
+from forerun.server.protocols import protocol_of
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = {"/health", *FILES}
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, refuse: Callable[[Exception], Response]) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, refuse: Callable[[str, Exception], Response]) -> None:
         self._app, self._key, self._refuse = app, api_key, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -25,9 +27,10 @@ class Guards:
         try:
             if scope["path"] not in _OPEN_PATHS:
                 self._check_key(headers)
-            body = await _read_body(headers, receive)
+            if body := await _read_body(headers, receive):
+                _check_type(scope, headers)
         except ApiError as error:
-            return await self._refuse(error)(scope, receive, send)
+            return await self._refuse(scope["path"], error)(scope, receive, send)
         if body is None:
             return None
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -38,12 +41,21 @@ class Guards:
         return await self._app(scope, replay, send)
 
     def _check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), self._key.encode())
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        if self._key and not any(
+            hmac.compare_digest(one.strip().encode("latin-1"), self._key.encode()) for one in given
         ):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
             raise ApiError(message, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _check_type(scope: Scope, headers: Headers) -> None:
+    """A web page can send any type but JSON without the browser asking first. The browser then names its origin."""
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        if "origin" in headers or not protocol_of(scope["path"]).takes_any_content_type:
+            raise ApiError("the body must be sent with Content-Type: application/json")
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
 
 
 async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
@@ -60,8 +72,5 @@ async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
         body += message.get("body", b"")
         is_too_large = len(body) > MAX_BODY_BYTES
         if not (is_too_large or message.get("more_body")):
-            # A web page can send any other type to this machine without the browser asking first.
-            if body and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-                raise ApiError("the body must be sent with Content-Type: application/json")
             return bytes(body)
     raise ApiError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", 413, code="request_too_large")

@@ -9,3 +9,4 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_TOOLS = 256
 MAX_SALT_CHARACTERS = 1000
+MAX_STORED_BYTES = 64_000_000  # of all the responses that are kept for `previous_response_id`, as JSON

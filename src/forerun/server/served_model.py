@@ -1,17 +1,16 @@
-"""The model behind the routes, and what both routes need of it."""
+"""The model behind the routes, and what they all need of it."""
 
 import math
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
 
 from forerun.errors import ModelError, PromptLengthError
 from forerun.frontend.request import RequestOptions, RequestState
 from forerun.frontend.session import Session
+from forerun.replies.dialect import call_form_of, takes_several_calls
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
-from forerun.server.protocol import Request
-from forerun.server.replies.dialect import call_form_of, takes_several_calls, thinks
 from forerun.structured.grammar import Vocabulary
 from forerun.text import encode_prediction
 from forerun.text.special_tokens import MARK
@@ -24,7 +23,9 @@ class ServedModel:
         self.session, self.name, self.checkpoint = session, name, session.checkpoint
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
         self.takes_several_calls = takes_several_calls(self.checkpoint)
-        self.thinks = thinks(self.checkpoint)
+        added = {token.content: id_ for id_, token in self.checkpoint.tokenizer.added_tokens_decoder.items()}
+        self.end_of_calls = added.get(self.call_form.end_token) if self.call_form else None
+        self.started = datetime.now(UTC)
         self._most_characters = session.max_length * max(map(len, self.checkpoint.tokenizer.get_vocab()))
         # Conversations take turns here, so at least one whole context is worth keeping.
         session.engine.scheduler.cache.keep_idle(session.max_length)
@@ -34,7 +35,7 @@ class ServedModel:
         return self.session.defaults.vocabulary
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
+        if name not in (None, self.name, f"{self.name}:latest"):  # Ollama's clients add a tag
             message = f"this server has the model {self.name}, and not {name}"
             raise ApiError(message, 404, param="model", code="model_not_found")
 
@@ -45,26 +46,9 @@ class ServedModel:
             raise PromptLengthError(f"the {what} has {length} characters, far over the limit of {limit} tokens")
         return text
 
-    def params(self, request: Request, **own: Any) -> SamplingParams:
-        fields = request.sampling_fields() | own
-        if (form := request.response_format) and (form.type == "json_schema") != bool(form.json_schema):
-            raise ApiError(
-                "response_format has a json_schema if, and only if, that is its type", param="response_format"
-            )
-        if form and form.type != "text":
-            if any(fields[name] is not None for name in ("json_schema", "regex", "choice")):
-                raise ApiError(
-                    "give only one of response_format, json_schema, regex and choice", param="response_format"
-                )
-            fields["json_schema"] = form.json_schema.definition if form.json_schema else {"type": "object"}
-        if request.prediction:
-            content = request.prediction.content
-            text = content if isinstance(content, str) else "".join(part.text for part in content)
-            fields["prediction"] = self.check_length(text, "prediction")
-        return SamplingParams(**fields)
-
     def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
         """Each choice indexes the prediction, so one that is longer than any reply is refused."""
+        self.check_length(params.prediction or "", "prediction")
         if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.session.max_length:
             raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.session.max_length}")
         return self.session.requests(prompts, params, options)

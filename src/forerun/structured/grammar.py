@@ -16,6 +16,7 @@ Mask = Sequence[int]  # a bit for each token id, in 32-bit words
 
 # With no choice of white space, more tokens are forced, and a small model cannot pad for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LOOSE_LAYOUT = {"item_separator": ", ?", "key_separator": ": ?"}  # for models that write compact JSON too
 
 
 def text_rule(text: str) -> str:
@@ -39,6 +40,10 @@ def choice_rule(choices: Iterable[str]) -> str:
 
 def allows(mask: Mask, token: int) -> bool:
     return token >> 5 < len(mask) and bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+def only(token: int) -> Mask:
+    return array("I", [0] * (token >> 5) + [1 << (token & 31)])
 
 
 class Vocabulary:

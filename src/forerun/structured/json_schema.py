@@ -1,12 +1,21 @@
 """Reads a JSON Schema into one plain form: no annotations, and every reference to a name in the root's `$defs`."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.errors import OptionError
 
 REFERENCE = "#/$defs/"
+TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
 
 # The keywords that constrain a value, by what they hold: one schema, a list of them, a map of them, or none.
 _ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
@@ -30,6 +39,7 @@ _TYPES = {
 }
 _STEPS = {"items": ["[]"], "prefixItems": ["[]"], "additionalProperties": [".*"]}  # in the name of a place
 _STEPS_NAMED = 8
+_BRANCHES = ("$ref", "anyOf", "oneOf", "allOf")
 
 
 class Node(dict[str, Any]):
@@ -78,6 +88,28 @@ class Schema(NamedTuple):
                 if follows and "$ref" in node:
                     queue.append(self.definitions[node["$ref"]])
 
+    def alternatives(self, part: Subschema, on_loss: Callable[[Node, str], None] = lambda *_: None) -> list[Subschema]:
+        """With references followed and unions opened. `on_loss` is told of each keyword that this leaves out."""
+        found, queue, seen = [], [part], set()
+        for node in queue:  # it grows as it is walked
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            branch = next((key for key in _BRANCHES if key in node), None) if isinstance(node, Node) else None
+            if not (branch and isinstance(node, Node)):
+                found.append(node)
+                continue
+            own = Node({key: value for key, value in node.items() if key not in _BRANCHES}, node.path)
+            is_opened = own.keys() <= {"type"} and (branch != "allOf" or len(node[branch]) == 1)
+            for keyword in _BRANCHES:
+                if keyword in node and not (is_opened and keyword == branch):
+                    on_loss(node, keyword)
+            if is_opened:
+                queue += [self.definitions[node[branch]]] if branch == "$ref" else node[branch]
+            else:
+                found.append(own)
+        return found
+
     def standalone(self, part: Subschema) -> dict[str, Any]:
         """With the definitions that it needs."""
         if not isinstance(part, Node):
@@ -101,6 +133,10 @@ class Schema(NamedTuple):
             return list(map(copy, value)) if isinstance(value, list) else value
 
         return Schema(copy(self.root), copy(self.definitions))
+
+
+def applies_to(keyword: str, kind: str) -> bool:
+    return kind in _TYPES.get(keyword, [kind])
 
 
 def add_any_of(node: Node, branches: list[Subschema]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.errors import OptionError
 from forerun.structured.any_order import any_order_rule
-from forerun.structured.grammar import json_rule
+from forerun.structured.grammar import LOOSE_LAYOUT, json_rule
 from forerun.structured.json_schema import Node, Schema, read_schema
 from forerun.structured.rewrites import rewrite
 from forerun.structured.sandbox import Sandbox, llguidance
@@ -27,7 +27,13 @@ def checked_rule(what: str, rule: str, sandbox: Sandbox) -> str:
 
 
 def schema_rule(
-    what: str, given: dict[str, Any], sandbox: Sandbox, *, strict: bool = True, any_order: bool = False
+    what: str,
+    given: dict[str, Any],
+    sandbox: Sandbox,
+    *,
+    strict: bool = True,
+    any_order: bool = False,
+    loose: bool = False,
 ) -> str:
     """Unless it is `strict`, a keyword that cannot be enforced is passed over, with a notice."""
     llguidance()
@@ -35,15 +41,15 @@ def schema_rule(
     schema = read_schema(what, given)
     rewrite(what, schema, lambda part: not sandbox.fault_of_rule(json_rule(part)), sandbox.seconds_left)
     any_order = any_order and not options
-    if any_order and not sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left)):
+    if any_order and not sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left, loose)):
         return rule
 
     def rule_of(schema: Schema) -> str:
-        return json_rule(schema.standalone(schema.root), **options)
+        return json_rule(schema.standalone(schema.root), **(LOOSE_LAYOUT if loose else {}) | options)
 
     schema = _enforceable(what, schema, lambda part: sandbox.fault_of_rule(rule_of(part)), strict)
     if any_order:
-        if not (fault := sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left))):
+        if not (fault := sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left, loose))):
             return rule
         notice_once(f"in {what}, properties must come in the schema's order, since for one of them {fault}")
     return rule_of(schema)

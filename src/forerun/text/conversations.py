@@ -106,7 +106,7 @@ def _checked_message(number: int, message: object) -> Message:
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise PromptError(f"the tool_calls of message {number} must be a list, not {type(calls).__name__}")
-        checked["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        checked["tool_calls"] = [with_parsed_arguments(call) for call in calls]
     checked["content"] = content = text_of(checked.get("content", "" if message["role"] == "assistant" else None))
     if isinstance(content, list):
         raise PromptError(f"the content of message {number} must be text; Forerun reads no image, sound or file")
@@ -115,7 +115,7 @@ def _checked_message(number: int, message: object) -> Message:
     return checked
 
 
-def _with_parsed_arguments(call: Any) -> Any:
+def with_parsed_arguments(call: Any) -> Any:
     """OpenAI's arguments are JSON text, and templates expect a dictionary. Those of a cut-off call stay text."""
     with suppress(KeyError, TypeError, ValueError, RecursionError):
         text = call["function"]["arguments"]

@@ -34,6 +34,7 @@ class Detokenizer:
         self._unsettled = ""  # the window's text after the settled part
         self._incomplete = 0  # characters after the whole ones
         self._stopped = False
+        self.unsaid = ""  # the stop string that ended it, and any text that came with that
         self.token_ends: list[int] = []  # the count of whole characters after each token
 
     def push(self, token: int) -> bool:
@@ -49,6 +50,7 @@ class Detokenizer:
             end = self._stops.add(new) if self._stops else None
         self.token_ends.append(len(self._whole))
         if end is not None and self._tokens_before_stops < 0:
+            self.unsaid = self._whole[end:] + (self._hidden_spelling(token) or "")
             self._whole, self._incomplete, self._stopped = self._whole[:end], 0, True
         return self._stopped
 

@@ -40,17 +40,21 @@ def encode_conversation(
 
 def encode_rendered(model: Checkpoint, chat: Chat) -> ChatPrompt:
     """A template writes its own start token."""
-    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, _valid(chat.text))), chat)
+    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, check_unicode(chat.text))), chat)
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:
-    return model.tokenizer.encode(_valid(text, "prediction"), add_special_tokens=False, verbose=False) if text else []
+    return (
+        model.tokenizer.encode(check_unicode(text, "prediction"), add_special_tokens=False, verbose=False)
+        if text
+        else []
+    )
 
 
 def _encode_raw(model: Checkpoint, text: str) -> list[int]:
     """As transformers would, with a notice if the tokenizer adds what the user is unlikely to want."""
     tokenizer = model.tokenizer
-    tokens = list(tokenizer.encode(_valid(text), verbose=False))
+    tokens = list(tokenizer.encode(check_unicode(text), verbose=False))
     start, end, remedy = tokenizer.bos_token, tokenizer.eos_token, "give token ids, which are used as they are"
     if start and tokens[:2] == [tokenizer.bos_token_id] * 2 and not text.lstrip().startswith(start * 2):
         notice_once(f"the prompt starts with {start} and the tokenizer adds another; leave it out, or {remedy}")
@@ -62,7 +66,7 @@ def _encode_raw(model: Checkpoint, text: str) -> list[int]:
     return tokens
 
 
-def _valid(text: str, what: str = "prompt") -> str:
+def check_unicode(text: str, what: str = "prompt") -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -26,6 +26,7 @@ class TokenBytes:
         spellings = backend.get_vocab(with_added_tokens=False)
         self.pieces = [b""] * max(model.spec.vocabulary, max(spellings.values()) + 1, max(added, default=0) + 1)
         self.specials = {token.content: id_ for id_, token in added.items() if token.special}
+        self._names = {id_: name.encode() for name, id_ in self.specials.items()}
         fallbacks = []
         for spelling, id_ in spellings.items():
             if is_byte_level:
@@ -53,6 +54,10 @@ class TokenBytes:
         self._renumbered = {plain.token_to_id(token.content): id_ for id_, token in ordinary.items()}
         self._lead_lengths = {lead: len(self._encode(lead)) for lead in "0\n"}
         self.adds_space = self.join(self._encode("a")) == b" a"  # at the start of a text, as SentencePiece does
+
+    def spelling(self, token: int) -> bytes:
+        """A special token gives its name."""
+        return self._names.get(token) or self.pieces[token]
 
     def join(self, tokens: Sequence[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, tokens))

@@ -1,24 +1,18 @@
-"""The chat page: one response, which may run only its own script and talk only to its own server."""
+"""The chat page. It may run only its own scripts, and talk only to its own server."""
 
-import base64
-import hashlib
 from pathlib import Path
 
-from starlette.responses import HTMLResponse
+from starlette.responses import FileResponse
+
+_FOLDER = Path(__file__).parent
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_POLICY = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:"
+_HEADERS = {"Content-Security-Policy": f"{_POLICY}; frame-ancestors 'none'", "Cache-Control": "no-cache"}
+
+FILES = {"/": _FOLDER / "chat.html"} | {
+    f"/page/{file.relative_to(_FOLDER)}": file for file in _FOLDER.rglob("*") if file.suffix in (".css", ".js")
+}
 
 
-def chat_page() -> HTMLResponse:
-    page, style, script = (
-        Path(__file__).with_name(f"chat.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
-    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'"
-    return HTMLResponse(
-        page.replace("<style></style>", f"<style>{style}</style>").replace(
-            "<script></script>", f"<script>{script}</script>"
-        ),
-        headers={"Content-Security-Policy": f"{policy}; img-src data:; frame-ancestors 'none'"},
-    )
-
-
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def page_file(path: str) -> FileResponse:
+    return FileResponse(FILES[path], headers=_HEADERS, media_type=_TYPES[FILES[path].suffix])

@@ -1,28 +1,20 @@
 """`/v1/completions`."""
 
-from typing import cast
-
 from forerun.frontend.request import RequestOptions, RequestState, answer_rule
-from forerun.server.answer import Fields, PreparedRequest
 from forerun.server.errors import ApiError
-from forerun.server.protocol import CompletionRequest
+from forerun.server.protocols.openai.envelope import Envelope, Names
+from forerun.server.protocols.openai.requests import CompletionRequest, Prompt
+from forerun.server.reply import Fields
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel, finite
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prompt
 
-Prompt = str | list[int]
 Echo = tuple[str, list[int]]  # the prompt's text, and where each of its tokens starts
 Scored = tuple[int, int, tuple[float, dict[int, float]] | None]  # a token, its start, and its scores
 
 
-def prompts_of(request: CompletionRequest) -> list[Prompt]:
-    prompt = request.prompt
-    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return cast(list[Prompt], [prompt] if is_one else prompt)
-
-
-def prepare_completion(served: ServedModel, request: CompletionRequest) -> PreparedRequest:
+def prepare_completion(served: ServedModel, request: CompletionRequest) -> Envelope:
     if request.best_of not in (None, request.n):
         raise ApiError("best_of is not supported, unless it equals n", param="best_of")
     scores_prompt = request.echo and request.logprobs is not None
@@ -30,21 +22,19 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Prepa
         raise ApiError("this model cannot give the logprobs of a prompt; leave out echo", param="echo")
     # With no tokens wanted, the prompt's pass still gives one, which is dropped.
     only_echoes = request.echo and request.max_tokens == 0
-    params = served.params(request, logprobs=request.logprobs, max_tokens=1 if only_echoes else request.max_tokens)
-    prompts = prompts_of(request)
+    params = (request.model_copy(update={"max_tokens": 1}) if only_echoes else request).own_params(
+        logprobs=request.logprobs
+    )
+    prompts = request.prompts
     tokens = [
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
     rule = answer_rule(params, Sandbox(params.cache_salt), request.is_strict)
-    choices = served.choices(tokens, params, RequestOptions(rule and f"start: {rule}", scores_prompt=scores_prompt))
+    options = RequestOptions(answer=rule, shows_special=not request.skip_special_tokens, scores_prompt=scores_prompt)
+    choices = served.choices(tokens, params, options)
     echoes = [_echo(served, *pair) if request.echo else None for pair in zip(prompts, tokens, strict=True)]
-    return PreparedRequest(
-        [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)],
-        choices_per_prompt=request.n,
-        id_prefix="cmpl",
-        whole_object="text_completion",
-        event_object="text_completion",
-    )
+    writers = [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)]
+    return Envelope(writers, request, served.name, Names("cmpl", "text_completion", "text_completion"))
 
 
 def _echo(served: ServedModel, prompt: Prompt, tokens: list[int]) -> Echo:

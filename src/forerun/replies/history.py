@@ -1,0 +1,62 @@
+"""Puts the reasoning and the calls of earlier replies where the model's template looks for them."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.loader import Checkpoint
+from forerun.replies.dialect import reasoning_form_of, writes_calls
+from forerun.replies.forms import ID, CallForm, ReasoningForm
+from forerun.text.conversations import with_parsed_arguments
+from forerun.text.templates import template_source
+from forerun.utils.jsonl import text_of
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each template reads one, and each client sends one
+_SHORT_IDS = re.compile(rf"id(?:'\])? ?\| ?length != {len(ID)}")
+
+
+def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = None) -> Any:
+    """With a `form`, calls are written into the content if need be. A malformed message is left for its check."""
+    if not isinstance(conversation, list | tuple):
+        return conversation
+    reasoning, messages = reasoning_form_of(model), []
+    has_short_ids, inline = bool(_SHORT_IDS.search(template_source(model))), None if writes_calls(model) else form
+    for message in conversation:
+        if isinstance(message, Mapping) and isinstance(content := text_of(message.get("content") or ""), str):
+            message = _with_short_ids(message) if has_short_ids else dict(message)
+            if inline and (calls := message.pop("tool_calls", None)):
+                functions = [with_parsed_arguments(call)["function"] for call in calls]
+                written = inline.write([(one["name"], one["arguments"]) for one in functions])
+                message["content"] = content = "\n".join(filter(None, [content, written]))
+            if reasoning and message.get("role") == "assistant":
+                _place_reasoning(message, content, reasoning)
+        messages.append(message)
+    return messages
+
+
+def _place_reasoning(message: dict[str, Any], content: str, form: ReasoningForm) -> None:
+    thought = next((text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None)
+    if thought is None:
+        return
+    if form.is_inline:
+        message["content"] = form.start + thought + form.end + content
+        return
+    if form.answer_starts and content and message.get("tool_calls"):  # gpt-oss's template has one place for both
+        thought, message["content"] = f"{thought}\n\n{content}", ""
+    message.update(dict.fromkeys(_REASONING_FIELDS, thought))
+
+
+def _with_short_ids(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Mistral's templates take only ids of nine characters, and a client may send any."""
+
+    def shortened(holder: Any, key: str) -> Any:
+        given = holder.get(key) if isinstance(holder, Mapping) else None
+        if not isinstance(given, str) or (len(given) == len(ID) and given.isalnum()):
+            return holder
+        return {**holder, key: hashlib.sha256(ascii(given).encode()).hexdigest()[: len(ID)]}
+
+    changed = dict(shortened(message, "tool_call_id"))
+    if isinstance(calls := message.get("tool_calls"), list | tuple):
+        changed["tool_calls"] = [shortened(call, "id") for call in calls]
+    return changed

@@ -1,0 +1,59 @@
+// The server's routes, and what to tell a person when one fails.
+
+const UNREACHABLE = "The server cannot be reached. Check that forerun serve is still running, and then try again.";
+
+export class Failure extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+function failureOf(error, status, key) {
+  if (status === 401) {
+    return new Failure(key ? "That key is not this server's. Enter the one that it was started with." : "Enter the server's key above, and then try again.", status);
+  }
+  if (error?.code === "context_length_exceeded") {
+    return new Failure("This chat is longer than the model can read. Shorten your message, or start a new chat.");
+  }
+  if (status === 413) return new Failure("The message is too large to send. Shorten it.");
+  if (status === 429) return new Failure("The server is busy with other replies. Try again in a moment.");
+  const cause = error?.message ?? `it answered with status ${status}`;
+  return new Failure(status === 400 ? `The server refused the message: ${cause}.` : `The server failed: ${cause}. Try again.`);
+}
+
+async function call(path, key, options = {}) {
+  if (/[^\x20-\x7e]/.test(key)) throw failureOf(null, 401, key);
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers }).catch(unlessStopped(UNREACHABLE));
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw failureOf(body?.error, response.status, key);
+}
+
+function unlessStopped(message) {
+  return (error) => Promise.reject(error.name === "AbortError" ? error : new Failure(message));
+}
+
+export async function modelName(key) {
+  return (await (await call("v1/models", key)).json()).data[0].id;
+}
+
+export async function* chatEvents(request, key, signal) {
+  const lost = "The connection was lost in the middle of the reply. Check that forerun serve is still running.";
+  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_drafts: true } });
+  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let held = ""; ; ) {
+    const { value, done } = await reader.read().catch(unlessStopped(lost));
+    if (done) throw new Failure(lost);
+    const blocks = (held + value).split("\n\n");
+    held = blocks.pop();
+    for (const block of blocks) {
+      if (block === "data: [DONE]") return;
+      const event = JSON.parse(block.slice("data: ".length));
+      if (event.error) throw failureOf(event.error, 500, key);
+      yield event;
+    }
+  }
+}

@@ -1,0 +1,60 @@
+"""The served model, as Ollama describes one."""
+
+import hashlib
+
+from forerun.loader.spec import DecoderSpec
+from forerun.replies.dialect import reasoning_form_of
+from forerun.server.reply import Fields
+from forerun.server.served_model import ServedModel
+from forerun.text.templates import template_source
+
+API_VERSION = "0.12.11"  # the release of Ollama whose fields these routes have. Clients decide by it what to send
+
+
+def listing(served: ServedModel) -> Fields:
+    target = served.session.target
+    model = {
+        "name": served.name,
+        "model": served.name,
+        "modified_at": served.started.isoformat(),
+        "size": int(_parameters(served) * target.weight_format.bytes_per_weight),
+        "digest": hashlib.sha256(ascii(served.checkpoint.stamp() or served.name).encode()).hexdigest(),
+        "details": _details(served),
+        "context_length": served.session.max_length,
+    }
+    return {"models": [model]}
+
+
+def show(served: ServedModel) -> Fields:
+    details = _details(served)
+    family, thinks = details["family"], reasoning_form_of(served.checkpoint) is not None
+    return {
+        "modified_at": served.started.isoformat(),
+        "template": template_source(served.checkpoint),
+        "details": details,
+        "model_info": {
+            "general.architecture": family,
+            "general.basename": served.checkpoint.original_name,
+            "general.parameter_count": _parameters(served),
+            f"{family}.context_length": served.session.max_length,
+        },
+        "capabilities": ["completion", *["tools"] * bool(served.call_form), *["thinking"] * thinks],
+    }
+
+
+def _parameters(served: ServedModel) -> int:
+    """0 if it is not known."""
+    spec = served.session.target.spec
+    return spec.parameters if isinstance(spec, DecoderSpec) else 0
+
+
+def _details(served: ServedModel) -> Fields:
+    target, family = served.session.target, str(served.checkpoint.config.get("model_type", "unknown"))
+    return {
+        "parent_model": "",
+        "format": "gguf" if served.checkpoint.is_gguf else "safetensors",
+        "family": family,
+        "families": [family],
+        "parameter_size": f"{_parameters(served) / 1e9:.3g}B",
+        "quantization_level": str(target.weight_format).upper(),
+    }

@@ -1,0 +1,157 @@
+"""Each form of call and of reasoning: what it writes is legal and reads back, and what is legal fits the schema."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from forerun import ForerunError
+from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
+from forerun.replies.reply_format import lark_of
+from forerun.structured.grammar import allows
+
+from support import tiny
+from support.replies import (
+    CALLS,
+    SCHEMAS,
+    assert_reads_back,
+    format_of,
+    legal_length,
+    message_of,
+    read,
+    round_trips,
+    vocabulary_of,
+    words,
+)
+
+NOT_JSON = ["qwen3_xml", "glm47", "gemma4", "lfm2"]
+HARMONY = {"reasoning": REASONING_FORMS["harmony"], "thinking": "may"}
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+PATH = [("edit", {"path": "a"})]
+
+
+@pytest.mark.parametrize("marking", ["spelled", "special"])
+@pytest.mark.parametrize("name", CALL_FORMS)
+def test_a_written_call_reads_back(name, marking):
+    form, tokenizer = CALL_FORMS[name], words(marking)
+    reply_format = format_of(form, tokenizer)
+    for calls in CALLS:
+        remark = "Sure." * bool(form.openers[0])
+        assert_reads_back(reply_format, tokenizer, remark + form.write(calls, "abcDEF123"), ("", remark, calls))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("llama3", '{"type": "function", "name": "edit", "parameters": {"path": "a"}}', ""),
+        ("llama3", '{"name":"edit","parameters":{"path":"a"}}', ""),
+        ("llama3", '<|python_tag|>{"type":"function","name":"edit","arguments":{"path":"a"}}', ""),
+        ("qwen3_xml", "<tool_call>\n<function=edit>\n<parameter=path>\na</parameter>\n</function>\n</tool_call>", ""),
+        ("mistral_v3", 'So\n[TOOL_CALLS] [{"name": "edit", "arguments": {"path": "a"}}]', "So"),
+        ("lfm2", "<|tool_call_start|>[edit(path='a')]<|tool_call_end|>", ""),
+        ("granite", '<tool_call>[{"name": "edit", "arguments": {"path": "a"}}]', ""),
+        ("harmony", '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"path":"a"}', ""),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            '<|channel|>commentary to=functions.edit json<|message|>{"path":"a"}',
+            "Wait.",
+        ),
+    ],
+)
+def test_the_spellings_that_models_use_beside_their_templates(name, text, said):
+    thinks, tokenizer = name == "harmony", words("special")
+    reply_format = format_of(CALL_FORMS[name], tokenizer, **HARMONY if thinks else {})
+    assert_reads_back(reply_format, tokenizer, THOUGHT * thinks + text, ("Hm." * thinks, said, PATH))
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"line": 0},
+        {"line": 1.5},
+        {"force": "maybe"},
+        {"mode": "other"},
+        {"other": 1},
+        {"tags": [1]},
+        {"steps": [{}]},
+    ],
+    ids=str,
+)
+def test_arguments_that_break_the_schema_are_not_legal(name, arguments):
+    form, tokenizer = CALL_FORMS[name], words("special")
+    text = form.write([("edit", {"path": "a"} | arguments if arguments else {})])
+    assert legal_length(format_of(form, tokenizer), tokenizer, [text]) is not None
+
+
+@pytest.mark.parametrize("name", CALL_FORMS)
+def test_whatever_the_grammar_lets_through_reads_as_calls_that_fit_the_schema(name):
+    tokenizer, chance = words("special"), random.Random(1)
+    loose = {"properties": {"any": {}, "id": {"type": "string", "pattern": "^[a-c]{2}$"}}, "additionalProperties": True}
+    schemas = SCHEMAS | {"loose": loose}
+    reply_format, vocabulary = (
+        format_of(CALL_FORMS[name], tokenizer, schemas, calls="required"),
+        vocabulary_of(tokenizer),
+    )
+    closers = {tiny.END, *tokenizer.encode("\"'}]),"), *tokenizer.get_added_vocab().values()}
+    endings = [tokenizer.encode(end) for end in ("\n</parameter>\n", "</function>")]
+    finished = 0
+    for grammar in vocabulary.compile(lark_of(reply_format, vocabulary), 12):
+        tokens, planned = [], []
+        while tokens[-1:] != [tiny.END] and len(tokens) < 500:
+            mask = grammar.allowed()
+            legal = [token for token in range(len(tokenizer)) if allows(mask, token)]
+            planned = planned or (list(chance.choice(endings)) if chance.random() < 0.1 else [])
+            ends = [token for token in legal if token in closers]
+            if planned and planned[0] in legal:
+                tokens.append(planned.pop(0))
+            else:
+                planned = []
+                tokens.append(chance.choice(ends if ends and chance.random() < 0.3 else legal))
+            grammar.commit(tokens[-1])
+        text = tokenizer.decode(tokens).removesuffix("<end>")
+        parts = read(reply_format, [text])
+        assert read(reply_format, text) == parts
+        if tokens[-1] == tiny.END:
+            _, content, calls = message_of(parts)
+            assert (content, bool(calls)) == ("", True), text
+            for function, arguments in calls:
+                jsonschema.validate(arguments, schemas[function])
+            finished += 1
+    assert finished >= 6
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_a_string_is_held_to_its_length_and_its_pattern(name):
+    form, tokenizer = CALL_FORMS[name], words("special")
+    schemas = {"f": {"properties": {"a": {"type": "string", "pattern": "^x", "maxLength": 3}}}}
+    reply_format = format_of(form, tokenizer, schemas, strict=True)
+    texts = [form.write([("f", {"a": value})]) for value in ("xab", "xabc", "yx")]
+    assert [legal_length(reply_format, tokenizer, [text]) is None for text in texts] == [True, False, False]
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_only_a_strict_function_is_refused_for_what_a_notation_cannot_enforce(name, notices):
+    form, tokenizer = CALL_FORMS[name], words("special")
+    schemas = {"f": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    text = form.write([("f", {"a": [1, 1]})])
+    assert legal_length(format_of(form, tokenizer, schemas), tokenizer, [text]) is None
+    assert notices == [
+        "in the tool f, uniqueItems in the property 'a' is not enforced: this model's calls are not JSON"
+    ]
+    with pytest.raises(ForerunError, match="because of uniqueItems in the property 'a'"):
+        format_of(form, tokenizer, schemas, strict=True)
+
+
+def test_a_long_string_is_given_out_while_it_is_written():
+    form, tokenizer = CALL_FORMS["qwen3_xml"], words("special")
+    text = form.write([("edit", {"path": 'a "long" one'})]).partition(" one")[0]
+    assert read(format_of(form, tokenizer), [text])[1] == ("arguments", json.dumps({"path": 'a "long"'})[:-2])
+
+
+@pytest.mark.real
+def test_smollm3s_own_template(smollm3_words):
+    assert round_trips(smollm3_words.tokenizer.chat_template, "added") == ("hermes", None)
