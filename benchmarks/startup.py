@@ -1,11 +1,13 @@
 """What a start costs: the processor time to a first token, and the memory that is neither weights nor KV cache."""
 
 import argparse
+import json
 import os
 import resource
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import psutil
 from ratios import spread
 
 PROMPT = "Why is the sea salty?"
+LONG = 2000  # tokens
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
@@ -44,6 +47,37 @@ def first_token(peers: list[str], rounds: int) -> None:
     _, *seconds = ([*map(processor_seconds, commands)] for _ in range(1 + rounds))  # the first round warms the caches
     for command, own in zip(commands, zip(*seconds, strict=True), strict=True):
         print(f"{spread(list(own))} s: {shlex.join(command)}")
+
+
+def restart(model: str, prompts: Path | None, rounds: int) -> None:
+    """Each run is a process of its own. The cache's files are dropped from memory, so that they come from disk."""
+    from forerun.bench.prompts import read_prompts
+    from forerun.loader import open_checkpoint
+
+    tokenizer, ratios = open_checkpoint(model).tokenizer, []
+    text = tokenizer.encode("\n\n".join(one.turns[0] for one in read_prompts(prompts)) * 8, verbose=False)
+    for start in range(0, rounds * LONG, LONG):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            command = [sys.executable, "-m", "forerun", "generate", "-", "-m", model, "--prompt-cache", folder]
+            command += ["--max-tokens", "16", "--seed", "1", "--logprobs", "0", "--json"]
+            runs = []
+            for _ in range(2):
+                done = subprocess.run(
+                    command,
+                    input=tokenizer.decode(text[start : start + LONG]).encode(),
+                    capture_output=True,
+                    check=True,
+                )
+                runs.append(json.loads(done.stdout))
+                for path in Path(folder).iterdir():
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        cold, warm = (run["stats"]["prefill_seconds"] for run in runs)
+        assert runs[0]["token_logprobs"] == runs[1]["token_logprobs"]
+        print(f"{len(runs[0]['prompt_token_ids'])} tokens: {cold:.2f} s cold, and {warm:.2f} s after a restart")
+        ratios.append(100 * warm / cold)
+    print(f"The time to the first token after a restart, in percent of a cold one: {spread(ratios)}")
 
 
 def memory(quantize: str | None) -> None:
@@ -83,14 +117,17 @@ def gguf_memory(file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("time", "memory"))
+    parser.add_argument("what", choices=("time", "memory", "restart"))
     parser.add_argument("--peer", action="append", default=[], help="another command to time, in turn with Forerun's")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quantize", choices=("int8", "int4"), help="for memory")
-    parser.add_argument("--model", type=Path, help="for memory: a GGUF file")
+    parser.add_argument("--model", type=Path, help="for memory, a GGUF file; for restart, any model")
+    parser.add_argument("--prompts", type=Path, help="for restart")
     options = parser.parse_args()
     if options.what == "time":
         first_token(options.peer, options.rounds)
+    elif options.what == "restart":
+        restart(str(options.model or LARGE), options.prompts, options.rounds)
     elif options.model:
         gguf_memory(options.model)
     else:

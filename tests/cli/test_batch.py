@@ -80,7 +80,8 @@ def test_a_file_of_other_results_is_left_alone(batch, forerun, target, tmp_path)
     for lines, flags in (([request("a", prompt="other")], ()), ([request("a")], ("--quantize", "int8"))):
         (status, _, log), second = batch(lines, *flags)
         assert (status, second, "line 1, is no result of these requests" in log) == (1, first, True)
-    (tmp_path / "out.jsonl").write_text("My notes")
-    assert batch([request("a")])[1] == ["My notes"]
+    for other in ("My notes", '{"id": "batch_req_1", "response": null, "error": {"code": "expired"}}'):
+        (tmp_path / "out.jsonl").write_text(other)
+        assert batch([request("a")])[1] == [other]
     assert "would replace the requests" in forerun("batch", *[tmp_path / "in.jsonl"] * 2, "-m", target)[2]
     assert "has no requests" in batch(["", " "])[0][2]

@@ -113,3 +113,11 @@ def test_a_broken_template_is_named_with_its_line(forerun, target, tmp_path):
     status, _, errors = forerun("chat", "--model", target, "--chat-template", tmp_path / "template")
     assert status == 1
     assert "template, line 2" in errors
+
+
+def test_the_model_may_be_an_argument_and_generate_takes_a_system_message(forerun, target, plain):
+    expected = answer(plain, "Hi", "one") + "\n"
+    assert forerun("chat", target, "--system", "Hi", "--reasoning-effort", "none", *FLAGS, stdin=b"one")[1] == expected
+    assert forerun("generate", "one", "-m", target, "--system", "Hi", *FLAGS)[1] == expected
+    assert "there are two models" in forerun("serve", target, "-m", "other")[2]
+    assert "leave out --system" in forerun("generate", "one", "--raw", "--system", "Hi")[2]

@@ -29,17 +29,18 @@ def get_temperature(city: str) -> str:
         city: The city's name.
     """
     cities.append(city)
-    return "17 degrees Celsius"
+    assert len(cities) < 6, "the model never stops calling"
+    return f"The temperature in {city} is 17 degrees Celsius."
 
 
 def chat_completions(create):
-    tools = [{"type": "function", "function": FUNCTION}]
-    message = create(messages=ASKED, tools=tools).choices[0].message
-    results = [
-        {"role": "tool", "tool_call_id": call.id, "content": get_temperature(**json.loads(call.function.arguments))}
-        for call in message.tool_calls
-    ]
-    return create(messages=[*ASKED, message, *results], tools=tools).choices[0].message.content
+    messages, tools = list(ASKED), [{"type": "function", "function": FUNCTION}]
+    while (message := create(messages=messages, tools=tools).choices[0].message).tool_calls:
+        messages.append(message)
+        for call in message.tool_calls:
+            result = get_temperature(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    return message.content
 
 
 def by_openai_chat():
@@ -52,17 +53,16 @@ def by_openai_responses():
     import openai
 
     responses, tools = openai.OpenAI().responses, [{"type": "function", **FUNCTION}]
-    first = responses.create(model=MODEL, input=QUESTION, tools=tools)
-    results = [
-        {
-            "type": "function_call_output",
-            "call_id": item.call_id,
-            "output": get_temperature(**json.loads(item.arguments)),
-        }
-        for item in first.output
-        if item.type == "function_call"
-    ]
-    return responses.create(model=MODEL, input=results, tools=tools, previous_response_id=first.id).output_text
+    response = responses.create(model=MODEL, input=QUESTION, tools=tools)
+    while calls := {
+        item.call_id: json.loads(item.arguments) for item in response.output if item.type == "function_call"
+    }:
+        results = [
+            {"type": "function_call_output", "call_id": id_, "output": get_temperature(**one)}
+            for id_, one in calls.items()
+        ]
+        response = responses.create(model=MODEL, input=results, tools=tools, previous_response_id=response.id)
+    return response.output_text
 
 
 def by_anthropic():
@@ -76,12 +76,13 @@ def by_anthropic():
 def by_ollama():
     import ollama
 
-    message = ollama.chat(MODEL, ASKED, tools=[get_temperature]).message
-    results = [
-        {"role": "tool", "tool_name": call.function.name, "content": get_temperature(**call.function.arguments)}
-        for call in message.tool_calls
-    ]
-    return ollama.chat(MODEL, [*ASKED, message, *results], tools=[get_temperature]).message.content
+    messages = list(ASKED)
+    while (message := ollama.chat(MODEL, messages, tools=[get_temperature]).message).tool_calls:
+        messages.append(message)
+        for call in message.tool_calls:
+            result = get_temperature(**call.function.arguments)
+            messages.append({"role": "tool", "tool_name": call.function.name, "content": result})
+    return message.content
 
 
 def by_pydantic_ai():
@@ -116,10 +117,14 @@ for name, client in [(name.removeprefix("by_"), one) for name, one in globals().
         cities.clear()
         began = time.monotonic()
         try:
-            answer = client()
+            answer = client() or ""
         except Exception:
             answer = traceback.format_exc()
             cities.clear()
         failures += not (works := any("Paris" in city for city in cities) and "17" in answer)
-        print(f"{name}: {'works' if works else 'FAILS'}, in {time.monotonic() - began:.0f} s: {answer!r}", flush=True)
+        seconds = time.monotonic() - began
+        print(
+            f"{name}: {'works' if works else 'FAILS'}, in {seconds:.0f} s and {len(cities)} calls: {answer!r}",
+            flush=True,
+        )
 sys.exit(failures)

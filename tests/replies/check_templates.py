@@ -29,8 +29,8 @@ FORMS = {
     "deepseek-ai-DeepSeek-V3.1": ("deepseek_v31", None),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek_v3", None),
     "LFM2-8B-A1B": ("lfm2", None),
-    "LFM2.5-Instruct": ("lfm2", None),
-    "ibm-granite-granite-3.3-2B-Instruct": ("granite", None),
+    "LFM2.5-Instruct": ("lfm2", "think thought"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("granite", "think thought"),
     "ibm-granite-granite-4.0": ("hermes", None),
 }
 MORE = sorted(Path(os.environ["FORERUN_TEMPLATES"]).glob("*.jinja")) if "FORERUN_TEMPLATES" in os.environ else []

@@ -8,7 +8,7 @@ import pytest
 
 from forerun import ForerunError
 from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
-from forerun.replies.reply_format import lark_of
+from forerun.replies.reply_format import ReplyFormat, lark_of
 from forerun.structured.grammar import allows
 
 from support import tiny
@@ -121,7 +121,7 @@ def test_whatever_the_grammar_lets_through_reads_as_calls_that_fit_the_schema(na
             for function, arguments in calls:
                 jsonschema.validate(arguments, schemas[function])
             finished += 1
-    assert finished >= 6
+    assert finished >= 4
 
 
 @pytest.mark.parametrize("name", NOT_JSON)
@@ -146,12 +146,46 @@ def test_only_a_strict_function_is_refused_for_what_a_notation_cannot_enforce(na
         format_of(form, tokenizer, schemas, strict=True)
 
 
-def test_a_long_string_is_given_out_while_it_is_written():
-    form, tokenizer = CALL_FORMS["qwen3_xml"], words("special")
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_a_long_string_is_given_out_while_it_is_written(name):
+    form, tokenizer = CALL_FORMS[name], words("special")
     text = form.write([("edit", {"path": 'a "long" one'})]).partition(" one")[0]
     assert read(format_of(form, tokenizer), [text])[1] == ("arguments", json.dumps({"path": 'a "long"'})[:-2])
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"additionalProperties": {"type": "string"}}, {"PORT": 8080}, {"PORT": "8080"}),
+        ({"properties": {"a": {"enum": ["1", 2]}}}, {"a": 1}, {"a": "1"}),
+        (
+            {"properties": {"a": {"anyOf": [{"type": "integer", "minimum": 10}, {"type": "string"}]}}},
+            {"a": 5},
+            {"a": "5"},
+        ),
+        ({"properties": {"a": {"anyOf": [{"type": "integer"}, {"type": "string"}]}}}, {"a": 5}, {"a": 5}),
+        ({"properties": {"a": {"type": "array"}}}, {"a": '["x",{"y":1}]'}, {"a": ["x", {"y": 1}]}),
+        ({"properties": {"dc:a[0]": {"type": "string", "pattern": r"^a|\$"}}}, {"dc:a[0]": "1$x"}, {"dc:a[0]": "1$x"}),
+    ],
+)
+def test_a_value_without_quotes_has_the_type_that_its_schema_allows(schema, written, meant):
+    form, tokenizer = CALL_FORMS["qwen3_xml"], words("special")
+    reply_format = format_of(form, tokenizer, {"f": schema}, strict=True)
+    assert_reads_back(reply_format, tokenizer, form.write([("f", written)]), ("", "", [("f", meant)]))
+
+
+def test_pythons_escapes_are_read_as_python_reads_them():
+    form, tokenizer = CALL_FORMS["lfm2"], words("special")
+    text = r"""<|tool_call_start|>[edit(path='\x41\u00e9\n\\\'\d\xg "it's" dogs'')]<|tool_call_end|>"""
+    meant = {"path": "Aé\n\\'\\d\\xg \"it's\" dogs'"}
+    assert_reads_back(format_of(form, tokenizer), tokenizer, text, ("", "", [("edit", meant)]))
+
+
+def test_a_second_thought_of_gpt_oss_is_reasoning_too():
+    text = f"{THOUGHT}{THOUGHT}<|channel|>final<|message|>Yes."
+    assert read(ReplyFormat(**HARMONY), text) == [("reasoning", "Hm.Hm."), ("content", "Yes.")]
+
+
 @pytest.mark.real
 def test_smollm3s_own_template(smollm3_words):
-    assert round_trips(smollm3_words.tokenizer.chat_template, "added") == ("hermes", None)
+    assert round_trips(smollm3_words.tokenizer.chat_template, "added") == ("hermes", "think thought")

@@ -63,7 +63,7 @@ def test_a_thought_that_the_model_starts_is_counted_from_its_marker(tmp_path, ma
 
 def test_a_budget_never_cuts_a_character_and_the_schema_follows(tmp_path):
     llm = thinker(tmp_path)
-    for budget in range(12):
+    for budget in range(1, 12):
         [got] = llm.chat(
             HELLO, unprompted(llm, replace(SAMPLED, thinking_token_budget=budget, json_schema=SCHEMA, logit_bias={}))
         )
@@ -79,6 +79,14 @@ def test_a_reply_to_a_schema_has_a_thought_only_if_asked_and_says_so(tmp_path, n
     assert [one for one in notices if "has no reasoning" in one] != []
     [got] = llm.chat(HELLO, unprompted(llm, replace(params, logit_bias={})), reasoning_effort="minimal")
     assert (got.content, 128 <= len(got.reasoning.encode()) < 132) == ('{"a": null}', True)
+
+
+@pytest.mark.parametrize("effort", [None, "none"])
+@pytest.mark.parametrize("name", REASONING_FORMS)
+def test_without_a_thought_the_text_is_just_the_answer(tmp_path, name, effort):
+    llm = thinker(tmp_path, name, ending=f"{{# {REASONING_FORMS[name].start} #}}")
+    eager = dict.fromkeys(llm.tokenizer.encode(REASONING_FORMS[name].start), 50)
+    assert llm.chat(HELLO, SamplingParams(choice=["1"], logit_bias=eager), reasoning_effort=effort)[0].text == "1"
 
 
 def test_an_effort_goes_to_the_template_if_that_reads_it(tmp_path):

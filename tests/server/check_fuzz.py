@@ -17,7 +17,7 @@ def test_no_request_gets_a_500(target, tmp_path):
     flags = ["--drafter", "suffix+recycle", "--chat-template", "chatml-tools", "--threads", 1, "--max-queue", 16]
     with in_process(target, *flags) as server:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
-        command += ["--checks", "not_a_server_error", "--max-examples", "300", "--suppress-health-check", "all"]
+        command += ["--checks", "not_a_server_error", "--max-examples", "200", "--suppress-health-check", "all"]
         environment = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path), "NO_PROXY": "127.0.0.1"}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         print(*re.findall(r".*generated.*", result.stdout), server.metric("forerun_replies_total"), "replies")

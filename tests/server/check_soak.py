@@ -23,6 +23,24 @@ KINDS = [
 ]
 
 
+def in_another_protocol(body, chance):
+    messages, functions = body["messages"], [one["function"] for one in body.get("tools", ())]
+    own = {name: body[name] for name in ("seed", "max_tokens", "cache_salt", "regex", "speculate") if name in body}
+    stream, text = {"stream": body["stream"]}, messages[0]["content"]
+    schemas = [{"name": one["name"], "input_schema": one["parameters"]} for one in functions]
+    generating = [
+        (
+            "/v1/responses",
+            {"input": messages, "tools": [{"type": "function", **one} for one in functions]} | own | stream,
+        ),
+        ("/v1/messages", {"messages": messages, "tools": schemas} | own | stream),
+        ("/api/chat", {"messages": messages, "tools": body.get("tools"), "options": own} | stream),
+        ("/api/generate", {"prompt": text, "options": own} | stream),
+    ]
+    others = [("/tokenize", {"prompt": text}), ("/detokenize", {"tokens": [1, 2]}), ("/api/show", {})]
+    return chance.choice([*generating * 3, *others, ("/v1/messages/count_tokens", {"messages": messages})])
+
+
 def run_one(server, number):
     chance = random.Random(number)
     text = f"{number}. {chance.choice(TEXTS)[: chance.randint(10, 160)]}"
@@ -31,10 +49,17 @@ def run_one(server, number):
         path, body = COMPLETE, {"prompt": text, "echo": True, "logprobs": 1}
     body |= {"seed": number, "max_tokens": chance.randint(1, 24), "stream": chance.random() < 0.5}
     body |= {"cache_salt": chance.choice([None, None, None, "a", "b", str(number)]) if "tools" not in body else None}
+    if number % 3 == 0 and path == CHAT:
+        path, body = in_another_protocol(body, chance)
     if number % 5 == 0:
-        with closing(server.send(path, body | {"max_tokens": 4000})):
+        with closing(server.send(path, body | {"max_tokens": 4000, "options": {}})):
             time.sleep(chance.random())
-    elif body["stream"]:
+    elif body.get("stream") and path not in (CHAT, COMPLETE):
+        last = json.loads(server.ask(path, body).text.strip().rpartition("\n")[2].removeprefix("data: "))
+        assert last.get("done") or last.get("type") in ("message_stop", "response.completed", "response.incomplete"), (
+            last
+        )
+    elif body.get("stream"):
         events = server.events(path, body)
         assert events[-1]["choices"][0]["finish_reason"]
         assert not any("error" in event for event in events)

@@ -288,6 +288,8 @@ REFUSED = [
     (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads only text"),
     (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, "'web_search'; turn it off"),
     (RESPONSES, {"input": "a", "background": True}, "background"),
+    (RESPONSES, {"input": "a", "response_format": {"type": "json_object"}}, "response_format"),
+    (RESPONSES, {"input": "a", "tools": [{"type": "custom", "name": "f", "format": {"x": float("inf")}}]}, "format.x"),
     (RESPONSES, {"input": "a", "n": 2}, "n: "),
     (RESPONSES, {"input": [{"type": "computer_call"}]}, "computer_call"),
     (RESPONSES, {}, "one or more messages"),
@@ -355,10 +357,25 @@ def test_text_becomes_tokens_and_back(server, finished):
     assert server.ask("/tokenize", {"messages": HELLO, "tools": TOOLS}).json["tokens"] == finished[0].tokens[:-1]
 
 
-def test_a_thought_leaves_room_for_a_required_call(server):
+def test_ollamas_own_description_of_a_function_is_taken(server):
+    def pick(number: int | str) -> None:
+        """Picks."""
+
+    empty = {"function": {"name": "f", "parameters": {"type": "object", "required": None, "properties": None}}}
+    assert server.ask("/api/chat", {"messages": HELLO, "tools": [empty], "options": {"num_predict": 1}}).status == 200
+    assert server.ollama.chat("tiny", HELLO, tools=[pick], options={"num_predict": 1}).done
+
+
+@pytest.mark.parametrize("effort", [None, "low", "high"])
+def test_a_thought_leaves_room_for_a_required_call(server, effort):
     endless = {str(END_THINK): -100}
     reply = server.chat(
-        tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False, max_tokens=200, logit_bias=endless
+        tools=TOOLS[1:],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        max_tokens=200,
+        logit_bias=endless,
+        reasoning_effort=effort,
     )
     assert reply.choices[0].finish_reason == "tool_calls"
     assert 100 < reply.usage.completion_tokens_details.reasoning_tokens < 110

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from types import SimpleNamespace
 
 from forerun.replies.arguments import arguments_of
@@ -154,7 +153,7 @@ def round_trips(template, marking):
         whole = render([*question, message], add_generation_prompt=False)
         prompts = [render(question), render(question, enable_thinking=False)]
         # DeepSeek-R1's template starts a thought in a prompt, and writes none in an earlier reply.
-        prompt = next(filter(whole.startswith, prompts), os.path.commonprefix([prompts[0], whole]).removesuffix("<"))
+        prompt = next(filter(whole.startswith, prompts), prompts[0].partition("<think>")[0])
         text = _before_the_end(whole.removeprefix(prompt))
         has_thought |= (is_kept := bool(thought) and thought in text)
         state = thinking_after(reasoning, prompt)

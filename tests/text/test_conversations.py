@@ -242,3 +242,18 @@ def test_a_template_that_was_saved_for_a_processor_is_used(tmp_path):
     folder = tiny.save(tmp_path, words=words)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
     assert text_of(SavedCheckpoint(folder), said(user="a")) == "user: a<end>assistant: "
+
+
+def test_what_agents_send_is_taken_by_a_strict_template(plain, notices):
+    """Like Mistral's, it wants the user's turns to alternate, and like Qwen's, it reads each call's arguments."""
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' and not loop.first and loop.previtem.role != 'assistant' %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{{ call.function.name }}{{ call.function.arguments | items | list }}{% endfor %}]{% endfor %}"
+    )
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "x'}}]}
+    a, b, c = ({"role": "user", "content": text} for text in "abc")
+    messages = [a, b, cut, {"role": "tool", "content": "1"}, c]
+    [got] = plain.chat(messages, SamplingParams(max_tokens=1), chat_template_kwargs={"chat_template": template})
+    assert plain.tokenizer.decode(got.prompt_token_ids) == "[a\n\nb][f[]][1\n\nc]"
+    assert [one.rpartition(" are ")[2] for one in notices] == ["left out", "joined"]

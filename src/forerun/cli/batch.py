@@ -34,7 +34,15 @@ def batch(
     from forerun.server.runner import Runner
     from forerun.server.served_model import ServedModel
 
-    settings = model.model, model.revision, model.lora, model.quantize, chat_template
+    settings = (
+        model.model,
+        model.revision,
+        model.lora,
+        model.quantize,
+        model.max_model_len,
+        chat_template,
+        tool_call_format,
+    )
     work = Batch(user_path(requests), user_path(results), repr(settings))
     total, reported = len(work.lines), time.monotonic()
     if work.results:

@@ -3,6 +3,7 @@
 import bisect
 import secrets
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forerun.errors import OptionError, PromptLengthError
@@ -122,6 +123,8 @@ def make_choices(
 ) -> list[RequestState]:
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
+    if (reply_format := options.reply_format) is None:
+        reply_format, prompt = _own_format(model, prompt, params, options.answer)
     if len(prompt) >= max_length:
         remedy = "shorten it" + (
             ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
@@ -136,7 +139,6 @@ def make_choices(
     end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
     seed = secrets.randbits(128) if params.seed is None else params.seed
     prediction = encode_prediction(model, params.prediction)
-    reply_format = options.reply_format or _own_format(model, prompt, params, options.answer)
     budget = _budget(model, defaults, reply_format, params.thinking_token_budget)
     return [
         RequestState(
@@ -158,17 +160,27 @@ def make_choices(
     ]
 
 
-def _own_format(model: Checkpoint, prompt: list[int], params: SamplingParams, answer: str | None) -> ReplyFormat:
-    """Programs parse the whole text of a reply to a schema, so it has a thought only if they ask for one."""
-    asks = params.thinking_token_budget is not None
-    reply_format = format_after(model, prompt) if asks or isinstance(prompt, ChatPrompt) else ReplyFormat()
+def _own_format(
+    model: Checkpoint, prompt: list[int], params: SamplingParams, answer: str | None
+) -> tuple[ReplyFormat, list[int]]:
+    """Programs parse the whole text of a reply to a schema, so it has a thought only if they ask for one.
+
+    Otherwise the header of the answer, if there is one, goes at the end of the prompt.
+    """
+    budget = params.thinking_token_budget
+    reply_format = (
+        format_after(model, prompt) if budget is not None or isinstance(prompt, ChatPrompt) else ReplyFormat()
+    )
     reply_format.answer = answer or answer_rule(params, Sandbox(params.cache_salt))
-    if reply_format.answer and reply_format.thought and not (asks or reply_format.answer_starts):
+    if not (reply_format.answer and reply_format.thought) or budget:
+        return reply_format, prompt
+    if budget is None:
         notice_once(
             "the whole reply must fit the schema or pattern, so it has no reasoning; reasoning_effort allows it"
         )
-        reply_format.thinking = "done"
-    return reply_format
+    if reply_format.answer_starts and isinstance(prompt, ChatPrompt):
+        prompt = ChatPrompt(prompt + encode_marked(model.tokenizer, reply_format.answer_starts[0]), prompt.chat)
+    return replace(reply_format, thinking="done"), prompt
 
 
 def _budget(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forerun.replies.notation import JSON, Notation
-from forerun.replies.notation_grammar import NotationGrammar, types_of
+from forerun.replies.notation_grammar import NotationGrammar
 from forerun.structured.grammar import Vocabulary
 from forerun.structured.json_schema import Node, read_schema
 from forerun.structured.rules import schema_rule
@@ -15,7 +15,8 @@ _PLAIN_KEYWORDS = {"$defs", "$schema", "description", "properties", "required", 
 
 class Arguments(NamedTuple):
     rule: str
-    types: Mapping[str, set[str]] = {}  # that each may have, where the text does not show it
+    # What each argument may be, for a notation that does not show types. None is for those that are not listed.
+    alternatives: Mapping[str | None, list[Node]] = {}
 
 
 def arguments_of(
@@ -33,12 +34,11 @@ def arguments_of(
             schema_rule(what, given, sandbox, strict=strict, any_order=True, loose=notation.may_be_compact)
         )
     assert vocabulary
-    schema = read_schema(what, given)
-    rule, types = NotationGrammar(what, schema, strict, sandbox, vocabulary).rule(notation), dict[str, set[str]]()
+    schema, alternatives = read_schema(what, given), dict[str | None, list[Node]]()
     for node in schema.alternatives(schema.root):
-        for key, part in node.get("properties", {}).items() if isinstance(node, Node) else ():
-            types.setdefault(key, set()).update(*map(types_of, schema.alternatives(part)))
-    return Arguments(rule, types)
+        for key, part in (*node.get("properties", {}).items(), (None, node.get("additionalProperties", True))):
+            alternatives.setdefault(key, []).extend(schema.alternatives(part))
+    return Arguments(NotationGrammar(what, schema, strict, sandbox, vocabulary).rule(notation), alternatives)
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

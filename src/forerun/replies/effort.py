@@ -20,7 +20,7 @@ def apply_effort(
     model: Checkpoint, effort: str | None, template_kwargs: Mapping[str, Any]
 ) -> tuple[Mapping[str, Any], int | None]:
     """The template's variables, and the budget. A switch that the request sets itself stands."""
-    if effort is None:
+    if effort is None or effort == "":
         return template_kwargs, None
     source, reasons = template_source(model), reasoning_form_of(model) is not None
     switches = ["enable_thinking", *["thinking"] * bool(_DEEPSEEKS_SWITCH.search(source))]

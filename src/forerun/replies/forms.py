@@ -107,6 +107,7 @@ CALL_FORMS = {
             for recipient in (
                 f" to=functions.{NAME}<|channel|>commentary",
                 f"<|channel|>commentary to=functions.{NAME}",
+                f"<|channel|>analysis to=functions.{NAME}",
             )
             for kind in (" json", " <|constrain|>json", "<|constrain|>json", "")
         ),

@@ -25,22 +25,24 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
     for message in conversation:
         if isinstance(message, Mapping) and isinstance(content := text_of(message.get("content") or ""), str):
             message = _with_short_ids(message) if has_short_ids else dict(message)
-            if inline and (calls := message.pop("tool_calls", None)):
+            calls = message.pop("tool_calls", None) if inline else None
+            if inline and calls:
                 functions = [with_parsed_arguments(call)["function"] for call in calls]
                 written = inline.write([(one["name"], one["arguments"]) for one in functions])
                 message["content"] = content = "\n".join(filter(None, [content, written]))
             if reasoning and message.get("role") == "assistant":
-                _place_reasoning(message, content, reasoning)
+                # SmolLM3 tends to make a call again if it is not shown the thought that led to it.
+                _place_reasoning(message, content, reasoning, is_inline=reasoning.is_inline or bool(calls))
         messages.append(message)
     return messages
 
 
-def _place_reasoning(message: dict[str, Any], content: str, form: ReasoningForm) -> None:
+def _place_reasoning(message: dict[str, Any], content: str, form: ReasoningForm, is_inline: bool) -> None:
     thought = next((text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None)
     if thought is None:
         return
-    if form.is_inline:
-        message["content"] = form.start + thought + form.end + content
+    if is_inline:
+        message["content"] = form.padding.join([form.start, thought, form.end, "", content])
         return
     if form.answer_starts and content and message.get("tool_calls"):  # gpt-oss's template has one place for both
         thought, message["content"] = f"{thought}\n\n{content}", ""

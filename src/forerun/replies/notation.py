@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 GEMMA_QUOTE = '<|"|>'
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-# LFM2's template escapes nothing, so an apostrophe ends a string only before punctuation.
-PYTHON_STRING = r"""'(?:[^'\\]|\\(?s:.)|'+[^,)\]}:'\\])*'+|"(?:[^"\\]|\\(?s:.))*\""""
+# LFM2's template escapes nothing, so an apostrophe ends a string only before one of these.
+AFTER_PYTHON_STRING = ",)]}:"
 
 
 class Notation(NamedTuple):
@@ -59,4 +59,4 @@ PYTHON = Notation("python", ("(", ")"), between="=", nested=Notation("python", q
 
 
 def tagged(before: str, between: str, *after: str) -> Notation:
-    return Notation("bare", ("", ""), before, between, after, separator="", nested=JSON)
+    return Notation("bare", ("", ""), before, between, after, separator="", nested=LOOSE_JSON)

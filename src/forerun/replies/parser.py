@@ -39,6 +39,8 @@ class ReplyParser:
         text, reply_format = self._text, self._format
         if reply_format.thought:
             yield from self._thought(reply_format.thought)
+            while reply_format.answer_starts and (yield from text.peek([reply_format.thought.start])):
+                yield from self._thought(reply_format.thought)  # gpt-oss may write several
         form = reply_format.form if reply_format.calls != "none" else None
         openers = list(filter(None, form.openers)) if form else []
         if form:
@@ -56,7 +58,7 @@ class ReplyParser:
 
     def _thought(self, form: ReasoningForm) -> Reading[None]:
         text = self._text
-        if self._format.thinking == "may":
+        if self._format.thinking == "may" or self.thought_end:
             while not text.held.strip() and not text.is_final:
                 yield
             if not (yield from text.skip([text.held.removesuffix(text.held.lstrip()) + form.start])):
@@ -75,7 +77,7 @@ class ReplyParser:
         while head := (yield from text.skip(self._heads)):
             self.is_in_call = True
             self._emit("name", name := self._heads[head])
-            if not (yield from arguments.read(form.arguments, self._format.functions[name].types, ends)):
+            if not (yield from arguments.read(form.arguments, self._format.functions[name].alternatives, ends)):
                 break
             self.is_in_call = False
             yield from text.skip(form.tails)

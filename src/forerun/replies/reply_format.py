@@ -64,7 +64,9 @@ def lark_of(reply_format: ReplyFormat, vocabulary: Vocabulary) -> str:
     text = lark.without(form.openers if form else (), f"{ANY} & ~(({' | '.join(starts)}) {ANY})" if starts else ANY)
     header, replies = lark.one_of(reply_format.answer_starts), []
     if reply_format.calls != "required":
-        replies.append(f"{header} {lark.rule(reply_format.answer or text)}")
+        # A model that has answered within its thought would otherwise end with nothing.
+        said = lark.terminal(f"{text} & /\\s*\\S(?s:.*)/") if thought else text
+        replies.append(f"{header} {lark.rule(reply_format.answer or said)}")
     if form and reply_format.calls != "none":
         replies += _with_calls(lark, reply_format, form, header, text)
     first = ""

@@ -6,12 +6,16 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from forerun.replies.notation import GEMMA_QUOTE, PYTHON_CONSTANTS, PYTHON_STRING, Notation
-from forerun.replies.notation_grammar import type_of
+from forerun.replies.notation import AFTER_PYTHON_STRING, GEMMA_QUOTE, PYTHON_CONSTANTS, Notation
 from forerun.replies.scanner import Reading, Scanner
+from forerun.structured.json_schema import Node
 
-_PYTHON_STRING = re.compile(rf"(?>{PYTHON_STRING})(?=[,)\]}}:])")
-_ESCAPE = re.compile(r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})""")
+Alternatives = Mapping[str | None, list[Node]]
+
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = re.compile(rf"""\\(?:[\\'"abfnrtv]|x{_HEX}{{2}}|u{_HEX}{{4}}|U000{_HEX}{{5}})""")
+# The next piece of a string in Python. A backslash that starts no escape stands for itself.
+_PIECE = re.compile(rf"""[^'"\\]+|"|'+(?=[^'])|{_ESCAPE.pattern}|\\(?=[^xuU]|.{_HEX}*+.)""", re.DOTALL)
 _WORD = re.compile(r"[^:=,)\]}]*(?=[:=,)\]}])")
 _PUNCTUATION = {"(": "{", ")": "}", ",": ", ", ":": ": ", "=": ": ", " ": ""} | {one: one for one in "{}[]"}
 
@@ -22,10 +26,10 @@ class ArgumentsReader:
     def __init__(self, scanner: Scanner, emit: Callable[[str], object]) -> None:
         self._text, self._emit = scanner, emit
 
-    def read(self, notation: Notation, types: Mapping[str, set[str]], ends: Collection[str]) -> Reading[bool]:
+    def read(self, notation: Notation, alternatives: Alternatives, ends: Collection[str]) -> Reading[bool]:
         """`ends` are what may follow the arguments."""
         if notation.strings == "bare":
-            return self._tagged(notation, types, ends)
+            return self._tagged(notation, alternatives, ends)
         return self._json() if notation.strings == "json" else self._literal(notation)
 
     def _json(self) -> Reading[bool]:
@@ -54,15 +58,26 @@ class ArgumentsReader:
                     return True
             elif notation.strings == "gemma" and (yield from text.skip([GEMMA_QUOTE])):
                 yield from self._string([GEMMA_QUOTE])
-            elif (word := (yield from text.match(_PYTHON_STRING if character in "'\"" else _WORD))) is None:
-                return False
             elif character in "'\"":
-                self._emit(_quoted(_ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), word[1:-1])))
+                yield from self._python_string()
+            elif (word := (yield from text.match(_WORD))) is None:
+                return False
             else:
                 self._emit(_quoted(word) if text.held[0] in ":=" else PYTHON_CONSTANTS.get(word, word))
         return False
 
-    def _tagged(self, notation: Notation, types: Mapping[str, set[str]], ends: Collection[str]) -> Reading[bool]:
+    def _python_string(self) -> Reading[None]:
+        text = self._text
+        quote = text.take(1)
+        self._emit('"')
+        while piece := (yield from text.match(_PIECE)):
+            if piece[0] == quote and (quote == '"' or text.held[0] in AFTER_PYTHON_STRING):
+                self._emit(f'{piece[1:]}"')
+                return
+            self._emit(_quoted(codecs.decode(piece, "unicode_escape") if _ESCAPE.match(piece) else piece)[1:-1])
+        text.take(len(text.held))
+
+    def _tagged(self, notation: Notation, alternatives: Alternatives, ends: Collection[str]) -> Reading[bool]:
         text, separator = self._text, ""
         self._emit("{")
         while (found := (yield from text.peek([notation.before, *ends]))) == notation.before:
@@ -72,21 +87,22 @@ class ArgumentsReader:
                 return False
             self._emit(f"{separator}{_quoted(key := ''.join(pieces))}: ")
             separator = ", "
-            yield from self._bare_value(notation, types.get(key))
+            yield from self._bare_value(notation, alternatives.get(key) or alternatives.get(None) or [Node()])
         if found:
             self._emit("}")
         return bool(found)
 
-    def _bare_value(self, notation: Notation, types: set[str] | None) -> Reading[None]:
+    def _bare_value(self, notation: Notation, nodes: list[Node]) -> Reading[None]:
+        types = {kind for node in nodes for kind in node.possible_types}
         if types == {"string"}:
             yield from self._string(notation.after)
             return
         pieces: list[str] = []
-        if types and "string" not in types and (yield from self._text.peek("{[")):
+        if "string" not in types and (yield from self._text.peek("{[")):
             yield from self._json()  # a string within it may spell the closing tag
             yield from self._text.skip(notation.after)
         elif (yield from self._text.until(notation.after, pieces.append)):
-            self._emit(_typed("".join(pieces), types))
+            self._emit(_typed("".join(pieces), nodes))
 
     def _string(self, ends: Collection[str]) -> Reading[None]:
         self._emit('"')
@@ -94,13 +110,13 @@ class ArgumentsReader:
             self._emit('"')
 
 
-def _typed(text: str, types: set[str] | None) -> str:
+def _typed(text: str, nodes: list[Node]) -> str:
     """Text that could be a string or some other value is the other value, if the schema allows that."""
     spelt = PYTHON_CONSTANTS.get(text, text)
     with suppress(ValueError, RecursionError):
         value = json.loads(spelt)
         json.dumps(value, allow_nan=False)
-        if not isinstance(value, str) and (types is None or type_of(value) in types):
+        if not isinstance(value, str) and any(node.admits(value) for node in nodes):
             return spelt
     return _quoted(text)
 

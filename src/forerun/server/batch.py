@@ -127,7 +127,7 @@ def _read_results(path: Path, ids: set[str]) -> dict[str, Fields]:
     for number, text in enumerate([*lines, rest], 1):
         try:
             result = json.loads(text)
-            is_known = result["id"] in ids if result["response"] else bool(result["error"])
+            is_known = result["id"] in ids if result["response"] else "line" in result["error"]
         except (ValueError, RecursionError, KeyError, TypeError):
             if not text.strip() or (number > len(lines) and start.startswith(text[: len(start)])):
                 continue

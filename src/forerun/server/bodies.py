@@ -188,6 +188,12 @@ class OneReply(Request, Sampling):
     stream: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
+    # Chat completions' names for what these protocols ask for in another way.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Sampling.UNSUPPORTED | {
+        "response_format": (),
+        "reasoning_effort": (),
+    }
+
     @property
     def replies(self) -> int:
         return 1

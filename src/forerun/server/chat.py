@@ -93,15 +93,17 @@ def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
         raise ApiError("tool_choice asks for a call, and there are no tools", param="tool_choice")
 
     prompt, sandbox = encode_chat(served, job), Sandbox(job.params.cache_salt)
-    params = with_budget(job.params, apply_effort(served.checkpoint, job.reasoning_effort, {})[1])
     reply_format = format_after(served.checkpoint, prompt)
+    _, budget = apply_effort(served.checkpoint, job.reasoning_effort, {})
+    if job.calls == "required" and job.params.max_tokens and reply_format.thought:
+        half = job.params.max_tokens // 2  # or the thought could leave no room for the call
+        budget = half if budget is None or budget < 0 else min(budget, half)
+    params = with_budget(job.params, budget)
     reply_format.answer = answer_rule(params, sandbox, job.is_strict)
     if job.tools:
         _allow_calls(served, job, schemas, sandbox, reply_format)
         if (end := served.end_of_calls) is not None:
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), end])
-    if job.calls == "required" and params.max_tokens and reply_format.thought:
-        params = with_budget(params, params.max_tokens // 2)  # or the thought could leave no room for the call
     choices = served.choices([prompt], params, RequestOptions(reply_format, shows_special=job.shows_special))
     return [Reply(served, choice) for choice in choices]
 

@@ -1,5 +1,6 @@
 """Reads a JSON Schema into one plain form: no annotations, and every reference to a name in the root's `$defs`."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from forerun.errors import OptionError
 
 REFERENCE = "#/$defs/"
-TYPES = {
+_TYPE_NAMES = {
     str: "string",
     int: "integer",
     float: "number",
@@ -39,6 +40,12 @@ _TYPES = {
 }
 _STEPS = {"items": ["[]"], "prefixItems": ["[]"], "additionalProperties": [".*"]}  # in the name of a place
 _STEPS_NAMED = 8
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _BRANCHES = ("$ref", "anyOf", "oneOf", "allOf")
 
 
@@ -58,6 +65,25 @@ class Node(dict[str, Any]):
         """Empty if it does not say."""
         kind = self.get("type", [])
         return kind if isinstance(kind, list) else [kind]
+
+    @property
+    def constants(self) -> list[Any] | None:
+        """None if it does not list its values."""
+        return [self["const"]] if "const" in self else self.get("enum")
+
+    @property
+    def possible_types(self) -> set[str]:
+        if self.constants is not None:
+            return {_TYPE_NAMES[type(value)] for value in self.constants}
+        types = set(self.types or _TYPE_NAMES.values())
+        return types | {"integer"} if "number" in types else types
+
+    def admits(self, value: Any) -> bool:
+        """By its type, its constants and its range. It does not look into arrays or objects."""
+        kind = _TYPE_NAMES[type(value)]
+        bounds = {keyword: self[keyword] for keyword in _BOUNDS if type(self.get(keyword)) in (int, float)}
+        is_within = kind not in ("integer", "number") or all(_BOUNDS[key](value, one) for key, one in bounds.items())
+        return kind in self.possible_types and is_within and (self.constants is None or value in self.constants)
 
     def children(self) -> Iterator["Node"]:
         for keyword, value in self.items():
@@ -88,16 +114,16 @@ class Schema(NamedTuple):
                 if follows and "$ref" in node:
                     queue.append(self.definitions[node["$ref"]])
 
-    def alternatives(self, part: Subschema, on_loss: Callable[[Node, str], None] = lambda *_: None) -> list[Subschema]:
+    def alternatives(self, part: Subschema, on_loss: Callable[[Node, str], None] = lambda *_: None) -> list[Node]:
         """With references followed and unions opened. `on_loss` is told of each keyword that this leaves out."""
-        found, queue, seen = [], [part], set()
+        found, queue, seen = list[Node](), [part], set()
         for node in queue:  # it grows as it is walked
             if id(node) in seen:
                 continue
             seen.add(id(node))
             branch = next((key for key in _BRANCHES if key in node), None) if isinstance(node, Node) else None
             if not (branch and isinstance(node, Node)):
-                found.append(node)
+                found += [node] if isinstance(node, Node) else [Node()] * node
                 continue
             own = Node({key: value for key, value in node.items() if key not in _BRANCHES}, node.path)
             is_opened = own.keys() <= {"type"} and (branch != "allOf" or len(node[branch]) == 1)

@@ -96,6 +96,19 @@ def _have_same(a: Node, b: Node, *keywords: str) -> bool:
     return all(a.get(key) == b.get(key) for key in keywords)
 
 
+def whole_text_pattern(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a text, unless it has anchors. A grammar's must match all of it."""
+    branches, depth = [list[str]()], 0
+    for piece in _PATTERN_PIECES.findall(pattern):
+        depth += piece.startswith("(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+    started = (one[1:] if one[:1] == ["^"] else ["(?s:.*)", *one] for one in branches)
+    return "|".join("".join(one[:-1] if one[-1:] == ["$"] else [*one, "(?s:.*)"]) for one in started)
+
+
 def _without_look_around(pattern: str) -> str:
     """It matches all that the pattern did, and more."""
     kept, depth = [], 0  # within a look-around

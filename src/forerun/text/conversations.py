@@ -76,7 +76,7 @@ def _whole(
 ) -> tuple[list[Message], str]:
     """The first arrangement of the messages that the template takes and leaves nothing out of, and its text."""
     refusal: PromptError | None = None
-    for numbered, change in arrangements(given, source):
+    for numbered, changes in arrangements(given, source):
         messages = [message for _, message in numbered]
         try:
             text = render(messages)
@@ -90,8 +90,8 @@ def _whole(
             what = f"a call in message {lost.number}" if lost.part == "tool_calls" else what
             refusal = PromptError(f"{template} leaves out {what}; change that message, or use another template")
             continue
-        if change:
-            notice_once(f"{template} cannot take system messages as they were given, so they are {change}")
+        for change in changes:
+            notice_once(f"{template} cannot take {change}")
         if dropped:  # the model's own words, which Llama 3 and others were trained not to see again
             notice_once(f"{template} leaves out what the assistant said beside a call")
         return messages, text

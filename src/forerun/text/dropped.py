@@ -20,8 +20,51 @@ class Dropped(NamedTuple):
     part: str  # "content", "tool_calls", or "remark" for content beside calls
 
 
-def arrangements(messages: list[Message], template: str) -> Iterator[tuple[list[Numbered], str]]:
+def arrangements(messages: list[Message], template: str) -> Iterator[tuple[list[Numbered], list[str]]]:
     """The conversation, and then ever plainer forms of it, each with words on what was done."""
+    for repairs in ((), (_without_cut_calls,), (_in_turns,), (_without_cut_calls, _in_turns)):
+        for numbered, change in _with_system_messages(messages, template):
+            changes = [f"system messages as they were given, so they are {change}"] * bool(change)
+            for repair in repairs:
+                numbered, before = repair(numbered), numbered
+                if numbered == before:
+                    break
+                changes.append(_REPAIRS[repair])
+            else:
+                yield numbered, changes
+
+
+def _without_cut_calls(numbered: list[Numbered]) -> list[Numbered]:
+    def whole(call: Any) -> Any:
+        with suppress(KeyError, TypeError):
+            if isinstance(call["function"]["arguments"], str):
+                return {**call, "function": {**call["function"], "arguments": {}}}
+        return call
+
+    return [
+        (n, one | {"tool_calls": [*map(whole, one["tool_calls"])]} if "tool_calls" in one else one)
+        for n, one in numbered
+    ]
+
+
+def _in_turns(numbered: list[Numbered]) -> list[Numbered]:
+    """Agents send several messages in a row as the user, and add their own words after a tool's result."""
+    joined: list[Numbered] = []
+    for number, message in numbered:
+        if joined and message["role"] == "user" and (last := joined[-1][1])["role"] in ("user", "tool"):
+            joined[-1] = joined[-1][0], last | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            joined.append((number, message))
+    return joined
+
+
+_REPAIRS = {
+    _without_cut_calls: "the arguments of a call that was cut off, so they are left out",
+    _in_turns: "a user's message after another or after a tool's result, so the two are joined",
+}
+
+
+def _with_system_messages(messages: list[Message], template: str) -> Iterator[tuple[list[Numbered], str]]:
     numbered = list(enumerate(messages, 1))
     if "developer" in template and any(message["role"] == "developer" for message in messages):
         yield numbered, ""

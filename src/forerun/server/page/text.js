@@ -2,8 +2,8 @@
 
 import markdownit from "./vendor/markdown-it.js";
 
-const HUES = [140, 210, 35, 300, 0, 180];
-const hues = new Map();
+const hues = new Map(Object.entries({ model: 140, suffix: 210, recycle: 35 }));
+const MORE_HUES = [300, 0, 180, 90];
 
 const markdown = markdownit({ html: false, breaks: true }).disable("image");
 // The page's policy allows no inline styles, which is how a table's columns are aligned.
@@ -15,7 +15,7 @@ export function element(tag, className = "", text = "") {
 }
 
 export function guess(text, source) {
-  if (!hues.has(source)) hues.set(source, HUES[hues.size % HUES.length]);
+  if (!hues.has(source)) hues.set(source, MORE_HUES[hues.size % MORE_HUES.length]);
   const span = element("span", "guess", text);
   span.style.setProperty("--hue", hues.get(source));
   span.title = `Guessed by ${source}`;

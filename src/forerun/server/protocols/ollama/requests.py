@@ -18,6 +18,21 @@ from forerun.server.chat import ChatJob, call_message
 from forerun.server.errors import ApiError
 from forerun.server.protocols.openai.requests import Tool, ToolCall
 from forerun.server.reply import Fields
+from forerun.structured.checks import MAX_SCHEMA_DEPTH
+
+
+def _standard(schema: Any, depth: int = MAX_SCHEMA_DEPTH) -> Any:
+    """Ollama's clients write several types as "integer, string", and a missing keyword as null."""
+    if not (isinstance(schema, dict) and depth):
+        return schema
+    kept = {
+        key: _standard(one, depth - 1) for key, one in schema.items() if one is not None or key in ("const", "default")
+    }
+    return (
+        kept | {"type": kind.replace(" ", "").split(",")}
+        if isinstance(kind := kept.get("type"), str) and "," in kind
+        else kept
+    )
 
 
 class Options(Sampling):
@@ -86,7 +101,8 @@ class OllamaChatRequest(OllamaRequest):
                 messages[-1]["tool_call_id"] = call_id = one.tool_call_id or next(fitting, f"call_{number}")
                 waiting.pop(call_id, None)
         job = self._job(messages)
-        job.tools = [tool.function.function() for tool in self.tools]
+        functions = (tool.function.function() for tool in self.tools)
+        job.tools = [one._replace(parameters=_standard(one.parameters)) for one in functions]
         if (last := self.messages[-1]).role == "assistant" and last.content and not last.tool_calls:
             job.template_kwargs = {**job.template_kwargs, "continue_final_message": True}
         return job

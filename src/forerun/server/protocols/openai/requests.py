@@ -168,6 +168,10 @@ class Conversation(Request):
             effort = "none" if reasoning.get("enabled") is False else reasoning.get("effort")
             asked = {"reasoning_effort": effort, "thinking_token_budget": reasoning.get("max_tokens")}
             fields = {name: value for name, value in asked.items() if value is not None} | fields
+        if isinstance(thinking := fields.get("thinking"), dict):  # as DeepSeek and GLM take it
+            del fields["thinking"]
+            fields.setdefault("reasoning_effort", "none" if thinking.get("type") == "disabled" else "high")
+            fields.setdefault("thinking_token_budget", thinking.get("budget_tokens"))
         return super().respelt(fields)
 
     def job(self, params: SamplingParams) -> ChatJob:

@@ -110,13 +110,13 @@ class CallableTool(Body):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: dict[str, Any] = {}
+    format: dict[str, str] = {}
 
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (kind := fields.get("type")) not in (None, "function", "custom", "namespace"):
             raise refusal(f"Forerun runs no tools of its own, such as {kind!a:.40}; turn it off in the client", "type")
-        return fields
+        return fields if kind == "function" else {name: one for name, one in fields.items() if name != "parameters"}
 
     def function(self, name: str) -> Function:
         if self.type == "function":
