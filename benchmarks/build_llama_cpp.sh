@@ -22,8 +22,9 @@ convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct bf16 target-bf16.gguf
 convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf
 convert ibm-granite/granite-3.1-1b-a400m-instruct q8_0 granite-q8_0.gguf
-for type in q8_0 q4_0 q4_k_m; do
-  [ -f "target-$type.gguf" ] && continue
-  llama.cpp/build/bin/llama-quantize target-f16.gguf "partial-$type.gguf" $type
-  mv "partial-$type.gguf" "target-$type.gguf"
+convert HuggingFaceTB/SmolLM3-3B f16 smollm3-f16.gguf
+for file in target-q8_0 target-q4_0 target-q4_k_m smollm3-q4_k_m; do
+  [ -f "$file.gguf" ] && continue
+  llama.cpp/build/bin/llama-quantize "${file%-*}-f16.gguf" "partial-$file.gguf" "${file#*-}"
+  mv "partial-$file.gguf" "$file.gguf"
 done

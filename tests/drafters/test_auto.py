@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -86,6 +87,14 @@ def test_the_first_choice_for_real_shapes(name, sizes, precision, first):
     every = auto.candidates(target)
     assert every[0].parts == ("suffix", first)
     assert all(DrafterConfig(one.name).methods for one in every)
+
+
+@pytest.mark.parametrize(("width", "expected"), [(4, "suffix+recycle"), (400, "suffix")])
+def test_recycle_is_left_out_where_a_row_reads_many_more_experts(table, tmp_path, width, expected):
+    sizes = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": width}
+    llm = LLM(tiny.save(tmp_path, family="qwen3_moe", **sizes), tree="rows:4")
+    stats = llm.generate(PROMPT, replace(GREEDY, logit_bias={7: 100}))[0].stats
+    assert (stats.drafter, stats.accepted > 30) == (expected, True)
 
 
 def test_it_falls_from_a_head_to_a_sibling_a_stranger_its_copy_and_lookups(

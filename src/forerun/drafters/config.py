@@ -59,7 +59,7 @@ class DrafterConfig:
 
     def _choose(self, context: DrafterContext) -> dict[str, BaseDrafter]:
         """The first candidate that can be had. Options for a method are a wish for that method."""
-        target, reason = context.target, ""
+        target, lookups, reason = context.target, auto.lookups(context.target), ""
         context = context._replace(trusts_code=False)  # the user trusted the target, and has not named the draft model
         every = auto.candidates(target, getattr(self._options.get("model"), "quantize", "auto"))
         if not (wished := [one for one in every if self._options.keys() <= set(methods_of(one.name))]):
@@ -68,11 +68,11 @@ class DrafterConfig:
                 f"drafter_options has options for {min(unused)!r}, which auto did not choose; name the drafters"
             )
         is_offline = bool(target.checkpoint.files and target.checkpoint.files.is_offline)
-        for candidate in [*wished, auto.LOOKUPS]:
+        for candidate in [*wished, lookups]:
             if candidate.download_gb and (is_offline := is_offline or hub.is_unreachable(candidate.repository)):
                 reason = reason or f", as {candidate.name} is not downloaded and the Hub cannot be reached"
                 continue
-            if candidate == auto.LOOKUPS == every[0]:
+            if candidate == lookups == every[0]:
                 reason = f", as no draft model would be worth its cost for {target.checkpoint.name}"
             notice(f"drafting with {candidate.name}{reason}{candidate.needs}")
             caches = len(context.kv.page_bytes)
@@ -82,7 +82,7 @@ class DrafterConfig:
                     raise DrafterError(f"the KV cache has no room for {candidate.name}; kv_cache_gb raises its size")
                 return parts
             except (ForerunError, MemoryError) as error:
-                if isinstance(error, OptionError) or candidate == auto.LOOKUPS:
+                if isinstance(error, OptionError) or candidate == lookups:
                     raise
                 reason = f" instead, because {str(error) or 'memory ran out'}"
                 is_offline |= isinstance(error, HubUnreachableError)

@@ -84,8 +84,10 @@ class AutoPlanner:
 
     def _prices_of_experts(self, load: Load, rate: float, sequences: int, rows: int) -> list[float]:
         """Of each of these further rows, when so many sequences add one at a time."""
-        totals = (self.costs.of_experts(load._replace(rows=load.rows + count * sequences)) for count in range(rows + 1))
-        return [(after - before) * rate / sequences for before, after in itertools.pairwise(totals)]
+        assert self.costs.experts
+        added = self.costs.of_experts(load._replace(rows=load.rows + sequences)) - self.costs.of_experts(load)
+        first, decay = added * rate / sequences, self.costs.experts.decay(sequences)
+        return [first * decay**count for count in range(rows)]
 
     def likely_saving(self, sequences: int) -> float:
         plain, drafted = (self.costs(Load(rows * sequences, 0, 0, sequences)) for rows in (1, 2))

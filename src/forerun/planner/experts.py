@@ -30,6 +30,10 @@ class ExpertCosts:
         """Seconds, beyond what one row's experts take."""
         return self._seconds * ((self._expected(load) if load.experts is None else load.experts) - self._chosen)
 
+    def decay(self, rows: int) -> float:
+        """What a further row adds shrinks by this factor, after so many more."""
+        return float((1 - self._chosen / self._total) ** (self.novelty * rows))
+
     def learn(self, load: Load) -> None:
         plain = self._expected(load._replace(rows=load.sequences))
         if load.experts is not None and (added := self._expected(load) - plain) > 0.5:

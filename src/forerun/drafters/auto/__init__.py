@@ -1,5 +1,5 @@
 """What `auto` drafts with. `known.toml` lists the draft models and heads that it knows."""
 
-from forerun.drafters.auto.ranking import LOOKUPS, METHODS, Candidate, candidates
+from forerun.drafters.auto.ranking import METHODS, Candidate, candidates, lookups
 
-__all__ = ["LOOKUPS", "METHODS", "Candidate", "candidates"]
+__all__ = ["METHODS", "Candidate", "candidates", "lookups"]

@@ -17,6 +17,7 @@ METHODS = ("suffix", "recycle", "model", "mtp", "eagle", "dflash")
 _ACCEPTANCE = {"mtp": 0.75, "head": 0.7, "sibling": 0.75, "general": 0.6, "copy": 0.9}
 _ROW_COST = 0.03  # of a pass, for each guess that it checks
 _NEW_EXPERTS = 0.4  # the share of a guess's experts that no other row of the pass has chosen
+_DEAR_ROW = 0.15  # of a pass
 _LEAST_SPEEDUP = {"sibling": 1.1, "general": 1.25}  # a stranger's download should promise more
 _CLEAR_LEAD = 1.25  # by which a later candidate overtakes one that is preferred
 _LEAST_FOR_A_COPY = 1e9  # parameters; below that, a step of the copy is not much cheaper than a pass
@@ -59,7 +60,10 @@ class Candidate(NamedTuple):
         return f", a download of {self.download_gb:g} GB" * bool(self.download_gb)
 
 
-LOOKUPS = Candidate(("suffix", "recycle"))
+def lookups(target: Target) -> Candidate:
+    """What can always be had. The guesses of `recycle` are seldom likely enough to pay for the experts of a row."""
+    has_dear_rows = _cost_of_new_experts(target.spec) > _DEAR_ROW
+    return Candidate(("suffix",) if has_dear_rows else ("suffix", "recycle"))
 
 
 def candidates(target: Target, quantize: str = "auto") -> list[Candidate]:
@@ -69,7 +73,7 @@ def candidates(target: Target, quantize: str = "auto") -> list[Candidate]:
         found.setdefault(one.name, one)
     best = max((one.speedup for one in found.values() if one.is_worthwhile), default=0)
     preferred = sorted(found.values(), key=lambda one: one.speedup * _CLEAR_LEAD < best)
-    return sorted([*preferred, LOOKUPS], key=lambda one: not one.is_worthwhile)
+    return sorted([*preferred, lookups(target)], key=lambda one: not one.is_worthwhile)
 
 
 def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
@@ -92,7 +96,7 @@ def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
                 yield found
     if quantize in ("auto", "int4") and (size := _own_copy_bytes(target)):
         speedup = _likely_speedup(_ACCEPTANCE["copy"], size / pass_bytes)
-        yield Candidate((*LOOKUPS.parts, "model:self"), speedup, memory_gb=size / 1e9)
+        yield Candidate((*lookups(target).parts, "model:self"), speedup, memory_gb=size / 1e9)
 
 
 def _likely_speedup(acceptance: float, step_cost: float) -> float:
