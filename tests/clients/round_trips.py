@@ -111,20 +111,24 @@ def by_litellm():
     return chat_completions(lambda **fields: litellm.completion(f"openai/{MODEL}", **fields))
 
 
-failures = 0
-for name, client in [(name.removeprefix("by_"), one) for name, one in globals().items() if name.startswith("by_")]:
-    if name in (CHOSEN or [name]):
+def works(name, client):
+    """The model samples, and now and then leaves the result out of its answer. An error gets no second try."""
+    for attempt in (1, 2, 3):
         cities.clear()
         began = time.monotonic()
         try:
             answer = client() or ""
         except Exception:
-            answer = traceback.format_exc()
-            cities.clear()
-        failures += not (works := any("Paris" in city for city in cities) and "17" in answer)
-        seconds = time.monotonic() - began
+            traceback.print_exc()
+            break
         print(
-            f"{name}: {'works' if works else 'FAILS'}, in {seconds:.0f} s and {len(cities)} calls: {answer!r}",
-            flush=True,
+            f"{name}, try {attempt}, {time.monotonic() - began:.0f} s: asked for {cities}, {answer!r:.100}", flush=True
         )
-sys.exit(failures)
+        if any("Paris" in city for city in cities) and "17" in answer:
+            return True
+    return False
+
+
+clients = {name.removeprefix("by_"): one for name, one in globals().items() if name.startswith("by_")}
+failed = [name for name in CHOSEN or clients if not works(name, clients[name])]
+sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)

@@ -8,6 +8,7 @@ import pytest
 
 from forerun import ForerunError
 from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
+from forerun.replies.history import for_template
 from forerun.replies.reply_format import ReplyFormat, lark_of
 from forerun.structured.grammar import allows
 
@@ -189,3 +190,13 @@ def test_a_second_thought_of_gpt_oss_is_reasoning_too():
 @pytest.mark.real
 def test_smollm3s_own_template(smollm3_words):
     assert round_trips(smollm3_words.tokenizer.chat_template, "added") == ("hermes", "think thought")
+
+
+@pytest.mark.real
+def test_smollm3_is_shown_its_call_with_the_thought_before_it_and_the_result(smollm3_words):
+    call = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    results = [{"role": "tool", "content": text} for text in ("{1}", "<tool_response>\n{1}\n</tool_response>")]
+    assert [one["content"] for one in for_template(smollm3_words, [call, *results], CALL_FORMS["hermes"])] == [
+        '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
+        *[results[1]["content"]] * 2,
+    ]

@@ -32,6 +32,7 @@ class CallForm(NamedTuple):
     separator: str | None = None  # between the calls of a block. None if each call has a block of its own
     gap: str = ""  # between two blocks
     end_token: str = ""  # that ends a reply with calls, if it is not the usual one
+    result: str = "{}"  # how a tool's result is marked, where the template leaves that out along with the calls
     sign: str = ""  # a pattern that shows this form in a prompt, for a template that writes no calls itself
 
     def write(self, calls: list[tuple[str, Any]], call_id: str = "") -> str:
@@ -77,6 +78,7 @@ CALL_FORMS = {
         tails=("}\n",),
         closer="</tool_call>",
         gap="\n",
+        result="<tool_response>\n{}\n</tool_response>",
         sign=r"""<tool_call>\s*\{\s*["'](name|arguments)""",
     ),
     "qwen3_xml": CallForm(

@@ -30,6 +30,8 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
                 functions = [with_parsed_arguments(call)["function"] for call in calls]
                 written = inline.write([(one["name"], one["arguments"]) for one in functions])
                 message["content"] = content = "\n".join(filter(None, [content, written]))
+            if inline and message.get("role") == "tool" and not content.startswith(inline.result.partition("{")[0]):
+                message["content"] = inline.result.format(content)  # or the model takes it for the user's words
             if reasoning and message.get("role") == "assistant":
                 # SmolLM3 tends to make a call again if it is not shown the thought that led to it.
                 _place_reasoning(message, content, reasoning, is_inline=reasoning.is_inline or bool(calls))
