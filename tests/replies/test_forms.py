@@ -200,3 +200,6 @@ def test_smollm3_is_shown_its_call_with_the_thought_before_it_and_the_result(smo
         '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
         *[results[1]["content"]] * 2,
     ]
+    for may_think in (True, False):
+        [shown] = for_template(smollm3_words, [call | {"reasoning": None}], CALL_FORMS["hermes"], may_think)
+        assert shown["content"].startswith("<think>\n\n</think>\n\n" * may_think + "<tool_call>")

@@ -16,12 +16,13 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # each templ
 _SHORT_IDS = re.compile(rf"id(?:'\])? ?\| ?length != {len(ID)}")
 
 
-def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = None) -> Any:
+def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = None, may_think: bool = True) -> Any:
     """With a `form`, calls are written into the content if need be. A malformed message is left for its check."""
     if not isinstance(conversation, list | tuple):
         return conversation
     reasoning, messages = reasoning_form_of(model), []
     has_short_ids, inline = bool(_SHORT_IDS.search(template_source(model))), None if writes_calls(model) else form
+    wants_thought = may_think and "enable_thinking" in template_source(model)
     for message in conversation:
         if isinstance(message, Mapping) and isinstance(content := text_of(message.get("content") or ""), str):
             message = _with_short_ids(message) if has_short_ids else dict(message)
@@ -33,16 +34,17 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
             if inline and message.get("role") == "tool" and not content.startswith(inline.result.partition("{")[0]):
                 message["content"] = inline.result.format(content)  # or the model takes it for the user's words
             if reasoning and message.get("role") == "assistant":
-                # SmolLM3 tends to make a call again if it is not shown the thought that led to it.
-                _place_reasoning(message, content, reasoning, is_inline=reasoning.is_inline or bool(calls))
+                thought = next(
+                    (text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), ""
+                )
+                # SmolLM3 tends to make a call again if no thought stands before it, and even an empty one will do.
+                if thought or (calls and wants_thought and reasoning.end not in content):
+                    _place(message, thought, content, reasoning, is_inline=reasoning.is_inline or bool(calls))
         messages.append(message)
     return messages
 
 
-def _place_reasoning(message: dict[str, Any], content: str, form: ReasoningForm, is_inline: bool) -> None:
-    thought = next((text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None)
-    if thought is None:
-        return
+def _place(message: dict[str, Any], thought: str, content: str, form: ReasoningForm, is_inline: bool) -> None:
     if is_inline:
         message["content"] = form.padding.join([form.start, thought, form.end, "", content])
         return

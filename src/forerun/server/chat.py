@@ -64,7 +64,7 @@ def encode_chat(served: ServedModel, job: ChatJob) -> ChatPrompt:
         raise ApiError(f"chat_template_kwargs may not set {refused[0]}", param="chat_template_kwargs")
     model = served.checkpoint
     kwargs, _ = apply_effort(model, job.reasoning_effort, job.template_kwargs)
-    messages = for_template(model, job.messages, served.call_form)
+    messages = for_template(model, job.messages, served.call_form, may_think=kwargs.get("enable_thinking") is not False)
     tools, filled = ([tool.for_template(defaults) for tool in job.tools] for defaults in ({}, _EMPTY_FUNCTION))
     try:
         chat = render_conversation(model, messages, kwargs, tools)
