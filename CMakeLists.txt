@@ -65,6 +65,12 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
   add_kernels(neon_dot -march=armv8.2-a+dotprod)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm HAS_NEON_I8MM)
+  if(HAS_NEON_I8MM AND NOT APPLE)  # on Apple's cores, it is no faster than the dot product
+    add_kernels(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+    target_compile_definitions(runtime PRIVATE FORERUN_HAS_NEON_I8MM)
+  endif()
 endif()
 
 if(SKBUILD)

@@ -67,12 +67,12 @@ sanitize: setup
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
 	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/gguf/test_damage.py tests/drafters/test_merging.py tests/drafters/test_model.py tests/engine/test_recurrent_layers.py $(ARGS)
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them.
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them and i8mm.
 test-neon: setup
 	PATH="$(BIN):$$PATH" cmake -S . -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	"$(BIN)/cmake" --build build/neon
-	for cpu in cortex-a72 neoverse-n1; do qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/cross_check || exit 1; done
+	for cpu in cortex-a72 max; do qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/cross_check || exit 1; done
 
 # Installs a built wheel, lightly and in full, and the last commit by its git URL, and runs each outside the checkout.
 test-install: setup

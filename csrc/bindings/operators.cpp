@@ -36,6 +36,10 @@ QuantisedRows quantised_rows(const ByteRows& quants, const Floats& scales, const
   return {{quants.data(), scales.data(), zero_points.data()}, outputs, groups};
 }
 
+std::shared_ptr<std::byte> shared(const PackedBytes& packed) {
+  return {std::make_shared<PackedBytes>(packed), reinterpret_cast<std::byte*>(packed.data())};
+}
+
 BlockRows block_rows(const RawRows& rows, Format format, const Codebook& codebook) {
   return {format, rows.data(), rows.shape(0), rows.shape(1), codebook.data(), codebook.size()};
 }
@@ -99,6 +103,13 @@ void bind_operators(nb::module_& module) {
           },
           "rows"_a.noconvert(), "stored"_a, "format"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
           "zeros"_a.noconvert(), WithoutGil())
+      .def(
+          "take_parallelism",
+          [](Device& self) {
+            const DeviceLock lock(self);
+            return self.pool.take_parallelism();
+          },
+          WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def(
           "log_probabilities",
@@ -113,11 +124,12 @@ void bind_operators(nb::module_& module) {
           "__init__",
           [](Matrix* self, std::shared_ptr<Device> device, Format format, int outputs, int inputs,
              const PackedBytes& packed) {
-            const std::shared_ptr<std::byte> memory(std::make_shared<PackedBytes>(packed),
-                                                    reinterpret_cast<std::byte*>(packed.data()));
-            new (self) Matrix(std::move(device), format, outputs, inputs, memory, packed.size());
+            new (self) Matrix(std::move(device), format, outputs, inputs, shared(packed), packed.size());
           },
           "device"_a, "format"_a, "outputs"_a, "inputs"_a, "packed"_a.noconvert())
+      .def(
+          "point_at", [](Matrix& self, const PackedBytes& packed) { self.point_at(shared(packed), packed.size()); },
+          "packed"_a.noconvert())
       .def_ro("nbytes", &Matrix::bytes)
       .def_prop_ro("format", [](const Matrix& self) { return self.packed.format; })
       .def_prop_ro("outputs", [](const Matrix& self) { return self.packed.outputs; })

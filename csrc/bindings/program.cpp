@@ -187,15 +187,21 @@ void bind_program(nb::module_& module) {
       .def(
           "select_outputs", [](Program& self, Rows x, Rows out) { self.select_outputs(buffer(x), buffer(out)); }, x,
           out)
+      .def("pause", &Program::pause)
       .def(
           "run",
-          [](Program& self, std::vector<SpanFields> fields) {
+          [](Program& self, std::vector<SpanFields> fields, nb::handle at_pause) {
             std::vector<Span> spans;
             for (auto& [tokens, start, pages, parents, outputs, state] : fields)
               spans.push_back(
                   {std::move(tokens), start, std::move(pages), std::move(parents), outputs, state.value_or(nullptr)});
-            self.run(Batch(std::move(spans)));
+            const Batch batch(std::move(spans));
+            for (int segment = 0; segment <= self.pauses(); ++segment) {
+              if (segment > 0) at_pause(segment - 1);
+              const nb::gil_scoped_release released;
+              self.run(batch, segment);
+            }
           },
-          "spans"_a, WithoutGil())
+          "spans"_a, "at_pause"_a = nb::none())
       .def_prop_ro("experts_read", &Program::experts_read);
 }

@@ -66,13 +66,13 @@ inline void store_kv(const HeadCache& cache, int page, int offset, const float* 
   else store_kv_as<Format::float32>(cache, page, offset, key, value);
 }
 
-// Scores every query against slots [first, slots), rounded out to whole vectors.
+// Scores every query against slots [first, slots), rounded out to whole vectors. `interleaved` is room for [dim,
+// query].
 template <Format format, int kCount>
-void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int first, int slots) {
+void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int first, int slots, float* interleaved) {
   const PagedHead<format>& pages = prefetcher.pages;
   constexpr int kSize = kBytes<format>;
   const int dim = pages.cache.dim;
-  float* interleaved = queries.scores + kCount * queries.score_stride;  // [dim, query]
   for (int q = 0; q < kCount; ++q)
     for (int d = 0; d < dim; ++d) interleaved[d * kCount + q] = queries.query[q][d];
   for (int slot = first / kTileWidth * kTileWidth; slot < slots; slot += kTileWidth) {
@@ -97,18 +97,18 @@ void score_keys(const QueryTile& queries, Prefetcher<format> prefetcher, int fir
 }
 
 // Sums the weighted values of slots [oldest, shared) for all queries, a page at a time.
-// `out` is [dim / kTileWidth, query, kTileWidth].
+// `out` is [dim / kTileWidth, query, kTileWidth], of which dimensions [from, to) are written.
 template <Format format, int kCount>
-void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefetcher, int oldest, int shared,
-                              float* out) {
+void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefetcher, int oldest, int shared, int from,
+                              int to, float* out) {
   constexpr int kSize = kBytes<format>;
   const PagedHead<format>& pages = prefetcher.pages;
-  const int step = pages.value_bytes(), dim = pages.cache.dim;
-  std::memset(out, 0, sizeof(float) * ceil_div(dim, kTileWidth) * kCount * kTileWidth);
+  const int step = pages.value_bytes();
+  std::memset(out + from * kCount, 0, sizeof(float) * (to - from) * kCount);
   for (int first = oldest, end; first < shared; first = end) {
     end = min(shared, (first / kPageSlots + 1) * kPageSlots);
     prefetcher.begin_page(first / kPageSlots + prefetcher.last + 1 - prefetcher.first);
-    for (int d = 0; d < dim; d += kTileWidth) {
+    for (int d = from; d < to; d += kTileWidth) {
       const std::byte* value = pages.value(first) + d * kSize;
       Vec sums[kCount][2];
       FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kCount; ++i) sums[i / 2][i % 2] = load(out + d * kCount + i * kLanes);
@@ -126,67 +126,99 @@ void accumulate_shared_values(const QueryTile& queries, Prefetcher<format> prefe
   }
 }
 
-template <Format format> void attend_as(const QueryTile& queries) {
-  const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
-  const AttentionParams& params = queries.params;
-  auto window_start = [&](const MaskRow& mask) {
-    return params.window ? max(mask.prefix_length + mask.path_length - mask.later_rows - params.window, 0) : 0;
-  };
-  int slots = 0, shared = queries.mask_rows[0]->prefix_length, oldest = window_start(*queries.mask_rows[0]);
-  for (int q = 0; q < queries.count; ++q) {
-    slots = max(slots, queries.mask_rows[q]->slot + 1);
-    shared = min(shared, queries.mask_rows[q]->prefix_length);
-    oldest = min(oldest, window_start(*queries.mask_rows[q]));
-  }
-  shared = max(shared, oldest);
-  const Prefetcher<format> prefetcher{pages, oldest / kPageSlots, (slots - 1) / kPageSlots};
-  dispatch_count<kTileRows>(queries.count,
-                            [&](auto count) { score_keys<format, count.value>(queries, prefetcher, oldest, slots); });
+// The slots that a tile's queries see.
+struct Extent {
+  int oldest, shared, end;  // all see those before `shared` that their windows reach
 
-  float denominators[kMaxQueries];
-  for (int q = 0; q < queries.count; ++q) {
+  explicit Extent(const QueryTile& queries) : oldest(INT32_MAX), shared(INT32_MAX), end(0) {
+    for (int q = 0; q < queries.count; ++q) {
+      const MaskRow& mask = *queries.mask_rows[q];
+      oldest = min(oldest, window_start(mask, queries.params)), shared = min(shared, mask.prefix_length);
+      end = max(end, mask.slot + 1);
+    }
+    shared = max(shared, oldest);
+  }
+
+  static int window_start(const MaskRow& mask, const AttentionParams& params) {
+    return params.window ? max(mask.prefix_length + mask.path_length - mask.later_rows - params.window, 0) : 0;
+  }
+};
+
+template <Format format> void score_as(const QueryTile& queries, int slice, int slices, float* scratch) {
+  const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
+  const Extent extent(queries);
+  const int first_page = extent.oldest / kPageSlots, last_page = (extent.end - 1) / kPageSlots;
+  const auto start = [&](int n) {
+    return (first_page + int(int64_t(last_page + 1 - first_page) * n / slices)) * kPageSlots;
+  };
+  const int first = max(start(slice), extent.oldest), end = min(start(slice + 1), extent.end);
+  if (first >= end) return;
+  dispatch_count<kTileRows>(queries.count, [&](auto count) {
+    score_keys<format, count.value>(queries, {pages, first_page, last_page}, first, end, scratch);
+  });
+}
+
+inline void attention_scores(const QueryTile& queries, int slice, int slices, float* scratch) {
+  if (queries.cache.format == Format::float16) score_as<Format::float16>(queries, slice, slices, scratch);
+  else score_as<Format::float32>(queries, slice, slices, scratch);
+}
+
+inline void attention_softmax(const QueryTile& queries, int slice, int slices, float*) {
+  const AttentionParams& params = queries.params;
+  const Extent extent(queries);
+  for (int q = slice; q < queries.count; q += slices) {
     const MaskRow& mask = *queries.mask_rows[q];
     float* scores = queries.scores + q * queries.score_stride;
+    float& denominator = scores[queries.score_stride - 1];
     // A node's slot is never below its position, so this can be done in place.
-    const int first = window_start(mask), length = mask.prefix_length + mask.path_length - first;
+    const int first = Extent::window_start(mask, params), length = mask.prefix_length + mask.path_length - first;
     for (int i = max(first - mask.prefix_length, 0); i < mask.path_length; ++i)
       scores[mask.prefix_length + i] = scores[mask.path[i]];
     // What only the other queries see gets no weight, and leaves this one's sums at zero.
-    for (int position = oldest; position < first; ++position) scores[position] = 0;
+    for (int position = extent.oldest; position < first; ++position) scores[position] = 0;
     scores += first;
     if (params.soft_cap > 0) soft_cap(scores, length, params.scale, params.soft_cap);
     const float scale = params.soft_cap > 0 ? 1 : params.scale;
     const float sink = queries.sink[q] ? *queries.sink[q] / scale : -kInfinity;
     const float shift = max(sink, row_max(scores, length));
-    denominators[q] = exp_and_sum(scores, length, shift, scale, scores);
-    if (queries.sink[q]) denominators[q] += exp(splat((sink - shift) * scale))[0];
+    denominator = exp_and_sum(scores, length, shift, scale, scores);
+    if (queries.sink[q]) denominator += exp(splat((sink - shift) * scale))[0];
   }
+}
 
-  float* sums = queries.scores + queries.count * queries.score_stride;
+template <Format format> void weigh_values_as(const QueryTile& queries, int slice, int slices, float* scratch) {
+  const PagedHead<format> pages{queries.cache, queries.mask_rows[0]->page_table};
+  const Extent extent(queries);
+  const int tiles = ceil_div(queries.cache.dim, kTileWidth);
+  const int from = tiles * slice / slices * kTileWidth, to = tiles * (slice + 1) / slices * kTileWidth;
+  if (from == to) return;
+  const Prefetcher<format> prefetcher{pages, extent.oldest / kPageSlots, (extent.end - 1) / kPageSlots};
   dispatch_count<kTileRows>(queries.count, [&](auto count) {
-    accumulate_shared_values<format, count.value>(queries, prefetcher, oldest, shared, sums);
+    accumulate_shared_values<format, count.value>(queries, prefetcher, extent.oldest, extent.shared, from, to, scratch);
   });
-  for (int d = 0; d < queries.cache.dim; d += kTileWidth) {
+  const float* sums = scratch + from * queries.count;
+  for (int d = from; d < to; d += kTileWidth) {
     for (int q = 0; q < queries.count; ++q, sums += kTileWidth) {
       const MaskRow& mask = *queries.mask_rows[q];
       Vec low = load(sums), high = load(sums + kLanes);
-      for (int position = shared; position < mask.prefix_length + mask.path_length; ++position) {
+      for (int position = extent.shared; position < mask.prefix_length + mask.path_length; ++position) {
         const int slot = position < mask.prefix_length ? position : mask.path[position - mask.prefix_length];
         const std::byte* value = pages.value(slot) + d * kBytes<format>;
         const Vec weight = splat(queries.scores[q * queries.score_stride + position]);
         low = madd(widen<format>(value), weight, low);
         high = madd(widen<format>(value + kLanes * kBytes<format>), weight, high);
       }
+      const float denominator = queries.scores[(q + 1) * queries.score_stride - 1];
       const int left = queries.cache.dim - d;
-      store(queries.out[q] + d, low / denominators[q], left);
-      if (left > kLanes) store(queries.out[q] + d + kLanes, high / denominators[q], left - kLanes);
+      store(queries.out[q] + d, low / denominator, left);
+      if (left > kLanes) store(queries.out[q] + d + kLanes, high / denominator, left - kLanes);
     }
   }
 }
 
-inline void attend(const QueryTile& queries) {
-  if (queries.cache.format == Format::float16) attend_as<Format::float16>(queries);
-  else attend_as<Format::float32>(queries);
+inline void attention_values(const QueryTile& queries, int slice, int slices, float* scratch) {
+  if (queries.cache.format == Format::float16) weigh_values_as<Format::float16>(queries, slice, slices, scratch);
+  else weigh_values_as<Format::float32>(queries, slice, slices, scratch);
 }
 
 }  // namespace forerun::FORERUN_ISA

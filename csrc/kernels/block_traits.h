@@ -60,14 +60,9 @@ template <Format format> struct QuantTraits {
     uint8_t groups[kGroups][kGroupBytes];
   };
 
-  struct Activations {
-    int32_t words[kQuantGroup / 4][kIsNarrow ? 1 : kInt8Steps];
-    float scale;
-    struct {
-      int32_t correction;  // cancels the weights' bias
-      float sum;           // of the rounded activations, for the minimum
-    } parts[kParts];
-  };
+  using Dot = GroupDot<kIsNarrow, kParts, kLayout.has_min ? Offset::min : Offset::none,
+                       kIsNarrow ? kBias != 0 : kWeightBias != 0>;
+  static constexpr bool kUnpacks = kBits < 8;
 
   static FORERUN_INLINE void pack(const QuantBlock& block, int column, Weights& out) {
     if constexpr (kLayout.power_of_two) out.scales[column] = uint8_t(block.d);
@@ -92,8 +87,8 @@ template <Format format> struct QuantTraits {
     const auto word = [&](int index) { return read<uint32_t>(weights.groups[g] + 4 * (index * kTileWidth + column)); };
 #pragma GCC unroll 1
     for (int part = 0; part < kParts; ++part) {
-      const Scales scales = scales_of(weights, g, part, column / kLanes);
-      const float scale = scales.scale[column % kLanes], min = scales.min[column % kLanes];
+      const Scales scales = stored_scales(weights, g, part, column / kLanes);
+      const float scale = scales.scale[column % kLanes], min = scales.offset[column % kLanes];
 #pragma GCC unroll 1
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
         const uint32_t codes = CodeBits<kBits>::extract(step, word) ^ kStoredFlips;
@@ -105,7 +100,7 @@ template <Format format> struct QuantTraits {
     }
   }
 
-  static FORERUN_INLINE void pack_activations(const Group& group, Activations& out) {
+  static FORERUN_INLINE void pack_activations(const Group& group, typename Dot::Activations& out) {
     int8_t bytes[kQuantGroup];
     const float sum = group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, bytes);
     FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) {
@@ -117,26 +112,17 @@ template <Format format> struct QuantTraits {
     if constexpr (kIsNarrow) std::memcpy(out.words, bytes, sizeof bytes);
   }
 
-  template <int kRows>
-  static FORERUN_INLINE void accumulate(const Weights& weights, int g, const Activations* x, Vec (*totals)[2]) {
-    FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) {
-      VecI32 sums[kRows][2];
-      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-        sums[r][0] = sums[r][1] = VecI32{} + (kIsNarrow && kBias == 0 ? 0 : x[r].parts[part].correction);
-      FORERUN_UNROLLED_FOR (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
-        VecI32 w[2] = {bytes_of(weights, g, step, 0), bytes_of(weights, g, step, 1)};
-        dot_word<kIsNarrow, kRows>(sums, w, [&](int r) { return x[r].words[step]; });
-      }
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
-        auto [scale, min] = scales_of(weights, g, part, v);
-        if constexpr (kCentre > 0) min = madd(scale, splat(kCentre), min);
-        FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-          const Vec sum = to_floats(kIsNarrow ? finish_dot_narrow(sums[r][v]) : sums[r][v]);
-          totals[r][v] = madd(sum, scale * x[r].scale, totals[r][v]);
-          if constexpr (kLayout.has_min) totals[r][v] = madd(min, splat(x[r].parts[part].sum), totals[r][v]);
-        }
-      }
-    }
+  static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int g, int step, int v) {
+    const VecU32 codes = CodeBits<kBits>::extract(
+        step, [&](int index) { return read<VecU32>(weights.groups[g] + 4 * (index * kTileWidth + v * kLanes)); });
+    if constexpr (!kHasTable) return VecI32(codes);
+    else return VecI32(look_up(kTable, codes) ^ (kIsNarrow || kIsBiasUniform ? 0 : kWeightBias));
+  }
+
+  static FORERUN_INLINE Scales scales_of(const Weights& weights, int g, int part, int v) {
+    Scales scales = stored_scales(weights, g, part, v);
+    if constexpr (kCentre > 0) scales.offset = madd(scales.scale, splat(kCentre), scales.offset);
+    return scales;
   }
 
  private:
@@ -151,20 +137,8 @@ template <Format format> struct QuantTraits {
     return table;
   }();
 
-  // Four inputs' weights, for the outputs of vector v.
-  static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int g, int step, int v) {
-    const VecU32 codes = CodeBits<kBits>::extract(
-        step, [&](int index) { return read<VecU32>(weights.groups[g] + 4 * (index * kTileWidth + v * kLanes)); });
-    if constexpr (!kHasTable) return VecI32(codes);
-    else return VecI32(look_up(kTable, codes) ^ (kIsNarrow || kIsBiasUniform ? 0 : kWeightBias));
-  }
-
-  struct Scales {
-    Vec scale, min;
-  };
-
   // All of these products are exact in float32.
-  static FORERUN_INLINE Scales scales_of(const Weights& weights, int g, int part, int v) {
+  static FORERUN_INLINE Scales stored_scales(const Weights& weights, int g, int part, int v) {
     Scales scales{};
     if constexpr (kLayout.power_of_two) {  // 2 ** (e - 128), which is subnormal for the lowest two
       const VecI32 e = widen_bytes(weights.scales + v * kLanes);
@@ -172,13 +146,14 @@ template <Format format> struct QuantTraits {
     } else {
       scales.scale = widen<Format::float16>(weights.scales + 2 * v * kLanes) * kLayout.unit;
     }
-    if constexpr (kLayout.has_min) scales.min = widen<Format::float16>(weights.scales + 2 * (kTileWidth + v * kLanes));
+    if constexpr (kLayout.has_min)
+      scales.offset = widen<Format::float16>(weights.scales + 2 * (kTileWidth + v * kLanes));
     const uint8_t* factors = weights.groups[g] + kCodeBytes + part * kPartBytes + v * kLanes;
     if constexpr (kFactorsShareByte) {
-      scales.scale *= to_floats(widen_bytes(factors) & 15), scales.min *= to_floats(widen_bytes(factors) >> 4);
+      scales.scale *= to_floats(widen_bytes(factors) & 15), scales.offset *= to_floats(widen_bytes(factors) >> 4);
     } else if constexpr (kHasFactors) {
       scales.scale *= to_floats(widen_signed_bytes(factors));
-      if constexpr (kLayout.has_min) scales.min *= to_floats(widen_bytes(factors + kTileWidth));
+      if constexpr (kLayout.has_min) scales.offset *= to_floats(widen_bytes(factors + kTileWidth));
     }
     return scales;
   }

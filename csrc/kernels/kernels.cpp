@@ -14,9 +14,9 @@ static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kValue
 
 // clang-format off
 extern const Kernels kernels = {
-    FORERUN_QUOTE(FORERUN_ISA), kTileRows,
+    FORERUN_QUOTE(FORERUN_ISA), kTileRows, kTileWidth,
     matmul_kernels<>,
-    store_kv, attend,
+    store_kv, {attention_scores, attention_softmax, attention_values},
     delta_gates, delta_read, delta_write,
     rms_norm, layer_norm, rope_head, gated_activation, add_scaled, scale, multiply, add_product, add_weighted, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,

@@ -43,7 +43,12 @@ struct MatmulArgs {
   int out_stride;
   int rows;
   bool accumulate;
-  const std::byte* next;  // the weights to prefetch during the last strip
+};
+
+// One task of a product. Where threads outnumber strips, each strip is cut into slices by panels and tiles of rows.
+struct StripTask {
+  int strip, slice, slices;
+  const std::byte* next;  // the weights that this thread will probably take next, to prefetch
 };
 
 // One head of one layer in the paged cache. Within a page, keys are [dim, slot] so that a vector
@@ -81,7 +86,7 @@ struct QueryTile {
   const float* query[kMaxQueries];
   float* out[kMaxQueries];
   const float* sink[kMaxQueries];  // null, or one more scaled score in the softmax, which has no value
-  float* scores;                   // scratch: [count, score_stride], then room for [padded dim, count]
+  float* scores;                   // scratch: [count, score_stride]. The last of each row is the softmax's denominator
   size_t score_stride;
 };
 
@@ -95,11 +100,12 @@ struct DeltaInput {
 
 // The kernels for one format of weights. A row of weights belongs to one output.
 struct MatmulKernels {
-  int strip_outputs;  // a strip is the outputs that one task computes
+  int strip_outputs;  // a strip is the outputs that one task computes, unless it is cut into slices
   size_t (*strip_bytes)(int inputs);
   size_t (*activation_row_bytes)(int inputs);
   void (*pack_activations)(const MatmulArgs&, int row, const float* x);
-  void (*matmul_strip)(const MatmulArgs&, int strip);
+  int (*most_slices)(int rows);  // that a strip has work for: one for each panel and tile of rows
+  void (*matmul_strip)(const MatmulArgs&, const StripTask&);
   void (*unpack_row)(const PackedMatrix&, int output, float* out);
 
   // A float format has only the first of these, one of GGUF's the second, and int8 and int4 the others.
@@ -111,12 +117,15 @@ struct MatmulKernels {
 
 struct Kernels {
   const char* name;
-  int tile_rows;  // rows of a matmul, or queries, that fit in registers
+  int tile_rows;   // rows of a matmul, or queries, that fit in registers
+  int tile_width;  // its outputs, or dimensions of values
 
   const MatmulKernels& (*matmul)(Format);
 
   void (*store_kv)(const HeadCache&, int page, int offset, const float* key, const float* value);
-  void (*attend)(const QueryTile&);
+  // The phases of attention. Each can be cut into slices without cutting a sum: the scores by pages of keys, the
+  // softmax by queries, and the values by tiles of dimensions. `scratch` has room for [padded dim, count].
+  void (*attend[3])(const QueryTile&, int slice, int slices, float* scratch);
 
   void (*delta_gates)(float* betas, float* decays, const float* rates, const float* biases, int heads);
   void (*delta_read)(const float* state, const DeltaInput&, float* update, float* out);

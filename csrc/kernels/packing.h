@@ -14,7 +14,8 @@ constexpr int kBlock = 16;  // float activations are packed in blocks of this ma
 template <Format format> constexpr int kStripPanels = is_quantised(format) ? 2 : 16 / kLanes;
 
 template <Format format> using WeightBlock = typename QuantTraits<format>::Weights;
-template <Format format> using ActivationGroup = typename QuantTraits<format>::Activations;
+template <Format format> using DotOf = typename QuantTraits<format>::Dot;
+template <Format format> using ActivationGroup = typename DotOf<format>::Activations;
 
 template <Format format> FORERUN_INLINE int blocks_of(int inputs) {
   return ceil_div(inputs, kQuantGroup * QuantTraits<format>::kGroups);

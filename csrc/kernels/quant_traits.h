@@ -1,14 +1,15 @@
 // Everything that differs between quantised formats. Forerun's own two are here, and GGUF's are in block_traits.h.
 //
 //   Weights           a panel's part of kGroups groups of kQuantGroup inputs. Its kTileWidth outputs are called columns
-//   Activations       a row's part of one group, in int8
+//   Dot               the GroupDot that multiplies them, and that has the type of their Activations
 //   quantise          floats to a byte for each quant, a scale and a zero point, as in QuantisedRow
 //   pack, unpack      those into a column of Weights; and one group of a column back to floats
 //   pack_activations  floats to Activations
-//   accumulate        totals[kRows][2] += x[kRows] . one group. The dot product is an exact integer, then scaled
+//   bytes_of          four inputs' weights for one vector of outputs, as Dot wants them. It is work if kUnpacks
+//   scales_of         the Scales of one part of a group, for one vector of outputs
 #pragma once
 
-#include "quantise.h"
+#include "group_dot.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -16,17 +17,13 @@ template <Format format> struct QuantTraits;
 
 // Symmetric, like GGUF's Q8_0.
 template <> struct QuantTraits<Format::int8> {
+  using Dot = GroupDot<false, 1, Offset::none, kWeightBias != 0>;
   static constexpr int kGroups = 1;
+  static constexpr bool kUnpacks = false;
 
   struct Weights {
     uint32_t words[kQuantGroup / 4][kTileWidth];  // four signed bytes, with kWeightBias flipped
     uint16_t scales[kTileWidth];                  // bfloat16, interleaved
-  };
-
-  struct Activations {
-    int32_t words[kQuantGroup / 4][kInt8Steps];
-    float scale;
-    int32_t correction;  // cancels kWeightBias
   };
 
   // Of the first 8 bfloat16 scales that clip no weight, takes the one with the least squared error.
@@ -60,42 +57,33 @@ template <> struct QuantTraits<Format::int8> {
       out[k] = int8_t((weights.words[k / 4][column] ^ kWeightBias) >> k % 4 * 8) * scale;
   }
 
-  static FORERUN_INLINE void pack_activations(const Group& group, Activations& out) {
+  static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
     int8_t bytes[kQuantGroup];
     group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, bytes);
-    out.correction = pack_for_dot_int8<kQuantGroup / 4>(bytes, out.words);
+    out.parts[0].correction = pack_for_dot_int8<kQuantGroup / 4>(bytes, out.words);
   }
 
-  template <int kRows>
-  static FORERUN_INLINE void accumulate(const Weights& weights, int, const Activations* x, Vec (*totals)[2]) {
-    VecI32 sums[kRows][2];
-    FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{} + x[r].correction;
-    FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
-      VecI32 w[2] = {read<VecI32>(weights.words[k]), read<VecI32>(weights.words[k] + kLanes)};
-      dot_word<false, kRows>(sums, w, [&](int r) { return x[r].words[k]; });
-    }
+  static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {
+    return read<VecI32>(weights.words[step] + v * kLanes);
+  }
+
+  static FORERUN_INLINE Scales scales_of(const Weights& weights, int, int, int v) {
     Vec scales[2];
     widen_two<Format::bfloat16>(weights.scales, scales[0], scales[1]);
-    FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
-        totals[r][v] = madd(to_floats(sums[r][v]), scales[v] * x[r].scale, totals[r][v]);
+    return {scales[v], Vec{}};
   }
 };
 
 // With an integer zero point, like AWQ. A weight is (quant - zero_point) * scale.
 template <> struct QuantTraits<Format::int4> {
+  using Dot = GroupDot<true, 1, Offset::zero_point, false>;
   static constexpr int kGroups = 1;
+  static constexpr bool kUnpacks = true;
 
   struct Weights {
     uint32_t words[kQuantGroup / 8][kTileWidth];  // four inputs in the low nibbles, and the next four in the high
     uint16_t scales[kTileWidth];                  // float16
     uint8_t zero_points[kTileWidth];
-  };
-
-  struct Activations {
-    int32_t words[kQuantGroup / 4];
-    float scale;
-    float negated_sum;  // cancels the weights' zero point
   };
 
   // Tries a few step sizes around the one that spans the group, and keeps the best after a least-squares fit.
@@ -133,27 +121,17 @@ template <> struct QuantTraits<Format::int4> {
     }
   }
 
-  static FORERUN_INLINE void pack_activations(const Group& group, Activations& out) {
-    out.negated_sum = -group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
+  static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
+    out.parts[0].sum = -group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
   }
 
-  template <int kRows>
-  static FORERUN_INLINE void accumulate(const Weights& weights, int, const Activations* x, Vec (*totals)[2]) {
-    VecI32 sums[kRows][2] = {};
-    FORERUN_UNROLLED_FOR (int k = 0; k < kQuantGroup / 4; ++k) {
-      VecI32 w[2];
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
-        w[v] = VecI32(read<VecU32>(weights.words[k / 2] + v * kLanes) >> k % 2 * 4 & kLowNibbles);
-      dot_word<true, kRows>(sums, w, [&](int r) { return x[r].words + k; });
-    }
-    FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
-      const Vec scales = widen<Format::float16>(weights.scales + v * kLanes);
-      const Vec zero_points = to_floats(widen_bytes(weights.zero_points + v * kLanes));
-      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-        const Vec sum = madd(zero_points, splat(x[r].negated_sum), to_floats(finish_dot_narrow(sums[r][v])));
-        totals[r][v] = madd(sum, scales * x[r].scale, totals[r][v]);
-      }
-    }
+  static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {
+    return VecI32(read<VecU32>(weights.words[step / 2] + v * kLanes) >> step % 2 * 4 & kLowNibbles);
+  }
+
+  static FORERUN_INLINE Scales scales_of(const Weights& weights, int, int, int v) {
+    return {widen<Format::float16>(weights.scales + v * kLanes),
+            to_floats(widen_bytes(weights.zero_points + v * kLanes))};
   }
 };
 

@@ -15,6 +15,9 @@
 #define FORERUN_AVX512
 #elif defined(FORERUN_NEON_DOT)
 #define FORERUN_NEON
+#elif defined(FORERUN_NEON_I8MM)
+#define FORERUN_NEON_DOT
+#define FORERUN_NEON
 #endif
 
 #if defined(FORERUN_AVX512) || defined(FORERUN_AVX2)
@@ -24,6 +27,7 @@
 #endif
 
 #define FORERUN_INLINE inline __attribute__((always_inline))
+#define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
 #define FORERUN_UNROLLED_FOR \
   _Pragma("GCC unroll 16") for
 

@@ -2,6 +2,42 @@
 #include "program.h"
 
 namespace forerun {
+namespace {
+
+constexpr size_t kLeastSlicedWork = 128 << 10;  // of a tile, to be worth two more loops
+
+// Runs `count` tiles of queries, each of which sees up to `length` slots. tile_of(index, scores) describes one.
+template <class TileOf>
+void attend(Device& device, int count, int dim, size_t length, size_t score_stride, const TileOf& tile_of) {
+  const Kernels& kernels = device.kernels;
+  ThreadPool& pool = device.pool;
+  const size_t work = count * length * dim * 4;  // a key and a value, in 16 bits
+  const int threads = pool.threads_for(work);
+  // With too few tiles for the threads, each phase is a loop of its own, and the scores wait in between.
+  const bool is_sliced = count < 2 * threads && count % threads != 0 && work >= count * kLeastSlicedWork;
+  const size_t for_scores = kernels.tile_rows * score_stride;
+  const size_t for_sums = kernels.tile_rows * size_t((dim + kValueAlign - 1) / kValueAlign * kValueAlign);
+  float* sums =
+      device.scratch.reserve<float>(for_sums * pool.threads() + for_scores * (is_sliced ? count : pool.threads()));
+  float* scores = sums + for_sums * pool.threads();
+  if (!is_sliced)
+    return pool.parallel_for(count, work, [&](int index, int thread) {
+      const QueryTile queries = tile_of(index, scores + thread * for_scores);
+      for (const auto phase : kernels.attend) phase(queries, 0, 1, sums + thread * for_sums);
+    });
+  const int most_slices[] = {int(length / kPageSlots) + 1, tile_of(0, nullptr).count,
+                             (dim + kernels.tile_width - 1) / kernels.tile_width};
+  const size_t shares[] = {work / 2, work / 8, work / 2};
+  for (int phase = 0; phase < 3; ++phase) {
+    const int slices = std::min(most_slices[phase], ThreadPool::slices_for(count, pool.threads_for(shares[phase])));
+    pool.parallel_for(count * slices, shares[phase], [&](int task, int thread) {
+      kernels.attend[phase](tile_of(task / slices, scores + task / slices * for_scores), task % slices, slices,
+                            sums + thread * for_sums);
+    });
+  }
+}
+
+}  // namespace
 
 void Program::use_cache(const KVStore& store, int layer) {
   require(store.device == device_, "the cache belongs to another device");
@@ -15,7 +51,8 @@ void Program::cache_kv(Buffer x, std::shared_ptr<KVStore> store, int layer) {
   require(x.width >= 2LL * store->heads * store->dim, "attention: the buffers do not fit the cache");
   record({&x}, [this, x, store, layer](const Batch& batch, int rows) {
     const int dim = store->dim, heads = store->heads;
-    device_->pool.parallel_for(heads, [&](int head, int) {
+    // A key is stored across its page, so each of its numbers costs a cache line.
+    device_->pool.parallel_for(heads, size_t(rows) * heads * dim * 64, [&](int head, int) {
       for (int row = 0; row < rows; ++row) {
         const MaskRow& mask = batch.mask_rows[row];
         const float* key = x.row(row) + x.width - (2 * heads - head) * dim;
@@ -53,9 +90,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
     const int tiles = int(tile_starts.size()) - 1;
     // Not a power of two, so that the queries' scores fall in different cache sets.
     const size_t score_stride = (batch.max_length + kPageSlots - 1) / kPageSlots * kPageSlots + 16;
-    const size_t per_thread = kernels.tile_rows * (score_stride + (dim + kValueAlign - 1) / kValueAlign * kValueAlign);
-    float* scratch = device_->scratch.reserve<float>(per_thread * device_->pool.threads());
-    device_->pool.parallel_for(heads * tiles, [&](int index, int thread) {
+    const auto tile_of = [&](int index, float* scores) {
       const int head = index / tiles, tile = index % tiles;
       QueryTile queries{store->head(layer, head),
                         int(tile_starts[tile + 1] - tile_starts[tile]),
@@ -64,7 +99,7 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
                         {},
                         {},
                         {},
-                        scratch + thread * per_thread,
+                        scores,
                         score_stride};
       for (int q = 0; q < queries.count; ++q) {
         const int row = int((tile_starts[tile] + q) / group);
@@ -74,8 +109,10 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
         queries.out[q] = out.row(row) + query_head * dim;
         queries.sink[q] = sinks ? sinks->data + query_head : nullptr;
       }
-      kernels.attend(queries);
-    });
+      return queries;
+    };
+    const size_t length = params.window ? std::min(batch.max_length, params.window) : batch.max_length;
+    attend(*device_, heads * tiles, dim, length, score_stride, tile_of);
   });
 }
 

@@ -19,6 +19,7 @@ namespace avx512_bf16 { extern const Kernels kernels; }
 namespace avx512_bw { extern const Kernels kernels; }
 namespace avx_vnni { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
+namespace neon_i8mm { extern const Kernels kernels; }
 namespace neon_dot { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 namespace portable { extern const Kernels kernels; }
@@ -48,6 +49,10 @@ std::vector<const Kernels*> usable_kernels() {
 #if defined(__APPLE__)
   usable.push_back(&neon_dot::kernels);
 #elif defined(__linux__)
+#if defined(FORERUN_HAS_NEON_I8MM)
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
+  if (getauxval(AT_HWCAP2) & kI8mm) usable.push_back(&neon_i8mm::kernels);
+#endif
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dot::kernels);
 #endif
   usable.push_back(&neon::kernels);

@@ -91,9 +91,20 @@ struct Matrix {
     require(!memory || (prepacked_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0),
             "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
-    if (!memory) memory = device->weights.allocate(bytes);
+    if (!memory) memory = device->weights.allocate(bytes), is_in_arena_ = true;
     packed = {memory.get(), format, outputs, inputs};
   }
+
+  // From now on its weights are whatever these bytes hold. What it held before is lost.
+  void point_at(std::shared_ptr<std::byte> other, size_t size) {
+    require(size == bytes && reinterpret_cast<uintptr_t>(other.get()) % 4 == 0,
+            "the packed bytes do not fit the matrix");
+    const DeviceLock lock(*device);
+    if (std::exchange(is_in_arena_, false)) discard_memory(memory.get(), bytes);
+    memory.swap(other), packed.data = memory.get();
+  }
+
+  const std::byte* strip(int index) const { return packed.data + index * (bytes / strips); }
 
   // Each sets the outputs from `first` on.
   void fill(int first, const FloatRows& source) {
@@ -129,6 +140,8 @@ struct Matrix {
   size_t bytes;
 
  private:
+  bool is_in_arena_ = false;
+
   template <class Pack> void for_outputs(int first, size_t count, const Pack& pack) {
     for_strips(first, count, [&](int start, int end) {
       for (int output = start; output < end; ++output) pack(output);
@@ -162,6 +175,12 @@ struct MatrixStack {
   }
 
   const std::shared_ptr<Device>& device() const { return parts[0]->device; }
+
+  const std::byte* strip(int index) const {
+    auto part = parts.begin();
+    for (; index >= (*part)->strips && part + 1 != parts.end(); ++part) index -= (*part)->strips;
+    return (*part)->strip(index);
+  }
 
   std::vector<std::shared_ptr<Matrix>> parts;
   int outputs = 0, inputs = 0, strips = 0;

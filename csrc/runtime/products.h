@@ -15,9 +15,9 @@ class Products {
   void add(const MatrixStack& weights, int rows, const float* bias, bool accumulate, float* out, int out_stride) {
     products_.push_back({rows_, int(parts_.size()), int(weights.parts.size())});
     for (const auto& matrix : weights.parts) {
-      if (!parts_.empty()) parts_.back().args.next = matrix->packed.data;
-      const MatmulArgs args{matrix->packed, nullptr, bias, out, out_stride, rows, accumulate, nullptr};
-      parts_.push_back({strips_, bytes_, &matrix->kernels, args});
+      const MatmulArgs args{matrix->packed, nullptr, bias, out, out_stride, rows, accumulate};
+      parts_.push_back({0, 1, bytes_, matrix.get(), args});
+      work_ += matrix->bytes * ((rows + kRowsForARead - 1) / kRowsForARead);
       strips_ += matrix->strips, bytes_ += (rows * matrix->kernels.activation_row_bytes(weights.inputs) + 63) / 64 * 64;
       out += matrix->packed.outputs, bias = bias ? bias + matrix->packed.outputs : nullptr;
     }
@@ -25,33 +25,48 @@ class Products {
   }
 
   // input(n) gives row n of x, where the rows of all products are numbered in turn. Afterwards there are no products.
-  template <class Input> void run(const Input& input) {
+  // The threads end by prefetching their first strips of `following`.
+  template <class Input> void run(const Input& input, const MatrixStack* following = nullptr) {
     std::byte* packed_x = device_.scratch.reserve<std::byte>(bytes_);
-    for (Part& part : parts_) part.args.packed_x = packed_x + part.offset;
+    const int threads = device_.pool.threads_for(work_), slices = ThreadPool::slices_for(strips_, threads);
+    int tasks = 0;
+    for (Part& part : parts_) {
+      part.args.packed_x = packed_x + part.offset;
+      part.first = tasks, part.slices = std::min(slices, part.matrix->kernels.most_slices(part.args.rows));
+      tasks += part.matrix->strips * part.slices;
+    }
     device_.for_rows(rows_, widest_, [&](int row) {
       const Product& product = holding(products_, row);
       const float* x = input(row);
       for (int i = product.first_part; i < product.first_part + product.parts; ++i)
-        parts_[i].kernels->pack_activations(parts_[i].args, row - product.first, x);
+        parts_[i].matrix->kernels.pack_activations(parts_[i].args, row - product.first, x);
     });
-    device_.pool.parallel_for(strips_, [&](int strip, int) {
-      const Part& part = holding(parts_, strip);
-      part.kernels->matmul_strip(part.args, strip - part.first);
+    device_.pool.parallel_for(tasks, work_, [&](int task, int thread) {
+      const Part& part = holding(parts_, task);
+      const int strip = (task - part.first) / part.slices;
+      const std::byte* next = part.matrix->strip(strip + 1);
+      if (strip + 1 == part.matrix->strips && &part != &parts_.back()) next = (&part)[1].matrix->strip(0);
+      if (following && task + 1 == ThreadPool::first_task(tasks, thread + 1, threads))
+        next = following->strip(ThreadPool::first_task(following->strips, thread, threads));
+      part.matrix->kernels.matmul_strip(part.args, {strip, (task - part.first) % part.slices, part.slices, next});
     });
     clear();
   }
 
-  void clear() { products_.clear(), parts_.clear(), rows_ = strips_ = 0, widest_ = 1, bytes_ = 0; }
+  void clear() { products_.clear(), parts_.clear(), rows_ = strips_ = 0, widest_ = 1, bytes_ = work_ = 0; }
 
  private:
+  static constexpr int kRowsForARead = 4;  // multiplying these takes about as long as reading the weights
+
   struct Product {
     int first;  // row
     int first_part, parts;
   };
   struct Part {
-    int first;      // strip
+    int first;      // task
+    int slices;     // of each strip
     size_t offset;  // of its packed activations
-    const MatmulKernels* kernels;
+    const Matrix* matrix;
     MatmulArgs args;
   };
 
@@ -63,7 +78,7 @@ class Products {
   std::vector<Product> products_;
   std::vector<Part> parts_;
   int rows_ = 0, strips_ = 0, widest_ = 1;
-  size_t bytes_ = 0;
+  size_t bytes_ = 0, work_ = 0;
 };
 
 }  // namespace forerun

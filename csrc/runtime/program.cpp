@@ -9,20 +9,23 @@ void Program::record(std::initializer_list<const Buffer*> row_buffers, Operator 
   const DeviceLock lock(*device_);
   int& limit = selected_ ? max_outputs_ : max_rows_;
   for (const Buffer* buffer : row_buffers) limit = std::min(limit, buffer->rows);
-  operators_.push_back({std::move(run), selected_});
+  operators_.push_back({std::move(run), selected_, pauses_});
 }
 
-void Program::run(const Batch& batch) {
+void Program::run(const Batch& batch, int segment) {
   const DeviceLock lock(*device_);
   const int rows = int(batch.tokens.size()), outputs = int(batch.outputs.size());
   require(rows <= max_rows_ && outputs <= max_outputs_, "the batch has more rows than the buffers");
   require(batch.last_page < pages_, "a page is outside the cache");
   for (int32_t token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
-  if (state_shape_) begin_states(batch);
-  products_.clear(), experts_read_ = 0;
+  if (segment == 0) {
+    if (state_shape_) begin_states(batch);
+    products_.clear(), experts_read_ = 0;
+  }
   for (const RecordedOperator& recorded : operators_)
-    if (const int count = recorded.on_outputs ? outputs : rows) recorded.run(batch, count);
-  if (state_shape_)
+    if (const int count = recorded.on_outputs ? outputs : rows; count && recorded.segment == segment)
+      recorded.run(batch, count);
+  if (state_shape_ && segment == pauses_)
     for (const Span& span : batch.spans) span.state->finish(span);
 }
 
@@ -54,9 +57,10 @@ void Program::linear(Buffer x, MatrixStack weights, Buffer out, std::optional<Bu
   require(weights.device() == device_, "the matrix belongs to another device");
   require(x.width == weights.inputs && out.width == weights.outputs, "linear: the buffers do not fit the matrix");
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
-  record({&x, &out}, [this, x, weights, out, bias, accumulate](const Batch&, int rows) {
-    products_.add(weights, rows, bias ? bias->data : nullptr, accumulate, out.data, out.stride);
-    products_.run([&](int row) { return x.row(row); });
+  linears_.push_back(std::move(weights));
+  record({&x, &out}, [this, x, next = linears_.size(), out, bias, accumulate](const Batch&, int rows) {
+    products_.add(linears_[next - 1], rows, bias ? bias->data : nullptr, accumulate, out.data, out.stride);
+    products_.run([&](int row) { return x.row(row); }, &linears_[next % linears_.size()]);
   });
 }
 

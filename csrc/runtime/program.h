@@ -68,7 +68,10 @@ class Program {
   void copy(Buffer x, Buffer out, int first);
   void select_outputs(Buffer x, Buffer out);
 
-  void run(const Batch& batch);
+  // Pauses cut a program into segments, between which the device is free. A pass runs each of them in turn.
+  void pause() { ++pauses_; }
+  int pauses() const { return pauses_; }
+  void run(const Batch& batch, int segment = 0);
   int experts_read() const { return experts_read_; }
 
  private:
@@ -76,6 +79,7 @@ class Program {
   struct RecordedOperator {
     Operator run;
     bool on_outputs;
+    int segment;
   };
 
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
@@ -86,6 +90,8 @@ class Program {
   std::shared_ptr<Device> device_;
   Products products_;
   std::vector<RecordedOperator> operators_;
+  std::vector<MatrixStack> linears_;  // the weights of each `linear`, so that one can prefetch the next
+  int pauses_ = 0;
   std::optional<StateShape> state_shape_;  // if it has recurrent layers
   int experts_read_ = 0;                   // by the last run, summed over layers
   bool selected_ = false;                  // whether `select_outputs` has been recorded

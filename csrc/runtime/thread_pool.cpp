@@ -11,6 +11,7 @@ namespace {
 // Long enough to bridge the Python between two passes, and short enough to leave an idle core alone.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 constexpr int kSpinsBeforeYield = 512;
+constexpr int kNeighbours = 8;  // queues that a worker looks at; all looking at all would take quadratic time
 
 // Waits a moment for `done`. Yielding lets another thread on this core make the progress we wait for.
 template <class Done> bool spin(Done done) {
@@ -53,11 +54,12 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_->threads) worker.join();
 }
 
-void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
+void ThreadPool::dispatch(int count, int used, const void* task, Invoke invoke) {
   task_ = task, invoke_ = invoke;
   unfinished_.store(count, std::memory_order_relaxed);
-  for (int thread = 0; thread < threads(); ++thread) {
-    const uint64_t first = uint64_t(count) * thread / threads(), end = uint64_t(count) * (thread + 1) / threads();
+  used_.store(used, std::memory_order_relaxed);
+  for (int thread = 0; thread < used; ++thread) {
+    const uint64_t first = first_task(count, thread, used), end = first_task(count, thread + 1, used);
     queues_[thread].range.store(first | end << 32, std::memory_order_release);
   }
   ++generation_;
@@ -70,9 +72,12 @@ void ThreadPool::dispatch(int count, const void* task, Invoke invoke) {
 }
 
 void ThreadPool::run_tasks(int thread) {
+  const int used = used_.load(std::memory_order_relaxed);
+  if (thread >= used) return;
   int finished = 0;
-  for (int offset = 0; offset < threads(); ++offset) {
-    std::atomic<uint64_t>& queue = queues_[(thread + offset) % threads()].range;
+  // The caller looks at every queue, so that no task is left behind.
+  for (int offset = 0; offset < (thread == 0 ? used : std::min(used, kNeighbours)); ++offset) {
+    std::atomic<uint64_t>& queue = queues_[(thread + offset) % used].range;
     uint64_t range = queue.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
       const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t(1) << 32);

@@ -2,12 +2,14 @@
 
 #include <sys/types.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace forerun {
@@ -15,7 +17,7 @@ namespace forerun {
 // Runs the tasks of a loop on the calling thread and the workers.
 //
 // Each thread starts on a queue of consecutive tasks, which keeps its memory reads sequential,
-// and then steals from the ends of the others' queues. A loop waits for tasks and never for threads,
+// and then steals from the ends of its neighbours' queues. A loop waits for tasks and never for threads,
 // so a worker that is asleep, descheduled or lost in a fork delays nobody.
 class ThreadPool {
  public:
@@ -24,17 +26,30 @@ class ThreadPool {
 
   int threads() const { return int(queues_.size()); }
 
+  // The threads that a loop is worth. `work` is in bytes read, or what takes as long.
+  int threads_for(size_t work) const { return int(std::clamp<size_t>(work / kLeastWork, 1, threads())); }
+
+  // Into how many slices to cut each of `count` tasks, so that the threads end at nearly the same time.
+  static int slices_for(int count, int threads) { return threads == 1 ? 1 : (4 * threads + count - 1) / count; }
+
+  // Where a thread's queue starts.
+  static int first_task(int count, int thread, int threads) { return int(int64_t(count) * thread / threads); }
+
   // Calls task(index, thread) for each index below `count`. One caller at a time; tasks do not throw.
-  template <class Task> void parallel_for(int count, const Task& task) {
-    if (count <= 1 || threads() == 1) {
-      for (int index = 0; index < count; ++index) task(index, 0);
-      return;
-    }
-    dispatch(count, &task,
-             [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
+  template <class Task> void parallel_for(int count, const Task& task) { run(count, threads(), task); }
+
+  // The same on threads_for(work) threads.
+  template <class Task> void parallel_for(int count, size_t work, const Task& task) {
+    const int used = threads_for(work);
+    total_work_ += double(work), longest_work_ += double(work) * ((count + used - 1) / used) / std::max(count, 1);
+    run(count, used, task);
   }
 
+  // The speed-up over one thread that the tasks of those loops allowed since the last call, if each loop's are equal.
+  double take_parallelism() { return std::exchange(total_work_, 0) / std::max(std::exchange(longest_work_, 0), 1.); }
+
  private:
+  static constexpr size_t kLeastWork = 16 << 10;  // about a microsecond, which is what a thread costs a loop
   using Invoke = void (*)(const void* task, int index, int thread);
   struct alignas(128) TaskQueue {
     std::atomic<uint64_t> range{0};  // the next task in the low half, the end in the high half
@@ -45,7 +60,15 @@ class ThreadPool {
     std::condition_variable wake;
   };
 
-  void dispatch(int count, const void* task, Invoke invoke);
+  template <class Task> void run(int count, int used, const Task& task) {
+    if (count <= 1 || used == 1) {
+      for (int index = 0; index < count; ++index) task(index, 0);
+      return;
+    }
+    dispatch(count, std::min(count, used), &task,
+             [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
+  }
+  void dispatch(int count, int used, const void* task, Invoke invoke);
   void run_tasks(int thread);
   void worker_loop(int thread);
   void stop();
@@ -53,7 +76,9 @@ class ThreadPool {
   std::vector<TaskQueue> queues_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_pid_;
+  double total_work_ = 0, longest_work_ = 0;
   alignas(128) std::atomic<uint64_t> generation_{0};
+  std::atomic<int> used_{1};  // threads with a queue in this loop
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};

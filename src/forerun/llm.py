@@ -50,6 +50,7 @@ class LLM:
         lora: str | os.PathLike[str] | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_gb: float | None = None,
+        weights_gb: float | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._session = load_session(EngineArgs(**given))

@@ -57,7 +57,7 @@ def test_each_layer_is_on_its_way_before_it_is_needed_and_is_copied_once_in_a_pa
     streamer._fetch = fetch
     llm.generate([[2]], SamplingParams(max_tokens=3, ignore_eos=True))
     assert on_their_way == [True, False] * 6 * 3  # the layer that is entered, and then the next
-    assert gpu.streamed_bytes - before == 3 * sum(map(len, streamer._parcels))
+    assert gpu.streamed_bytes - before == 3 * sum(streamer.sizes)
 
 
 def test_the_gpu_holds_no_more_weights_than_it_may_and_the_host_gets_its_memory_back(gpu, deep):
@@ -85,7 +85,8 @@ def test_by_default_only_what_does_not_fit_is_offloaded(tmp_path, notices):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"offload": True, "device": "cpu"}, "streams layers to a GPU"),
+        ({"offload": True, "device": "torch"}, "needs a GPU or the CPU's own kernels"),
+        ({"offload": True, "gpu_weights_gb": 1, "weights_gb": 1}, "set only one"),
         ({"offload": "yes"}, "true or false"),
         ({"gpu_weights_gb": 1}, "set offload=True too"),
         ({"offload": True, "gpu_weights_gb": 0}, "above 0"),

@@ -248,3 +248,4 @@ def test_what_cannot_run_or_fit_is_refused_before_the_download(server, tmp_path,
     with pytest.raises(ForerunError, match="GB of memory"):
         open_checkpoint(f"{REPOSITORY}:F16")
     assert downloads(tmp_path) == []
+    assert open_checkpoint(f"{REPOSITORY}:F16", must_fit=False).is_gguf  # as when it is offloaded

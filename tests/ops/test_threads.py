@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.operators import flat, opened, randn
+from forerun.ops import PAGE_SLOTS, KVShape, Span, WeightFormat
+
+from support.devices import exact_devices
+from support.operators import apply, flat, opened, randn, same_bits
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def bound_product(backend, seed=0):
-    x, out, program = randn(3, 64, seed=seed), torch.zeros(3, 900), backend.program()
-    program.linear(x, backend.matrix([randn(900, 64)]), out)
+    x, out, program = randn(3, 256, seed=seed), torch.zeros(3, 900), backend.program()
+    program.linear(x, backend.matrix([randn(900, 256)]), out)
 
     def run():
         out.numpy().fill(0)
@@ -36,6 +39,49 @@ def eventually(condition):
 def test_every_task_runs_once_however_many_threads(threads):
     expected, run = bound_product(opened(threads=1))(), bound_product(opened(threads=threads))
     assert all(run() == expected for _ in range(300))
+
+
+CPUS = [device for device in exact_devices() if device.startswith("cpu")]
+
+
+@pytest.mark.parametrize("device", CPUS)
+@pytest.mark.parametrize("quantize", [None, WeightFormat.INT8, WeightFormat.INT4])
+@pytest.mark.parametrize("rows", [1, 7, 120])
+def test_a_product_that_is_cut_into_slices_keeps_its_bits(device, quantize, rows):
+    x, weights, results = randn(rows + 1, 4100), randn(130, 4100).bfloat16(), []
+    for threads in (1, 5, 48):
+        backend = opened(device, threads)
+        matrix = backend.matrix([weights], quantize)
+        results.append(apply(backend, lambda program, out, w=matrix: program.linear(x, w, out), 130, flat(rows)))
+    assert all(same_bits(one, results[0]) for one in results)
+    assert backend.take_parallelism() > {1: 2, 7: 4, 120: 16}[rows]
+
+
+@pytest.mark.parametrize("device", CPUS)
+@pytest.mark.parametrize(("parents", "window"), [([], 0), ([-1, -1, 0, 1, 2], 0), ([-1, 0], 700)])
+def test_and_so_does_attention(device, parents, window):
+    length, dim, rows, results = 1000, 70, len(parents) + 1, []
+    qkv, pages = randn(length, 5 * dim), range(length // PAGE_SLOTS + 2)
+    for threads in (1, 5, 48):
+        backend = opened(device, threads)
+        store, filling = backend.kv_store(KVShape(1, 1, dim, WeightFormat.FLOAT16), len(pages)), backend.program()
+        filling.cache_kv(qkv, store, 0)
+        filling.run([Span([0] * length, 0, pages)])
+        backend.take_parallelism()
+
+        def record(program, out, store=store):
+            program.attention(qkv, store, 0, 0.2, out, window, sinks=randn(3).numpy())
+
+        results.append(apply(backend, record, 3 * dim, [Span([0] * rows, length, pages, parents)]))
+    assert all(same_bits(one, results[0]) for one in results)
+    assert backend.take_parallelism() > 2.5  # of one head of keys
+
+
+def test_a_small_product_is_not_worth_many_threads():
+    backend = opened("cpu", 64)
+    matrix = backend.matrix([randn(512, 32)])
+    apply(backend, lambda program, out: program.linear(randn(2, 32), matrix, out), 512, flat(1))
+    assert backend.take_parallelism() == 4
 
 
 def test_python_threads_can_share_a_backend():

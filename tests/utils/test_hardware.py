@@ -23,6 +23,15 @@ TWINS = {
     [
         ({}, 6),
         (TWINS, 4),
+        ({"sys/devices/cpu_atom/cpus": "4-5,9"}, 4),
+        ({"sys/devices/cpu_atom/cpus": "2-5"}, 6),  # two cores would be too few
+        (
+            {
+                f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity": ["1024", "800", "800", "800", "800", "300"][cpu]
+                for cpu in range(6)
+            },
+            5,
+        ),
         (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "max 100000"}, 6),
         (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "400000 100000", "sys/fs/cgroup/pod/cpu.max": "250000 100000"}, 2),
         (V2 | {"sys/fs/cgroup/cpu.max": "10000 100000"}, 1),

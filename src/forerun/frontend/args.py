@@ -43,8 +43,9 @@ class EngineArgs:
         choices=("auto", "native", "transformers"),
     )
     trust_remote_code: bool = option(False, "Run the code that a model brings.", check_flag)
-    offload: bool = option(False, "Stream in the layers that do not fit on the GPU.", check_flag)
-    gpu_weights_gb: float | None = option(None, "With --offload, a cap on the weights kept there.")
+    offload: bool = option(False, "Stream in the layers that do not fit in the device's memory.", check_flag)
+    weights_gb: float | None = option(None, "With --offload, a cap on the weights that stay there.")
+    gpu_weights_gb: float | None = option(None, "Another name for --weights-gb.")
     parse_special: bool = option(False, "Read a special token that a message spells out as that token.", check_flag)
 
     def __post_init__(self) -> None:

@@ -35,9 +35,9 @@ _USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
 def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Session":
     """From `args.model`, unless the checkpoint is given. What can be refused without the weights is refused first."""
     config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
-    offload = Offload.checked(args.offload, args.gpu_weights_gb, backend)
+    offload = Offload.checked(args.offload, args.weights_gb, args.gpu_weights_gb, backend)
     if checkpoint is None:
-        checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora)
+        checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit=not offload)
         checkpoint.parse_special, defaults = args.parse_special, ModelDefaults(checkpoint)
     config.check_fits(checkpoint)
     corpus = _open_corpus(args, checkpoint)

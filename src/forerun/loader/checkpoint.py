@@ -106,11 +106,15 @@ class Checkpoint(Tensors):
         return None
 
 
-def check_memory(name: str, parameters: int, bytes_per_weight: float, may_quantize: bool = True) -> None:
+def check_memory(
+    name: str, parameters: int, bytes_per_weight: float, may_quantize: bool = True, may_offload: bool = False
+) -> None:
     needed, available = parameters * bytes_per_weight, hardware.available_memory()
     if needed > available:
         smaller = " or quantize='int8'" if bytes_per_weight >= 2 else " or quantize='int4'" * (bytes_per_weight > 1)
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; "
             f"free some memory, or choose a smaller model{smaller * may_quantize}"
+            + "; or set offload=True, which reads layers from disk as they are needed"
+            * may_offload
         )

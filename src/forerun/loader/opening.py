@@ -18,17 +18,19 @@ def open_checkpoint(
     trust_remote_code: bool = False,
     revision: str | None = None,
     lora: str | os.PathLike[str] | None = None,
+    must_fit: bool = True,
 ) -> Checkpoint:
+    """If it `must_fit`, a GGUF file that is larger than memory is refused before its download."""
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"a model is a Hugging Face id, a folder or a GGUF file, not {model!r}")
     name, trusts_code = os.fspath(model), check_flag("trust_remote_code", trust_remote_code)
     if ":" in name and not user_path(name).is_dir():  # before a download
         _refuse_lora(name, lora)
-    found = named_file(name, revision) or _files_or_copy(name, trusts_code, revision)
+    found = named_file(name, revision, must_fit) or _files_or_copy(name, trusts_code, revision)
     if isinstance(found, ModelFiles) and not found.has_only_gguf():
         return SavedCheckpoint(found, trusts_code, lora=lora)
     _refuse_lora(name, lora)
-    checkpoint = GgufCheckpoint(name, file_among(found) if isinstance(found, ModelFiles) else found)
+    checkpoint = GgufCheckpoint(name, file_among(found, must_fit=must_fit) if isinstance(found, ModelFiles) else found)
     checkpoint.trusts_code = trusts_code  # for a draft model
     return checkpoint
 

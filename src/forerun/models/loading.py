@@ -50,6 +50,8 @@ def load_model(
         )
     if backend.gpu:
         raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
+    if offload:
+        raise OptionError(f"offload needs a model that runs natively, and {name} cannot, because {reason}")
     require(f"{name} cannot run natively, because {reason}, and so it", "torch", "transformers")
     from forerun.models.adapter import Adapter
 

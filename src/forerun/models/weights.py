@@ -1,6 +1,6 @@
 """Loads a checkpoint's tensors into a backend, one at a time, so that the weights are in memory once."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,17 +9,15 @@ from forerun.loader.spec import DecoderSpec
 from forerun.loader.weight_cache import WeightCache, is_enabled
 from forerun.models.layers import Layer
 from forerun.models.per_layer_embeddings import PerLayerEmbeddings
-from forerun.models.placement import Offload, resident_layers
+from forerun.models.placement import Offload, place_layers, where
 from forerun.models.weight_loader import Norm, WeightLoader
 from forerun.ops import Backend, Matrix
 from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import BlockTensor, WeightFormat
+from forerun.ops.offload.streamer import LayerStreamer
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
-
-if TYPE_CHECKING:
-    from forerun.ops.streamer import LayerStreamer
 
 
 class Weights(NamedTuple):
@@ -31,14 +29,14 @@ class Weights(NamedTuple):
     head: Matrix
     format: WeightFormat
     embeddings: tuple[str, str]  # the names of the embedding and the LM head in the checkpoint
-    streamer: "LayerStreamer | None"  # of the last layers, if they are offloaded
+    streamer: LayerStreamer | None  # of the last layers, if they are offloaded
 
 
 def load_weights(
     checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None, offload: Offload | None
 ) -> Weights:
     names, least = spec.names, _in_memory(quantize or WeightFormat.FLOAT16, backend)  # known before any download
-    resident_layers(checkpoint, spec, backend, least, offload)
+    place_layers(checkpoint, spec, backend, least, offload)
     checkpoint.check_tensors()
     root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
@@ -53,26 +51,22 @@ def load_weights(
         if len(embeddings) == 2 and _are_equal(*map(table, embeddings)):
             del embeddings[1]
     kind = _in_memory(quantize or checkpoint.stored_format or WeightFormat.of(table(embeddings[0])), backend)
-    resident = resident_layers(checkpoint, spec, backend, kind, offload)
+    placement = place_layers(checkpoint, spec, backend, kind, offload)
+    resident, streamer = placement.resident, placement.streamer(backend)
     step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
     if quantize and quantize.is_gguf:  # each tensor keeps its own type
         if kind != quantize:
             notice(f"only the CPU's kernels multiply {quantize}, so on {backend.name} {checkpoint.name} is in {kind}")
         quantize = None
-    # The largest tensors go first, while there is most room to map them.
-    cache = _open_cache(checkpoint, spec, backend, quantize)
+    cache = _open_cache(checkpoint, spec, backend, quantize) if streamer is None else None  # it needs all in memory
     top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
+    # The largest tensors go first, while there is most room to map them.
     with doing(f"{step}: its embeddings"):
         matrices = [top.table(module) for module in embeddings]
     positions = None
     if names.positions:
         positions = backend.matrix([checkpoint.table(root + names.positions, spec.max_positions, spec.hidden)])
     per_layer = PerLayerEmbeddings(top.under(root)) if spec.per_layer_width else None
-    streamer = None
-    if backend.gpu and resident < spec.layers:
-        from forerun.ops.streamer import LayerStreamer
-
-        streamer = LayerStreamer(backend.gpu)
     layers = []
     for number in range(spec.layers):
         with doing(f"{step}: layer {number + 1} of {spec.layers}"):
@@ -87,7 +81,8 @@ def load_weights(
         streamer.open_buffers()
     if offload:
         notice(
-            f"{resident} of the {spec.layers} layers stay on the GPU" + ", and the others stream in" * bool(streamer)
+            f"{resident} of the {spec.layers} layers stay {where(backend)}"
+            + ", and the others stream in" * bool(streamer)
         )
     return Weights(
         matrices[0],

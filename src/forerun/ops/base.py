@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from forerun.ops.gpu import Gpu
 
 PAGE_SLOTS = 32
-STAGING_BUFFERS = 2  # offloaded layers take turns in this many places on the GPU
 
 # gpt-oss has the last: it clamps the gate and the up projection to 7, and adds 1 to the latter.
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "swiglu_oai"]
@@ -259,8 +258,7 @@ class Program(Protocol):
         """
 
     def call(self, function: Callable[[], None]) -> None:
-        """Call it at this point of each pass, as the work is queued. Only a GPU's programs have this."""
-        raise TypeError("this backend has no host between its operators")
+        """Call it at this point of each pass, as the work is queued."""
 
     def run(self, spans: Sequence[Span]) -> None:
         """A GPU may still be at work when this returns."""

@@ -1,7 +1,7 @@
 """The native backend. Its buffers are NumPy's arrays, and it needs no PyTorch."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -48,6 +48,7 @@ def parts_of(matrix: Matrix) -> list[_native.Matrix]:
 class CpuProgram(Program):
     def __init__(self, device: _native.Device) -> None:
         self._program = _native.Program(device)
+        self._calls: list[Callable[[], None]] = []
 
     @property
     def experts_read(self) -> int:
@@ -146,8 +147,12 @@ class CpuProgram(Program):
     def select_outputs(self, x: Array, out: Array) -> None:
         self._program.select_outputs(x, out)
 
+    def call(self, function: Callable[[], None]) -> None:
+        self._program.pause()
+        self._calls.append(function)
+
     def run(self, spans: Sequence[Span]) -> None:
-        self._program.run(spans)
+        self._program.run(spans, lambda pause: self._calls[pause]())
 
 
 class CpuBackend(Backend):
@@ -200,6 +205,10 @@ class CpuBackend(Backend):
             formats = _native.Format[WeightFormat.of(rows)], _native.Format[kind]
             self._device.quantise(_raw(rows), *formats, codes[strip], scales[strip], zeros[strip])
         return QuantizedTensor(kind, inputs, codes, scales, zeros)
+
+    def take_parallelism(self) -> float:
+        """The speed-up over one thread that the tasks of products and attention allowed, since the last call."""
+        return self._device.take_parallelism()
 
     def asarray(self, array: Array) -> HostArray:
         return to_numpy(array)

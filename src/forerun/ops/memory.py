@@ -8,7 +8,7 @@ from forerun.errors import ModelError, OutOfMemoryError
 
 
 def out_of_gpu_memory() -> ModelError:
-    return ModelError("the GPU is out of memory; free some, lower kv_cache_gb, or offload with a lower gpu_weights_gb")
+    return ModelError("the GPU is out of memory; free some, lower kv_cache_gb, or offload with a lower weights_gb")
 
 
 @contextmanager

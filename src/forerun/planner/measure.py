@@ -24,7 +24,7 @@ from forerun.utils.log import notice
 Clock = Callable[[], float]
 
 _SIZES = (1, 4, 6, 8, 10, 12, 14, 18, 24, 32, 48, 64)
-_GPU_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)  # the ends of its buckets
+_LARGE_SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)  # for offloading, and the ends of a GPU's buckets
 _PATIENCE = 20.0  # seconds; an offloaded pass is slow, and steady enough to be timed once
 _HOPELESS = 2.5  # no tree wins back a pass this many times dearer than one row; sizes beyond are extrapolated
 _ROUNDS = 3
@@ -32,7 +32,7 @@ _STRIDE = 97
 # Attention is timed on more keys than a processor's cache holds, and for a tree of the usual size.
 _CONTEXT, _LAYERS, _ATTENTION_ROWS = 1024, 8, 6
 _GPU_SCALE = 4  # times the context, to outweigh the launches
-_VERSION = 3  # rises whenever the kernels or the method change the figures
+_VERSION = 4  # rises whenever the kernels or the method change the figures
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
 
@@ -43,7 +43,9 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
     path = cache_folder() / f"costs-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     slots, compiled = BlockTable(), set[int]()
     experts_read: dict[int, int | None] = {}
-    wanted, patience = (_GPU_SIZES, _PATIENCE) if target.backend.gpu else (_SIZES, math.inf)
+    wanted, patience = (
+        (_LARGE_SIZES, _PATIENCE) if target.backend.gpu or target.offloaded_layers else (_SIZES, math.inf)
+    )
 
     def time_pass(rows: int) -> float:
         # Different tokens, as in a draft: in a mixture of experts, equal ones would share their experts.

@@ -5,10 +5,14 @@ import os
 import platform
 import re
 import resource
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_ENOUGH_FAST_CORES = 4
+_LITTLE_CAPACITY = 0.6  # of the fastest core's
 
 
 def processor() -> str:
@@ -24,18 +28,38 @@ def processor() -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the cgroup quota. A core's second thread adds nothing."""
+    """Physical cores within the affinity mask and the cgroup quota. A core's second thread adds nothing.
+
+    Each loop ends with its slowest thread, so efficiency cores are left out where there are enough of the others.
+    """
     if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(root / topology.format(cpu)) or str(cpu) for cpu in os.sched_getaffinity(0)})
+        topology, allowed = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", os.sched_getaffinity(0)
+        cores, fast = (
+            len({_read(root / topology.format(cpu)) or str(cpu) for cpu in cpus})
+            for cpus in (allowed, allowed - _efficiency_cpus(root, allowed))
+        )
     else:
-        cores = psutil.cpu_count(logical=False) or 1
+        cores, fast = psutil.cpu_count(logical=False) or 1, _apple_performance_cores()
+    cores = fast if fast >= _ENOUGH_FAST_CORES else cores
     for group in _cgroups(root, "cpu"):
         quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
         if len(quota) == 2 and all(part.isdigit() and int(part) > 0 for part in quota):
             # Rounded down: a thread that overdraws the quota gets the whole process paused.
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return cores
+
+
+def _efficiency_cpus(root: Path, allowed: set[int]) -> set[int]:
+    """Intel's are listed, and Arm's have a low capacity."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(root / "sys/devices/cpu_atom/cpus"))
+    listed = {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+    capacities = {cpu: int(_read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in allowed}
+    return listed | {cpu for cpu in allowed if capacities[cpu] < _LITTLE_CAPACITY * max(capacities.values())}
+
+
+def _apple_performance_cores() -> int:
+    command = "/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu"
+    return int(subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or 0)
 
 
 def available_memory(root: Path = Path("/")) -> int:

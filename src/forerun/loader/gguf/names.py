@@ -20,7 +20,7 @@ _LEAST_SHARE_LOADED: dict[str | None, float] = {"gemma4": 0.4}  # its per-layer 
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
-def named_file(name: str, revision: str | None) -> list[Path] | None:
+def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[Path] | None:
     """Its parts, if the name and this machine show it to be GGUF. A copy on the machine needs no network."""
     path, (place, _, tag) = user_path(name), name.rpartition(":")
     if path.is_dir():
@@ -46,10 +46,10 @@ def named_file(name: str, revision: str | None) -> list[Path] | None:
         return None
     if copy := copy_of(repository, tag, revision):
         return copy
-    return file_among(ModelFiles(repository, revision=revision, with_configs=False), tag)
+    return file_among(ModelFiles(repository, revision=revision, with_configs=False), tag, must_fit)
 
 
-def file_among(files: ModelFiles, tag: str = "") -> list[Path]:
+def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True) -> list[Path]:
     """Of a folder or a repository. Only that file is downloaded."""
     names = model_files(stores.gguf_files(files.folder) if files.listing is None else files.listing)
     if (chosen := _chosen(files.name, names, tag)) is None:
@@ -59,17 +59,18 @@ def file_among(files: ModelFiles, tag: str = "") -> list[Path]:
         raise ModelError(f"{files.name} has {problem}; after a colon, name one of {', '.join(names)}")
     if not files.is_local and (copy := copy_of(files.name, chosen, files.revision)):
         return copy
-    _check_before_download(files, chosen)
+    _check_before_download(files, chosen, must_fit)
     return [files.fetch(part) or files.folder / part for part in parts_of(chosen)]
 
 
-def _check_before_download(files: ModelFiles, chosen: str) -> None:
+def _check_before_download(files: ModelFiles, chosen: str, must_fit: bool) -> None:
     """From what the Hub says of the repository. The architecture that it names may be that of a companion file."""
     name, architecture = f"{files.name}:{chosen}", files.gguf_architecture
     if architecture and architecture not in _COMPANION_ARCHITECTURES:
         check_architecture(name, architecture)
     size = sum(files.sizes.get(part, 0) for part in parts_of(chosen))
-    check_memory(name, size, _LEAST_SHARE_LOADED.get(architecture, 1), may_quantize=False)
+    if must_fit:
+        check_memory(name, size, _LEAST_SHARE_LOADED.get(architecture, 1), may_quantize=False, may_offload=True)
 
 
 def model_files(names: Iterable[str]) -> list[str]:

@@ -1,0 +1,146 @@
+// Matmul with quantised weights. The groups of an output are added up in order, as floats.
+#pragma once
+
+#include "tiles.h"
+
+namespace forerun::FORERUN_ISA {
+
+// Where several tiles of rows share a panel, they take it in chunks that stay in the first cache.
+constexpr int kChunkGroups = 16, kSharingTiles = 16;
+template <Format format> constexpr bool kSharesUnpacking = QuantTraits<format>::kUnpacks || kPairsSteps;
+
+// Prefetches both panels of the next strip at an even pace: memory serves two streams faster than one.
+struct Lookahead {
+  const std::byte* at;
+  size_t second_panel;
+  int step;  // bytes of each panel, for one tile of one group
+
+  template <int kMostBytes> FORERUN_INLINE void advance() {
+    FORERUN_UNROLLED_FOR (int line = 0; line < kMostBytes; line += kCacheLine)
+      if (line < step) prefetch(at + line), prefetch(at + second_panel + line);
+    at += step;
+  }
+};
+
+template <Format format>
+constexpr int kGroupBytes =
+    (sizeof(WeightBlock<format>) + QuantTraits<format>::kGroups - 1) / QuantTraits<format>::kGroups;
+
+// One tile's work on some consecutive groups of a panel.
+template <class Dot> struct QuantisedTile {
+  const typename Dot::Activations* x;
+  int groups;
+  Vec (*totals)[2];
+  typename Dot::Expanded* expanded;
+  Lookahead& ahead;
+
+  // accumulate(x, totals) takes kGroups groups, and works on copies that can stay in registers.
+  template <int kRows, int kGroups, class Accumulate> FORERUN_INLINE void run(Accumulate accumulate) const {
+    Vec sums[kRows][2];
+    Lookahead local = ahead;
+    FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = totals[i / 2][i % 2];
+    for (auto *from = x, *end = x + groups * kRows; from < end; from += kGroups * kRows) accumulate(from, sums, local);
+    FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kRows; ++i) totals[i / 2][i % 2] = sums[i / 2][i % 2];
+    ahead.at = local.at;
+  }
+};
+
+template <Format format, int kRows, bool kExpands>
+void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
+  using Traits = QuantTraits<format>;
+  auto* expanded = tile.expanded;
+  tile.template run<kRows, Traits::kGroups>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+#pragma GCC unroll 1
+    for (int g = 0; g < Traits::kGroups; ++g, x += kRows, expanded += kExpands) {
+      ahead.advance<kGroupBytes<format> / 2>();
+      Traits::Dot::template accumulate<kRows>(
+          [&](int step, int v) FORERUN_INLINE_LAMBDA {
+            const VecI32 bytes = Traits::bytes_of(*weights, g, step, v);
+            if constexpr (kExpands) expanded->bytes[step][v] = bytes;
+            return bytes;
+          },
+          [&](int part, int v) FORERUN_INLINE_LAMBDA {
+            const Scales scales = Traits::scales_of(*weights, g, part, v);
+            if constexpr (kExpands) expanded->keep(part, v, scales);
+            return scales;
+          },
+          x, totals);
+    }
+    ++weights;
+  });
+}
+
+template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>& tile) {
+  const auto* group = tile.expanded;
+  tile.template run<kRows, 1>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+    ahead.advance<sizeof group->bytes / 4 + kCacheLine>();
+    Dot::template accumulate<kRows, kPairsSteps>(
+        [&](int step, int v) FORERUN_INLINE_LAMBDA { return group->bytes[step][v]; },
+        [&](int part, int v) FORERUN_INLINE_LAMBDA { return group->scales_of(part, v); }, x, totals);
+    ++group;
+  });
+}
+
+// Tiles [first, end) of rows over one panel. The last of them runs first, and unpacks it for the others.
+template <Format format>
+void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Lookahead& ahead) {
+  using Dot = DotOf<format>;
+  constexpr int kBlockGroups = QuantTraits<format>::kGroups;
+  const Tiling<format> tiling(args.rows);
+  const int groups = ceil_div(args.weights.inputs, kQuantGroup), chunk = end - first > 1 ? kChunkGroups : groups;
+  const int first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
+  const auto* weights =
+      reinterpret_cast<const WeightBlock<format>*>(panel_of<format>(args.weights, panel * kTileWidth));
+  const Outputs outputs{args, first_row, panel * kTileWidth};
+  typename Dot::Expanded expanded[kChunkGroups];
+  Vec totals[kSharingTiles * kQuantisedTileRows][2];
+  int starts[kSharingTiles + 1];
+  for (int tile = first; tile <= end; ++tile) starts[tile - first] = tiling.first_row(tile) - first_row;
+  for (int row = 0; row < rows; ++row) totals[row][0] = totals[row][1] = Vec{};
+  outputs.prefetch_all(rows, kTileWidth);
+  for (int group = 0; group < groups; group += chunk, weights += chunk / kBlockGroups) {
+    bool is_expanded = false;
+    for (int number = end - first - 1; number >= 0; --number) {
+      const int row = starts[number], height = starts[number + 1] - row;
+      const auto* x = reinterpret_cast<const typename Dot::Activations*>(args.packed_x);
+      const QuantisedTile<Dot> tile{x + size_t(first_row + row) * groups + group * height, min(chunk, groups - group),
+                                    totals + row, expanded, ahead};
+      dispatch_count<kQuantisedTileRows>(height, [&](auto count) {
+        constexpr bool kIsShared = kSharesUnpacking<format> && count.value >= kLeastSharingRows;
+        if constexpr (kIsShared)
+          if (is_expanded) return multiply_expanded<Dot, count.value>(tile);
+        if constexpr (kIsShared && count.value > kLeastSharingRows)
+          if (number > 0) {
+            multiply_packed<format, count.value, true>(tile, weights), is_expanded = true;
+            if constexpr (kPairsSteps)
+              for (int g = 0; g < tile.groups; ++g)
+                for (int i = 0; i < kQuantGroup / 4; ++i)
+                  pair_steps(expanded[g].bytes[i & ~1][i % 2], expanded[g].bytes[i | 1][i % 2]);
+            return;
+          }
+        multiply_packed<format, count.value, false>(tile, weights);
+      });
+    }
+  }
+  outputs.write_all(totals[0], rows, 2);
+}
+
+template <Format format> void matmul_quantised_strip(const MatmulArgs& args, const StripTask& task) {
+  const int tiles = Tiling<format>(args.rows).tiles;
+  const Passes passes(2 * tiles, task);
+  // Other threads take the slices that follow, so there is nothing to fetch for them.
+  Lookahead ahead{task.next, panel_bytes<format>(args.weights.inputs),
+                  task.slices == 1 ? ceil_div(kGroupBytes<format>, 2 * tiles) : 0};
+  for (int pass = passes.first, count = 1; pass < passes.end; pass += count) {
+    int panel = pass / tiles, first = pass % tiles;
+    if constexpr (kSharesUnpacking<format>) {
+      const int left = min(passes.end - pass, tiles - first);
+      count = ceil_div(left, ceil_div(left, kSharingTiles));
+    } else if (task.slices == 1) {  // the second panel then finds the tile's activations in the cache
+      panel = pass % 2, first = pass / 2;
+    }
+    matmul_quantised_panel<format>(args, 2 * task.strip + panel, first, first + count, ahead);
+  }
+}
+
+}  // namespace forerun::FORERUN_ISA

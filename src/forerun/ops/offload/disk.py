@@ -1,0 +1,128 @@
+"""Keeps a CPU's offloaded layers in a file, packed as the kernels want them.
+
+The file has no name, so it goes with the process. It bypasses the system's cache: a pass reads more than memory holds,
+so nothing would be found there, and everything else would be pushed out.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import mmap
+import os
+import pathlib
+import shutil
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from forerun import _native
+from forerun.errors import ModelError
+from forerun.ops.arrays import HostArray
+from forerun.ops.base import Matrix
+from forerun.ops.cpu import parts_of
+from forerun.utils.files import cache_folder
+
+_ALIGNMENT = 16384  # of addresses, offsets and sizes, as a direct read needs
+_MOST_AT_ONCE = 2**30
+
+
+class DiskStore:
+    def __init__(self, expected_bytes: float) -> None:
+        self._starts = [0]  # of each layer in the file, and its end
+        self._staging = np.empty(0, np.uint8)  # from which a layer is written
+        self._reader: threading.Thread | None = None
+        with _disk_errors():
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            if (free := shutil.disk_usage(cache_folder()).free) < expected_bytes:
+                raise OSError(0, f"they need {expected_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free")
+            self._file, path = tempfile.mkstemp(dir=cache_folder())
+            weakref.finalize(self, os.close, self._file)
+            pathlib.Path(path).unlink()
+            if sys.platform == "darwin":
+                fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
+            else:
+                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
+
+    def keep(self, matrices: Sequence[Matrix]) -> int:
+        size = _aligned(sum(_sizes(matrices)))
+        if len(self._staging) < size:
+            self._staging = self.buffer(size)
+        self.point_into(self._staging, matrices, copies=True)
+        with _disk_errors():
+            _transfer(os.pwritev, self._file, self._staging[:size], self._starts[-1])
+        self._starts.append(self._starts[-1] + size)
+        return size
+
+    def buffer(self, size: int) -> HostArray:
+        self._staging = np.empty(0, np.uint8)  # the matrices hold it for as long as they point into it
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # a kernel may lack huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
+
+    def point_into(self, buffer: HostArray, matrices: Sequence[Matrix], copies: bool = False) -> None:
+        for part, start in zip(_parts(matrices), itertools.accumulate(_sizes(matrices), initial=0), strict=False):
+            place = buffer[start : start + part.nbytes]
+            if copies:
+                place[:] = part.packed
+            part.point_at(place)
+
+    def fetch(self, layer: int, buffer: HostArray) -> Callable[[], None]:
+        start, end = self._starts[layer : layer + 2]
+        arrived = threading.Event()
+
+        def read() -> None:
+            _transfer(os.preadv, self._file, buffer[: end - start], start)
+            arrived.set()
+
+        def read_ahead() -> None:
+            with contextlib.suppress(OSError):
+                read()
+
+        def wait() -> None:
+            reader.join()
+            if not arrived.is_set():  # it failed, which this will report, or a fork lost its thread
+                with _disk_errors():
+                    read()
+
+        if self._reader:  # a pass that ended early may have left it writing to this buffer
+            self._reader.join()
+        self._reader = reader = threading.Thread(target=read_ahead, daemon=True)
+        reader.start()
+        return wait
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(
+            f"offloaded layers cannot be kept in {cache_folder()} ({error.strerror}); "
+            "set FORERUN_CACHE_DIR to a folder on a fast local disk"
+        ) from error
+
+
+def _transfer(call: Callable[[int, list[memoryview], int], int], file: int, data: HostArray, start: int) -> None:
+    done = 0
+    while done < len(data):
+        if not (count := call(file, [data[done : done + _MOST_AT_ONCE].data], start + done)):
+            raise OSError(0, "their file ends early")
+        done += count
+
+
+def _parts(matrices: Sequence[Matrix]) -> list[_native.Matrix]:
+    return [part for matrix in matrices for part in parts_of(matrix)]
+
+
+def _sizes(matrices: Sequence[Matrix]) -> list[int]:
+    return [_aligned(part.nbytes, 64) for part in _parts(matrices)]
+
+
+def _aligned(size: int, multiple: int = _ALIGNMENT) -> int:
+    return size + -size % multiple
