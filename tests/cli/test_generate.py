@@ -50,9 +50,9 @@ def test_compare_claims_no_gain_that_speculation_cannot_explain(stats, verdict):
 
 
 def test_a_notice_waits_until_the_reply_has_ended(forerun, target, monkeypatch):
-    def stream(*arguments):
+    def stream(*arguments, **options):
         notice("before")
-        for chunk in original(*arguments):
+        for chunk in original(*arguments, **options):
             yield chunk
             notice("during")
 
@@ -66,8 +66,8 @@ def test_a_notice_waits_until_the_reply_has_ended(forerun, target, monkeypatch):
 
 def test_advice_is_spelt_as_flags_and_only_on_the_command_line(forerun, target, monkeypatch):
     monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 1000)
-    assert forerun("generate", "Hi", "--model", target)[2].endswith("a smaller model or --quantize int8\n")
-    with pytest.raises(ForerunError, match=r"or quantize='int8'$"):
+    assert "a smaller model or --quantize int8; or set --offload," in forerun("generate", "Hi", "--model", target)[2]
+    with pytest.raises(ForerunError, match="or quantize='int8'; or set offload=True,"):
         LLM(target)
 
 
@@ -120,7 +120,7 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
         "cache_salt": "mine",
     }
     params = SamplingParams(**values, stop_token_ids=[4, 5], ignore_eos=True, logit_bias={7: 3.5}, n=1)
-    assert [name for name, value in dataclasses.asdict(params).items() if value is None] == list(FORMS)
+    assert [name for name, value in dataclasses.asdict(params).items() if value is None] == [*FORMS, "thinking_token_budget"]
     flags = [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
     flags += ["--stop-token-ids", 4, "--stop-token-ids", 5, "--ignore-eos", "--logit-bias", "7=3.5", "--n", 1]
     status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)
