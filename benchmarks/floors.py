@@ -7,6 +7,7 @@ import os
 import subprocess
 import tempfile
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from contenders import TARGET, after_a_long_turn, forget_text
+from passes import BoundPass
 from ratios import spread
 
 from forerun import LLM, SamplingParams
@@ -45,13 +47,33 @@ def weight_bytes(model: Decoder) -> int:
     return model.weights.head.nbytes + sum(one.nbytes for layer in model.weights.layers for one in layer.matrices)
 
 
-def plain_share(quantize: str | None, rounds: int) -> None:
-    llm, shares, rates = LLM(TARGET, "none", quantize=quantize, device="cpu"), [], []
+def plain_share(model: str, quantize: str | None, rounds: int) -> None:
+    llm, shares, rates = LLM(model, "none", quantize=quantize, device="cpu"), [], []
     for _ in range(rounds):
         rates.append(bandwidth())
         stats = llm.generate([[1]], SamplingParams(max_tokens=8, ignore_eos=True))[0].stats
         shares.append(stats.tokens_per_second * weight_bytes(llm._session.target) / rates[-1])
     print(f"Bandwidth: {spread([rate / 1e9 for rate in rates])} GB/s. Plain decoding's share of it: {spread(shares)}")
+
+
+def overlap(model: str, quantize: str | None, rounds: int) -> None:
+    """A pass should take the longer of reading its weights and multiplying at the pace of a prompt, not their sum."""
+    forward, ratios = (
+        BoundPass(model, "cpu", quantize, context=0),
+        {rows: list[float]() for rows in (1, 2, 4, 6, 8, 12)},
+    )
+    size, floors = weight_bytes(forward.decoder), []
+
+    def seconds(rows: int) -> float:
+        return timeit.timeit(lambda: forward.run(rows), number=1)
+
+    for _ in range(rounds):
+        floors.append((reading := size / bandwidth(), each_row := seconds(48) / 48))
+        for rows, found in ratios.items():
+            found.append(seconds(rows) / max(reading, rows * each_row))
+    print("Reading takes {:.1f} ms, and multiplying {:.1f} ms a row".format(*1000 * np.median(floors, 0)))
+    for rows, found in ratios.items():
+        print(f"{rows:2} rows, over the larger floor: {spread(found)}")
 
 
 class Meter:
@@ -82,7 +104,8 @@ class Meter:
         store.move([0] * longest, range(longest))
         # Assumed, from the integers that one instruction multiplies in each lane.
         has_vnni = backend.name not in ("cpu:avx2", "cpu:avx512_bw")
-        speed = peak * {"int8": 4 if has_vnni else 2, "int4": 4}.get(self.model.weight_format, 1)
+        kind = self.model.weight_format
+        speed = peak * (1 if not kind.is_quantized else 4 if has_vnni or kind.bytes_per_weight < 1 else 2)
         for [span], seconds in self.passes:
             flush.sum()
             began = time.perf_counter()
@@ -107,9 +130,9 @@ def timing(function: Callable[..., Any], seconds: list[float]) -> Callable[..., 
 
 
 def profile(
-    quantize: str | None, conversations: list[list[dict[str, str]]], max_tokens: int, keeps_prefix: bool
+    model: str, quantize: str | None, conversations: list[list[dict[str, str]]], max_tokens: int, keeps_prefix: bool
 ) -> None:
-    llm = LLM(TARGET, quantize=quantize, device="cpu")
+    llm = LLM(model, quantize=quantize, device="cpu")
     engine, draft, ranking = llm._session.engine, llm._session.engine.drafter.sources["model"], list[float]()
     meters = {
         "Target": Meter(llm._session.target, engine.scheduler.cache, engine._forward._program),
@@ -177,8 +200,8 @@ def head_steps(model: str, drafter: str, conversations: list[list[dict[str, str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("plain", "step", "head"))
-    parser.add_argument("--model", help="for head")
+    parser.add_argument("what", choices=("plain", "rows", "step", "head"))
+    parser.add_argument("--model", default=TARGET)
     parser.add_argument("--drafter", help="for head")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
@@ -188,7 +211,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
     options = parser.parse_args()
     if options.what == "plain":
-        plain_share(options.quantize, rounds=15)
+        plain_share(options.model, options.quantize, rounds=15)
+        return
+    if options.what == "rows":
+        overlap(options.model, options.quantize, rounds=9)
         return
     prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
     if options.context:
@@ -197,7 +223,7 @@ def main() -> None:
     if options.what == "head":
         head_steps(options.model, options.drafter, conversations, options.max_tokens)
         return
-    profile(options.quantize, conversations, options.max_tokens, bool(options.context))
+    profile(options.model, options.quantize, conversations, options.max_tokens, bool(options.context))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import json
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
@@ -14,7 +13,7 @@ from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
-from forerun.loader import SavedCheckpoint
+from forerun.loader import open_checkpoint
 from forerun.models import load_model
 from forerun.ops import Span, WeightFormat, open_backend
 from forerun.utils.hardware import usable_cores
@@ -24,17 +23,20 @@ PREFILL = 256
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
-def bind_pass(device: str, quantize: str | None) -> Callable[[int], object]:
-    decoder = load_model(SavedCheckpoint(TARGET), open_backend(device), quantize and WeightFormat(quantize))
-    cache, slots = decoder.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
-    cache.reserve(slots, CONTEXT + max(ROWS))
-    forward = decoder.bind(cache, CONTEXT)
-    forward.run([Span(range(CONTEXT), 0, slots.pages, outputs=max(ROWS))])
-    return lambda rows: forward.run([Span(range(rows), CONTEXT, slots.pages, outputs=rows)])
+class BoundPass:
+    def __init__(self, model: str, device: str, quantize: str | None, context: int = CONTEXT) -> None:
+        self.decoder = load_model(open_checkpoint(model), open_backend(device), quantize and WeightFormat(quantize))
+        cache, self._slots = self.decoder.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
+        cache.reserve(self._slots, 2 * CONTEXT)
+        self._forward, self._context = self.decoder.bind(cache, CONTEXT), context
+        self._forward.run([Span(range(CONTEXT), 0, self._slots.pages, outputs=CONTEXT)])
+
+    def run(self, rows: int) -> None:
+        self._forward.run([Span(range(rows), self._context, self._slots.pages, outputs=rows)])
 
 
-def time_rows(devices: str, quantize: str | None, rounds: int) -> None:
-    passes = {device: bind_pass(device, quantize) for device in devices.split(",")}
+def time_rows(model: str, devices: str, quantize: str | None, rounds: int) -> None:
+    passes = {device: BoundPass(model, device, quantize).run for device in devices.split(",")}
     seconds: dict[tuple[str, int], list[float]] = {(device, rows): [] for device in passes for rows in ROWS}
     for _, rows, device in itertools.product(range(rounds), ROWS, passes):
         began = time.perf_counter()
@@ -80,12 +82,29 @@ def time_draft_step(device: str, quantize: str | None, rounds: int) -> None:
     print(f"Ratio: {spread([a / b for a, b in zip(ours, theirs, strict=True)])}")
 
 
+def time_first_token(model: str, device: str, quantize: str | None, rounds: int) -> None:
+    llm, ratios = LLM(model, quantize=quantize, device=device), []
+    pair = llm, llm.with_drafter("none")
+    for _ in range(rounds):
+        for one in pair:
+            one.reset()
+        drafted, plain = (one.generate([range(PREFILL)], SamplingParams(max_tokens=16))[0].stats for one in pair)
+        ratios.append(drafted.prefill_seconds / plain.prefill_seconds)
+    print(f"The time to the first token with {drafted.drafter}, over plain: {spread(ratios)}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    measures = {"rows": time_rows, "prefill": time_prefill, "draft-step": time_draft_step}
-    parser.add_argument("what", choices=measures)
+    of_any_model = {"rows": time_rows, "first-token": time_first_token}
+    beside_llama_cpp = {"prefill": time_prefill, "draft-step": time_draft_step}
+    parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
+    parser.add_argument("--model", default=TARGET, help="for rows and first-token")
     parser.add_argument("--device", default="cpu", help="for rows, several may be joined by commas, and take turns")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
-    measures[arguments.what](arguments.device, arguments.quantize, arguments.rounds)
+    settings = arguments.device, arguments.quantize, arguments.rounds
+    if arguments.what in of_any_model:
+        of_any_model[arguments.what](arguments.model, *settings)
+    else:
+        beside_llama_cpp[arguments.what](*settings)

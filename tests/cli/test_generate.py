@@ -120,7 +120,10 @@ def test_every_sampling_parameter_is_a_flag_and_json_is_the_completion(forerun, 
         "cache_salt": "mine",
     }
     params = SamplingParams(**values, stop_token_ids=[4, 5], ignore_eos=True, logit_bias={7: 3.5}, n=1)
-    assert [name for name, value in dataclasses.asdict(params).items() if value is None] == [*FORMS, "thinking_token_budget"]
+    assert [name for name, value in dataclasses.asdict(params).items() if value is None] == [
+        *FORMS,
+        "thinking_token_budget",
+    ]
     flags = [part for name, value in values.items() for part in (f"--{name.replace('_', '-')}", value)]
     flags += ["--stop-token-ids", 4, "--stop-token-ids", 5, "--ignore-eos", "--logit-bias", "7=3.5", "--n", 1]
     status, out, _ = forerun("generate", "Hi", "--raw", "--json", "--model", target, *flags)

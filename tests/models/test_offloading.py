@@ -68,7 +68,9 @@ def test_nor_with_quantised_weights_whose_cache_stays_right(all_on_disk, deep):
 
 def test_nor_from_gguf_with_several_types_in_a_layer(all_on_disk, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
-    path = gguf_files.save(tmp_path / "m.gguf", tiny.save(tmp_path / "m", **sizes), lambda name: "Q8_0" if "_v." in name else "Q4_0")
+    path = gguf_files.save(
+        tmp_path / "m.gguf", tiny.save(tmp_path / "m", **sizes), lambda name: "Q8_0" if "_v." in name else "Q4_0"
+    )
     plain, streamed = (LLM(path, "none", device="cpu", offload=one).generate(PROMPTS, PARAMS) for one in (False, True))
     assert results(streamed) == results(plain)
 
