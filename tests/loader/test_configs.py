@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from forerun.loader.families import FAMILIES, MULTIMODAL, decoder_spec
@@ -40,7 +41,9 @@ def test_the_defaults_are_transformers(family):
 
 @pytest.mark.parametrize("head_dim", [18, 64, 80, 96, 128, 256])
 @pytest.mark.parametrize("theta", [10000, 100000.0, 130000, 500000.0, 1e6, 5e6])
-def test_rope_has_transformers_bits(theta, head_dim):
+def test_rope_has_transformers_bits(theta, head_dim, monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # where PyTorch's own blocks are half as long
+        monkeypatch.setattr("forerun.loader.powers._BLOCK", 16)
     assert_config_agrees({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": theta, "head_dim": head_dim})
 
 

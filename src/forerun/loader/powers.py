@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_BLOCK = 32
+_BLOCK = 32  # PyTorch's with AVX-512. Ours is fixed, so that the frequencies do not depend on the processor
 _LOG_TERMS = (0.240320354700088500976562, 0.285112679004669189453125, 0.400007992982864379882812)
 _LOG_CUBIC = 0.66666662693023681640625 + 3.69183861259614332084311e-09
 _EXP_TERMS = (
