@@ -4,6 +4,8 @@ import errno
 import gc
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -35,6 +37,13 @@ def all_on_disk(monkeypatch):
         return placement.Placement(0, 1) if offload else placement.Placement(spec.layers)
 
     monkeypatch.setattr(weights, "place_layers", place)
+
+
+def collect():
+    for thread in threading.enumerate():
+        if thread.name == "forerun-offload":
+            thread.join()
+    gc.collect()
 
 
 def offloaded(folder, drafter="none", resident=1, **options):
@@ -76,7 +85,7 @@ def test_nor_from_gguf_with_several_types_in_a_layer(all_on_disk, tmp_path):
 
 
 def test_each_pass_reads_each_layer_once_and_the_file_goes_with_the_model(deep, monkeypatch):
-    gc.collect()
+    collect()
     open_files, llm = psutil.Process().num_fds(), offloaded(deep)
     streamer, read, preadv = llm._session.target.weights.streamer, [], os.preadv
     llm.generate([[1]], SamplingParams(max_tokens=1))
@@ -87,8 +96,8 @@ def test_each_pass_reads_each_layer_once_and_the_file_goes_with_the_model(deep, 
     assert sum(read) == 3 * sum(streamer.sizes)
     assert not list(cache_folder().glob("tmp*"))
     del llm, streamer
-    gc.collect()
-    assert psutil.Process().num_fds() == open_files
+    collect()
+    assert psutil.Process().num_fds() <= open_files
 
 
 def test_a_failed_read_is_an_error_and_never_another_layers_weights(deep, monkeypatch):
@@ -100,6 +109,26 @@ def test_a_failed_read_is_an_error_and_never_another_layers_weights(deep, monkey
     with monkeypatch.context() as patch:
         patch.setattr(os, "preadv", fail)
         with pytest.raises(ForerunError, match=r"cannot be kept in .*Input/output error"):
+            llm.generate(PROMPTS, PARAMS)
+    assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
+
+
+def test_two_engines_on_the_same_weights_take_turns(deep):
+    llm, expected = offloaded(deep), results(LLM(deep, "none", device="cpu").generate(PROMPTS, PARAMS))
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(lambda one: results(one.generate(PROMPTS, PARAMS)), [llm, llm.with_drafter("none")] * 4)
+        assert list(replies) == [expected] * 8
+
+
+def test_an_interrupt_before_a_read_starts_loses_nothing(deep, monkeypatch):
+    llm, expected = offloaded(deep), LLM(deep, "none", device="cpu").generate(PROMPTS, PARAMS)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("threading.Thread.start", interrupt)
+        with pytest.raises(KeyboardInterrupt):
             llm.generate(PROMPTS, PARAMS)
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
 

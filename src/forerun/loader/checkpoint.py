@@ -115,6 +115,6 @@ def check_memory(
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; "
             f"free some memory, or choose a smaller model{smaller * may_quantize}"
-            + "; or set offload=True, which reads layers from disk as they are needed"
+            + "; or set offload=True, which reads a target's layers from disk"
             * may_offload
         )

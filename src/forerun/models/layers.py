@@ -30,7 +30,8 @@ class Layer:
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [*self.mixer.matrices, self.mixer.out.matrix, *self.mlp.matrices]
+        last = self._per_layer_input.matrices if self._per_layer_input else []
+        return [*self.mixer.matrices, self.mixer.out.matrix, *self.mlp.matrices, *last]
 
     def record_mixer(self, recorder: Recorder, x: Array | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""

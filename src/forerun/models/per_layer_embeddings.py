@@ -40,6 +40,7 @@ class PerLayerInput:
         self._gate = loader.linear(["per_layer_input_gate"], [width], hidden)
         self._projection = loader.linear(["per_layer_projection"], [hidden], width)
         self._norm = loader.norm("post_per_layer_input_norm", hidden)
+        self.matrices = [self._gate.matrix, self._projection.matrix]
 
     def record(self, recorder: Recorder, number: int) -> None:
         program, width = recorder.program, recorder.spec.per_layer_width

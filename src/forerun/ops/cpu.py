@@ -1,6 +1,7 @@
 """The native backend. Its buffers are NumPy's arrays, and it needs no PyTorch."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -26,6 +27,7 @@ from forerun.ops.base import (
 from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, codebook
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
+from forerun.utils import forks
 
 assert PAGE_SLOTS == _native.PAGE_SLOTS
 
@@ -46,8 +48,8 @@ def parts_of(matrix: Matrix) -> list[_native.Matrix]:
 
 
 class CpuProgram(Program):
-    def __init__(self, device: _native.Device) -> None:
-        self._program = _native.Program(device)
+    def __init__(self, device: _native.Device, turns: "_Turns") -> None:
+        self._program, self._turns = _native.Program(device), turns
         self._calls: list[Callable[[], None]] = []
 
     @property
@@ -152,7 +154,22 @@ class CpuProgram(Program):
         self._calls.append(function)
 
     def run(self, spans: Sequence[Span]) -> None:
-        self._program.run(spans, lambda pause: self._calls[pause]())
+        if not self._calls:
+            self._program.run(spans)
+            return
+        with self._turns.lock:
+            self._program.run(spans, lambda pause: self._calls[pause]())
+
+
+class _Turns:
+    """Passes that call out run one at a time, since they share the buffers of offloaded layers."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.Lock()
 
 
 class CpuBackend(Backend):
@@ -162,7 +179,7 @@ class CpuBackend(Backend):
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
         self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
-        self._device = _native.Device(instruction_set, threads)
+        self._device, self._turns = _native.Device(instruction_set, threads), _Turns()
 
     def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
         if not any(isinstance(part, BlockTensor) for part in parts):
@@ -223,7 +240,7 @@ class CpuBackend(Backend):
         return _native.RecurrentState(self._device, shape)
 
     def program(self) -> CpuProgram:
-        return CpuProgram(self._device)
+        return CpuProgram(self._device, self._turns)
 
     def rank(self, logits: Array, rule: SamplingRule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits, rule, count))

@@ -24,6 +24,7 @@ from forerun.errors import ModelError
 from forerun.ops.arrays import HostArray
 from forerun.ops.base import Matrix
 from forerun.ops.cpu import parts_of
+from forerun.utils import forks
 from forerun.utils.files import cache_folder
 
 _ALIGNMENT = 16384  # of addresses, offsets and sizes, as a direct read needs
@@ -34,7 +35,7 @@ class DiskStore:
     def __init__(self, expected_bytes: float) -> None:
         self._starts = [0]  # of each layer in the file, and its end
         self._staging = np.empty(0, np.uint8)  # from which a layer is written
-        self._reader: threading.Thread | None = None
+        self._reads: dict[int, _Read] = {}  # the latest into each buffer
         with _disk_errors():
             cache_folder().mkdir(parents=True, exist_ok=True)
             if (free := shutil.disk_usage(cache_folder()).free) < expected_bytes:
@@ -74,27 +75,36 @@ class DiskStore:
 
     def fetch(self, layer: int, buffer: HostArray) -> Callable[[], None]:
         start, end = self._starts[layer : layer + 2]
-        arrived = threading.Event()
+        if earlier := self._reads.get(id(buffer)):  # a pass that ended early may have left it running
+            earlier.cancel()
+        self._reads[id(buffer)] = read = _Read(lambda: _transfer(os.preadv, self._file, buffer[: end - start], start))
+        threading.Thread(target=read.try_ahead, name="forerun-offload", daemon=True).start()
+        return read.finish
 
-        def read() -> None:
-            _transfer(os.preadv, self._file, buffer[: end - start], start)
-            arrived.set()
 
-        def read_ahead() -> None:
-            with contextlib.suppress(OSError):
-                read()
+class _Read:
+    """Whoever gets the lock first reads. So a pass does it itself if the thread has failed, or was lost in a fork."""
 
-        def wait() -> None:
-            reader.join()
-            if not arrived.is_set():  # it failed, which this will report, or a fork lost its thread
-                with _disk_errors():
-                    read()
+    def __init__(self, transfer: Callable[[], None]) -> None:
+        self._transfer, self._lock, self._is_wanted = transfer, threading.Lock(), True
+        forks.watch(self)
 
-        if self._reader:  # a pass that ended early may have left it writing to this buffer
-            self._reader.join()
-        self._reader = reader = threading.Thread(target=read_ahead, daemon=True)
-        reader.start()
-        return wait
+    def finish(self) -> None:
+        with self._lock, _disk_errors():
+            if self._is_wanted:
+                self._transfer()
+                self._is_wanted = False
+
+    def try_ahead(self) -> None:
+        with contextlib.suppress(ModelError):
+            self.finish()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._is_wanted = False
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
 
 
 @contextlib.contextmanager
