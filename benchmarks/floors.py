@@ -23,7 +23,7 @@ from forerun.bench.prompts import read_prompts
 from forerun.cache import KVCache
 from forerun.models import Decoder
 from forerun.ops import PAGE_SLOTS, Program, Span
-from forerun.ops.cpu import CpuProgram
+from forerun.ops.cpu import CpuProgram, parts_of
 from forerun.utils.hardware import usable_cores
 
 
@@ -44,7 +44,8 @@ def bandwidth() -> float:
 
 
 def weight_bytes(model: Decoder) -> int:
-    return model.weights.head.nbytes + sum(one.nbytes for layer in model.weights.layers for one in layer.matrices)
+    matrices = [model.weights.head, *(one for layer in model.weights.layers for one in layer.matrices)]
+    return sum(part.nbytes for one in matrices for part in parts_of(one))
 
 
 def plain_share(model: str, quantize: str | None, rounds: int) -> None:
