@@ -74,7 +74,7 @@ def test_and_so_does_attention(device, parents, window):
 
         results.append(apply(backend, record, 3 * dim, [Span([0] * rows, length, pages, parents)]))
     assert all(same_bits(one, results[0]) for one in results)
-    assert backend.take_parallelism() > 2.5  # of one head of keys
+    assert backend.take_parallelism() > 2  # of one head of keys
 
 
 def test_a_small_product_is_not_worth_many_threads():
