@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from forerun import LLM, SamplingParams
 
 from support import tiny
-from support.servers import Gate, in_process, in_thread
+from support.servers import Gate, in_process, in_thread, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 CODE = 'print("<b>", 1)  # ' + "long " * 40 + "\n"
@@ -131,6 +131,7 @@ def test_a_selection_outlasts_the_reply(page, roomy):
     gate = Gate(llm := LLM(roomy[0], "none"))
     with saying(page, llm, MARKDOWN):
         say(page, "Go", waits=False)
+        wait_until(lambda: page.wait_for_timeout(10) or gate.arrivals)  # a route's handler runs only in such a call
         gate.allow(20)
         page.locator(".content strong").dblclick()
         gate.open()
