@@ -1,7 +1,6 @@
 """The native backend. Its buffers are NumPy's arrays, and it needs no PyTorch."""
 
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -48,7 +47,7 @@ def parts_of(matrix: Matrix) -> list[_native.Matrix]:
 
 
 class CpuProgram(Program):
-    def __init__(self, device: _native.Device, turns: "_Turns") -> None:
+    def __init__(self, device: _native.Device, turns: forks.Guard) -> None:
         self._program, self._turns = _native.Program(device), turns
         self._calls: list[Callable[[], None]] = []
 
@@ -157,19 +156,8 @@ class CpuProgram(Program):
         if not self._calls:
             self._program.run(spans)
             return
-        with self._turns.lock:
+        with self._turns.lock:  # such passes share the buffers of offloaded layers
             self._program.run(spans, lambda pause: self._calls[pause]())
-
-
-class _Turns:
-    """Passes that call out run one at a time, since they share the buffers of offloaded layers."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        forks.watch(self)
-
-    def after_fork(self) -> None:
-        self.lock = threading.Lock()
 
 
 class CpuBackend(Backend):
@@ -179,7 +167,7 @@ class CpuBackend(Backend):
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
         self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
-        self._device, self._turns = _native.Device(instruction_set, threads), _Turns()
+        self._device, self._turns = _native.Device(instruction_set, threads), forks.Guard()
 
     def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
         if not any(isinstance(part, BlockTensor) for part in parts):

@@ -86,11 +86,10 @@ class _Read:
     """Whoever gets the lock first reads. So a pass does it itself if the thread has failed, or was lost in a fork."""
 
     def __init__(self, transfer: Callable[[], None]) -> None:
-        self._transfer, self._lock, self._is_wanted = transfer, threading.Lock(), True
-        forks.watch(self)
+        self._transfer, self._guard, self._is_wanted = transfer, forks.Guard(), True
 
     def finish(self) -> None:
-        with self._lock, _disk_errors():
+        with self._guard.lock, _disk_errors():
             if self._is_wanted:
                 self._transfer()
                 self._is_wanted = False
@@ -100,11 +99,8 @@ class _Read:
             self.finish()
 
     def cancel(self) -> None:
-        with self._lock:
+        with self._guard.lock:
             self._is_wanted = False
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
 
 
 @contextlib.contextmanager
