@@ -185,6 +185,9 @@ class BaseDrafter(Drafter):
         """The time that it needs to read text it has skipped. Drafting may yet save `spare_seconds` a sequence."""
         return 0.0
 
+    def read_prompts(self, seqs: list[Sequence]) -> None:
+        """Before their first draft, unless it is backed off. Their first tokens are out, and do not wait for this."""
+
     def back_off(self, is_backed_off: bool) -> None:
         """Before each `observe`: whether drafters that run a model are off for now. It may then put off reading."""
 

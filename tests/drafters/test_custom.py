@@ -41,7 +41,7 @@ def test_propose_is_all_that_a_subclass_needs(plain):
 
 def test_every_declared_hook_reaches_a_users_drafter():
     hooks = {name for name, member in vars(BaseDrafter).items() if inspect.isfunction(member) and name[0] != "_"}
-    assert len(hooks) == 9
+    assert len(hooks) == 10
     assert hooks <= vars(CustomDrafter).keys()
 
 

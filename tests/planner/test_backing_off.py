@@ -73,9 +73,16 @@ def test_long_prompts_are_not_read_for_short_replies(machine, target, sibling, c
 def test_nor_for_replies_that_turn_out_short(machine, target, sibling):
     machine.draft_cost = 0.25
     llm, ends_soon = LLM(target, f"model:{sibling}"), SamplingParams(min_tokens=3, logit_bias={tiny.END: 100})
-    seconds = [llm.generate([[token] * 200], ends_soon)[0].stats.prefill_seconds for token in range(20)]
-    assert seconds[0] > 1.2 * seconds[-1]
+    seconds = [llm.generate([[token] * 200], ends_soon)[0].stats.draft_seconds for token in range(20)]
+    assert seconds[0] > 5 > 10 * seconds[-1]
     assert llm.generate([[30] * 200], PARAMS)[0].stats.accepted > 80  # a long reply still gets its drafts
+
+
+def test_the_first_token_does_not_wait_for_the_draft_model(machine, target, sibling):
+    machine.draft_cost = 0.1
+    [plain], [drafted] = (LLM(target, one).generate([[1] * 260], PARAMS) for one in ("none", f"model:{sibling}"))
+    assert drafted.stats.prefill_seconds == pytest.approx(plain.stats.prefill_seconds)
+    assert drafted.stats.accepted > 80
 
 
 def test_a_text_too_long_to_read_is_drafted_from_its_end(machine, tmp_path):

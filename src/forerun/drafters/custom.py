@@ -64,6 +64,9 @@ class CustomDrafter(BaseDrafter):
             self._drafter.spare_seconds = spare_seconds
         return float(self._drafter.backlog_seconds(seqs))
 
+    def read_prompts(self, seqs: list[Sequence]) -> None:
+        self._hook("read_prompts")(seqs)
+
     def back_off(self, is_backed_off: bool) -> None:
         if hasattr(self._drafter, "is_resting"):
             self._drafter.is_resting = is_backed_off

@@ -133,7 +133,8 @@ class Engine:
         if not work:
             return
         generated = {seq: seq.generated for seq in self.scheduler.running}
-        only_decoding = all(item.is_decoding for item in work)
+        # Before its first draft for a sequence, a drafter may read the prompt.
+        is_usual = all(item.is_decoding and item.seq.generated > 1 for item in work)
         scheduled = self._clock()
         if self.drafter:
             add_drafts(work, self.drafter, self._planner, self.scheduler.cache)
@@ -165,7 +166,7 @@ class Engine:
             ticket = self._tickets[seq]
             seq.stats.add_time(self._seconds - ticket.seconds, self._drafting - ticket.drafting, is_decoding=before > 0)
             ticket.seconds, ticket.drafting = self._seconds, self._drafting
-        if only_decoding:
+        if is_usual:
             won = sum(len(one.kept) for one in advances)
             self._planner.observe(load._replace(experts=experts_read), (passed - proposed) / share, won, ended - began)
         if not step.likely_saving:

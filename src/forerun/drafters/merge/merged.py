@@ -80,6 +80,10 @@ class MergedDrafter(BaseDrafter):
         overriding, models = [name for name, source in self.sources.items() if source.overrides], self._models
         asking, lookup_seconds, model_seconds = dict(zip(seqs, budgets, strict=True)), None, None
         catching_up = self._catch_up_seconds(seqs)
+        if (new := [seq for seq in seqs if seq.generated == 1]) and self._backoff.allows_models(seqs, catching_up):
+            for source in self.sources.values():
+                source.read_prompts(new)
+            catching_up = self._catch_up_seconds(seqs)
         brings_guesses = any(map(_brings_guesses, seqs))
         if self._backoff.lookups.is_on or brings_guesses or self._has_long_match(seqs):
             began, skipped = self._clock(), (*overriding, *models, *(() if brings_guesses else REQUESTS_OWN))

@@ -53,7 +53,7 @@ class ModelDrafter(TreeDrafter):
         self._states: dict[Sequence, DraftState] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self._has_warned = False
-        self._is_backed_off, self._spare_seconds = False, math.inf
+        self._spare_seconds = math.inf
 
     def attach(self, seq: Sequence, cached: int) -> None:
         tokens, slots = self._text_of(seq), BlockTable(salt=seq.params.cache_salt)
@@ -71,8 +71,9 @@ class ModelDrafter(TreeDrafter):
     def forget(self) -> None:
         self._cache.forget_idle()
 
-    def back_off(self, is_backed_off: bool) -> None:
-        self._is_backed_off = is_backed_off
+    def read_prompts(self, seqs: list[Sequence]) -> None:
+        for seq in seqs:
+            self._catch_up(self._states[seq], len(self._states[seq].tokens) - 1)
 
     def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
         self._spare_seconds = spare_seconds
@@ -82,11 +83,8 @@ class ModelDrafter(TreeDrafter):
     def observe(self, step: Step) -> None:
         super().observe(step)
         for advance in step.advances:
-            seq, state = advance.seq, self._states[advance.seq]
-            if state.has_tree:
+            if (state := self._states[advance.seq]).has_tree:
                 self._keep_accepted(state)
-            elif advance.start < seq.prompt_length and not seq.finish_reason and not self._is_backed_off:
-                self._catch_up(state, (advance.start + len(advance.kept)) * len(state.tokens) // len(seq.tokens))
 
     def _text_of(self, seq: Sequence) -> list[int]:
         """A list that grows with the sequence."""
