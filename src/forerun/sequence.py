@@ -19,7 +19,7 @@ class Stats:
     drafted_by_source: dict[str, int] = field(default_factory=dict)
     accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared guess counts once
     cached_tokens: int = 0  # prompt tokens that were not computed again
-    prefill_seconds: float = 0.0  # until the first token, the drafter's share included
+    prefill_seconds: float = 0.0  # until the first token
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0  # the drafters' share of decode_seconds
     drafter: str = "none"
@@ -124,6 +124,10 @@ class Sequence:
         """Of the prompt's rows, the first whose logits are still wanted."""
         is_wanted = self._scores_prompt and len(self.prompt_scores) < self.prompt_length - 1
         return len(self.prompt_scores) if is_wanted else None
+
+    @property
+    def has_end_token(self) -> bool:
+        return len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_tokens
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

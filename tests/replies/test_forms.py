@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -15,6 +16,7 @@ from forerun.structured.grammar import allows
 from support import tiny
 from support.replies import (
     CALLS,
+    MARKINGS,
     SCHEMAS,
     assert_reads_back,
     format_of,
@@ -180,6 +182,21 @@ def test_pythons_escapes_are_read_as_python_reads_them():
     text = r"""<|tool_call_start|>[edit(path='\x41\u00e9\n\\\'\d\xg "it's" dogs'')]<|tool_call_end|>"""
     meant = {"path": "Aé\n\\'\\d\\xg \"it's\" dogs'"}
     assert_reads_back(format_of(form, tokenizer), tokenizer, text, ("", "", [("edit", meant)]))
+
+
+@pytest.mark.parametrize("marking", MARKINGS)
+@pytest.mark.parametrize("thinking", ["may", "begun"])
+@pytest.mark.parametrize("name", REASONING_FORMS)
+def test_a_model_may_stop_within_or_after_its_thought_unless_more_is_required(name, thinking, marking):
+    reasoning, tokenizer = REASONING_FORMS[name], words(marking)
+    free = format_of(
+        CALL_FORMS[name if name == "harmony" else "hermes"], tokenizer, reasoning=reasoning, thinking=thinking
+    )
+    within = reasoning.start * (thinking == "may") + "It is 17."
+    for text in (within, within + reasoning.end + "".join(reasoning.answer_starts[:1])):
+        assert legal_length(free, tokenizer, [text]) is None
+        assert legal_length(replace(free, calls="required"), tokenizer, [text]).startswith(within)
+        assert legal_length(replace(free, answer='"17"'), tokenizer, [text]).startswith(within)
 
 
 def test_a_second_thought_of_gpt_oss_is_reasoning_too():

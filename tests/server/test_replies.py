@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
 
 from support import tiny
 from support.servers import HELLO, TOOLS, in_thread
@@ -34,6 +34,30 @@ def test_a_model_thinks_freely_and_then_fits_the_schema(tmp_path, markers):
         direct = server.chat(**options, reasoning_effort="none", extra_body={"json_schema": schema}).choices[0].message
         assert direct.content == '{"a": null}'
         assert not hasattr(direct, "reasoning")
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_a_thought_that_the_model_ends_its_reply_in_is_its_answer_too(tmp_path, tools):
+    tokenizer = tiny.tokenizer(extra=["<end>"])
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.chat_template += "{{ tools | length if tools }}<think>"
+    letters = dict.fromkeys(map(str, [*range(64, 90), tiny.END]), 50)
+    options = {"temperature": 1, "seed": 1, "logit_bias": letters, "max_tokens": 300} | (
+        {"tools": tools} if tools else {}
+    )
+    llm = LLM(tiny.save(tmp_path, words=tokenizer), "suffix")
+    with in_thread(llm, tool_call_format="hermes") as server:
+        [ended] = server.chat(**options).choices
+        thought = ended.message.reasoning
+        assert (ended.finish_reason, ended.message.content, len(thought) > 2) == ("stop", thought, True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in server.chat(**options, stream=True)) == thought
+        for limit in ({"max_tokens": 2}, {"stop": thought[1:]}):
+            [cut] = server.chat(**options | limit).choices
+            assert (bool(cut.message.reasoning), bool(cut.message.content)) == (True, False)
+    [got] = llm.chat(
+        HELLO, SamplingParams(max_tokens=300, temperature=1, seed=1, logit_bias={int(key): 50 for key in letters})
+    )
+    assert got.content == got.reasoning == got.text != ""
 
 
 TEMPLATES = {

@@ -68,7 +68,8 @@ class RequestState:
             raise seq.error
         assert seq.finish_reason
         has_logprobs = seq.params.logprobs is not None
-        parts = ReplyParser(self.reply_format).feed(self.detokenizer.text, is_final=True)
+        parser = ReplyParser(self.reply_format)
+        parts = parser.feed(self.detokenizer.text, is_final=True) + parser.answer_in_thought() * seq.has_end_token
         return Completion(
             text=self.detokenizer.text,
             token_ids=seq.tokens[seq.prompt_length :],

@@ -23,7 +23,8 @@ class ReplyParser:
         self._format, self._heads, self._text = reply_format, reply_format.heads, Scanner()
         self._parts: list[Part] = []
         self._reading = self._reply()
-        self._has_called = self.is_in_call = False
+        self._reasoning: list[str] = []
+        self._has_answered = self._has_called = self.is_in_call = False
         self.thought_end: int | None = None  # in characters
 
     def feed(self, text: str, is_final: bool = False) -> list[Part]:
@@ -31,9 +32,18 @@ class ReplyParser:
         next(self._reading, None)
         return self._parts
 
+    def answer_in_thought(self) -> list[Part]:
+        """For a reply that the model has ended. If it has only a thought, then that is its answer too."""
+        is_missing = self._format.is_free and not self._has_answered
+        return [Part("content", text)] if is_missing and (text := "".join(self._reasoning).strip()) else []
+
     def _emit(self, field: Field, text: str) -> None:
         if text:
             self._parts.append(Part(field, text))
+        if field == "reasoning":
+            self._reasoning.append(text)
+        elif text.strip():
+            self._has_answered = True
 
     def _reply(self) -> Reading[None]:
         text, reply_format = self._text, self._format

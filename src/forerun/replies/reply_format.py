@@ -52,6 +52,11 @@ class ReplyFormat:
         return set(MARKUP.findall(" ".join(texts)))
 
     @property
+    def is_free(self) -> bool:
+        """Whether plain text of any kind will do for an answer."""
+        return self.answer is None and self.calls != "required"
+
+    @property
     def needs_grammar(self) -> bool:
         return bool(self.answer or self.form)
 
@@ -64,18 +69,19 @@ def lark_of(reply_format: ReplyFormat, vocabulary: Vocabulary) -> str:
     text = lark.without(form.openers if form else (), f"{ANY} & ~(({' | '.join(starts)}) {ANY})" if starts else ANY)
     header, replies = lark.one_of(reply_format.answer_starts), []
     if reply_format.calls != "required":
-        # A model that has answered within its thought would otherwise end with nothing.
-        said = lark.terminal(f"{text} & /\\s*\\S(?s:.*)/") if thought else text
-        replies.append(f"{header} {lark.rule(reply_format.answer or said)}")
+        replies.append(f"{header} {lark.rule(reply_format.answer or text)}")
     if form and reply_format.calls != "none":
         replies += _with_calls(lark, reply_format, form, header, text)
-    first = ""
+    whole = answer = f"({' | '.join(replies)})"
     if thought:
-        first = lark.until(lark.without([thought.end]), thought.end) + " /\\n{1,2}/?" * (not header)
+        within, gap = lark.without([thought.end]), " /\\n{1,2}/?" * (not header)
+        whole = f"{lark.until(within, thought.end)}{gap} {answer}"
+        # A model may answer within its thought. If it could not stop there, it would ramble on.
+        whole += f" | {within}" * reply_format.is_free
         if reply_format.thinking == "may":  # GLM-4.5 starts a line first
             start = lark.one_of([thought.start, "\n" * (not header) + thought.start])
-            first = f"({start} {first})?"
-    return "\n".join([f"start: {first} ({' | '.join(replies)})", *lark.lines])
+            whole = f"{start} ({whole}) | {answer}"
+    return "\n".join([f"start: {whole}", *lark.lines])
 
 
 def _with_calls(lark: Lark, reply_format: ReplyFormat, form: CallForm, header: str, text: str) -> list[str]:
@@ -92,7 +98,7 @@ def _with_calls(lark: Lark, reply_format: ReplyFormat, form: CallForm, header: s
     more = f"({lark.marker(form.separator)} {call})*" if reply_format.parallel and form.separator is not None else ""
     block = lark.rule(f"{lark.one_of(form.leads)} {call} {more} {lark.marker(form.closer)}")
     has_blocks, opener = reply_format.parallel and form.separator is None, lark.one_of(form.openers)
-    if reply_format.calls == "required" or reply_format.answer:
+    if not reply_format.is_free:
         return [f"{opener} {block}" + f" ({lark.marker(form.gap)} {opener} {block})*" * has_blocks]
     after_text = f"({' | '.join(lark.until(text, one) for one in form.openers if one)}) {block}"
     return [f"{header} ({after_text})+ {text}" if has_blocks else f"{header} {after_text}"] + [block] * (
