@@ -20,8 +20,8 @@ if(FORERUN_SANITIZE)
 endif()
 
 add_library(runtime STATIC
-  csrc/runtime/attention.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp csrc/runtime/moe.cpp
-  csrc/runtime/program.cpp csrc/runtime/recurrent.cpp csrc/runtime/recurrent_state.cpp
+  csrc/runtime/attention.cpp csrc/runtime/compression.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp
+  csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp csrc/runtime/recurrent_state.cpp
   csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp csrc/suffix/speculate.cpp csrc/suffix/tree.cpp)
 target_compile_options(runtime PRIVATE ${WARNINGS})
 target_include_directories(runtime PUBLIC csrc)

@@ -18,7 +18,7 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
     seconds = {name: [record["prefill_seconds"] for record in records if record["name"] == name] for name in names}
     for name in names[1:]:
         ratios = [theirs / ours for theirs, ours in zip(seconds[names[0]], seconds[name], strict=True)]
-        print(f"Prefill speed, a draft model's share included, {name}: {spread(ratios)}")
+        print(f"Prefill speed, {name}: {spread(ratios)}")
 
 
 def main() -> None:

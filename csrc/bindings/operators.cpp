@@ -127,6 +127,15 @@ void bind_operators(nb::module_& module) {
             new (self) Matrix(std::move(device), format, outputs, inputs, shared(packed), packed.size());
           },
           "device"_a, "format"_a, "outputs"_a, "inputs"_a, "packed"_a.noconvert())
+      .def_static(
+          "compress",
+          [](std::shared_ptr<Device> device, const std::vector<RawRows>& parts) {
+            std::vector<FloatRows> rows;
+            for (const RawRows& part : parts) rows.push_back(float_rows(part, Format::bfloat16));
+            const nb::gil_scoped_release release;
+            return Matrix::compress(device, rows);
+          },
+          "device"_a, "parts"_a.noconvert())
       .def(
           "point_at", [](Matrix& self, const PackedBytes& packed) { self.point_at(shared(packed), packed.size()); },
           "packed"_a.noconvert())

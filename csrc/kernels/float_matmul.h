@@ -8,73 +8,86 @@ namespace forerun::FORERUN_ISA {
 
 constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when there is one tile
 
+// One tile's work on some consecutive blocks of inputs.
 struct FloatTile {
-  Outputs outputs;
-  const std::byte* panel;
-  const std::byte* packed_x;
-  // The weights to prefetch. `passes` tiles share that work, so this advances at 1 / `passes` of the rate of reading.
-  const std::byte* ahead;
-  int passes;
+  const float* x;
+  int blocks;
+  Vec* totals;  // [rows, panels, 2]
+  const std::byte* weights;
+  size_t next_panel;
+  const std::byte* ahead;  // what to prefetch
+  size_t next_ahead;
+  int ahead_step;  // for each word of activations
 };
+
+// A panel's bytes for one word of activations.
+template <Format format> constexpr int kStepBytes = kTileWidth * (uses_bf16_pairs(format) ? 4 : kBytes<format>);
 
 template <Format format, int kRows, int kPanels> void matmul_float_tile(const FloatTile& tile) {
   constexpr Format kRead = uses_bf16_pairs(format) ? Format::float32 : format;
-  constexpr int kStep = kTileWidth * kBytes<kRead>;  // a panel's bytes for one word of activations
-  const int inputs = tile.outputs.args.weights.inputs, ahead_step = ceil_div(kStep, tile.passes);
-  const size_t next_panel = panel_bytes<format>(inputs);
-  const std::byte *weights = tile.panel, *ahead = tile.ahead;
-  const float* x = reinterpret_cast<const float*>(tile.packed_x);
-  Vec sums[kRows][2 * kPanels] = {};
-  tile.outputs.prefetch_all(kRows, kPanels * kTileWidth);
-  for (int block = ceil_div(activation_words(format, inputs), kBlock); block > 0; --block, x += (kRows - 1) * kBlock) {
-    if constexpr (kIsAsmTile<format, kRows, kPanels>) {
-      accumulate_block_asm(sums, weights, x, ahead, 2 * ahead_step);
-      x += kBlock, weights += kBlock * kStep;
+  constexpr int kStep = kStepBytes<format>, kVectors = 2 * kPanels;
+  const size_t next_panel = tile.next_panel, next_ahead = tile.next_ahead, ahead_step = 2 * tile.ahead_step;
+  const std::byte *weights = tile.weights, *ahead = tile.ahead;
+  const float* x = tile.x;
+  Vec sums[kIsAsmTile<format, kPanels> ? kTileRows : kRows][kVectors] = {};  // a copy that can stay in registers
+  FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+    FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[r][v] = tile.totals[r * kVectors + v];
+  for (int block = tile.blocks; block > 0; --block, x += (kRows - 1) * kBlock) {
+    if constexpr (kIsAsmTile<format, kPanels>) {
+      FORERUN_UNROLLED_FOR (int k = 0; k < kBlock; k += 4, x += 4, weights += 4 * kStep, ahead += 2 * ahead_step)
+        prefetch(ahead), prefetch(ahead + ahead_step), accumulate_asm<kRows>(sums, weights, x);
       continue;
     }
 #pragma GCC unroll 1
-    for (int pair = 0; pair < kBlock / 2; ++pair, ahead += 2 * ahead_step) {
+    for (int pair = 0; pair < kBlock / 2; ++pair, ahead += ahead_step) {
       FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p)
-        for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_panel + line);
+        for (int line = 0; line < 2 * kStep; line += kCacheLine) prefetch(ahead + p * next_ahead + line);
       FORERUN_UNROLLED_FOR (int k = 0; k < 2; ++k, ++x, weights += kStep) {
-        Vec w[2 * kPanels];
+        Vec w[kVectors];
         FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p)
           widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const Vec activation = splat(x[r * kBlock]);
-          FORERUN_UNROLLED_FOR (int v = 0; v < 2 * kPanels; ++v)
+          FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v)
             sums[r][v] = uses_bf16_pairs(format) ? madd_bf16_pairs(w[v], activation, sums[r][v])
                                                  : madd(w[v], activation, sums[r][v]);
         }
       }
     }
   }
-  Vec results[kRows * 2 * kPanels];  // a copy, so that the sums can stay in registers until now
   FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-    FORERUN_UNROLLED_FOR (int v = 0; v < 2 * kPanels; ++v) results[r * 2 * kPanels + v] = sums[r][v];
-  tile.outputs.write_all(results, kRows, 2 * kPanels);
+    FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v) tile.totals[r * kVectors + v] = sums[r][v];
 }
+
+// The tallest tile over this many panels at once.
+template <int kPanels> constexpr int kFloatTileRows = kPanels == 1 ? kTileRows : (kTileRows - 1) / kPanels;
 
 // With one tile of rows, prefetching runs just ahead of it. With more, they find their panels in the cache, and each
 // prefetches its share of the next ones.
 template <Format format, int kPanels = kStripPanels<format>>
 void matmul_float_strip(const MatmulArgs& args, const StripTask& task) {
-  constexpr int kMaxRows = kPanels == 1 ? kTileRows : (kTileRows - 1) / kPanels;
   if constexpr (kPanels > 1)
-    if (args.rows > kMaxRows || task.slices > 1) return matmul_float_strip<format, kPanels / 2>(args, task);
+    if (args.rows > kFloatTileRows<kPanels> || task.slices > 1)
+      return matmul_float_strip<format, kPanels / 2>(args, task);
   const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
-  const size_t bytes = panel_bytes<format>(weights.inputs), row_bytes = activation_row_bytes<format>(weights.inputs);
+  const int blocks = ceil_div(activation_words(format, weights.inputs), kBlock);
+  const size_t bytes = panel_bytes<format>(weights.inputs);
   const Passes passes(kStripPanels<format> / kPanels * tiling.tiles, task);
   for (int pass = passes.first; pass < passes.end; ++pass) {
-    const int number = pass % tiling.tiles, row = tiling.first_row(number);
+    const int number = pass % tiling.tiles, row = tiling.first_row(number), height = tiling.height(number);
     const int first_panel = task.strip * kStripPanels<format> + pass / tiling.tiles * kPanels;
     const std::byte* panel = weights.data + first_panel * bytes;
     const size_t distance = tiling.tiles == 1 ? kPrefetchDistance : kPanels * bytes + bytes * number / tiling.tiles;
-    const FloatTile tile{
-        {args, row, first_panel * kTileWidth}, panel, args.packed_x + row * row_bytes, panel + distance, tiling.tiles};
-    dispatch_count<kMaxRows>(tiling.height(number),
-                             [&](auto rows) { matmul_float_tile<format, rows.value, kPanels>(tile); });
+    const Outputs outputs{args, row, first_panel * kTileWidth};
+    outputs.prefetch_all(height, kPanels * kTileWidth);
+    dispatch_count<kFloatTileRows<kPanels>>(height, [&](auto rows) {
+      Vec totals[rows.value * 2 * kPanels] = {};
+      matmul_float_tile<format, rows.value, kPanels>(
+          {reinterpret_cast<const float*>(args.packed_x) + size_t(row) * blocks * kBlock, blocks, totals, panel, bytes,
+           panel + distance, bytes, ceil_div(kStepBytes<format>, tiling.tiles)});
+      outputs.write_all(totals, rows.value, 2 * kPanels);
+    });
   }
 }
 

@@ -10,7 +10,7 @@ namespace forerun {
 
 // clang-format off
 enum class Format {
-  bfloat16, float16, float32, int8, int4,
+  bfloat16, bfloat16_compressed, float16, float32, int8, int4,
   q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
   iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s,
 };
@@ -54,6 +54,7 @@ struct FormatInfo {
 // clang-format off
 inline constexpr FormatInfo kFormats[] = {
     {"bfloat16", 2, false},
+    {"bfloat16_compressed", 2, false},
     {"float16", 2, false},
     {"float32", 4, false},
     {"int8", 1, true},

@@ -34,6 +34,14 @@ struct PackedMatrix {
   int inputs;
 };
 
+// The start of a panel of compressed bfloat16. The exceptions of all panels follow the last strip.
+struct CompressedHeader {
+  uint8_t high_bytes[16];    // of each code
+  uint32_t first_exception;  // each is a weight's place in its panel << 8 | its high byte, and kNoException ends them
+};
+constexpr uint32_t kNoException = UINT32_MAX;
+constexpr int kMostCompressedInputs = 1 << 18;  // so that a place has 24 bits
+
 // out = x W^T + bias, added to what `out` holds if `accumulate`.
 struct MatmulArgs {
   PackedMatrix weights;
@@ -113,6 +121,9 @@ struct MatmulKernels {
   void (*pack_block)(const PackedMatrix&, int output, int index, const QuantBlock&);
   void (*pack_quantised_row)(const PackedMatrix&, int output, const QuantisedRow&);
   void (*quantise_row)(const void* source, Format source_format, int inputs, const QuantisedRow& out);
+
+  // Of compressed bfloat16, if the instruction set has it. Returns the end of the exceptions that it has written.
+  uint32_t* (*compress_panel)(const std::byte* panel, int inputs, std::byte* out, uint32_t* exceptions);
 };
 
 struct Kernels {

@@ -1,7 +1,7 @@
 // Matmul for few rows: weights stream from memory once, while a tile of rows sits in registers.
 #pragma once
 
-#include "float_matmul.h"
+#include "compressed_matmul.h"
 #include "quantised_matmul.h"
 
 namespace forerun::FORERUN_ISA {
@@ -22,6 +22,18 @@ template <Format format> constexpr MatmulKernels make_matmul_kernels() {
     kernels.matmul_strip = matmul_float_strip<format>;
     kernels.pack_float_row = pack_float_row<format>;
   }
+  return kernels;
+}
+
+template <> constexpr MatmulKernels make_matmul_kernels<Format::bfloat16_compressed>() {
+  MatmulKernels kernels = make_matmul_kernels<Format::bfloat16>();
+  kernels.pack_float_row = nullptr;
+#if defined(FORERUN_COMPRESSES)
+  kernels.strip_bytes = compressed_strip_bytes;
+  kernels.matmul_strip = matmul_compressed_strip<>;
+  kernels.unpack_row = unpack_compressed_row;
+  kernels.compress_panel = compress_panel;
+#endif
   return kernels;
 }
 

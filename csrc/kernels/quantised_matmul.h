@@ -5,8 +5,7 @@
 
 namespace forerun::FORERUN_ISA {
 
-// Where several tiles of rows share a panel, they take it in chunks that stay in the first cache.
-constexpr int kChunkGroups = 16, kSharingTiles = 16;
+constexpr int kChunkGroups = 16;
 template <Format format> constexpr bool kSharesUnpacking = QuantTraits<format>::kUnpacks || kPairsSteps;
 
 // Prefetches both panels of the next strip at an even pace: memory serves two streams faster than one.
@@ -134,8 +133,7 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, con
   for (int pass = passes.first, count = 1; pass < passes.end; pass += count) {
     int panel = pass / tiles, first = pass % tiles;
     if constexpr (kSharesUnpacking<format>) {
-      const int left = min(passes.end - pass, tiles - first);
-      count = ceil_div(left, ceil_div(left, kSharingTiles));
+      count = passes.sharing(pass, tiles);
     } else if (task.slices == 1) {  // the second panel then finds the tile's activations in the cache
       panel = pass % 2, first = pass / 2;
     }

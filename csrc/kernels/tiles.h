@@ -6,6 +6,7 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr int kLeastSharingRows = (kQuantisedTileRows + 1) / 2;  // the height of a quantised tile that is not alone
+constexpr int kSharingTiles = 16;  // the most that take a panel together, in chunks that stay in the first cache
 
 // Rows are split into tiles of nearly equal height.
 template <Format format> struct Tiling {
@@ -45,6 +46,12 @@ struct Passes {
   Passes(int count, const StripTask& task)
       : first(int(int64_t(count) * task.slice / task.slices)),
         end(int(int64_t(count) * (task.slice + 1) / task.slices)) {}
+
+  // How many of them, from this one on, share the unpacking of their panel.
+  int sharing(int pass, int tiles) const {
+    const int left = min(end - pass, tiles - pass % tiles);
+    return ceil_div(left, ceil_div(left, kSharingTiles));
+  }
 };
 
 template <Format format> int most_slices(int rows) { return kStripPanels<format> * Tiling<format>(rows).tiles; }

@@ -85,15 +85,19 @@ struct Matrix {
          std::shared_ptr<std::byte> prepacked = nullptr, size_t prepacked_bytes = 0)
       : device(std::move(owner)), kernels(device->kernels.matmul(format)), memory(std::move(prepacked)) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes are out of range");
+    require(format != Format::bfloat16_compressed, "such a matrix is made only by compressing its weights");
     require(!has_blocks(format) || inputs % layout_of(format).block == 0, "a row is not a whole number of blocks");
     strips = (outputs + kernels.strip_outputs - 1) / kernels.strip_outputs;
-    bytes = strips * kernels.strip_bytes(inputs);
+    strip_bytes_ = kernels.strip_bytes(inputs), bytes = strips * strip_bytes_;
     require(!memory || (prepacked_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0),
             "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
     if (!memory) memory = device->weights.allocate(bytes), is_in_arena_ = true;
     packed = {memory.get(), format, outputs, inputs};
   }
+
+  // These bfloat16 weights, one below the other, in fewer bits. Null where that would save little.
+  static std::shared_ptr<Matrix> compress(std::shared_ptr<Device> owner, const std::vector<FloatRows>& parts);
 
   // From now on its weights are whatever these bytes hold. What it held before is lost.
   void point_at(std::shared_ptr<std::byte> other, size_t size) {
@@ -104,11 +108,11 @@ struct Matrix {
     memory.swap(other), packed.data = memory.get();
   }
 
-  const std::byte* strip(int index) const { return packed.data + index * (bytes / strips); }
+  const std::byte* strip(int index) const { return packed.data + index * strip_bytes_; }
 
   // Each sets the outputs from `first` on.
   void fill(int first, const FloatRows& source) {
-    require(!is_quantised(packed.format) && packed.format == source.format, "the weights are not of the matrix's type");
+    require(kernels.pack_float_row && packed.format == source.format, "the weights are not of the matrix's type");
     require(source.inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
     for_outputs(first, source.outputs,
                 [&](int output) { kernels.pack_float_row(packed, output, source.row(output - first)); });
@@ -140,6 +144,10 @@ struct Matrix {
   size_t bytes;
 
  private:
+  explicit Matrix(std::shared_ptr<Device> owner)
+      : device(std::move(owner)), kernels(device->kernels.matmul(Format::bfloat16_compressed)) {}
+
+  size_t strip_bytes_;
   bool is_in_arena_ = false;
 
   template <class Pack> void for_outputs(int first, size_t count, const Pack& pack) {

@@ -44,8 +44,8 @@ class Arena {
 #if defined(FORERUN_SANITIZE)
     return heap_memory(bytes);
 #endif
-    constexpr size_t kMappingBytes = 256 << 20, kAlignment = 64;
-    bytes = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    constexpr size_t kMappingBytes = 256 << 20;
+    bytes = aligned(bytes);
     std::shared_ptr<std::byte> mapping = current_.lock();
     if (!mapping || bytes > size_ - used_) {
       const size_t size = std::max(bytes, kMappingBytes);
@@ -56,7 +56,14 @@ class Arena {
     return {mapping, mapping.get() + used_ - bytes};
   }
 
+  // Takes back the end of the latest piece, which nothing has written to.
+  void shrink(size_t from, size_t to) {
+    if (!current_.expired()) used_ -= aligned(from) - aligned(to);
+  }
+
  private:
+  static size_t aligned(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
   std::weak_ptr<std::byte> current_;
   size_t size_ = 0, used_ = 0;
 };

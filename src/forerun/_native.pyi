@@ -24,10 +24,11 @@ def extend_automata(
 
 class Format(enum.Enum):
     bfloat16 = 0
-    float16 = 1
-    float32 = 2
-    int8 = 3
-    int4 = 4
+    bfloat16_compressed = 1
+    float16 = 2
+    float32 = 3
+    int8 = 4
+    int4 = 5
 
 class Activation(enum.Enum):
     silu = 0
@@ -52,6 +53,8 @@ class Device:
 
 class Matrix:
     def __init__(self, device: Device, format: Format, outputs: int, inputs: int, packed: _Bytes = ...) -> None: ...
+    @staticmethod
+    def compress(device: Device, parts: Sequence[_Bytes]) -> Matrix | None: ...
     @property
     def nbytes(self) -> int: ...
     @property

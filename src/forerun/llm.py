@@ -51,6 +51,7 @@ class LLM:
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_gb: float | None = None,
         weights_gb: float | None = None,
+        compress_weights: bool = False,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._session = load_session(EngineArgs(**given))

@@ -25,9 +25,16 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
   // Random signs and mantissas, at a size of about 0.1 in each format.
   for (uint16_t& word : words)
     word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
+  const bool is_compressed = format == Format::bfloat16_compressed;
+  const FloatRows floats{words.data(), is_quantised(format) || is_compressed ? Format::bfloat16 : format,
+                         size_t(outputs), size_t(inputs)};
+  if (is_compressed) {
+    for (size_t i = 0; i < words.size(); i += 97) words[i] -= random() % 100 << 7;  // some become exceptions
+    if (const auto matrix = Matrix::compress(device, {floats})) return matrix;
+    require(!device->kernels.matmul(format).compress_panel, "a matrix was not compressed");
+    format = Format::bfloat16;
+  }
   auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
-  const FloatRows floats{words.data(), is_quantised(format) ? Format::bfloat16 : format, size_t(outputs),
-                         size_t(inputs)};
   if (is_quantised(format)) {
     const size_t groups = groups_of(inputs);
     std::vector<uint8_t> quants(outputs * groups * kQuantGroup), zero_points(outputs * groups);
@@ -108,7 +115,7 @@ int main() {
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
       // Rounding to int8, to bfloat16 or to a float16 cache magnifies the last bit in which instruction sets differ.
-      const bool rounds = is_quantised(format) || (format == Format::bfloat16 && name == "avx512_bf16");
+      const bool rounds = is_quantised(format) || (format <= Format::bfloat16_compressed && name == "avx512_bf16");
       float tolerance = rounds ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
       if (has_blocks(format)) tolerance = 1e-5f * *std::max_element(expected.begin(), expected.end());
       bool agrees = true, invariant = true;

@@ -34,7 +34,7 @@ _USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
 
 def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Session":
     """From `args.model`, unless the checkpoint is given. What can be refused without the weights is refused first."""
-    config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
+    config, backend, defaults = EngineConfig(args), _open_backend(args, args.device), None
     offload = Offload.checked(args.offload, args.weights_gb, args.gpu_weights_gb, backend)
     if checkpoint is None:
         checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit=not offload)
@@ -42,7 +42,19 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     config.check_fits(checkpoint)
     corpus = _open_corpus(args, checkpoint)
     replies = corpus.read() if corpus else []
-    return Session(_load_target(checkpoint, config, backend, offload), config, defaults, corpus, replies)
+    target = _load_target(checkpoint, config, backend, offload)
+    if args.compress_weights and not target.backend.has_compressed:
+        notice(
+            "compress_weights is passed over: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
+            f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
+        )
+    return Session(target, config, defaults, corpus, replies)
+
+
+def _open_backend(args: EngineArgs, device: str) -> Backend:
+    backend = open_backend(device, args.threads)
+    backend.compresses = args.compress_weights
+    return backend
 
 
 def _open_corpus(args: EngineArgs, checkpoint: Checkpoint) -> Corpus | None:
@@ -62,7 +74,7 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
             raise
         notice(f"running on the CPU instead, since {error}")
     with memory_errors():
-        return load_model(checkpoint, open_backend("cpu", args.threads), quantize, args.model_impl, args.max_model_len)
+        return load_model(checkpoint, _open_backend(args, "cpu"), quantize, args.model_impl, args.max_model_len)
 
 
 class Session:

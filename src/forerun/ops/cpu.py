@@ -178,7 +178,12 @@ class CpuBackend(Backend):
     def _one_format(self, parts: Sequence[Weight], quantize: WeightFormat | None) -> _native.Matrix:
         formats = {WeightFormat.of(part) for part in parts}
         stored = next((one for one in formats if one.is_quantized), None)
-        kind = stored or quantize or (formats.pop() if len(formats) == 1 else WeightFormat.FLOAT32)
+        kind = stored or quantize or (next(iter(formats)) if len(formats) == 1 else WeightFormat.FLOAT32)
+        if self.compresses and formats == {kind} == {WeightFormat.BFLOAT16}:
+            compressed = _native.Matrix.compress(self._device, [_raw(cast(HostArray, part)) for part in parts])
+            if compressed:
+                self.has_compressed = True
+                return compressed
         outputs, inputs, native = sum(part.shape[0] for part in parts), parts[0].shape[1], _native.Format[kind]
         matrix, first = _native.Matrix(self._device, native, outputs, inputs), 0
         for part in parts:
