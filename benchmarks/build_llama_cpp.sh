@@ -21,9 +21,10 @@ print(hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensor
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct f16 target-f16.gguf
 convert HuggingFaceTB/SmolLM2-1.7B-Instruct bf16 target-bf16.gguf
 convert HuggingFaceTB/SmolLM2-135M-Instruct q8_0 draft-q8_0.gguf
+convert HuggingFaceTB/SmolLM2-135M-Instruct f16 draft-f16.gguf
 convert ibm-granite/granite-3.1-1b-a400m-instruct q8_0 granite-q8_0.gguf
 convert HuggingFaceTB/SmolLM3-3B f16 smollm3-f16.gguf
-for file in target-q8_0 target-q4_0 target-q4_k_m smollm3-q4_k_m; do
+for file in target-q8_0 target-q4_0 target-q4_k_m smollm3-q4_k_m draft-q5_0; do
   [ -f "$file.gguf" ] && continue
   llama.cpp/build/bin/llama-quantize "${file%-*}-f16.gguf" "partial-$file.gguf" "${file#*-}"
   mv "partial-$file.gguf" "$file.gguf"

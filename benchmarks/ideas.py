@@ -10,7 +10,6 @@ from planner import race
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
-from forerun.ops import WeightFormat
 
 KEPT_TOKENS = 24_576  # half of the vocabulary. A tokenizer numbers its merges from the commonest on
 
@@ -24,7 +23,7 @@ def trimmed(plain: LLM) -> LLM:
     drafter = llm._session.engine.drafter.sources["model"]
     model, spec = drafter._model, drafter._model.spec
     model.weights = model.weights._replace(
-        head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], WeightFormat.INT8)
+        head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], model.weight_format)
     )
     model.spec = replace(spec, vocabulary=KEPT_TOKENS)
     drafter._forward, model.spec = model.bind(drafter._cache, 256), spec
@@ -34,6 +33,7 @@ def trimmed(plain: LLM) -> LLM:
 IDEAS: dict[str, Callable[[LLM], LLM]] = {
     "plain": lambda plain: plain,
     "default": with_options,
+    "int8-draft": lambda plain: with_options(plain, quantize="int8"),
     "int4-draft": lambda plain: with_options(plain, quantize="int4"),
     "trimmed": trimmed,
     "no-window": lambda plain: with_options(plain, window=8192),
@@ -44,6 +44,7 @@ IDEAS: dict[str, Callable[[LLM], LLM]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ideas", nargs="+", choices=IDEAS, help="the first is the baseline")
+    parser.add_argument("--model", default=TARGET)
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--every", type=int, default=1)
@@ -54,10 +55,10 @@ def main() -> None:
     if options.context:
         prompts = after_a_long_turn(prompts, options.prompts, options.context)
     conversations = [[*prompt.history, {"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
-    plain = LLM(TARGET, "none", quantize=options.quantize, device="cpu")
+    plain = LLM(options.model, "none", quantize=options.quantize, device="cpu")
     llms = {name: IDEAS[name](plain) for name in options.ideas}
     params = SamplingParams(max_tokens=options.max_tokens, temperature=0)
-    race(llms, conversations, params, keeps_prefix=bool(options.context))
+    race(llms, conversations, params, keeps_prefix=bool(options.context), enable_thinking=False)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import openai
-from contenders import LLAMA_CPP, SHORT, TARGET, label_of, server_command, start_llama_cpp, start_server
+from contenders import LLAMA_CPP, SHORT, TARGET, Task, label_of, server_command, start_llama_cpp, start_server
 from ratios import spread
 
 from forerun import LLM, SamplingParams
@@ -22,8 +22,9 @@ from forerun.bench.prompts import read_prompts
 Contender = Callable[[str], int]  # answers a prompt, and returns the count of tokens
 
 
-def start_forerun(resources: ExitStack, *flags: str) -> str:
-    command = [sys.executable, "-m", "forerun", "serve", "--model", TARGET, "--port", "0", *flags]
+def start_forerun(resources: ExitStack, *flags: str, file: Path | None = None) -> str:
+    command = [sys.executable, "-m", "forerun", "serve", str(file or TARGET), "--port", "0", *flags]
+    command += ["--served-model-name", TARGET]
     server = resources.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
     resources.callback(server.terminate)
     for line in server.stderr:
@@ -40,17 +41,17 @@ def chat_at(address: str) -> Callable[..., openai.Stream]:
     )
 
 
-def open_contender(name: str, clients: int, max_tokens: int, resources: ExitStack) -> Contender:
-    engine, _, setting = name.partition("/")
+def open_contender(name: str, clients: int, task: Task, resources: ExitStack) -> Contender:
+    (engine, _, setting), max_tokens = name.partition("/"), task.max_tokens
     if engine == "library":
-        llm, params = LLM(TARGET, setting), SamplingParams(max_tokens=max_tokens, temperature=0)
+        llm, params = LLM(task.file or TARGET, setting), SamplingParams(max_tokens=max_tokens, temperature=0)
         return lambda text: len(llm.chat([{"role": "user", "content": text}], params)[0].token_ids)
     if command := server_command(name):
-        chat = chat_at(start_server(command, resources, clients))
+        chat = chat_at(start_server(command, resources, clients, task))
     elif engine == "llama.cpp" and setting in LLAMA_CPP:
-        chat = chat_at(start_llama_cpp(setting, resources, clients))
+        chat = chat_at(start_llama_cpp(setting, resources, clients, task))
     elif engine == "forerun":
-        chat = chat_at(start_forerun(resources, "--drafter", setting))
+        chat = chat_at(start_forerun(resources, "--drafter", setting, file=task.file))
     else:
         raise SystemExit(f"there is no contender {name}; see --help")
 
@@ -112,19 +113,22 @@ def main() -> None:
     parser.add_argument(
         "contenders", nargs="*", help="forerun/DRAFTER, library/DRAFTER, llama.cpp/SETTING or LABEL=COMMAND"
     )
+    parser.add_argument("--model", type=Path, help="a GGUF file that all contenders run")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=128)
     options = parser.parse_args()
     texts = [prompt.turns[0] for prompt in read_prompts(options.prompts)]
+    task = Task(options.max_tokens, file=options.model)
     with ExitStack() as resources:
         if options.what == "second-turn":
-            second_turn(start_forerun(resources), [text for text in texts if len(text) > SHORT], options.rounds)
+            second_turn(
+                start_forerun(resources, file=task.file), [text for text in texts if len(text) > SHORT], options.rounds
+            )
         else:
             contenders = {
-                label_of(name): open_contender(name, options.clients, options.max_tokens, resources)
-                for name in options.contenders
+                label_of(name): open_contender(name, options.clients, task, resources) for name in options.contenders
             }
             throughput(contenders, [text for text in texts if len(text) <= SHORT], options.clients, options.rounds)
 

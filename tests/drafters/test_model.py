@@ -102,6 +102,21 @@ def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain,
     assert (draft().checkpoint.name, draft().weight_format) == ("self", "int8")
 
 
+def test_a_draft_too_large_for_the_cache_has_five_bits_where_its_rows_are_whole_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.drafters.model.build._CACHED_PARAMETERS", 1000)
+    folder = tiny.save(tmp_path, hidden_size=96)
+    plain = LLM(folder, "none", device="cpu")
+    [expected] = plain.generate(PROMPT, GREEDY)
+    for _ in ("quantised", "from the weight cache"):
+        llm = plain.with_drafter(f"model:{folder}", "chain:2")
+        matrices = llm._session.engine.drafter.sources["model"]._model.weights.layers[0].matrices
+        assert {one.inputs: one.format.name for one in matrices} == {96: "Q5_0", 108: "int8", 101: "int8"}
+        [got] = llm.generate(PROMPT, GREEDY)
+        assert result(got) == result(expected)
+        assert got.stats.tokens_per_pass > 1.8
+        monkeypatch.setattr("forerun.ops.cpu.to_blocks", None)
+
+
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
     llm = plain.with_drafter("model:self", "chain:5", drafter_options=UNQUANTISED)

@@ -22,6 +22,11 @@ class ModelSpec:
     layers: int
     hidden: int
 
+    @property
+    def usual_parameters(self) -> int:
+        """Of a usual model of this size."""
+        return self.hidden * (12 * self.hidden * self.layers + self.vocabulary)
+
 
 class StackedExperts(NamedTuple):
     """Two tensors that hold all of a layer's experts, each as [experts, outputs, inputs]."""

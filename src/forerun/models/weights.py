@@ -54,7 +54,7 @@ def load_weights(
     placement = place_layers(checkpoint, spec, backend, kind, offload)
     resident, streamer = placement.resident, placement.streamer(backend)
     step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
-    if quantize and quantize.is_gguf:  # each tensor keeps its own type
+    if quantize and quantize.is_gguf and checkpoint.quantization:  # each tensor keeps its own type
         if kind != quantize:
             notice(f"only the CPU's kernels multiply {quantize}, so on {backend.name} {checkpoint.name} is in {kind}")
         quantize = None

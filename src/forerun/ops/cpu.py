@@ -23,7 +23,7 @@ from forerun.ops.base import (
     Span,
     StateShape,
 )
-from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, codebook
+from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, codebook, to_blocks
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.utils import forks
@@ -170,6 +170,8 @@ class CpuBackend(Backend):
         self._device, self._turns = _native.Device(instruction_set, threads), forks.Guard()
 
     def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
+        if quantize and quantize.is_gguf and parts[0].shape[1] % quantize.block.weights:
+            quantize = WeightFormat.INT8  # which pads its last group
         if not any(isinstance(part, BlockTensor) for part in parts):
             return self._one_format(parts, quantize)
         runs = itertools.groupby((self.quantize(part, quantize) for part in parts), WeightFormat.of)
@@ -207,6 +209,9 @@ class CpuBackend(Backend):
         if isinstance(weights, BlockTensor) and weights.format.bytes_per_weight <= kind.bytes_per_weight:
             return weights
         outputs, inputs = weights.shape
+        if kind.is_gguf:
+            strips = (weights[first : first + _STRIP_ROWS] for first in range(0, outputs, _STRIP_ROWS))
+            return BlockTensor(kind, np.concatenate([to_blocks(to_float32(rows), kind) for rows in strips]))
         groups = -(-inputs // GROUP)
         codes, zeros = np.empty((outputs, groups * GROUP), np.uint8), np.empty((outputs, groups), np.uint8)
         scales = np.empty((outputs, groups), np.float32)

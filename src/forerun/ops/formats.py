@@ -139,6 +139,14 @@ def codebook(kind: WeightFormat) -> NDArray[np.uint8]:
     return np.asarray(np.searchsorted(quant.grid_map, quant.grid.ravel()), np.uint8)
 
 
+def to_blocks(rows: NDArray[np.float32], kind: WeightFormat) -> NDArray[np.uint8]:
+    """As llama.cpp quantises them, for a type that has no search."""
+    import gguf
+
+    with np.errstate(all="ignore"):  # a fault in the weights shows in their scale
+        return np.asarray(gguf.quantize(rows, gguf.GGMLQuantizationType[kind]), np.uint8)
+
+
 Weight = HostArray | QuantizedTensor | BlockTensor  # [outputs, inputs], before a backend lays it out
 
 

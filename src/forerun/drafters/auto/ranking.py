@@ -113,11 +113,8 @@ def _cost_of_new_experts(spec: ModelSpec) -> float:
 
 
 def _active_parameters(target: Target) -> float:
-    """That one token passes through. For a family that the decoder lacks, those of a usual model of its size."""
-    spec = target.spec
-    if not isinstance(spec, DecoderSpec):
-        return spec.hidden * (12 * spec.hidden * spec.layers + spec.vocabulary)
-    return spec.active_parameters
+    """That one token passes through."""
+    return target.spec.active_parameters if isinstance(target.spec, DecoderSpec) else target.spec.usual_parameters
 
 
 def _has_mtp(target: Target) -> bool:

@@ -12,11 +12,13 @@ from forerun.drafters.model.pard import ParallelDrafter
 from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Decoder, load_model
-from forerun.ops import WeightFormat, open_backend
+from forerun.ops import Backend, WeightFormat, open_backend
+from forerun.ops.cpu import CpuBackend
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
 
 _LEAST_BYTES_FOR_A_COPY = 0.75  # of a weight of the target
+_CACHED_PARAMETERS = 30e6  # a model of this size may stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,8 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
     else:
         checkpoint = open_checkpoint(argument, context.trusts_code)
+        if quantize == "auto" and _waits_for_memory(checkpoint, backend):
+            precision = WeightFormat.Q5_0  # its guesses are nearly those of int8, from two thirds of the bytes
         if not _have_same_tokens(target.checkpoint, checkpoint):
             mapping = TokenMapping(target.checkpoint, checkpoint)
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
@@ -71,6 +75,10 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             raise DrafterError(f"{checkpoint.name} has pard_token={mask!r}, which is none of its tokens")
         return ParallelDrafter(model, mask, context, window)
     return ModelDrafter(model, context, window)
+
+
+def _waits_for_memory(draft: Checkpoint, backend: Backend) -> bool:
+    return isinstance(backend, CpuBackend) and draft.spec.usual_parameters > _CACHED_PARAMETERS
 
 
 def _have_same_tokens(target: Checkpoint, draft: Checkpoint) -> bool:
