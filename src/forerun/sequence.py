@@ -125,10 +125,6 @@ class Sequence:
         is_wanted = self._scores_prompt and len(self.prompt_scores) < self.prompt_length - 1
         return len(self.prompt_scores) if is_wanted else None
 
-    @property
-    def has_end_token(self) -> bool:
-        return len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_tokens
-
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.sampler.commit(token)

@@ -113,7 +113,7 @@ def test_a_draft_too_large_for_the_cache_has_five_bits_where_its_rows_are_whole_
         assert {one.inputs: one.format.name for one in matrices} == {96: "Q5_0", 108: "int8", 101: "int8"}
         [got] = llm.generate(PROMPT, GREEDY)
         assert result(got) == result(expected)
-        assert got.stats.tokens_per_pass > 1.8
+        assert got.stats.tokens_per_pass > 1.4  # a random model is sensitive to rounding
         monkeypatch.setattr("forerun.ops.cpu.to_blocks", None)
 
 

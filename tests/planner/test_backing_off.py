@@ -10,6 +10,7 @@ import forerun.planner.measure
 from forerun import LLM, SamplingParams
 from forerun.cli import main
 from forerun.draft import ROOT, Draft
+from forerun.planner.throttle import Throttle
 
 from support import tiny
 from support.scripted import Oracle, results
@@ -123,6 +124,17 @@ def test_nor_does_an_unlucky_start(machine, target, sibling):
     assert llm.generate([[0]], replace(PARAMS, max_tokens=6))[0].stats.drafted >= 9
     del model.propose, llm._session.engine.drafter.sources["oracle"]
     assert llm.generate(PROMPTS[1:2], PARAMS)[0].stats.accepted > 100
+
+
+@pytest.mark.parametrize(("good_steps", "bad_steps"), [(0, 3), (4, 10), (30, 32), (1000, 52)])
+def test_drafters_that_have_won_more_may_lose_for_longer(good_steps, bad_steps):
+    throttle = Throttle()
+    for _ in range(good_steps):
+        throttle.record(0.8, 0, 0)
+    for _ in range(bad_steps):
+        assert throttle.is_on
+        throttle.record(-0.5, 0, 0)
+    assert not throttle.is_on
 
 
 def test_check_judges_a_drafter_that_auto_rests(machine, target, sibling, capsys):

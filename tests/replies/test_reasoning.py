@@ -109,6 +109,12 @@ def test_earlier_reasoning_reaches_the_template_by_any_name(tmp_path, field):
     assert "assistant: Hm|A" in llm.tokenizer.decode(got.prompt_token_ids)
 
 
+def test_a_thought_that_was_the_answer_is_shown_once(tmp_path):
+    llm, said = thinker(tmp_path), {"role": "assistant", "content": "A", "reasoning_content": "A\n"}
+    [got] = llm.chat([*HELLO, said, *HELLO], SamplingParams(max_tokens=1))
+    assert "assistant: |A" in llm.tokenizer.decode(got.prompt_token_ids)
+
+
 def test_a_model_that_does_not_reason_says_that_it_passes_over_both(plain, notices):
     [got] = plain.chat(HELLO, replace(SAMPLED, thinking_token_budget=1), reasoning_effort="low")
     assert got.token_ids == plain.chat(HELLO, SAMPLED)[0].token_ids

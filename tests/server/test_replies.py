@@ -51,7 +51,11 @@ def test_a_thought_that_the_model_ends_its_reply_in_is_its_answer_too(tmp_path, 
         thought = ended.message.reasoning
         assert (ended.finish_reason, ended.message.content, len(thought) > 2) == ("stop", thought, True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in server.chat(**options, stream=True)) == thought
-        for limit in ({"max_tokens": 2}, {"stop": thought[1:]}):
+        for limit in (
+            {"max_tokens": 2},
+            {"stop": thought[1:]},
+            {"extra_body": {"stop_token_ids": tokenizer.encode(thought[-1])}},
+        ):
             [cut] = server.chat(**options | limit).choices
             assert (bool(cut.message.reasoning), bool(cut.message.content)) == (True, False)
     [got] = llm.chat(

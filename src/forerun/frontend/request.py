@@ -38,14 +38,26 @@ class RequestState:
     """One reply in the making."""
 
     def __init__(
-        self, model: Checkpoint, prompt: list[int], params: SamplingParams, options: RequestOptions, **arguments: Any
+        self,
+        model: Checkpoint,
+        prompt: list[int],
+        params: SamplingParams,
+        options: RequestOptions,
+        turn_ends: Collection[int],
+        **arguments: Any,
     ) -> None:
+        self._turn_ends = turn_ends
         self.reply_format = options.reply_format or ReplyFormat()
         hidden = () if options.shows_special else _hidden_tokens(model, self.reply_format.markers)
         self.detokenizer = text = Detokenizer(
             model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, hidden
         )
         self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=options.scores_prompt, **arguments)
+
+    @property
+    def has_ended_its_turn(self) -> bool:
+        """And was not stopped by something that the request set."""
+        return self.seq.finish_reason == "stop" and self.seq.tokens[-1] in self._turn_ends
 
     def chunk(self, sent_tokens: int, sent_text: int, completion: Completion | None = None) -> Chunk:
         """What is new since that many generated tokens and characters were sent."""
@@ -69,7 +81,7 @@ class RequestState:
         assert seq.finish_reason
         has_logprobs = seq.params.logprobs is not None
         parser = ReplyParser(self.reply_format)
-        parts = parser.feed(self.detokenizer.text, is_final=True) + parser.answer_in_thought() * seq.has_end_token
+        parts = parser.feed(self.detokenizer.text, is_final=True) + parser.answer_in_thought() * self.has_ended_its_turn
         return Completion(
             text=self.detokenizer.text,
             token_ids=seq.tokens[seq.prompt_length :],
@@ -147,6 +159,7 @@ def make_choices(
             prompt,
             params,
             options._replace(reply_format=reply_format),
+            defaults.end_tokens,
             max_length=max_length,
             end_tokens=end_tokens,
             seed=seed,

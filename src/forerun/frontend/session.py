@@ -17,7 +17,7 @@ from forerun.frontend.request import RequestOptions, RequestState, make_choices
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload
-from forerun.ops import Backend, open_backend
+from forerun.ops import Backend, WeightFormat, open_backend
 from forerun.ops.memory import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
@@ -43,7 +43,7 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     corpus = _open_corpus(args, checkpoint)
     replies = corpus.read() if corpus else []
     target = _load_target(checkpoint, config, backend, offload)
-    if args.compress_weights and not target.backend.has_compressed:
+    if args.compress_weights and not (target.backend.has_compressed and target.weight_format == WeightFormat.BFLOAT16):
         notice(
             "compress_weights is passed over: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
             f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"

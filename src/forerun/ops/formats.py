@@ -84,7 +84,7 @@ class WeightFormat(enum.StrEnum):
 
     @property
     def for_embeddings(self) -> "WeightFormat":
-        """An error in the embedding or the LM head goes straight to the logits, so they keep at least 8 bits."""
+        """An error in the embedding or the LM head goes straight to the logits, so `int4` spares them."""
         return WeightFormat.INT8 if self == WeightFormat.INT4 else self
 
 

@@ -4,7 +4,8 @@
 _ALLOWANCE = 0.012  # what may be lost for each step
 _STAKE = 0.4  # what one trial may lose, beyond catching up
 _FIRST_STAKE = 1.2
-_MOST_CREDIT = 5.0  # so that a long good run does not pay for a long bad one
+_MOST_CREDIT = 5.0  # so that a long good run pays for little of a long bad one
+_RESERVE_SHARE, _MOST_RESERVE = 0.5, 20.0  # of what is won beyond that credit
 _MOST_SAVINGS = 30.0
 _TRIAL_STEPS = 40
 _PAUSE = 3.0  # a step that loses more is taken for a pause of the whole process, unless the last one did too
@@ -15,6 +16,7 @@ class Throttle:
         self.is_on = True
         self._credit = _FIRST_STAKE  # they go off when this runs out
         self._savings = 0.0  # the allowance and some winnings, less all losses; a trial starts when this can pay for it
+        self._reserve = 0.0  # sees drafters that have won much through a run of bad luck
         self._trial_steps = 0
         self._last_loss = 0.0
 
@@ -35,6 +37,9 @@ class Throttle:
         profit = _ALLOWANCE - catching_up - min(loss, max(_PAUSE, 2 * self._last_loss))
         self._last_loss = loss
         self._savings = min(self._savings + profit, max(self._savings, _MOST_CREDIT))
-        self._credit = min(self._credit + profit + catching_up + (promise if self._trial_steps else 0), _MOST_CREDIT)
+        credit = self._credit + profit + catching_up + (promise if self._trial_steps else 0)
+        drawn = min(max(-credit, 0), self._reserve)
+        self._reserve = min(self._reserve - drawn + _RESERVE_SHARE * max(credit - _MOST_CREDIT, 0), _MOST_RESERVE)
+        self._credit, self._savings = min(credit + drawn, _MOST_CREDIT), self._savings + drawn
         self._trial_steps = max(self._trial_steps - 1, 0)
         self.is_on = self._credit >= 0

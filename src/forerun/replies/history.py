@@ -37,6 +37,11 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
                 thought = next(
                     (text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), ""
                 )
+                if thought and thought.strip() == content.strip():  # it answered within its thought
+                    thought, message = (
+                        "",
+                        {key: value for key, value in message.items() if key not in _REASONING_FIELDS},
+                    )
                 # SmolLM3 tends to make a call again if no thought stands before it, and even an empty one will do.
                 if thought or (calls and wants_thought and reasoning.end not in content):
                     _place(message, thought, content, reasoning, is_inline=reasoning.is_inline or bool(calls))

@@ -74,10 +74,10 @@ def lark_of(reply_format: ReplyFormat, vocabulary: Vocabulary) -> str:
         replies += _with_calls(lark, reply_format, form, header, text)
     whole = answer = f"({' | '.join(replies)})"
     if thought:
-        within, gap = lark.without([thought.end]), " /\\n{1,2}/?" * (not header)
-        whole = f"{lark.until(within, thought.end)}{gap} {answer}"
-        # A model may answer within its thought. If it could not stop there, it would ramble on.
-        whole += f" | {within}" * reply_format.is_free
+        gap = " /\\n{1,2}/?" * (not header)
+        whole = f"{lark.until(lark.without([thought.end]), thought.end)}{gap} {answer}"
+        if reply_format.is_free:  # a model that has answered within its thought would ramble if it could not stop
+            whole += f" | {lark.without([thought.end, *(form.openers if form else ())])}"
         if reply_format.thinking == "may":  # GLM-4.5 starts a line first
             start = lark.one_of([thought.start, "\n" * (not header) + thought.start])
             whole = f"{start} ({whole}) | {answer}"

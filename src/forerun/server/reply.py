@@ -62,7 +62,9 @@ class Reply:
         chunk, events = update.chunk, list[Event]()
         self.pieces = [(part, source) for text, source in chunk.pieces for part in self._parser.feed(text)]
         if chunk.completion:
-            last = self._parser.feed("", is_final=True) + self._parser.answer_in_thought() * self.seq.has_end_token
+            last = (
+                self._parser.feed("", is_final=True) + self._parser.answer_in_thought() * self.choice.has_ended_its_turn
+            )
             self.pieces += [(part, None) for part in last]
         for part, _ in self.pieces:
             self._add(part, events)
