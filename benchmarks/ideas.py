@@ -10,6 +10,7 @@ from planner import race
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
+from forerun.ops import WeightFormat
 
 KEPT_TOKENS = 24_576  # half of the vocabulary. A tokenizer numbers its merges from the commonest on
 
@@ -23,7 +24,7 @@ def trimmed(plain: LLM) -> LLM:
     drafter = llm._session.engine.drafter.sources["model"]
     model, spec = drafter._model, drafter._model.spec
     model.weights = model.weights._replace(
-        head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], model.weight_format)
+        head=model.backend.matrix([model.embeddings().head[:KEPT_TOKENS]], WeightFormat.INT8)
     )
     model.spec = replace(spec, vocabulary=KEPT_TOKENS)
     drafter._forward, model.spec = model.bind(drafter._cache, 256), spec

@@ -54,8 +54,8 @@ def beside_a_busy_process(model: str, conversations: list[Conversation], max_tok
         print(f"{name}, beside a busy process and over decoding alone: {spread(ratios)}")
 
 
-def offloaded(model: str, weights_gb: float, conversations: list[Conversation], max_tokens: int) -> None:
-    llm, ratios = LLM(model, offload=True, weights_gb=weights_gb), []
+def offloaded(llm: LLM, conversations: list[Conversation], max_tokens: int) -> None:
+    ratios = []
     plain = llm.with_drafter("none")
     for conversation in conversations:
         slow, read = reply(plain, conversation, 5), psutil.Process().io_counters().read_bytes  # all passes are alike
@@ -79,6 +79,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="for tasks")
     parser.add_argument("--context", type=int, default=2000, help="for tasks")
     parser.add_argument("--weights-gb", type=float, default=2, help="for offload")
+    parser.add_argument("--compress-weights", action="store_true", help="for offload")
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--end", type=int)
     parser.add_argument("--every", type=int, default=1)
@@ -91,7 +92,8 @@ def main() -> None:
     elif options.what == "busy":
         beside_a_busy_process(options.model, conversations, options.max_tokens)
     else:
-        offloaded(options.model, options.weights_gb, conversations, options.max_tokens)
+        llm = LLM(options.model, offload=True, weights_gb=options.weights_gb, compress_weights=options.compress_weights)
+        offloaded(llm, conversations, options.max_tokens)
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from forerun.utils.hardware import usable_cores
 
 CONTEXT = 128
 PREFILL = 256
+COMPRESSED = "+compressed"  # after the name of a device
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
 class BoundPass:
     def __init__(self, model: str, device: str, quantize: str | None, context: int = CONTEXT) -> None:
-        self.decoder = load_model(open_checkpoint(model), open_backend(device), quantize and WeightFormat(quantize))
+        backend = open_backend(device.removesuffix(COMPRESSED))
+        backend.compresses = device.endswith(COMPRESSED)
+        self.decoder = load_model(open_checkpoint(model), backend, quantize and WeightFormat(quantize))
         cache, self._slots = self.decoder.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
         cache.reserve(self._slots, 2 * CONTEXT)
         self._forward, self._context = self.decoder.bind(cache, CONTEXT), context
@@ -99,7 +102,7 @@ if __name__ == "__main__":
     beside_llama_cpp = {"prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
     parser.add_argument("--model", default=TARGET, help="for rows and first-token")
-    parser.add_argument("--device", default="cpu", help="for rows, several may be joined by commas, and take turns")
+    parser.add_argument("--device", default="cpu", help=f"for rows, several may take turns, as in cpu,cpu{COMPRESSED}")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()

@@ -109,7 +109,9 @@ def test_a_draft_too_large_for_the_cache_has_five_bits_where_its_rows_are_whole_
     [expected] = plain.generate(PROMPT, GREEDY)
     for _ in ("quantised", "from the weight cache"):
         llm = plain.with_drafter(f"model:{folder}", "chain:2")
-        matrices = llm._session.engine.drafter.sources["model"]._model.weights.layers[0].matrices
+        weights = llm._session.engine.drafter.sources["model"]._model.weights
+        matrices = weights.layers[0].matrices
+        assert weights.head.format.name == "int8"  # in five bits, distilgpt2's changes four guesses in ten
         assert {one.inputs: one.format.name for one in matrices} == {96: "Q5_0", 108: "int8", 101: "int8"}
         [got] = llm.generate(PROMPT, GREEDY)
         assert result(got) == result(expected)

@@ -64,7 +64,7 @@ class WeightLoader(NamedTuple):
         return self.matrix(module, lambda: [self.checkpoint.table(self.prefix + module, *shape)], is_delicate=True)
 
     def matrix(self, name: str, read: Callable[[], Sequence[Weight]], is_delicate: bool = False) -> Matrix:
-        """`name` is its key in the cache of packed weights. A delicate one is never put in `int4`."""
+        """`name` is its key in the cache of packed weights. A delicate one keeps at least 8 bits."""
 
         def make() -> Matrix:
             parts = read()

@@ -84,8 +84,8 @@ class WeightFormat(enum.StrEnum):
 
     @property
     def for_embeddings(self) -> "WeightFormat":
-        """An error in the embedding or the LM head goes straight to the logits, so `int4` spares them."""
-        return WeightFormat.INT8 if self == WeightFormat.INT4 else self
+        """An error in the embedding or the LM head goes straight to the logits, so they keep at least 8 bits."""
+        return WeightFormat.INT8 if self in (WeightFormat.INT4, WeightFormat.Q5_0) else self
 
 
 class QuantizedTensor(NamedTuple):
