@@ -12,6 +12,12 @@ from forerun.frontend.request import RequestOptions
 from forerun.image.generator import ImageGenerator
 
 PICTURES, WINDOW = 32, "chain:15"
+_FIELDS = {
+    "subject_area": {"enum": ["science", "history", "writing", "programming", "other"]},
+    "needs_calculation": {"type": "boolean"},
+    "short_summary": {"type": "string", "maxLength": 80},
+}
+SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 
 
 class Neighbour:
@@ -83,10 +89,13 @@ def main() -> None:
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--thinking", action="store_true", help="for a model that can reason")
+    parser.add_argument("--predict", action="store_true", help="give each prompt as its own prediction, as for edits")
+    parser.add_argument("--json", action="store_true", help="constrain each reply to a schema of three fields")
     options = parser.parse_args()
     prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
     conversations = [[{"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
-    params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature, seed=0)
+    schema = SCHEMA if options.json else None
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature, seed=0, json_schema=schema)
     if options.what == "pictures":
         pictures(options.model)
     elif options.what == "formats":
@@ -99,7 +108,7 @@ def main() -> None:
     else:
         plain = LLM(options.model, "none", quantize=options.quantize)
         llms = {name: plain if name == "none" else plain.with_drafter(name, options.tree) for name in options.drafters}
-        race(llms, conversations, params, baselines=2, enable_thinking=options.thinking)
+        race(llms, conversations, params, baselines=2, predicts_prompt=options.predict, enable_thinking=options.thinking)
 
 
 if __name__ == "__main__":

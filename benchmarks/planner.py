@@ -5,6 +5,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def race(
     params: SamplingParams,
     baselines: int = 1,
     keeps_prefix: bool = False,
+    predicts_prompt: bool = False,
     **template_kwargs: Any,
 ) -> None:
     """Prints each one's speed over the first's, and over that of any further baselines.
@@ -56,6 +58,8 @@ def race(
     for conversation in conversations:
         for llm in llms.values():
             forget_text(llm, keeps_prefix)
+        if predicts_prompt:
+            params = replace(params, prediction=conversation[-1]["content"])
         streams = {
             name: llm.stream(conversation, params, chat_template_kwargs=template_kwargs) for name, llm in llms.items()
         }
