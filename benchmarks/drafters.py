@@ -108,7 +108,9 @@ def main() -> None:
     else:
         plain = LLM(options.model, "none", quantize=options.quantize)
         llms = {name: plain if name == "none" else plain.with_drafter(name, options.tree) for name in options.drafters}
-        race(llms, conversations, params, baselines=2, predicts_prompt=options.predict, enable_thinking=options.thinking)
+        race(
+            llms, conversations, params, baselines=2, predicts_prompt=options.predict, enable_thinking=options.thinking
+        )
 
 
 if __name__ == "__main__":

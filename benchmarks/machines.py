@@ -7,14 +7,11 @@ from pathlib import Path
 
 import psutil
 from contenders import TARGET
+from passes import BoundPass
 from ratios import spread
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
-from forerun.cache import BlockTable, KVBudget
-from forerun.loader import open_checkpoint
-from forerun.models import load_model
-from forerun.ops import Span, WeightFormat, open_backend
 from forerun.outputs import Completion
 
 Conversation = list[dict[str, str]]
@@ -23,13 +20,11 @@ Conversation = list[dict[str, str]]
 def count_tasks(model: str, device: str, context: int) -> None:
     """Nothing is timed, so any machine can count for any number of threads."""
     for threads in (16, 24, 32, 64):
-        backend, slots = open_backend(device, threads), BlockTable()
-        decoder = load_model(open_checkpoint(model), backend)
-        cache = decoder.new_cache(KVBudget(4 * 10**9, WeightFormat.FLOAT16))
-        cache.reserve(slots, context + 64)
-        forward, shares = decoder.bind(cache, 64), []
+        forward, shares = BoundPass(model, device, None, context, threads), []
+        backend = forward.decoder.backend
+        backend.take_parallelism()  # leaves out the pass that filled the cache
         for rows in (1, 8, 64):
-            forward.run([Span(range(rows), context, slots.pages, outputs=rows)])
+            forward.run(rows)
             shares.append(f"{backend.take_parallelism() / threads:.0%} at {rows} rows")
         print(f"{threads} threads are busy for {', '.join(shares)}")
 
