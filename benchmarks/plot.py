@@ -15,7 +15,7 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "forerun", "axes.spines.top": F
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="LABEL=FILE")
-    parser.add_argument("--peer", default="ik_llama.cpp", help="the peer's name in the legend")
+    parser.add_argument("--peer", default="The best peer", help="the peer's name in the legend")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "docs/speed.svg")
     options = parser.parse_args()
     files = dict(run.rsplit("=", 1) for run in options.runs)
