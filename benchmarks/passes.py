@@ -90,10 +90,12 @@ def time_draft_step(device: str, quantize: str | None, rounds: int) -> None:
 def time_first_token(model: str, device: str, quantize: str | None, rounds: int) -> None:
     llm, ratios = LLM(model, quantize=quantize, device=device), []
     pair = llm, llm.with_drafter("none")
-    for _ in range(rounds):
-        for one in pair:
+    for number in range(rounds):
+        stats = {}
+        for one in pair[:: -1 if number % 2 else 1]:  # each goes first in turn
             one.reset()
-        drafted, plain = (one.generate([range(PREFILL)], SamplingParams(max_tokens=16))[0].stats for one in pair)
+            stats[one] = one.generate([range(PREFILL)], SamplingParams(max_tokens=16))[0].stats
+        drafted, plain = (stats[one] for one in pair)
         ratios.append(drafted.prefill_seconds / plain.prefill_seconds)
     print(f"The time to the first token with {drafted.drafter}, over plain: {spread(ratios)}")
 
