@@ -101,15 +101,12 @@ template <Format format> struct QuantTraits {
   }
 
   static FORERUN_INLINE void pack_activations(const Group& group, typename Dot::Activations& out) {
-    int8_t bytes[kQuantGroup];
-    const float sum = group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, bytes);
+    const auto sums = group.quantise<kParts>(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
     FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) {
-      const int8_t* x = bytes + part * kLayout.group;
-      if constexpr (kIsNarrow) out.parts[part].correction = narrow_correction<kSteps>(x, kBias);
-      else out.parts[part].correction = pack_for_dot_int8<kSteps>(x, out.words + part * kSteps);
-      if constexpr (kLayout.has_min) out.parts[part].sum = out.scale * (kParts == 1 ? sum : sum_of_bytes<kSteps>(x));
+      out.parts[part].correction = kIsNarrow ? narrow_correction(sums.of[part], kBias) : int8_correction(sums.of[part]);
+      if constexpr (kLayout.has_min) out.parts[part].sum = out.scale * reduce_sum(sums.of[part]);
     }
-    if constexpr (kIsNarrow) std::memcpy(out.words, bytes, sizeof bytes);
+    if constexpr (!kIsNarrow) spread_for_dot_int8(out.words);
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int g, int step, int v) {

@@ -102,35 +102,28 @@ FORERUN_INLINE void dot_word(VecI32 (*sums)[2], VecI32* weights, Words words_of)
   }
 }
 
-template <int kWords> FORERUN_INLINE int sum_of_bytes(const int8_t* x) {
-  int sum = 0;
-  for (int i = 0; i < 4 * kWords; ++i) sum += x[i];
-  return sum;
+// What the sums start from, to cancel the weights' bias. `x` is the sum of the activations in each byte of a word.
+FORERUN_INLINE int32_t narrow_correction(Vec4 x, int bias) {
+  return narrow_start(-bias * int(x[0] + x[1]), -bias * int(x[2] + x[3]));
+}
+FORERUN_INLINE int32_t int8_correction(Vec4 x) {
+  return -int(kWeightBias & 0xff) * int(x[0] + x[2]) - int(kWeightBias >> 24) * int(x[1] + x[3]);
 }
 
-// What dot_narrow's sums start from, if each weight exceeds its level by `bias`.
-template <int kWords> FORERUN_INLINE int32_t narrow_correction(const int8_t* x, int bias) {
-  uint32_t pairs = 0;  // of the low halves and of the high ones, with 128 added to each byte
-  for (int k = 0; k < kWords; ++k) {
-    const uint32_t word = read<uint32_t>(x + 4 * k) ^ 0x80808080u;
-    pairs += (word & 0x00ff00ffu) + (word >> 8 & 0x00ff00ffu);
-  }
-  return narrow_start(bias * (256 * kWords - int(pairs & 0xffff)), bias * (256 * kWords - int(pairs >> 16)));
-}
-
-// Lays activations out for dot_int8. Returns what cancels the weights' bias.
-template <int kWords> FORERUN_INLINE int32_t pack_for_dot_int8(const int8_t* x, int32_t (*words)[kInt8Steps]) {
-  int32_t biased = 0;
-  for (int k = 0; k < kWords; ++k, x += 4) {
-    if constexpr (kInt8Steps == 1) {
-      write(words[k], read<int32_t>(x));
-    } else {
-      const int16_t halves[] = {x[0], x[2], int16_t(x[1] - 256 * x[0]), int16_t(x[3] - 256 * x[2])};
-      std::memcpy(words[k], halves, sizeof words[k]);
+// Lays a group of activations out for dot_int8, in place. They start as bytes.
+FORERUN_INLINE void spread_for_dot_int8([[maybe_unused]] void* words) {
+  if constexpr (kInt8Steps > 1) {
+    using Halves = int16_t __attribute__((vector_size(16)));
+    using UnsignedHalves = uint16_t __attribute__((vector_size(16)));
+    using Words = int32_t __attribute__((vector_size(16)));
+    auto* bytes = static_cast<std::byte*>(words);
+    FORERUN_UNROLLED_FOR (int at = kQuantGroup - 16; at >= 0; at -= 16) {
+      const Halves x = read<Halves>(bytes + at), raised = Halves(UnsignedHalves(x) << 8);
+      const Words first = Words(raised >> 8), second = Words((x >> 8) - raised);
+      write(bytes + 2 * at, Words{first[0], second[0], first[1], second[1]});
+      write(bytes + 2 * at + 16, Words{first[2], second[2], first[3], second[3]});
     }
-    FORERUN_UNROLLED_FOR (int i = 0; i < 4; ++i) biased += x[i] * int(kWeightBias >> 8 * i & 0xff);
   }
-  return -biased;
 }
 
 // The compiler would do these a lane at a time.
@@ -178,7 +171,9 @@ FORERUN_INLINE VecU32 look_up(const ByteTable& table, VecU32 x) {
 }
 
 FORERUN_INLINE VecU8 low_bytes(VecI32 x) {
-#if defined(FORERUN_AVX2)
+#if defined(FORERUN_AVX512)
+  return VecU8(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(FORERUN_AVX2)
   const __m256i fours = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
   return VecU8(
       _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))));

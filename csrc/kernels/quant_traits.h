@@ -58,9 +58,9 @@ template <> struct QuantTraits<Format::int8> {
   }
 
   static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
-    int8_t bytes[kQuantGroup];
-    group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, bytes);
-    out.parts[0].correction = pack_for_dot_int8<kQuantGroup / 4>(bytes, out.words);
+    const auto sums = group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
+    out.parts[0].correction = int8_correction(sums.of[0]);
+    spread_for_dot_int8(out.words);
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {
@@ -122,7 +122,7 @@ template <> struct QuantTraits<Format::int4> {
   }
 
   static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
-    out.parts[0].sum = -group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
+    out.parts[0].sum = -reduce_sum(group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words).of[0]);
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {

@@ -44,15 +44,23 @@ struct Group {
     return max_of([](Vec x) { return abs(x); }) / 127;
   }
 
-  // Writes the nearest multiples of `scale`, plus `zero_point`, within [qmin, qmax]. Returns their sum.
-  FORERUN_INLINE float quantise(float scale, float zero_point, float qmin, float qmax, void* out) const {
-    Vec sums{};
-    for (int i = 0; i < kQuantGroup / kLanes; ++i) {
+  // Of the quants in each of kParts equal parts of the group, by their byte within a word.
+  template <int kParts> struct Sums {
+    Vec4 of[kParts];
+  };
+
+  // Writes the nearest multiples of `scale`, plus `zero_point`, within [qmin, qmax].
+  template <int kParts = 1>
+  FORERUN_INLINE Sums<kParts> quantise(float scale, float zero_point, float qmin, float qmax, void* out) const {
+    Vec totals[kParts] = {};
+    FORERUN_UNROLLED_FOR (int i = 0; i < kQuantGroup / kLanes; ++i) {
       const Vec quants = min(max(round_nearest(parts[i] * inverse(scale)) + zero_point, splat(qmin)), splat(qmax));
       write(static_cast<std::byte*>(out) + i * kLanes, low_bytes(VecI32(quants + kRoundingMagic)));
-      sums += quants;
+      totals[i * kLanes * kParts / kQuantGroup] += quants;
     }
-    return reduce_sum(sums);
+    Sums<kParts> sums;
+    FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) sums.of[part] = reduce_to_four(totals[part], kAdd);
+    return sums;
   }
 };
 

@@ -55,6 +55,14 @@ using VecU8 = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class T> FORERUN_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> FORERUN_INLINE T max(T a, T b) { return a > b ? a : b; }
+// The same results, NaN included. Beside a constant, GCC would compare and blend.
+#if defined(FORERUN_AVX512)
+FORERUN_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+FORERUN_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(FORERUN_AVX2)
+FORERUN_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+FORERUN_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#endif
 FORERUN_INLINE int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 
 template <class T> FORERUN_INLINE T read(const void* from) {
@@ -95,18 +103,27 @@ template <class Body> FORERUN_INLINE void for_vectors(int n, Body body) {
   if (offset < n) body(offset, n - offset);
 }
 
-template <class Combine> FORERUN_INLINE float reduce(Vec x, Combine combine) {
-  float lanes[kLanes];
-  write(lanes, x);
-  FORERUN_UNROLLED_FOR (int half = kLanes / 2; half > 0; half /= 2)
-    FORERUN_UNROLLED_FOR (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-  return lanes[0];
+template <int kCount> struct Floats {
+  typedef float Type __attribute__((vector_size(4 * kCount)));
+};
+
+using Vec4 = Floats<4>::Type;
+
+// Combines the low half with the high half, until four lanes are left.
+template <class Lanes, class Combine> FORERUN_INLINE Vec4 reduce_to_four(Lanes x, Combine combine) {
+  using Half = typename Floats<sizeof x / 8>::Type;
+  const auto* bytes = reinterpret_cast<const std::byte*>(&x);
+  if constexpr (sizeof x == sizeof(Vec4)) return x;
+  else return reduce_to_four(combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half))), combine);
 }
-FORERUN_INLINE float reduce_sum(Vec x) {
-  return reduce(x, [](float a, float b) { return a + b; });
+template <class Lanes, class Combine> FORERUN_INLINE float reduce(Lanes x, Combine combine) {
+  const Vec4 four = reduce_to_four(x, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+template <class Lanes> FORERUN_INLINE float reduce_sum(Lanes x) { return reduce(x, kAdd); }
 FORERUN_INLINE float reduce_max(Vec x) {
-  return reduce(x, [](float a, float b) { return max(a, b); });
+  return reduce(x, [](auto a, auto b) { return max(a, b); });
 }
 
 // madd(a, b, c) is a * b + c.
