@@ -178,7 +178,7 @@ struct MatrixStack {
     for (const auto& part : parts) {
       require(part && part->device == parts[0]->device, "the matrix belongs to another device");
       require(part->packed.inputs == parts[0]->packed.inputs, "the matrices of a stack differ in their inputs");
-      inputs = part->packed.inputs, outputs += part->packed.outputs, strips += part->strips;
+      inputs = part->packed.inputs, outputs += part->packed.outputs, strips += part->strips, bytes += part->bytes;
     }
   }
 
@@ -192,6 +192,7 @@ struct MatrixStack {
 
   std::vector<std::shared_ptr<Matrix>> parts;
   int outputs = 0, inputs = 0, strips = 0;
+  size_t bytes = 0;
 };
 
 }  // namespace forerun

@@ -25,7 +25,7 @@ class Products {
   }
 
   // input(n) gives row n of x, where the rows of all products are numbered in turn. Afterwards there are no products.
-  // The threads end by prefetching their first strips of `following`.
+  // The threads end by prefetching their first strips of `following`, and go on with it while they are idle.
   template <class Input> void run(const Input& input, const MatrixStack* following = nullptr) {
     std::byte* packed_x = device_.scratch.reserve<std::byte>(bytes_);
     const int threads = device_.pool.threads_for(work_), slices = ThreadPool::slices_for(strips_, threads);
@@ -46,8 +46,11 @@ class Products {
       const int strip = (task - part.first) / part.slices;
       const std::byte* next = part.matrix->strip(strip + 1);
       if (strip + 1 == part.matrix->strips && &part != &parts_.back()) next = (&part)[1].matrix->strip(0);
-      if (following && task + 1 == ThreadPool::first_task(tasks, thread + 1, threads))
-        next = following->strip(ThreadPool::first_task(following->strips, thread, threads));
+      if (following) {
+        const int first = ThreadPool::first_task(following->strips, thread, threads);
+        if (task + 1 == ThreadPool::first_task(tasks, thread + 1, threads)) next = following->strip(first);
+        device_.pool.prefetch_when_idle(thread, following->strip(first + 1), following->bytes / threads);
+      }
       part.matrix->kernels.matmul_strip(part.args, {strip, (task - part.first) % part.slices, part.slices, next});
     });
     clear();

@@ -13,8 +13,14 @@ constexpr auto kSpinTime = std::chrono::milliseconds(1);
 constexpr int kSpinsBeforeYield = 512;
 constexpr int kNeighbours = 8;  // queues that a worker looks at; all looking at all would take quadratic time
 
+}  // namespace
+
 // Waits a moment for `done`. Yielding lets another thread on this core make the progress we wait for.
-template <class Done> bool spin(Done done) {
+template <class Done> bool ThreadPool::spin(int thread, Done done) {
+  for (IdleReads& reads = idle_[thread]; reads.next < reads.end;) {
+    if (done()) return true;
+    for (int line = 0; line < 8; ++line, reads.next += 64) __builtin_prefetch(reads.next);
+  }
   for (int spins = 0; spins < kSpinsBeforeYield; ++spins) {
     if (done()) return true;
 #if defined(__x86_64__)
@@ -27,9 +33,8 @@ template <class Done> bool spin(Done done) {
   return false;
 }
 
-}  // namespace
-
-ThreadPool::ThreadPool(int threads) : queues_(threads), workers_(std::make_unique<Workers>()), owner_pid_(getpid()) {
+ThreadPool::ThreadPool(int threads)
+    : queues_(threads), idle_(threads), workers_(std::make_unique<Workers>()), owner_pid_(getpid()) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
@@ -68,7 +73,7 @@ void ThreadPool::dispatch(int count, int used, const void* task, Invoke invoke) 
     workers_->wake.notify_all();
   }
   run_tasks(0);
-  while (!spin([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {}
+  while (!spin(0, [&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {}
 }
 
 void ThreadPool::run_tasks(int thread) {
@@ -95,9 +100,9 @@ void ThreadPool::worker_loop(int thread) {
   std::fesetenv(FE_DFL_ENV);
   for (uint64_t seen = 0;;) {
     auto has_work = [&] { return generation_ != seen; };
-    if (!spin(has_work)) {
+    if (!spin(thread, has_work)) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin(has_work) && std::chrono::steady_clock::now() < deadline) {}
+      while (!spin(thread, has_work) && std::chrono::steady_clock::now() < deadline) {}
     }
     if (!has_work()) {
       std::unique_lock lock(workers_->mutex);

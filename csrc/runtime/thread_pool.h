@@ -45,14 +45,23 @@ class ThreadPool {
     run(count, used, task);
   }
 
+  // A task may give its own thread something to prefetch, for the time that it waits for the others.
+  void prefetch_when_idle(int thread, const std::byte* start, size_t bytes) {
+    idle_[thread] = {start, start + std::min(bytes, kMostIdleBytes)};
+  }
+
   // The speed-up over one thread that the tasks of those loops allowed since the last call, if each loop's are equal.
   double take_parallelism() { return std::exchange(total_work_, 0) / std::max(std::exchange(longest_work_, 0), 1.); }
 
  private:
-  static constexpr size_t kLeastWork = 16 << 10;  // about a microsecond, which is what a thread costs a loop
+  static constexpr size_t kLeastWork = 16 << 10;       // about a microsecond, which is what a thread costs a loop
+  static constexpr size_t kMostIdleBytes = 256 << 10;  // that stay in a core's second cache
   using Invoke = void (*)(const void* task, int index, int thread);
   struct alignas(128) TaskQueue {
     std::atomic<uint64_t> range{0};  // the next task in the low half, the end in the high half
+  };
+  struct alignas(128) IdleReads {
+    const std::byte *next = nullptr, *end = nullptr;
   };
   struct Workers {
     std::vector<std::thread> threads;
@@ -69,11 +78,13 @@ class ThreadPool {
              [](const void* erased, int index, int thread) { (*static_cast<const Task*>(erased))(index, thread); });
   }
   void dispatch(int count, int used, const void* task, Invoke invoke);
+  template <class Done> bool spin(int thread, Done done);
   void run_tasks(int thread);
   void worker_loop(int thread);
   void stop();
 
   std::vector<TaskQueue> queues_;
+  std::vector<IdleReads> idle_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_pid_;
   double total_work_ = 0, longest_work_ = 0;
