@@ -104,8 +104,9 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
       const auto* x = reinterpret_cast<const typename Dot::Activations*>(args.packed_x);
       const QuantisedTile<Dot> tile{x + size_t(first_row + row) * groups + group * height, min(chunk, groups - group),
                                     totals + row, expanded, ahead};
-      dispatch_count<kQuantisedTileRows>(height, [&](auto count) {
-        constexpr bool kIsShared = kSharesUnpacking<format> && count.value >= kLeastSharingRows;
+      dispatch_count<kLoneQuantisedTileRows>(height, [&](auto count) {
+        constexpr bool kIsShared =
+            kSharesUnpacking<format> && count.value >= kLeastSharingRows && count.value <= kQuantisedTileRows;
         if constexpr (kIsShared)
           if (is_expanded) return multiply_expanded<Dot, count.value>(tile);
         if constexpr (kIsShared && count.value > kLeastSharingRows)

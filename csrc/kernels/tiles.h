@@ -12,8 +12,12 @@ constexpr int kSharingTiles = 16;  // the most that take a panel together, in ch
 template <Format format> struct Tiling {
   int rows, tiles;
 
-  explicit Tiling(int rows)
-      : rows(rows), tiles(ceil_div(rows, is_quantised(format) ? kQuantisedTileRows : kTileRows)) {}
+  explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, tallest(rows))) {}
+  static int tallest(int rows) {
+    return !is_quantised(format)            ? kTileRows
+           : rows <= kLoneQuantisedTileRows ? kLoneQuantisedTileRows
+                                            : kQuantisedTileRows;
+  }
   int first_row(int tile) const { return int(int64_t(tile) * rows / tiles); }
   int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
   int tile_of(int row) const { return int((int64_t(row + 1) * tiles - 1) / rows); }
