@@ -46,7 +46,7 @@ class Products {
       const int strip = (task - part.first) / part.slices;
       const std::byte* next = part.matrix->strip(strip + 1);
       if (strip + 1 == part.matrix->strips && &part != &parts_.back()) next = (&part)[1].matrix->strip(0);
-      if (following) {
+      if (following && thread < threads) {
         const int first = ThreadPool::first_task(following->strips, thread, threads);
         if (task + 1 == ThreadPool::first_task(tasks, thread + 1, threads)) next = following->strip(first);
         device_.pool.prefetch_when_idle(thread, following->strip(first + 1), following->bytes / threads);

@@ -19,7 +19,7 @@ constexpr int kNeighbours = 8;  // queues that a worker looks at; all looking at
 template <class Done> bool ThreadPool::spin(int thread, Done done) {
   for (IdleReads& reads = idle_[thread]; reads.next < reads.end;) {
     if (done()) return true;
-    for (int line = 0; line < 8; ++line, reads.next += 64) __builtin_prefetch(reads.next);
+    for (int line = 0; line < 8; ++line, reads.next += 64) __builtin_prefetch(reinterpret_cast<void*>(reads.next));
   }
   for (int spins = 0; spins < kSpinsBeforeYield; ++spins) {
     if (done()) return true;

@@ -47,7 +47,8 @@ class ThreadPool {
 
   // A task may give its own thread something to prefetch, for the time that it waits for the others.
   void prefetch_when_idle(int thread, const std::byte* start, size_t bytes) {
-    idle_[thread] = {start, start + std::min(bytes, kMostIdleBytes)};
+    const auto address = reinterpret_cast<uintptr_t>(start);
+    idle_[thread] = {address, address + std::min(bytes, kMostIdleBytes)};
   }
 
   // The speed-up over one thread that the tasks of those loops allowed since the last call, if each loop's are equal.
@@ -61,7 +62,7 @@ class ThreadPool {
     std::atomic<uint64_t> range{0};  // the next task in the low half, the end in the high half
   };
   struct alignas(128) IdleReads {
-    const std::byte *next = nullptr, *end = nullptr;
+    uintptr_t next = 0, end = 0;  // not pointers, since the memory may end sooner, or be gone
   };
   struct Workers {
     std::vector<std::thread> threads;
