@@ -81,6 +81,7 @@ def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
 
     def candidate(kind: str, part: str, parameters: float, download_gb: float = 0.0) -> Candidate:
         options = WeightOptions(quantize=quantize) if part.startswith("model") else WeightOptions()
+        # A small model is loaded in fewer bits than this, but the rest of its step costs about what that saves.
         step_bytes = parameters * (options.weight_format(target.backend) or WeightFormat.FLOAT16).bytes_per_weight
         speedup = _likely_speedup(_ACCEPTANCE[kind], step_bytes / pass_bytes + _cost_of_new_experts(spec))
         return Candidate(("suffix", part), speedup, speedup >= _LEAST_SPEEDUP.get(kind, 1.1), download_gb)
