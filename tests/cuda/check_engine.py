@@ -62,7 +62,7 @@ def test_offloading_changes_no_bit(tmp_path):
 
 def test_the_planner_measures_the_device_and_drafts(target, sibling, monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr("forerun.planner.measure._GPU_SIZES", (1, 4))
+        monkeypatch.setattr("forerun.planner.measure._LARGE_SIZES", (1, 4))
         monkeypatch.setattr("forerun.planner.measure._LAYERS", 1)
         monkeypatch.setattr("forerun.planner.measure._CONTEXT", 12)
     llm = LLM(target, f"model:{sibling}")
