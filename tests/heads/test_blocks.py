@@ -85,8 +85,8 @@ def block_states(network, model, text):
     states = model(torch.tensor([text]), output_hidden_states=True).hidden_states
     context = torch.cat([states[layer + 1][:, :-1] for layer in layers], 2)
     block = model.model.embed_tokens(torch.tensor([[text[-1]] + [MASK] * (BLOCK - 1)]))
-    if is_assistant:
-        return network(block, context, cache=their_cache(network, context)).last_hidden_state[0]
+    if is_assistant:  # the cache is passed by position, since its name differs among versions of transformers
+        return network(block, context, None, None, their_cache(network, context)).last_hidden_state[0]
     block *= network.config.dflash_config.get("input_embedding_scale", 1)
     return network(torch.arange(len(text) - 1 + BLOCK)[None], noise_embedding=block, target_hidden=context)[0]
 

@@ -108,6 +108,7 @@ CLASSES = {
     **dict.fromkeys(("ministral3", "mistral3", "deepseek_v3"), "LlamaTokenizerFast"),
     "gpt2": "GPT2Tokenizer",
 }
+CHOSEN_OTHERWISE_BY_OLDEST = {("deepseek_v3", "LlamaTokenizerFast"), ("qwen3_5_moe_text", None)}
 
 
 @pytest.mark.parametrize(
@@ -129,8 +130,16 @@ CLASSES = {
 @pytest.mark.parametrize("family", sorted({*FAMILIES, *CLASSES} - {"qwen3_vl_text", "qwen3_vl_moe_text"}))
 def test_each_familys_tokenizer(tmp_path, family, settings):
     settings = {"tokenizer_class": CLASSES[family], "chat_template": tiny.TEMPLATE} | settings
+    if IS_OLDEST and (family, settings["tokenizer_class"]) in CHOSEN_OTHERWISE_BY_OLDEST:
+        pytest.skip("this transformers chooses another class than later ones do")
     files = {"config": {"model_type": family}, "tokenizer": trained(not CLASSES[family].startswith(("Llama", "Gemma")))}
     write(tmp_path, **files, tokenizer_config={key: value for key, value in settings.items() if value is not None})
+    assert_agrees(str(tmp_path))
+
+
+def test_deepseeks_tokenizer_is_byte_level_although_it_names_llamas_class(tmp_path):
+    settings = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    write(tmp_path, config={"model_type": "deepseek_v3"}, tokenizer=trained(True), tokenizer_config=settings)
     assert_agrees(str(tmp_path))
 
 
