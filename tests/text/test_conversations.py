@@ -12,6 +12,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.loader import SavedCheckpoint
 from forerun.text import encode_conversation, encode_prompt
 from forerun.text.templates import read_template
+from forerun.tree import common_length
 
 from support import servers, tiny
 
@@ -257,3 +258,14 @@ def test_what_agents_send_is_taken_by_a_strict_template(plain, notices):
     [got] = plain.chat(messages, SamplingParams(max_tokens=1), chat_template_kwargs={"chat_template": template})
     assert plain.tokenizer.decode(got.prompt_token_ids) == "[a\n\nb][f[]][1\n\nc]"
     assert [one.rpartition(" are ")[2] for one in notices] == ["left out", "joined"]
+
+
+@pytest.mark.parametrize("template", [loop("true"), loop("message.role == 'user'")])
+def test_a_sequence_knows_how_much_of_its_prompt_other_chats_share(plain, template):
+    def sequence(**messages):
+        prompt = encode_conversation(plain._session.checkpoint, said(**messages), {"chat_template": template})
+        return plain._session.requests([prompt], SamplingParams())[0].seq
+
+    one, other = sequence(system="Be brief.", user="A", assistant="B", user2="C"), sequence(system="Be brief.", user="D")
+    assert one.shared_length == other.shared_length == common_length(one.tokens, other.tokens) - 1 > len("Be brief.")
+    assert plain._session.requests([list(one.tokens)], SamplingParams())[0].seq.shared_length == 0

@@ -20,7 +20,7 @@ from forerun.structured.grammar import Grammar, choice_rule, regex_rule
 from forerun.structured.rules import checked_rule, schema_rule
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prediction
-from forerun.text.prompts import ChatPrompt
+from forerun.text.prompts import ChatPrompt, shared_length
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.utils.log import notice_once
 
@@ -153,6 +153,7 @@ def make_choices(
     seed = secrets.randbits(128) if params.seed is None else params.seed
     prediction = encode_prediction(model, params.prediction)
     budget = _budget(model, defaults, reply_format, params.thinking_token_budget)
+    shared = shared_length(model, prompt)
     return [
         RequestState(
             model,
@@ -169,6 +170,7 @@ def make_choices(
             grammar=grammar,
             budget=budget,
             chat=prompt.chat if isinstance(prompt, ChatPrompt) else None,
+            shared_length=shared,
         )
         for choice, grammar in enumerate(_grammars(defaults, params, reply_format))
     ]
@@ -193,7 +195,8 @@ def _own_format(
             "the whole reply must fit the schema or pattern, so it has no reasoning; reasoning_effort allows it"
         )
     if reply_format.answer_starts and isinstance(prompt, ChatPrompt):
-        prompt = ChatPrompt(prompt + encode_marked(model.tokenizer, reply_format.answer_starts[0]), prompt.chat)
+        header = encode_marked(model.tokenizer, reply_format.answer_starts[0])
+        prompt = ChatPrompt(prompt + header, prompt.chat, prompt.preamble)
     return replace(reply_format, thinking="done"), prompt
 
 

@@ -74,7 +74,7 @@ def encode_chat(served: ServedModel, job: ChatJob) -> ChatPrompt:
         chat = render_conversation(model, messages, kwargs, filled)  # gpt-oss's template needs every description
     served.check_length(chat.text)
     prompt = encode_rendered(model, chat)
-    return ChatPrompt([*encode_prompt(model, job.context), *prompt], chat) if job.context else prompt
+    return ChatPrompt([*encode_prompt(model, job.context), *prompt], prompt.chat) if job.context else prompt
 
 
 def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:

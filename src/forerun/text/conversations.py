@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.loader import Checkpoint
@@ -23,9 +23,18 @@ _USERS_WORDS = "FORERUN-USER"
 _TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-tools for a ChatML model"
 
 
+class Rendered(NamedTuple):
+    chat: Chat
+    preamble: str  # what any chat with the same system messages, tools and arguments has before the user's words
+
+    @property
+    def text(self) -> str:
+        return self.chat.text
+
+
 def render_conversation(
     model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
-) -> Chat:
+) -> Rendered:
     """For `encode_rendered`. Every message is in it, or the conversation is refused."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
@@ -50,6 +59,7 @@ def render_conversation(
     def render(messages: list[Message], **changes: Any) -> str:
         return str(model.tokenizer.apply_chat_template(messages, **arguments | changes))
 
+    as_given = messages
     messages, text = _whole(f"the chat template of {model.name}", render, messages, source)
     for name in sorted(name for name in _TEXTS if arguments.get(name)):
         without = None
@@ -60,14 +70,16 @@ def render_conversation(
             raise OptionError(f"the chat template of {model.name} ignores {name}; {remedy}")
     if "tool_calls" not in source and any("tool_calls" in message for message in messages):
         raise OptionError(f"the chat template of {model.name} ignores tool_calls in messages; {_TOOLS_REMEDY}")
-    return Chat(given, template_kwargs, _preamble(render, messages) if any(map(arguments.get, _TEXTS)) else "", text)
+    preamble = _preamble(render, as_given, source)
+    return Rendered(Chat(given, template_kwargs, preamble if any(map(arguments.get, _TEXTS)) else "", text), preamble)
 
 
-def _preamble(render: Callable[..., str], messages: list[Message]) -> str:
-    """Only a drafter reads it, so a template that refuses this shorter conversation costs nothing but speed."""
+def _preamble(render: Callable[..., str], messages: list[Message], source: str) -> str:
+    """Only drafters and the cache read it, so a template that refuses this shorter conversation costs nothing but speed."""
     systems = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
     with suppress(Exception):
-        return render([*systems, {"role": "user", "content": _USERS_WORDS}]).rpartition(_USERS_WORDS)[0]
+        opening = [*systems, {"role": "user", "content": _USERS_WORDS}]
+        return _whole("it", render, opening, source)[1].rpartition(_USERS_WORDS)[0]
     return ""
 
 

@@ -6,17 +6,26 @@ from typing import Any
 from forerun.errors import OptionError, PromptError, check_integer
 from forerun.loader import Checkpoint
 from forerun.sequence import Chat
-from forerun.text.conversations import Tools, render_conversation
+from forerun.text.conversations import Rendered, Tools, render_conversation
 from forerun.text.special_tokens import MARK, encode_marked
+from forerun.tree import common_length
 from forerun.utils.log import notice_once
 
 
 class ChatPrompt(list[int]):
     """Token ids that know their conversation, for a drafter that has a template of its own."""
 
-    def __init__(self, tokens: list[int], chat: Chat) -> None:
+    def __init__(self, tokens: list[int], chat: Chat, preamble: str = "") -> None:
         super().__init__(tokens)
-        self.chat = chat
+        self.chat, self.preamble = chat, preamble
+
+
+def shared_length(model: Checkpoint, prompt: list[int]) -> int:
+    """How many of its first tokens any chat with the same system messages, tools and template arguments has too."""
+    if not isinstance(prompt, ChatPrompt) or not prompt.preamble:
+        return 0
+    # The last token may join with the user's first word.
+    return common_length(encode_marked(model.tokenizer, prompt.preamble)[:-1], prompt)
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
@@ -38,9 +47,9 @@ def encode_conversation(
     return encode_rendered(model, render_conversation(model, conversation, template_kwargs, tools))
 
 
-def encode_rendered(model: Checkpoint, chat: Chat) -> ChatPrompt:
+def encode_rendered(model: Checkpoint, rendered: Rendered) -> ChatPrompt:
     """A template writes its own start token."""
-    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, check_unicode(chat.text))), chat)
+    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, check_unicode(rendered.text))), *rendered)
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:
