@@ -21,8 +21,9 @@ endif()
 
 add_library(runtime STATIC
   csrc/runtime/attention.cpp csrc/runtime/compression.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp
-  csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp csrc/runtime/recurrent_state.cpp
-  csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp csrc/suffix/speculate.cpp csrc/suffix/tree.cpp)
+  csrc/runtime/mapped_file.cpp csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
+  csrc/runtime/recurrent_state.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp csrc/suffix/speculate.cpp
+  csrc/suffix/tree.cpp)
 target_compile_options(runtime PRIVATE ${WARNINGS})
 target_include_directories(runtime PUBLIC csrc)
 target_link_libraries(runtime PUBLIC Threads::Threads)
@@ -77,7 +78,7 @@ if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NB_STATIC NOMINSIZE
-    csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/program.cpp
+    csrc/bindings/files.cpp csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/program.cpp
     csrc/bindings/search.cpp csrc/bindings/suffix.cpp)
   target_link_libraries(_native PRIVATE runtime)
   include(csrc/suffix/cuda.cmake)

@@ -1,21 +1,17 @@
 """Opens the prompt cache, and tells apart all the caches whose bits could differ."""
 
-import functools
-import hashlib
 import os
-from pathlib import Path
 
-from forerun import _native
 from forerun.cache import KVBudget
 from forerun.cache.prompt_cache import PromptFolder
 from forerun.errors import OptionError
 from forerun.frontend.args import EngineArgs
-from forerun.loader.shards import stamp_of
+from forerun.loader.open_file import versions_of
 from forerun.models import Decoder, Model
+from forerun.utils.build import build_digest
 from forerun.utils.files import expanded_path, user_path
 
 _USUAL_GB = 10
-_PACKAGES = ("cache", "loader", "models", "ops")  # all the Python that a page's bits depend on
 
 
 def open_folder(args: EngineArgs) -> PromptFolder | None:
@@ -34,18 +30,15 @@ def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, arg
     if not (isinstance(target, Decoder) and 0 in kv.host_caches and stamp):
         raise OptionError("prompt_cache needs a model that runs natively on the CPU, from its files; leave it out")
     stores = kv.host_caches[0].stores
-    model = _code(), stamp, target.spec, target.weight_format, args.quantize, target.backend.name, stores.shapes
-    places = (expanded_path(part.partition(":")[2]) for part in drafter.split("+") if ":" in part)
-    files = stamp_of([file for place in places for file in (place, *sorted(place.glob("*"))) if file.is_file()])
+    model = build_digest(), stamp, target.spec, target.weight_format, args.quantize, target.backend.name, stores.shapes
     for number, cache in list(kv.host_caches.items()):
         if number < len(kv.page_bytes):  # and is not that of a drafter which `auto` gave up
-            own = (drafter, args.drafter_options, files, number, cache.stores.shapes) if number else ()
+            own = (drafter, args.drafter_options, _stamps(drafter), number, cache.stores.shapes) if number else ()
             cache.persist(folder, repr((model, own)))
 
 
-@functools.cache
-def _code() -> str:
-    """Another version of Forerun may round differently."""
-    root = Path(__file__).parent.parent
-    files = [Path(_native.__file__), *sorted(file for name in _PACKAGES for file in (root / name).rglob("*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+def _stamps(drafter: str) -> list[object]:
+    """Of the files that a drafter's name points to."""
+    places = (expanded_path(part.partition(":")[2]) for part in drafter.split("+") if ":" in part)
+    files = (file for place in places for file in (place, *sorted(place.glob("*"))) if file.is_file())
+    return list(versions_of(files).values())

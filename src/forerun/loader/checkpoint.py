@@ -9,6 +9,7 @@ import numpy as np
 
 from forerun.errors import ModelError
 from forerun.loader.hub import ModelFiles
+from forerun.loader.open_file import OpenFile
 from forerun.loader.spec import ModelSpec
 from forerun.loader.tokenizer import Tokenizer
 from forerun.ops.arrays import HostArray
@@ -72,6 +73,16 @@ class Checkpoint(Tensors):
         return None
 
     @property
+    def stored_files(self) -> list[OpenFile]:
+        """Those that hold its weights."""
+        return []
+
+    @property
+    def settings_files(self) -> list[Path]:
+        """Any others that shape its results: configs, the tokenizer and templates."""
+        return []
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
@@ -101,8 +112,19 @@ class Checkpoint(Tensors):
     def check_tensors(self) -> None:
         """Before the decoder reads any."""
 
+    def check_unwritten(self) -> None:
+        """After weights were read, and before they are used: that nothing has written to their files meanwhile."""
+        for file in self.stored_files:
+            file.check()
+
+    def check_in_place(self) -> None:
+        """For whoever reads its `files` by their paths: that those still lead to what was opened."""
+
     def stamp(self) -> tuple[str, str] | None:
-        """Where the model is, and what changes whenever its weights do. Without one, they are not cached."""
+        """Where the model was opened, and what tells its weights and config from any others that have been there.
+
+        It stays the same, whatever happens to the files. Without one, nothing is cached on disk.
+        """
         return None
 
 

@@ -15,7 +15,7 @@ from forerun.errors import ForerunError, ModelError, OptionError
 from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
 from forerun.loader.shards import has_weights
-from forerun.loader.tensor_files import open_tensors
+from forerun.loader.tensor_files import TensorFile, open_tensors
 from forerun.ops.arrays import HostArray, round_to, to_float32
 from forerun.utils.files import user_path
 
@@ -109,6 +109,10 @@ class Lora:
             raise ModelError(f"{self.name} has {CONFIG}, and no {WEIGHTS[0]}; add it, or set lora='none'")
         return path
 
+    @cached_property
+    def tensors(self) -> TensorFile:
+        return open_tensors(self.path)
+
     def stamp(self) -> str:
         """Of the settings that the merged weights depend on."""
         return repr([self._config.get(name) for name in sorted(_SCALING)])
@@ -168,8 +172,7 @@ class Lora:
     def _changes(self) -> dict[str, dict[str, tuple[str, HostArray]]]:
         """For each tensor of the model, its parts in the adapter, each with the module's name as peft had it."""
         changes: dict[str, dict[str, tuple[str, HostArray]]] = {}
-        file = open_tensors(self.path)
-        for stored in file.names:
+        for stored in self.tensors.names:
             key = re.sub(r"^base_model\.model\.|(?<=lora_[AB])\.default|(?<=to_save)\.default", "", stored)
             if ".original_module." in key:  # what a saved module was before training
                 continue
@@ -177,7 +180,7 @@ class Lora:
             if ending is None or "lora_" in (module := key.removesuffix(f".{ending}")):
                 raise ModelError(f"the adapter {self.name} has the tensor {key}, which plain LoRA has not; {_REMEDY}")
             name, part = _PARTS[ending]
-            changes.setdefault(plain_name(f"{module}.{name}"), {})[part] = module, file.read(stored)
+            changes.setdefault(plain_name(f"{module}.{name}"), {})[part] = module, self.tensors.read(stored)
         if not changes:
             raise ModelError(f"{self.path} holds no tensors; save the adapter again")
         return changes

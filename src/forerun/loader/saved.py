@@ -2,6 +2,7 @@
 
 import os
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from forerun.errors import ModelError, one_line
@@ -13,7 +14,8 @@ from forerun.loader.families import is_native, text_config
 from forerun.loader.files import read_json
 from forerun.loader.hub import ModelFiles
 from forerun.loader.lora import TABLES, base_and_adapters, plain_name
-from forerun.loader.shards import ModelShards, stamp_of
+from forerun.loader.open_file import FolderListing, OpenFile
+from forerun.loader.shards import ModelShards
 from forerun.loader.spec import ModelSpec
 from forerun.loader.tensor_files import checked_tensor
 from forerun.loader.tokenizer import NativeTokenizer, Tokenizer
@@ -25,6 +27,12 @@ from forerun.utils.log import notice
 from forerun.utils.progress import doing
 
 _QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".SCB", ".absmax", ".scales")
+_CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+_WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "adapter_model.bin")
+_TOKENIZER_FILES = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
 
 
 class SavedCheckpoint(Checkpoint):
@@ -40,6 +48,13 @@ class SavedCheckpoint(Checkpoint):
         named = model if isinstance(model, ModelFiles) else ModelFiles(os.fspath(model), trust_remote_code, revision)
         self.name, self.trusts_code = named.name, trust_remote_code
         self.files, self._adapters = base_and_adapters(named, lora)
+        # What an adapter was saved with is what it was trained with, so its files come first.
+        self._sources = [*(adapter.files for adapter in reversed(self._adapters)), self.files]
+        self._place = " + ".join(files.place for files in reversed(self._sources))
+        folders = [files.folder for files in self._sources]
+        self._config_files = FolderListing(folders, _CONFIG_FILES)
+        self._weight_files = FolderListing(folders, _WEIGHT_FILES)
+        self._tokenizer_files = FolderListing(folders, _TOKENIZER_FILES)
         base, fields = self.files.name, read_json(self.files.folder / "config.json")
         if self.files.has_only_gguf():
             raise ModelError(
@@ -61,8 +76,6 @@ class SavedCheckpoint(Checkpoint):
         self.quantization = WeightFormat.INT4 if self._awq else None
         if fields.get("model_type") == "mistral" and "layer_types" in fields:
             fields["model_type"] = "ministral"  # as transformers takes it
-        # What an adapter was saved with is what it was trained with, so its files come first.
-        self._sources = [*(adapter.files for adapter in reversed(self._adapters)), self.files]
         self._vocabulary = next(filter(None, (adapter.vocabulary() for adapter in reversed(self._adapters))), None)
         if self._vocabulary:
             (fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields)["vocab_size"] = (
@@ -83,6 +96,7 @@ class SavedCheckpoint(Checkpoint):
         tokenizer = self._read_with_transformers() if native is None else native
         if self._adapters:  # which may bring a tokenizer without a template, or a template alone
             tokenizer.chat_template = next(filter(None, map(saved_template, self._sources)), None)
+        self._tokenizer_files.check()
         return tokenizer
 
     def transformers_tokenizer(self) -> Any:
@@ -93,6 +107,14 @@ class SavedCheckpoint(Checkpoint):
 
     def shares_tokenizer_files(self, other: Checkpoint) -> bool:
         return isinstance(other, SavedCheckpoint) and are_identical(self.tokenizer_files, other.tokenizer_files)
+
+    @property
+    def stored_files(self) -> list[OpenFile]:
+        return [*self._shards.files, *(adapter.tensors.file for adapter in self._adapters)]
+
+    @property
+    def settings_files(self) -> list[Path]:
+        return [*sorted(self._config_files.versions), *sorted(self._tokenizer_files.versions)]
 
     @property
     def stored_format(self) -> WeightFormat:
@@ -128,10 +150,13 @@ class SavedCheckpoint(Checkpoint):
         for adapter in self._adapters:
             adapter.check_fits(self.files.name, [*self._shards.homes, *TABLES * bool(self._shared_table)])
 
+    def check_in_place(self) -> None:
+        self._config_files.check()
+        self._weight_files.check(may_grow=True)  # by downloads
+
     def stamp(self) -> tuple[str, str]:
-        paths = [*self._shards.paths, *(adapter.path for adapter in self._adapters)]
-        changes = stamp_of(paths), self._awq, *(adapter.stamp() for adapter in self._adapters)
-        return " + ".join(files.place for files in reversed(self._sources)), repr(changes)
+        files, adapters = [file.stamp for file in self.stored_files], [adapter.stamp() for adapter in self._adapters]
+        return self._place, repr((files, self.config, self._awq, adapters))
 
     def module(self, quantize: WeightFormat | None) -> Any:
         if kind := "AWQ" if self._awq else self.expert_format:
@@ -141,9 +166,11 @@ class SavedCheckpoint(Checkpoint):
 
         check_memory(self.name, least_parameters(self.name, config, self._runs_code), 2, may_quantize=False)
         # transformers reads the weights at their stored size, whatever they become.
-        check_memory(self.name, sum(path.stat().st_size for path in self._shards.paths), 1)
+        check_memory(self.name, sum(file.size for file in self._shards.files), 1)
         with doing(f"loading {self.name} with transformers"):
-            return read_module(self.files, config, self.stored_format, self._runs_code, self._adapters)
+            module = read_module(self.files, config, self.stored_format, self._runs_code, self._adapters)
+        self.check_in_place()
+        return module
 
     def _read_spec(self) -> ModelSpec:
         try:
@@ -176,6 +203,7 @@ class SavedCheckpoint(Checkpoint):
         tokenizer: Tokenizer = via_transformers.read_tokenizer(
             self.tokenizer_files, self._transformers_config, self.trusts_code
         )
+        self._tokenizer_files.check()
         return tokenizer
 
     def _stored_name(self, name: str) -> str:
@@ -197,4 +225,5 @@ class SavedCheckpoint(Checkpoint):
             raise ModelError(f"{self.files.name} is already quantised, as its tensor {sign} shows; {REMEDY}")
         for adapter in self._adapters:
             notice(f"the LoRA adapter {adapter.name} is merged into {self.files.name}")
+        self.check_in_place()
         return shards

@@ -24,12 +24,6 @@ def has_weights(files: ModelFiles) -> bool:
     )
 
 
-def stamp_of(paths: list[Path]) -> str:
-    """It changes whenever one of the files does."""
-    stats = ((path.resolve(), path.stat()) for path in paths)
-    return repr([(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats])
-
-
 class Shards:
     """A shard is downloaded when it is first read."""
 
@@ -78,7 +72,7 @@ class ModelShards(Shards):
         super().__init__(files, named or next(at_hand, WEIGHTS), SafetensorsFile)
         # As in transformers, the files themselves say what they hold.
         self.homes = {name: shard for shard in sorted(set(self.homes.values())) for name in self._open(shard).names}
-        self.paths = [shard.path for shard in self._opened.values()]
+        self.files = [shard.file for shard in self._opened.values()]
 
     @cached_property
     def stored_format(self) -> WeightFormat:

@@ -1,8 +1,6 @@
 """Reads tensors from files. No code in them is run."""
 
 import json
-import math
-import mmap
 import pickle
 import zipfile
 from collections.abc import Collection, Sequence
@@ -13,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError, one_line
+from forerun.loader.open_file import OpenFile
 from forerun.ops.arrays import BFLOAT16, HostArray, dtype_name, to_numpy
 from forerun.utils.imports import require
 
@@ -36,7 +35,7 @@ def checked_tensor(model: str, name: str, tensor: HostArray | None, shape: Seque
 
 
 class TensorFile(Protocol):
-    path: Path
+    file: OpenFile
     names: Collection[str]
 
     def read(self, name: str) -> HostArray: ...
@@ -50,45 +49,35 @@ class SafetensorsFile(TensorFile):
     """The library checks the header. Its reader for NumPy copies each tensor, and lacks bfloat16, so this maps them."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.file = OpenFile(path)
         try:
-            with safe_open(path, framework="numpy"), path.open("rb") as file:
-                self.entries: dict[str, Any] = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                self._start = file.tell()
+            with safe_open(path, framework="numpy"):
+                self.file.check_in_place()
         except SafetensorError as error:
             raise damaged(path, one_line(error)) from error
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {one_line(error)}") from error
+        data = self.file.data()
+        self._start = 8 + int.from_bytes(data[:8], "little")
+        header = bytes(data[8 : self._start])
+        self.file.check()
+        self.entries: dict[str, Any] = json.loads(header)
         self.entries.pop("__metadata__", None)
         self.names = self.entries.keys()
 
     def read(self, name: str) -> HostArray:
-        """It takes memory only as it is read, and leaves it again when it is dropped."""
         entry = self.entries[name]
         if entry["dtype"] not in _DTYPES:
-            raise ModelError(f"in {self.path}, {name} is {entry['dtype']}; {_REMEDY}")
-        return map_array(self.path, self._start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], entry["shape"])
-
-
-def map_array(path: Path, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -> HostArray:
-    count, skipped = math.prod(shape), offset % mmap.ALLOCATIONGRANULARITY
-    if not count:
-        return np.empty(shape, dtype)
-    try:
-        with path.open("rb") as file:
-            size = skipped + count * dtype.itemsize
-            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset - skipped)
-    except ValueError:
-        raise damaged(path, "it has become shorter since it was opened") from None
-    tensor = np.frombuffer(mapping, dtype, count, skipped).reshape(shape)
-    return tensor.copy() if offset % dtype.itemsize else tensor  # old writers did not align them
+            raise ModelError(f"in {self.file.path}, {name} is {entry['dtype']}; {_REMEDY}")
+        return self.file.array(self._start + entry["data_offsets"][0], _DTYPES[entry["dtype"]], entry["shape"])
 
 
 class _TorchFile(TensorFile):
     """A file of `torch.save` that holds tensors and nothing else."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._tensors = path, _unpickle(path)
+        self.file, self._tensors = OpenFile(path), _unpickle(path)
+        self.file.check_in_place()
         self.names = self._tensors.keys()
 
     def read(self, name: str) -> HostArray:

@@ -13,7 +13,6 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,11 @@ from forerun.ops import Matrix
 from forerun.ops.arrays import HostArray
 from forerun.ops.cpu import CpuBackend, parts_of, stack_of
 from forerun.ops.formats import WeightFormat
+from forerun.utils.build import build_digest
 from forerun.utils.files import cache_folder, remove_partial_files, write_atomically
 from forerun.utils.log import notice
 
-_VERSION = 4  # of the file, of the quantiser and of the kernels' layouts
+_VERSION = 4
 _ALIGNMENT = 64
 _BLOCK = 4096
 _SPARE_DISK = 2  # times the file's size
@@ -51,9 +51,9 @@ def _limit() -> float:
 
 class WeightCache:
     def __init__(self, backend: CpuBackend, model: str, stamp: str) -> None:
-        """`model` names the file, and `stamp` changes with the weights, so a newer file replaces an older one."""
+        """`model` names the file, and `stamp` changes with its weights and config, so a newer file replaces an older."""
         self._backend, self._limit = backend, _limit()
-        self._key = repr((_VERSION, version("forerun"), backend.name, model, stamp))
+        self._key = repr((_VERSION, build_digest(), backend.name, model, stamp))
         self._path = (
             cache_folder() / f"weights-{hashlib.sha256(f'{backend.name} {model}'.encode()).hexdigest()[:16]}.bin"
         )

@@ -66,7 +66,8 @@ class Decoder:
 class DecoderPass:
     def __init__(self, decoder: Decoder, cache: KVCache, max_rows: int, taps: Iterable[Tap], layers: range) -> None:
         spec, weights = decoder.spec, decoder.weights
-        self._backend, self._per_layer = decoder.backend, weights.per_layer_embeddings
+        self._backend, self._checkpoint = decoder.backend, decoder.checkpoint
+        self._per_layer = weights.per_layer_embeddings
         self._program = program = decoder.backend.program()
         recorder = Recorder(spec, program, cache, max_rows)
         self.taps = {tap: program.buffer(max_rows, spec.hidden) for tap in taps}
@@ -122,6 +123,7 @@ class DecoderPass:
             self._states[: sum(len(span.tokens) for span in spans)] = states
         if self._per_layer:
             rows = self._per_layer.rows([token for span in spans for token in span.tokens])
+            self._checkpoint.check_unwritten()
             self._per_layer_rows[: len(rows)] = self._backend.asarray(rows)
         self._program.run(spans)
         if OUTPUT_STATES in self.taps:

@@ -58,7 +58,7 @@ def load_weights(
         if kind != quantize:
             notice(f"only the CPU's kernels multiply {quantize}, so on {backend.name} {checkpoint.name} is in {kind}")
         quantize = None
-    cache = _open_cache(checkpoint, spec, backend, quantize) if streamer is None else None  # it needs all in memory
+    cache = _open_cache(checkpoint, backend, quantize) if streamer is None else None  # it needs all in memory
     top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
     # The largest tensors go first, while there is most room to map them.
     with doing(f"{step}: its embeddings"):
@@ -74,6 +74,7 @@ def load_weights(
         if streamer is not None and number >= resident:
             streamer.take(layers[-1].matrices)
     final_norm = top.under(root).norm(names.final_norm, spec.hidden)
+    checkpoint.check_unwritten()
     if cache:
         with doing(f"{step}: keeping its weights for the next start"):
             cache.save()
@@ -107,11 +108,8 @@ def _are_equal(a: HostArray | BlockTensor, b: HostArray | BlockTensor) -> bool:
     return all(np.array_equal(to_float32(a[strip]), to_float32(b[strip])) for strip in strips)
 
 
-def _open_cache(
-    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None
-) -> WeightCache | None:
+def _open_cache(checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None) -> WeightCache | None:
     if not (quantize and is_enabled() and isinstance(backend, CpuBackend) and (stamps := checkpoint.stamp())):
         return None
     place, stamp = stamps
-    sizes = spec.names, spec.vocabulary, spec.hidden, spec.heads, spec.kv_heads, spec.head_dim, spec.parameters
-    return WeightCache(backend, f"{place} {quantize}", f"{stamp} {sizes}")
+    return WeightCache(backend, f"{place} {quantize}", stamp)

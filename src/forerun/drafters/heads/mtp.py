@@ -77,6 +77,7 @@ def build(argument: str, context: DrafterContext, options: MtpOptions) -> BaseDr
 def open_modules(name: str, target: Checkpoint) -> HeadFiles | Checkpoint:
     """With no name, the target's own files. Only GGUF is opened as a checkpoint."""
     if not name:
+        target.check_in_place()
         return target if target.is_gguf else HeadFiles(target.files or target.name, "mtp")
     paths = named_file(name, None)
     return GgufCheckpoint(name, paths) if paths else HeadFiles(name, "mtp")

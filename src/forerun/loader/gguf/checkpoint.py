@@ -15,7 +15,7 @@ from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.tensor_names import sources_of
 from forerun.loader.gguf.tensors import GgufTensors
 from forerun.loader.gguf.vocabulary import GgufVocabulary
-from forerun.loader.shards import stamp_of
+from forerun.loader.open_file import OpenFile
 from forerun.loader.spec import Unsupported
 from forerun.loader.tokenizer import NativeTokenizer, Tokenizer
 from forerun.ops.arrays import HostArray
@@ -39,6 +39,7 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, name: str, paths: list[Path]) -> None:
         file = read_gguf(paths)
+        self._place, self._parts = str(paths[0].resolve()), file.parts
         self.name, self._paths, self._tensors = name, paths, GgufTensors(name, file.tensors)
         self.config, architecture = read_config(name, file.metadata, self._tensors)
         try:
@@ -60,6 +61,10 @@ class GgufCheckpoint(Checkpoint):
         if re.search(r"\d[BM]\b", self._title, re.IGNORECASE) and not re.fullmatch("[0-9A-Fa-f]{40}", self._title):
             return str(self._title.replace(" ", "-"))
         return _FILE_TYPE.sub("", self._paths[0].name)
+
+    @property
+    def stored_files(self) -> list[OpenFile]:
+        return self._parts
 
     @property
     def stored_format(self) -> WeightFormat:
@@ -112,7 +117,7 @@ class GgufCheckpoint(Checkpoint):
         return self.table(module, outputs, inputs)
 
     def stamp(self) -> tuple[str, str]:
-        return str(self._paths[0].resolve()), stamp_of(self._paths)
+        return self._place, repr([part.stamp for part in self._parts])
 
     def module(self, quantize: WeightFormat | None) -> NoReturn:
         raise ModelError(f"{self.name} is GGUF, which only Forerun's own decoder runs; use its safetensors checkpoint")

@@ -1,7 +1,6 @@
 """Reads a GGUF file's header, and maps its tensors. Each count and extent is checked before anything is allocated."""
 
 import math
-import mmap
 import re
 import struct
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.loader.tensor_files import damaged, map_array
+from forerun.loader.open_file import OpenFile
+from forerun.loader.tensor_files import damaged
 from forerun.ops.arrays import BFLOAT16, HostArray
 from forerun.ops.formats import BlockTensor, WeightFormat
 
@@ -64,7 +64,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class TensorInfo(NamedTuple):
-    path: Path
+    file: OpenFile
     format: WeightFormat
     shape: tuple[int, ...]  # as in PyTorch, which is the reverse of the file's order
     offset: int
@@ -83,9 +83,9 @@ class TensorInfo(NamedTuple):
         """[count, inputs], counted through all but the last dimension. They leave memory when they are dropped."""
         offset = self.offset + first * self.row_bytes
         if self.format.is_gguf:
-            return BlockTensor(self.format, map_array(self.path, offset, np.dtype(np.uint8), (count, self.row_bytes)))
+            return BlockTensor(self.format, self.file.array(offset, np.dtype(np.uint8), (count, self.row_bytes)))
         dtype = BFLOAT16 if self.format == WeightFormat.BFLOAT16 else np.dtype(self.format)
-        return map_array(self.path, offset, dtype, (count, self.shape[-1]))
+        return self.file.array(offset, dtype, (count, self.shape[-1]))
 
 
 class GgufFile(NamedTuple):
@@ -93,6 +93,7 @@ class GgufFile(NamedTuple):
 
     metadata: dict[str, Any]  # an array of numbers is NumPy's, and one of strings is a list
     tensors: dict[str, TensorInfo]
+    parts: list[OpenFile]
 
 
 def is_gguf(path: Path) -> bool:
@@ -131,32 +132,31 @@ def read_gguf(paths: list[Path]) -> GgufFile:
     expected = parts[0].metadata.get("split.tensors.count", len(tensors))
     if not (type(expected) is int and len(tensors) == sum(len(part.tensors) for part in parts) == expected):
         raise ModelError(f"the parts of {paths[0]} do not belong together; download them all again")
-    return GgufFile(parts[0].metadata, tensors)
+    return GgufFile(parts[0].metadata, tensors, [file for part in parts for file in part.parts])
 
 
 def _read_part(path: Path) -> GgufFile:
     if re.search(r"\.part\d+of\d+$", path.name):
         raise ModelError(f"{path} is one piece of a GGUF file; join the pieces in order, for example with cat")
+    file = OpenFile(path)
     try:
-        with path.open("rb") as file:
-            if (start := file.read(8))[:4] != MAGIC:
-                if start == b"version ":
-                    raise ModelError(f"{path} is a pointer of Git LFS, and not the model; run `git lfs pull`")
-                raise ModelError(f"{path} is not a GGUF file, since it does not start with GGUF; download it again")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Header(path, data).read()
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+        if (start := file.data()[:8])[:4] != MAGIC:
+            if start == b"version ":
+                raise ModelError(f"{path} is a pointer of Git LFS, and not the model; run `git lfs pull`")
+            raise ModelError(f"{path} is not a GGUF file, since it does not start with GGUF; download it again")
+        return _Header(file).read()
     except UnicodeDecodeError:
         raise damaged(path, "a text in its header is not UTF-8") from None
     except struct.error:
         raise damaged(path, "it ends within its header") from None
+    finally:
+        file.check()
 
 
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, len(MAGIC)
-        self._end = min(len(data), _MOST_HEADER_BYTES)
+    def __init__(self, file: OpenFile) -> None:
+        self._file, self._path, self._data, self._at = file, file.path, file.data(), len(MAGIC)
+        self._end = min(file.size, _MOST_HEADER_BYTES)
 
     def read(self) -> GgufFile:
         path = self._path
@@ -186,7 +186,7 @@ class _Header:
                     path, f"the tensor {name!r:.80} ends at byte {end:,}, and the file has {len(self._data):,}"
                 )
             tensors[name] = info._replace(offset=start + info.offset)
-        return GgufFile(metadata, tensors)
+        return GgufFile(metadata, tensors, [self._file])
 
     def _tensor(self, name: str) -> TensorInfo:
         if not 1 <= (dimensions := self._number("I")) <= 4:
@@ -200,7 +200,7 @@ class _Header:
         kind = _FORMATS[number]
         if not all(shape) or (kind.is_gguf and shape[-1] % kind.block.weights):
             raise damaged(self._path, f"the tensor {name} cannot have the shape {list(shape)} in {kind}")
-        return TensorInfo(self._path, kind, shape, self._number("Q"))
+        return TensorInfo(self._file, kind, shape, self._number("Q"))
 
     def _value(self, key: str, kind: int) -> Any:
         if is_array := kind == _ARRAY:
@@ -223,7 +223,7 @@ class _Header:
             start = at + 8
             if (at := start + length_at(data, at)[0]) > limit:
                 raise damaged(self._path, "it ends within a text of its header")
-            strings.append(data[start:at].decode())
+            strings.append(str(data[start:at], "utf-8"))
         self._at = at
         return strings
 
@@ -239,4 +239,4 @@ class _Header:
         self._at += size
         if self._at > self._end:
             raise damaged(self._path, "it ends within its header")
-        return self._data[self._at - size : self._at]
+        return bytes(self._data[self._at - size : self._at])
