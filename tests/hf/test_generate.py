@@ -47,7 +47,7 @@ def theirs(target):
 @pytest.fixture(scope="module")
 def ours(target, sibling):
     model = accelerated(target, f"model:{sibling}")
-    model.model.norm.variance_epsilon = torch.nan  # unseen by Forerun, so any use of transformers' forward shows
+    model.model.norm._call_impl = None  # so that any use of transformers' forward fails
     return model
 
 
@@ -294,6 +294,38 @@ def test_changed_weights_are_packed_again(target, theirs, notices, change):
     assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
     assert "has changed" in notices[0]
     assert not any("falls back" in one for one in notices)
+
+
+def change_eps(model):
+    model.config.rms_norm_eps = 0.5
+    for module in model.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = 0.5
+
+
+@pytest.mark.parametrize(
+    ("change", "stale"),
+    [
+        (change_eps, None),
+        (lambda model: setattr(model.config, "rms_norm_eps", 0.5), "variance_epsilon"),
+        (lambda model: setattr(model.model.layers[1].self_attn, "scaling", 3.0), "layers.1.self_attn.scaling"),
+        (lambda model: model.model.rotary_emb.inv_freq.mul_(0.25), "inv_freq"),
+        (lambda model: model.config.rope_parameters.update(rope_theta=50.0), "inv_freq"),
+    ],
+)
+def test_a_changed_config_or_attribute_gives_what_transformers_gives(target, notices, change, stale):
+    model, other = accelerated(target, "suffix"), reference(target)
+    for one in (model, other):
+        change(one)
+    assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist()
+    assert "has changed" in notices[0]
+    assert [stale in one for one in notices if "falls back" in one][:1] == ([True] if stale else [])
+
+
+def test_a_layer_that_the_config_drops_is_dropped(target, theirs):
+    model, other = accelerated(target, "suffix"), reference(target)
+    model.config.num_hidden_layers = other.config.num_hidden_layers = 2
+    assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
 
 
 def test_a_model_that_can_no_longer_be_packed_is_left_to_transformers(target, theirs, notices):

@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 from forerun.loader.via_transformers import quiet_transformers
 
 _BLOCK = 2048  # bytes
+# Attributes that transformers itself changes, or leaves behind, with no effect on the logits.
+_BOOKKEEPING = {"training", "gradient_checkpointing", "max_seq_len_cached", "vocab_size", "padding_idx"}
 
 
-def fingerprint(model: nn.Module) -> list[Any]:
-    """It changes when weights are trained, loaded or replaced, or when modules or hooks come or go."""
-    weights = [(x.data_ptr(), x.shape, _checksum(x)) for x in model.parameters()]
-    return [*weights, *((id(module), _is_hooked(module)) for module in model.modules())]
+def fingerprint(model: Any) -> list[Any]:
+    """It changes with the config, a weight, a buffer or an attribute, and when modules or hooks come or go."""
+    tensors = [(x.data_ptr(), x.shape, _checksum(x)) for x in (*model.parameters(), *model.buffers())]
+    modules = [(id(module), _is_hooked(module), _attributes(module)) for module in model.modules()]
+    return [repr(model.config.to_dict()), *tensors, *modules]
 
 
 def modification(model: Any) -> str | None:
@@ -29,8 +33,34 @@ def modification(model: Any) -> str | None:
             usual = type(model)(copy.deepcopy(model.config))
     except Exception:  # a subclass may need more arguments
         return "a class that its config is not enough to build"
-    differences = _parts(model) ^ _parts(usual)
-    return f"a changed {min(name for name, _ in differences)}" if differences else None
+    if differences := _parts(model) ^ _parts(usual):
+        return f"a changed {min(name for name, _ in differences)}"
+    for name, module in model.named_modules():
+        if attribute := _stale_attribute(module, usual.get_submodule(name)):
+            return f"a value of {name}.{attribute} that its config does not give"
+    return None
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """The numbers that a module copied from the config when it was built."""
+    numbers = {name: value for name, value in vars(module).items() if isinstance(value, int | float | None)}
+    return {name: value for name, value in numbers.items() if name not in _BOOKKEEPING and not name.startswith("_")}
+
+
+def _stale_attribute(module: Any, usual: nn.Module) -> str | None:
+    """Either it or the config was changed, and transformers goes by the attribute."""
+    own = _attributes(module)
+    if name := next((name for name, value in _attributes(usual).items() if own.get(name, value) != value), None):
+        return name
+    frequencies = {name: x for name, x in module.named_buffers(recurse=False) if name.endswith("inv_freq")}
+    if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):  # they follow the text
+        frequencies = {name: x for name, x in frequencies.items() if "original" in name}
+    with suppress(Exception):  # few rotary embeddings need more than the config
+        built = dict(type(module)(module.config).named_buffers()) if frequencies else {}
+        for name, x in frequencies.items():  # which may have been rounded to 16 bits
+            if x.shape != built[name].shape or not torch.allclose(x.float().cpu(), built[name], rtol=2**-7, atol=1e-7):
+                return str(name)
+    return None
 
 
 def _checksum(weight: Tensor) -> int:
