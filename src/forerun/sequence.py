@@ -110,6 +110,7 @@ class Sequence:
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
         self.stats = Stats()
+        self.request = -1  # the same number for all that were given to the engine together
         self._should_stop = should_stop
 
     @property

@@ -35,9 +35,9 @@ def result(completion):
 
 def run(folder, cache, prompt, params=PARAMS, drafter="none", **options):
     """In an engine of its own."""
-    return LLM(folder, drafter, "auto" if drafter == "none" else "rows:5", prompt_cache=cache, **options).generate(
-        [prompt], params
-    )[0]
+    return LLM(
+        folder, drafter, "auto" if drafter in ("none", "auto") else "rows:5", prompt_cache=cache, **options
+    ).generate([prompt], params)[0]
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -45,18 +45,20 @@ def folder(request, tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"), **CASES[request.param], **SIZE)
 
 
-def test_a_new_engine_goes_on_from_the_prompt_and_from_the_reply(folder, tmp_path):
+@pytest.mark.parametrize("drafter", ["suffix", "auto"])
+def test_a_new_engine_goes_on_from_the_prompt_and_from_the_reply(folder, tmp_path, drafter):
     first = run(folder, tmp_path, prompt := text(310))
     assert first.stats.cached_tokens == 0
     longer = prompt + first.token_ids + text(20, 1)
     for tokens, cached in ((prompt, 288), (longer, 320)):
-        got = run(folder, tmp_path, tokens, drafter="suffix")
+        got = run(folder, tmp_path, tokens, drafter=drafter)
         assert (result(got), got.stats.cached_tokens) == (result(run(folder, None, tokens)), cached)
 
 
-def test_a_shared_start_is_reused_once_two_texts_have_parted_there(folder, tmp_path):
+@pytest.mark.parametrize("drafter", ["none", "auto"])
+def test_a_shared_start_is_reused_once_two_texts_have_parted_there(folder, tmp_path, drafter):
     prompts = [text(200) + text(150, seed) for seed in (1, 2, 3)]
-    *_, got = (run(folder, tmp_path, prompt) for prompt in prompts)
+    *_, got = (run(folder, tmp_path, prompt, drafter=drafter) for prompt in prompts)
     assert (result(got), got.stats.cached_tokens) == (result(run(folder, None, prompts[-1])), 192)
 
 

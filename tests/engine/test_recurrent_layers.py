@@ -15,6 +15,7 @@ from support.families import CASES, HYBRIDS
 from support.scripted import Oracle, Thicket, assert_idle, chain, result, results
 
 PARAMS = SamplingParams(max_tokens=45, ignore_eos=True, logprobs=2, temperature=1, seed=1)
+each_drafter = pytest.mark.parametrize("drafter", ["none", "auto"])
 
 
 def text(length, seed=0):
@@ -139,21 +140,24 @@ def test_a_chat_that_drops_its_reasoning_computes_only_the_rewritten_tail(plain,
         history = prompt[: -len(opening)] + answer
 
 
-def test_a_shared_start_is_saved_once_two_texts_have_parted_there(plain, cold):
-    llm = plain.with_drafter("none")
+@each_drafter
+def test_a_shared_start_is_saved_once_two_texts_have_parted_there(plain, cold, drafter):
+    llm = plain.with_drafter(drafter)
     for seed, cached in ((1, 0), (2, 0), (3, 96)):
         [got] = llm.generate([prompt := text(100) + text(90, seed)], PARAMS)
         assert (result(got), got.stats.cached_tokens) == (result(cold(prompt)), cached)
 
 
-def test_a_long_prompt_is_saved_along_the_way(plain):
-    llm, params = plain.with_drafter("none"), replace(PARAMS, max_tokens=1)
+@each_drafter
+def test_a_long_prompt_is_saved_along_the_way(plain, drafter):
+    llm, params = plain.with_drafter(drafter), replace(PARAMS, max_tokens=1)
     llm.generate([text(3300)], params)
     assert llm.generate([text(2500) + text(9, 1)], params)[0].stats.cached_tokens == 2048
 
 
-def test_several_choices_share_the_prompt(plain, cold):
-    got = plain.with_drafter("none").generate([text(140)], replace(PARAMS, n=3))
+@each_drafter
+def test_several_choices_share_the_prompt(plain, cold, drafter):
+    got = plain.with_drafter(drafter).generate([text(140)], replace(PARAMS, n=3))
     assert result(got[0]) == result(cold(text(140)))
     assert [one.stats.cached_tokens for one in got] == [0, 96, 128]
     assert len({tuple(one.token_ids) for one in got}) == 3

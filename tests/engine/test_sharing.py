@@ -7,7 +7,7 @@ import pytest
 from forerun import LLM, SamplingParams
 
 from support import tiny
-from support.scripted import Scripted
+from support.scripted import Scripted, assert_idle, results
 
 PROMPT, LONG = (random.Random(count).choices(range(256), k=count) for count in (70, 450))
 
@@ -56,6 +56,34 @@ def test_no_drafter_hears_of_a_request_that_does_not_speculate(plain):
 def test_choices_compute_their_prompt_once(plain):
     completions = plain.with_drafter("none").generate([LONG], params(n=4, temperature=1))
     assert [one.stats.cached_tokens for one in completions] == [0, 448, 448, 448]
+
+
+@pytest.mark.parametrize("drafter", ["none", "auto"])
+@pytest.mark.parametrize(("choices", "kv_cache_gb"), [(64, None), (200, None), (64, 0.0004)])
+def test_one_request_of_many_replies_leaves_a_place_for_the_next(target, plain, drafter, choices, kv_cache_gb):
+    session = LLM(target, drafter, max_model_len=128, kv_cache_gb=kv_cache_gb)._session
+    prompts = [[token] * 3 for token in range(choices)]
+    many, [late] = session.requests(prompts, params(max_tokens=60)), session.requests([PROMPT], params(max_tokens=4))
+    steps = session.run(many)
+    next(steps)
+    assert sum(1 for _ in session.run([late])) <= 6
+    assert not any(choice.seq.finish_reason for choice in many)
+    list(steps)
+    expected = plain.generate(prompts, params(max_tokens=60)) + plain.generate([PROMPT], params(max_tokens=4))
+    assert results(session.finish([*many, late])) == results(expected)
+    assert_idle(session)
+
+
+def test_requests_come_to_equal_shares_and_then_stay(plain):
+    session = plain.with_drafter("none")._session
+    scheduler = session.engine.scheduler
+    for token in range(4):
+        session.engine.add(choice.seq for choice in session.requests([[token]], params(n=64, temperature=1)))
+        session.engine.step()
+    assert list(scheduler._places().values()) == [16] * 4
+    before = scheduler.preemptions
+    session.engine.step()
+    assert scheduler.preemptions == before
 
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_newcomer(tmp_path):

@@ -74,13 +74,19 @@ class KVCache:
         pages, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         return self._reusable(pages, source, copied)
 
-    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
-        """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room."""
-        stored = self._restore(tokens, salt)
+    def open(
+        self, tokens: Sequence[int], count: int, salt: str | None = None, most: int | None = None, shared: int = 0
+    ) -> BlockTable | None:
+        """`count` slots, filled with as much of the start of `tokens` as is cached. None if there is no room.
+
+        No more than `most` are filled. Other texts are expected to start with the first `shared` tokens too.
+        """
+        stored, tokens = self._stored_pages(tokens, salt), tokens[:most]
+        self._restore(tokens, salt)
         found, source, copied = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         full, copied = divmod(self._reusable(found, source, copied), PAGE_SLOTS)
         slots = BlockTable([page.number for page in found[:full]], full * PAGE_SLOTS, found[:full], salt)
-        slots.checkpoints = [max(len(found), stored), max(count - _GENERATION_PROMPT, 0) // PAGE_SLOTS]
+        slots.checkpoints = [shared // PAGE_SLOTS, stored, max(count - _GENERATION_PROMPT, 0) // PAGE_SLOTS]
         for page in slots.shared:
             self._prefixes.hold(page)
         if not self._has_room(slots, count):
@@ -179,10 +185,15 @@ class KVCache:
             heapq.heappush(self._free, self._evict())
         self.stores.discard(self._free, only_windows=True)
 
-    def _restore(self, tokens: Sequence[int], salt: str | None) -> int:
-        """Reads what the prompt cache has beyond the pages in memory. Returns how many pages the two have together."""
+    def _stored_pages(self, tokens: Sequence[int], salt: str | None) -> int:
+        """After how many the text parts from every one in memory or in the prompt cache."""
+        pages, *_ = self._prefixes.find(tokens, PAGE_SLOTS, salt)
+        return len(self._files.find(pages, tokens, salt) if self._files else pages)
+
+    def _restore(self, tokens: Sequence[int], salt: str | None) -> None:
+        """Reads what the prompt cache has beyond the pages in memory."""
         if not self._files:
-            return 0
+            return
         pages, *_ = self._prefixes.find(tokens, PAGE_SLOTS, salt)
         keys = self._files.find(pages, tokens, salt)
         for page in pages:
@@ -198,7 +209,6 @@ class KVCache:
         if 0 < count <= len(pages):
             self._files.read_states(pages[:count], keys)
         self._prefixes.let_go(pages)
-        return len(keys)
 
     def _reusable(self, pages: list[SharedPage], source: SharedPage, copied: int) -> int:
         count = self._manager.reusable(pages, source if copied else None)

@@ -61,7 +61,9 @@ class RecurrentManager(LayerManager):
             return
         if slots.shared:
             state.copy_from(self._saved[slots.shared[-1]])
-            self._saved.move_to_end(slots.shared[-1])
+        for count in (*slots.checkpoints, len(slots.shared)):  # so a long chat does not push out its system prompt's
+            if 0 < count <= len(slots.shared) and slots.shared[count - 1] in self._saved:
+                self._saved.move_to_end(slots.shared[count - 1])
         last = max(slots.checkpoints, default=0)
         spacing = max(last // _PARTS, _LEAST_SPACING)
         counts = {*slots.checkpoints, *range(spacing, last - spacing // 2, spacing)}

@@ -12,7 +12,7 @@ from forerun.cache.manager import LayerManager
 from forerun.cache.prefix_tree import SharedPage
 from forerun.cache.prompt_cache import Bytes
 
-WINDOWS = 3  # that a sequence holds: its current one, and one before each of its two checkpoints
+WINDOWS = 4  # that a sequence holds: its current one, and one before each of its three checkpoints
 
 
 class SlidingWindowManager(LayerManager):

@@ -62,10 +62,12 @@ class Engine:
         forks.watch(self)
 
     def add(self, seqs: Iterable[Sequence]) -> None:
+        """Those of one request. Requests share the places in the batch evenly."""
+        seqs = list(seqs)
         with self.lock:
             for seq in seqs:
                 self._tickets[seq] = _Ticket(threading.get_ident(), self._seconds, self._drafting)
-                self.scheduler.waiting[seq] = None
+            self.scheduler.waiting.add_request(seqs)
 
     def run(self, seqs: list[Sequence]) -> Generator[None, None, None]:
         """Yields after each step, until all are finished. Closing it cancels them. One's error waits for the rest."""

@@ -1,11 +1,11 @@
 """Decides which sequences are in the next pass, and gives them room in the cache."""
 
-import itertools
-from collections import OrderedDict, deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from forerun.cache import BlockTable, KVCache
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, BaseDrafter, Draft
+from forerun.engine.wait_queue import WaitQueue
 from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
 from forerun.tree import ROOT
@@ -45,13 +45,16 @@ class ScheduledSequence:
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the youngest sequence gives way and is computed again later."""
+    """Requests share the places evenly, and are otherwise served in their order.
+
+    When the batch or the cache is full, the request with the most places gives up its youngest, which goes on later.
+    """
 
     def __init__(
         self, cache: KVCache, running: dict[Sequence, BlockTable], drafter: BaseDrafter | None, backend: Backend
     ) -> None:
         self.cache = cache
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitQueue()
         self.cancelled: deque[Sequence] = deque()  # any thread may append, so that no step need search the queue
         self.running = running  # oldest first; drafters may read it
         self.preemptions = 0
@@ -63,7 +66,7 @@ class Scheduler:
     def schedule(self) -> list[ScheduledSequence]:
         for seq in list(self.running):
             while seq in self.running and not self.cache.reserve(self.running[seq], len(seq.tokens)):
-                self._preempt_youngest()
+                self._preempt(self._places())
         self._admit()
         owed = {seq: len(seq.tokens) - slots.length for seq, slots in self.running.items()}
         rows = dict.fromkeys(owed, 1) | self._share_prompt_rows(owed)
@@ -75,14 +78,14 @@ class Scheduler:
         for seq in [seq for seq in self.running if seq.finish_reason]:
             self._release(seq)
         while self.cancelled:
-            self.waiting.pop(self.cancelled.popleft(), None)
+            self.waiting.discard(self.cancelled.popleft())
 
     def restart(self) -> None:
         """Forget all cached state, after a step that broke off. The sequences hold verified tokens only."""
         interrupted = list(self.running)
         self.running.clear()
         for seq in reversed(interrupted):
-            self._put_first(seq)
+            self.waiting.put_first(seq)
         self.cache.clear()
         for seq in interrupted:
             if self._drafter and seq.speculates:
@@ -99,30 +102,42 @@ class Scheduler:
         return rows
 
     def _admit(self) -> None:
-        for seq in list(itertools.islice(self.waiting, MAX_SEQUENCES)):
-            if len(self.running) == MAX_SEQUENCES:
-                break
+        if not self.waiting:
+            return
+        places = self._places()
+        for seq in self.waiting.next_in_turn(MAX_SEQUENCES, places):
             if seq.finish_reason:
-                del self.waiting[seq]
+                self.waiting.discard(seq)
                 continue
+            if len(self.running) == MAX_SEQUENCES and not _is_owed_a_place(seq, places):
+                break
             if self._can_wait_for_a_page(seq):
                 continue
-            slots = self.cache.open(self._reusable(seq), len(seq.tokens), seq.params.cache_salt)
+            while (slots := self._open(seq)) is None and _is_owed_a_place(seq, places):
+                self._preempt(places)
             if slots is None:
                 break
             if not seq.generated:
                 seq.stats.cached_tokens = slots.length
             self.running[seq] = slots
-            del self.waiting[seq]
+            places[seq.request] += 1
+            self.waiting.discard(seq)
             if self._drafter and seq.speculates:
                 self._drafter.attach(seq, slots.length)
 
-    def _reusable(self, seq: Sequence) -> list[int]:
+    def _open(self, seq: Sequence) -> BlockTable | None:
         """The last token must run, for its logits, and so must any whose scores or states are wanted."""
-        tokens = seq.tokens[: -1 if seq.first_unscored_row is None else seq.first_unscored_row]
+        if len(self.running) == MAX_SEQUENCES:
+            return None
+        tokens, salt = seq.tokens[:-1], seq.params.cache_salt
+        most = seq.first_unscored_row
         if seq.speculates and self._drafter:
-            return tokens[: self._drafter.most_cached(seq, self.cache.known(tokens, seq.params.cache_salt))]
-        return tokens
+            most = self._drafter.most_cached(seq, self.cache.known(tokens[:most], salt))
+        return self.cache.open(tokens, len(seq.tokens), salt, most, seq.shared_length)
+
+    def _places(self) -> Counter[int]:
+        """Of each request."""
+        return Counter(seq.request for seq in self.running)
 
     def _can_wait_for_a_page(self, seq: Sequence) -> bool:
         """Whether a running sequence is about to compute a page of this one's prompt."""
@@ -137,17 +152,19 @@ class Scheduler:
                 return seq.first_unscored_row is None
         return False
 
-    def _preempt_youngest(self) -> None:
-        seq = next(reversed(self.running))
-        self._put_first(seq)
+    def _preempt(self, places: Counter[int]) -> None:
+        seq = max(reversed(self.running), key=lambda seq: places[seq.request])
+        places[seq.request] -= 1
+        self.waiting.put_first(seq)
         self.preemptions += 1
         self._release(seq)
-
-    def _put_first(self, seq: Sequence) -> None:
-        self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=False)
 
     def _release(self, seq: Sequence) -> None:
         self.cache.release(self.running.pop(seq), seq.tokens)
         if self._drafter and seq.speculates:
             self._drafter.release(seq)
+
+
+def _is_owed_a_place(seq: Sequence, places: Counter[int]) -> bool:
+    """Whether another request could give up one, and still have as many as its own."""
+    return max(places.values(), default=0) > places[seq.request] + 1

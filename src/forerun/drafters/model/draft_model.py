@@ -162,8 +162,8 @@ class ModelDrafter(TreeDrafter):
                 notice(f"the text is longer than {positions}, so it drafts from the end of it")
             self._cache.release(state.slots)
             state.offset = self._start(state)
-            opened = self._cache.open(state.tokens[state.offset : -1], end - state.offset, state.slots.salt)
-            state.slots = opened or state.slots
+            tokens, shared = state.tokens[state.offset : -1], max(state.seq.shared_length - state.offset, 0)
+            state.slots = self._cache.open(tokens, end - state.offset, state.slots.salt, shared=shared) or state.slots
         return self._cache.reserve(state.slots, end - state.offset)
 
     @functools.cached_property

@@ -38,10 +38,12 @@ class TransformersCache(KVCache):
     def known(self, tokens: Sequence[int], salt: str | None = None) -> int:
         return common_length(self._finished[0], tokens) if self._finished and self._finished[2] == salt else 0
 
-    def open(self, tokens: Sequence[int], count: int, salt: str | None = None) -> BlockTable | None:
-        slots = super().open(tokens, count, salt)
-        if slots and self._finished and (shared := self.known(tokens, salt)):
-            slots.length, self.texts[slots.pages[0]], self._finished = shared, self._finished[1], None
+    def open(
+        self, tokens: Sequence[int], count: int, salt: str | None = None, most: int | None = None, shared: int = 0
+    ) -> BlockTable | None:
+        slots = super().open(tokens, count, salt, most, shared)
+        if slots and self._finished and (known := self.known(tokens[:most], salt)):
+            slots.length, self.texts[slots.pages[0]], self._finished = known, self._finished[1], None
         return slots
 
     def share(self, slots: BlockTable, tokens: Sequence[int]) -> None:
