@@ -40,11 +40,13 @@ def private_cost_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def suites_gpu():
     """With FORERUN_TEST_GPU, whatever leaves its device to `auto` gets the Triton kernels."""
+    from forerun.ops import open_backend
+
     from support.pretend_gpu import PretendGpu
 
     with pytest.MonkeyPatch.context() as patch, PretendGpu(10**10).installed() if INTERPRETED else nullcontext() as gpu:
         if GPU:
-            patch.setattr("forerun.ops._AUTO_GPU", "cuda")
+            patch.setattr("forerun.ops._tested_gpu_or", lambda host: open_backend("cuda", host.threads))
         yield gpu
 
 

@@ -1,12 +1,15 @@
 """The engine on the Triton kernels: under the interpreter, or on a GPU."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.ops import KVShape, Span, Walk, WeightFormat, open_backend, warmup
+from forerun.ops import KVShape, Span, Walk, WeightFormat, _tested_gpu_or, open_backend, warmup
+from forerun.ops.cuda import self_test
+from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.gpu import without_collection
 from forerun.sampling import SamplingRule
 
@@ -26,10 +29,15 @@ FAMILIES = {
 }
 
 
-def assert_close(got, expected, tolerance):
-    for ours, theirs in zip(got, expected, strict=True):
-        assert ours.token_logprobs[0] == pytest.approx(theirs.token_logprobs[0], abs=tolerance)
-        assert tolerance > 0.01 or ours.token_ids == theirs.token_ids
+def assert_close(got, cpu, tolerance):
+    """Every token has its logprob on the CPU, given the same text before it, and is the CPU's pick or ties with that."""
+    for one in got:
+        for at, (token, logprob) in enumerate(zip(one.token_ids, one.token_logprobs, strict=True)):
+            [theirs] = cpu.generate(
+                [one.prompt_token_ids + one.token_ids[:at]], replace(PARAMS, max_tokens=1, logprobs=5)
+            )
+            assert logprob == pytest.approx(theirs.top_logprobs[0][token], abs=tolerance)
+            assert theirs.token_logprobs[0] - theirs.top_logprobs[0][token] <= tolerance
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -37,7 +45,7 @@ def test_each_kind_of_layer_agrees_with_the_cpu_and_is_exact(tmp_path, family):
     folder = tiny.save(tmp_path, dtype=torch.float32, family=family, num_hidden_layers=2, **FAMILIES[family])
     plain = LLM(folder, "none", kv_dtype="float32")
     expected = plain.generate(PROMPTS, PARAMS)
-    assert_close(expected, LLM(folder, "none", device="cpu", kv_dtype="float32").generate(PROMPTS, PARAMS), 1e-3)
+    assert_close(expected, LLM(folder, "none", device="cpu", kv_dtype="float32"), 1e-3)
     got = plain.with_drafter(Thicket(expected, 1), "rows:8").generate(PROMPTS[::-1], PARAMS)
     assert results(got) == results(expected[::-1])
     assert all(one.stats.exact for one in got)
@@ -48,8 +56,50 @@ def test_each_kind_of_layer_agrees_with_the_cpu_and_is_exact(tmp_path, family):
 )
 def test_sixteen_bits_are_near_the_cpu_and_only_our_products_claim_to_be_exact(target, device, quantize):
     got = LLM(target, "none", device=device, quantize=quantize).generate(PROMPTS, PARAMS)
-    assert_close(got, LLM(target, "none", device="cpu", quantize=quantize).generate(PROMPTS, PARAMS), 0.2)
+    assert_close(got, LLM(target, "none", device="cpu", quantize=quantize), 0.1)
     assert got[0].stats.exact == (device == "cuda")
+
+
+@pytest.fixture
+def auto(monkeypatch, tmp_path):
+    monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path))
+    return lambda: _tested_gpu_or(open_backend("cpu")).name
+
+
+def test_auto_takes_the_kernels_once_they_have_passed_their_self_test(auto, monkeypatch):
+    assert auto() == "cuda"
+    monkeypatch.delattr(self_test, "find_fault")
+    assert auto() == "cuda"
+
+
+def with_a_wrong_rope(program, frequencies, scale, out, rotations=CudaProgram.rotations):
+    rotations(program, frequencies / 2, scale, out)
+
+
+def with_another_scale_alone(program, spans, run=CudaProgram.run):
+    run(program, spans)
+    if len(spans[0].tokens) == 1:
+        program._replayer.steps[-1][0].arguments["out"].mul_(1 + 2**-20)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "reason"),
+    [("rotations", with_a_wrong_rope, "far from the CPU's"), ("run", with_another_scale_alone, "other rows")],
+)
+def test_auto_takes_the_cpu_and_remembers_why_if_they_fail(auto, monkeypatch, notices, method, fault, reason):
+    with monkeypatch.context() as patch:
+        patch.setattr(CudaProgram, method, fault)
+        assert auto().startswith("cpu")
+    assert auto().startswith("cpu")
+    assert reason in notices[-1]
+
+
+def test_an_error_in_the_self_test_is_reported_and_not_remembered(auto, monkeypatch, notices):
+    monkeypatch.setattr(self_test, "find_fault", lambda *_: 1 / 0)
+    assert auto().startswith("cpu")
+    assert "division by zero" in notices[-1]
+    monkeypatch.setattr(self_test, "find_fault", lambda *_: None)
+    assert auto() == "cuda"
 
 
 def test_offloading_changes_no_bit(tmp_path):

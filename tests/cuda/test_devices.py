@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate
-from forerun.ops import KVShape, WeightFormat, open_backend
+from forerun.ops import KVShape, WeightFormat, _tested_gpu_or, open_backend
 from forerun.ops.tensors import TensorMatrix
 
-from support import heads, tiny
+from support import gguf_files, heads, tiny
 from support.families import CASES
 from support.pretend_gpu import PretendGpu
 
@@ -51,9 +51,10 @@ def test_a_wrong_name_is_refused(gpu, device, cause):
         open_backend(device)
 
 
-def test_auto_runs_quantised_weights_on_the_cpu(gpu, target, notices):
-    assert LLM(target, "none", quantize="int4")._session.target.backend.name.startswith("cpu")
-    assert any("running on the CPU" in message and "quantised" in message for message in notices)
+def test_auto_runs_the_types_of_gguf_on_the_cpu(gpu, tmp_path, notices):
+    file = gguf_files.save(tmp_path / "m.gguf", tiny.save(tmp_path, **gguf_files.WIDE), "Q8_0")
+    assert LLM(file, "none")._session.target.backend.name.startswith("cpu")
+    assert any("running on the CPU" in message and "Q8_0" in message for message in notices)
 
 
 def test_pytorchs_operators_decode_a_strip_of_a_matrix_at_a_time(gpu, target, monkeypatch):
@@ -73,12 +74,18 @@ def test_without_triton_the_remedy_is_named(gpu, monkeypatch):
         open_backend("cuda")
 
 
-def test_auto_takes_pytorchs_operators_and_says_once_that_they_are_untried(gpu, target, notices):
+def test_auto_stays_exact_on_the_cpu_without_triton(gpu, target, notices, monkeypatch):
+    monkeypatch.setattr("forerun.ops._tested_gpu_or", _tested_gpu_or)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert LLM(target).generate("a", PARAMS)[0].stats.exact
+    assert any("running on the CPU" in message and "needs Triton" in message for message in notices)
+
+
+def test_pytorchs_operators_say_once_that_they_are_inexact(gpu, target, notices):
     for _ in range(2):
-        llm = LLM(target, "none")
-    assert llm._session.target.backend.name == "torch:cuda"
+        llm = LLM(target, "none", device="torch:cuda")
     assert not llm.generate("a", PARAMS)[0].stats.exact
-    assert sum("not yet been run on a GPU" in message for message in notices) == 1
+    assert sum("exact only up to rounding" in message for message in notices) == 1
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,9 @@ def test_every_kind_of_drafter_keeps_its_tensors_on_the_gpu(wide, sibling, draft
     name = heads.trained(drafter) if drafter[:3] in ("med", "eag", "mtp") else drafter.format(sibling)
     with PretendGpu().installed():
         got = LLM(wide, name, "rows:12", verify).generate(PROMPTS, PARAMS)
-    assert sum(one.stats.accepted for one in got) > 0
+    on_cpu = LLM(wide, name, "rows:12", verify, device="cpu").generate(PROMPTS, PARAMS)
+    ours, theirs = (sum(one.stats.accepted for one in replies) for replies in (got, on_cpu))
+    assert ours >= 0.8 * theirs >= 4  # a draft model on the CPU is quantised, so it guesses a little otherwise
     if verify == "match":
         assert_close(got, LLM(wide, "none").generate(PROMPTS, PARAMS))
 

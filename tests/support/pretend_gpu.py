@@ -98,6 +98,7 @@ class PretendGpu(TorchFunctionMode):
             patch.setattr(gpu, "cuda", self._as_module())
             patch.setattr(Tensor, "record_stream", lambda tensor, stream: None)
             patch.setattr(PretendGpu, "active", self)
+            patch.setattr(ops, "_tested_gpu_or", lambda host: ops.open_backend("torch:cuda", host.threads))
             try:
                 ops._gpu.cache_clear()
                 notice_once.cache_clear()

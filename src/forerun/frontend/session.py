@@ -65,8 +65,8 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
     args, quantize = config.args, config.quantize
     may_move = args.device == "auto" and not offload
     try:
-        if may_move and backend.dequantizes and (quantize or checkpoint.quantization):
-            raise UnfitForGpuError("PyTorch's operators are slow on quantised weights; device=cuda has kernels")
+        if may_move and backend.gpu and (kind := checkpoint.quantization or quantize) and kind.is_gguf:
+            raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
         with memory_errors():
             return load_model(checkpoint, backend, quantize, args.model_impl, args.max_model_len, offload)
     except UnfitForGpuError as error:
@@ -205,9 +205,4 @@ class Session:
 
     def other_drafter(self) -> auto.Candidate:
         """To suggest in place of one that does badly."""
-        worthwhile = [one for one in auto.candidates(self.target) if one.is_worthwhile]
-        names = [one.name for one in worthwhile]
-        if self.args.drafter == "auto" and self.drafter_name in names:
-            del worthwhile[: names.index(self.drafter_name)]  # these could not be had
-        untried = (one for one in worthwhile if f"+{one.parts[-1]}+" not in f"+{self.drafter_name}+")
-        return next(untried, auto.Candidate(("none",)))
+        return auto.alternative(self.target, self.drafter_name, was_chosen=self.args.drafter == "auto")

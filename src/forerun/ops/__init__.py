@@ -7,7 +7,7 @@ from ctypes import CDLL
 from typing import TYPE_CHECKING
 
 from forerun import _native
-from forerun.errors import OptionError, check_integer
+from forerun.errors import OptionError, check_integer, one_line
 from forerun.ops.base import (
     PAGE_SLOTS,
     Activation,
@@ -57,7 +57,6 @@ __all__ = [
 ]
 
 _GPU_NAME = re.compile(r"(?P<torch>torch:)?cuda(:(?P<number>[0-9]{1,4}))?(?P<cublas>(?(torch)|(:cublas)?))")
-_AUTO_GPU = "torch:cuda"  # until the Triton kernels have run on a GPU
 _LEAST_CAPABILITY = (8, 0)  # for bfloat16
 
 
@@ -73,7 +72,7 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
         notice("running on the CPU, since a GPU needs PyTorch; `pip install .` in Forerun's folder adds it")
     if device == "auto" and gpu_count():
         if _gpu(0).capability >= _LEAST_CAPABILITY:
-            return open_backend(_AUTO_GPU, threads)
+            return _tested_gpu_or(host())
         notice(f"running on the CPU, since the {_gpu(0).name} is older than Ampere")
     if device in ("auto", "cpu"):
         return host()
@@ -111,6 +110,23 @@ def _gpu(number: int) -> "Gpu":
     from forerun.ops.gpu import Gpu
 
     return Gpu(number)
+
+
+def _tested_gpu_or(host: CpuBackend) -> Backend:
+    """Never PyTorch's operators, which are not exact."""
+    if not is_installed("triton"):
+        notice_once("running on the CPU, since exact output on a GPU needs Triton; Forerun's cuda extra adds it")
+        return host
+    try:
+        from forerun.ops.cuda import self_test
+        from forerun.ops.cuda.backend import CudaBackend
+
+        if not (fault := self_test.verdict(backend := CudaBackend(host, _gpu(0), uses_cublas=False), host)):
+            return backend
+    except Exception as error:  # Triton's compiler and the driver raise errors of many types
+        fault = one_line(error)
+    notice_once(f"running on the CPU, since Forerun's kernels fail their test on the {_gpu(0).name}: {fault}")
+    return host
 
 
 def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host: CpuBackend) -> Backend:

@@ -273,7 +273,6 @@ class Backend(Protocol):
     gpu: "Gpu | None" = None
     walks: bool = False  # whether it has `walk`
     discards: bool = False  # whether its KV stores can free the memory of single pages
-    dequantizes: bool = False  # on a GPU, whether it expands a quantised matrix again at each product
     rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
     compresses: bool = False  # whether new bfloat16 matrices are to be compressed, which only a CPU's kernels can do
     has_compressed: bool = False

@@ -400,7 +400,6 @@ class TorchGpuBackend(TorchBackend):
     """It samples on the host, where a row takes one call, and not dozens of small kernels."""
 
     name = "torch:cuda"
-    dequantizes = True
 
     def __init__(self, host: CpuBackend, gpu: Gpu) -> None:
         super().__init__(host)

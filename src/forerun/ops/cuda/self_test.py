@@ -1,0 +1,101 @@
+"""Tries the Triton kernels on this GPU, before `auto` trusts them with a model.
+
+One small layer runs a prompt and a tree. Its logits must be near the CPU's, and have the same bits in one pass as they
+have one row at a time.
+"""
+
+import contextlib
+import hashlib
+import json
+from importlib.metadata import version
+
+import numpy as np
+
+from forerun.ops.arrays import BFLOAT16, HostArray, round_to, to_host
+from forerun.ops.base import PAGE_SLOTS, Backend, Experts, KVShape, Matrix, Routing, Span, Walk
+from forerun.ops.formats import WeightFormat
+from forerun.sampling import SamplingRule
+from forerun.utils.build import build_digest
+from forerun.utils.files import cache_folder, write_atomically
+from forerun.utils.progress import doing
+
+_VERSION = 1
+_WIDTH, _HEADS, _KV_HEADS, _DIM, _VOCABULARY, _EXPERTS = 128, 2, 1, 64, 200, 2
+_TRUNK = 66  # tokens: more than two pages, and than one block of keys
+_PARENTS, _BRANCH = [-1, -1, 1], [1, 2]  # a tree, and the nodes that lead to its last
+_PAGES, _OTHER_PAGES = [2, 0, 1], [2, 0, 3]
+_MOST_ERROR = 0.05  # of the logits' norm. Rounding activations to bfloat16 gives about 0.01
+
+
+def verdict(backend: Backend, host: Backend) -> str | None:
+    """What is wrong with the kernels, if anything. An exception is not remembered, since its cause may be mended."""
+    assert backend.gpu
+    key = repr((_VERSION, build_digest(), backend.gpu.name, version("torch"), version("triton")))
+    path = cache_folder() / f"self-test-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if isinstance(fault := json.loads(path.read_bytes())["fault"], str | None):
+            return fault
+    with doing(f"testing the kernels on the {backend.gpu.name}"):
+        fault = find_fault(backend, host)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({"version": _VERSION, "fault": fault}).encode())
+    return fault
+
+
+def find_fault(backend: Backend, host: Backend) -> str | None:
+    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=_TRUNK + len(_PARENTS)).tolist()
+    whole = Span(tokens, 0, _PAGES, _PARENTS, 1 + len(_PARENTS))
+    layer, expected = _Layer(backend), _Layer(host).logits(whole)
+    together = layer.logits(whole)
+    if not np.linalg.norm(together - expected) < _MOST_ERROR * np.linalg.norm(expected):
+        return "their logits are far from the CPU's"
+    last_page = _TRUNK // PAGE_SLOTS * PAGE_SLOTS
+    layer.logits(Span(tokens[last_page : _TRUNK - 1], last_page, _OTHER_PAGES))
+    for depth, node in enumerate([-1, *_BRANCH]):
+        alone = layer.logits(Span([tokens[_TRUNK + node]], _TRUNK - 1 + depth, _OTHER_PAGES, outputs=1))
+        if alone.tobytes() != together[1 + node].tobytes():
+            return "a row's bits depend on the other rows of its pass"
+    for rule in (SamplingRule(), SamplingRule(0.8, top_k=20, top_p=0.9, key=1, position=3)):
+        [pick] = host.rank(expected[0], rule, 1).tokens
+        walk = Walk(0, [pick], [-1], [rule, SamplingRule()], None)
+        if [one.token for one in backend.walk(backend.asarray(expected), [walk])[0]] != [pick, expected[1].argmax()]:
+            return "they pick other tokens than the CPU does from the same logits"
+    return None
+
+
+class _Layer:
+    """Attention and a mixture of experts, with the same random weights on any backend, in every format."""
+
+    def __init__(self, backend: Backend) -> None:
+        random, self._program = np.random.default_rng(1), backend.program()
+
+        def matrix(outputs: int, inputs: int, quantize: WeightFormat | None = None) -> Matrix:
+            weights = random.standard_normal((outputs, inputs), np.float32) / np.float32(inputs**0.5)
+            return backend.matrix([round_to(weights, BFLOAT16)], quantize)
+
+        program, ones, rows = self._program, np.ones(_WIDTH, np.float32), 2 * _TRUNK
+        projected = (_HEADS + 2 * _KV_HEADS) * _DIM
+        widths = _WIDTH, _WIDTH, _HEADS * _DIM, projected, _DIM, _EXPERTS, _VOCABULARY
+        x, normed, attended, qkv, rotations, scores, self._logits = (program.buffer(rows, one) for one in widths)
+        store = backend.kv_store(KVShape(1, _KV_HEADS, _DIM, WeightFormat.FLOAT16), 4)
+        gates = [matrix(2 * _WIDTH, _WIDTH) for _ in range(_EXPERTS)]
+        downs = [matrix(_WIDTH, _WIDTH) for _ in range(_EXPERTS)]
+
+        program.embed(matrix(_VOCABULARY, _WIDTH), x, _WIDTH**0.5)
+        program.rms_norm(x, ones, 1e-6, normed)
+        program.linear(normed, matrix(projected, _WIDTH, WeightFormat.INT8), qkv)
+        program.rotations(np.logspace(0, -4, _DIM // 2, dtype=np.float32), 1.0, rotations)
+        program.rope(qkv, rotations, _HEADS + _KV_HEADS, _DIM)
+        program.attention(qkv, store, 0, 2 * _DIM**-0.5, attended)
+        program.linear(attended, matrix(_WIDTH, _HEADS * _DIM, WeightFormat.INT4), x, accumulate=True)
+        program.select_outputs(x, x)
+        program.rms_norm(x, ones, 1e-6, normed)
+        program.linear(normed, matrix(_EXPERTS, _WIDTH), scores)
+        # Every expert is chosen, so that rounding cannot change the choice.
+        program.mix_experts(normed, scores, Experts(gates, downs, Routing(_EXPERTS, _EXPERTS, True), "silu"), x)
+        program.linear(x, matrix(_VOCABULARY, _WIDTH), self._logits)
+
+    def logits(self, span: Span) -> HostArray:
+        self._program.run([span])
+        return to_host(self._logits[: span.outputs]).copy()
