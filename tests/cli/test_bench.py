@@ -123,11 +123,16 @@ FORMS = {
     "openai.jsonl": "\n".join(json.dumps({"messages": [{"role": "user", "content": text}]}) for text in TEXTS),
     "indented.jsonl": "\n".join(json.dumps({"prompt": text}, indent=2) for text in TEXTS),
     "array.json": json.dumps(TEXTS, indent=1),
-    "objects.txt": json.dumps([{"turns": [text]} for text in TEXTS]),
+    "objects.JSON": json.dumps([{"turns": [text]} for text in TEXTS]),
     "lines.txt": "\n\n".join(TEXTS),
     "commas.csv": f'Notes,Prompt\n"one, two",{TEXTS[0]}\n,\n"a\nb","{TEXTS[1]}"',
-    "semicolons.txt": f"question;answer\n{TEXTS[0]};1,5\n{TEXTS[1]};",
+    "semicolons.csv": f"question;answer\n{TEXTS[0]};1,5\n{TEXTS[1]};",
     "tabs.tsv": f"text\n{TEXTS[0]}\t\n{TEXTS[1]}",
+    "title.csv": f"Our prompts;\n\nn;Prompt\n1;{TEXTS[0]}\n2;{TEXTS[1]}",
+    "excel.csv": f"sep=:\nn:prompt\n1:{TEXTS[0]}\n2:{TEXTS[1]}",
+    "joined.csv": f"prompt\n{TEXTS[0]}\n\ufeffprompt\n{TEXTS[1]}",
+    "fenced.csv": f"```csv\nprompt\n{TEXTS[0]}\n{TEXTS[1]}\n```",
+    "joined.txt": f"{TEXTS[0]}\n\ufeff{TEXTS[1]}",
 }
 
 
@@ -145,6 +150,10 @@ def test_prompt_files_as_people_save_them(tmp_path, form, newline, encoding):
         ("a,b\n1,2", "names no column prompt"),
         ("prompt\nWhy, then?", "line 2: it has more"),
         ('prompt\na\n"b', "line 3"),
+        ("Title\n\nprompt\nWhy, then?", "line 4: it has more"),
+        ("Why?,maths\nHow?,text\nWho?,chat", "names no column prompt"),
+        ("n,prompt\n1,a\n2,", "line 3: the row has no prompt"),
+        ("prompt,Prompt\na,b", "two columns are named prompt"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(tmp_path, content, cause):
@@ -153,10 +162,20 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, content, cause):
         read_prompts(path)
 
 
-@pytest.mark.parametrize("first", ["Summarize this, text, please", 'Fix this JSON: {"role": "user"', "Question"])
-def test_a_line_that_uses_the_words_of_a_header_is_a_prompt(tmp_path, first):
-    (path := tmp_path / "prompts.txt").write_text(f"{first}\nWhy?")
-    assert [prompt.turns for prompt in read_prompts(path)] == [(first,), ("Why?",)]
+@pytest.mark.parametrize("name", ["prompts.txt", "prompts"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Question, please", "What is red, really?", "Name a fish, any fish"],
+        ["text;more", "a;b"],
+        ['{"prompt": "a"}', '{"role": "user"'],
+        ["[1, 2]", "sep=,"],
+    ],
+)
+def test_each_line_of_a_text_file_is_a_prompt_whatever_it_looks_like(tmp_path, notices, name, lines):
+    (path := tmp_path / name).write_text("\n".join(lines))
+    assert [prompt.turns for prompt in read_prompts(path)] == [(line,) for line in lines]
+    assert len(notices) == (name == "prompts")
 
 
 def test_an_instruction_keeps_its_input(tmp_path):
@@ -175,6 +194,7 @@ def test_a_logged_conversation_keeps_its_history_and_drops_the_last_reply(tmp_pa
     [
         (b'{"turns": ["a"]}\n\n{"turns": ["b"]\n{"turns": ["c"]}', "line 3: this is not valid JSON"),
         (b'{"turns": ["a"]}\n{"question": "b"}', "line 2: a prompt is"),
+        (b'// mine\n"a"', "line 1: this is not valid JSON .* at '// mine'"),
         (b'{"turns": [""]}', "line 1: each turn"),
         (b'{"messages": [{"role": "system", "content": "a"}]}', "no message from the user"),
         (b'["a", 3]', "item 2"),

@@ -177,22 +177,21 @@ LOGGED = json.dumps({"messages": [{"role": "user", "content": "secret"}, {"role"
 
 @pytest.mark.parametrize("name", ["log.txt", "log.md", "log.log", "log"])
 @pytest.mark.parametrize(
-    ("content", "cause"),
+    "content",
     [
-        (f"{LOGGED}\n{LOGGED[:-9]}", "line 2"),
-        (f"{LOGGED[9:]}\n{LOGGED}\n{LOGGED}", "line 1"),
-        (f"12:00 {LOGGED}\n12:01 {LOGGED}", "line 1"),
-        (f"My chats\n{LOGGED}", "line 1"),
-        ('{"speaker": "user", "text": "secret"}\n{"speaker": "bot", "te', "line 2"),
-        ('{"instruction": "secret", "output": "a"}\n{"instruction": "sec', "line 2"),
-        ("prompt,response\nsecret,a", "users' words"),
-        ("User,Assistant\nsecret,a", "users' words"),
+        f"{LOGGED}\n{LOGGED[:-9]}",
+        f"{LOGGED[9:]}\n{LOGGED}\n{LOGGED}",
+        f"12:00 {LOGGED}\n12:01 {LOGGED}",
+        f"My chats\n{LOGGED}",
+        '{"speaker": "user", "text": "secret"}\n{"speaker": "bot", "te',
+        '{"instruction": "secret", "output": "a"}\n{"instruction": "sec',
+        json.dumps([json.loads(LOGGED)], indent=2),
     ],
-    ids=["cut at the end", "cut at the start", "prefixed", "titled", "speakers", "Alpaca", "table", "table of turns"],
+    ids=["cut at the end", "cut at the start", "prefixed", "titled", "speakers", "Alpaca", "indented"],
 )
-def test_a_damaged_log_is_never_taken_for_prose(tmp_path, name, content, cause):
+def test_a_log_under_another_name_is_never_taken_for_prose(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    with pytest.raises(ForerunError, match=cause):
+    with pytest.raises(ForerunError, match=r"name it \.jsonl"):
         read_replies(tmp_path / name)
 
 

@@ -12,7 +12,7 @@ from forerun.errors import CorpusError
 
 def corpus(
     path: Annotated[Path, Argument(help="The corpus. It is made if it does not exist.")],
-    files: Annotated[list[Path] | None, Argument(help="Text files, or logs as JSON or JSONL.")] = None,
+    files: Annotated[list[Path] | None, Argument(help="Text files, or logs named .json, .jsonl, .csv or .tsv.")] = None,
     model: Annotated[str, Option(help="The model whose tokenizer to use. Its weights are not loaded.")] = DEFAULT_MODEL,
     revision: Revision = None,
     lora: Lora = None,
@@ -25,6 +25,8 @@ def corpus(
     if not files and not path.exists():
         raise CorpusError(f"there is no corpus {path}; name the files to make it from")
     replies = [reply for file in files or () for reply in read_replies(file)]
+    if files and not replies:
+        raise CorpusError("a batch's requests hold no replies; give its file of results")
 
     from forerun.loader import open_checkpoint
     from forerun.suffix.corpus import Corpus

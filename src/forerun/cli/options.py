@@ -123,7 +123,7 @@ class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
 
 @dataclass
 class PromptFlags:
-    prompts: Annotated[Path | None, Option(help="JSONL, a JSON array, CSV, or a prompt on each line.")] = None
+    prompts: Annotated[Path | None, Option(help="A .jsonl, .json, .csv or .tsv, or a prompt on each line.")] = None
     start: Annotated[int, Option(min=0, help="Skip this many prompts.")] = 0
     end: Annotated[int | None, Option(min=1, help="Stop before this prompt, counting from 0.")] = None
     every: Annotated[int, Option(min=1, help="Of those, take every Nth prompt.")] = 1

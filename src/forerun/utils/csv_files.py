@@ -2,54 +2,69 @@
 
 import csv
 import io
+import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from forerun.errors import PromptError
+from forerun.utils.log import notice
 
-_SEPARATORS = ",;\t"
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
+_DECLARED = re.compile(r'\s*"?sep=(.)', re.IGNORECASE)  # Excel's first line
+_MOST_TITLE_LINES = 20
 
 
-def is_table(text: str, path: Path, columns: Collection[str]) -> bool:
-    return _is_named_as_table(path) or separator_of(text, path, columns) is not None
-
-
-def separator_of(text: str, path: Path, columns: Collection[str]) -> str | None:
-    """The one that makes the first line a header with one of these columns."""
-    for separator in _SEPARATORS:
-        rows = filter(None, csv.reader(io.StringIO(text.lstrip()[:100_000]), delimiter=separator))
-        names, cells = list(map(_plain, next(rows, []))), next(rows, [])
-        is_header = set(names) & set(columns) and all(len(name.split()) <= 3 for name in names)  # and no sentence
-        if is_header and (_is_named_as_table(path) or len(cells) == len(names) > 1):
-            return separator
-    return None
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _SEPARATORS
 
 
 def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that is not empty, by the header's names in lower case, with its place."""
-    if (separator := separator_of(text, path, columns)) is None:
-        raise PromptError(
-            f"{path} is a table whose first line names no column {' or '.join(columns)}; "
-            "add such a header, or name the file .txt if each line is a prompt"
-        )
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    reader, names, line = csv.reader(io.StringIO(text), delimiter=separator, strict=True), None, 1
+    if text.lstrip().startswith("```"):  # it was copied from Markdown, and the first fence is read as a title
+        text = text.rstrip().removesuffix("```")
+    if not text.strip():
+        return
+    lines = list(io.StringIO(text))
+    start, separator = _find_header(lines, path, columns)
+    reader, line = csv.reader(lines[start:], delimiter=separator, strict=True), start + 1
     try:
+        names = list(map(_plain, next(reader)))
+        if twice := next((name for name in columns if names.count(name) > 1), None):
+            raise csv.Error(f"two columns are named {twice}; rename one")
+        line = start + reader.line_num + 1
         for row in reader:
-            if names is None:
-                names = list(map(_plain, row)) if "".join(row).strip() else None
-            elif "".join(row[len(names) :]).strip():
+            if "".join(row[len(names) :]).strip():
                 raise csv.Error(f"it has more cells than the header; put quotes around text with a {separator!r}")
-            elif "".join(row).strip():
-                yield f"line {line}", dict(zip(names, map(str.strip, row), strict=False))
-            line = reader.line_num + 1
+            if "".join(row).strip() and list(map(_plain, row)) != names:  # joined files repeat their header
+                yield f"line {line}", dict(zip(names, map(str.strip, row + [""] * len(names)), strict=False))
+            line = start + reader.line_num + 1
     except csv.Error as error:
         raise PromptError(f"{path}, line {line}: {error}") from None
 
 
-def _is_named_as_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv")
+def _find_header(lines: list[str], path: Path, columns: Collection[str]) -> tuple[int, str]:
+    """The first line that names one of the columns, and the separator with which it does."""
+    declared = _DECLARED.match("".join(lines[:_MOST_TITLE_LINES]))
+    separators = declared[1] if declared else _SEPARATORS[path.suffix.lower()]
+    for start, separator in itertools.product(range(min(len(lines), _MOST_TITLE_LINES)), separators):
+        *above, names = (_filled_cells(line, separator) for line in lines[: start + 1])
+        titles = [cells for cells in above if cells][bool(declared) :]
+        # A title is narrower than the header. A line that is as wide is a row of a table that has no header.
+        if set(names) & set(columns) and all(len(cells) < max(len(names), 2) for cells in titles):
+            if titles:
+                notice(f"the header of {path} is on line {start + 1}, and the lines above it are passed over")
+            return start, separator
+    raise PromptError(
+        f"{path} is a table whose header names no column {' or '.join(columns)}; "
+        "add such a header, or name the file .txt if it is plain text"
+    )
+
+
+def _filled_cells(line: str, separator: str) -> list[str]:
+    return [*filter(None, map(_plain, next(csv.reader([line], delimiter=separator), [])))]
 
 
 def _plain(name: str) -> str:
-    return name.strip().lower()
+    return name.lstrip("\ufeff").strip().lower()

@@ -9,29 +9,15 @@ from typing import Any
 from forerun.errors import PromptError
 
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks in the middle
-_RECORD_KEY = re.compile(
-    r'[{,]\s*"(messages?|conversations|choices|role|from|sender|author|speaker|turns|prompt|instruction|response'
-    r'|completion|output|content|text)"\s*:'
-)
-_LINE_OF_A_LOG = re.compile(r'(.*\d[:-]\d\d.*?|\W*[A-Z]{4,}\b.*?|\[*)\{\s*"')  # a record, after any time or level
 
 
-def is_json(text: str, path: Path) -> bool:
-    """A damaged log counts, whatever its name, so that it is refused and not taken for prose."""
-    lines = [line for line in text.split("\n") if line.strip()]
-    starts_as_json = bool(re.match(r'\s*(\{\s*"|\[[\s[]*["{])', text))
-    if (starts_as_json and _RECORD_KEY.search(text)) or 2 * sum(map(_is_logged, lines)) >= max(len(lines), 1):
-        return True
-    if path.suffix.lower() in (".txt", ".md"):  # otherwise JSON only if that is plainly what was saved under this name
-        try:
-            return all(isinstance(record, dict | list) for _, record in json_records(text, path))
-        except PromptError:
-            return False
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or starts_as_json
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl", ".ndjson")
 
 
-def _is_logged(line: str) -> bool:
-    return bool(_LINE_OF_A_LOG.match(line[:200]) and _RECORD_KEY.search(line))
+def is_batch_line(record: object, part: str) -> bool:
+    """Of OpenAI's batch format, in which a request has a `body` and a result has a `response`."""
+    return isinstance(record, dict) and "custom_id" in record and isinstance(record.get(part, ""), dict | None)
 
 
 def whole_or_float(number: str) -> float:
@@ -60,9 +46,9 @@ def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         except ValueError as error:
             # A record that lacks its end is only found out on the next line.
             number = getattr(error, "lineno", line) if text[gap.end()] == "[" else line
-            raise PromptError(
-                f"{path}, line {number}: this is not valid JSON ({getattr(error, 'msg', error)})"
-            ) from None
+            found = text[(start := getattr(error, "pos", len(text))) : start + 20].partition("\n")[0]
+            cause = str(getattr(error, "msg", error)).removesuffix(" at") + f" at {found!a}" * bool(found)
+            raise PromptError(f"{path}, line {number}: this is not valid JSON ({cause})") from None
         is_conversation = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
         if isinstance(value, list) and not is_conversation:
             yield from ((f"item {number} of the array on line {line}", item) for number, item in enumerate(value, 1))
