@@ -38,6 +38,20 @@ def test_commands_never_reach_the_model(forerun, target, plain):
         assert told in errors
 
 
+@pytest.mark.parametrize(
+    "line", ["/set x", "/save x", "/load llama3.2:1b", "/set parameter top_k 5", "/Show", "/? set"]
+)
+def test_an_unknown_command_says_so(forerun, target, line):
+    status, output, errors = forerun("chat", "--model", target, *FLAGS, stdin=line.encode())
+    assert (status, output, "there is no command" in errors) == (1, "", True)
+
+
+@pytest.mark.parametrize("line", [" /set x", "/etc/hosts is what?", "/no_think Hi", "/* a comment */", "/ 2"])
+def test_other_text_that_starts_with_a_slash_is_a_message(forerun, target, plain, line):
+    status, output, _ = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=line.encode())
+    assert (status, output) == (0, answer(plain, "Hi", line) + "\n")
+
+
 @contextmanager
 def terminal(*flags):
     """Yields the process, a way to type, and a way to read up to some text."""

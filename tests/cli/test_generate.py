@@ -1,16 +1,20 @@
 import dataclasses
 import json
+import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.cli import standard_input
 from forerun.cli.generate import _speed
 from forerun.cli.spelling import with_flags
 from forerun.sequence import Stats
 from forerun.utils.log import notice
 
+from support import tiny
 from support.scripted import result
 
 
@@ -146,6 +150,58 @@ def test_standard_input_reads_the_same_however_it_was_saved(forerun, target, pla
     assert plain.tokenizer.decode(json.loads(out)["prompt_token_ids"]) == "user: é\nb<end>assistant: "
 
 
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "expected"),
+    [
+        (["What code?"], b"It is 42.\n", "user: It is 42.\n\nWhat code?<end>assistant: "),
+        (["What code?"], b"\n", "user: What code?<end>assistant: "),
+        ([], b"It is 42.\n", "user: It is 42.<end>assistant: "),
+        (["b", "--raw"], b"a\n", "a\nb"),
+    ],
+)
+def test_piped_input_goes_before_the_prompt(forerun, target, plain, arguments, stdin, expected):
+    _, out, _ = forerun("generate", *arguments, "--model", target, "--max-tokens", 1, "--json", stdin=stdin)
+    assert plain.tokenizer.decode(json.loads(out)["prompt_token_ids"]) == expected
+
+
+def test_a_wait_for_input_is_announced_and_what_comes_late_is_read(monkeypatch):
+    (reading, writing), announced = os.pipe(), threading.Event()
+
+    def write_once_announced():
+        os.write(writing, b"early, ")
+        if announced.wait(60):
+            os.write(writing, b"late")
+        os.close(writing)
+
+    monkeypatch.setattr(standard_input, "_SILENT_SECONDS", 0.01)
+    monkeypatch.setattr(standard_input, "notice", lambda message: announced.set())
+    threading.Thread(target=write_once_announced).start()
+    with os.fdopen(reading) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert standard_input.read_input() == "early, late"
+
+
+def test_input_that_nohup_has_closed_is_empty(monkeypatch):
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as unreadable:
+        monkeypatch.setattr(sys, "stdin", unreadable)
+        assert standard_input.read_input() == ""
+
+
+@pytest.mark.parametrize("command", [["generate"], ["generate", "--json"], ["generate", "--n", 2], ["chat"]], ids=str)
+def test_a_reply_that_the_context_ends_says_so(forerun, target, command):
+    def errors(*flags):
+        return forerun(*command, "--model", target, "--max-model-len", 32, "--ignore-eos", *flags, stdin=b"Hi")[2]
+
+    for flags in ([], ["--max-tokens", 100]):
+        assert "the context is full at 32 tokens; --max-model-len or --kv-cache-gb raises that" in errors(*flags)
+    assert "cut off" not in errors("--max-tokens", 3)
+
+
+def test_a_reply_that_the_models_default_length_ends_says_so(forerun, tmp_path):
+    folder = tiny.save(tmp_path, generation={"max_new_tokens": 5})
+    assert "cut off at 5 tokens, the model's default" in forerun("generate", "Hi", "-m", folder, "--ignore-eos")[2]
+
+
 def test_show_drafts_colours_exactly_the_accepted_tokens(forerun, target):
     flags = [
         "--model",
@@ -174,7 +230,7 @@ def test_several_choices_are_one_json_object(forerun, target):
     [
         ([""], "empty"),
         (["-"], "empty"),
-        ([], "Missing argument"),
+        ([], "empty"),
         (["x" * 600], "no room within the limit of 512"),
         (["Hi", "--top-p", "2"], "--top-p must be"),
         (["Hi", "--top-p", "most"], "--top-p"),

@@ -1,12 +1,12 @@
 """`forerun chat`."""
 
-import difflib
 import functools
+import os
 import re
 import select
 import signal
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from typing import Annotated
 
@@ -23,16 +23,16 @@ from forerun.cli.options import (
     System,
     with_flag_groups,
 )
-from forerun.cli.replies import ReplyPrinter, report
+from forerun.cli.replies import ReplyPrinter, report, report_cut
 from forerun.cli.spelling import with_flags
+from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import PromptError
-from forerun.outputs import Chunk
-from forerun.utils.files import decode_text
+from forerun.outputs import Chunk, Completion
 
 _HELP = """\
 Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
 Ctrl-C stops a reply. /clear starts again, /help shows this, and /exit or Ctrl-D leaves."""
-_COMMANDS = ("/exit", "/quit", "/bye", "/clear", "/help", "/?")
+_SWITCHES = ("/think", "/no_think", "/nothink")  # some models read these in a message
 
 
 @with_flag_groups
@@ -55,7 +55,7 @@ def chat(
     opening = [] if system is None else [{"role": "system", "content": system}]
     stream([*opening, {"role": "user", "content": "Hi"}])  # it checks them, and runs only when read
     messages, palette = opening, Palette() if show_drafts else None
-    has_failed = False
+    has_failed, on_end = False, functools.partial(report_cut, llm=llm, max_tokens=params.max_tokens)
     for text in _messages():
         line = text.strip().lower()
         if line in ("/exit", "/quit", "/bye"):
@@ -64,31 +64,32 @@ def chat(
             messages = opening
         elif line in ("/help", "/?"):
             print(_HELP, file=sys.stderr)
-        elif _is_meant_as_command(line):
-            print(f"forerun: error: there is no command {line}; /help lists them", file=sys.stderr)
+        elif _is_meant_as_command(text):
+            remedy = "/help lists them, and a space before the slash sends it as a message"
+            print(f"forerun: error: there is no command {line.splitlines()[0]:.40}; {remedy}", file=sys.stderr)
             has_failed = True
         elif line:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                if reply := _reply(stream(asked), palette):
+                if reply := _reply(stream(asked), palette, on_end):
                     messages = [*asked, reply]
             except PromptError as error:
                 print(f"forerun: error: {with_flags(str(error))}, or start again with /clear", file=sys.stderr)
                 has_failed = True
-    if has_failed and not sys.stdin.isatty():
+    if has_failed and is_piped():
         raise Exit(1)
 
 
-def _is_meant_as_command(line: str) -> bool:
-    """A path such as /tmp is a message."""
-    word = re.fullmatch(r"(/[a-z?]+)( \w+)?", line)
-    return bool(word and difflib.get_close_matches(word[1], _COMMANDS, cutoff=0.7))
+def _is_meant_as_command(text: str) -> bool:
+    """A path such as /tmp or /etc/hosts starts a message."""
+    word = re.match(r"/[a-z?][\w?-]*(?!\S)", text, re.IGNORECASE)
+    return bool(word and word[0].lower() not in _SWITCHES and not os.path.lexists(word[0]))
 
 
 def _messages() -> Iterator[str]:
-    if sys.stdin.isatty():
+    if not is_piped():
         return _typed_messages()
-    text = decode_text(sys.stdin.buffer.read(), "standard input")
+    text = read_input()
     return (message.replace("\\\n", "\n") for message in re.split(r"(?<!\\)\n", text))
 
 
@@ -123,7 +124,9 @@ def _typed_messages() -> Iterator[str]:
                 yield session.prompt()
 
 
-def _reply(chunks: Generator[Chunk, None, None], palette: Palette | None) -> dict[str, str] | None:
+def _reply(
+    chunks: Generator[Chunk, None, None], palette: Palette | None, on_end: Callable[[Completion], None]
+) -> dict[str, str] | None:
     """Within a pass, an interrupt would cost the cache. So once text flows, the first Ctrl-C waits for the pass."""
     text, interrupts = "", []
 
@@ -143,6 +146,7 @@ def _reply(chunks: Generator[Chunk, None, None], palette: Palette | None) -> dic
         print("stopped", file=sys.stderr)
     else:
         report(completion)
+        on_end(completion)
         if palette:
             palette.print_legend()
     if completion and completion.reasoning:

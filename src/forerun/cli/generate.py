@@ -22,12 +22,13 @@ from forerun.cli.options import (
     System,
     with_flag_groups,
 )
-from forerun.cli.replies import ReplyPrinter, report
+from forerun.cli.replies import ReplyPrinter, report, report_cut
+from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats, stats_as_json
-from forerun.utils.files import decode_text, read_text
+from forerun.utils.files import read_text
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 @with_flag_groups
 def generate(
     *,
-    prompt: Annotated[str, Argument(help="The text, or - to read standard input.")],
+    prompt: Annotated[str, Argument(help="The text. Any piped input goes before it.", show_default=False)] = "",
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     sampling: SamplingFlags,
@@ -69,9 +70,9 @@ def generate(
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):
         raise OptionError("--show-drafts colours one streamed reply; leave out --json and --n")
-    if prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
-        prompt = prompt if raw else prompt.removesuffix("\n")
+    files = set(map(str, (prediction_file, sampling.json_schema, chat_template)))
+    if prompt == "-" or (is_piped() and not files & {"/dev/stdin", "/dev/fd/0"}):
+        prompt = _joined(read_input(), "" if prompt == "-" else prompt, raw)
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
     llm = model.load(drafter, chat_template)
@@ -99,11 +100,18 @@ def generate(
             palette.print_legend()
     for completion in completions:
         report(completion)
+        report_cut(completion, llm, params.max_tokens)
     if model.corpus is not None:
         llm.save_corpus()
     if compare:
         print("Decoding the same prompt plainly, to compare...", file=sys.stderr)
         _compare(completions, complete(llm.with_drafter("none"), dataclasses.replace(params, prediction=None)))
+
+
+def _joined(piped: str, prompt: str, raw: bool) -> str:
+    if raw:
+        return piped + prompt
+    return "\n\n".join(part for part in (piped.removesuffix("\n"), prompt) if part.strip())
 
 
 def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:

@@ -2,10 +2,14 @@
 
 import sys
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from forerun.cli.colours import Palette
 from forerun.outputs import Chunk, Completion
 from forerun.utils import log
+
+if TYPE_CHECKING:
+    from forerun.llm import LLM
 
 
 class ReplyPrinter(ExitStack):
@@ -33,3 +37,17 @@ def report(completion: Completion) -> None:
         figures[-1] += f" ({', '.join(f'{count} from {name}' for name, count in stats.accepted_by_source.items())})"
     label = "plain" if stats.drafter == "none" else "speculative"
     print(f"{label}: {', '.join(figures)}" + ("" if stats.exact else " (not bit-exact)"), file=sys.stderr)
+
+
+def report_cut(completion: Completion, llm: "LLM", max_tokens: int | None) -> None:
+    """Says why a reply is unfinished, unless the user's own `max_tokens` ended it."""
+    from forerun.llm import session_of
+
+    session, count = session_of(llm), len(completion.token_ids)
+    if completion.finish_reason != "length" or count == max_tokens:
+        return
+    if len(completion.prompt_token_ids) + count < session.max_length:
+        log.notice(f"the reply is cut off at {count} tokens, the model's default; max_tokens raises that")
+        return
+    remedy = "; max_model_len or kv_cache_gb raises that" * (session.max_length < session.checkpoint.spec.max_positions)
+    log.notice(f"the reply is cut off, because the context is full at {session.max_length} tokens{remedy}")
