@@ -1,18 +1,20 @@
 """Each way to name a GGUF file, and the list of the models on a machine."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, scan_cache_dir
 
 from forerun import ForerunError
 from forerun.loader import open_checkpoint
+from forerun.loader.gguf.names import named_file
 
 from support import gguf_files, hub, tiny
 from support.loaded import Loaded
 from support.operators import same_bits
+from support.stores import OLD, add, manifest, state
 
 REPOSITORY = "someone/Tiny-GGUF"
 FILES = [
@@ -121,7 +123,7 @@ def test_a_split_model_opens_by_any_part_and_needs_them_all(published, target, t
         (f"{REPOSITORY}/Tiny-F16.gguf", "is named as OWNER/MODEL:FILE.gguf"),
         ("missing.gguf", "there is no file missing.gguf"),
         ("someone/missing:Q4_K_M", "there is no model someone/missing"),
-        ("llama3:8b", "write ollama:llama3:8b"),
+        ("llama3:8b", "run `ollama pull llama3:8b`"),
         ("ollama:missing", "run `ollama pull missing:latest`"),
     ],
 )
@@ -139,45 +141,6 @@ def test_without_the_hub_only_a_copy_opens(server, notices):
     assert "on this machine, since the Hugging Face Hub fails to send" in notices[-1]
     with pytest.raises(ForerunError, match="503"):
         opened(f"{REPOSITORY}:Q8_0")
-
-
-def add_to_ollama(store, place, file, *other_layers):
-    digest = hashlib.sha256(data := Path(file).read_bytes()).hexdigest()
-    layers = [
-        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
-        for kind in ("model", *other_layers)
-    ]
-    for path, content in (
-        (f"blobs/sha256-{digest}", data),
-        (f"manifests/{place}", json.dumps({"layers": layers}).encode()),
-    ):
-        (store / path).parent.mkdir(parents=True, exist_ok=True)
-        (store / path).write_bytes(content)
-    return store / f"blobs/sha256-{digest}"
-
-
-def state(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-
-
-def test_ollamas_store_is_read_and_not_changed(published, tmp_path, notices):
-    store = tmp_path / "ollama"
-    blob = add_to_ollama(store, "registry.ollama.ai/library/tiny/latest", published / FILES[0], "template")
-    add_to_ollama(store, "registry.ollama.ai/someone/tiny/1b-q4_K_M", published / FILES[1], "system", "params")
-    add_to_ollama(store, f"hf.co/{REPOSITORY}/Q4_K_M", published / FILES[2])
-    add_to_ollama(store, "registry.ollama.ai/library/tuned/latest", published / FILES[0], "adapter")
-    before = state(store)
-    assert opened("ollama:tiny") == opened("ollama:library/Tiny:latest") == opened(blob) == FILES[0]
-    assert not notices
-    assert opened("ollama:someone/tiny:1b-q4_k_m") == FILES[1]
-    assert "not the system message or parameters that Ollama adds" in notices[0]
-    assert opened(f"ollama:hf.co/{REPOSITORY}:Q4_K_M") == FILES[2]
-    with pytest.raises(ForerunError, match="has a LoRA adapter"):
-        opened("ollama:tuned")
-    assert state(store) == before
-    blob.unlink()
-    with pytest.raises(ForerunError, match="is missing from"):
-        opened("ollama:tiny")
 
 
 @pytest.mark.parametrize("is_moved", [False, True])
@@ -219,7 +182,7 @@ def test_the_list_has_every_store_and_each_name_opens(server, published, target,
     studio = tmp_path / "home/.lmstudio/models/someone"
     small = Path(gguf_files.save(studio / "Wide-GGUF/Wide-Q4_0.gguf", wide, "Q4_0"))
     gguf_files.save(studio / "Snake-GGUF/snake.gguf", target, keys={"general.architecture": "mamba"})
-    add_to_ollama(tmp_path / "ollama", "registry.ollama.ai/library/tiny/1b", published / FILES[0])
+    add(tmp_path / "ollama", f"{OLD}/tiny/1b", manifest(tmp_path / "ollama", published / FILES[0]))
     server.requests.clear()
     listed = {one.pop("name"): one for one in json.loads(forerun("models", "--json")[1])["models"]}
     assert not server.requests
@@ -249,3 +212,82 @@ def test_what_cannot_run_or_fit_is_refused_before_the_download(server, tmp_path,
         open_checkpoint(f"{REPOSITORY}:F16")
     assert downloads(tmp_path) == []
     assert open_checkpoint(f"{REPOSITORY}:F16", must_fit=False).is_gguf  # as when it is offloaded
+    server.gguf = {"architecture": "nomic-bert"}
+    with pytest.raises(ForerunError, match="is an embedding model"):
+        open_checkpoint(f"{REPOSITORY}:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (f"hf.co/{REPOSITORY}:latest", "Tiny-Q4_K_M.gguf"),
+        (f"https://huggingface.co/{REPOSITORY}", "Tiny-Q4_K_M.gguf"),
+        (f"https://hf.co/{REPOSITORY}:Q8_0", "tiny.q8_0.gguf"),
+        (f"https://huggingface.co/{REPOSITORY}/resolve/main/Tiny-F16.gguf?download=true", "Tiny-F16.gguf"),
+        (f"https://huggingface.co/{REPOSITORY}?show_file_info=Tiny-F16.gguf", "Tiny-F16.gguf"),
+    ],
+)
+def test_names_as_other_programs_and_pages_give_them(tmp_path, name, expected):
+    assert [opened(name)] == [expected] == [one for one in downloads(tmp_path) if one != "config.json"]
+
+
+@pytest.mark.parametrize("drafter", ["MTP/Tiny-Q8_0-MTP.gguf", "Tiny-Q8_0-MTP.gguf", "Tiny-assistant-Q8_0.gguf"])
+def test_a_type_chooses_the_model_and_a_full_name_its_drafter(server, target, tmp_path, drafter):
+    keys, tensors = gguf_files.llama(target)
+    (path := tmp_path / "both" / drafter).parent.mkdir(parents=True)
+    gguf_files.write(path, keys, {name: one for name, one in tensors.items() if not name.startswith("blk.0.")})
+    save(tmp_path / "both/tiny-Q8_0.gguf", target)
+    repository = server.publish("someone/both", tmp_path / "both")
+    assert named_file(f"{repository}:{drafter}", None)[0].name == path.name
+    for name in (f"{repository}:Q8_0", f"{repository}:Q8_0", repository, f"{tmp_path}/both:Q8_0"):
+        assert opened(name) == "tiny-Q8_0.gguf"
+
+
+def test_a_whole_model_may_have_mtp_in_its_name(server, target, tmp_path):
+    repository = server.publish("someone/whole", Path(save(tmp_path / "whole/Tiny-Q8_0-MTP.gguf", target)).parent)
+    assert opened(f"{repository}:Q8_0") == "Tiny-Q8_0-MTP.gguf"
+    server.status = 503
+    assert opened(f"{repository}:Q8_0") == "Tiny-Q8_0-MTP.gguf"
+
+
+def prune(tmp_path):
+    """As `hf cache prune` does. Returns the files that are left."""
+    cache = scan_cache_dir(tmp_path / "cache")
+    assert not cache.warnings
+    detached = [one.commit_hash for repository in cache.repos for one in repository.revisions if not one.refs]
+    cache.delete_revisions(*detached).execute()
+    return [name for name in downloads(tmp_path) if name.endswith(".gguf")]
+
+
+def test_pruning_the_cache_keeps_the_newest_copy_of_each_file(server, target, tmp_path):
+    for name in ("A-F16.gguf", "A-Q8_0.gguf", "A-Q4_K_M.gguf"):
+        save(tmp_path / "own" / name, target)
+    repository = server.publish("someone/own", tmp_path / "own")
+    opened(f"{repository}:F16")
+    assert prune(tmp_path) == ["A-F16.gguf"]
+    assert [*next(iter(scan_cache_dir(tmp_path / "cache").repos)).refs] == ["main"]
+    server.publish(repository, tmp_path / "own")
+    opened(f"{repository}:Q8_0")
+    assert prune(tmp_path) == ["A-F16.gguf", "A-Q8_0.gguf"]
+    server.publish(repository, tmp_path / "own")
+    opened(repository)
+    assert prune(tmp_path) == ["A-F16.gguf", "A-Q4_K_M.gguf", "A-Q8_0.gguf"]
+    opened(f"{repository}:F16", revision="main")
+    assert downloads(tmp_path).count("A-F16.gguf") == 2
+    assert prune(tmp_path) == ["A-F16.gguf", "A-Q4_K_M.gguf", "A-Q8_0.gguf"]
+
+
+def test_a_file_that_has_no_ref_gets_one_when_it_is_used(tmp_path):
+    opened(f"{REPOSITORY}:F16")
+    shutil.rmtree(next((tmp_path / "cache").glob("models--*/refs")))
+    opened(f"{REPOSITORY}:F16")
+    assert prune(tmp_path) == ["Tiny-F16.gguf"]
+
+
+def test_a_newer_gguf_file_leaves_the_safetensors_usable_offline(server, target, tmp_path, monkeypatch):
+    save(Path(shutil.copytree(target, tmp_path / "both")) / "Tiny-F16.gguf", target)
+    open_checkpoint(name := server.publish("someone/both", tmp_path / "both")).has("weights")
+    opened(server.publish(name, tmp_path / "both") + ":F16")
+    assert prune(tmp_path) == ["Tiny-F16.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(name).has("model.norm.weight")

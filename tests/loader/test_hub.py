@@ -1,13 +1,16 @@
 """The real client, against a Hub on loopback."""
 
 import json
+import shutil
 import socket
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.loader import open_checkpoint
 from forerun.loader.hub import ModelFiles
 
 from support import heads, tiny
@@ -137,3 +140,80 @@ def test_a_models_own_mtp_modules_come_from_its_revision(hub, tmp_path):
     last = {name.replace("layers.2.", "extra_heads.0."): tensor for name, tensor in tensors.items()}
     hub.publish("owner/tiny", heads.save(folder, config, tensors | last), "mtp")
     assert LLM("owner/tiny", "mtp", "2", revision="mtp").generate("Hi", heads.NARROW)[0].stats.drafted > 0
+
+
+@pytest.mark.parametrize("shard_size", ["100kB", "1GB"])
+def test_what_transformers_downloaded_starts_offline_unless_a_needed_file_is_gone(
+    hub, tmp_path, monkeypatch, shard_size
+):
+    folder = Path(tiny.save(tmp_path / "model", shard_size=shard_size))
+    for name in ("tokenizer.model.v3", "tokenizer_checklist.chk", "chat_template.md", "merges.txt"):
+        (folder / name).write_text("unused")
+    for name in ("chat_template.json", "vocab.json", "modules.json", "special_tokens_map.json", "added_tokens.json"):
+        (folder / name).write_text("{}")
+    name = hub.publish("owner/theirs", folder)
+    AutoModelForCausalLM.from_pretrained(name)
+    AutoTokenizer.from_pretrained(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert reply(name) == reply(folder)
+    [snapshot] = (tmp_path / "cache/models--owner--theirs/snapshots").iterdir()
+    needed = [max(snapshot.glob("*.safetensors"))]
+    if any(snapshot.parents[1].glob("trees/*")):  # the client has kept the repository's list of files
+        needed += [snapshot / "generation_config.json", snapshot / "chat_template.jinja"]
+    for path in needed:
+        away = path.rename(path.with_name("away"))
+        with pytest.raises(ForerunError, match=rf"not wholly downloaded \(it lacks {path.name}\)"):
+            reply(name)
+        away.rename(path)
+
+
+POOLING = '[{"type": "sentence_transformers.models.Pooling"}]'
+
+
+@pytest.mark.parametrize(
+    ("config", "modules", "kind"),
+    [
+        ({"model_type": "bert", "architectures": ["BertModel"]}, None, "an embedding model"),
+        ({"model_type": "nomic_bert", "architectures": ["NomicBertModel"]}, None, "an embedding model"),
+        ({"architectures": ["LlamaForCausalLM"]}, POOLING, "an embedding model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, None, "a classifier"),
+        ({"model_type": "roberta", "architectures": ["RobertaForMaskedLM"]}, None, "an encoder"),
+    ],
+)
+def test_a_model_that_writes_no_text_is_named_as_such_before_its_download(hub, target, tmp_path, config, modules, kind):
+    tiny.edit_json((folder := shutil.copytree(target, tmp_path / "model")) / "config.json", **config)
+    if modules:
+        (folder / "modules.json").write_text(modules)
+    with pytest.raises(ForerunError, match=f"owner/other is {kind}"):
+        LLM(hub.publish("owner/other", folder))
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("address", "revision"),
+    [
+        ("https://huggingface.co/owner/tiny", None),
+        ("https://huggingface.co/owner/tiny/?library=transformers#use", None),
+        ("http://hf.co/owner/tiny/tree/main", None),
+        ("https://www.huggingface.co/owner/tiny/blob/v2/config.json", "v2"),
+        ("hf://owner/tiny", None),
+    ],
+)
+def test_the_address_of_a_page_names_its_model(hub, sibling, address, revision):
+    hub.publish("owner/tiny", sibling, "v2")
+    for files in (open_checkpoint(address).files, ModelFiles(address)):
+        assert (files.name, files.folder.name) == ("owner/tiny", hub.commits["owner/tiny", revision or "main"][0])
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("https://example.invalid/owner/tiny", "is not a model's page"),
+        ("https://huggingface.co/datasets/owner/tiny", "is not a model's page"),
+        ("https://huggingface.co/owner/tiny/tree/main/original", "within a folder of owner/tiny"),
+    ],
+)
+def test_another_address_is_refused_with_no_request(hub, address, cause):
+    with pytest.raises(ForerunError, match=cause):
+        LLM(address)
+    assert not hub.requests

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from forerun.drafters import auto
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, ModelError, one_line
 from forerun.loader import Checkpoint
 from forerun.loader.local_models import LocalModel, local_models
-from forerun.loader.spec import ModelSpec, Unsupported
+from forerun.loader.spec import DecoderSpec, ModelSpec, Unsupported
 from forerun.models.loading import native_spec
 from forerun.ops import Backend, WeightFormat, open_backend
 
@@ -34,13 +34,14 @@ def inventory() -> list[Entry]:
 
 
 def _entry(model: LocalModel, backend: Backend) -> Entry:
-    entry = Entry(model.name, model.store, sum(path.stat().st_size for path in model.paths if path.is_file()))
+    entry = Entry(model.name, model.store, model.bytes)
     try:
         checkpoint = model.open()
         kind = checkpoint.quantization or checkpoint.stored_format or WeightFormat.FLOAT32
         spec = checkpoint.spec
         try:
             spec, entry = native_spec(checkpoint, spec.max_positions), entry._replace(runs="natively")
+            _check_has_tensors(checkpoint, spec)
         except Unsupported as reason:
             if checkpoint.quantization:
                 return entry._replace(format=kind, reason=str(reason))
@@ -48,3 +49,14 @@ def _entry(model: LocalModel, backend: Backend) -> Entry:
         return entry._replace(format=kind, drafter=auto.candidates(_Unloaded(checkpoint, spec, kind, backend))[0].name)
     except ForerunError as error:
         return entry._replace(runs="no", reason=str(error))
+    except Exception as error:  # the files may be anything, and one model must not hide the others
+        return entry._replace(runs="no", reason=f"it cannot be read: {one_line(error)}")
+
+
+def _check_has_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
+    """The embeddings and the last layer show whether the config describes these files."""
+    names = spec.names
+    root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
+    checkpoint.table(root + names.embedding, spec.vocabulary, spec.hidden)
+    if not checkpoint.has(f"{root}{names.layer.format(spec.layers - 1)}{names.attention_norm}.weight"):
+        raise ModelError(f"its config has {spec.layers} layers, and its files have fewer")

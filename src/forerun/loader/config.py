@@ -1,5 +1,6 @@
 """Reads a native family's config.json, and keeps track of the options that nobody has read."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,14 @@ _NULLABLE: dict[str, type] = {
     **dict.fromkeys(("rope_parameters", "per_layer_config"), dict),
     **dict.fromkeys(("tie_word_embeddings", "is_causal"), bool),
 }
+# Far above any real model's. Reading a config takes time and memory in proportion to these, before any weight does.
+_MOST = {
+    re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers"): 2**12,
+    re.compile(r"(num|n)_(\w+_)?(heads?|labels)|(\w+_)?(head|rotary)_(dim|size)"): 2**16,
+    re.compile(r"(num|n)_(\w+_)?experts|hidden_size|n_embd|d_model"): 2**20,
+    re.compile(r"sliding_window"): 2**31 - 1,
+    re.compile(r"\w+_(size|dim|rank)|n_inner"): 2**48,
+}
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -33,6 +42,7 @@ class Config:
 
     def __init__(self, model_type: str, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
         """`defaults` has every option that bears on what the family computes. As in transformers, no other counts."""
+        check_sizes(fields)
         self.model_type, self._defaults = model_type, defaults
         self._values = {name: _checked(name, fields.get(name, usual), usual) for name, usual in defaults.items()}
         self._read: set[str] = set()
@@ -59,6 +69,19 @@ class Config:
             for name, value in self._values.items()
             if name not in self._read and value != self._defaults[name] and (value or self._defaults[name])
         }
+
+
+def check_sizes(fields: Mapping[str, Any]) -> None:
+    """Of any family, and of the configs within it."""
+    pending: list[Any] = [fields]
+    while pending:
+        for name, value in pending.pop().items():
+            if isinstance(value, dict):
+                pending.append(value)
+            elif isinstance(value, int | float) and value > min(_MOST.values()):
+                most = next((most for names, most in _MOST.items() if names.fullmatch(f"{name!s:.80}")), value)
+                if value > most:
+                    raise ValueError(f"{name} is {value!r:.60}, and may be at most {most}")
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:

@@ -15,20 +15,30 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
+from forerun.loader.addresses import from_address
+from forerun.loader.hub_refs import keep_gguf_files
 from forerun.utils.files import decode_text, user_path
 from forerun.utils.log import notice_once
 from forerun.utils.progress import doing
 
-_SMALL_FILES = [
+# Without any of these that it has, a model would run differently. transformers downloads them all too.
+_NEEDED_FILES = [
     "adapter_config.json",
     "added_tokens.json",
-    "additional_chat_templates/*",
-    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
     "config.json",
     "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+_SMALL_FILES = [
+    *_NEEDED_FILES,
+    "chat_template.json",
     "merges.txt",
     "model.safetensors.index.json",
-    "special_tokens_map.json",
+    "modules.json",
     "tokenizer*",
     "vocab.json",
 ]
@@ -68,11 +78,13 @@ class ModelFiles:
     ) -> None:
         if revision is not None and not (revision and isinstance(revision, str)):
             raise OptionError(f"revision must be a branch, a tag or a commit, not {revision!r}")
+        name, revision = from_address(name, revision)
         self.name, self.with_code, self.revision = name, with_code, revision
         self._outage: Exception | None = None  # why the Hub's list of files is unknown
         self.listing: list[str] | None = None  # of the Hub's files
         self.sizes: dict[str, int] = {}  # of those, in bytes, as far as the Hub tells them
         self.gguf_architecture: str | None = None  # of one of them
+        self.task: str | None = None  # the Hub's pipeline tag
         path = user_path(name)
         self.is_local = bool(name) and path.is_dir()
         if self.is_local and revision:
@@ -152,25 +164,37 @@ class ModelFiles:
         return copy
 
     def _snapshot(self, patterns: list[str]) -> Path:
-        def download(revision: str | None, **more: Any) -> Path:
-            arguments = {"revision": revision, "allow_patterns": patterns, "tqdm_class": _NoProgress, **more}
-            return Path(huggingface_hub.snapshot_download(self.name, **arguments))
-
-        try:
-            copy = download(self.revision, local_files_only=True)
-        except errors.LocalEntryNotFoundError:
-            copy = None
+        copy = self._copy_with(_NEEDED_FILES)
+        if copy and all(path.suffix.lower() == ".gguf" or path.is_dir() for path in copy.iterdir()):
+            copy = None  # it does not show what else the repository has
         try:
             commit = self._latest_commit(_WAIT_WITH_A_COPY if copy else _WAIT_WITHOUT)
         except Exception as error:  # the client's HTTP library has changed between its versions
             if copy is None:
-                raise
+                lacking = (one for one in _NEEDED_FILES if not self._copy_with([one]))
+                with self._hub_errors(", ".join(lacking) if self._copy_with([]) else ""):
+                    raise
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 cause = f"answers with {status}" if (status := _status(error)) else "does not answer"
                 notice_once(f"the Hugging Face Hub {cause}, so {self.name} is used as it was downloaded")
             self._outage = error
             return copy
-        return download(commit if copy and copy.name == commit else self.revision)
+        folder = self._download(commit if copy and copy.name == commit else self.revision, patterns)
+        with suppress(OSError):  # it may have none of these files, and a ref to nothing spoils the client's scan
+            folder.mkdir(parents=True, exist_ok=True)
+        keep_gguf_files(folder.parents[1])
+        return folder
+
+    def _copy_with(self, patterns: list[str]) -> Path | None:
+        """In the cache, unless it is known to lack one of these files."""
+        try:
+            return self._download(self.revision, patterns, local_files_only=True)
+        except errors.LocalEntryNotFoundError:
+            return None
+
+    def _download(self, revision: str | None, patterns: list[str], **more: Any) -> Path:
+        arguments = {"revision": revision, "allow_patterns": patterns, "tqdm_class": _NoProgress, **more}
+        return Path(huggingface_hub.snapshot_download(self.name, **arguments))
 
     def _place_in_cache(self) -> Path:
         """Of the latest commit. Nothing need be there yet."""
@@ -185,6 +209,7 @@ class ModelFiles:
         self.listing = [file.rfilename for file in info.siblings or ()]
         self.sizes = {file.rfilename: file.size for file in info.siblings or () if file.size}
         self.gguf_architecture = (info.gguf or {}).get("architecture")
+        self.task = info.pipeline_tag
         return info.sha
 
     @contextmanager
@@ -192,6 +217,8 @@ class ModelFiles:
         name = self.name
         try:
             yield
+        except ModelError:
+            raise
         except errors.HFValidationError as error:
             raise ModelError(f"{name!r} is neither a folder nor a Hugging Face id such as owner/name") from error
         except errors.GatedRepoError as error:

@@ -13,6 +13,8 @@ from forerun.loader.files import read_json
 from forerun.loader.gguf import stores
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
 from forerun.loader.gguf.names import beside, model_files
+from forerun.loader.gguf.ollama_store import OLLAMA, files_in, ollama_manifests
+from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
@@ -24,6 +26,10 @@ class LocalModel(NamedTuple):
     paths: list[Path]  # of its weights
     open: Callable[[], Checkpoint]
 
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths if stores.is_there(path))
+
 
 def local_models() -> list[LocalModel]:
     """Of two with one name, it has the one that the name would open."""
@@ -31,14 +37,15 @@ def local_models() -> list[LocalModel]:
     for store, repository, folder in stores.repository_folders():
         for model in _in_folder(store, repository, folder):
             found.setdefault(model.name, model)
-    return [*found.values(), *map(_of_ollama, stores.ollama_manifests())]
+    return [*found.values(), *(_of_ollama(*one) for one in ollama_manifests().items())]
 
 
 def _in_folder(store: str, repository: str, folder: Path) -> Iterator[LocalModel]:
     for file in model_files(files := stores.gguf_files(folder)):
         name, paths = f"{repository}:{file}", beside(files.get(file, folder / file))
         yield LocalModel(name, store, paths, functools.partial(GgufCheckpoint, name, paths))
-    if (weights := sorted(folder.glob("model*.safetensors"))) and _is_language_model(folder):
+    weights = [path for path in stores.entries(folder) if path.match("model*.safetensors")]
+    if weights and _is_language_model(folder):
         name = repository if store == "Hugging Face" else str(folder)
         yield LocalModel(name, store, weights, functools.partial(_saved, name, folder))
 
@@ -47,20 +54,20 @@ def _is_language_model(folder: Path) -> bool:
     """If its config is damaged, opening it says so."""
     try:
         config = read_json(folder / "config.json") or {}
-    except ModelError:
+        return is_native(config) or any(ending in str(config.get("architectures")) for ending in _CAUSAL)
+    except Exception:
         return True
-    return is_native(config) or any(ending in str(config.get("architectures")) for ending in _CAUSAL)
 
 
 def _saved(name: str, folder: Path) -> Checkpoint:
+    check_writes_text(name, folder)
     checkpoint = SavedCheckpoint(folder)
     checkpoint.name = name
     return checkpoint
 
 
-def _of_ollama(name: str) -> LocalModel:
-    paths = []
-    with suppress(ModelError):  # opening it gives the reason
-        paths = [stores.ollama_file(name)]
-    whole = stores.OLLAMA + name
-    return LocalModel(whole, "Ollama", paths, lambda: GgufCheckpoint(whole, [stores.ollama_file(name)]))
+def _of_ollama(name: str, manifest: Path) -> LocalModel:
+    paths, whole = [], OLLAMA + name
+    with suppress(ModelError, MemoryError):  # opening it gives the reason
+        paths = files_in(name, manifest)
+    return LocalModel(whole, "Ollama", paths, lambda: GgufCheckpoint(whole, files_in(name, manifest)))

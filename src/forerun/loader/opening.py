@@ -4,10 +4,12 @@ import os
 from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, check_flag
+from forerun.loader.addresses import from_address
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
-from forerun.loader.gguf.names import copy_of, file_among, named_file
+from forerun.loader.gguf.names import copy_of, file_among, in_ollama, named_file
 from forerun.loader.hub import ModelFiles
+from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
@@ -23,11 +25,23 @@ def open_checkpoint(
     """If it `must_fit`, a GGUF file that is larger than memory is refused before its download."""
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"a model is a Hugging Face id, a folder or a GGUF file, not {model!r}")
-    name, trusts_code = os.fspath(model), check_flag("trust_remote_code", trust_remote_code)
+    name, revision = from_address(os.fspath(model), revision)
+    trusts_code = check_flag("trust_remote_code", trust_remote_code)
+    is_hub_id = name.count("/") == 1 and ":" not in name  # Ollama's store serves only if the Hub does not
+    if not (revision or is_hub_id) and (stored := in_ollama(name)):
+        notice(f"using {stored}")
+        name = stored
     if ":" in name and not user_path(name).is_dir():  # before a download
         _refuse_lora(name, lora)
-    found = named_file(name, revision, must_fit) or _files_or_copy(name, trusts_code, revision)
+    try:
+        found = named_file(name, revision, must_fit) or _files_or_copy(name, trusts_code, revision)
+    except ModelError as error:
+        if revision or not is_hub_id or not (stored := in_ollama(name)):
+            raise
+        notice(f"using {stored}, since {str(error).partition(';')[0]}")
+        return open_checkpoint(stored, trusts_code, lora=lora)
     if isinstance(found, ModelFiles) and not found.has_only_gguf():
+        check_writes_text(name, found.folder)
         return SavedCheckpoint(found, trusts_code, lora=lora)
     _refuse_lora(name, lora)
     checkpoint = GgufCheckpoint(name, file_among(found, must_fit=must_fit) if isinstance(found, ModelFiles) else found)

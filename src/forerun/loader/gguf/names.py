@@ -4,18 +4,27 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from forerun.errors import ModelError, OptionError
 from forerun.loader.checkpoint import check_memory
 from forerun.loader.gguf import stores
 from forerun.loader.gguf.architectures import check_architecture
-from forerun.loader.gguf.container import SPLIT_NAME, is_gguf, parts_of
+from forerun.loader.gguf.container import SPLIT_NAME, is_gguf, parts_of, read_gguf
+from forerun.loader.gguf.ollama_store import OLLAMA, ollama_files, stored_name
 from forerun.loader.hub import ModelFiles
+from forerun.loader.hub_refs import keep_gguf_files, point_ref
+from forerun.loader.purpose import refuse
 from forerun.utils.files import user_path
 from forerun.utils.log import notice_once
 
 _REPOSITORY = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-|^(?!.*Q\d).*imatrix", re.IGNORECASE)
-_COMPANION_ARCHITECTURES = ("clip", "eagle3", "dflash")
+_DRAFTERS = "mtp|eagle3|dflash|dspark"
+_COMPANION = re.compile(rf"mmproj|(^|/)({_DRAFTERS})[-/]|^(?!.*Q\d).*imatrix", re.IGNORECASE)
+# With such a word further on in its name, a file is a drafter, or a whole model that has one in it.
+_MAY_BE_DRAFTER = re.compile(rf"(?<![a-z])({_DRAFTERS}|draft|assistant)(?![a-z])", re.IGNORECASE)
+_COMPANION_ARCHITECTURES = re.compile(r"clip|eagle3|dflash|.*assistant")
+_EMBEDDING_ARCHITECTURES = re.compile(r".*(bert|embed|encoder).*")
 _LEAST_SHARE_LOADED: dict[str | None, float] = {"gemma4": 0.4}  # its per-layer embeddings stay in the file
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
@@ -25,23 +34,23 @@ def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[P
     path, (place, _, tag) = user_path(name), name.rpartition(":")
     if path.is_dir():
         return None
-    if path.is_file() or name.startswith(stores.OLLAMA) or (place and user_path(place).is_dir()):
+    if path.is_file() or name.startswith(OLLAMA) or (place and user_path(place).is_dir()):
         if path.is_file() and not is_gguf(path):
             return None
         if revision:
             raise OptionError(f"{name} is on this machine, and only a model on the Hub has a revision; leave it out")
         if path.is_file():
             return beside(path)
-        if name.startswith(stores.OLLAMA):
-            return [stores.ollama_file(name.removeprefix(stores.OLLAMA), warns=True)]
+        if name.startswith(OLLAMA):
+            return ollama_files(name.removeprefix(OLLAMA), warns=True)
         return file_among(ModelFiles(place), tag)
     if not (found := _REPOSITORY.fullmatch(place or name)) or (not place and name.lower().endswith(".gguf")):
         if name.lower().endswith(".gguf"):
             raise ModelError(f"there is no file {name}; one on the Hugging Face Hub is named as OWNER/MODEL:FILE.gguf")
         if re.fullmatch(r"\w[\w.-]*", place):
-            raise ModelError(f"{name} is neither a file nor OWNER/MODEL:TYPE; for Ollama's model, write ollama:{name}")
+            raise ModelError(f"{name} is not a file, OWNER/MODEL:TYPE or in Ollama's store; run `ollama pull {name}`")
         return None
-    repository, tag = found[1], tag if place else ""
+    repository, tag = found[1], tag if place and tag.lower() != "latest" else ""
     if repository == name:  # only its files show what it is
         return None
     if copy := copy_of(repository, tag, revision):
@@ -49,24 +58,45 @@ def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[P
     return file_among(ModelFiles(repository, revision=revision, with_configs=False), tag, must_fit)
 
 
+def in_ollama(name: str) -> str | None:
+    """The full name of a model in Ollama's store, if the name can mean no other file on this machine."""
+    place, colon, tag = name.partition(":")
+    if name.startswith((OLLAMA, "/", ".", "~")) or not place or any(user_path(one).exists() for one in (name, place)):
+        return None
+    found = _REPOSITORY.fullmatch(place)
+    if not (stored := stored_name(name) or (found and colon and stored_name(f"hf.co/{found[1]}:{tag}"))):
+        return None
+    if found and (colon or found[1] != name):
+        has_copy = bool(copy_of(found[1], "" if tag.lower() == "latest" else tag, None))
+    else:  # such as gpt2, which is an id on the Hub too
+        has_copy = not colon and any(stores.repository_folders(name))
+    return None if has_copy else OLLAMA + stored
+
+
 def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True) -> list[Path]:
     """Of a folder or a repository. Only that file is downloaded."""
-    names = model_files(stores.gguf_files(files.folder) if files.listing is None else files.listing)
-    if (chosen := _chosen(files.name, names, tag)) is None:
-        if not names:
+    every = stores.gguf_files(files.folder) if files.listing is None else files.listing
+    if (chosen := _chosen(files.name, every, tag)) is None:
+        if not (names := model_files(every)):
             raise ModelError(f"{files.name} has no GGUF file of a model; for its safetensors, give its name alone")
         problem = f"no GGUF file that matches {tag!r}" if tag else "several GGUF files"
         raise ModelError(f"{files.name} has {problem}; after a colon, name one of {', '.join(names)}")
     if not files.is_local and (copy := copy_of(files.name, chosen, files.revision)):
         return copy
     _check_before_download(files, chosen, must_fit)
-    return [files.fetch(part) or files.folder / part for part in parts_of(chosen)]
+    try:
+        return [files.fetch(part) or files.folder / part for part in parts_of(chosen)]
+    finally:  # a download that fails may have brought some parts
+        if not files.is_local:
+            point_ref(files.folder, files.revision)
 
 
 def _check_before_download(files: ModelFiles, chosen: str, must_fit: bool) -> None:
     """From what the Hub says of the repository. The architecture that it names may be that of a companion file."""
     name, architecture = f"{files.name}:{chosen}", files.gguf_architecture
-    if architecture and architecture not in _COMPANION_ARCHITECTURES:
+    if files.task == "sentence-similarity" or _EMBEDDING_ARCHITECTURES.fullmatch(architecture or ""):
+        refuse(name, "an embedding model")
+    if architecture and not _COMPANION_ARCHITECTURES.fullmatch(architecture):
         check_architecture(name, architecture)
     size = sum(files.sizes.get(part, 0) for part in parts_of(chosen))
     if must_fit:
@@ -75,22 +105,52 @@ def _check_before_download(files: ModelFiles, chosen: str, must_fit: bool) -> No
 
 def model_files(names: Iterable[str]) -> list[str]:
     """The first part of each model, without the files that go with one."""
-    found = (name for name in sorted(names) if name.lower().endswith(".gguf") and not _COMPANION.search(name))
-    return list(dict.fromkeys(parts_of(name)[0] for name in found))
+    return [name for name in _first_parts(names) if not _COMPANION.search(name)]
+
+
+def _first_parts(names: Iterable[str]) -> list[str]:
+    return list(
+        dict.fromkeys(SPLIT_NAME.sub(r"-00001-of-\2", one) for one in sorted(names) if one.lower().endswith(".gguf"))
+    )
 
 
 def copy_of(repository: str, tag: str, revision: str | None) -> list[Path] | None:
     """In the Hub's cache or LM Studio's folder. Of revisions, only a commit can be told there."""
     for *_, folder in stores.repository_folders(repository):
-        whole = [name for name, path in stores.gguf_files(folder).items() if all(map(Path.is_file, beside(path)))]
-        if revision in (None, folder.name) and (chosen := _chosen(repository, model_files(whole), tag)):
+        if revision not in (None, folder.name):
+            continue
+        whole = [name for name, path in stores.gguf_files(folder).items() if all(map(stores.is_there, beside(path)))]
+        if not (tag.lower().endswith(".gguf") or _MAY_BE_DRAFTER.search(repository)):
+            whole = [name for name in whole if not _is_drafter(folder / name)]  # its model may not be here yet
+        if chosen := _chosen(repository, whole, tag):
+            if folder.is_relative_to(constants.HF_HUB_CACHE):
+                keep_gguf_files(folder.parents[1])
             return beside(folder / chosen)
     return None
 
 
-def _chosen(place: str, names: Collection[str], tag: str) -> str | None:
+def _is_drafter(path: Path) -> bool:
+    if not _MAY_BE_DRAFTER.search(path.name):
+        return False
+    try:
+        file = read_gguf(beside(path))
+    except ModelError:  # opening it gives the reason
+        return False
+    has_first_layer = any(name.startswith("blk.0.") for name in file.tensors)
+    return not has_first_layer or bool(
+        _COMPANION_ARCHITECTURES.fullmatch(str(file.metadata.get("general.architecture")))
+    )
+
+
+def _chosen(place: str, every: Collection[str], tag: str) -> str | None:
+    """A file that goes with a model is chosen only by its own name."""
+    if tag.lower().endswith(".gguf"):
+        return _matching(_first_parts(every), tag)
+    names = model_files(every)
+    plain = [name for name in names if not _MAY_BE_DRAFTER.search(name)]
     if tag:
-        return _matching(names, tag)
+        return _matching(plain, tag) or _matching(names, tag)
+    names = plain or names
     usual = next(filter(None, (_matching(names, one) for one in _USUAL_TYPES)), None)
     if chosen := usual or (min(names) if len(names) == 1 else None):
         notice_once(f"using {chosen} of {place}; a type or a file's name after a colon chooses another")

@@ -1,26 +1,20 @@
-"""The folders in which other programs keep GGUF files. They are only read."""
+"""The Hub's cache and LM Studio's folder, in which GGUF files go by their repository. They are only read."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from forerun.errors import ForerunError, ModelError
+from forerun.errors import ForerunError
 from forerun.loader.files import read_json
 from forerun.utils.files import expanded_path, read_text
 from forerun.utils.log import notice_once
 
-OLLAMA = "ollama:"
-_USUAL_PLACE = ("registry.ollama.ai", "library")
-_SERVICE_STORE = "/usr/share/ollama/.ollama/models"
-_OLLAMA_SETTINGS = {"system": "system message", "params": "parameters", "messages": "messages"}
-
 
 def gguf_files(folder: Path) -> dict[str, Path]:
     """By their paths within it. A split model often has a folder of its own."""
-    found = (path for entry in _entries(folder) for path in [entry, *_entries(entry)])
+    found = (path for entry in entries(folder) for path in [entry, *entries(entry)])
     return {
         path.relative_to(folder).as_posix(): path for path in found if path.suffix.lower() == ".gguf" and is_there(path)
     }
@@ -41,9 +35,16 @@ def repository_folders(repository: str | None = None) -> Iterator[tuple[str, str
 def _hub_snapshots() -> Iterator[tuple[str, Path]]:
     """The newest of a repository comes first. llama.cpp uses the same layout."""
     for cache in dict.fromkeys(filter(None, (constants.HF_HUB_CACHE, os.environ.get("LLAMA_CACHE")))):
-        for folder in (one for one in _entries(Path(cache)) if one.name.startswith("models--")):
-            for snapshot in sorted(_entries(folder / "snapshots"), key=lambda path: -path.lstat().st_mtime_ns):
+        for folder in (one for one in entries(expanded_path(cache)) if one.name.startswith("models--")):
+            for snapshot in sorted(entries(folder / "snapshots"), key=_changed_at, reverse=True):
                 yield folder.name.removeprefix("models--").replace("--", "/"), snapshot
+
+
+def _changed_at(path: Path) -> int:
+    try:
+        return path.lstat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 def _lm_studio_folders() -> Iterator[tuple[str, Path]]:
@@ -61,18 +62,11 @@ def _lm_studio_folders() -> Iterator[tuple[str, Path]]:
     except ForerunError as error:
         notice_once(f"only LM Studio's usual folder is searched, since {str(error).rpartition('; ')[0] or error}")
     for root in dict.fromkeys([*roots, *(home / "models" for home in homes)]):
-        for folder in _entries(root, depth=2):
+        for folder in entries(root, depth=2):
             yield folder.relative_to(root).as_posix(), folder
 
 
-def ollama_manifests() -> dict[str, Path]:
-    """By the names that `ollama list` prints."""
-    stores = [own] if (own := os.environ.get("OLLAMA_MODELS")) else ["~/.ollama/models", _SERVICE_STORE]
-    paths = [path for store in reversed(stores) for path in _entries(expanded_path(store) / "manifests", depth=4)]
-    return {_short_name("/".join(path.parts[-4:-1]) + f":{path.name}"): path for path in paths}
-
-
-def _entries(folder: Path, depth: int = 1) -> list[Path]:
+def entries(folder: Path, depth: int = 1) -> list[Path]:
     """Another program's folder may be missing or closed, and that must not keep the others from being read."""
     try:
         found = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -81,33 +75,4 @@ def _entries(folder: Path, depth: int = 1) -> list[Path]:
     except OSError as error:
         notice_once(f"{folder} is not searched for models: {error.strerror}")
         return []
-    return found if depth == 1 else [path for one in found for path in _entries(one, depth - 1)]
-
-
-def ollama_file(name: str, warns: bool = False) -> Path:
-    """For NAME or NAME:TAG, which ignore case."""
-    wanted, manifests = _short_name(name if ":" in name.rpartition("/")[2] else f"{name}:latest"), ollama_manifests()
-    if (manifest := next((path for one, path in manifests.items() if one.lower() == wanted.lower()), None)) is None:
-        others = f"it has {', '.join(manifests)}" if manifests else "if the store is elsewhere, set OLLAMA_MODELS"
-        raise ModelError(f"Ollama's store has no model {wanted}; run `ollama pull {wanted}` ({others})")
-    layers = (read_json(manifest) or {}).get("layers")
-    listed = [layer for layer in layers if isinstance(layer, dict)] if isinstance(layers, list) else []
-    digests = {str(layer.get("mediaType")).rpartition(".")[2]: str(layer.get("digest")) for layer in listed}
-    if not re.fullmatch("sha256:[0-9a-f]{64}", digests.get("model", "")):
-        raise ModelError(f"Ollama keeps no GGUF file for {wanted}, as {manifest} shows; choose another model or tag")
-    if "adapter" in digests:
-        raise ModelError(f"Ollama's {wanted} has a LoRA adapter, which Forerun cannot add to GGUF; use its base model")
-    if not is_there(path := manifest.parents[4] / "blobs" / digests["model"].replace(":", "-")):
-        raise ModelError(
-            f"the file of Ollama's {wanted} is missing from {path.parent}, or closed to you; run `ollama pull {wanted}`"
-        )
-    if warns and (settings := [words for kind, words in _OLLAMA_SETTINGS.items() if kind in digests]):
-        notice_once(
-            f"Forerun uses only the GGUF file of {wanted}, and not the {' or '.join(settings)} that Ollama adds"
-        )
-    return path
-
-
-def _short_name(name: str) -> str:
-    host, namespace = _USUAL_PLACE
-    return name.removeprefix(f"{host}/").removeprefix(f"{namespace}/")
+    return found if depth == 1 else [path for one in found for path in entries(one, depth - 1)]

@@ -1,0 +1,125 @@
+"""Ollama's store, in the layouts from before and after its version 0.40. It is only read."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ModelError
+from forerun.loader.files import read_json
+from forerun.loader.gguf.stores import entries, is_there
+from forerun.utils.files import expanded_path
+from forerun.utils.log import notice_once
+
+OLLAMA = "ollama:"
+# The user's own, and then those of the services that the install script, the snap and distributions set up.
+_STORES = (
+    "~/.ollama/models",
+    "/usr/share/ollama/.ollama/models",
+    "/var/snap/ollama/common/models",
+    "/var/lib/ollama",
+    "/var/lib/ollama/models",
+    "/var/lib/ollama/.ollama/models",
+)
+_LAYOUTS = ("manifests-v2", "manifests")  # an old entry may be left beside a new one, and name another file
+_RUNNERS = ("llamacpp", "ggml")  # that take GGUF, in Ollama's order
+_USUAL_PLACE = re.compile(r"^((registry\.ollama\.ai|ollama\.com)/)?(library/)?", re.IGNORECASE)
+_SETTINGS = {"system": "system message", "params": "parameters", "messages": "messages"}
+
+
+def ollama_manifests() -> dict[str, Path]:
+    """By the names that `ollama list` prints."""
+    own = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
+    found: dict[str, tuple[str, Path]] = {}
+    for folder in (expanded_path(store) / layout for store in ([own] if own else _STORES) for layout in _LAYOUTS):
+        for path in entries(folder, depth=4):
+            host, namespace, model, tag = path.parts[-4:]
+            name = _short_name(f"{re.sub('%3[Aa]', ':', host)}/{namespace}/{model}:{tag}")
+            found.setdefault(name.lower(), (name, path))
+    return dict(sorted(found.values()))
+
+
+def stored_name(name: str) -> str | None:
+    """As the store has it. Case does not matter, and the tag may be left out."""
+    wanted = _short_name(name).lower()
+    return next((one for one in ollama_manifests() if one.lower() == wanted), None)
+
+
+def ollama_files(name: str, warns: bool = False) -> list[Path]:
+    """The parts of a model, in order."""
+    manifests = ollama_manifests()
+    if (stored := stored_name(name)) not in manifests:
+        others = f"it has {', '.join(manifests)}" if manifests else "if the store is elsewhere, set OLLAMA_MODELS"
+        wanted = _short_name(name)
+        raise ModelError(f"Ollama's store has no model {wanted}; run `ollama pull {wanted}` ({others})")
+    return files_in(stored, manifests[stored], warns)
+
+
+def files_in(name: str, manifest: Path, warns: bool = False) -> list[Path]:
+    blobs, layers = manifest.parents[4] / "blobs", _objects(_runnable(name, manifest).get("layers"))
+    kinds = [str(layer.get("mediaType")).rpartition(".")[2] for layer in layers]
+    named = [_blob(blobs, layer) for layer, kind in zip(layers, kinds, strict=True) if kind == "model"]
+    if not named and "tensor" in kinds:
+        raise ModelError(f"Ollama keeps {name} as tensors for MLX, with no GGUF file; pull a tag in GGUF")
+    if not named or len(paths := [*filter(None, named)]) < len(named):
+        raise ModelError(f"Ollama keeps no GGUF file for {name}, as {manifest} shows; choose another model or tag")
+    if "adapter" in kinds:
+        raise ModelError(f"Ollama's {name} has a LoRA adapter, which Forerun cannot add to GGUF; use its base model")
+    if not all(map(is_there, paths)):
+        raise _missing("the file", name, blobs)
+    if warns and (settings := [words for kind, words in _SETTINGS.items() if kind in kinds]):
+        notice_once(f"Forerun uses only the GGUF file of {name}, and not the {' or '.join(settings)} that Ollama adds")
+    return paths
+
+
+def ollama_renderer(model: str, file: Path) -> str:
+    """The name of the code with which Ollama formats a chat, if any. A path to a blob has that of any of its tags."""
+    if not file.resolve().name.startswith("sha256-"):
+        return ""
+    manifests, own = ollama_manifests(), stored_name(model.removeprefix(OLLAMA))
+    for name, manifest in manifests.items():
+        with suppress(ModelError):
+            if own in (None, name) and files_in(name, manifest)[0].name == file.resolve().name:
+                [config] = _objects([_runnable(name, manifest).get("config")]) or [{}]
+                blob = _blob(manifest.parents[4] / "blobs", config)
+                if blob and is_there(blob) and (renderer := (read_json(blob) or {}).get("renderer")):
+                    return str(renderer)
+    return ""
+
+
+def _runnable(name: str, path: Path) -> dict[str, Any]:
+    """A list of manifests has one for each runner. Only those that were pulled are in the store."""
+    blobs = path.parents[4] / "blobs"
+    if not is_there(path):
+        raise _missing("the manifest", name, blobs)
+    if not (children := _objects((manifest := read_json(path) or {}).get("manifests"))):
+        return manifest
+    for child in sorted(children, key=_preference):
+        if (blob := _blob(blobs, child)) and is_there(blob):
+            child = read_json(blob) or {}
+        if _objects(child.get("layers")):
+            return child
+    raise _missing("the manifest", name, blobs)
+
+
+def _preference(child: dict[str, Any]) -> int:
+    runner = str(child.get("runner")).strip().lower()
+    return _RUNNERS.index(runner) if runner in _RUNNERS else len(_RUNNERS) + (child.get("format") != "gguf")
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [one for one in value if isinstance(one, dict)] if isinstance(value, list) else []
+
+
+def _blob(blobs: Path, entry: dict[str, Any]) -> Path | None:
+    digest = re.fullmatch("sha256[:-]([0-9a-fA-F]{64})", str(entry.get("digest")))
+    return blobs / f"sha256-{digest[1]}" if digest else None
+
+
+def _missing(what: str, name: str, blobs: Path) -> ModelError:
+    return ModelError(f"{what} of Ollama's {name} is missing from {blobs}, or closed to you; run `ollama pull {name}`")
+
+
+def _short_name(name: str) -> str:
+    return _USUAL_PLACE.sub("", name if ":" in name.rpartition("/")[2] else f"{name}:latest")
