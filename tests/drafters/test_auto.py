@@ -17,7 +17,7 @@ from forerun.drafters.auto.known import Known
 from forerun.loader.families import decoder_spec
 from forerun.ops import WeightFormat, open_backend
 
-from support import heads, tiny
+from support import gguf_files, heads, stores, tiny
 from support import hub as hubs
 from support.scripted import result
 
@@ -43,6 +43,13 @@ def table(monkeypatch):
 def hub(tmp_path):
     with hubs.running(tmp_path / "cache") as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def empty_stores(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.delenv("LLAMA_CACHE", raising=False)
 
 
 @pytest.fixture
@@ -137,6 +144,46 @@ def test_without_the_hub_it_takes_what_is_downloaded(
     assert not any("owner/b" in path for path in hub.requests), "it waits for a silent Hub only once"
 
 
+def test_a_sibling_in_a_store_is_used_with_no_request(table, hub, target, sibling, plain, tmp_path):
+    table["sibling"] = [Known("gated/Tiny-1.5-1B", **CHEAP, chat_id="gated/Tiny-1.5-1B-Instruct", shapes=SHAPES)]
+    file, store = gguf_files.save(tmp_path / "small.gguf", sibling), tmp_path / "ollama"
+    stores.add(store, f"{stores.OLD}/tiny1.5/1b", stores.manifest(store, file))
+    stats = stats_of(target, plain)
+    assert (stats.drafter, hub.requests) == ("suffix+model:ollama:tiny1.5:1b", [])
+    assert stats.accepted_by_source["model"] > 8
+
+
+LLAMA, GEMMA = "meta-llama/Llama-3.2-1B", "google/gemma-3-270m"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "at_hand"),
+    [
+        (
+            f"{LLAMA}-Instruct",
+            ["ollama:llama3.2:1b-text-q4_0", "ollama:llama3.2:1b-instruct-q2_K", "ollama:llama3.2:1b"],
+        ),
+        (f"{LLAMA}-Instruct", ["unsloth/Llama-3.2-1B", "unsloth/Llama-3.2-1B-Instruct"]),
+        (f"{LLAMA}-Instruct", ["ollama:hf.co/bartowski/Llama-3.2-1B-Instruct-GGUF:Q4_K_M"]),
+        (LLAMA, ["ollama:llama3.2:1b", "ollama:llama3.2:1b-text-q8_0"]),
+        (f"{GEMMA}-it", ["bartowski/google_gemma-3-270m-it-qat-GGUF:google_gemma-3-270m-it-qat-Q8_0.gguf"]),
+        (f"{GEMMA}-it", ["ollama:gemma3:270m"]),
+        (f"{GEMMA}-it", [None]),
+    ],
+)
+def test_a_copy_is_known_by_its_name(monkeypatch, wanted, at_hand):
+    """The last is the best."""
+    others = ["ollama:llama3.2:3b", "ollama:llama3.2-vision:11b", "ollama:llama-guard3:1b", "ollama:functiongemma:270m"]
+    others += ["someone/Llama-3.2-1B-Instruct-sql", "ollama:gemma3:27b", "unsloth/gemma-3-270m-it-bnb-4bit"]
+    models = [
+        SimpleNamespace(name=name, store=name.split(":")[0].title(), paths=[name], bytes=size)
+        for size, name in enumerate(filter(None, others + at_hand))
+    ]
+    monkeypatch.setattr(known, "local_models", lambda: models)
+    [entry] = (one for one in known.table()["sibling"] if wanted in (one.id, one.chat_id))
+    assert known.stored_copy(entry._replace(id=wanted)) == at_hand[-1]
+
+
 def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, tmp_path, monkeypatch):
     table["sibling"] = [Known(sibling, **CHEAP, shapes=SHAPES)]
     monkeypatch.setattr(ranking, "_CLEAR_LEAD", 1e9)
@@ -169,7 +216,7 @@ def test_only_a_named_draft_model_is_trusted_with_its_code(table, target, siblin
 def test_the_suggestion_is_neither_the_same_model_nor_one_that_failed(table, target, sibling, tmp_path):
     table["general"] = [Known(sibling, **CHEAP)]
     assert LLM(target, "suffix", "rows:2")._session.other_drafter().name == f"suffix+model:{sibling}"
-    assert LLM(target, f"model:{sibling}", "rows:2")._session.other_drafter().name == "suffix+recycle"
+    assert LLM(target, f"model:{sibling}", "rows:2")._session.other_drafter().name == "suffix"
     table["general"] = [Known(str(tmp_path / "missing"), **CHEAP)]
     assert LLM(target, "auto", "rows:2")._session.other_drafter().name == "none"
 

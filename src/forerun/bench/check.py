@@ -132,14 +132,23 @@ def _advice(result: Record, arguments: dict[str, Any], other: str) -> list[str]:
     )
     if not all(difference["is_rounding"] for difference in result["differences"]):
         advice.append("The output differs, which is a fault in Forerun. Use --drafter none, and report this output.")
+    findings = []
     if not result["accepted"]:
-        advice.append(f"Nothing was accepted. Use a draft model of the target's family, or --drafter {other}.")
+        findings.append("Nothing was accepted.")
     elif first < 0.4:
-        advice.append(f"Only {first:.0%} of first draft tokens were accepted. Try --drafter {other}.")
-    if (best := next(iter(result["ranking"]), None)) and best["speedup"] > _CLEAR_LEAD * result["speedup"]:
-        advice.append(f"--drafter {best['drafter']} was faster on these prompts.")
+        findings.append(f"Only {first:.0%} of first draft tokens were accepted.")
     if result["draft_share"] > 0.4:
-        advice.append(f"Steady drafting takes {result['draft_share']:.0%} of the time. Try --drafter {other}.")
+        findings.append(f"Steady drafting takes {result['draft_share']:.0%} of the time.")
+    # Another drafter is named if it was measured to be faster, or if this one gains nothing and none was measured.
+    best, gains = next(iter(result["ranking"]), None), result["accepted"] and result["speedup"] >= _CLEAR_LEAD
+    if best and best["speedup"] > _CLEAR_LEAD * max(result["speedup"], 1):
+        advice += [*findings, f"--drafter {best['drafter']} was faster on these prompts."]
+    elif not (best or gains) and other != "none":
+        advice += [*findings, f"Try --drafter {other}. With --drafter auto, this command ranks several."]
+    elif not gains:
+        advice += [*findings, "Speculation gains little on these prompts. --drafter none takes less memory."]
+    elif findings and not best:
+        advice += [*findings, "With --drafter auto, this command ranks other drafters."]
     if arguments["tree"] != "auto":
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:
@@ -149,6 +158,4 @@ def _advice(result: Record, arguments: dict[str, Any], other: str) -> list[str]:
         "cpu:avx512_bf16",
     ):
         advice.append("--device auto uses the fastest kernels.")
-    if result["speedup"] < 1.05 and not advice:
-        advice.append("Speculation gains little on these prompts. --drafter none is as fast, and takes less memory.")
     return advice

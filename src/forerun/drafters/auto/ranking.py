@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-from forerun.drafters.auto.known import known_for
+from forerun.drafters.auto.known import known_for, stored_copy
 from forerun.drafters.heads.cut_vocabulary import USUAL_SIZE
 from forerun.drafters.method import WeightOptions
 from forerun.loader import Checkpoint
@@ -76,6 +76,17 @@ def candidates(target: Target, quantize: str = "auto") -> list[Candidate]:
     return sorted([*preferred, lookups(target)], key=lambda one: not one.is_worthwhile)
 
 
+def alternative(target: Target, drafter: str, was_chosen: bool) -> Candidate:
+    """To suggest in place of a drafter that does badly. If `auto` chose that, those before it could not be had."""
+    worthwhile = [one for one in candidates(target) if one.is_worthwhile]
+    names = [one.name for one in worthwhile]
+    for one in worthwhile[names.index(drafter) if was_chosen and drafter in names else 0 :]:
+        parts = tuple(part for part in one.parts if part != "recycle")  # it adds nothing to suffix that was measured
+        if f"+{parts[-1]}+" not in f"+{drafter}+":
+            return one._replace(parts=parts)
+    return Candidate(("none",))
+
+
 def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
     spec, pass_bytes = target.spec, _active_parameters(target) * target.weight_format.bytes_per_weight
 
@@ -90,11 +101,20 @@ def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
         layer = (_active_parameters(target) - spec.vocabulary * spec.hidden) / spec.layers
         yield candidate("mtp", "mtp", layer + min(spec.vocabulary, USUAL_SIZE) * spec.hidden)
     for kind in ("head", "sibling", "general"):
+        to_download = []
         for one in known_for(target.checkpoint, kind):
             missing_gb = one.download_gb * (not one.is_downloaded)
+            # A copy may be quantised already, so it cannot serve a user who chose the precision.
+            if missing_gb and kind == "sibling" and quantize == "auto" and (copy := stored_copy(one)):
+                yield candidate(kind, f"model:{copy}", one.parameters * 1e9)
             found = candidate(kind, f"{one.method}:{one.id}", one.parameters * 1e9, missing_gb)
-            if kind != "general" or found.speedup >= 1:  # it may be larger than the target
+            if kind == "general" and found.speedup < 1:  # it may be larger than the target
+                continue
+            if kind != "sibling" or not missing_gb:
                 yield found
+            elif not one.is_stored_only:
+                to_download.append(found)
+        yield from to_download
     if quantize in ("auto", "int4") and (size := _own_copy_bytes(target)):
         speedup = _likely_speedup(_ACCEPTANCE["copy"], size / pass_bytes)
         yield Candidate((*lookups(target).parts, "model:self"), speedup, memory_gb=size / 1e9)
