@@ -79,6 +79,10 @@ def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, metho
     assert sum(len(one.token_ids) - 1 for one in replies) >= floor * sum(one.stats.target_passes for one in replies)
 
 
+def test_only_their_owner_can_read_samples(data):
+    assert {path.stat().st_mode & 0o077 for path in Path(data).rglob("*.safetensors")} == {0}
+
+
 def test_samples_hold_the_states_that_transformers_gives(target, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"turns": ["first turn", "second turn"]}))
     flags = "--prompts", prompts, "--own-prompts", 0.5, "--minutes", 1.2

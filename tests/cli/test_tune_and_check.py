@@ -1,9 +1,11 @@
 import json
+import re
 
 import pytest
 import torch
 
 from forerun import LLM, SamplingParams
+from forerun.bench.check import _advice
 from forerun.engine import loop
 
 from support import tiny
@@ -63,6 +65,13 @@ def test_tune_measures_acceptance_by_rank_and_saves_a_tree_that_runs(forerun, ta
     assert LLM(target, f"model:{sibling}", path).generate("a", SamplingParams(max_tokens=3))[0].token_ids
 
 
+def test_tune_leaves_another_file_of_its_default_name_alone(forerun, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tree.json").write_text('{"family": []}')
+    assert "tree.json exists, and is not a tree" in forerun("tune")[2]
+    assert (tmp_path / "tree.json").read_text() == '{"family": []}'
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -106,6 +115,26 @@ def test_check_fails_a_drafter_that_accepts_nothing(forerun, target):
     assert "Nothing was accepted" in result["advice"][0]
 
 
+@pytest.mark.parametrize(
+    ("own", "rival", "named"),
+    [
+        (2.34, 1.11, []),
+        (1.11, 2.34, ["rival"]),
+        (1.5, 1.52, []),
+        (0.7, 0.9, ["none"]),
+        (2.34, None, ["auto"]),
+        (0.9, None, ["untried", "auto"]),
+    ],
+)
+def test_advice_follows_the_table(own, rival, named):
+    ranking = [{"drafter": "own", "speedup": own}, {"drafter": "rival", "speedup": rival}] if rival else []
+    result = {"accepted": 9, "accepted_by_depth": {"model": [3]}, "offered_by_depth": [10], "draft_share": 0.6}
+    result |= {"speedup": own, "differences": [], "compared_greedily": False}
+    result["ranking"] = sorted(ranking, key=lambda one: -one["speedup"])
+    advice = _advice(result, {"tree": "auto", "device": "auto", "verify": "match"}, "untried")
+    assert re.findall(r"--drafter (\w+)", " ".join(advice)) == named
+
+
 def test_check_fails_a_drafter_that_does_not_fit(forerun, target, tmp_path):
     status, _, err = forerun("check", "--model", target, "--drafter", f"model:{tiny.save(tmp_path, pard_token=999)}")
     assert status == 1
@@ -131,4 +160,4 @@ def test_check_fails_different_output_and_shows_where(forerun, target, sibling, 
 
 def test_tune_names_another_drafter_when_nothing_is_accepted(forerun, target, tmp_path):
     flags = "--drafter", "prediction", "--end", 1, "--max-tokens", 8, "--out", tmp_path / "tree.json"
-    assert "try --drafter suffix+recycle, or more" in forerun("tune", "--model", target, *flags)[2]
+    assert "try --drafter suffix, or more" in forerun("tune", "--model", target, *flags)[2]

@@ -74,6 +74,11 @@ def tune(
         details = {"acceptance": tree_files.read_acceptance(acceptance)}
         tuned = sequoia.Search(details["acceptance"], rows, levels or rows).tree(rows, levels or rows)
     else:
+        if out is None and (out := Path("tree.json")).exists():
+            try:
+                tree_files.read_tree(out)
+            except OptionError:
+                raise OptionError(f"{out} exists, and is not a tree; name the file to write with --out") from None
         params, chosen = sampling.repeatable(max_tokens=64), prompts.read()
 
         from forerun.bench.compare import read_only_corpus
@@ -82,7 +87,6 @@ def tune(
         with read_only_corpus(model.cold_arguments() | {"drafter": drafter}) as arguments:
             limits = width or _WIDTH, rows or _ROWS, levels or _LEVELS
             tuned, details = tune_on_model(arguments, chosen, params, prompts.raw, *limits)
-        out = out or Path("tree.json")
 
     size = {"rows": 1 + len(tuned.parents), "levels": 1 + max(depths(tuned.parents), default=0)}
     details = {"expected_tokens": tuned.expected_tokens, **size, **details}
