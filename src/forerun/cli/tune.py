@@ -74,11 +74,7 @@ def tune(
         details = {"acceptance": tree_files.read_acceptance(acceptance)}
         tuned = sequoia.Search(details["acceptance"], rows, levels or rows).tree(rows, levels or rows)
     else:
-        if out is None and (out := Path("tree.json")).exists():
-            try:
-                tree_files.read_tree(out)
-            except OptionError:
-                raise OptionError(f"{out} exists, and is not a tree; name the file to write with --out") from None
+        out = out or _default_file()
         params, chosen = sampling.repeatable(max_tokens=64), prompts.read()
 
         from forerun.bench.compare import read_only_corpus
@@ -102,3 +98,15 @@ def tune(
     if out:
         tree_files.write_tree(out, tuned.parents, details)
         print(f"Saved. Use it with --tree {out}", file=sys.stderr)
+
+
+def _default_file() -> Path:
+    """It may replace an earlier tree, and nothing else."""
+    from forerun.planner.tree_files import read_tree
+
+    if (path := Path("tree.json")).exists():
+        try:
+            read_tree(path)
+        except OptionError:
+            raise OptionError(f"{path} exists, and is not a tree; name the file to write with --out") from None
+    return path
