@@ -1,12 +1,19 @@
 """`forerun batch`."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from forerun import SamplingParams
 from forerun.server.runner import Runner
 
+from support import gguf_files, tiny
 from support.servers import CHAT, COMPLETE, HELLO
 
 
@@ -85,3 +92,74 @@ def test_a_file_of_other_results_is_left_alone(batch, forerun, target, tmp_path)
         assert batch([request("a")])[1] == [other]
     assert "would replace the requests" in forerun("batch", *[tmp_path / "in.jsonl"] * 2, "-m", target)[2]
     assert "has no requests" in batch(["", " "])[0][2]
+
+
+@pytest.mark.parametrize("change", ["weights", "config", "tokenizer", "chat template", "--parse-special", None])
+def test_a_run_does_not_resume_with_a_model_that_has_changed(batch, target, sibling, tmp_path, change):
+    folder = shutil.copytree(target, tmp_path / "model")
+    (template := tmp_path / "mine.jinja").write_text(tiny.TEMPLATE)
+    flags = ["-m", folder, "--chat-template", template]
+    _, first = batch([request("a")], *flags)
+    shutil.rmtree(folder)
+    shutil.copytree(sibling if change == "weights" else target, folder, copy_function=shutil.copy)
+    if change == "config":
+        tiny.edit_json(folder / "generation_config.json", repetition_penalty=2.0)
+    elif change == "tokenizer":
+        tiny.tokenizer(reverse=True).save_pretrained(folder)
+    elif change == "chat template":
+        template.write_text("Hello. " + tiny.TEMPLATE)
+    elif change == "--parse-special":
+        flags.append(change)
+    for lines in ([request("a")], [request("a"), request("b")]):
+        (status, _, log), second = batch(lines, *flags)
+        assert (status, len(second), second[0]) == ((1, 1, first[0]) if change else (0, len(lines), first[0]))
+        assert (f"in its {change};" if change else "have their results already") in log
+
+
+def test_nor_with_another_gguf_file_of_the_same_name(batch, target, sibling, tmp_path):
+    batch([request("a")], "-m", gguf_files.save(tmp_path / "m.gguf", target))
+    (status, _, log), _ = batch([request("a")], "-m", gguf_files.save(tmp_path / "m.gguf", sibling))
+    assert (status, "in its weights" in log) == (1, True)
+
+
+def test_the_results_can_go_to_standard_output_or_another_descriptor(target, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text("\n".join([request("a", messages=HELLO, max_tokens=50), request("b")]))
+    command = f"{sys.executable} -m forerun batch {source}"
+    ways = ["/dev/stdout >> out", "- | cat >> out", "/dev/fd/3 3>> out"]
+    subprocess.run("; ".join(f"{command} -m {target} {way}" for way in ways), shell=True, cwd=tmp_path, check=True)
+    assert [json.loads(line)["custom_id"] for line in Path(tmp_path, "out").read_text().splitlines()] == list("ababab")
+    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out"]
+
+
+def test_a_line_that_is_not_utf_8_fails_alone(batch):
+    lines = [request("a"), request("b", COMPLETE, prompt="café").replace("\\u00e9", "é"), request("c")]
+    (status, _, log), written = batch(lines, encoding="latin-1")
+    assert [(one["custom_id"], bool(one["response"])) for one in map(json.loads, written)] == [
+        ("a", True),
+        ("b", False),
+        ("c", True),
+    ]
+    assert (status, "line 2: the line is not UTF-8" in log) == (1, True)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_that_is_not_in_lines_gets_one_error_that_says_so(forerun, tmp_path, indent):
+    requests = [json.loads(request(name)) for name in "ab"]
+    for content, cause in ((requests, "is a JSON array"), (requests[0], "objects of several lines"))[: indent or 1]:
+        (tmp_path / "in.json").write_text(json.dumps(content, indent=indent))
+        status, _, log = forerun("batch", tmp_path / "in.json", tmp_path / "out.jsonl")
+        assert (status, cause in log, len(log.splitlines())) == (1, True, 1)
+
+
+def test_azures_urls_are_taken(batch):
+    (status, *_), written = batch([request("a", "/chat/completions"), request("b")])
+    first, second = (json.loads(line)["response"]["body"]["choices"] for line in written)
+    assert (status, first[0]["message"]) == (0, second[0]["message"])
+
+
+def test_a_second_run_on_one_output_stops(batch, tmp_path):
+    _, first = batch([request("a")])
+    assert not (tmp_path / "out.jsonl.lock").exists()
+    with FileLock(tmp_path / "out.jsonl.lock"):
+        (status, _, log), second = batch([request("a"), request("b")])
+    assert (status, second, "another run is writing" in log) == (1, first, True)

@@ -30,7 +30,7 @@ FAMILIES = {
 
 
 def assert_close(got, cpu, tolerance):
-    """Every token has its logprob on the CPU, given the same text before it, and is the CPU's pick or ties with that."""
+    """After the same text, each token has its logprob on the CPU, and is the CPU's pick or ties with that."""
     for one in got:
         for at, (token, logprob) in enumerate(zip(one.token_ids, one.token_logprobs, strict=True)):
             [theirs] = cpu.generate(

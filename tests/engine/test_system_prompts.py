@@ -45,7 +45,8 @@ def folder(request, tmp_path_factory):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_the_second_chat_computes_at_most_two_pages_of_it_again(folder, tmp_path, restarts, record_property):
     options = {"prompt_cache": tmp_path} if restarts else {}
-    assert ask(llm := LLM(folder, **options), chat(1)).stats.cached_tokens == 0
+    llm = LLM(folder, **options)
+    assert ask(llm, chat(1)).stats.cached_tokens == 0
     for seed in (2, 3):
         got = ask(LLM(folder, **options) if restarts else llm, chat(seed))
         assert 0 <= SHARED - got.stats.cached_tokens <= 2 * PAGE_SLOTS

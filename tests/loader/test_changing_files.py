@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.frontend.args import EngineArgs
+from forerun.frontend.session import load_session
 from forerun.loader import open_checkpoint
 from forerun.loader.open_file import OpenFile
 from forerun.models import weights
@@ -85,7 +87,7 @@ def test_a_folder_that_changes_between_its_config_and_the_rest_is_refused(target
     checkpoint = open_checkpoint(folder := shutil.copytree(target, tmp_path / "model"))
     Path(shutil.copy(Path(sibling, filename), tmp_path / "new")).replace(folder / filename)
     with pytest.raises(ForerunError, match=f"{filename} has changed"):
-        checkpoint.tokenizer and checkpoint.stored_files
+        load_session(EngineArgs(), checkpoint).checkpoint.tokenizer.get_vocab()
 
 
 def test_other_files_may_come_and_go(target, plain, tmp_path):

@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, with_flag_groups
 from forerun.cli.serve import ToolCallFormat, check_server_options
+from forerun.errors import OptionError
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
 
@@ -20,7 +21,9 @@ _FAILURES_SHOWN = 10
 def batch(
     *,
     requests: Annotated[Path, Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")],
-    results: Annotated[Path, Argument(metavar="OUT.jsonl", help="Their results. If it exists, the run resumes.")],
+    results: Annotated[
+        Path, Argument(metavar="OUT.jsonl", help="Their results, or -. If the file exists, the run resumes.")
+    ],
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     chat_template: ChatTemplate = None,
@@ -29,11 +32,17 @@ def batch(
     """Answer a file of requests."""
     check_server_options(tool_call_format)
 
+    from forerun.frontend.identity import model_identity
     from forerun.llm import session_of
-    from forerun.server.batch import MAX_QUEUE, Batch
+    from forerun.server.batch import MAX_QUEUE, answer_all
+    from forerun.server.batch_files import open_results, read_requests
     from forerun.server.runner import Runner
     from forerun.server.served_model import ServedModel
 
+    source, target = user_path(requests), Path("/dev/stdout") if str(results) == "-" else user_path(results)
+    if target.is_file() and source.exists() and target.samefile(source):
+        raise OptionError(f"the results would replace the requests in {source}; name another file")
+    # The ids of stored results follow from this tuple, so it cannot change.
     settings = (
         model.model,
         model.revision,
@@ -43,25 +52,29 @@ def batch(
         chat_template,
         tool_call_format,
     )
-    work = Batch(user_path(requests), user_path(results), repr(settings))
-    total, reported = len(work.lines), time.monotonic()
-    if work.results:
-        notice(f"{len(work.results)} of {total} requests have their results already")
+    lines = read_requests(source, repr(settings))
+    total, reported = len(lines), time.monotonic()
 
     def report() -> None:
         nonlocal reported
         if time.monotonic() - reported >= _REPORT_SECONDS:
             reported = time.monotonic()
-            notice(f"{len(work.results)} of {total} requests are done")
+            notice(f"{len(output.results)} of {total} requests are done")
 
-    if len(work.results) < total:
+    with open_results(target, lines) as output:
         session = session_of(model.load(drafter, chat_template, logs_progress=True))
-        served, runner = ServedModel(session, model.model, tool_call_format), Runner(session, MAX_QUEUE)
+        output.start(model_identity(session))
+        if output.results:
+            notice(f"{len(output.results)} of {total} requests have their results already")
+        served, runner = (
+            ServedModel(session, model.model, tool_call_format),
+            Runner(session, MAX_QUEUE, full_stats=True),
+        )
         try:
-            work.run(served, runner, report)
+            answer_all(lines, output, served, runner, report)
         finally:
             runner.stop()
-    failures = work.failures
+    failures = [error for line in lines if (error := output.results[line.id]["error"])]
     for failure in failures[:_FAILURES_SHOWN]:
         print(f"forerun: error: {requests}, line {failure['line']}: {failure['message']}", file=sys.stderr)
     notice(f"{total - len(failures)} of {total} requests succeeded; the results and errors are in {results}")

@@ -78,9 +78,9 @@ class Checkpoint(Tensors):
         return []
 
     @property
-    def settings_files(self) -> list[Path]:
-        """Any others that shape its results: configs, the tokenizer and templates."""
-        return []
+    def settings_files(self) -> dict[str, list[Path]]:
+        """Any others that shape its results, by what they hold."""
+        return {}
 
     @property
     def has_chat_template(self) -> bool:

@@ -113,8 +113,10 @@ class SavedCheckpoint(Checkpoint):
         return [*self._shards.files, *(adapter.tensors.file for adapter in self._adapters)]
 
     @property
-    def settings_files(self) -> list[Path]:
-        return [*sorted(self._config_files.versions), *sorted(self._tokenizer_files.versions)]
+    def settings_files(self) -> dict[str, list[Path]]:
+        self._config_files.check()
+        self._tokenizer_files.check()
+        return {"config": sorted(self._config_files.versions), "tokenizer": sorted(self._tokenizer_files.versions)}
 
     @property
     def stored_format(self) -> WeightFormat:

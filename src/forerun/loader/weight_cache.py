@@ -51,7 +51,7 @@ def _limit() -> float:
 
 class WeightCache:
     def __init__(self, backend: CpuBackend, model: str, stamp: str) -> None:
-        """`model` names the file, and `stamp` changes with its weights and config, so a newer file replaces an older."""
+        """`model` names the file, and `stamp` changes with the model, so a newer file replaces an older one."""
         self._backend, self._limit = backend, _limit()
         self._key = repr((_VERSION, build_digest(), backend.name, model, stamp))
         self._path = (

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from forerun.errors import OptionError, PromptError
 
@@ -38,10 +39,10 @@ def cache_folder() -> Path:
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
 
 
-def decode_text(data: bytes, source: str) -> str:
+def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
     """UTF-8, UTF-16 or UTF-32, with every kind of line end read as a newline."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         line = len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
         raise PromptError(
@@ -52,19 +53,33 @@ def decode_text(data: bytes, source: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return decode_text(path.read_bytes(), str(path), errors)
     except OSError as error:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
 
 
+def open_stream(path: Path) -> BinaryIO | None:
+    """For writing, if the path is a pipe, a device or one of the process's descriptors. Those must not be replaced."""
+    if not path.exists() or path.is_dir():
+        return None
+    for descriptor in (1, 2):  # by whatever name, and wherever the shell has sent it
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return os.fdopen(os.dup(descriptor), "wb")
+    is_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
+    return path.open("ab") if is_descriptor or not path.is_file() else None
+
+
 def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], mode: int = 0o666) -> None:
     """A file that is replaced keeps its own mode, and any link to it."""
-    path, pieces = Path(os.path.realpath(path)), [data] if isinstance(data, bytes | memoryview) else data
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(b"".join(pieces))
+    pieces = [data] if isinstance(data, bytes | memoryview) else data
+    if stream := open_stream(path):
+        with stream:
+            stream.writelines(pieces)
         return
+    path = Path(os.path.realpath(path))
     remove_partial_files(path.parent)
     partial = path.with_name(_PARTIAL + secrets.token_hex(8))
     try:
