@@ -48,9 +48,14 @@ def test_public_names_and_their_arguments(release):
     assert changed == {}
 
 
+def still_given(old, new):
+    """A flag may become repeatable, and a required one may get a default."""
+    return new in (old, f"{old}, repeatable") or (old == "required" and new.startswith("default"))
+
+
 def test_flags(release):
     old, now = offered(release, "flags"), releases.flags()
-    assert {name: now.get(name) for name in old} == old
+    assert {name: now.get(name) for name, how in old.items() if not still_given(how, now.get(name, ""))} == {}
     commands = {name.split()[0] for name in old}
     added = {name: how for name, how in now.items() if name not in old and name.split()[0] in commands}
     assert [name for name, how in added.items() if how.startswith("required")] == []

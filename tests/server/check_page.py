@@ -1,5 +1,6 @@
 """The chat page in headless Chromium: `make test-browser`."""
 
+import json
 import shutil
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from forerun import LLM, SamplingParams
 
 from support import tiny
+from support.releases import PAGE_CHATS, PAGE_REPLY, RELEASES
 from support.servers import Gate, in_process, in_thread, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -166,6 +168,27 @@ def test_a_double_click_does_nothing_more_than_a_click(page, wordy):
         expect(page.locator(".user")).to_have_count(1)
         expect(page.get_by_label("Message")).to_have_value("half")
         gate.open()
+
+
+@pytest.mark.parametrize(
+    "path", [one for folder in RELEASES for one in folder.glob("local_storage.json")], ids=lambda path: path.parent.name
+)
+def test_the_chats_that_a_release_stored_open_whole_and_go_on(page, wordy, path):
+    stored, asked = json.loads(path.read_text()), []
+    page.on("request", lambda request: request.post_data and asked.append(request.post_data_json))
+    with saying(page, LLM(wordy), None):
+        page.evaluate("entries => Object.assign(localStorage, entries)", stored)
+        page.reload()
+        expect(page.get_by_label("Temperature")).to_have_value("0.5")
+        for texts, replies in zip(PAGE_CHATS, (1, 3), strict=True):
+            page.get_by_label("Chats").select_option(label=texts[0])
+            expect(page.locator(".user")).to_have_text(texts)
+            expect(page.locator(".assistant .content")).to_have_text([PAGE_REPLY.replace("*", "")] * replies)
+        expect(page.locator(".verdict").last).to_contain_text("The text is the same")
+        expect(page.locator("#log .guess").first).to_be_visible()
+        say(page, "Three")
+        assert [one["content"] for one in asked[-1]["messages"]] == ["One", PAGE_REPLY, "Two", PAGE_REPLY, "Three"]
+        assert asked[-1]["cache_salt"].startswith(json.loads(stored["forerun.salt"])["value"])
 
 
 def test_errors_say_what_to_do(page, target):

@@ -7,6 +7,7 @@ import inspect
 import io
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import typer
@@ -19,14 +20,23 @@ from support import heads, servers, tiny
 RELEASES = sorted(path.parent for path in (Path(__file__).parent.parent / "release").glob("*/interface.json"))
 PUBLIC = ("", ".draft", ".hf", ".suffix", ".suffix.device", ".suffix.sa_spec", ".vllm")
 TARGET = "forerun/counter"  # stored files name their target, and an id is the same on every machine
-HEADS = ("medusa", "eagle", "eagle3", "mtp", "mtp-parallel")
+HEADS = ("medusa", "eagle", "eagle3", "mtp", "mtp-parallel", "dspark")
+PAGE_CHATS, PAGE_REPLY = [["é <b>"], ["One", "Two"]], "**ok** ok ok ok"
 UNFINISHED_RUN = ("medusa", "--model", TARGET, "--raw", "--depth", 1, "--draft-vocabulary", 32, "--minutes", 2)
 COUNTING = SamplingParams(max_tokens=30, ignore_eos=True)
 
 
+def that_stored(name):
+    """Runs a test for each release whose folder has this."""
+    folders = [folder for folder in RELEASES if (folder / name).exists()]
+    assert folders
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name, indirect=True)
+
+
 def run(*arguments):
     """Returns what the command printed."""
-    with contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as exit_:
+    no_input = mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO()))
+    with no_input, contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as exit_:
         main(list(map(str, arguments)))
     assert exit_.value.code == 0, arguments
     return out.getvalue()
