@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import random
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -122,11 +123,19 @@ def test_every_built_in_drafter_is_under_contract():
 
 @pytest.mark.parametrize("tree", few(["auto", "rows:1", "rows:6", "rows:40", "chain:3", "3x2x1"], "rows:6"))
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_speculation_changes_no_bit(case, sibling, name, tree):
+def test_speculation_changes_no_bit(case, sibling, name, tree, request):
     plain, expected = case
-    llm = plain.with_drafter(DRAFTERS[name].make(expected, sibling), tree)
+    drafter = DRAFTERS[name].make(expected, sibling)
+    if tree == "auto":  # on a clock by which rows are cheap, so that the planner is sure to ask for drafts
+        request.getfixturevalue("machine").row_cost = 0.01
+    llm = plain.with_drafter(drafter, tree)
     together = llm.generate(PROMPTS, PARAMS)
     assert results(together) == results(expected)
+    if not INTERPRETED:  # every engine also drafts from a request's own grammar and prediction
+        sources = {source for c in together for source in c.stats.drafted_by_source} - (
+            {"grammar", "prediction"} - {name}
+        )
+        assert bool(sources) == (tree != "rows:1" and name != "empty")
     if (
         INTERPRETED
         and not DRAFTERS[name].remembers
@@ -156,6 +165,18 @@ def test_guesses_are_accepted(case, sibling, name):
     passes = sum(c.stats.target_passes for c in completions)
     assert sum(len(c.token_ids) - 1 for c in completions) / passes >= DRAFTERS[name].least_tokens_per_pass
     assert sum(c.stats.drafted for c in completions) <= 5 * passes
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the floors are for the long requests")
+@pytest.mark.parametrize("name", ["own copy after layerskip", "itself", "merged"])
+def test_every_member_of_a_merge_has_guesses_accepted(case, sibling, name):
+    plain, expected = case
+    llm = plain.with_drafter(drafter := DRAFTERS[name].make(expected, sibling), "rows:24")
+    requests = [*REQUESTS, request(12, max_tokens=80, **RUNS), request(13, max_tokens=80, **RUNS), *REQUESTS[:2]]
+    stats = [llm.generate([prompt], params)[0].stats for prompt, params in requests]
+    accepted = sum((Counter(one.accepted_by_source) for one in stats), Counter())
+    members = [part.partition(":")[0] for part in drafter.split("+")]
+    assert [member for member in members if accepted[member] < 2] == [], accepted  # a token counts for only one
 
 
 @pytest.mark.parametrize("name", few(DRAFTERS, "always right"))

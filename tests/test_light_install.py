@@ -16,7 +16,7 @@ from support import gguf_files, heads, tiny
 ROOT = Path(__file__).parent.parent
 HEAVY = ("torch", "transformers", "threadpoolctl")
 RUN = """
-import json, sys
+import io, json, sys
 from forerun.cli import main
 
 def run(*arguments):
@@ -42,6 +42,7 @@ target, drafter = sys.argv[1:]
 flags = "--model", target, "--drafter", drafter, "--max-tokens", 12, "--ignore-eos"
 assert run("generate", "Hi", *flags, "--tree", "rows:12", "--logprobs", 1, "--json") == 0
 assert run("generate", "Hi", "--model", target, "--quantize", "int4", "--json-schema", '{"const": 1}') == 0
+sys.stdin = io.TextIOWrapper(io.BytesIO(b"Hi"))
 assert run("chat", *flags, "--chat-template", "chatml-tools") == 0
 assert run("bench", *flags, "--end", 1, "--no-memory") == 0
 assert run("check", *flags, "--end", 1) == 0
@@ -58,12 +59,14 @@ def test_a_gguf_file_needs_neither(tmp_path):
 @pytest.mark.parametrize("without", [(), HEAVY], ids=["full", "light"])
 def test_the_commands_need_neither(target, sibling, plain, without):
     drafter = f"suffix+recycle+model:{sibling}+layerskip:2+jacobi+{heads.trained('eagle3')}"
-    reply = json.loads(python(COMMANDS, target, drafter, without=without, stdin="Hi").stdout.splitlines()[0])
-    [expected] = plain.chat(
-        [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=12, ignore_eos=True, logprobs=1)
-    )
+    reply = json.loads(python(COMMANDS, target, drafter, without=without).stdout.splitlines()[0])
+    messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=12, ignore_eos=True, logprobs=1)
+    [expected] = plain.chat(messages, params)
     assert (reply["token_ids"], reply["token_logprobs"]) == (expected.token_ids, expected.token_logprobs)
-    assert reply["stats"]["accepted"] > 0
+    [here] = plain.with_drafter(drafter, "rows:12").chat(messages, params)
+    for name in ("drafted_by_source", "accepted_by_source"):
+        assert reply["stats"][name] == getattr(here.stats, name)
+    assert here.stats.tokens_per_pass > 1.5
 
 
 SERVE = """

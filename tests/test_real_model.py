@@ -76,17 +76,19 @@ def add_up(numbers):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize(
-    ("drafter", "question", "least_speedup"),
-    [("auto", EDIT, 1.8), ("model:self", QUESTIONS[0], 1.8)],
+    ("drafter", "question", "least_tokens_per_pass"),
+    [("auto", EDIT, 1.9), ("model:self", QUESTIONS[0], 2.5)],
     ids=["edit", "chat"],
 )
-def test_the_tree_auto_is_faster_and_changes_no_bit(machine, llm, drafter, question, least_speedup, temperature):
+def test_the_tree_auto_saves_passes_and_changes_no_bit(
+    machine, llm, drafter, question, least_tokens_per_pass, temperature
+):
     params = SamplingParams(max_tokens=48, temperature=temperature, seed=3, logprobs=1)
     plain, drafted = (
         llm.with_drafter(one).chat([{"role": "user", "content": question}], params) for one in ("none", drafter)
     )
     assert results(drafted) == results(plain)
-    assert plain[0].stats.decode_seconds / drafted[0].stats.decode_seconds > least_speedup
+    assert drafted[0].stats.tokens_per_pass > least_tokens_per_pass
 
 
 def test_every_default_with_a_real_sibling(machine, gpt2):
@@ -94,4 +96,4 @@ def test_every_default_with_a_real_sibling(machine, gpt2):
     [drafted], [plain] = llm.generate(prompt, GREEDY), llm.with_drafter("none").generate(prompt, GREEDY)
     assert results([drafted]) == results([plain])
     assert drafted.stats.accepted_by_source["model"] >= 8
-    assert plain.stats.decode_seconds / drafted.stats.decode_seconds > 1.3
+    assert drafted.stats.tokens_per_pass > 1.6

@@ -9,17 +9,18 @@ from forerun.models.decoder import DecoderPass
 
 
 class Machine:
-    """A pass takes 1 for up to 6 rows, and 0.15 for each row beyond. The draft model is `draft_cost` as dear."""
+    """A pass takes 1 for up to 6 rows, and `row_cost` for each beyond. The draft model is `draft_cost` as dear."""
 
     def __init__(self):
         self.now, self.draft_cost, self.slowness, self.target_passes = 0.0, 0.05, 1.0, 0
+        self.row_cost = 0.15
         self.pause = 0  # added to the next draft step
 
     def spend(self, is_target, rows):
         self.target_passes += is_target
         if not is_target and rows < 6:
             self.now, self.pause = self.now + self.pause, 0
-        self.now += self.slowness * (1 if is_target else self.draft_cost) * (1 + 0.15 * max(rows - 6, 0))
+        self.now += self.slowness * (1 if is_target else self.draft_cost) * (1 + self.row_cost * max(rows - 6, 0))
 
     def install(self, monkeypatch):
         def timed(run, is_target):
