@@ -9,18 +9,24 @@ BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 # The build finds the environment's own cmake and ninja.
 BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
+# Each process takes about 2 GB.
+PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large test-clients setup clean
+.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients setup clean
 
 run: $(LIGHT_VENV)/.built
-	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)"
+	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
 
+# One case of each test, but for the slow ones.
 test: setup
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" $(PARALLEL) --quick $(ARGS)
 
-test-full: test test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-large test-clients
+test-all: setup
+	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
+
+test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -34,8 +40,8 @@ GPU_TESTS := $(OPERATOR_TESTS) tests/test_contract.py tests/cuda/check_engine.py
 
 # The CUDA path without a GPU: compiled for sm_80 and sm_90, and run by Triton's interpreter. Linux only.
 test-triton: $(VENV)/.triton
-	"$(BIN)/pytest" tests/cuda/check_compile.py $(ARGS)
-	FORERUN_TEST_GPU=interpreted "$(BIN)/pytest" $(GPU_TESTS) $(ARGS)
+	"$(BIN)/pytest" $(PARALLEL) tests/cuda/check_compile.py $(ARGS)
+	FORERUN_TEST_GPU=interpreted "$(BIN)/pytest" $(PARALLEL) $(GPU_TESTS) $(ARGS)
 
 # The same tests on a GPU, and then its benchmark. It downloads nothing: docs/cuda.md lists what $(PYTHON) must have.
 gpu-check: export PYTHONPATH := $(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -60,12 +66,15 @@ test-fuzz: setup
 test-soak: setup
 	"$(BIN)/pytest" -s tests/server/check_soak.py $(ARGS)
 
-# Runs the native tests on a second build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
+# The thread pool under ThreadSanitizer, which needs fixed addresses on recent kernels. Then the native tests on a second
+# build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
 sanitize: setup
+	$(CXX) -std=c++17 -O1 -g -fsanitize=thread -pthread -Icsrc tests/native/thread_pool_check.cpp csrc/runtime/thread_pool.cpp -o build/thread_pool_check
+	setarch -R build/thread_pool_check
 	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON -Ccmake.define.FORERUN_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 FORERUN_FUZZ_ROUNDS=30000 FORERUN_TEST_NATIVE=build/sanitized/forerun \
-	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/gguf/test_damage.py tests/drafters/test_merging.py tests/drafters/test_model.py tests/engine/test_recurrent_layers.py $(ARGS)
+	"$(BIN)/pytest" --capture=sys tests/ops tests/suffix tests/gguf/test_damage.py tests/loader/test_changing_files.py tests/drafters/test_merging.py tests/drafters/test_model.py tests/engine/test_recurrent_layers.py $(ARGS)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The first processor lacks Arm's dot products, and the second has them and i8mm.
 test-neon: setup
@@ -82,7 +91,7 @@ test-install: setup
 test-oldest:
 	$(PYTHON) -m venv build/oldest/env
 	build/oldest/env/bin/python -m pip install --quiet -Cbuild-dir=build/oldest/native --editable ".[dev]" transformers==5.17.0 $$(grep ^torch== constraints.txt)
-	build/oldest/env/bin/pytest $(ARGS)
+	build/oldest/env/bin/pytest $(PARALLEL) $(ARGS)
 
 # Every causal architecture of transformers, shrunk, against transformers.
 test-sweep: setup
@@ -103,6 +112,10 @@ test-speculators: setup
 # the source package of llama-cpp-python.
 test-llama-cpp: build/peers/llama.cpp
 	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/replies/check_templates.py $(ARGS)
+
+# GGUF against Ollama's converter. Needs `ollama` on the PATH, and Linux, to keep it off the network.
+test-ollama: build/peers/llama.cpp
+	"$(BIN)/pytest" tests/gguf/check_ollama.py $(ARGS)
 
 # Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
 test-large: setup

@@ -9,6 +9,9 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.workers import take_share_of_cores
+
+take_share_of_cores()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -28,6 +31,21 @@ if not GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take a GPU
 if INTERPRETED:
     importlib.import_module("support.interpreter")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the first case of each test that is not marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        firsts = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                firsts.setdefault((item.path, item.originalname), item)
+        kept = set(firsts.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = firsts.values()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,9 @@
 """Random and briefly trained heads, and a way to see every row of logits that one drafts from."""
 
 import contextlib
-import functools
 import io
 import itertools
 import json
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -23,11 +21,10 @@ from forerun.train.samples import Rows, taps_for
 from forerun.train.vocabulary import DraftVocabulary
 
 from support import tiny
+from support.workers import made_once
 
 # With so few tokens to choose from, even a random head is accepted at some depths and rejected at others.
 NARROW = SamplingParams(max_tokens=14, logit_bias={4: 100, 8: 100, 12: 100}, repetition_penalty=1.01)
-
-_scratch = tempfile.TemporaryDirectory()
 
 
 @contextlib.contextmanager
@@ -51,18 +48,19 @@ def train(*arguments):
     return json.loads(out.getvalue())
 
 
-@functools.cache
-def _samples():
-    target = tiny.save(Path(_scratch.name, "target"))
-    return target, train("data", "--model", target, "--out", Path(_scratch.name, "data"), "--minutes", 0.8)["folder"]
+def _write_samples(folder):
+    target = tiny.save(folder / "target")
+    return target, train("data", "--model", target, "--out", folder / "data", "--minutes", 0.8)["folder"]
 
 
-@functools.cache
 def trained(method, *flags):
     """The drafter's name, for the usual tiny target."""
-    target, data = _samples()
-    out = Path(tempfile.mkdtemp(dir=_scratch.name))
-    return train(method, "--model", target, "--out", out, "--data", data, "--minutes", 0.4, *flags)["drafter"]
+    target, data = made_once("samples", _write_samples)
+
+    def make(folder):
+        return train(method, "--model", target, "--out", folder, "--data", data, "--minutes", 0.4, *flags)["drafter"]
+
+    return made_once("".join(map(str, (method, *flags))), make)
 
 
 def random_network(method, target, depth=3, vocabulary=tiny.VOCABULARY):
