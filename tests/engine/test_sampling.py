@@ -186,3 +186,13 @@ def test_unset_values_come_from_the_generation_config(tmp_path, plain, notices):
 def test_a_bad_parameter_is_named(plain, bad):
     with pytest.raises(ForerunError, match=next(iter(bad))):
         sample(plain, **bad)
+
+
+def test_the_tokens_that_a_generation_config_suppresses_are_never_written(plain, tmp_path):
+    params = SamplingParams(max_tokens=12, ignore_eos=True)
+    usual = plain.generate("Hi", params)[0].token_ids
+    llm = LLM(tiny.save(tmp_path, generation={"suppress_tokens": [*usual[:3], 10**6]}))
+    banned = SamplingParams(max_tokens=12, ignore_eos=True, logit_bias=dict.fromkeys(usual[:3], -math.inf))
+    assert llm.generate("Hi", params)[0].token_ids == plain.generate("Hi", banned)[0].token_ids != usual
+    allowed = SamplingParams(max_tokens=3, ignore_eos=True, logit_bias=dict.fromkeys(usual[:3], 0))
+    assert llm.generate("Hi", allowed)[0].token_ids == usual[:3]

@@ -26,6 +26,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate, restore
 
 from support import tiny
+from support.families import PHI3
 from support.loaded import TOKENS, reference
 from support.scripted import Scripted, assert_idle
 
@@ -294,6 +295,16 @@ def test_changed_weights_are_packed_again(target, theirs, notices, change):
     assert model.generate(**ONE).tolist() == other.generate(**ONE).tolist() != theirs.generate(**ONE).tolist()
     assert "has changed" in notices[0]
     assert not any("falls back" in one for one in notices)
+
+
+@pytest.mark.parametrize("length", [5, 30])
+def test_longrope_has_the_frequencies_that_transformers_gives_the_text(tmp_path, length):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 10, "long_factor": [4.0 + n for n in range(10)]}
+    folder = tiny.save(tmp_path, **PHI3, rope_parameters=rope, original_max_position_embeddings=24)
+    call = {"input_ids": torch.tensor([TOKENS[:length]]), "max_new_tokens": 12}
+    steps = count_passes(model := accelerated(folder, "suffix"))
+    assert model.generate(**call).tolist() == reference(folder).generate(**call).tolist()
+    assert bool(steps) == (length < 24)
 
 
 def change_eps(model):

@@ -1,5 +1,6 @@
 """What a model brings to each request: its generation config, and its vocabulary in the forms that masks need."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,7 +34,6 @@ _UNSUPPORTED = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "sequence_bias": None,
-    "suppress_tokens": None,
     "typical_p": 1,
 }
 
@@ -46,8 +46,10 @@ class ModelDefaults:
         ends = model.end_tokens
         given: dict[str, Any] = {name: config.get(theirs) for name, theirs in _CONFIG_NAMES.items()}
         try:
-            self._params = SamplingParams(stop_token_ids=ends, **given)
-        except OptionError as error:
+            # As in transformers, an id beyond the vocabulary does nothing.
+            banned = [token for token in config.get("suppress_tokens") or () if token < model.spec.vocabulary]
+            self._params = SamplingParams(stop_token_ids=ends, logit_bias=dict.fromkeys(banned, -math.inf), **given)
+        except (OptionError, TypeError) as error:
             raise ModelError(f"the generation config of {model.name} is invalid: {error}") from error
         self._samples = bool(config.get("do_sample"))
         self.end_tokens = frozenset(ends)
@@ -70,6 +72,8 @@ class ModelDefaults:
             # A filter would do nothing under greedy decoding, so setting one asks for sampling.
             samples = self._samples or (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
             unset["temperature"] = (1.0 if unset["temperature"] is None else unset["temperature"]) if samples else 0.0
+        if self._params.logit_bias:
+            unset["logit_bias"] = {**self._params.logit_bias, **(params.logit_bias or {})}
         # A default gives way to the length that the request asks for.
         if params.max_tokens is not None and unset.get("min_tokens"):
             unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)

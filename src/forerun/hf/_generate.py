@@ -90,7 +90,9 @@ class _Generate:
         if self._modification:
             self._say_once(f"generate falls back to transformers for a model with {self._modification}")
         else:
-            self.prepared = Prepared(load_session(EngineArgs(**self._options), checkpoint))
+            # Beyond this length a `longrope` model changes its frequencies, so transformers takes over there.
+            length = self._options.get("max_model_len") or checkpoint.spec.short_positions or None
+            self.prepared = Prepared(load_session(EngineArgs(**self._options | {"max_model_len": length}), checkpoint))
         self._fingerprint = fingerprint(self._model)
 
     def _generate(self, arguments: dict[str, Any]) -> Any:
