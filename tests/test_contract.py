@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import random
 import tempfile
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -135,7 +134,8 @@ def test_speculation_changes_no_bit(case, sibling, name, tree, request):
         sources = {source for c in together for source in c.stats.drafted_by_source} - (
             {"grammar", "prediction"} - {name}
         )
-        assert bool(sources) == (tree != "rows:1" and name != "empty")
+        declines = name == "empty" or (name, tree) == ("layerskip", "auto")  # it finds that no early exit would pay
+        assert bool(sources) == (tree != "rows:1" and not declines)
     if (
         INTERPRETED
         and not DRAFTERS[name].remembers
@@ -169,14 +169,26 @@ def test_guesses_are_accepted(case, sibling, name):
 
 @pytest.mark.skipif(INTERPRETED, reason="the floors are for the long requests")
 @pytest.mark.parametrize("name", ["own copy after layerskip", "itself", "merged"])
-def test_every_member_of_a_merge_has_guesses_accepted(case, sibling, name):
+def test_every_member_of_a_merge_guesses_right(case, sibling, name):
+    """The stats credit a token to only one of those that proposed it, so each member's own drafts are watched."""
     plain, expected = case
-    llm = plain.with_drafter(drafter := DRAFTERS[name].make(expected, sibling), "rows:24")
-    requests = [*REQUESTS, request(12, max_tokens=80, **RUNS), request(13, max_tokens=80, **RUNS), *REQUESTS[:2]]
-    stats = [llm.generate([prompt], params)[0].stats for prompt, params in requests]
-    accepted = sum((Counter(one.accepted_by_source) for one in stats), Counter())
-    members = [part.partition(":")[0] for part in drafter.split("+")]
-    assert [member for member in members if accepted[member] < 2] == [], accepted  # a token counts for only one
+    llm, guesses = plain.with_drafter(drafter := DRAFTERS[name].make(expected, sibling), "rows:24"), {}
+
+    def watched(seqs, budgets, propose, seen):
+        drafts = propose(seqs, budgets)
+        for seq, draft in zip(seqs, drafts, strict=True):
+            seen += [
+                (seq, len(seq.tokens), token) for token, up in zip(draft.tokens, draft.parents, strict=True) if up < 0
+            ]
+        return drafts
+
+    for member in (part.partition(":")[0] for part in drafter.split("+")):
+        source = llm._session.engine.drafter.sources[member]
+        source.propose = functools.partial(watched, propose=source.propose, seen=guesses.setdefault(member, []))
+    for prompt, params in [*REQUESTS[:2], request(12, max_tokens=80, **RUNS), *REQUESTS[:2]]:
+        llm.generate([prompt], params)
+    right = {member: sum(seq.tokens[at] == token for seq, at, token in seen) for member, seen in guesses.items()}
+    assert min(right.values()) >= 5, right
 
 
 @pytest.mark.parametrize("name", few(DRAFTERS, "always right"))

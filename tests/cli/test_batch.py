@@ -1,7 +1,6 @@
 """`forerun batch`."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -128,7 +127,7 @@ def test_the_results_can_go_to_standard_output_or_another_descriptor(target, tmp
     ways = ["/dev/stdout >> out", "- | cat >> out", "/dev/fd/3 3>> out"]
     subprocess.run("; ".join(f"{command} -m {target} {way}" for way in ways), shell=True, cwd=tmp_path, check=True)
     assert [json.loads(line)["custom_id"] for line in Path(tmp_path, "out").read_text().splitlines()] == list("ababab")
-    assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out"]
 
 
 def test_a_line_that_is_not_utf_8_fails_alone(batch):
