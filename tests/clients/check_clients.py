@@ -11,7 +11,7 @@ PYTHON = Path(__file__).parents[2] / "build/clients/bin/python"
 
 def test_each_client_makes_a_tool_round_trip():
     model = os.environ.get("FORERUN_CLIENTS_MODEL", "HuggingFaceTB/SmolLM3-3B")
-    with in_process(model, seconds=1800) as server:
+    with in_process(model, "--full-stats", seconds=1800) as server:
         done = subprocess.run([PYTHON, Path(__file__).with_name("round_trips.py"), server.url, "tiny"])
         print(server.log())
         assert done.returncode == 0

@@ -69,7 +69,10 @@ def run_one(server, number):
 
 
 def test_no_error_and_no_leak(smollm2):
-    with in_process(smollm2, "--chat-template", "chatml-tools") as server, ThreadPoolExecutor(12) as pool:
+    with (
+        in_process(smollm2, "--full-stats", "--chat-template", "chatml-tools") as server,
+        ThreadPoolExecutor(12) as pool,
+    ):
         for start in range(0, 1000, 100):
             list(pool.map(lambda number: run_one(server, number), range(start, start + 100)))
             server.wait_until_idle()

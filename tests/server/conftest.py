@@ -16,7 +16,7 @@ def roomy(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(roomy):
     flags = ["--drafter", f"suffix+model:{roomy[1]}", "--tree", "rows:6", "--chat-template", "chatml-tools"]
-    with servers.in_process(roomy[0], *flags, "--threads", 1) as server:
+    with servers.in_process(roomy[0], *flags, "--threads", 1, "--full-stats") as server:
         yield server
         assert "Traceback" not in server.log()
 

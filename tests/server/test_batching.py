@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from forerun import LLM
+from forerun.server import limits
 from forerun.suffix.corpus import Corpus
 
 from support import tiny
@@ -36,7 +37,7 @@ def test_the_same_bytes_alone_in_a_crowd_after_preemption_and_on_a_prefix_hit(ta
     for room in ({}, {"kv_cache_gb": 0.001, "max_model_len": 300}):
         llm = LLM(target, f"suffix+model:{sibling}", "rows:5", **room)
         gate = Gate(llm)
-        with in_thread(llm) as server, ThreadPoolExecutor(16) as pool:
+        with in_thread(llm, full_stats=True) as server, ThreadPoolExecutor(16) as pool:
             together = pool.map(lambda body: choices(server, body), MIXED)
             wait_until(lambda: server.runner._unfinished == 16)
             gate.open()
@@ -85,6 +86,21 @@ def test_a_full_queue_answers_429_and_recovers(target):
             server.chat(n=4)
         gate.open()
         assert len(first.result().choices) == len(server.chat(n=3, max_tokens=1).choices) == 3
+
+
+def test_one_request_with_many_prompts_keeps_no_other_waiting(target):
+    llm = LLM(target)
+    gate = Gate(llm)
+    with in_thread(llm) as server, ThreadPoolExecutor(1) as pool:
+        with closing(server.send(COMPLETE, ENDLESS | {"prompt": ["a"] * 256, "n": 4})):
+            gate.allow(0)
+            other = pool.submit(server.ask, COMPLETE, ENDLESS | {"max_tokens": 3})
+            wait_until(lambda: server.runner._unfinished > limits.MAX_CHOICES or other.done())
+            gate.allow(8)
+            assert other.result(60).status == 200
+        gate.open()
+        server.wait_until_idle()
+        wait_until(lambda: server.runner._unfinished == 0)
 
 
 def test_a_late_failure_is_an_error_event_and_harms_no_neighbour(target, monkeypatch):
@@ -140,9 +156,10 @@ def test_a_broken_pass_fails_its_requests_and_not_the_server(target):
 
 
 def test_sigterm_drains_and_saves_the_corpus(target, tmp_path):
-    flags = ["--drafter", "suffix", "--corpus", tmp_path / "corpus"]
+    flags = ["--drafter", "suffix", "--corpus", tmp_path / "corpus", "--served-model-name", "other"]
     with in_process(target, *flags, key="secret", environment=os.environ | {"FORERUN_API_KEY": "secret"}) as server:
         assert server.ask("/metrics", headers={"Authorization": ""}).status == 401
+        assert [model.id for model in server.client.models.list()] == ["tiny", "other"]
         server.chat(max_tokens=3, extra_body={"cache_salt": "not saved"})
         stream = server.complete("a", n=16, temperature=1, max_tokens=400, stream=True, extra_body={"ignore_eos": True})
         next(stream)
@@ -167,6 +184,10 @@ def test_a_second_signal_stops_it_at_once(tmp_path):
     ("flags", "cause"),
     [
         (["--api-key", ""], "not empty"),
+        (["--api-key", "good", "--api-key", " bad"], "no space"),
+        (["--allow-origin", "localhost:3000"], "--allow-origin takes a scheme"),
+        (["--allow-origin", "https://a.test/page"], "no path"),
+        (["--allow-host", "http://a.test"], "--allow-host takes a host's name"),
         (["--tool-call-format", "xml"], "--tool-call-format"),
         (["--chat-template", "missing.jinja"], "chatml-tools"),
         (["--host", "0.0.0.0"], "there is no key"),  # it never listens, since the model is missing

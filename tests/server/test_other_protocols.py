@@ -284,6 +284,7 @@ def test_curls_default_type_is_taken_only_from_outside_a_browser(server):
 
 
 IMAGE = {"type": "image", "source": {}}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
 REFUSED = [
     (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads only text"),
     (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, "'web_search'; turn it off"),
@@ -292,13 +293,10 @@ REFUSED = [
     (RESPONSES, {"input": "a", "tools": [{"type": "custom", "name": "f", "format": {"x": float("inf")}}]}, "format.x"),
     (RESPONSES, {"input": "a", "n": 2}, "n: "),
     (RESPONSES, {"input": [{"type": "computer_call"}]}, "computer_call"),
+    (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "start a new one"),
+    (MESSAGES, {"messages": [{"role": "user", "content": [PDF]}]}, "no image, sound or other file"),
     (RESPONSES, {}, "one or more messages"),
-    (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE]}]}, "reads only text"),
-    (
-        MESSAGES,
-        {"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]}]},
-        "reads only text",
-    ),
+    (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE]}]}, "Could not process image"),
     (MESSAGES, {"messages": HELLO, "tools": [{"type": "bash_20250124", "name": "bash"}]}, "built-in tools"),
     (MESSAGES, {"messages": HELLO, "tool_choice": {"type": "any"}}, "no tools"),
     (MESSAGES, {"messages": [{"role": "user", "content": "a" * 3000}]}, "prompt is too long"),

@@ -199,14 +199,12 @@ def test_models_health_and_metrics(server):
     assert gained == [reply.usage.completion_tokens, reply.stats[0]["accepted"], 1]
 
 
-def test_rejected_guesses_are_shown_only_within_a_salt(server):
-    for salt in (None, "mine"):
-        body = {"messages": HELLO, "stream_options": {"include_drafts": True}, "cache_salt": salt} | SAMPLED
-        drafts = [event["drafts"] for event in server.events(CHAT, body) if "drafts" in event]
-        rejected = [node["text"] for one in drafts for node in one["tree"] if not node["accepted"]]
-        assert {text is None for text in rejected} == {salt is None}
-        text = "".join(piece["text"] for one in drafts for piece in one["pieces"])
-        assert text == server.chat(**SAMPLED).choices[0].message.content
+def test_a_stream_can_show_its_guesses(server):
+    body = {"messages": HELLO, "stream_options": {"include_drafts": True}} | SAMPLED
+    drafts = [event["drafts"] for event in server.events(CHAT, body) if "drafts" in event]
+    assert {node["accepted"] for one in drafts for node in one["tree"] if node["text"]} == {True, False}
+    text = "".join(piece["text"] for one in drafts for piece in one["pieces"])
+    assert text == server.chat(**SAMPLED).choices[0].message.content
 
 
 @pytest.mark.parametrize("size", [3000, 1_000_000])
@@ -229,7 +227,8 @@ def test_an_unknown_model(server):
 
 @pytest.mark.real
 def test_a_real_model_calls_a_function_and_fits_a_schema(smollm2):
-    with in_process(smollm2, "--chat-template", "chatml-tools", "--drafter", "suffix", "--tree", "rows:8") as server:
+    flags = ["--chat-template", "chatml-tools", "--drafter", "suffix", "--tree", "rows:8", "--full-stats"]
+    with in_process(smollm2, *flags) as server:
         question = [{"role": "user", "content": "What is the weather in Paris?"}]
         options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
         on, off = (server.chat(question, **options, extra_body={"speculate": flag}) for flag in (True, False))

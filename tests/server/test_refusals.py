@@ -14,7 +14,7 @@ DEEP = functools.reduce(lambda inner, _: {"type": "array", "items": inner}, rang
 
 
 def schema(value):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value, "strict": True}}}
 
 
 REFUSED = [
@@ -24,7 +24,7 @@ REFUSED = [
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "nicode"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-        "messages.0.content.0.type: Forerun reads only text",
+        "messages.0.content.0.type: Could not process image: Forerun reads only text",
     ),
     ({"temperature": -1}, "temperature"),
     ({"temperature": float("nan")}, "temperature"),

@@ -17,7 +17,7 @@ def test_a_model_thinks_freely_and_then_fits_the_schema(tmp_path, markers):
     tokenizer.chat_template += "{{ '<think></think>' if enable_thinking is false else '<think>\n' }}"
     schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"], "additionalProperties": False}
     options = {"temperature": 1, "seed": 1, "logit_bias": {"258": 4}, "logprobs": True, "max_tokens": 300}
-    with in_thread(LLM(tiny.save(tmp_path, words=tokenizer), "suffix", "rows:8")) as server:
+    with in_thread(LLM(tiny.save(tmp_path, words=tokenizer), "suffix", "rows:8"), full_stats=True) as server:
         on, off = (
             server.chat(**options, extra_body={"json_schema": schema, "speculate": flag}) for flag in (True, False)
         )

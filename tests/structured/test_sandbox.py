@@ -81,17 +81,17 @@ def test_a_server_outlives_generated_requests(tmp_path):
 
 
 @pytest.mark.parametrize("route", [servers.CHAT, servers.COMPLETE])
-def test_a_response_format_is_strict_unless_it_says_otherwise(plain, route):
+def test_a_response_format_is_strict_only_if_it_says_so(plain, route):
     schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     body = {"messages": servers.HELLO} if route == servers.CHAT else {"prompt": "a"}
     with servers.in_thread(plain.with_drafter("none")) as server:
-        unsaid, loose = (
+        strict, loose = (
             server.ask(
                 route, body | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema} | more}}
             )
-            for more in ({}, {"strict": False})
+            for more in ({"strict": True}, {})
         )
-    assert unsaid.status == 400
-    assert "uniqueItems in the root" in unsaid.text
+    assert strict.status == 400
+    assert "uniqueItems in the root" in strict.text
     assert loose.status == 200
     assert '"[1, 1]"' in loose.text

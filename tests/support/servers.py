@@ -12,12 +12,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from forerun.llm import session_of
 from forerun.server.app import build_app
-from forerun.server.launch import take_address
+from forerun.server.launch import WebServer, take_address
 from forerun.server.runner import Runner
 from forerun.server.served_model import ServedModel
 
@@ -103,21 +102,20 @@ def in_process(model, *flags, key=None, environment=None, seconds=120):
 
 
 @contextmanager
-def in_thread(llm, max_queue=1024, key=None, origins=(), **options):
-    runner = Runner(session_of(llm), max_queue)
-    app = build_app(ServedModel(session_of(llm), "tiny", **options), runner, key, list(origins))
-    web = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1))
+def in_thread(llm, max_queue=1024, key=None, origins=(), hosts=(), full_stats=False, names="tiny", **options):
+    runner = Runner(session_of(llm), max_queue, full_stats)
+    web = WebServer(build_app(ServedModel(session_of(llm), names, **options), runner, key, origins, hosts), runner)
     with take_address("127.0.0.1", 0) as listener:
         listener.listen(128)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         thread.start()
         server = Server(listener.getsockname()[1], key)
-        server.runner = runner
+        server.runner, server.web, server.thread = runner, web, thread
         try:
             yield server
         finally:
             server.client.close()
-            web.should_exit = True
+            web.should_exit = web.force_exit = True
             thread.join()
             runner.stop()
 

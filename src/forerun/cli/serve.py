@@ -33,18 +33,26 @@ def serve(
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    served_model_name: Annotated[str | None, Option(help="The name that clients use. By default, --model.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="A name that clients use. Repeatable. By default, --model.")
+    ] = None,
     chat_template: ChatTemplate = None,
     tool_call_format: ToolCallFormat = "auto",
     api_key: Annotated[
-        str | None, Option(help=f"The key that clients must send. By default, ${_KEY_VARIABLE}.")
+        list[str] | None, Option(help=f"A key that clients must send. Repeatable. By default, ${_KEY_VARIABLE}.")
     ] = None,
     allow_origin: Annotated[list[str] | None, Option(help="A web origin whose pages may call it. Repeatable.")] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A name other than localhost by which it is called on loopback. Repeatable.")
+    ] = None,
+    full_stats: Annotated[
+        bool, Option("--full-stats", help="Give all figures without a cache_salt too, if the clients trust each other.")
+    ] = False,
     max_queue: Annotated[int, Option(min=1, help="The most replies that may run or wait at once.")] = 1024,
 ) -> None:
     """Serve the APIs of OpenAI, Anthropic and Ollama, and a chat page."""
-    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+    keys = api_key or ([os.environ[_KEY_VARIABLE]] if _KEY_VARIABLE in os.environ else [])
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
         raise OptionError(
             f"--api-key or {_KEY_VARIABLE} must be printable ASCII, not empty and with no space around it"
         )
@@ -53,19 +61,24 @@ def serve(
 
     from forerun.llm import session_of
     from forerun.server.app import build_app
-    from forerun.server.launch import is_loopback, run, take_address
+    from forerun.server.launch import run, take_address
+    from forerun.server.origins import Hosts, is_loopback, origin_pattern
     from forerun.server.runner import Runner
     from forerun.server.served_model import ServedModel
 
+    origins, hosts = allow_origin or [], [*(allow_host or ())]
+    origin_pattern(origins), Hosts(hosts)  # so that a mistake costs no wait for the model
     with take_address(host, port) as listener:
-        if key is None and not is_loopback(listener):
+        if host and ":" not in host:  # it may be a name
+            hosts.append(host.encode("idna").decode())
+        if not (keys or is_loopback(listener.getsockname()[0])):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")
         session = session_of(model.load(drafter, chat_template, logs_progress=True))
         served, runner = (
             ServedModel(session, served_model_name or model.model, tool_call_format),
-            Runner(session, max_queue),
+            Runner(session, max_queue, full_stats),
         )
         try:
-            run(build_app(served, runner, key, allow_origin or []), listener, served.name)
+            run(build_app(served, runner, keys, origins, hosts), runner, listener, served.name)
         finally:
             runner.stop()

@@ -1,7 +1,7 @@
 """What a request asks for."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,12 +31,22 @@ def _check_choices(name: str, value: object) -> tuple[str, ...]:
 def _check_ids(name: str, value: object) -> tuple[int, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise OptionError(f"{name} must be a list of token ids, not {value!r}")
-    return tuple(check_integer(f"each of {name}", token, 0) for token in value)
+    tokens = tuple(value)
+    return tokens if _are_ids(tokens) else tuple(check_integer(f"each of {name}", token, 0) for token in tokens)
+
+
+def _are_ids(tokens: Collection[Any]) -> bool:
+    """As a check leaves them. Each `replace` checks them again, and they may be a whole vocabulary."""
+    return set(map(type, tokens)) == {int} and min(tokens) >= 0
 
 
 def _check_bias(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise OptionError(f"{name} must map token ids to numbers, not {value!r}")
+    if _are_ids(value) and all(
+        type(bias) is float and (abs(bias) <= 100 or bias == -math.inf) for bias in value.values()
+    ):
+        return dict(value)
     checked = {}
     for key, bias in value.items():
         token = (

@@ -61,7 +61,7 @@ class Sampler:
         # Greedy decoding is the same under every rule.
         self.rng = Rng(self.key) if verify != "match" and params.temperature else None
         self.replacement = verify == "rejection-replacement"
-        self._prompt_tokens = frozenset(prompt)
+        self._prompt_tokens = frozenset(prompt if (params.repetition_penalty or 1) != 1 else ())
         self._counts: Counter[int] = Counter()
         self._generated = 0
 

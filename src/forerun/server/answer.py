@@ -1,6 +1,7 @@
 """Runs a request and sends its answer, whole or as events. Both are made from the same pieces."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
 
@@ -13,6 +14,8 @@ from forerun.server.reply import Fields
 from forerun.server.runner import Job, Runner, Update
 
 _HEARTBEAT_SECONDS = 15  # a client gives up on a silent stream, and a long prompt takes minutes
+# Node's fetch waits 300 seconds for a status. A whole answer keeps its status open for this many heartbeats.
+_BEATS_BEFORE_STATUS = 16
 
 
 class Writer(ABC):
@@ -20,9 +23,14 @@ class Writer(ABC):
 
     media_type = "text/event-stream; charset=utf-8"
     ending = b""  # of a stream
+    is_slow = False  # whether an update may take so long to write that it needs a thread
 
     def __init__(self, choices: list[RequestState], streams: bool) -> None:
         self.choices, self.streams = choices, streams
+        self.stats: list[Fields] = [{} for _ in choices]  # of each choice's last update
+
+    def cached_tokens(self, number: int = 0) -> int:
+        return int(self.stats[number].get("cached_tokens", 0))
 
     def opening(self) -> Iterable[Fields]:
         return ()
@@ -30,8 +38,9 @@ class Writer(ABC):
     @abstractmethod
     def write(self, update: Update) -> Iterable[Fields]: ...
 
-    def heartbeat(self) -> Iterable[Fields]:
-        return ()
+    def heartbeat(self) -> bytes:
+        """What keeps a silent stream open. This is a comment, which readers of server-sent events pass over."""
+        return b": keep-alive\n\n"
 
     def closing(self) -> Iterable[Fields]:
         return ()
@@ -56,7 +65,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = self._send_events(send) if self._writer.streams else self._send_whole(scope, receive, send)
-        tasks = [asyncio.ensure_future(sending), asyncio.ensure_future(_until_disconnect(receive))]
+        tasks = [asyncio.ensure_future(sending), asyncio.ensure_future(until_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -73,51 +82,75 @@ class Answer(Response):
             pass
         return self._writer.whole()
 
-    async def _events(self) -> AsyncIterator[Fields]:
+    async def _events(self) -> AsyncIterator[Fields | None]:
+        """None stands for a while without one. Updates alone do not end that: a call may be held until it is whole."""
         writer = self._writer
         for event in writer.opening():
             yield event
+        last = time.monotonic()
         while True:
+            if (left := last + _HEARTBEAT_SECONDS - time.monotonic()) <= 0:
+                yield None
+                last, left = time.monotonic(), _HEARTBEAT_SECONDS
             try:
-                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                async with asyncio.timeout(left):
                     update = await self._job.updates.get()
             except TimeoutError:
-                for event in writer.heartbeat():
-                    yield event
                 continue
             if isinstance(update, Exception):
                 raise update
-            for event in writer.write(update) if update else writer.closing():
+            events = await asyncio.to_thread(self._write, update) if writer.is_slow else self._write(update)
+            for event in events:
                 yield event
             if update is None:
                 return
+            if events and writer.streams:
+                last = time.monotonic()
+
+    def _write(self, update: Update | None) -> list[Fields]:
+        if update is None:
+            return list(self._writer.closing())
+        self._writer.stats[update.number] = update.stats
+        return list(self._writer.write(update))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = Json(await self.whole())
-        except Exception as error:
-            response = api_error(error).response(self._error_body)
-        await response(scope, receive, send)
-
-    async def _send_events(self, send: Send) -> None:
-        async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        writer = self._writer
-        headers = {
-            b"content-type": writer.media_type.encode(),
-            b"cache-control": b"no-cache",
-            b"x-accel-buffering": b"no",
-        }
-        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+        """After a long wait it starts with white space, which JSON allows."""
+        beats = 0
         try:
             async for event in self._events():
-                await emit(writer.frame(event))
+                beats += event is None
+                if event is None and beats >= _BEATS_BEFORE_STATUS:
+                    if beats == _BEATS_BEFORE_STATUS:
+                        await _start(send, Json.media_type)
+                    await _emit(send, b" ")
+            response = Json(self._writer.whole())
         except Exception as error:
-            await emit(writer.frame(writer.failure(api_error(error))))
-        await emit(writer.ending, more=False)
+            response = api_error(error).response(self._error_body)
+        if beats < _BEATS_BEFORE_STATUS:
+            await response(scope, receive, send)
+        else:  # an error's body is left unfinished, so that no client takes it for a success
+            await _emit(send, bytes(response.body), more=response.status_code != 200)
+
+    async def _send_events(self, send: Send) -> None:
+        writer = self._writer
+        await _start(send, writer.media_type)
+        try:
+            async for event in self._events():
+                await _emit(send, writer.heartbeat() if event is None else writer.frame(event))
+        except Exception as error:
+            await _emit(send, writer.frame(writer.failure(api_error(error))))
+        await _emit(send, writer.ending, more=False)
 
 
-async def _until_disconnect(receive: Receive) -> None:
+async def _start(send: Send, media_type: str) -> None:
+    headers = {b"content-type": media_type.encode(), b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
+    await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+
+
+async def _emit(send: Send, data: bytes, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+async def until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,7 +1,7 @@
 """What the bodies of all protocols' requests share. A null is an absent field."""
 
 import dataclasses
-import itertools
+import functools
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, create_model, model_validator
@@ -10,9 +10,10 @@ from pydantic_core import PydanticCustomError
 from forerun.errors import OptionError
 from forerun.sampling import MAX_LOGPROBS, SamplingParams
 from forerun.server import limits
+from forerun.server.misspellings import meant_by
 from forerun.utils.log import notice_once
 
-_MOST_LOGGED = 16  # of one object's fields
+_MOST_EXAMINED = 200  # of one request's unknown fields
 
 
 def pass_over(name: str | None) -> None:
@@ -28,10 +29,6 @@ def refusal(reason: str, field: str = "") -> PydanticCustomError:
     return PydanticCustomError("refused", "{reason}", {"reason": reason, "field": field})
 
 
-def not_text(field: str = "") -> PydanticCustomError:
-    return refusal("Forerun reads only text, and no image, sound or file", field)
-
-
 Ignored = Annotated[Any, AfterValidator(_passed_over)]  # it cannot change the reply
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
@@ -41,16 +38,18 @@ Tokens = Annotated[list[int], FailFast]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 FewTools = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
+ManyTools = Field(max_length=limits.MAX_DEFERRED_TOOLS, fail_fast=True)
 FewMessages = Field(max_length=limits.MAX_MESSAGES, fail_fast=True)
 
 
 class Body(BaseModel):
-    """An unknown field is passed over, and logged once."""
+    """An unknown field is passed over, and logged once, unless it is a known one misspelt."""
 
     model_config = ConfigDict(strict=True)
 
     # Fields that would change the reply and cannot be honoured, each with the values at which it does nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()  # that `respelt` reads
 
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -59,18 +58,32 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
+    def _tidy(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             return given
         fields = cls.respelt({name: _whole(value) for name, value in given.items() if value is not None})
         for name, idle in cls.UNSUPPORTED.items():
             if name in fields and fields.pop(name) not in idle:
                 raise refusal("this would change the reply, and Forerun cannot honour it; leave it out", name)
-        if cls.model_config.get("extra") != "allow":
-            known = {field.alias or name for name, field in cls.model_fields.items()}
-            for name in itertools.islice((name for name in fields if name not in known), _MOST_LOGGED):
-                pass_over(name)
+        known, examined = _names_of(cls), {} if info.context is None else info.context
+        for name in fields if not fields.keys() <= known.keys() else ():
+            if name not in known and ((cls, name) in examined or len(examined) < _MOST_EXAMINED):
+                if (cls, name) not in examined:
+                    examined[cls, name] = meant_by(name, known)
+                # A client that sends both spellings has lost nothing.
+                if (meant := examined[cls, name]) and meant not in given:
+                    raise refusal(f"there is no such field; did you mean {meant}?", name)
+                if cls.model_config.get("extra") != "allow":
+                    pass_over(name)
         return fields
+
+
+@functools.cache
+def _names_of(body: type[Body]) -> dict[str, None]:
+    """Its own fields come first, so that a misspelling is taken for one of those."""
+    own = (field.alias or name for name, field in body.model_fields.items())
+    others = (name for base in body.__mro__ for name in vars(base).get("OTHER_NAMES", ()))
+    return dict.fromkeys([*own, *others, *body.UNSUPPORTED])
 
 
 def _whole(value: Any) -> Any:
@@ -83,24 +96,8 @@ def rename(fields: dict[str, Any], theirs: str, ours: str) -> None:
         raise refusal(f"this differs from {ours}; give one", theirs)
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-    @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        kind = fields.get("type", "text")
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
-            raise not_text("type")
-        rename(fields, "refusal", "text")
-        return fields | {"type": "text"}
-
-
-Text = str | Annotated[list[TextPart], FailFast]
-
-
-def joined(text: Text | None) -> str:
-    return text if isinstance(text, str) else "\n".join(part.text for part in text or ())
+def lower_role(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"role": role.lower()} if isinstance(role := fields.get("role"), str) else fields
 
 
 class Request(Body):
@@ -118,7 +115,7 @@ _SHARED = [field for field in dataclasses.fields(SamplingParams) if field.name n
 _OWN_TYPES = {
     "n": Annotated[int, Field(ge=1, le=limits.MAX_CHOICES)],
     "stop": Stops | Stop | None,
-    "stop_token_ids": Tokens | None,
+    "stop_token_ids": Annotated[Tokens, AfterValidator(lambda ids: list(dict.fromkeys(ids)))] | None,
     "logit_bias": dict[str, float] | None,
     "json_schema": dict[str, Any] | str | None,
     "choice": Annotated[list[str], FailFast] | None,
@@ -149,6 +146,7 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
         "top_n_sigma": (-1, 0),
         "repeat_last_n": (-1,),  # the penalty looks at the whole text
     }
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_ALIASES, "structured_outputs")
 
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -43,11 +42,20 @@ class ApiError(Exception):
         return Json(shape(self), self.status, self._headers)
 
 
+class PromptTooLongError(ApiError):
+    """Agents read the sizes, and shorten the conversation by that much."""
+
+    def __init__(self, tokens: int, limit: int, remedy: str, is_estimate: bool = False) -> None:
+        """The `limit` is on a prompt and its reply together."""
+        size = f"{'about ' * is_estimate}{tokens} tokens"
+        message = f"the prompt has {size}, and this model's maximum context length is {limit} tokens with the reply"
+        super().__init__(f"{message}; {remedy}", code="context_length_exceeded")
+        self.tokens, self.limit, self.remedy = tokens, limit, remedy
+
+
 def api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, RequestValidationError):
-        return invalid_body([fault | {"loc": fault["loc"][1:]} for fault in error.errors()])
     if isinstance(error, HTTPException):
         return ApiError(error.detail, error.status_code, headers=error.headers)
     if isinstance(error, OptionError | PromptError):
@@ -60,8 +68,6 @@ def invalid_body(faults: Sequence[Any]) -> ApiError:
     """From pydantic's errors."""
     # A union reports on each of its forms. The one that got furthest is the one that was meant.
     fault = max(faults, key=lambda fault: (len(fault["loc"]), not fault["type"].endswith("_type")))
-    if fault["type"] == "json_invalid":
-        return ApiError(f"the body is not valid JSON: {fault['ctx']['error']} at character {fault['loc'][-1]}")
     steps = [str(step) for step in (*fault["loc"], fault.get("ctx", {}).get("field", "")) if not _names_a_form(step)]
     if not steps:
         return ApiError("the body must be a JSON object")

@@ -1,15 +1,17 @@
-"""What every request meets before its route: the key, and the limit on its body."""
+"""What every request meets before its route: the key or the check of its host, and the limits on its body."""
 
 import asyncio
 import hmac
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.server.errors import ApiError
-from forerun.server.limits import MAX_BODY_BYTES, MAX_SILENT_SECONDS
+from forerun.server.limits import MAX_BODY_BYTES, MAX_SILENT_SECONDS, MIN_BYTES_PER_SECOND
+from forerun.server.origins import Hosts, is_loopback
 from forerun.server.page import FILES
 from forerun.server.protocols import protocol_of
 
@@ -17,15 +19,19 @@ _OPEN_PATHS = {"/health", *FILES}
 
 
 class Guards:
-    def __init__(self, app: ASGIApp, api_key: str | None, refuse: Callable[[str, Exception], Response]) -> None:
-        self._app, self._key, self._refuse = app, api_key, refuse
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], hosts: Hosts, refuse: Callable[[str, Exception], Response]
+    ) -> None:
+        self._app, self._keys, self._hosts, self._refuse = app, keys, hosts, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
-            if scope["path"] not in _OPEN_PATHS:
+            if not self._keys:
+                self._check_host(scope, headers)
+            elif scope["path"] not in _OPEN_PATHS:
                 self._check_key(headers)
             if body := await _read_body(headers, receive):
                 _check_type(scope, headers)
@@ -40,11 +46,18 @@ class Guards:
 
         return await self._app(scope, replay, send)
 
+    def _check_host(self, scope: Scope, headers: Headers) -> None:
+        """On loopback, nothing else stands between a web page and the server."""
+        host = headers.get("host", "localhost")
+        if scope.get("server") and is_loopback(scope["server"][0]) and not self._hosts.allows(host):
+            remedy = "call it as localhost, or start it with --allow-host for that name, or with --api-key"
+            raise ApiError(f"the host {host!a:.80} is not this server's; {remedy}", 403, code="host_not_allowed")
+
     def _check_key(self, headers: Headers) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        if self._key and not any(
-            hmac.compare_digest(one.strip().encode("latin-1"), self._key.encode()) for one in given
+        if not any(
+            hmac.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in given for key in self._keys
         ):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
             raise ApiError(message, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
@@ -61,11 +74,13 @@ def _check_type(scope: Scope, headers: Headers) -> None:
 async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
     """None if the client has left."""
     body, is_too_large = bytearray(), int(headers.get("content-length", 0)) > MAX_BODY_BYTES
+    began = time.monotonic()
     while not is_too_large:
+        behind = max(time.monotonic() - began - len(body) / MIN_BYTES_PER_SECOND, 0)
         try:
-            message = await asyncio.wait_for(receive(), MAX_SILENT_SECONDS)
+            message = await asyncio.wait_for(receive(), MAX_SILENT_SECONDS - behind)
         except TimeoutError:
-            reason = f"no more of the body came for {MAX_SILENT_SECONDS} seconds"
+            reason = f"the body came too slowly, or no more of it came for {MAX_SILENT_SECONDS} seconds"
             raise ApiError(reason, 408, headers={"Connection": "close"}) from None
         if message["type"] == "http.disconnect":
             return None

@@ -1,21 +1,61 @@
 """Takes the address, and serves until a signal says to stop."""
 
-import ipaddress
+import asyncio
+import gc
+import resource
 import signal
 import socket
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from forerun.errors import OptionError, one_line
+from forerun.server import limits
+from forerun.server.connections import Connection
+from forerun.server.errors import ApiError
+from forerun.server.runner import Runner
 from forerun.utils.log import notice
 
+_LAST_EVENTS_SECONDS = 2  # for clients to hear that their replies were stopped
+_MOST_DESCRIPTORS = 10_240  # as many as macOS allows
 
-class _Server(uvicorn.Server):
+
+class WebServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, runner: Runner) -> None:
+        super().__init__(
+            uvicorn.Config(app, log_level="warning", http=Connection, lifespan="off", ws="none", server_header=False)
+        )
+        self._runner = runner
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own raises the signal again after draining, which would end the process with its corpus unsaved."""
         self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            waiting = f"waiting up to {limits.MAX_SHUTDOWN_SECONDS} seconds for {count} request{'s' * (count > 1)}"
+            notice(f"stopping: {waiting}; a second signal stops at once")
+        deadline = asyncio.ensure_future(self._end_requests())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+    async def _end_requests(self) -> None:
+        """At the deadline, or at a second signal."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.MAX_SHUTDOWN_SECONDS):
+                while not self.force_exit:  # which a signal's handler sets
+                    await asyncio.sleep(0.1)
+        if not self.force_exit:
+            notice(f"stopping: the time is up, so the unfinished requests ({len(self.server_state.tasks)}) are ended")
+            self._runner.fail_all(ApiError("the server is stopping; send the request again later", 503))
+            await asyncio.sleep(_LAST_EVENTS_SECONDS)
+        self.force_exit = True
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def take_address(host: str, port: int) -> socket.socket:
@@ -30,19 +70,21 @@ def take_address(host: str, port: int) -> socket.socket:
     return listener
 
 
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def run(app: ASGIApp, listener: socket.socket, name: str) -> None:
-    """SIGTERM or Ctrl-C lets the requests under way finish. A second signal does not."""
+def run(app: ASGIApp, runner: Runner, listener: socket.socket, name: str) -> None:
+    """SIGTERM or Ctrl-C gives the requests under way some time to finish. A second signal does not."""
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _unusable(host, port, error) from None
-    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", server_header=False)
-    server = _Server(config)
+    # Each connection takes a descriptor, and the usual soft limit is no more than the queue is long.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _MOST_DESCRIPTORS:
+        most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    gc.freeze()  # or a collection would walk all that was loaded, while no request is answered
+    server = WebServer(app, runner)
     signal.signal(signal.SIGTERM, server.handle_exit)  # from before the notice, which a supervisor may act on
     notice(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}")
     server.run([listener])

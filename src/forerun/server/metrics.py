@@ -1,4 +1,6 @@
-"""What `/metrics` reports."""
+"""What `/metrics` reports. Any client can read it, so it counts only what the answers themselves tell."""
+
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -9,12 +11,17 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, full_stats: bool) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"forerun_{name}", meaning, labels, registry=registry)
+
+        def pages_in_use() -> int:
+            """Unless the stats are full, a page counts for each reply that shares it."""
+            held = sum(len(slots.pages) for slots in list(scheduler.running.values()))
+            return scheduler.cache.pages_in_use if full_stats else min(held, scheduler.cache.pages)
 
         self.refused = counter("refused_requests", "Requests answered with an error before any work", "status")
         self.preemptions = counter("preemptions", "Times that a reply gave way because the KV cache was full")
@@ -31,24 +38,19 @@ class Metrics:
         for name, meaning, value in (
             ("running_replies", "Replies in the batch", lambda: len(scheduler.running)),
             ("waiting_replies", "Replies in the queue", lambda: len(scheduler.waiting)),
-            (
-                "kv_pages_in_use",
-                "Pages of the KV cache that running replies hold",
-                lambda: scheduler.cache.pages_in_use,
-            ),
+            ("kv_pages_in_use", "Pages of the KV cache that running replies hold", pages_in_use),
             ("kv_pages", "The most pages that the KV cache may have", lambda: scheduler.cache.pages),
         ):
             Gauge(f"forerun_{name}", meaning, registry=registry).set_function(value)
 
-    def count(self, seq: Sequence) -> None:
-        stats = seq.stats
+    def count(self, seq: Sequence, stats: dict[str, Any]) -> None:
         self._replies.labels(seq.finish_reason).inc()
         self._generated.inc(seq.generated)
-        self._passes.inc(stats.target_passes)
+        self._passes.inc(stats["target_passes"] or 0)
         if seq.generated:
             self._prompt.inc(seq.prompt_length)
-            self._cached.inc(stats.cached_tokens)
-            self._first_token.observe(stats.prefill_seconds)
-        for counter, counts in ((self._drafted, stats.drafted_by_source), (self._accepted, stats.accepted_by_source)):
-            for source, count in counts.items():
+            self._cached.inc(stats["cached_tokens"])
+            self._first_token.observe(stats["prefill_seconds"])
+        for counter, name in ((self._drafted, "drafted_by_source"), (self._accepted, "accepted_by_source")):
+            for source, count in (stats[name] or {}).items():
                 counter.labels(source).inc(count)

@@ -1,32 +1,40 @@
 """The model behind the routes, and what they all need of it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 
-from forerun.errors import ModelError, PromptLengthError
+from forerun.errors import ModelError
 from forerun.frontend.request import RequestOptions, RequestState
 from forerun.frontend.session import Session
 from forerun.replies.dialect import call_form_of, takes_several_calls
 from forerun.sampling import SamplingParams
-from forerun.server.errors import ApiError
+from forerun.server import limits
+from forerun.server.errors import ApiError, PromptTooLongError
+from forerun.structured.allowance import check_cancelled
 from forerun.structured.grammar import Vocabulary
 from forerun.text import encode_prediction
+from forerun.text.prompts import check_unicode
 from forerun.text.special_tokens import MARK
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+_SLICE = 32_768  # characters
+_USUAL_TOKEN_BYTES = 5
+_MOST_TOKEN_BYTES = 16  # on average over a whole context. Only padding comes near it
+_CUT_TOKENS = 16  # the most that cutting a text in two adds
 
 
 class ServedModel:
-    def __init__(self, session: Session, name: str, tool_call_format: str = "auto") -> None:
-        self.session, self.name, self.checkpoint = session, name, session.checkpoint
+    def __init__(self, session: Session, names: str | Sequence[str], tool_call_format: str = "auto") -> None:
+        self.names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        self.session, self.name, self.checkpoint = session, self.names[0], session.checkpoint
         self.call_form = call_form_of(self.checkpoint, tool_call_format)
         self.takes_several_calls = takes_several_calls(self.checkpoint)
         added = {token.content: id_ for id_, token in self.checkpoint.tokenizer.added_tokens_decoder.items()}
         self.end_of_calls = added.get(self.call_form.end_token) if self.call_form else None
         self.started = datetime.now(UTC)
-        self._most_characters = session.max_length * max(map(len, self.checkpoint.tokenizer.get_vocab()))
         # Conversations take turns here, so at least one whole context is worth keeping.
         session.engine.scheduler.cache.keep_idle(session.max_length)
 
@@ -34,24 +42,63 @@ class ServedModel:
     def vocabulary(self) -> Vocabulary:
         return self.session.defaults.vocabulary
 
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name, f"{self.name}:latest"):  # Ollama's clients add a tag
-            message = f"this server has the model {self.name}, and not {name}"
-            raise ApiError(message, 404, param="model", code="model_not_found")
+    def name_for(self, asked: str | None) -> str:
+        """The name in the answer to a request for that one."""
+        fitting = (name for name in self.names if asked in (name, f"{name}:latest"))  # Ollama's clients add a tag
+        return next(fitting, self.name)
 
-    def check_length(self, text: str, what: str = "prompt") -> str:
-        """Tokenizing megabytes takes seconds, so a text that cannot possibly fit is refused unread."""
-        if (length := len(text) - len(MARK) * text.count(MARK)) > self._most_characters:
-            limit = self.session.max_length
-            raise PromptLengthError(f"the {what} has {length} characters, far over the limit of {limit} tokens")
+    def check_name(self, asked: str | None) -> None:
+        if asked not in (None, name := self.name_for(asked), f"{name}:latest"):
+            message = f"this server has the model {' or '.join(self.names)}, and not {asked}"
+            remedy = "ask for that, or add the name with --served-model-name"
+            raise ApiError(f"{message}; {remedy}", 404, param="model", code="model_not_found")
+
+    def check_length(self, text: str) -> str:
+        """Tokenizing megabytes takes seconds, so a prompt that is far too long is refused before it is all read."""
+        if tokens := self._estimate_if_too_long(check_unicode(text)):
+            raise self._too_long(tokens, is_estimate=True)
         return text
 
     def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
-        """Each choice indexes the prediction, so one that is longer than any reply is refused."""
-        self.check_length(params.prediction or "", "prediction")
-        if (length := len(encode_prediction(self.checkpoint, params.prediction))) > self.session.max_length:
-            raise PromptLengthError(f"the prediction has {length} tokens, and the limit is {self.session.max_length}")
+        check_cancelled()
+        limit, longest = self.session.max_length, max(prompts, key=len)
+        if len(longest) >= limit:
+            raise self._too_long(len(longest), number=prompts.index(longest) + 1 if len(prompts) > 1 else 0)
+        # Each choice indexes the prediction, so one that is longer than any reply is refused.
+        estimate = self._estimate_if_too_long(check_unicode(params.prediction or "", "prediction"))
+        if (predicted := estimate or len(encode_prediction(self.checkpoint, params.prediction))) > limit:
+            message = f"the prediction has {'about ' * bool(estimate)}{predicted} tokens, and the limit is {limit}"
+            raise ApiError(message, param="prediction", code="context_length_exceeded")
+        if (total := params.n * sum(len(prompt) + predicted for prompt in prompts)) > limits.MAX_CHOICE_TOKENS:
+            message = f"the choices have {total} tokens of prompts and predictions together"
+            raise ApiError(f"{message}, and the limit is {limits.MAX_CHOICE_TOKENS}; send several requests", param="n")
         return self.session.requests(prompts, params, options)
+
+    def _estimate_if_too_long(self, text: str) -> int:
+        """0 if it may fit. It reads slices until they alone overflow the context."""
+        check_cancelled()
+        text, limit = text.replace(MARK, ""), self.session.max_length
+        if (size := len(text.encode())) <= max(_USUAL_TOKEN_BYTES * limit, 4 * _SLICE):
+            return 0
+        if size > max(_MOST_TOKEN_BYTES * limit, limits.MAX_PROMPTS_BYTES):
+            sample = text[:_SLICE]
+            return max(self._count(sample) * len(text) // len(sample), limit + 1)
+        count = 0
+        for cuts, start in enumerate(range(0, len(text), _SLICE), 1):
+            count += self._count(text[start : start + _SLICE])
+            if count - cuts * _CUT_TOKENS > limit:
+                return count * len(text) // min(start + _SLICE, len(text))
+        return 0
+
+    def _count(self, text: str) -> int:
+        check_cancelled()
+        return len(self.checkpoint.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _too_long(self, tokens: int, number: int = 0, is_estimate: bool = False) -> PromptTooLongError:
+        limit, remedy = self.session.max_length, f"shorten prompt {number}" if number else "shorten it"
+        if limit < self.checkpoint.spec.max_positions:
+            remedy += ", or raise --max-model-len or --kv-cache-gb"
+        return PromptTooLongError(tokens, limit, remedy, is_estimate)
 
     def spell(self, token: int) -> tuple[str, bytes]:
         """A token's name in logprobs, and its bytes. Part of a character is named as OpenAI names it."""

@@ -78,7 +78,8 @@ class Vocabulary:
             raise OptionError(f"the schema or pattern cannot be enforced: {fault}")
         limits = llguidance().LLParserLimits(**PARSER_LIMITS)
         matcher = llguidance().LLMatcher(self._tokens, lark, log_level=0, limits=limits)
-        grammars = [Grammar(matcher.deep_copy(), {*self._end_tokens, *stop_tokens}) for _ in range(copies)]
+        ends = {*self._end_tokens, *stop_tokens}
+        grammars = [Grammar(matcher.deep_copy(), ends) for _ in range(copies)]
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise OptionError(f"the schema or pattern cannot be enforced: {reason_for(matcher.get_error())}")

@@ -20,9 +20,10 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError, OptionError, one_line
+from forerun.structured.allowance import Allowance, shared_allowance
 
 PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "verbose_errors": False}
-MAX_SECONDS = 5.0  # of processor time, for all the trials of one request
+MAX_SECONDS = 5.0  # of processor time, for all the trials of one request. A server allows less
 _MAX_MEMORY = 2**30
 _MAX_FORCED_BYTES = 2**16  # llguidance tokenizes all that is forced again at each step
 _IDLE_CHILDREN = 2
@@ -41,7 +42,7 @@ _REASONS = {
 _QUOTED = re.compile(r"[ \d]*\||\s*\^+$|\s+while processing|<non-verbose")
 
 _idle: list["subprocess.Popen[bytes]"] = []
-_faults: dict[bytes, str] = {}  # by a digest of the salt and the grammar; "" is none
+_trials: dict[bytes, tuple[str, float]] = {}  # the fault and the seconds, by a digest of the salt and the grammar
 
 
 class Sandbox:
@@ -49,12 +50,11 @@ class Sandbox:
 
     def __init__(self, salt: str | None = None) -> None:
         """Results are remembered within one salt, or timing would tell a tenant of another's schemas."""
-        self._salt, self._deadline = salt, time.thread_time() + MAX_SECONDS
+        self._salt, self._allowance = salt, shared_allowance() or Allowance(MAX_SECONDS)
+        self._allowance.resume()
 
     def seconds_left(self) -> float:
-        if (left := self._deadline - time.thread_time()) <= 0:
-            raise OptionError(f"the schema or pattern takes more than {MAX_SECONDS:g} seconds to compile; simplify it")
-        return left
+        return self._allowance.spend()
 
     def fault_of_rule(self, rule: str) -> str:
         """Why the right side of a Lark rule cannot be compiled, or fails on a few random replies. Empty if neither."""
@@ -65,14 +65,15 @@ class Sandbox:
 
     def _fault(self, lark: str, walks: bool) -> str:
         key, seconds = hashlib.sha256(json.dumps([self._salt, walks, lark]).encode()).digest(), self.seconds_left()
-        if (fault := _faults.get(key)) is None:
-            fault, seconds = _ask(lark, walks, seconds)
-            self._deadline -= seconds
-            self.seconds_left()
-            if len(_faults) >= _REMEMBERED:
-                _faults.clear()
-            _faults[key] = fault
-        return fault
+        if (trial := _trials.get(key)) is None:
+            trial = _ask(lark, walks, seconds)
+            self._allowance.spend(trial[1])
+            if len(_trials) >= _REMEMBERED:
+                _trials.clear()
+            _trials[key] = trial
+        if not walks:  # the caller will compile it again, and cannot be stopped
+            self._allowance.spend(trial[1])
+        return trial[0]
 
 
 def reason_for(error: str) -> str:

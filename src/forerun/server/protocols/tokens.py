@@ -22,6 +22,7 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
     UNSUPPORTED = {"parse_special": (True,)}
+    OTHER_NAMES = ("content", "add_special")
 
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:

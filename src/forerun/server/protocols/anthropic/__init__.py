@@ -10,7 +10,7 @@ from forerun.server.served_model import ServedModel
 
 def _routes(served: ServedModel) -> list[Route]:
     def create(request: MessagesRequest) -> MessageWriter:
-        return MessageWriter(prepare_chat(served, request.job())[0], served.name, request.stream)
+        return MessageWriter(prepare_chat(served, request.job())[0], served.name_for(request.model), request.stream)
 
     def count(request: CountRequest) -> Fields:
         return {"input_tokens": len(encode_chat(served, request.job()))}

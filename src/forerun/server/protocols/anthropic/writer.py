@@ -4,14 +4,14 @@ import hashlib
 import secrets
 from collections.abc import Iterator
 
-from forerun.sequence import stats_as_json
 from forerun.server.answer import Writer
-from forerun.server.errors import ApiError
+from forerun.server.errors import ApiError, PromptTooLongError
 from forerun.server.reply import Block, Delta, Fields, Reply, Start
 from forerun.server.runner import Update
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -27,8 +27,9 @@ _DELTAS = {
 
 
 def error_body(error: ApiError) -> Fields:
-    # Agents look for these words, and then shorten the conversation.
-    message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+    message = error.message
+    if isinstance(error, PromptTooLongError):  # in Anthropic's words, which agents look for
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit - 1} maximum; {error.remedy}"
     return {
         "type": "error",
         "error": {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message},
@@ -45,8 +46,8 @@ class MessageWriter(Writer):
         empty: Fields = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return [{"type": "message_start", "message": self._head | empty}]
 
-    def heartbeat(self) -> list[Fields]:
-        return [{"type": "ping"}]
+    def heartbeat(self) -> bytes:
+        return self.frame({"type": "ping"})
 
     def write(self, update: Update) -> Iterator[Fields]:
         for event in self._reply.read(update):
@@ -63,14 +64,14 @@ class MessageWriter(Writer):
                 yield {"type": "content_block_stop", **index}
 
     def closing(self) -> list[Fields]:
-        end = {"delta": self._stop(), "usage": self._usage(), "stats": stats_as_json(self._reply.seq.stats)}
+        end = {"delta": self._stop(), "usage": self._usage(), "stats": self.stats[0]}
         return [{"type": "message_delta", **end}, {"type": "message_stop"}]
 
     def failure(self, error: ApiError) -> Fields:
         return error_body(error)
 
     def whole(self) -> Fields:
-        content, stats = list(map(_content, self._reply.blocks)), stats_as_json(self._reply.seq.stats)
+        content, stats = list(map(_content, self._reply.blocks)), self.stats[0]
         return self._head | {"content": content, **self._stop(), "usage": self._usage(), "stats": stats}
 
     def _stop(self) -> Fields:
@@ -84,8 +85,8 @@ class MessageWriter(Writer):
         """Here the cached tokens are not among the input's."""
         seq = self._reply.seq
         return {
-            "input_tokens": seq.prompt_length - seq.stats.cached_tokens,
-            "cache_read_input_tokens": seq.stats.cached_tokens,
+            "input_tokens": seq.prompt_length - self.cached_tokens(),
+            "cache_read_input_tokens": self.cached_tokens(),
             "cache_creation_input_tokens": 0,
             "output_tokens": self._reply.tokens,
         }

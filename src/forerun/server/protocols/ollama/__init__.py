@@ -1,16 +1,25 @@
 """Ollama's API."""
 
+import re
 from functools import partial
 
-from forerun.frontend.request import RequestOptions
+from forerun.frontend.request import RequestOptions, answer_rule
 from forerun.server.chat import prepare_chat
+from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
 from forerun.server.protocols.ollama.models import API_VERSION, listing, show
 from forerun.server.protocols.ollama.requests import OllamaChatRequest, OllamaGenerateRequest, ShowRequest
 from forerun.server.protocols.ollama.writer import LineWriter, error_body, loaded
 from forerun.server.reply import Fields, Reply
 from forerun.server.served_model import ServedModel
+from forerun.structured.sandbox import Sandbox
 from forerun.text import encode_prompt
+from forerun.utils.log import notice_once
+
+# Tokens that start a turn. A model that has one was probably trained to be asked through a template.
+_TURN_MARKER = re.compile(
+    r"im_start|turn\b|start_header|start_of_role|\[INST\]|\W(user|assistant|start)\W", re.IGNORECASE
+)
 
 
 def _chat(served: ServedModel, request: OllamaChatRequest) -> LineWriter | Fields:
@@ -27,9 +36,21 @@ def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter
     job = request.job()
     if not request.raw and (request.system or served.checkpoint.has_chat_template):
         return LineWriter(prepare_chat(served, job)[0], name, request.stream, is_chat=False)
+    if not request.raw:
+        _check_needs_no_template(served)
     prompt = [*request.context, *encode_prompt(served.checkpoint, served.check_length(request.prompt))]
-    [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions())
+    rule = answer_rule(job.params, Sandbox(job.params.cache_salt), job.is_strict)
+    [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions(answer=rule))
     return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
+
+
+def _check_needs_no_template(served: ServedModel) -> None:
+    """Ollama too gives a base model its prompt as it is."""
+    model = served.checkpoint
+    if any(_TURN_MARKER.search(token.content) for token in model.tokenizer.added_tokens_decoder.values()):
+        remedy = "start the server with --chat-template, or set raw to true to send the prompt as it is"
+        raise ApiError(f"{served.name} has the tokens of a chat model, but no chat template; {remedy}", param="raw")
+    notice_once(f"{model.name} has no chat template, so /api/generate sends it each prompt as it is")
 
 
 def _routes(served: ServedModel) -> list[Route]:

@@ -1,6 +1,7 @@
 """The served model, as Ollama describes one."""
 
 import hashlib
+from datetime import UTC, datetime
 
 from forerun.loader.spec import DecoderSpec
 from forerun.replies.dialect import reasoning_form_of
@@ -14,22 +15,20 @@ API_VERSION = "0.12.11"  # the release of Ollama whose fields these routes have.
 def listing(served: ServedModel) -> Fields:
     target = served.session.target
     model = {
-        "name": served.name,
-        "model": served.name,
-        "modified_at": served.started.isoformat(),
+        "modified_at": _modified(served),
         "size": int(_parameters(served) * target.weight_format.bytes_per_weight),
         "digest": hashlib.sha256(ascii(served.checkpoint.stamp() or served.name).encode()).hexdigest(),
         "details": _details(served),
         "context_length": served.session.max_length,
     }
-    return {"models": [model]}
+    return {"models": [{"name": name, "model": name, **model} for name in served.names]}
 
 
 def show(served: ServedModel) -> Fields:
     details = _details(served)
     family, thinks = details["family"], reasoning_form_of(served.checkpoint) is not None
     return {
-        "modified_at": served.started.isoformat(),
+        "modified_at": _modified(served),
         "template": template_source(served.checkpoint),
         "details": details,
         "model_info": {
@@ -40,6 +39,12 @@ def show(served: ServedModel) -> Fields:
         },
         "capabilities": ["completion", *["tools"] * bool(served.call_form), *["thinking"] * thinks],
     }
+
+
+def _modified(served: ServedModel) -> str:
+    """As its files were when they were opened. They may have been moved since."""
+    times = (datetime.fromtimestamp(file.modified, UTC) for file in served.checkpoint.stored_files)
+    return max(times, default=served.started).isoformat()
 
 
 def _parameters(served: ServedModel) -> int:

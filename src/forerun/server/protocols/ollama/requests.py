@@ -1,5 +1,7 @@
 """The bodies of Ollama's requests, and the jobs that they stand for."""
 
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from forerun.server.bodies import (
@@ -11,11 +13,12 @@ from forerun.server.bodies import (
     Request,
     Sampling,
     Tokens,
-    not_text,
+    lower_role,
     rename,
 )
 from forerun.server.chat import ChatJob, call_message
 from forerun.server.errors import ApiError
+from forerun.server.parts import left_out, not_text
 from forerun.server.protocols.openai.requests import Tool, ToolCall
 from forerun.server.reply import Fields
 from forerun.structured.checks import MAX_SCHEMA_DEPTH
@@ -49,17 +52,73 @@ class WithoutImages(Body):
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if fields.pop("images", None):
-            raise not_text("images")
+            raise not_text("image", "images")
         return fields
 
 
 class OllamaMessage(WithoutImages):
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "thinking", "assistant", "tool"]
     content: str = ""
     thinking: str | None = None
     tool_calls: Annotated[list[ToolCall], FailFast] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
+
+    @classmethod
+    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = lower_role(fields)
+        if (
+            fields.get("role") == "tool"
+            and isinstance(text := fields.get("content", ""), str)
+            and fields.pop("images", 0)
+        ):
+            fields["content"] = "\n".join(filter(None, [text, left_out("image")]))
+        return super().respelt(fields)
+
+
+class _Calls:
+    """One message's calls. Some templates pair them with results by ids, which a client may leave out or repeat."""
+
+    def __init__(self, number: int, calls: list[ToolCall]) -> None:
+        self.messages: list[Fields] = []
+        self._waiting: set[str] = set()  # the ids of those that have no result yet
+        # By the id and the name that a result may give for them. None is for either that it leaves out.
+        self._fitting: defaultdict[tuple[str | None, str | None], deque[str]] = defaultdict(deque)
+        for at, call in enumerate(calls):
+            id_ = call.id if call.id and call.id not in self._waiting else f"call_{number}_{at}"
+            self._waiting.add(id_)
+            self.messages.append(call_message(id_, name := call.function.name, call.function.arguments))
+            for key in {(None, None), (None, name), (call.id or None, None), (call.id or None, name)}:
+                self._fitting[key].append(id_)
+
+    def answered_by(self, result: OllamaMessage) -> str | None:
+        given = result.tool_call_id or None
+        for key in [(given, result.tool_name or None), *[(given, None)] * bool(given)]:
+            while self._fitting.get(key):
+                if (id_ := self._fitting[key].popleft()) in self._waiting:
+                    self._waiting.remove(id_)
+                    return id_
+        return given
+
+
+def _for_template(messages: list[OllamaMessage]) -> Iterator[Fields]:
+    """Continue keeps a thought as a message of its own, before the reply that it led to."""
+    calls, thoughts = _Calls(0, []), list[str]()
+    for number, one in enumerate(messages):
+        if one.role == "thinking":
+            thoughts.append(one.content or one.thinking or "")
+            if number + 1 == len(messages) or messages[number + 1].role not in ("thinking", "assistant"):
+                yield {"role": "assistant", "content": "", "reasoning": "\n".join(thoughts)}
+                thoughts = []
+            continue
+        reasoning, thoughts = "\n".join(filter(None, [*thoughts, one.thinking])), []
+        message: Fields = {"role": one.role, "content": one.content, "reasoning": reasoning or None}
+        if one.tool_calls:
+            calls = _Calls(number, one.tool_calls)
+            message["tool_calls"] = calls.messages
+        elif one.role == "tool":
+            message["tool_call_id"] = calls.answered_by(one) or f"call_{number}"
+        yield message
 
 
 class OllamaRequest(Request, WithoutImages):
@@ -73,9 +132,9 @@ class OllamaRequest(Request, WithoutImages):
     def _job(self, messages: list[Fields]) -> ChatJob:
         schema = self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None
         params = self.options.params(schema, logprobs=self.top_logprobs if self.logprobs else None)
-        if self.think is True:  # at the template's own effort
-            return ChatJob(messages, params, template_kwargs={"enable_thinking": True})
-        return ChatJob(messages, params, reasoning_effort="none" if self.think is False else self.think)
+        effort = ("default" if self.think else "none") if isinstance(self.think, bool) else self.think
+        # A format has no word for strictness here, and Ollama passes over what it cannot enforce.
+        return ChatJob(messages, params, is_strict=schema is None, reasoning_effort=effort)
 
 
 class OllamaChatRequest(OllamaRequest):
@@ -87,20 +146,7 @@ class OllamaChatRequest(OllamaRequest):
         return int(bool(self.messages))
 
     def job(self) -> ChatJob:
-        """Some templates pair calls and results by ids, which this protocol may leave out."""
-        messages: list[Fields] = []
-        waiting: dict[str, str] = {}  # the names of the calls that have no result yet, by id
-        for number, one in enumerate(self.messages):
-            messages.append({"role": one.role, "content": one.content, "reasoning": one.thinking})
-            if one.tool_calls:
-                calls = {call.id or f"call_{number}_{at}": call.function for at, call in enumerate(one.tool_calls)}
-                messages[-1]["tool_calls"] = [call_message(id_, f.name, f.arguments) for id_, f in calls.items()]
-                waiting = {id_: function.name for id_, function in calls.items()}
-            elif one.role == "tool":
-                fitting = (id_ for id_, name in waiting.items() if one.tool_name in (None, name))
-                messages[-1]["tool_call_id"] = call_id = one.tool_call_id or next(fitting, f"call_{number}")
-                waiting.pop(call_id, None)
-        job = self._job(messages)
+        job = self._job(list(_for_template(self.messages)))
         functions = (tool.function.function() for tool in self.tools)
         job.tools = [one._replace(parameters=_standard(one.parameters)) for one in functions]
         if (last := self.messages[-1]).role == "assistant" and last.content and not last.tool_calls:

@@ -3,7 +3,6 @@
 import time
 from datetime import UTC, datetime
 
-from forerun.sequence import stats_as_json
 from forerun.server.answer import Writer
 from forerun.server.errors import ApiError, encode
 from forerun.server.reply import Block, Delta, End, Fields, Reply
@@ -37,6 +36,10 @@ class LineWriter(Writer):
         logprobs = reply.logprobs[reply.tokens - len(update.chunk.token_ids) :]
         is_empty = not (content or thinking or calls or logprobs)
         return [] if is_empty else [_line(self._model, self._is_chat, content, thinking, calls, logprobs)]
+
+    def heartbeat(self) -> bytes:
+        """A line with no text. Its clients would fail on a blank one."""
+        return self.frame(_line(self._model, self._is_chat))
 
     def closing(self) -> list[Fields]:
         return [_line(self._model, self._is_chat) | self._figures()]
@@ -72,7 +75,7 @@ class LineWriter(Writer):
             "prompt_eval_duration": int(1e9 * seq.stats.prefill_seconds),
             "eval_count": seq.generated,
             "eval_duration": int(1e9 * seq.stats.decode_seconds),
-            "stats": stats_as_json(seq.stats),
+            "stats": self.stats[0],
         }
 
 

@@ -15,15 +15,15 @@ from forerun.server.served_model import ServedModel
 
 
 def _routes(served: ServedModel) -> list[Route]:
-    card = {"id": served.name, "object": "model", "created": int(served.started.timestamp()), "owned_by": "forerun"}
-    card["max_model_len"] = served.session.max_length
-    # Anthropic's clients ask the same route.
-    card |= {"type": "model", "display_name": served.name, "created_at": served.started.isoformat()}
     store = ResponseStore()
 
-    def model(name: str) -> Fields:
+    def card(name: str) -> Fields:
         served.check_name(name)
-        return card
+        name, started = served.name_for(name), served.started
+        own = {"id": name, "object": "model", "created": int(started.timestamp()), "owned_by": "forerun"}
+        # Anthropic's clients ask the same route.
+        anthropics = {"type": "model", "display_name": name, "created_at": started.isoformat()}
+        return own | {"max_model_len": served.session.max_length} | anthropics
 
     return [
         Route("POST", "/v1/chat/completions", partial(prepare_chat_completion, served), ChatRequest),
@@ -31,8 +31,8 @@ def _routes(served: ServedModel) -> list[Route]:
         Route("POST", "/v1/responses", partial(prepare_response, served, store), ResponseRequest),
         Route("GET", "/v1/responses/{name}", lambda name: store.get(name).response),
         Route("DELETE", "/v1/responses/{name}", store.delete),
-        Route("GET", "/v1/models", lambda: {"object": "list", "data": [card], "has_more": False}),
-        Route("GET", "/v1/models/{name:path}", model),
+        Route("GET", "/v1/models", lambda: {"object": "list", "data": [*map(card, served.names)], "has_more": False}),
+        Route("GET", "/v1/models/{name:path}", card),
     ]
 
 

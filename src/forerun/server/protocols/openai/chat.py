@@ -7,6 +7,7 @@ from forerun.server.reply import Block, Delta, End, Fields, Reply, Start
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel
 from forerun.tree import follow
+from forerun.utils.log import notice_once
 
 _NAMES = Names("chatcmpl", "chat.completion", "chat.completion.chunk")
 _REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients are split between the two
@@ -14,7 +15,7 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content")  # clients are split betw
 
 def prepare_chat_completion(served: ServedModel, request: ChatRequest) -> Envelope:
     writers = [ChatWriter(served, reply, request) for reply in prepare_chat(served, request.whole_job())]
-    return Envelope(writers, request, served.name, _NAMES)
+    return Envelope(writers, request, served.name_for(request.model), _NAMES)
 
 
 class ChatWriter:
@@ -69,13 +70,14 @@ class ChatWriter:
         return "function_call" if reason == "tool_calls" and self._has_functions else reason
 
     def _tree(self, update: Update) -> list[Fields]:
-        """Without a salt, a wrong guess may come from someone else's reply, so its text is withheld."""
-        draft, is_private = update.draft, self.choice.seq.params.cache_salt is not None
+        if (draft := update.draft) is None:
+            notice_once("include_drafts shows no guesses without a cache_salt, since they may be another client's text")
+            return []
         path = follow(draft.tokens, draft.parents, update.chunk.token_ids)
         return [
             {
                 "parent": draft.parents[node],
-                "text": self._served.spell(draft.tokens[node])[0] if is_private or node in path else None,
+                "text": self._served.spell(draft.tokens[node])[0],
                 "chance": draft.scores[node],
                 "source": draft.sources[node],
                 "accepted": node in path,

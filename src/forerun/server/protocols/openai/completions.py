@@ -1,6 +1,10 @@
 """`/v1/completions`."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 from forerun.frontend.request import RequestOptions, RequestState, answer_rule
+from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocols.openai.envelope import Envelope, Names
 from forerun.server.protocols.openai.requests import CompletionRequest, Prompt
@@ -26,15 +30,24 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Envel
         logprobs=request.logprobs
     )
     prompts = request.prompts
+    size = sum(len(one.encode(errors="replace")) for one in prompts if isinstance(one, str))
+    if len(prompts) > 1 and size > limits.MAX_PROMPTS_BYTES:
+        message = f"the prompts have {size} bytes together, and the limit is {limits.MAX_PROMPTS_BYTES}"
+        raise ApiError(f"{message}; send several requests", param="prompt")
     tokens = [
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
     rule = answer_rule(params, Sandbox(params.cache_salt), request.is_strict)
     options = RequestOptions(answer=rule, shows_special=not request.skip_special_tokens, scores_prompt=scores_prompt)
     choices = served.choices(tokens, params, options)
-    echoes = [_echo(served, *pair) if request.echo else None for pair in zip(prompts, tokens, strict=True)]
+    # Each is made when its prompt has been computed.
+    echoes = [
+        cache(partial(_echo, served, *pair)) if request.echo else None for pair in zip(prompts, tokens, strict=True)
+    ]
     writers = [TextWriter(served, choice, echoes[at // request.n], only_echoes) for at, choice in enumerate(choices)]
-    return Envelope(writers, request, served.name, Names("cmpl", "text_completion", "text_completion"))
+    return Envelope(
+        writers, request, served.name_for(request.model), Names("cmpl", "text_completion", "text_completion")
+    )
 
 
 def _echo(served: ServedModel, prompt: Prompt, tokens: list[int]) -> Echo:
@@ -47,7 +60,9 @@ def _echo(served: ServedModel, prompt: Prompt, tokens: list[int]) -> Echo:
 
 
 class TextWriter:
-    def __init__(self, served: ServedModel, choice: RequestState, echo: Echo | None, only_echoes: bool) -> None:
+    def __init__(
+        self, served: ServedModel, choice: RequestState, echo: Callable[[], Echo] | None, only_echoes: bool
+    ) -> None:
         self.choice, self._served, self._echo, self._only_echoes = choice, served, echo, only_echoes
         self._entries: list[Fields] = []
         self._tokens = 0
@@ -60,13 +75,13 @@ class TextWriter:
         text = ""
         scored: list[Scored] = []
         if self._echo and not self._entries:
-            text, starts = self._echo
+            text, starts = self._echo()
             scored += zip(seq.tokens, starts, [None, *seq.prompt_scores], strict=False)
         if not self._only_echoes:
             text += chunk.text
             if seq.params.logprobs is not None:
                 for at, token in enumerate(chunk.token_ids, self._tokens):
-                    start = len(self._echo[0] if self._echo else "") + (
+                    start = len(self._echo()[0] if self._echo else "") + (
                         at and self.choice.detokenizer.token_ends[at - 1]
                     )
                     scored.append((token, start, (seq.token_logprobs[at], seq.top_logprobs[at])))

@@ -6,14 +6,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from forerun.frontend.request import RequestState
-from forerun.sequence import Stats, stats_as_json
 from forerun.server.answer import Writer
 from forerun.server.errors import ApiError, encode
 from forerun.server.protocols.openai.requests import ChatRequest, CompletionRequest, StreamOptions
 from forerun.server.reply import Fields
 from forerun.server.runner import Update
 
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 def error_body(error: ApiError) -> Fields:
@@ -53,6 +58,7 @@ class Envelope(Writer):
     ) -> None:
         super().__init__([writer.choice for writer in writers], request.stream)
         self._writers, self._names, self._choices_per_prompt = writers, names, request.n
+        self.is_slow = isinstance(request, CompletionRequest) and request.echo
         self._options = request.stream_options or StreamOptions()
         self._head = {"id": f"{names.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time()), "model": model}
 
@@ -63,7 +69,7 @@ class Envelope(Writer):
     def write(self, update: Update) -> Iterator[Fields]:
         entries, more = self._writers[update.number].write(update)
         if update.chunk.completion or more:
-            more = more | {"stats": [_stats(update.number, update.stats)]}
+            more = more | {"stats": [{"index": update.number, **update.stats}]}
         for entry in entries:
             yield self._event([{"index": update.number, **entry}]) | (more if entry is entries[-1] else {})
 
@@ -75,7 +81,7 @@ class Envelope(Writer):
 
     def whole(self) -> Fields:
         choices = [{"index": number, **writer.whole()} for number, writer in enumerate(self._writers)]
-        stats = [_stats(number, choice.seq.stats) for number, choice in enumerate(self.choices)]
+        stats = [{"index": number, **one} for number, one in enumerate(self.stats)]
         return self._head | {
             "object": self._names.whole_object,
             "choices": choices,
@@ -94,24 +100,25 @@ class Envelope(Writer):
 
     def _usage(self) -> Fields:
         """A prompt counts once however many choices it has, and drafts never do."""
-        seqs = [choice.seq for choice in self.choices]
-        firsts = seqs[:: self._choices_per_prompt]
-        prompt = sum(seq.prompt_length for seq in firsts)
+        firsts = range(0, len(self.choices), self._choices_per_prompt)
+        prompt = sum(self.choices[number].seq.prompt_length for number in firsts)
         reply, reasoning = map(sum, zip(*(writer.counts() for writer in self._writers), strict=True))
-        accepted = sum(seq.stats.accepted_by_source.get("prediction", 0) for seq in seqs)
-        checked = sum(seq.stats.drafted_by_source.get("prediction", 0) for seq in seqs)
+        accepted, checked = map(self._predicted, ("accepted_by_source", "drafted_by_source"))
         return {
             "prompt_tokens": prompt,
             "completion_tokens": reply,
             "total_tokens": prompt + reply,
-            "prompt_tokens_details": {"cached_tokens": sum(seq.stats.cached_tokens for seq in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(map(self.cached_tokens, firsts))},
             "completion_tokens_details": {
                 "reasoning_tokens": reasoning,
                 "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": checked - accepted,
+                "rejected_prediction_tokens": None if checked is None else checked - (accepted or 0),
             },
         }
 
-
-def _stats(number: int, stats: Stats) -> Fields:
-    return {"index": number, **stats_as_json(stats)}
+    def _predicted(self, name: str) -> int | None:
+        """None if it is withheld."""
+        if not self.choices[0].seq.prediction:
+            return 0
+        counts = [stats[name] for stats in self.stats if stats]
+        return None if None in counts else sum(one.get("prediction", 0) for one in counts)

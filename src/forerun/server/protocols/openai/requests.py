@@ -15,16 +15,19 @@ from forerun.server.bodies import (
     LogprobCount,
     Request,
     Sampling,
-    Text,
     Tokens,
     ToolName,
+    lower_role,
     refusal,
     rename,
 )
 from forerun.server.chat import ChatJob, Function, call_message
 from forerun.server.errors import ApiError
+from forerun.server.parts import Text, without_media
 
 Prompt = str | list[int]
+
+_TEMPLATE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "enable_thinking", "documents")
 
 
 class CalledFunction(Body):
@@ -46,6 +49,14 @@ class Message(Body):
     tool_calls: Annotated[list[ToolCall], FailFast] | None = None
     function_call: CalledFunction | None = None
     audio: None = None
+
+    OTHER_NAMES = ("tool_call_id",)
+
+    @classmethod
+    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if (fields := lower_role(fields)).get("role") in ("tool", "function"):
+            fields["content"] = without_media(fields.get("content"))
+        return fields
 
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True, exclude={"function_call"})
@@ -97,7 +108,7 @@ class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
-    strict: bool = True  # if not, what cannot be enforced is passed over
+    strict: bool = False  # if not, what cannot be enforced is passed over
 
 
 class ResponseFormat(Body):
@@ -158,9 +169,11 @@ class Conversation(Request):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
 
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_TEMPLATE_ARGUMENTS, "reasoning", "thinking")
+
     @classmethod
     def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name in ("add_generation_prompt", "continue_final_message", "enable_thinking", "documents"):
+        for name in _TEMPLATE_ARGUMENTS:
             if name in fields and isinstance(kwargs := fields.get("chat_template_kwargs", {}), dict):
                 fields["chat_template_kwargs"] = {name: fields.pop(name)} | kwargs
         if isinstance(reasoning := fields.get("reasoning"), dict):  # as OpenRouter takes it
@@ -170,7 +183,7 @@ class Conversation(Request):
             fields = {name: value for name, value in asked.items() if value is not None} | fields
         if isinstance(thinking := fields.get("thinking"), dict):  # as DeepSeek and GLM take it
             del fields["thinking"]
-            fields.setdefault("reasoning_effort", "none" if thinking.get("type") == "disabled" else "high")
+            fields.setdefault("reasoning_effort", "none" if thinking.get("type") == "disabled" else "default")
             fields.setdefault("thinking_token_budget", thinking.get("budget_tokens"))
         return super().respelt(fields)
 

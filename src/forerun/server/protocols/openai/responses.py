@@ -3,27 +3,29 @@
 import itertools
 import secrets
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from forerun.sequence import stats_as_json
 from forerun.server import limits
 from forerun.server.answer import Writer
 from forerun.server.chat import ChatJob, prepare_chat
-from forerun.server.errors import ApiError
-from forerun.server.protocols.openai.responses_request import (
+from forerun.server.errors import ApiError, encode
+from forerun.server.protocols.openai.responses_items import ITEMS, FoundTools, Item, Reference, messages_of
+from forerun.server.protocols.openai.responses_request import ResponseRequest
+from forerun.server.protocols.openai.responses_tools import (
     FREE_INPUT,
+    SEARCH,
     AllowedReferences,
-    Reference,
-    ResponseRequest,
     ToolReference,
-    messages_of,
+    callable_tools,
     qualified,
 )
 from forerun.server.protocols.openai.store import ResponseStore
 from forerun.server.reply import Block, Delta, End, Fields, Reply, Start
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel
+from forerun.server.tool_search import ToolSet
 
 _ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "metadata"}
 _ECHOED |= {"tool_choice", "text", "reasoning"}
@@ -33,16 +35,18 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),
 }
+_CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
 def prepare_response(served: ServedModel, store: ResponseStore, request: ResponseRequest) -> "ResponseWriter":
-    earlier = request.previous_response_id
-    items = list(store.get(earlier, "previous_response_id").items) if earlier else []
-    if isinstance(request.input, str):
-        items.append({"role": "user", "content": request.input})
-    else:
-        items += (store.item(one.id) if isinstance(one, Reference) else one.model_dump() for one in request.input)
+    items = _conversation(store, request)
+    given = [
+        (tool.function(qualified(space, tool.name)), tool.defer_loading)
+        for space, tool in callable_tools(request.tools)
+    ]
+    tools = ToolSet(given, any(tool.type == SEARCH and tool.execution == "client" for tool in request.tools))
     system = [{"role": "system", "content": request.instructions}] if request.instructions else []
     form, scores = request.text.format, request.top_logprobs or "message.output_text.logprobs" in request.include
     params = request.params(
@@ -51,33 +55,53 @@ def prepare_response(served: ServedModel, store: ResponseStore, request: Respons
         logprobs=(request.top_logprobs or 0) if scores else None,
     )
     job = ChatJob(
-        system + messages_of(items),
+        [*system, *messages_of(items, tools)],
         params,
-        [tool.function(qualified(namespace, tool.name)) for namespace, tool in request.callable_tools()],
         parallel=request.parallel_tool_calls,
-        is_strict=form.strict,
+        is_strict=form.strict or form.type != "json_schema",
         template_kwargs=request.chat_template_kwargs,
         reasoning_effort=request.reasoning.effort,
     )
-    if len(job.tools) > limits.MAX_TOOLS:
-        raise ApiError(f"there are {len(job.tools)} tools, and the limit is {limits.MAX_TOOLS}", param="tools")
     if isinstance(choice := request.tool_choice, ToolReference):
         job.calls, job.allowed, job.parallel = "required", [qualified(choice.namespace, choice.name)], False
     elif isinstance(choice, AllowedReferences):
         job.calls, job.allowed = choice.mode, [qualified(one.namespace, one.name) for one in choice.tools]
     else:
         job.calls = choice
-    return ResponseWriter(prepare_chat(served, job)[0], served.name, request, store, items)
+    [reply] = prepare_chat(served, tools.give_to(job))
+    return ResponseWriter(reply, served.name_for(request.model), request, store, items)
+
+
+def _conversation(store: ResponseStore, request: ResponseRequest) -> list[Item]:
+    """With what it refers to, which may be no more than a request could hold."""
+    given = (
+        ITEMS.validate_python([{"role": "user", "content": request.input}])
+        if isinstance(request.input, str)
+        else request.input
+    )
+    earlier = store.get(name, "previous_response_id") if (name := request.previous_response_id) else None
+    counts = Counter(item.id for item in given if isinstance(item, Reference))
+    found = dict(zip(counts, ITEMS.validate_python([*map(store.item, counts)]), strict=True))
+    size = sum(count * len(encode(found[name].model_dump())) for name, count in counts.items())
+    size, length = (size + earlier.items_size, len(given) + len(earlier.items)) if earlier else (size, len(given))
+    if size > limits.MAX_BODY_BYTES or length > limits.MAX_MESSAGES:
+        message = f"the conversation has {length} items, and refers to {size} stored bytes"
+        most = f"the limits are {limits.MAX_MESSAGES} and {limits.MAX_BODY_BYTES}"
+        raise ApiError(f"{message}; {most}", param="input", code="context_length_exceeded")
+    before = ITEMS.validate_python(earlier.items if earlier else [])
+    return [*before, *(found[item.id] if isinstance(item, Reference) else item for item in given)]
 
 
 class ResponseWriter(Writer):
     def __init__(
-        self, reply: Reply, model: str, request: ResponseRequest, store: ResponseStore, items: list[Fields]
+        self, reply: Reply, model: str, request: ResponseRequest, store: ResponseStore, items: list[Item]
     ) -> None:
         super().__init__([reply.choice], request.stream)
-        self._reply, self._store, self._items = reply, store if request.store else None, items
+        self._reply, self._store = reply, store if request.store else None
+        self._items = _as_stored(items) if request.store else []
         self._key, self._numbers = secrets.token_hex(16), itertools.count()
-        self._tools = {qualified(space, tool.name): (space, tool) for space, tool in request.callable_tools()}
+        tools = [*request.tools, *(tool for item in items if isinstance(item, FoundTools) for tool in item.tools)]
+        self._tools = {qualified(space, tool.name): (space, tool) for space, tool in callable_tools(tools)}
         self._output: list[Fields] = []
         self._logprobs: dict[int, list[Fields]] = {}  # of each block; the tokens of a pass go to its last
         self._head = request.model_dump(include=_ECHOED, by_alias=True, exclude_none=True) | {
@@ -94,10 +118,10 @@ class ResponseWriter(Writer):
         }
 
     def opening(self) -> list[Fields]:
-        return [self._event("created", response=self._response("in_progress")), *self.heartbeat()]
+        return [self._event("created", response=self._response("in_progress")), self._in_progress()]
 
-    def heartbeat(self) -> list[Fields]:
-        return [self._event("in_progress", response=self._response("in_progress"))]
+    def heartbeat(self) -> bytes:
+        return self.frame(self._in_progress())
 
     def write(self, update: Update) -> Iterator[Fields]:
         reply = self._reply
@@ -115,14 +139,15 @@ class ResponseWriter(Writer):
                 yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
                 if block.kind != "call":
                     yield self._event("content_part.added", **place, part=self._part(block, ""))
-            elif isinstance(event, Delta) and kind != "custom_tool_call":
+            elif isinstance(event, Delta) and name and kind != "custom_tool_call":
                 yield self._event(f"{name}.delta", **place, delta=event.text, **scores)
             elif isinstance(event, End):
                 is_cut = block is reply.blocks[-1] and reply.finish_reason == "length"
                 self._output.append(item := self._item(block, "incomplete" if is_cut else "completed"))
                 if kind == "custom_tool_call":
                     yield self._event(f"{name}.delta", **place, delta=item[field])
-                yield self._event(f"{name}.done", **place, **{field: item.get(field, block.text)}, **scores)
+                if name:
+                    yield self._event(f"{name}.done", **place, **{field: item.get(field, block.text)}, **scores)
                 if block.kind != "call":
                     yield self._event("content_part.done", **place, part=item["content"][0])
                 yield self._event("output_item.done", output_index=block.index, item=item)
@@ -130,7 +155,7 @@ class ResponseWriter(Writer):
     def closing(self) -> list[Fields]:
         response = self.whole()
         if self._store:
-            self._store.add([*self._items, *self._output], response)
+            self._store.add([*self._items, *_as_stored(ITEMS.validate_python(self._output))], response)
         return [self._event(response["status"], response=response)]
 
     def failure(self, error: ApiError) -> Fields:
@@ -141,14 +166,17 @@ class ResponseWriter(Writer):
         reply, seq = self._reply, self._reply.seq
         usage = {
             "input_tokens": seq.prompt_length,
-            "input_tokens_details": {"cached_tokens": seq.stats.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": self.cached_tokens(), "cache_write_tokens": 0},
             "output_tokens": reply.tokens,
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": seq.prompt_length + reply.tokens,
         }
-        response = self._response("completed") | {"usage": usage, "stats": stats_as_json(seq.stats)}
+        response = self._response("completed") | {"usage": usage, "stats": self.stats[0]}
         cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response | cut if reply.finish_reason == "length" else response
+
+    def _in_progress(self) -> Fields:
+        return self._event("in_progress", response=self._response("in_progress"))
 
     def _response(self, status: str) -> Fields:
         return self._head | {"status": status, "output": list(self._output)}
@@ -158,7 +186,7 @@ class ResponseWriter(Writer):
 
     def _type_of(self, block: Block) -> str:
         if block.kind == "call":
-            return "function_call" if self._tools[block.name][1].type == "function" else "custom_tool_call"
+            return _CALL_TYPES[self._tools[block.name][1].type]
         return "message" if block.kind == "content" else "reasoning"
 
     def _id_of(self, block: Block) -> str:
@@ -170,6 +198,9 @@ class ResponseWriter(Writer):
         if block.kind != "call":
             item["content"] = [] if is_new else [self._part(block, block.text)]
             return {**item, "role": "assistant"} if kind == "message" else {**item, "summary": []}
+        if kind == "tool_search_call":
+            arguments = {} if is_new else block.arguments or {}
+            return item | {"call_id": block.call_id, "execution": "client", "arguments": arguments}
         namespace, tool = self._tools[block.name]
         text = block.text if kind == "function_call" else (block.arguments or {}).get(FREE_INPUT, "")
         item |= {"call_id": block.call_id, "name": tool.name, _ITEMS[kind][2]: "" if is_new else text}
@@ -180,3 +211,7 @@ class ResponseWriter(Writer):
             return {"type": "reasoning_text", "text": text}
         logprobs = self._logprobs.get(block.index, []) if text else []
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def _as_stored(items: Sequence[Item]) -> list[Fields]:
+    return [item.model_dump(exclude_unset=True) for item in items]

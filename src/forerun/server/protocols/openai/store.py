@@ -12,6 +12,7 @@ from forerun.server.reply import Fields
 class Stored(NamedTuple):
     items: list[Fields]  # the whole conversation, with its own output
     response: Fields
+    items_size: int  # as JSON
     size: int
 
 
@@ -21,7 +22,8 @@ class ResponseStore:
         self._size, self._lock = 0, threading.Lock()
 
     def add(self, items: list[Fields], response: Fields) -> None:
-        stored = Stored(items, response, len(encode([items, response])))
+        size = len(encode(items))
+        stored = Stored(items, response, size, size + len(encode(response)))
         with self._lock:
             self._stored[response["id"]] = stored
             self._size += stored.size
@@ -36,12 +38,14 @@ class ResponseStore:
             return self._stored[response_id]
 
     def item(self, item_id: str) -> Fields:
-        """An item's id holds its response's."""
+        """An item's id holds its response's, and its place there."""
+        key, _, place = item_id.partition("_")[2].partition("_")
         with self._lock:
-            stored = self._stored.get(f"resp_{item_id.partition('_')[2].partition('_')[0]}")
-        for item in stored.response["output"] if stored else ():
-            if item["id"] == item_id:
-                return dict(item)
+            stored = self._stored.get(f"resp_{key}")
+        if stored and place.isdecimal() and len(place) < 10:
+            for item in stored.response["output"][int(place) : int(place) + 1]:
+                if item["id"] == item_id:
+                    return dict(item)
         raise _missing("item", item_id, "input")
 
     def delete(self, response_id: str) -> Fields:

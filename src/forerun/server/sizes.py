@@ -1,0 +1,55 @@
+"""Refuses what has too many pieces, before any work is done for each."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from forerun.server import limits
+from forerun.server.errors import ApiError
+
+_STRING = re.compile(rb'"[^"]*+"')  # once its escapes are gone
+
+
+def check_body(body: bytes) -> None:
+    """Before it is parsed, since no other thread runs during that."""
+    if len(body) > limits.MAX_CONTAINERS:
+        unescaped = _without_escapes(body)
+        _check("the body", unescaped.count(b'"') // 2, limits.MAX_STRINGS, "strings")
+        structure = _STRING.sub(b"", unescaped)
+        _check("the body", structure.count(b"{") + structure.count(b"["), limits.MAX_CONTAINERS, "objects and arrays")
+        _check("the body", structure.count(b",") + 1, limits.MAX_VALUES, "values")
+
+
+def check_conversation(messages: Sequence[dict[str, Any]], *others: Any) -> None:
+    """With the `others` that its template gets. Arguments that are JSON text count as the values that they spell."""
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    _check("the conversation", len(calls), limits.MAX_CALLS, "calls")
+    texts = (text for call in calls if isinstance(text := call["function"].get("arguments"), str))
+    count, queue = 0, [*messages, *others]
+    for text in texts:
+        count += _values_in(text.encode(errors="replace"), limits.MAX_TEMPLATE_VALUES - count)
+    for value in queue:  # it grows as it is walked
+        if isinstance(value, dict | list | tuple):
+            queue += value.values() if isinstance(value, dict) else value
+        if count + len(queue) > limits.MAX_TEMPLATE_VALUES:
+            message = (
+                f"the messages, calls, tools and variables have more than {limits.MAX_TEMPLATE_VALUES} JSON values"
+            )
+            raise ApiError(f"{message} together", code="request_too_large")
+
+
+def _values_in(text: bytes, most: int) -> int:
+    """Any count over `most` will do."""
+    unescaped = _without_escapes(text)
+    if (strings := unescaped.count(b'"') // 2) > 2 * most:  # a key and its value
+        return strings
+    return sum(map(_STRING.sub(b"", unescaped).count, (b",", b"{", b"[")))
+
+
+def _without_escapes(text: bytes) -> bytes:
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"")
+
+
+def _check(what: str, count: int, most: int, pieces: str) -> None:
+    if count > most:
+        raise ApiError(f"{what} has {count} {pieces}, and the limit is {most}", code="request_too_large")
