@@ -10,7 +10,8 @@ import pytest
 from forerun import ForerunError
 from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
 from forerun.replies.history import for_template
-from forerun.replies.reply_format import ReplyFormat, lark_of
+from forerun.replies.reply_format import ReplyFormat
+from forerun.replies.reply_grammar import lark_of
 from forerun.structured.grammar import allows
 
 from support import tiny

@@ -1,12 +1,15 @@
 """The budget of a thought, its effort, and its place in a reply and in the next prompt."""
 
+import functools
 import json
 from dataclasses import replace
 
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.replies.forms import REASONING_FORMS
+from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
+from forerun.replies.reply_format import ReplyFormat
+from forerun.sampling.thinking import ThinkingBudget, as_bytes
 
 from support import tiny
 from support.replies import MARKERS, words
@@ -119,3 +122,40 @@ def test_a_model_that_does_not_reason_says_that_it_passes_over_both(plain, notic
     [got] = plain.chat(HELLO, replace(SAMPLED, thinking_token_budget=1), reasoning_effort="low")
     assert got.token_ids == plain.chat(HELLO, SAMPLED)[0].token_ids
     assert [one.partition(" is passed over")[0] for one in notices] == ["reasoning_effort", "thinking_token_budget"]
+
+
+def test_a_thought_that_is_opened_again_is_closed_at_once(tmp_path):
+    plain = thinker(tmp_path)
+    eager = {plain.tokenizer.get_added_vocab()["<think>"]: 7, tiny.END: -100}
+    params = replace(unprompted(plain), thinking_token_budget=3)
+    params = replace(params, logit_bias=params.logit_bias | eager | dict.fromkeys(range(64, 90), 5))
+    [got] = plain.chat(HELLO, params)
+    later = got.text.partition("</think>")[2].removesuffix("<think>").removesuffix("<think>\n")
+    assert later.count("<think>") == later.count("<think>\n</think>") > 2
+    assert (got.reasoning, "think>" in got.content) == (got.text.partition("\n</think>")[0], False)
+    for drafter in ("auto", Oracle([got])):
+        assert plain.with_drafter(drafter).chat(HELLO, params)[0].token_logprobs == got.token_logprobs
+
+
+def test_lead_bytes_do_not_escape_the_budget(tmp_path):
+    llm = thinker(tmp_path)
+    lead = llm.tokenizer.encode("é")[0]
+    [got] = llm.chat(HELLO, SamplingParams(max_tokens=20, logit_bias={lead: 100}, thinking_token_budget=4))
+    assert got.token_ids[:9] == [lead] * 7 + llm.tokenizer.encode("\n</think>")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_forced"),
+    [
+        ("ab<tool_call>\n<function=f>\n<parameter=a>\n<think>", False),
+        ("ab\n<function=f>\n<parameter=a>\nlong", False),
+        ("a `<tool_call>` b", True),
+        ("a <tool_call> tag", True),
+    ],
+)
+def test_the_budget_ends_where_a_call_ends_the_thought(text, is_forced):
+    form = REASONING_FORMS["think"]
+    reply_format = ReplyFormat(form, "begun", form=CALL_FORMS["qwen3_xml"], functions={"f": None}, calls="auto")
+    markers = reply_format.in_thought(as_bytes), reply_format.after_thought(as_bytes)
+    budget = ThinkingBudget(5, form.start, form.end, list(b"</think>"), lambda byte: bytes([byte]), True, *markers)
+    assert (budget.forced(functools.reduce(budget.after, text.encode(), budget.first)) is not None) == is_forced

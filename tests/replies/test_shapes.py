@@ -67,7 +67,6 @@ ILLEGAL = [
     (reply_format(calls="required"), "No."),
     (reply_format(parallel=False), both(HERMES)),
     (reply_format(thinking="begun", calls="required"), "It never ends"),
-    (reply_format(thinking="begun"), f"Hm. {both(HERMES)}"),
     (ReplyFormat(THINK, thinking="may", answer=NAMED), "<think></think>No."),
     (reply_format(LLAMA), LLAMA.write([("say", '{"it": 1}')])),
     (reply_format(LLAMA, "none"), LLAMA.write([("stop", STOP)])),

@@ -11,7 +11,8 @@ from forerun.replies.history import for_template
 from forerun.replies.lark import MARKUP
 from forerun.replies.notation import GEMMA_QUOTE
 from forerun.replies.parser import ReplyParser
-from forerun.replies.reply_format import ReplyFormat, lark_of
+from forerun.replies.reply_format import ReplyFormat
+from forerun.replies.reply_grammar import lark_of
 from forerun.structured.grammar import Vocabulary, allows
 from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation
@@ -132,7 +133,7 @@ def round_trips(template, marking):
     """Returns the names of the template's forms, and whether it wrote reasoning. Each reply must read back the same."""
     tokenizer = words(marking)
     tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
-    model = SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False)
+    model = SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False, is_gguf=False)
     form, reasoning, has_thought = call_form_of(model), reasoning_form_of(model), False
     if form is None:
         return None, None

@@ -2,9 +2,10 @@
 
 import bisect
 import secrets
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from forerun.errors import OptionError, PromptLengthError
 from forerun.frontend.defaults import ModelDefaults
@@ -12,9 +13,10 @@ from forerun.loader import Checkpoint
 from forerun.outputs import Chunk, Completion
 from forerun.replies.dialect import reasoning_form_of, thinking_after
 from forerun.replies.parser import ReplyParser
-from forerun.replies.reply_format import ReplyFormat, lark_of
+from forerun.replies.reply_format import ReplyFormat
+from forerun.replies.reply_grammar import lark_of
 from forerun.sampling import SamplingParams
-from forerun.sampling.thinking import ThinkingBudget
+from forerun.sampling.thinking import ThinkingBudget, as_bytes
 from forerun.sequence import Sequence
 from forerun.structured.grammar import Grammar, choice_rule, regex_rule
 from forerun.structured.rules import checked_rule, schema_rule
@@ -24,6 +26,8 @@ from forerun.text.prompts import ChatPrompt, shared_length
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.utils.log import notice_once
 
+_Value = TypeVar("_Value")
+
 
 class RequestOptions(NamedTuple):
     """What the server asks of a reply, beyond its parameters."""
@@ -32,6 +36,21 @@ class RequestOptions(NamedTuple):
     answer: str | None = None  # a Lark rule, in place of the parameters' own
     shows_special: bool = False  # special tokens are spelt out in the text
     scores_prompt: bool = False
+
+
+class SharedWork:
+    """What the prompts of one call need only once, if they have the same parameters."""
+
+    def __init__(self, params: Iterable[object] = ()) -> None:
+        """Those of each prompt. They are known by their ids, and must outlive this."""
+        self.prompts_left = Counter(map(id, params))
+        self._done: dict[Any, Any] = {}
+
+    def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
+        if key not in self._done:
+            self._done[key] = make()
+        done: _Value = self._done[key]
+        return done
 
 
 class RequestState:
@@ -44,11 +63,11 @@ class RequestState:
         params: SamplingParams,
         options: RequestOptions,
         turn_ends: Collection[int],
+        hidden: Collection[int] | None,
         **arguments: Any,
     ) -> None:
         self._turn_ends = turn_ends
         self.reply_format = options.reply_format or ReplyFormat()
-        hidden = () if options.shows_special else _hidden_tokens(model, self.reply_format.markers)
         self.detokenizer = text = Detokenizer(
             model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, hidden
         )
@@ -133,11 +152,14 @@ def make_choices(
     params: object,
     verify: str,
     options: RequestOptions,
+    shared: SharedWork | None = None,
 ) -> list[RequestState]:
     if not isinstance(params, SamplingParams):
         raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
+    shared, given = shared or SharedWork([params]), params
     if (reply_format := options.reply_format) is None:
-        reply_format, prompt = _own_format(model, prompt, params, options.answer)
+        rule = options.answer or shared.once(("rule", id(given)), lambda: answer_rule(given, Sandbox(given.cache_salt)))
+        reply_format, prompt = _own_format(model, prompt, params, rule)
     if len(prompt) >= max_length:
         remedy = "shorten it" + (
             ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
@@ -145,15 +167,17 @@ def make_choices(
         raise PromptLengthError(
             f"the prompt has {len(prompt)} tokens and leaves no room within the limit of {max_length}; {remedy}"
         )
-    for name in ("stop_token_ids", "logit_bias"):
-        if (token := max(getattr(params, name) or [0])) >= model.spec.vocabulary:
-            raise OptionError(f"{name} has token id {token}; this model's run from 0 to {model.spec.vocabulary - 1}")
-    params = defaults.fill(params)
-    end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
+    params, end_tokens, prediction = shared.once(id(given), lambda: _filled(model, defaults, given))
     seed = secrets.randbits(128) if params.seed is None else params.seed
-    prediction = encode_prediction(model, params.prediction)
     budget = _budget(model, defaults, reply_format, params.thinking_token_budget)
-    shared = shared_length(model, prompt)
+    markers, common = frozenset(reply_format.markers), shared_length(model, prompt)
+    hidden = () if options.shows_special else shared.once(markers, lambda: _hidden_tokens(model, markers))
+    # The prompts of one call differ in their format only by whether a thought may follow.
+    copies = params.n * shared.prompts_left[id(given)]
+    grammars = shared.once(
+        (id(given), reply_format.thinking), lambda: _grammars(defaults, params, reply_format, copies)
+    )
+    shared.prompts_left[id(given)] -= 1
     return [
         RequestState(
             model,
@@ -161,19 +185,32 @@ def make_choices(
             params,
             options._replace(reply_format=reply_format),
             defaults.end_tokens,
+            hidden,
             max_length=max_length,
             end_tokens=end_tokens,
             seed=seed,
             choice=choice,
             verify=verify,
             prediction=prediction,
-            grammar=grammar,
+            grammar=grammars.pop(),
             budget=budget,
             chat=prompt.chat if isinstance(prompt, ChatPrompt) else None,
-            shared_length=shared,
+            shared_length=common,
         )
-        for choice, grammar in enumerate(_grammars(defaults, params, reply_format))
+        for choice in range(params.n)
     ]
+
+
+def _filled(
+    model: Checkpoint, defaults: ModelDefaults, params: SamplingParams
+) -> tuple[SamplingParams, frozenset[int], list[int]]:
+    """With the model's defaults. Then the tokens that end a reply, and those of the prediction."""
+    for name in ("stop_token_ids", "logit_bias"):
+        if (token := max(getattr(params, name) or [0])) >= model.spec.vocabulary:
+            raise OptionError(f"{name} has token id {token}; this model's run from 0 to {model.spec.vocabulary - 1}")
+    params = defaults.fill(params)
+    end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
+    return params, end_tokens, encode_prediction(model, params.prediction)
 
 
 def _own_format(
@@ -187,7 +224,7 @@ def _own_format(
     reply_format = (
         format_after(model, prompt) if budget is not None or isinstance(prompt, ChatPrompt) else ReplyFormat()
     )
-    reply_format.answer = answer or answer_rule(params, Sandbox(params.cache_salt))
+    reply_format.answer = answer
     if not (reply_format.answer and reply_format.thought) or budget:
         return reply_format, prompt
     if budget is None:
@@ -211,14 +248,16 @@ def _budget(
         return None
     closing = encode_marked(model.tokenizer, MARK + form.padding + form.end)  # as in the middle of a text
     has_begun = reply_format.thinking == "begun"
-    return ThinkingBudget(tokens, form.start, form.end, closing, defaults.token_bytes.spelling, has_begun)
+    markers = reply_format.in_thought(as_bytes), reply_format.after_thought(as_bytes)
+    return ThinkingBudget(tokens, form.start, form.end, closing, defaults.token_bytes.spelling, has_begun, *markers)
 
 
-def _grammars(defaults: ModelDefaults, params: SamplingParams, reply_format: ReplyFormat) -> list[Grammar] | list[None]:
-    """One for each choice."""
+def _grammars(
+    defaults: ModelDefaults, params: SamplingParams, reply_format: ReplyFormat, copies: int
+) -> list[Grammar] | list[None]:
     if not reply_format.needs_grammar:
-        return [None] * params.n
+        return [None] * copies
     if params.ignore_eos:
         raise OptionError("ignore_eos cannot go with a schema, a pattern or tools, which say where a reply ends")
     lark = lark_of(reply_format, defaults.vocabulary)
-    return defaults.vocabulary.compile(lark, params.n, params.stop_token_ids or (), params.cache_salt)
+    return defaults.vocabulary.compile(lark, copies, params.stop_token_ids or (), params.cache_salt)

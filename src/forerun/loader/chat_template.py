@@ -10,15 +10,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 from jinja2 import Template, TemplateError, nodes
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
+from forerun.loader.template_sandbox import BoundedEnvironment, render_bounded
 from forerun.utils.imports import require
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read
+_SCALARS = {str, int, float, bool, type(None)}
 _END = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
@@ -30,20 +29,6 @@ class _GenerationBlocks(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-class _PublicNamespace(Namespace):
-    """An attribute such as `__html__` would be called from outside the sandbox."""
-
-    def __init__(self, /, *pairs: Any, **named: Any) -> None:
-        super().__init__()
-        for name, value in dict(*pairs, **named).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"a namespace may not have the attribute {name}")
-        super().__setitem__(name, value)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -59,15 +44,15 @@ def _to_json(
 
 @functools.lru_cache(32)
 def compile_template(source: str) -> Template:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
+    functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    jinja = BoundedEnvironment(
+        {"tojson": _to_json},
+        functions,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationBlocks, loopcontrols],
     )
-    jinja.filters["tojson"] = _to_json
-    make_dict: Any = functools.partial(lambda *pairs, **named: dict(*pairs, **named))  # the class could change any dict
-    make_dict.fromkeys = dict.fromkeys
-    jinja.globals.update(dict=make_dict, namespace=_PublicNamespace, raise_exception=_refuse)
-    jinja.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return jinja.from_string(source)
+    return jinja.compile_bounded(source)
 
 
 def choose_template(templates: str | Mapping[str, str] | None, asked: str | None, has_tools: bool) -> str:
@@ -84,11 +69,11 @@ def render(source: str, conversation: Sequence[Any], continued: bool | str = Fal
     """With `continued`, the text stops where the last message's content does, or the field of that name."""
     messages = [_with_reasoning({k: v for k, v in one.items() if v is not None}) for one in _plain(list(conversation))]
     if variables.get("tools") is not None:
-        variables["tools"] = [_tool_schema(tool) for tool in variables["tools"]]
+        variables["tools"] = [tool_schema(tool) for tool in variables["tools"]]
     if not all(isinstance(document, dict) for document in variables.get("documents") or ()):
         raise TypeError("each document must be a dictionary, with a title and a text")
     if not continued:
-        return compile_template(source).render(messages=messages, **_plain(variables))
+        return render_bounded(compile_template(source), dict(messages=messages, **_plain(variables)))
     if variables.get("add_generation_prompt"):
         raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
     field, last = continued if isinstance(continued, str) else "content", messages[-1]
@@ -97,7 +82,9 @@ def render(source: str, conversation: Sequence[Any], continued: bool | str = Fal
     if not any(name in source for name in (_REASONING if field in _REASONING else [field])):
         raise ValueError(f"continue_final_message is set, and the template never reads a message's {field}")
     last |= {name: begun + _END for name in (_REASONING if field in _REASONING else [field]) if last.get(name) == begun}
-    text, found, rest = compile_template(source).render(messages=messages, **_plain(variables)).rpartition(_END.strip())
+    text, found, rest = render_bounded(
+        compile_template(source), dict(messages=messages, **_plain(variables))
+    ).rpartition(_END.strip())
     if not found or begun.strip() not in text:
         raise ValueError("continue_final_message is set, and the template leaves that message out or changes it")
     return text if rest.startswith(" ") else text.rstrip()  # a template that trims has trimmed the tag instead
@@ -108,7 +95,7 @@ def _with_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     return message if thought is None else {"thinking": thought} | message | {"reasoning_content": thought}
 
 
-def _tool_schema(tool: Any) -> Any:
+def tool_schema(tool: Any) -> Any:
     if inspect.isfunction(tool) or inspect.ismethod(tool):
         require("a Python function as a tool", "transformers")
         from transformers.utils.chat_template_utils import get_json_schema
@@ -121,10 +108,12 @@ def _tool_schema(tool: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """A copy as plain data, so that a template can call no method of the caller's objects."""
-    if value is None or type(value) in (str, int, float, bool):
+    if (kind := type(value)) in _SCALARS:
         return value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+    if kind is list:
+        return [item if type(item) in _SCALARS else _plain(item) for item in value]
+    if kind is dict or isinstance(value, Mapping):
+        return {_plain(key): item if type(item) in _SCALARS else _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, str | int | float):  # a subclass, such as an enum's member

@@ -8,6 +8,7 @@ from forerun.errors import ForerunError
 from forerun.loader import Checkpoint
 from forerun.replies.forms import CALL_FORMS, REASONING_FORMS, CallForm, ReasoningForm
 from forerun.text.conversations import render_conversation
+from forerun.text.probes import ChatTemplate
 from forerun.text.templates import template_source
 
 Thinking = Literal["may", "begun", "done"]
@@ -31,9 +32,10 @@ def call_form_of(model: Checkpoint, name: str = "auto") -> CallForm | None:
 
 
 def takes_several_calls(model: Checkpoint) -> bool:
-    """Llama 3's template refuses a message with two calls, so a reply with two could not be sent back."""
-    conversation = [_QUESTION, {"role": "assistant", "tool_calls": [_CALL, _CALL]}]
-    return not writes_calls(model) or bool(_rendered(model, conversation))
+    """Llama 3's template refuses a message with two calls, so its model has never seen one."""
+    with suppress(ForerunError):
+        return not writes_calls(model) or any(ChatTemplate(model, None, tools).takes("UMTT") for tools in (True, False))
+    return False
 
 
 def writes_calls(model: Checkpoint) -> bool:

@@ -34,6 +34,8 @@ class CallForm(NamedTuple):
     end_token: str = ""  # that ends a reply with calls, if it is not the usual one
     result: str = "{}"  # how a tool's result is marked, where the template leaves that out along with the calls
     sign: str = ""  # a pattern that shows this form in a prompt, for a template that writes no calls itself
+    may_lack_opener: bool = False  # a head that names a function starts a call by itself, and the closer is optional
+    is_quotable: bool = True  # its markers may stand in code or in a sentence, and are then text
 
     def write(self, calls: list[tuple[str, Any]], call_id: str = "") -> str:
         """Each is a name and its arguments. The JSON text of a call that was cut off stays as it is."""
@@ -88,6 +90,7 @@ CALL_FORMS = {
         ("</function>\n",),
         "</tool_call>",
         gap="\n",
+        may_lack_opener=True,
     ),
     "glm47": CallForm(
         ("<tool_call>",), (NAME,), tagged("<arg_key>", "</arg_key><arg_value>", "</arg_value>"), closer="</tool_call>"
@@ -116,6 +119,7 @@ CALL_FORMS = {
         LOOSE_JSON,
         separator=_NEXT_MESSAGE,
         end_token="<|call|>",
+        is_quotable=False,
     ),
     "mistral": CallForm(("[TOOL_CALLS]",), (f"{NAME}[ARGS]",)),
     "mistral_v11": CallForm(("[TOOL_CALLS]",), (f"{NAME}[CALL_ID]{ID}[ARGS]", f"{NAME}[ARGS]")),

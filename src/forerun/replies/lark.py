@@ -16,17 +16,29 @@ class Lark:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.lines: list[str] = []
+        self._names = 0
+        self._terminals: dict[str, str] = {}
+
+    def name(self) -> str:
+        """For a rule that is defined later."""
+        self._names += 1
+        return f"later{self._names}"
+
+    def is_special(self, text: str) -> bool:
+        return self._vocabulary.special_id(text) is not None
 
     def rule(self, body: str, attributes: str = "") -> str:
         self.lines.append(f"{(name := f'rule{len(self.lines)}')}{attributes}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
-        self.lines.append(f"{(name := f'TEXT{len(self.lines)}')}: {body}")
-        return name
+        if body not in self._terminals:
+            self._terminals[body] = f"TEXT{len(self.lines)}"
+            self.lines.append(f"{self._terminals[body]}: {body}")
+        return self._terminals[body]
 
     def marker(self, text: str) -> str:
-        return " ".join(map(self._piece, self._pieces(text)))
+        return " ".join(map(self._piece, self.pieces(text)))
 
     def one_of(self, markers: Iterable[str]) -> str:
         spellings = dict.fromkeys(markers)
@@ -39,16 +51,16 @@ class Lark:
 
     def until(self, text: str, marker: str) -> str:
         """The terminal `text`, up to and with the first marker."""
-        first, *rest = self._pieces(marker)
-        is_special = self._vocabulary.special_id(first) is not None
+        first, *rest = self.pieces(marker)
+        is_special = self.is_special(first)
         start = f"{text} {self._piece(first)}" if is_special else self.rule(f"{text} {text_rule(first)}", "[lazy]")
         return " ".join([start, *map(self._piece, rest)])
 
-    def _pieces(self, text: str) -> list[str]:
+    def pieces(self, text: str) -> list[str]:
         """Special tokens, ids, and the whole runs of text between them."""
         pieces = [""]
         for part in MARKUP.split(text):
-            if part == ID or self._vocabulary.special_id(part) is not None:
+            if part == ID or self.is_special(part):
                 pieces += [part, ""]
             else:
                 pieces[-1] += part

@@ -7,8 +7,11 @@ from forerun.replies.forms import CallForm, ReasoningForm
 from forerun.replies.reply_format import ReplyFormat
 from forerun.replies.scanner import Reading, Scanner
 from forerun.replies.to_json import ArgumentsReader
+from forerun.utils.markdown import LINE, TEXT, Markers, Place
 
 Field = Literal["reasoning", "content", "name", "arguments"]
+
+_BLANKS = " \t\r\n"
 
 
 class Part(NamedTuple):
@@ -47,53 +50,74 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         text, reply_format = self._text, self._format
-        if reply_format.thought:
-            yield from self._thought(reply_format.thought)
-            while reply_format.answer_starts and (yield from text.peek([reply_format.thought.start])):
-                yield from self._thought(reply_format.thought)  # gpt-oss may write several
-        form = reply_format.form if reply_format.calls != "none" else None
-        openers = list(filter(None, form.openers)) if form else []
-        if form:
+        thought, place = reply_format.thought, LINE
+        marker = (yield from self._thought()) if thought and (yield from self._begins_with(thought)) else None
+        if (form := reply_format.form) and reply_format.calls != "none" and not marker:
             bare = self._heads if "" in form.openers else ()
-            found = yield from text.peek([*openers, *bare, *reply_format.answer_starts])
+            found = yield from text.peek([*reply_format.openers, *bare, *reply_format.answer_starts])
             if found and found not in reply_format.answer_starts:
-                yield from text.skip(openers)
-                yield from self._block(form)
-        yield from text.skip(reply_format.answer_starts)
-        # Beside a schema or a pattern, a call can only come first.
-        is_free = reply_format.answer is None or self._has_called
-        while (yield from text.until(openers * is_free, functools.partial(self._emit, "content"), "\n" * bool(form))):
-            assert form
-            yield from self._block(form)
-
-    def _thought(self, form: ReasoningForm) -> Reading[None]:
-        text = self._text
-        if self._format.thinking == "may" or self.thought_end:
-            while not text.held.strip() and not text.is_final:
-                yield
-            if not (yield from text.skip([text.held.removesuffix(text.held.lstrip()) + form.start])):
+                marker = found
+        again = reply_format.after_thought() if self.thought_end else None
+        while True:
+            if marker and form:
+                place = yield from self._block(form, marker)
+            elif marker:  # the model has opened or closed another thought
+                text.take(len(marker))
+                yield from self._thought() if thought and marker == thought.start else text.skip_line_ends()
+            yield from text.skip(reply_format.answer_starts if not self._has_called else ())
+            # Beside a schema or a pattern, a call can only come first.
+            markers = again or (reply_format.in_content() if not reply_format.answer or self._has_called else Markers())
+            trim = "\n" * bool(reply_format.openers)
+            if not (marker := (yield from text.prose(markers, place, functools.partial(self._emit, "content"), trim))):
                 return
-        yield from text.skip_line_ends()
-        if (yield from text.until([form.end], functools.partial(self._emit, "reasoning"), "\n")):
-            self.thought_end = text.taken
-        yield from text.skip_line_ends()
 
-    def _block(self, form: CallForm) -> Reading[None]:
-        """The grammar has enforced its shape, so whatever is missing was cut off."""
+    def _begins_with(self, form: ReasoningForm) -> Reading[bool]:
+        text = self._text
+        if self._format.thinking == "begun":
+            return True
+        while not text.held.lstrip(_BLANKS) and not text.is_final:
+            yield
+        return bool((yield from text.skip([text.held.removesuffix(text.held.lstrip(_BLANKS)) + form.start])))
+
+    def _thought(self) -> Reading[str | None]:
+        """Gives the marker of a call, if that is what ends it."""
+        text, form = self._text, self._format.thought
+        assert form
+        yield from text.skip_line_ends()
+        marker = yield from text.prose(
+            self._format.in_thought(), LINE, functools.partial(self._emit, "reasoning"), "\n"
+        )
+        text.take(len(form.end) if marker == form.end else 0)
+        if marker and not self._has_answered:
+            self.thought_end = text.taken
+        if marker != form.end:
+            return marker
+        yield from text.skip_line_ends()
+        return None
+
+    def _block(self, form: CallForm, marker: str) -> Reading[Place]:
+        """The grammar has enforced its shape, so whatever is missing was cut off. It gives where the text goes on."""
         text, self._has_called, self.is_in_call = self._text, True, True
         arguments = ArgumentsReader(text, functools.partial(self._emit, "arguments"))
-        ends = [tail + form.closer for tail in form.tails]
+        heads, tails, closers = self._heads, form.tails, [form.closer] if form.closer or form.separator is None else []
+        if marker in (bare := self._format.bare_heads):
+            heads = {head.lstrip(): name for head, name in heads.items() if name == bare[marker]}
+            tails, closers = tuple(tail.rstrip() for tail in tails), [f"\n{form.closer}", ""]
+        else:
+            yield from text.skip(self._format.openers)
+        ends = [tail + closer for tail in tails for closer in closers or [""]]
         yield from text.skip(form.leads)
-        while head := (yield from text.skip(self._heads)):
+        while head := (yield from text.skip(heads)):
             self.is_in_call = True
-            self._emit("name", name := self._heads[head])
+            self._emit("name", name := heads[head])
             if not (yield from arguments.read(form.arguments, self._format.functions[name].alternatives, ends)):
                 break
             self.is_in_call = False
-            yield from text.skip(form.tails)
-            if (yield from text.skip([form.closer] if form.closer or form.separator is None else [])) is not None:
+            yield from text.skip(tails)
+            if (yield from text.skip(closers)) is not None:
+                place = LINE if (yield from text.next_character()) == "\n" else TEXT
                 yield from text.skip_line_ends()
-                return
+                return place
             yield from text.skip([form.separator or ""])
         while True:
             yield

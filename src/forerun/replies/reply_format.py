@@ -1,19 +1,17 @@
-"""What a reply may consist of, and the grammar that holds it to that."""
+"""What a reply may consist of, and the markers that divide it."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from forerun.replies.arguments import Arguments
 from forerun.replies.dialect import Thinking
 from forerun.replies.forms import NAME, CallForm, ReasoningForm
-from forerun.replies.lark import ANY, MARKUP, Lark
+from forerun.replies.lark import MARKUP
 from forerun.replies.notation import GEMMA_QUOTE
-from forerun.structured.grammar import Vocabulary, text_rule
+from forerun.utils.markdown import Markers
 
 Calls = Literal["none", "auto", "required"]
-
-_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
 
 
 @dataclass
@@ -60,47 +58,40 @@ class ReplyFormat:
     def needs_grammar(self) -> bool:
         return bool(self.answer or self.form)
 
+    @property
+    def openers(self) -> list[str]:
+        """Those after which a call follows, in the midst of a text."""
+        return list(filter(None, self.form.openers)) if self.form and self.calls != "none" else []
 
-def lark_of(reply_format: ReplyFormat, vocabulary: Vocabulary) -> str:
-    lark, form, thought = Lark(vocabulary), reply_format.form, reply_format.thought
-    starts = [f"/\\s*/ {text_rule(thought.start)}"] if thought and reply_format.thinking == "may" else []
-    if form and "" in form.openers and not reply_format.answer_starts:
-        starts += map(text_rule, reply_format.heads)
-    text = lark.without(form.openers if form else (), f"{ANY} & ~(({' | '.join(starts)}) {ANY})" if starts else ANY)
-    header, replies = lark.one_of(reply_format.answer_starts), []
-    if reply_format.calls != "required":
-        replies.append(f"{header} {lark.rule(reply_format.answer or text)}")
-    if form and reply_format.calls != "none":
-        replies += _with_calls(lark, reply_format, form, header, text)
-    whole = answer = f"({' | '.join(replies)})"
-    if thought:
-        gap = " /\\n{1,2}/?" * (not header)
-        whole = f"{lark.until(lark.without([thought.end]), thought.end)}{gap} {answer}"
-        if reply_format.is_free:  # a model that has answered within its thought would ramble if it could not stop
-            whole += f" | {lark.without([thought.end, *(form.openers if form else ())])}"
-        if reply_format.thinking == "may":  # GLM-4.5 starts a line first
-            start = lark.one_of([thought.start, "\n" * (not header) + thought.start])
-            whole = f"{start} ({whole}) | {answer}"
-    return "\n".join([f"start: {whole}", *lark.lines])
+    @property
+    def bare_heads(self) -> dict[str, str]:
+        """The heads that start a call without an opener, each with its function's name."""
+        is_allowed = self.form is not None and self.form.may_lack_opener and self.calls != "none"
+        return {head.strip(): name for head, name in self.heads.items()} if is_allowed else {}
 
+    @property
+    def closer(self) -> str:
+        """If it is a tag, as in "within <tool_call></tool_call>", which speaks of calls and makes none."""
+        return self.form.closer if self.form and MARKUP.fullmatch(self.form.closer) else ""
 
-def _with_calls(lark: Lark, reply_format: ReplyFormat, form: CallForm, header: str, text: str) -> list[str]:
-    def spelt(head: str) -> str:
-        if reply_format.answer and head.startswith("{"):  # in JSON's own lexemes, or no answer could start alike
-            return " ".join(map(text_rule, _JSON_LEXEME.findall(head)))
-        return lark.marker(head)
+    def in_thought(self, spell: Callable[[str], str] = str) -> Markers:
+        """The markers that end a thought. A model may start a call without closing the thought."""
+        assert self.thought
+        if self.form and self.form.is_quotable:
+            return self._of_calls(spell, self.thought.end)
+        return Markers([spell(self.thought.end)])
 
-    calls = (
-        f"({' | '.join(spelt(head.replace(NAME, name)) for head in form.heads)}) {lark.rule(arguments.rule)}"
-        for name, arguments in reply_format.functions.items()
-    )
-    call = lark.rule(f"({' | '.join(calls)}) {lark.one_of(form.tails)}")
-    more = f"({lark.marker(form.separator)} {call})*" if reply_format.parallel and form.separator is not None else ""
-    block = lark.rule(f"{lark.one_of(form.leads)} {call} {more} {lark.marker(form.closer)}")
-    has_blocks, opener = reply_format.parallel and form.separator is None, lark.one_of(form.openers)
-    if not reply_format.is_free:
-        return [f"{opener} {block}" + f" ({lark.marker(form.gap)} {opener} {block})*" * has_blocks]
-    after_text = f"({' | '.join(lark.until(text, one) for one in form.openers if one)}) {block}"
-    return [f"{header} ({after_text})+ {text}" if has_blocks else f"{header} {after_text}"] + [block] * (
-        "" in form.openers
-    )
+    def in_content(self) -> Markers:
+        """The markers that start a call."""
+        return self._of_calls(str) if self.form and self.form.is_quotable else Markers(self.openers)
+
+    def after_thought(self, spell: Callable[[str], str] = str) -> Markers | None:
+        """The markers of a further thought, in the answer. None if a grammar rules those out."""
+        if self.thought is None or self.needs_grammar:
+            return None
+        both = [spell(self.thought.start), spell(self.thought.end)]
+        return Markers(both) if self.answer_starts else Markers(unless_mentioned=both)
+
+    def _of_calls(self, spell: Callable[[str], str], *anywhere: str) -> Markers:
+        ends, heads, openers = ([*map(spell, markers)] for markers in (anywhere, self.bare_heads, self.openers))
+        return Markers(ends, heads, openers, spell(self.closer))

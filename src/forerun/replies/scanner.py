@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
 from forerun.replies.forms import ID
+from forerun.utils.markdown import Markers, Place, advance
 
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
@@ -64,6 +65,17 @@ class Scanner:
             starts = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
             at = next((at for at in starts if any(one.startswith(text[at:]) for one in markers)), len(text))
             emit(self.take(len(text[:at].rstrip(trim))))
+            yield
+
+    def prose(self, markers: Markers, place: Place, emit: Callable[[str], object], trim: str) -> Reading[str | None]:
+        """As `until`, from that place in Markdown. It gives the marker, and leaves that to be taken."""
+        while True:
+            at, marker = markers.find(place, self.held, self.is_final)
+            if marker or self.is_final:
+                emit(self.take(at).rstrip(trim if marker else ""))
+                return marker
+            emit(text := self.take(len(self.held[:at].rstrip(trim))))
+            place = advance(place, text)
             yield
 
 

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from forerun.errors import PromptError
 from forerun.frontend.request import RequestOptions, answer_rule, format_after
 from forerun.replies.arguments import arguments_of
 from forerun.replies.effort import apply_effort, with_budget
@@ -15,17 +14,17 @@ from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.reply import Reply
 from forerun.server.served_model import ServedModel
+from forerun.server.sizes import check_conversation
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation
-from forerun.text.prompts import ChatPrompt, encode_prompt, encode_rendered
+from forerun.text.prompts import ChatPrompt, encode_rendered
 
 # Arguments of `apply_chat_template` that a request may not set. One of them would let it bring a template to run.
 _RESERVED_ARGUMENTS = {
     *("self", "conversation", "messages", "tools", "chat_template", "tokenize", "tokenizer_kwargs", "kwargs"),
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
-_EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class Function(NamedTuple):
@@ -34,9 +33,8 @@ class Function(NamedTuple):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def for_template(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        fields = ((name, defaults.get(name) if value is None else value) for name, value in self._asdict().items())
-        return {"type": "function", "function": {name: value for name, value in fields if value is not None}}
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "function", "function": {name: one for name, one in self._asdict().items() if one is not None}}
 
 
 @dataclass
@@ -46,6 +44,7 @@ class ChatJob:
     tools: Sequence[Function] = ()
     calls: Calls = "auto"
     allowed: Collection[str] | None = None  # the names of the tools that it may call, if not all
+    deferred: Collection[str] = ()  # the names of those that a message defines, and the template does not
     parallel: bool = True
     is_strict: bool = True  # about the answer's schema
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -62,19 +61,14 @@ def call_message(call_id: str | None, name: str, arguments: str | dict[str, Any]
 def encode_chat(served: ServedModel, job: ChatJob) -> ChatPrompt:
     if refused := sorted(job.template_kwargs.keys() & _RESERVED_ARGUMENTS):
         raise ApiError(f"chat_template_kwargs may not set {refused[0]}", param="chat_template_kwargs")
+    check_conversation(job.messages, job.tools, job.template_kwargs)
     model = served.checkpoint
     kwargs, _ = apply_effort(model, job.reasoning_effort, job.template_kwargs)
     messages = for_template(model, job.messages, served.call_form, may_think=kwargs.get("enable_thinking") is not False)
-    tools, filled = ([tool.for_template(defaults) for tool in job.tools] for defaults in ({}, _EMPTY_FUNCTION))
-    try:
-        chat = render_conversation(model, messages, kwargs, tools)
-    except PromptError:
-        if tools == filled:
-            raise
-        chat = render_conversation(model, messages, kwargs, filled)  # gpt-oss's template needs every description
-    served.check_length(chat.text)
-    prompt = encode_rendered(model, chat)
-    return ChatPrompt([*encode_prompt(model, job.context), *prompt], prompt.chat) if job.context else prompt
+    tools = [tool.for_template() for tool in job.tools if tool.name not in job.deferred]
+    rendered = render_conversation(model, messages, kwargs, tools)
+    served.check_length(rendered.text)
+    return encode_rendered(model, rendered, job.context)
 
 
 def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
@@ -94,7 +88,7 @@ def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
 
     prompt, sandbox = encode_chat(served, job), Sandbox(job.params.cache_salt)
     reply_format = format_after(served.checkpoint, prompt)
-    _, budget = apply_effort(served.checkpoint, job.reasoning_effort, {})
+    _, budget = apply_effort(served.checkpoint, job.reasoning_effort, job.template_kwargs)
     if job.calls == "required" and job.params.max_tokens and reply_format.thought:
         half = job.params.max_tokens // 2  # or the thought could leave no room for the call
         budget = half if budget is None or budget < 0 else min(budget, half)

@@ -5,6 +5,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from forerun.frontend.request import RequestState
@@ -117,8 +118,12 @@ class Reply:
 
     def _call_id(self) -> str:
         """With a seed it is the same in every run, and still differs from turn to turn."""
-        origin = repr((self.seq.sampler.key, len(self.calls), self.seq.tokens[: self.seq.prompt_length]))
+        origin = repr((self.seq.sampler.key, len(self.calls), self._prompt_digest))
         return f"call_{hashlib.blake2b(origin.encode(), digest_size=12).hexdigest()}"
+
+    @cached_property
+    def _prompt_digest(self) -> bytes:
+        return hashlib.blake2b(repr(self.seq.tokens[: self.seq.prompt_length]).encode()).digest()
 
     def _scored(self, token: int, logprob: float) -> Fields:
         name, data = self._served.spell(token)

@@ -2,16 +2,20 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.loader import Checkpoint
+from forerun.loader.chat_template import tool_schema
 from forerun.sequence import Chat
-from forerun.text.dropped import Message, arrangements, dropped_by
-from forerun.text.special_tokens import MARK, as_text, message_as_text
-from forerun.text.templates import template_source
+from forerun.text.dropped import dropped_by
+from forerun.text.probes import QUESTION, ChatTemplate, Message, TemplateOverrunError
+from forerun.text.repairs import INSTRUCTING, Arrangement, arrangements
+from forerun.text.special_tokens import HIDDEN, MARK, as_text, message_as_text
+from forerun.text.tool_schemas import TOOLS_REMEDY, tools_for
 from forerun.utils.jsonl import text_of
 from forerun.utils.log import notice_once
 
@@ -20,7 +24,7 @@ Tools = Sequence[Any]  # OpenAI's descriptions of functions, or whatever else tr
 
 _TEXTS = {"tools", "documents"}  # a template's arguments that hold more of the prompt
 _USERS_WORDS = "FORERUN-USER"
-_TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-tools for a ChatML model"
+_TURN_ENDS = f"{HIDDEN}_end"  # after the words of a reply that the template lets no turn follow
 
 
 class Rendered(NamedTuple):
@@ -40,75 +44,107 @@ def render_conversation(
         raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
     if not isinstance(tools, list | tuple | None):
         raise OptionError(f"tools must be a list, not {type(tools).__name__}")
-    source = str(template_kwargs.get("chat_template") or template_source(model))
+    defaults = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
+    arguments: dict[str, Any] = {**defaults, **template_kwargs, "tokenize": False} | ({"tools": tools} if tools else {})
+    template = ChatTemplate(model, arguments.get("chat_template"), bool(arguments.get("tools")))
     messages = given = [_checked_message(number, message) for number, message in enumerate(conversation, 1)]
-    if not source:
+    if not template.source:
         raise PromptError(
             f"{model.name} has no chat template; give it raw text, with LLM.generate, --raw or /v1/completions"
         )
-    defaults = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
-    arguments: dict[str, Any] = {**defaults, **template_kwargs, "tokenize": False} | ({"tools": tools} if tools else {})
-    if not model.parse_special:
-        said = [name for name in arguments if name != "chat_template" and not name.endswith("_token")]
-        try:
-            messages = [message_as_text(model.tokenizer, source, message) for message in messages]
-            arguments |= {name: as_text(model.tokenizer, source, arguments[name]) for name in said}
-        except RecursionError:
-            raise PromptError("the conversation is nested too deeply") from None
-
-    def render(messages: list[Message], **changes: Any) -> str:
-        return str(model.tokenizer.apply_chat_template(messages, **arguments | changes))
-
-    as_given = messages
-    messages, text = _whole(f"the chat template of {model.name}", render, messages, source)
-    for name in sorted(name for name in _TEXTS if arguments.get(name)):
-        without = None
-        with suppress(Exception):  # a template that cannot do without them does not ignore them
-            without = render(messages, **{name: None})
-        if text == without:
-            remedy = _TOOLS_REMEDY if name == "tools" else "put them in a message"
-            raise OptionError(f"the chat template of {model.name} ignores {name}; {remedy}")
-    if "tool_calls" not in source and any("tool_calls" in message for message in messages):
-        raise OptionError(f"the chat template of {model.name} ignores tool_calls in messages; {_TOOLS_REMEDY}")
-    preamble = _preamble(render, as_given, source)
+    try:
+        if arguments.get("tools"):
+            arguments["tools"] = _as_schemas(template, arguments["tools"])
+        if not model.parse_special:
+            said = [name for name in arguments if name != "chat_template" and not name.endswith("_token")]
+            messages = [message_as_text(model.tokenizer, template.source, message) for message in messages]
+            arguments |= {name: as_text(model.tokenizer, template.source, arguments[name]) for name in said}
+        if arguments.get("tools"):
+            arguments["tools"] = tools_for(template, arguments["tools"], arguments)
+    except RecursionError:
+        raise PromptError("the conversation is nested too deeply") from None
+    arrangement, text = _whole(template, messages, arguments)
+    if not template.writes_calls and any("tool_calls" in message for message in messages):
+        raise OptionError(f"{template.name} ignores tool_calls in messages; {TOOLS_REMEDY}")
+    if arguments.get("documents"):
+        _check_documents(template, [message for _, message in arrangement.numbered], arguments)
+    for change in arrangement.changes:
+        notice_once(f"{template.name} cannot take {change}")
+    preamble = _preamble(template, messages, arguments)
     return Rendered(Chat(given, template_kwargs, preamble if any(map(arguments.get, _TEXTS)) else "", text), preamble)
 
 
-def _preamble(render: Callable[..., str], messages: list[Message], source: str) -> str:
-    """Only drafters and the cache read it, so a template that refuses this shorter conversation costs nothing but speed."""
-    systems = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
-    with suppress(Exception):
-        opening = [*systems, {"role": "user", "content": _USERS_WORDS}]
-        return _whole("it", render, opening, source)[1].rpartition(_USERS_WORDS)[0]
-    return ""
+def _as_schemas(template: ChatTemplate, tools: Any) -> list[Any]:
+    try:
+        return [tool_schema(tool) for tool in tools]
+    except Exception as error:  # transformers has errors of its own for a function that is not documented
+        raise PromptError(f"{template.name} refused the conversation: {one_line(error)}") from error
 
 
-def _whole(
-    template: str, render: Callable[[list[Message]], str], given: list[Message], source: str
-) -> tuple[list[Message], str]:
+def _check_documents(template: ChatTemplate, messages: list[Message], arguments: dict[str, Any]) -> None:
+    """A template that cannot do without them does not ignore them."""
+    text = template.attempt(messages, **arguments)
+    if text is not None and text == template.attempt(messages, **arguments | {"documents": None}):
+        raise OptionError(f"{template.name} ignores documents; put them in a message")
+
+
+def _preamble(template: ChatTemplate, messages: list[Message], arguments: dict[str, Any]) -> str:
+    """Only drafters and the cache read it, so a template that refuses this shorter conversation costs only speed."""
+    systems = itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages)
+    opening = next(arrangements(template, [*systems, QUESTION | {"content": _USERS_WORDS}], is_open=True))
+    usual = {"add_generation_prompt": True, "continue_final_message": False}
+    text = template.attempt([message for _, message in opening.numbered], **arguments | usual) or ""
+    return text.rpartition(_USERS_WORDS)[0].replace(HIDDEN, "")
+
+
+def _whole(template: ChatTemplate, given: list[Message], arguments: dict[str, Any]) -> tuple[Arrangement, str]:
     """The first arrangement of the messages that the template takes and leaves nothing out of, and its text."""
     refusal: PromptError | None = None
-    for numbered, changes in arrangements(given, source):
-        messages = [message for _, message in numbered]
+    few = arguments | ({"tools": arguments["tools"][:1]} if arguments.get("tools") else {})
+    for arrangement in arrangements(template, given, bool(arguments["add_generation_prompt"])):
         try:
-            text = render(messages)
+            text = _written(template, [message for _, message in arrangement.numbered], arguments)
+        except TemplateOverrunError:
+            raise
         except Exception as error:  # a template may raise anything
-            cause = one_line(ValueError(str(error).replace(MARK, "")))
-            refusal = refusal or PromptError(f"{template} refused the conversation: {cause}")
+            cause = one_line(ValueError(str(error).replace(MARK, "").replace(HIDDEN, "")))
+            refusal = refusal or PromptError(f"{template.name} refused the conversation: {cause}")
             continue
-        dropped = [one for one in dropped_by(render, numbered) if one.part != "tool_calls" or "tool_calls" in source]
+        dropped = dropped_by(lambda messages: template.render(messages, **few), arrangement.numbered)
+        dropped = [one for one in dropped if one.part != "tool_calls" or template.writes_calls]
         if lost := next((one for one in dropped if one.part != "remark"), None):
             what = f"message {lost.number}, whose role is {lost.role!r}"
             what = f"a call in message {lost.number}" if lost.part == "tool_calls" else what
-            refusal = PromptError(f"{template} leaves out {what}; change that message, or use another template")
+            remedy = "change that message, or use another template"
+            refusal = refusal or PromptError(f"{template.name} leaves out {what}; {remedy}")
             continue
-        for change in changes:
-            notice_once(f"{template} cannot take {change}")
         if dropped:  # the model's own words, which Llama 3 and others were trained not to see again
-            notice_once(f"{template} leaves out what the assistant said beside a call")
-        return messages, text
+            notice_once(f"{template.name} leaves out what the assistant said beside a call")
+        return arrangement, text
     assert refusal
     raise refusal
+
+
+def _written(template: ChatTemplate, messages: list[Message], arguments: dict[str, Any]) -> str:
+    """Gemma 4's template ends the turn after words beside a call, and opens none for what the model says next.
+
+    The opener is put in there, in later prompts too.
+    """
+    endings, model_is_next = set(), bool(arguments["add_generation_prompt"])
+    for at in reversed(range(len(messages))):
+        message = messages[at]
+        is_followed = model_is_next and message["role"] == "assistant" and message["content"]
+        if is_followed and (ending := template.ending_without_opener("tool_calls" in message)):
+            messages[at] = message | {"content": message["content"].rstrip() + _TURN_ENDS}
+            endings.add(ending)
+        if message["role"] != "tool":
+            model_is_next = message["role"] == "assistant"
+    text = template.render(messages, **arguments)
+    if endings:
+        opener = template.opener
+        ended = re.compile(f"{_TURN_ENDS}({'|'.join(map(re.escape, sorted(endings)))})(?:{re.escape(opener)})?")
+        text = ended.sub(lambda found: found[1] + opener, text).replace(_TURN_ENDS, "")
+    return text.replace(HIDDEN, "")
 
 
 def _checked_message(number: int, message: object) -> Message:

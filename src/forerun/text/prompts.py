@@ -1,6 +1,6 @@
 """Checks prompts, and turns them into token ids."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer
@@ -25,7 +25,7 @@ def shared_length(model: Checkpoint, prompt: list[int]) -> int:
     if not isinstance(prompt, ChatPrompt) or not prompt.preamble:
         return 0
     # The last token may join with the user's first word.
-    return common_length(encode_marked(model.tokenizer, prompt.preamble)[:-1], prompt)
+    return common_length(with_start_token(model, encode_marked(model.tokenizer, prompt.preamble))[:-1], prompt)
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
@@ -35,8 +35,10 @@ def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise PromptError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
     try:
-        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        return _checked(model, [check_integer("each token id of a prompt", token) for token in tokens])
+        tokens = list(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+        if set(map(type, tokens)) != {int}:
+            tokens = [check_integer("each token id of a prompt", token) for token in tokens]
+        return _checked(model, tokens)
     except OptionError as error:
         raise PromptError(str(error)) from None
 
@@ -47,9 +49,19 @@ def encode_conversation(
     return encode_rendered(model, render_conversation(model, conversation, template_kwargs, tools))
 
 
-def encode_rendered(model: Checkpoint, rendered: Rendered) -> ChatPrompt:
-    """A template writes its own start token."""
-    return ChatPrompt(_checked(model, encode_marked(model.tokenizer, check_unicode(rendered.text))), *rendered)
+def encode_rendered(model: Checkpoint, rendered: Rendered, context: Sequence[int] = ()) -> ChatPrompt:
+    """`context` are tokens that come before the conversation."""
+    tokens = _checked(model, encode_marked(model.tokenizer, check_unicode(rendered.text)))
+    if context:
+        return ChatPrompt(encode_prompt(model, context) + tokens, rendered.chat)
+    return ChatPrompt(with_start_token(model, tokens), *rendered)
+
+
+def with_start_token(model: Checkpoint, tokens: list[int]) -> list[int]:
+    """For transformers, a template writes its own. A GGUF file's may leave that to the tokenizer, as llama.cpp does."""
+    start = model.tokenizer.bos_token_id
+    is_missing = model.is_gguf and start is not None and start not in tokens[:2]  # white space may come first
+    return [start, *tokens] if is_missing and model.tokenizer.encode("a")[:1] == [start] else tokens
 
 
 def encode_prediction(model: Checkpoint, text: str | None) -> list[int]:

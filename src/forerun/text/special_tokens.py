@@ -4,6 +4,7 @@ A mark is put inside each such spelling. It passes through the template, and the
 marks, so that the tokenizer never sees the spelling whole. A conversation without one is tokenized as it always is.
 """
 
+import functools
 import itertools
 import re
 import secrets
@@ -14,6 +15,7 @@ from weakref import WeakKeyDictionary
 from forerun.loader import Tokenizer
 
 MARK = str(10**24 + secrets.randbelow(10**24))  # digits, which no filter of a template changes
+HIDDEN = str(10**24 + secrets.randbelow(10**24))  # changes a text for the template alone, and is then taken out
 
 _MARKUP = re.compile(r"<\S+>|\[\S+\]")
 _WITHIN_A_TURN = re.compile(r"think|thought|reason|tool|channel|python_tag", re.IGNORECASE)
@@ -47,17 +49,22 @@ def encode_marked(tokenizer: Tokenizer, text: str) -> list[int]:
     if not others:
         return list(tokenizer.encode(first, add_special_tokens=False, verbose=False))
     # SentencePiece puts a space before a text. After a line end, which is then dropped, it does not.
-    pieces = [first, "\n", *(f"\n{piece}" for piece in others)]
-    start, line_end, *rest = (tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces)
-    return [*start, *itertools.chain.from_iterable(tokens[len(line_end) :] for tokens in rest)]
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    line_end = len(encode("\n"))
+    tokens = {piece: encode(f"\n{piece}")[line_end:] for piece in set(others)}
+    return [*encode(first), *itertools.chain.from_iterable(map(tokens.__getitem__, others))]
 
 
 def _marked(value: Any, pattern: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return pattern.sub(rf"\g<0>{MARK}", value)
+        return pattern.sub(_with_mark, value)
     if isinstance(value, dict):
         return {_marked(key, pattern): _marked(item, pattern) for key, item in value.items()}
-    return [_marked(item, pattern) for item in value] if isinstance(value, list | tuple) else value
+    return [_marked(item, pattern) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def _with_mark(found: re.Match[str]) -> str:
+    return found[0] + MARK
 
 
 def _spellings(tokenizer: Tokenizer, template: str) -> _Spellings:

@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 from forerun.errors import OptionError
 from forerun.loader import Checkpoint
 from forerun.loader.chat_template import compile_template
+from forerun.loader.template_work import TemplateLimitError
 from forerun.utils.files import read_text, user_path
 
 
@@ -29,6 +30,8 @@ def read_template(name: str) -> str | dict[str, str]:
             compile_template(source)
         except TemplateSyntaxError as error:
             raise OptionError(f"the chat template {path}, line {error.lineno}: {error.message}") from None
+        except TemplateLimitError as error:
+            raise OptionError(f"the chat template {path} {error}") from None
         if "messages" not in source:
             raise OptionError(f"{path} is no chat template, since it never uses `messages`; give a Jinja file")
     return template
