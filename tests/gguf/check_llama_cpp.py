@@ -1,24 +1,25 @@
 """Against llama.cpp's own converter and vocabulary tests. `make test-llama-cpp` fetches its source."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import models
+from tokenizers import Regex, models, pre_tokenizers
 
 from forerun import LLM, ForerunError
 from forerun.loader import open_checkpoint
 from forerun.loader.families import FAMILIES
-from forerun.loader.gguf.container import read_gguf
+from forerun.loader.gguf.pre_tokenizers import BY_LINES, PRE_TOKENIZERS
 from forerun.loader.gguf.vocabulary import GgufVocabulary
 
-from support import families, heads, own_drafters, tiny
-from support.loaded import Loaded
+from support import families, heads, originals, own_drafters, tiny, vocabularies
+from support.loaded import TOKENS, Loaded, reference
 from support.operators import same_bits
+from support.vocabularies import LLAMA_CPP
 
-LLAMA_CPP = Path(__file__).parents[2] / "build/peers/llama.cpp"
 EXPERTS = {
     "family": "qwen3_moe",
     "num_experts": 7,
@@ -46,6 +47,10 @@ CASES = {
     "qwen2": {"family": "qwen2"},
     "qwen2, with YaRN": {"family": "qwen2", "rope_parameters": {"rope_type": "yarn", "factor": 8.0} | TRAINED},
     "qwen3": {"family": "qwen3"},
+    "qwen3, with an attn_factor that does nothing": {  # as DeepSeek-R1-0528-Qwen3-8B
+        "family": "qwen3",
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419} | TRAINED,
+    },
     "qwen3_moe": EXPERTS,
     "gemma2": {"family": "gemma2", "attn_logit_softcapping": 2.0, **GEMMA},
     "gemma2, as the 27B": {"family": "gemma2", **GEMMA, **OF_27B, "num_hidden_layers": 46},
@@ -74,6 +79,12 @@ QWEN_VL = {"qwen3_vl_text": "qwen3_vl", "qwen3_vl_moe_text": "qwen3_vl_moe"}
 UP_TO_ROUNDING = ("Llama 3", "granite", "qwen3_5", "deepseek")
 
 
+def convert(*folders):
+    script = Path(__file__).with_name("convert.py")
+    done = subprocess.run([sys.executable, script, LLAMA_CPP, "F32", *folders], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     root, words = tmp_path_factory.mktemp("converted"), tiny.tokenizer()
@@ -96,12 +107,7 @@ def converted(tmp_path_factory):
         words.save_pretrained(folder)
     tiny.edit_json(root / "ministral/config.json", architectures=["MistralForCausalLM"])  # as it is published
     tiny.edit_json(root / "gemma4_unified_text/config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("convert.py"), LLAMA_CPP, "F32", *folders],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    convert(*folders)
     return root
 
 
@@ -139,23 +145,54 @@ def test_a_converted_assistant_drafts_as_its_original(converted):
         LLM(converted / "assistant/F32.gguf")
 
 
+REAL = [name for name, one in originals.ORIGINALS.items() if one.by_llama_cpp]
+
+
+@pytest.fixture(scope="module")
+def with_real_words(tmp_path_factory):
+    root = tmp_path_factory.mktemp("real")
+    for case in REAL:
+        originals.save(case, root / case)
+    convert(*(root / case for case in REAL))
+    return root
+
+
+@pytest.mark.parametrize("case", REAL)
+def test_a_real_vocabulary_gives_the_ids_and_the_chat_of_its_original(with_real_words, case):
+    folder = with_real_words / case
+    # The converter names a rule that splits off digits, which transformers does not do for these two.
+    without = ["½"] if case in ("smollm2", "granite") else ["<unused"]  # and it makes Gemma's unused tokens special
+    originals.assert_same_words(case, open_checkpoint(folder / "F32.gguf"), open_checkpoint(folder), without)
+    torch.testing.assert_close(Loaded(folder / "F32.gguf").logits(), Loaded(folder).logits(), rtol=1e-4, atol=3e-4)
+
+
+def test_a_dense_granite_4_has_the_logits_that_transformers_gives(tmp_path):
+    """It is published as a hybrid with no recurrent layer and no expert."""
+    hybrid = {"family": "granitemoehybrid", "layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+    sizes = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 53, "mamba_n_heads": 3}
+    sizes |= {"head_dim": tiny.UNSET, "hidden_size": 96}
+    words = tiny.tokenizer()
+    words.backend_tokenizer.model = models.BPE(words.get_vocab(), [("a", "b")])
+    folder = tiny.save(tmp_path, words=words, **hybrid, **sizes, **families.SCALARS)
+    tiny.edit_json(tmp_path / "config.json", layer_types=hybrid["layer_types"])
+    convert(folder)
+    expected = reference(folder)(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    torch.testing.assert_close(Loaded(tmp_path / "F32.gguf").logits(), expected, rtol=1e-4, atol=3e-4)
+
+
 VOCABULARIES = [
     *("command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
     *("phi-3", "qwen2", "qwen35", "refact", "starcoder"),
 ]
-SEPARATOR = "\n__ggml_vocab_test__\n"
 
 
 def tokenizer_of(name):
-    path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
-    return GgufVocabulary(name, read_gguf([path]).metadata).tokenizer()
+    return GgufVocabulary(name, vocabularies.metadata_of(name)).tokenizer()
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_a_vocabulary_gives_the_expected_ids(name):
-    tokenizer, start = tokenizer_of(name), LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
-    texts = Path(f"{start}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    expected = [list(map(int, line.split())) for line in Path(f"{start}.out").read_text().splitlines()]
+    tokenizer, (texts, expected) = tokenizer_of(name), vocabularies.expected_ids(name)
     assert len(texts) >= 45
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
@@ -167,3 +204,49 @@ def test_the_only_other_vocabulary_with_expected_ids_is_an_encoders():
     assert names - set(VOCABULARIES) == {"bert-bge"}
     with pytest.raises(ForerunError, match=r"tokenizer\.ggml\.model' is 'bert'"):
         tokenizer_of("bert-bge")
+
+
+def test_gemma_4s_qat_files_split_text_as_the_original_does():
+    """Their strings have lost a leading byte order mark, which makes three tokens appear twice."""
+    keys = dict(vocabularies.metadata_of("gemma-4"))
+    for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"):
+        keys[key] = [text.removeprefix("\ufeff") for text in keys[key]]
+    assert len(set(keys["tokenizer.ggml.tokens"])) == 262144 - 3
+    ours, theirs = GgufVocabulary("qat", keys).tokenizer(), tokenizer_of("gemma-4")
+    for text in [*vocabularies.expected_ids("gemma-4")[0], "#x\n//\n<?"]:
+        assert ours.encode(text) == theirs.encode(text)
+    assert ours.decode([208867, 135260, 140291]) == "#//<?"
+
+
+# Only architectures that Forerun lacks use these, or models for speech.
+OF_OTHERS = {
+    *("afmoe", "bailingmoe", "bailingmoe2", "llada-moe", "chameleon", "exaone-moe", "flint", "hy_v4", "inkling2"),
+    *("jais-2", "k2-horizon", "laguna", "spark2_5", "superbpe", "tiny_aya", "cohere2moe", "domyn-edge", "soprano"),
+    *("zonos3", "whitespace", "mmbert", "modern-bert", "roberta-bpe", "granite-embed-multi-97m"),
+}
+
+
+def kinds_of_pre_tokenizers():
+    source = (LLAMA_CPP / "src/llama-vocab.cpp").read_text().partition("only BPE models have pre-tokenizers")[2]
+    found = re.findall(r'if \(((?:\s*tokenizer_pre == "[^"]+"\s*(?:\|\|)?)+)\) \{\s*pre_type = \w+?TYPE_(\w+)', source)
+    return {name: kind for names, kind in found for name in re.findall('"(.+?)"', names)}
+
+
+def test_every_pre_tokenizer_of_a_native_architecture_is_known():
+    names = {name for name in kinds_of_pre_tokenizers() if not name.startswith("jina-")}
+    assert names - {*PRE_TOKENIZERS, *BY_LINES} == OF_OTHERS
+
+
+def test_each_pre_tokenizer_splits_as_llama_cpps_patterns_do():
+    """Kimi's is code there, and the default has no case of its own."""
+
+    def pieces(patterns, text):
+        splits = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(one), "isolated") for one in patterns])
+        return [piece for piece, _ in splits.pre_tokenize_str(text)]
+
+    kinds, texts = kinds_of_pre_tokenizers(), vocabularies.hard_texts()
+    for name in PRE_TOKENIZERS.keys() - {"kimi-k2", "default"}:
+        patterns = vocabularies.splits_of(kinds[name])
+        patterns = [f"{one}|\\s+" if one.endswith(r"\s+(?!\S)") else one for one in patterns]  # as its code for GPT-2's
+        for text in [text for text in texts if name != "tekken-num3" or text.isascii()]:  # it knows only ASCII's cases
+            assert pieces(PRE_TOKENIZERS[name].splits, text) == pieces(patterns, text), name

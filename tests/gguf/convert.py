@@ -1,6 +1,6 @@
 """Runs llama.cpp's converter on folders: convert.py LLAMA_CPP TYPE FOLDER... It writes TYPE.gguf in each.
 
-A model's MTP modules are also written by themselves, to mtp.gguf.
+A folder without the toy tokenizer is converted as it is. A model's MTP modules are also written, to mtp.gguf.
 """
 
 import sys
@@ -12,12 +12,13 @@ sys.path[:0] = [llama_cpp, f"{llama_cpp}/gguf-py", f"{llama_cpp}/../converter"]
 import convert_hf_to_gguf  # noqa: E402
 from conversion.base import TextModel  # noqa: E402
 
-# It knows real tokenizers by a hash, and some families have only SentencePiece. These models have a toy BPE.
+# It knows real tokenizers by a hash, and some families have only SentencePiece. Most models have a toy BPE.
 prepare_metadata = TextModel.prepare_metadata
 
 
 def prepare_with_bpe(model, vocab_only):
-    model.get_vocab_base_pre, model.set_vocab = lambda _: "gpt-2", model._set_vocab_gpt2
+    if (model.dir_model / "tokenizer.json").stat().st_size < 100_000:
+        model.get_vocab_base_pre, model.set_vocab = lambda _: "gpt-2", model._set_vocab_gpt2
     prepare_metadata(model, vocab_only)
 
 

@@ -51,7 +51,6 @@ def refusal(file):
         ({"tokenizer.ggml.normalizer.lowercase": True}, "'tokenizer.ggml.normalizer.lowercase' is True"),
         ({"tokenizer.ggml.eos_token_id": 261}, "there are only 261 tokens"),
         ({"tokenizer.ggml.token_type": [1, 1]}, "must have a number for each of the 261 tokens"),
-        ({"tokenizer.ggml.tokens": ["a"] * 261}, "has 'a' twice"),
         ({"tokenizer.ggml.merges": ["no such"]}, "cannot be read"),
         ({"tokenizer.ggml.merges": ["b a"]}, "cannot be read"),
         ({"general.alignment": 24}, "not a power of two"),

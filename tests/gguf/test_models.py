@@ -140,20 +140,6 @@ def test_the_defaults_and_the_templates_come_from_the_file(target, tmp_path, not
     assert json.loads(llm.generate("Hi", SamplingParams(json_schema={"const": [1]}))[0].text) == [1]
 
 
-def test_keys_that_published_files_carry_to_no_effect_are_accepted(target, tmp_path):
-    keys = {
-        "llama.tensor_data_layout": "Meta AI original pth",
-        "llama.expert_shared_feed_forward_length": 0,
-        "llama.expert_count": 0,
-        "llama.use_parallel_residual": True,
-        "quantize.imatrix.entries_count": 196,
-        "tokenizer.ggml.padding_token_id": -1,
-    }
-    assert same_bits(
-        Loaded(gguf_files.save(tmp_path / "model.gguf", target, keys=keys)).logits(), Loaded(target).logits()
-    )
-
-
 @pytest.mark.parametrize(("kind", "ends"), [(3, {256, 257, 258}), (4, {256})])
 def test_a_control_token_that_ends_texts_is_an_end_token(target, tmp_path, kind, ends):
     tokens = gguf_files.llama(target)[0]["tokenizer.ggml.tokens"]
@@ -170,39 +156,6 @@ def test_an_added_token_is_text_and_not_the_spelling_of_bytes(target, tmp_path):
     llm = LLM(gguf_files.save(tmp_path / "model.gguf", target, keys=keys), "none")
     assert llm.generate("Hi", SamplingParams(max_tokens=2, logit_bias={260: 100}))[0].text == "fürfür"
     assert llm.generate("Hi", SamplingParams(regex="café"))[0].text == "café"
-
-
-def test_ollamas_dialect_of_gemma_3_is_the_same_model(target, tmp_path):
-    keys, tensors = gguf_files.llama(target)
-    keys = {key.replace("llama.", "gemma3."): value for key, value in keys.items()} | {"general.architecture": "gemma3"}
-    keys |= {
-        "gemma3.context_length": 131072,
-        "gemma3.attention.sliding_window": 8,
-        "gemma3.attention.sliding_window_pattern": 2,
-    }
-    for layer in range(3):
-        for name, size in (("attn_q", 18), ("attn_k", 18), ("post_attention", 78), ("post_ffw", 78)):
-            tensors[f"blk.{layer}.{name}_norm.weight"] = np.ones(size, np.float32)
-    usual = {"gemma3.rope.freq_base": 5e5, "gemma3.rope.freq_base_swa": 100.0, "gemma3.rope.scaling.factor": 8.0}
-    dialect = {
-        "gemma3.rope.global.freq_base": 5e5,
-        "gemma3.rope.local.freq_base": 100.0,
-        "gemma3.attention.layer_norm_rms_epsilon": None,
-        "gemma3.final_logit_softcapping": 30.0,
-        "gemma3.vision.block_count": 1,
-        "tokenizer.chat_template": None,
-        "tokenizer.ggml.add_padding_token": False,
-        "tokenizer.ggml.tokens": [*keys["tokenizer.ggml.tokens"], "<image_soft_token>"],
-    }
-    tower = {"v.post_layernorm.weight": np.ones(8, np.float32)}
-    file = gguf_files.write(tmp_path / "ollama.gguf", keys | dialect, tensors | tower)
-    assert same_bits(
-        Loaded(file).logits(), Loaded(gguf_files.write(tmp_path / "usual.gguf", keys | usual, tensors)).logits()
-    )
-    text = open_checkpoint(file).tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Hi"}], add_generation_prompt=True
-    )
-    assert text == "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
 
 
 @pytest.mark.parametrize(

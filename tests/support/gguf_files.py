@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+from forerun.loader.gguf.tensor_names import sources_of
 from forerun.ops import WeightFormat
 
 TYPES = [kind for kind in WeightFormat if kind.is_gguf]
@@ -111,3 +112,19 @@ def save(path, folder, types="F32", keys=None, **splitting):
     own, tensors = llama(folder, types)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     return write(path, own | (keys or {}), tensors, **splitting)
+
+
+def random_tensors(config, spelled=()):
+    """For a model with this config.json, under llama.cpp's names. Of two layouts, it has the one that is `spelled`."""
+    random, present = np.random.default_rng(0), {"blk.0.attn_norm.weight", *spelled}
+    shapes = {source.name: source.whole for _, source in sources_of(config, present, False)}
+    tensors = {name: np.float32(0.2 * random.standard_normal(shape)) for name, shape in shapes.items()}
+    return {name: -abs(one) if "ssm_a" in name and one.ndim == 1 else one for name, one in tensors.items()}
+
+
+def with_prefix(architecture, keys):
+    """Those of the tokenizer and the general ones are whole already."""
+    named = {
+        key if key.startswith(("tokenizer.", "general.")) else f"{architecture}.{key}": one for key, one in keys.items()
+    }
+    return named | {"general.architecture": architecture}

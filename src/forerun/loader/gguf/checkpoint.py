@@ -12,6 +12,8 @@ from forerun.loader.families import text_config
 from forerun.loader.gguf.architectures import read_config
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.ollama_dialect import as_from_llama_cpp
+from forerun.loader.gguf.ollama_store import ollama_renderer
 from forerun.loader.gguf.tensor_names import sources_of
 from forerun.loader.gguf.tensors import GgufTensors
 from forerun.loader.gguf.vocabulary import GgufVocabulary
@@ -40,14 +42,17 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, paths: list[Path]) -> None:
         file = read_gguf(paths)
         self._place, self._parts = str(paths[0].resolve()), file.parts
-        self.name, self._paths, self._tensors = name, paths, GgufTensors(name, file.tensors)
-        self.config, architecture = read_config(name, file.metadata, self._tensors)
+        self.name, self._paths = name, paths
         try:
+            metadata, infos, unchanged = as_from_llama_cpp(name, file)
+            self._tensors = GgufTensors(name, infos, unchanged)
+            self.config, architecture = read_config(name, metadata, self._tensors)
             self.spec = model_spec(self.config["model_type"], text_config(self.config))
             self._tensors.match(sources_of(self.config, self._tensors, architecture.interleaves_rope))
         except (ArithmeticError, LookupError, TypeError, ValueError, Unsupported) as error:
             raise ModelError(f"the metadata of {name} cannot be run: {one_line(error)}") from error
-        self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary)
+        renderer = "" if "tokenizer.chat_template" in metadata else ollama_renderer(name, paths[0])
+        self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary, renderer)
         self._has_chat_template = bool(self._vocabulary.chat_template)
         general = Keys(name, file.metadata, "general.")
         self._title = general.get("name", str, "")

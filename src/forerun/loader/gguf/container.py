@@ -60,6 +60,7 @@ _NUMBERS = {number: np.dtype(f"<{code}") for number, code in enumerate("BbHhIif?
 _STRING, _ARRAY = 8, 9
 _LEAST_KEY_BYTES, _LEAST_TENSOR_BYTES = 13, 32
 _MOST_HEADER_BYTES = 2**28  # the largest vocabularies take 16 MB
+_EMPTY = (0,)  # Ollama writes such factors for a Phi-3 without LongRoPE
 _LENGTH = struct.Struct("<Q")
 
 
@@ -140,7 +141,7 @@ def _read_part(path: Path) -> GgufFile:
         raise ModelError(f"{path} is one piece of a GGUF file; join the pieces in order, for example with cat")
     file = OpenFile(path)
     try:
-        if (start := file.data()[:8])[:4] != MAGIC:
+        if (start := bytes(file.data()[:8]))[:4] != MAGIC:
             if start == b"version ":
                 raise ModelError(f"{path} is a pointer of Git LFS, and not the model; run `git lfs pull`")
             raise ModelError(f"{path} is not a GGUF file, since it does not start with GGUF; download it again")
@@ -177,6 +178,7 @@ class _Header:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() > 1:
             raise damaged(path, "its general.alignment is not a power of two")
+        tensors = {name: info for name, info in tensors.items() if info.shape != _EMPTY}
         start = end = self._at + -self._at % alignment
         for name, info in sorted(tensors.items(), key=lambda item: item[1].offset):
             if info.offset % alignment or start + info.offset < end:
@@ -198,7 +200,7 @@ class _Header:
                 "which Forerun does not read; choose another file of the model, such as Q4_K_M"
             )
         kind = _FORMATS[number]
-        if not all(shape) or (kind.is_gguf and shape[-1] % kind.block.weights):
+        if (shape != _EMPTY and not all(shape)) or (kind.is_gguf and shape[-1] % kind.block.weights):
             raise damaged(self._path, f"the tensor {name} cannot have the shape {list(shape)} in {kind}")
         return TensorInfo(self._file, kind, shape, self._number("Q"))
 

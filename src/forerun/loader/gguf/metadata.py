@@ -40,6 +40,10 @@ class Keys:
             raise self.invalid(key, f"must be {_KINDS[kinds[0]]}")
         return value
 
+    def peek(self, key: str) -> int:
+        """A whole number, or else 0. The key still has to be read."""
+        return value if type(value := self._values.get(key)) is int else 0
+
     def count(self, key: str, default: Any = _REQUIRED) -> int:
         """Some writers repeat it for each layer."""
         values = set(np.ravel(self.get(key, (int, np.ndarray), default)).tolist())
@@ -59,9 +63,10 @@ class Keys:
         self._values[key] = value
         self._read.add(key)
 
-    def expect(self, key: str, value: Any) -> None:
-        """For a key that may be there, if it changes nothing."""
-        if type(found := self._values.get(key)) in (bool, int, float, str) and found == value:
+    def expect(self, key: str, *values: Any) -> None:
+        """For a key that may be there, if it changes nothing. It may have one of these values for each layer."""
+        found = self._values.get(key)
+        if all(one in values for one in (found.tolist() if isinstance(found, np.ndarray) else [found])):
             self._read.add(key)
 
     def ignore(self, *starts: str) -> None:

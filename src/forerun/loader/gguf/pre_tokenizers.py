@@ -7,6 +7,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
+_HAN_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
+_BLOOM = r" ?[^(\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _ASIAN = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
 # The letters that have a case, but for the ranges that DeepSeek's list of them leaves out.
 _CASED = (
@@ -19,9 +21,10 @@ def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def _by_case(digits: str, ending: str = "", without: str = "", after_signs: str = r"\r\n/") -> str:
+    upper, lower = (f"[{letters}&&[^{without}]]" if without else letters for letters in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|{_SPACES}"
 
 
 class PreTokenizer(NamedTuple):
@@ -41,13 +44,29 @@ _RULES = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer((_LLAMA3_SPLIT,), True, True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_LLAMA3_SPLIT,)),
     "glm4 glm5": PreTokenizer((_LLAMA3_SPLIT,), True),
-    "qwen2 deepseek-r1-qwen megrez kormo stablelm2 hunyuan solar-open": PreTokenizer((QWEN2_SPLIT,)),
+    "qwen2 deepseek-r1-qwen megrez kormo f2llmv2 stablelm2 hunyuan solar-open grok-2": PreTokenizer((QWEN2_SPLIT,)),
     "qwen35": PreTokenizer((QWEN3_5_SPLIT,)),
-    "tekken pixtral": PreTokenizer((_by_case(r"\p{N}"),), True, True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
-    "deepseek-v3": PreTokenizer(
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", _by_letters(r"\p{N}+")), True),
+    "seed-coder": PreTokenizer((rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",)),
+    "ufakzeka": PreTokenizer((QWEN2_SPLIT.removeprefix(f"{_CONTRACTION}|"),)),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, r"\p{N}")),
+    "tekken pixtral nemotron-3.5-embed": PreTokenizer((_by_case(r"\p{N}"),), True, True),
+    # Its groups of three digits count from a number's end.
+    "tekken-num3": PreTokenizer((_by_case(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"),), True, True),
+    "kimi-k2": PreTokenizer((r"\p{Han}+|" + _by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?", r"\p{Han}", r"\r\n"),), True),
+    "youtu": PreTokenizer(
         (
-            *(r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+"),
+            r"[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+            rf"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}",
+            _by_case(r"\p{N}", f"{_CONTRACTION}?"),
+        ),
+        True,
+    ),
+    "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_by_case(r"\p{N}{1,3}", f"{_CONTRACTION}?"),)),
+    "deepseek-v3 joyai-llm hunyuan-dense": PreTokenizer(
+        (
+            *(r"\p{N}{1,3}", _HAN_AND_KANA),
             r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )
     ),
@@ -60,3 +79,30 @@ _RULES = {
     ),
 }
 PRE_TOKENIZERS = {name: rule for names, rule in _RULES.items() for name in names.split()}
+# These are SentencePiece's vocabularies with a list of merges. Their text is split only at line ends.
+BY_LINES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")
+
+# For a file that names no rule: that of its architecture, as Ollama has it, or of a vocabulary with this token.
+_OF_ARCHITECTURES = {
+    **dict.fromkeys(("gpt-oss", "gptoss"), "gpt-4o"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
+    "mistral3": "tekken",
+    "glm4moelite": "glm4",
+    "gpt2": "gpt-2",
+}
+_OF_VOCABULARIES = {
+    (128000, "<|begin_of_text|>"): "llama-bpe",
+    (151643, "<|endoftext|>"): "qwen2",
+    (199999, "<|endoftext|>"): "gpt-4o",
+    (100257, "<|endoftext|>"): "dbrx",
+    (50256, "<|endoftext|>"): "gpt-2",
+    (3, "[INST]"): "tekken",
+    (3, "<repo_name>"): "gpt-2",  # SmolLM2, as both transformers and Ollama split for it
+}
+
+
+def implied_rule(architecture: str, tokens: list[str]) -> str | None:
+    known = (name for (id_, text), name in _OF_VOCABULARIES.items() if tokens[id_ : id_ + 1] == [text])
+    return _OF_ARCHITECTURES.get(architecture) or next(known, None)

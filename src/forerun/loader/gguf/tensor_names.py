@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from forerun.loader.families import decoder_spec
 from forerun.loader.spec import DecoderSpec, LayerSpec, MixtureSpec, module_spec
 
+TRANSPOSED = ".transposed"  # marks stacked experts that Ollama's converter left as [experts, inputs, outputs]
+
 
 class Source(NamedTuple):
     """Some rows of one of the file's tensors, which has the shape `whole`."""
@@ -16,6 +18,8 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
     interleaved_dim: int = 0  # of a head, whose rows i and i + dim / 2 the converter has made neighbours
     offset: float = 0.0  # that the converter added
+    step: int = 1  # from one of its rows to the next
+    is_transposed: bool = False  # each matrix of the whole is [inputs, outputs], and the rows are its outputs
 
 
 Sources = Iterator[tuple[str, Source]]  # by the original's names
@@ -173,9 +177,12 @@ def _latent_attention(block: _Names) -> Sources:
         yield from own.linear("q_proj", "attn_q", queries, spec.hidden)
     yield from own.linear("kv_a_proj_with_mqa", "attn_kv_a_mqa", spec.head_dim, spec.hidden)
     yield from own.norm("kv_a_layernorm", "attn_kv_a_norm", rank)
-    for part, outputs, inputs in (("k", rank, latent.nope_dim), ("v", latent.value_dim, rank)):
-        within = 0, spec.heads, outputs
-        yield from own.linear(f"{part}_b_proj", f"attn_{part}_b", spec.heads * outputs, inputs, within=within)
+    if own.has("attn_kv_b"):  # as in the original, in Ollama's files and llama.cpp's older ones
+        yield from own.linear("kv_b_proj", "attn_kv_b", spec.heads * (latent.nope_dim + latent.value_dim), rank)
+    if own.has("attn_k_b") or not own.has("attn_kv_b"):
+        for part, outputs, inputs in (("k", rank, latent.nope_dim), ("v", latent.value_dim, rank)):
+            within = 0, spec.heads, outputs
+            yield from own.linear(f"{part}_b_proj", f"attn_{part}_b", spec.heads * outputs, inputs, within=within)
     yield from own.linear("o_proj", "attn_output", spec.hidden, spec.heads * latent.value_dim)
 
 
@@ -206,21 +213,11 @@ _MIXERS = {"latent_attention": _latent_attention, "gated_delta_net": _gated_delt
 
 
 def _mixture(block: _Names, mixture: MixtureSpec) -> Sources:
-    """Each kind of matrix is one tensor [experts, outputs, inputs]. The gates and the up projections may share one."""
-    names, hidden, count, inner = block.spec.names, block.spec.hidden, mixture.routing.experts, mixture.intermediate
+    names, hidden, count = block.spec.names, block.spec.hidden, mixture.routing.experts
     yield from block.linear(names.routers[0], "ffn_gate_inp", count, hidden, mixture.has_biases)
     yield from block.tensor(names.choice_bias, "exp_probs_b.bias", count)
-    is_fused = block.has("ffn_gate_up_exps")
     for expert in range(count):
-        gate, up, down = (name.format(expert) for name in names.expert)
-        for place, (module, name) in enumerate(((gate, "ffn_gate_exps"), (up, "ffn_up_exps"))):
-            within = ((2 * expert + place) * inner, count, 2 * inner) if is_fused else (expert * inner, count, inner)
-            yield from block.linear(
-                module, "ffn_gate_up_exps" if is_fused else name, inner, hidden, mixture.has_biases, within
-            )
-        yield from block.linear(
-            down, "ffn_down_exps", hidden, inner, mixture.has_biases, (expert * hidden, count, hidden)
-        )
+        yield from _expert(block, mixture, expert)
     if shared := mixture.shared_intermediate:
         for part, *shape in (("gate", shared, hidden), ("up", shared, hidden), ("down", hidden, shared)):
             yield from block.linear(f"{names.shared_expert}.{part}_proj", f"ffn_{part}_shexp", shape[0], shape[1])
@@ -231,3 +228,30 @@ def _mixture(block: _Names, mixture: MixtureSpec) -> Sources:
         yield from block.tensor("router.per_expert_scale", "ffn_down_exps.scale", count)
         for order, number in (("pre", 2), ("post", 1), ("post", 2)):
             yield from block.norm(f"{order}_feedforward_layernorm_{number}", f"{order}_ffw_norm_{number}")
+
+
+def _expert(block: _Names, mixture: MixtureSpec, expert: int) -> Sources:
+    """Each kind of matrix is usually one tensor [experts, outputs, inputs]. The first two kinds may share one."""
+    names, hidden, count, inner = block.spec.names, block.spec.hidden, mixture.routing.experts, mixture.intermediate
+    takes_turns = any(one.interleaved for one in names.stacked_experts)  # a shared tensor's rows, as in the original
+
+    def stored(name: str, ending: str) -> str | None:
+        spellings = (f"{block.theirs}{name}{mark}.{ending}" for mark in ("", TRANSPOSED))
+        return next((one for one in spellings if one in block.file), None)
+
+    def source(part: str, ending: str, outputs: int, *inputs: int) -> Source:
+        shape = (outputs, *inputs)
+        if name := stored(f"ffn_{part}.{expert}", ending):
+            return Source(name, shape, 0, shape)
+        rows, start, step = outputs, 0, 1
+        if name := None if part == "down" else stored("ffn_gate_up_exps", ending):
+            rows, start, step = 2 * outputs, (part == "up") * (1 if takes_turns else outputs), 1 + takes_turns
+        name = name or stored(f"ffn_{part}_exps", ending) or f"{block.theirs}ffn_{part}_exps.{ending}"
+        whole = (count, *inputs, rows) if TRANSPOSED in name else (count, rows, *inputs)
+        return Source(name, whole, expert * rows + start, shape, step=step, is_transposed=TRANSPOSED in name)
+
+    parts = (("gate", inner, hidden), ("up", inner, hidden), ("down", hidden, inner))
+    for module, (part, outputs, inputs) in zip(names.expert, parts, strict=True):
+        yield f"{block.ours}{module.format(expert)}.weight", source(part, "weight", outputs, inputs)
+        if mixture.has_biases:
+            yield f"{block.ours}{module.format(expert)}.bias", source(part, "bias", outputs)

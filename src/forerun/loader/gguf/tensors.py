@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -12,13 +12,11 @@ from forerun.loader.gguf.tensor_names import Source
 from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.formats import BlockTensor, WeightFormat
 
-_OTHER_TOWERS = ("v.", "a.", "mm.")  # for pictures and sound, in Ollama's files
-
 
 class GgufTensors:
-    def __init__(self, model: str, infos: dict[str, TensorInfo]) -> None:
-        self._model = model
-        self._infos = {name: info for name, info in infos.items() if not name.startswith(_OTHER_TOWERS)}
+    def __init__(self, model: str, infos: dict[str, TensorInfo], unchanged: Container[str] = ()) -> None:
+        """The `unchanged` vectors are as in the original, although llama.cpp's converter would change them."""
+        self._model, self._infos, self._unchanged = model, infos, unchanged
         self._used: set[str] = set()
         self.sources: dict[str, Source] = {}  # by the original's names
 
@@ -35,6 +33,11 @@ class GgufTensors:
         if name not in self._infos:
             raise ModelError(f"{self._model} lacks the tensor {name}; convert the model again")
         return self._infos[name]
+
+    def outputs(self, module: str) -> int | None:
+        """Of that matrix, or of one expert's, in the first block that has it."""
+        shapes = (info.shape for name, info in self._infos.items() if name.endswith(f".{module}.weight"))
+        return next((shape[-2] for shape in shapes if shape[1:]), None)
 
     def numbers(self, name: str) -> list[float]:
         """A short vector that stands for a setting."""
@@ -67,16 +70,19 @@ class GgufTensors:
         return self._read(self.sources[name])
 
     def _read(self, source: Source) -> HostArray | BlockTensor:
-        info, count = self._infos[source.name], source.shape[0]
+        info, count, step = self._infos[source.name], source.shape[0], source.step
         if len(source.shape) == 1:
-            vector = to_float32(info.rows(0, math.prod(info.shape[:-1]))[:]).ravel()[
-                source.first : source.first + count
-            ]
+            vector = to_float32(info.rows(0, math.prod(info.shape[:-1]))[:]).ravel()[source.first :: step][:count]
+            if source.name in self._unchanged:
+                return vector
             return _in_halves(vector, source.interleaved_dim) - np.float32(source.offset)
-        rows = info.rows(source.first, count)
+        if source.is_transposed:
+            (matrix, first), inputs = divmod(source.first, source.whole[-1]), source.whole[-2]
+            return np.ascontiguousarray(info.rows(matrix * inputs, inputs)[:].T[first::step][:count])
+        rows = info.rows(source.first, (count - 1) * step + 1)
         if isinstance(rows, BlockTensor):
-            return BlockTensor(rows.format, _in_halves(rows.blocks, source.interleaved_dim))
-        return _in_halves(rows, source.interleaved_dim).reshape(source.shape)
+            return BlockTensor(rows.format, _in_halves(rows.blocks[::step], source.interleaved_dim))
+        return _in_halves(rows[::step], source.interleaved_dim).reshape(source.shape)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

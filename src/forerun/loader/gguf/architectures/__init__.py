@@ -7,11 +7,12 @@ from forerun.errors import ModelError
 from forerun.loader.gguf.architectures import gemma, llama, others, qwen
 from forerun.loader.gguf.architectures.base import Architecture, Fields
 from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.ollama_dialect import OLLAMAS_NAMES
 from forerun.loader.gguf.tensors import GgufTensors
 
 ARCHITECTURES = llama.ARCHITECTURES | qwen.ARCHITECTURES | gemma.ARCHITECTURES | others.ARCHITECTURES
 # Keys that only describe a file. Publishers also add texts under names of their own.
-_DESCRIPTIONS = ("general.", "quantize.", "split.", "tokenizer.")
+_DESCRIPTIONS = ("general.", "quantize.", "split.", "tokenizer.", "clip.")
 
 
 def read_config(model: str, metadata: Fields, tensors: GgufTensors) -> tuple[Fields, Architecture]:
@@ -30,7 +31,7 @@ def read_config(model: str, metadata: Fields, tensors: GgufTensors) -> tuple[Fie
 
 
 def check_architecture(model: str, name: str) -> None:
-    if name not in ARCHITECTURES:
+    if OLLAMAS_NAMES.get(name, name) not in ARCHITECTURES:
         raise ModelError(
             f"{model} has the architecture {name!r:.40}, and from GGUF Forerun runs only {', '.join(ARCHITECTURES)}; "
             "use the model's safetensors checkpoint"

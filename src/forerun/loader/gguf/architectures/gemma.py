@@ -1,20 +1,22 @@
-import numpy as np
-
 from forerun.errors import ModelError
-from forerun.loader.gguf.architectures.base import Architecture, Fields, experts_config, plain_config, sizes_config
+from forerun.loader.gguf.architectures.base import (
+    Architecture,
+    Fields,
+    experts_config,
+    layer_types,
+    plain_config,
+    sizes_config,
+)
 from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.tensors import GgufTensors
 
 
 def _gemma(keys: Keys, fields: Fields, window: int, period: int, layers_of_27b: int) -> Fields:
     layers, window = fields["num_hidden_layers"], keys.get("attention.sliding_window", int, window)
-    slides = keys.get("attention.sliding_window_pattern", (int, np.ndarray), period)
-    if isinstance(slides, int):
-        slides = [not slides or (layer + 1) % slides > 0 for layer in range(layers)]
     of_27b = fields["hidden_size"] // fields["num_attention_heads"]
     return fields | {
         "sliding_window": window or None,
-        "layer_types": ["sliding_attention" if window and one else "full_attention" for one in slides],
+        "layer_types": layer_types(keys, layers, period) if window else ["full_attention"] * layers,
         "query_pre_attn_scalar": of_27b if layers == layers_of_27b else fields["head_dim"],
     }
 
@@ -27,22 +29,12 @@ def _gemma2(keys: Keys, tensors: GgufTensors) -> Fields:
 
 
 def _gemma3(keys: Keys, tensors: GgufTensors) -> Fields:
-    """Ollama's own files name some keys otherwise, leave out others, and hold the vision tower too."""
-    is_ollamas = (
-        "attention.layer_norm_rms_epsilon" not in keys
-        or "mm.tokens_per_image" in keys
-        or "rope.global.freq_base" in keys
-    )
-    fields = plain_config(keys, tensors, keys.get("rope.global.freq_base", float, 1e6), eps=1e-6)
-    keys.ignore("vision.", "mm.")
-    full, local = fields["rope_parameters"], keys.get("rope.local.freq_base", float, 1e4)
-    if is_ollamas and full["rope_type"] == "default" and fields["max_position_embeddings"] >= 131072:
-        full |= {"rope_type": "linear", "factor": 8.0}
-    cap = keys.get("final_logit_softcapping", float, 0)
-    sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, local)}
+    fields = plain_config(keys, tensors, 1e6, eps=1e-6)
+    keys.ignore("attn_logit_softcapping")  # neither transformers nor llama.cpp applies it
+    sliding = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)}
     return _gemma(keys, fields, window=0, period=6, layers_of_27b=62) | {
-        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
-        "final_logit_softcapping": None if is_ollamas else cap or None,  # theirs is Gemma 2's, and they do not apply it
+        "rope_parameters": {"full_attention": fields["rope_parameters"], "sliding_attention": sliding},
+        "final_logit_softcapping": keys.get("final_logit_softcapping", float, 0) or None,
     }
 
 
@@ -55,8 +47,7 @@ def _gemma4(keys: Keys, tensors: GgufTensors) -> Fields:
     )
     keys.assume("attention.head_count_kv", kv_heads[0])
     keys.assume("feed_forward_length", inner[0])
-    keys.ignore("vision.", "audio.", "mm.")
-    fields, local_dim = plain_config(keys, tensors, 1e6), keys.count("attention.key_length_swa")
+    fields, local_dim = plain_config(keys, tensors, 1e6, eps=1e-6), keys.count("attention.key_length_swa")
     keys.expect("attention.value_length_swa", local_dim)
     keys.expect("rope.dimension_count_swa", local_dim)
     full, dim = fields["rope_parameters"], fields["head_dim"]
@@ -67,7 +58,7 @@ def _gemma4(keys: Keys, tensors: GgufTensors) -> Fields:
     if local_dim > dim:
         raise keys.invalid("attention.key_length_swa", "the full layers' heads are narrower than that")
     if keys.get("expert_count", int, 0):
-        fields |= (experts := experts_config(keys)) | {
+        fields |= (experts := experts_config(keys, tensors)) | {
             "enable_moe_block": True,
             "top_k_experts": experts["num_experts_per_tok"],
         }

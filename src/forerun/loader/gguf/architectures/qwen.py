@@ -1,5 +1,3 @@
-from collections.abc import Callable
-
 from forerun.loader.gguf.architectures.base import (
     Architecture,
     Fields,
@@ -12,20 +10,18 @@ from forerun.loader.gguf.tensors import GgufTensors
 
 
 def _qwen3_moe(keys: Keys, tensors: GgufTensors) -> Fields:
-    fields = plain_config(keys, tensors) | experts_config(keys)
+    fields = plain_config(keys, tensors) | experts_config(keys, tensors)
     layers = range(fields["num_hidden_layers"])
     return fields | {
-        "norm_topk_prob": keys.get("expert_weights_norm", bool, True),
+        "norm_topk_prob": keys.get("expert_weights_norm", bool, keys.get("norm_top_k_prob", bool, True)),
         "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_gate_inp.weight" not in tensors],
     }
 
 
-def _as_text(config: Callable[[Keys, GgufTensors], Fields]) -> Callable[[Keys, GgufTensors], Fields]:
-    def read(keys: Keys, tensors: GgufTensors) -> Fields:
-        keys.ignore("rope.dimension_sections", "n_deepstack_layers", "vision.")  # these bear only on pictures
-        return config(keys, tensors)
-
-    return read
+def _qwen3_vl_moe(keys: Keys, tensors: GgufTensors) -> Fields:
+    """It always normalises its scores. Ollama writes that it does not, for a config that is silent."""
+    keys.assume("norm_top_k_prob", True)
+    return _qwen3_moe(keys, tensors)
 
 
 def _qwen3_5(keys: Keys, tensors: GgufTensors) -> Fields:
@@ -42,23 +38,26 @@ def _qwen3_5(keys: Keys, tensors: GgufTensors) -> Fields:
         "linear_num_key_heads": keys.count("ssm.group_count"),
         "linear_value_head_dim": keys.count("ssm.inner_size") // heads,
         "linear_num_value_heads": heads,
-        "linear_tiled_heads": True,  # the converter has reordered them, and inputs in blocks cannot be put back
+        # The converter has reordered them, and inputs in blocks cannot be put back.
+        "linear_tiled_heads": keys.get("ssm.v_head_reordered", bool, True),
     }
 
 
 def _qwen3_5_moe(keys: Keys, tensors: GgufTensors) -> Fields:
     keys.assume("feed_forward_length", 1)  # no layer is dense
-    fields = _qwen3_5(keys, tensors) | experts_config(keys)
+    fields = _qwen3_5(keys, tensors) | experts_config(keys, tensors)
     del fields["intermediate_size"]
-    return fields | {"shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length")}
+    shared = keys.count("expert_shared_feed_forward_length", *filter(None, [tensors.outputs("ffn_gate_shexp")]))
+    keys.expect("expert_shared_count", 1)
+    return fields | {"shared_expert_intermediate_size": shared}
 
 
 ARCHITECTURES = {
     "qwen2": Architecture("qwen2", plain_config),
     "qwen3": Architecture("qwen3", plain_config),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
-    "qwen3vl": Architecture("qwen3_vl_text", _as_text(plain_config)),
-    "qwen3vlmoe": Architecture("qwen3_vl_moe_text", _as_text(_qwen3_moe)),
-    "qwen35": Architecture("qwen3_5_text", _as_text(_qwen3_5)),
-    "qwen35moe": Architecture("qwen3_5_moe_text", _as_text(_qwen3_5_moe)),
+    "qwen3vl": Architecture("qwen3_vl_text", plain_config),
+    "qwen3vlmoe": Architecture("qwen3_vl_moe_text", _qwen3_vl_moe),
+    "qwen35": Architecture("qwen3_5_text", _qwen3_5),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe),
 }
