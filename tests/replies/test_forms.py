@@ -137,6 +137,39 @@ def test_a_string_is_held_to_its_length_and_its_pattern(name):
     assert [legal_length(reply_format, tokenizer, [text]) is None for text in texts] == [True, False, False]
 
 
+FORMATTED = {
+    "date": ("2024-02-29", "2100-02-29"),
+    "time": ("23:59:01.5+02:00", "24:00:00Z"),
+    "date-time": ("2000-02-29T01:02:03Z", "2023-04-31T01:02:03Z"),
+    "duration": ("P1DT2H", "P1H"),
+    "email": ("a.b+c@example.org", "a..b@example.org"),
+    "hostname": ("a-b.example", "-a.example"),
+    "ipv4": ("10.0.255.1", "10.0.256.1"),
+    "ipv6": ("fe80::1:2", "1::2::3"),
+    "uri": ("https://example.org/a%20b?c=d#e", "no scheme"),
+    "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_a_string_is_held_to_its_format(name):
+    form, tokenizer = CALL_FORMS[name], words("special")
+    schemas = {"f": {"properties": {kind: {"type": "string", "format": kind} for kind in FORMATTED}}}
+    reply_format, right = format_of(form, tokenizer, schemas), {kind: pair[0] for kind, pair in FORMATTED.items()}
+    assert legal_length(reply_format, tokenizer, [form.write([("f", right)])]) is None
+    for kind, (_, wrong) in FORMATTED.items() if name == "qwen3_xml" else [("uuid", FORMATTED["uuid"])]:
+        assert legal_length(reply_format, tokenizer, [form.write([("f", {kind: wrong})])]) is not None, kind
+
+
+def test_a_strict_function_is_refused_if_two_branches_of_one_of_could_fit():
+    def schemas(*types):
+        return {"f": {"properties": {"a": {"oneOf": [{"type": one} for one in types]}}}}
+
+    assert format_of(CALL_FORMS["gemma4"], words("special"), schemas("string", "number"), strict=True).functions
+    with pytest.raises(ForerunError, match="oneOf"):
+        format_of(CALL_FORMS["gemma4"], words("special"), schemas("integer", "number"), strict=True)
+
+
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_only_a_strict_function_is_refused_for_what_a_notation_cannot_enforce(name, notices):
     form, tokenizer = CALL_FORMS[name], words("special")

@@ -62,6 +62,7 @@ SCHEMAS = {
     "a list of objects": {
         "todosQ": {"type": "array", "items": {"type": "object", "properties": {"contentQ": _TEXT, "statusQ": _TEXT}}}
     },
+    "a choice with a default": {"aQ": {"type": "string", "enum": ["bQ", "cQ"], "default": "bQ"}},
     "a tuple": {"pairQ": {"type": "array", "items": [_TEXT, _TEXT]}},
     "a reference": {"stepQ": {"$ref": "#/$defs/step"}},
 }

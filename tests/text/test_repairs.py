@@ -102,7 +102,7 @@ def test_the_work_grows_as_the_conversation_does(shape):
     assert large < 4.5 * small
 
 
-# It knows a property's type and description, passes over those that are named like keywords, and adds text to a default.
+# It knows a property's type and description, skips those that are named like keywords, and wants text for a default.
 TERSE = (
     "{% for tool in tools or [] %}{{ tool.function.name + ': ' + tool.function.description }}"
     "{% for name, part in tool.function.parameters.properties.items() if name not in ('type', 'description') %}"

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Template, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
-from jinja2.runtime import Context, Macro, Undefined
+from jinja2.runtime import Context, LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -28,7 +28,9 @@ _CONSTANT_TESTS = {"defined", "undefined", "none", "true", "false", "boolean", "
 _CONSTANT_TESTS |= {"mapping", "sequence", "iterable", "callable", "sameas"}
 _CONSTANT_METHODS = {"items", "keys", "values"}
 _QUICK = {"lower", "safe", "string", "trim", "upper"}  # on a short string
+_SCALARS = {int, bool, float, type(None), Undefined}
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = {"first", "index", "index0", "last", "nextitem", "previtem"}
 _STRING_METHODS = {"endswith", "lower", "lstrip", "replace", "rstrip", "split", "startswith", "strip", "upper"}
 
 _work: ContextVar[Work] = ContextVar("work")
@@ -51,7 +53,7 @@ class _PublicNamespace(Namespace):
 
     def __init__(self, /, *pairs: Any, **named: Any) -> None:
         super().__init__()
-        for name, value in dict(*pairs, **named).items():
+        for name, value in (dict(*pairs, **named) if pairs else named).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -113,7 +115,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (kind is dict and attribute == "get") or (kind is str and attribute in _STRING_METHODS):
+        if (kind is str and attribute in _STRING_METHODS) or (kind is LoopContext and attribute in _LOOP_ATTRIBUTES):
             return getattr(obj, attribute)
         if kind is _PublicNamespace and attribute[0] != "_":
             try:
@@ -126,6 +128,12 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         if type(argument) is not int and (type(argument) is not str or len(argument) > SMALL):
             self.compared(argument)
+        try:
+            return obj[argument]
+        except (TypeError, LookupError):
+            if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+                return self.undefined(obj=obj, name=argument)
+        _work.get().spend(_CALL_STEPS)
         return super().getitem(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **named: Any) -> Any:
@@ -135,6 +143,8 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         named.pop("_block_vars", None)
         if type(function) is Macro:
             return function(context.eval_ctx, *args, **named)
+        if function is _PublicNamespace and not args:
+            return function(**named)
         if isinstance(function, Undefined):
             return function()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
@@ -145,7 +155,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         if type(owner) is dict and (name in _CONSTANT_METHODS or name == "get"):
             self.compared(args[0] if args else "")
             return function(*args, **named)
-        if not name or (name in ("dict", "namespace") and not args):  # a recursive loop or a block has no name
+        if not name or (name == "dict" and not args):  # a recursive loop or a block has no name
             return work.made(context.call(function, *args, **named))
         args, named = tuple(map(listed, args)), {key: listed(value) for key, value in named.items()}
         operands = args if owner is None else (owner, *args)
@@ -179,7 +189,16 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
     # `_Charges` puts in the calls of the methods below.
 
     def spend(self, steps: int) -> None:
-        _work.get().spend(steps)
+        work = _work.get()
+        work.steps_left -= steps
+        if work.steps_left < 0:
+            work.spend(0)
+
+    def got(self, context: Context, owner: Any, key: Any, *default: Any) -> Any:
+        """`owner.get(key)`, the commonest of calls."""
+        if type(owner) is dict and type(key) is str and len(key) < SMALL:
+            return owner.get(key, *default)
+        return self.call(context, self.getattr(owner, "get"), key, *default)
 
     def made(self, value: Any) -> Any:
         return _work.get().made(value)
@@ -196,7 +215,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
 
     def compared(self, value: Any) -> Any:
         """Or hashed."""
-        if type(value) is not int and (type(value) is not str or len(value) > SMALL):
+        if len(value) > SMALL if type(value) is str else type(value) not in _SCALARS:
             work = _work.get()
             work.spend(work.size(value) // COPIED_PER_STEP)
         return value
@@ -311,6 +330,13 @@ class _Charges(NodeTransformer):
         node.nodes = [
             one if isinstance(one, nodes.TemplateData | nodes.Const) else _own("shown", one) for one in node.nodes
         ]
+        return node
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Node:  # noqa: N802
+        self.generic_visit(node)
+        is_plain = node.args and not (node.kwargs or node.dyn_args or node.dyn_kwargs)
+        if is_plain and isinstance(node.node, nodes.Getattr) and node.node.attr == "get":
+            return _own("got", nodes.ContextReference(), node.node.node, *node.args)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:  # noqa: N802

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jinja2 import TemplateError
+from jinja2.runtime import LoopContext
 
 _Value = TypeVar("_Value")
 
@@ -25,7 +26,7 @@ _VALUE_CHARACTERS = 16  # what a value counts for, beside its text
 _MOST_BITS = 4096
 _WIDEST = 10_000
 
-_USUAL = {str, int, bool, list, dict}
+_KEPT = {str, int, bool, list, dict, LoopContext}  # the usual types, and the one iterator that is in use
 _COLLECTIONS: tuple[type[Any], ...] = (list, tuple, set, range, type({}.keys()), type({}.values()), type({}.items()))
 
 # Filters, tests, methods and functions, by what they cost. Any other is taken to be quadratic.
@@ -195,7 +196,7 @@ _UNSHARED = sys.getrefcount(_ALONE[0])
 
 def listed(value: Any) -> Any:
     """An iterator's items, so that they can be measured. The filter that made it has paid for them."""
-    return list(value) if type(value) not in _USUAL and isinstance(value, Iterator) else value
+    return list(value) if type(value) not in _KEPT and isinstance(value, Iterator) else value
 
 
 def _count(value: Any) -> int:

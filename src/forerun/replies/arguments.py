@@ -35,6 +35,8 @@ def arguments_of(
         )
     assert vocabulary
     schema, alternatives = read_schema(what, given), dict[str | None, list[Node]]()
+    if strict and any("oneOf" in node for node in schema.nodes([schema.root])):
+        schema_rule(what, given, sandbox, strict=True)  # it refuses branches that overlap, and otherwise anyOf will do
     for node in schema.alternatives(schema.root):
         for key, part in (*node.get("properties", {}).items(), (None, node.get("additionalProperties", True))):
             alternatives.setdefault(key, []).extend(schema.alternatives(part))

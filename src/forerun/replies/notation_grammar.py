@@ -3,6 +3,7 @@
 import re
 
 from forerun.errors import OptionError
+from forerun.replies.formats import FORMATS
 from forerun.replies.lark import ANY, Lark
 from forerun.replies.notation import AFTER_PYTHON_STRING, GEMMA_QUOTE, Notation
 from forerun.structured.any_order import MOST_REQUIRED, in_any_order, repeated
@@ -66,7 +67,7 @@ class NotationGrammar:
             values = [True, False, None]
             if "string" in types:
                 ways.append(self._string(node, notation))
-                if notation.strings == "bare" and not node.keys() & _OWN_KEYWORDS["string"]:
+                if notation.strings == "bare" and _is_free(node):
                     return ways  # any other value is some text too
             others = [self._object(node, notation.inner)] if "object" in types else []
             others += [self._array(node, notation.inner)] if "array" in types else []
@@ -82,17 +83,19 @@ class NotationGrammar:
         return ways + list(map(self._lark.marker, texts))
 
     def _string(self, node: Node, notation: Notation) -> str:
-        is_free = not node.keys() & _OWN_KEYWORDS["string"]
+        is_free = _is_free(node)
         if notation.strings == "json" or (notation.strings == "python" and not is_free):
             return self._json(node, "string")
-        if "format" in node:  # by default, JSON Schema asserts nothing by a format, so even a strict function goes on
-            notice_once(f"in {self._what}, format in {node.place} is not enforced: {_CAUSE}")
+        if "format" in node and node["format"] not in FORMATS:  # it asserts nothing, so even a strict function goes on
+            notice_once(f"in {self._what}, format in {node.place} is not enforced: Forerun does not know it")
         if notation.strings == "python":
             return self._lark.terminal(f"/{_PYTHON_STRING}/")
         self._check_keywords(node, "string")
         texts, lark = [ANY], self._lark
         if node.keys() & {"minLength", "maxLength"}:
             texts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
+        if node.get("format") in FORMATS:
+            texts.append(regex_rule(FORMATS[node["format"]]))
         if pattern := node.get("pattern"):
             texts.append(regex_rule(whole_text_pattern(pattern)))
             if self._sandbox.fault_of_rule(texts[-1]):
@@ -161,6 +164,11 @@ class NotationGrammar:
         if self._strict:
             raise OptionError(f"{self._what} cannot be enforced, because of {keyword} in {node.place}: {_CAUSE}")
         notice_once(f"in {self._what}, {keyword} in {node.place} is not enforced: {_CAUSE}")
+
+
+def _is_free(node: Node) -> bool:
+    """Whether any string will do."""
+    return not node.keys() & _OWN_KEYWORDS["string"] and node.get("format") not in FORMATS
 
 
 def _spaced(mark: str, notation: Notation) -> str:

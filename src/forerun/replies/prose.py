@@ -123,7 +123,8 @@ def _runs(start: Place, ends: frozenset[Place]) -> str:
             leads[step(place, character)].append(character)
         rows[place] = {end: _any_of(characters) for end, characters in leads.items()}
         rows[place] |= {None: ""} if place in ends else {}
-    for middle in sorted(_reached(start)[::-1], key=lambda place: (place == TEXT, not place.run)):
+    latest_first = _reached(start)[::-1]
+    for middle in sorted(latest_first, key=lambda place: (place == TEXT, not place.run)):
         onward = rows.pop(middle)
         loop = f"(?:{onward.pop(middle)})*" if middle in onward else ""
         for row in rows.values():

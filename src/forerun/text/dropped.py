@@ -11,7 +11,7 @@ from forerun.text.repairs import Numbered
 from forerun.text.special_tokens import MARK
 
 _TAG = re.compile(rf"{MARK}_(\d+)_(\d+)_")
-_ALL_CHECKED = 200  # messages
+_MOST_MESSAGES, _MOST_ROUNDS = 200, 16
 
 
 class Dropped(NamedTuple):
@@ -44,16 +44,16 @@ def dropped_by(render: Callable[[list[Message]], str], numbered: list[Numbered])
 
 
 def _without_repeats(numbered: list[Numbered]) -> list[Numbered]:
-    """Past its first messages, a round from one reply to the next is kept if its shape is new, or it is the last."""
-    starts = [at for at in range(_ALL_CHECKED, len(numbered)) if numbered[at][1]["role"] == "assistant"]
-    if not starts:
+    """In a long conversation, a round from one reply to the next is kept if its shape is new, or it is the last."""
+    if len(numbered) <= _MOST_MESSAGES:
         return numbered
+    starts = [at for at in range(1, len(numbered)) if numbered[at][1]["role"] == "assistant"]
+    first, *others = (numbered[start:end][:_MOST_MESSAGES] for start, end in itertools.pairwise([0, *starts, None]))
     rounds: dict[Any, list[Numbered]] = {}
-    for start, end in itertools.pairwise(starts):
-        messages = (one for _, one in numbered[start:end])
-        shape = tuple((one["role"], bool(one["content"]), len(one.get("tool_calls", ()))) for one in messages)
-        rounds.setdefault(shape, numbered[start:end])
-    return [*numbered[: starts[0]], *itertools.chain(*rounds.values()), *numbered[starts[-1] :]]
+    for one in others[:-1]:
+        kinds = ((message["role"], bool(message["content"]), "tool_calls" in message) for _, message in one)
+        rounds.setdefault(tuple(kind for kind, _ in itertools.groupby(kinds)), one)
+    return [*first, *itertools.chain(*[*rounds.values()][:_MOST_ROUNDS], *others[-1:])]
 
 
 def _named(call: Any, tag: str) -> Any:

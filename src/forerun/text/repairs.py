@@ -13,6 +13,7 @@ Numbered = tuple[int, Message]  # with its place in the conversation as it was g
 
 INSTRUCTING = ("system", "developer")
 NO_RESULT = "This call has no result."
+_MOST_CALLS = 64  # in one message. Gemma 4's template reads all of them again for each result
 _STRICTEST = {"uAU", "UbU"}  # the shapes that are taken for granted when the probes have misled
 
 
@@ -130,7 +131,7 @@ class _Repairs:
         if after[: len(results)] != results and (others[0][0] in self._joining or not self._takes("UCUT")):
             self._note("a message between a call and its result, so it is put after the result")
             after = results + others
-        is_split = len(calls) > 1 and not self._takes("UMTT")
+        is_split = len(calls) > _MOST_CALLS or (len(calls) > 1 and not self._takes("UMTT"))
         is_missing = len(results) < len(calls) and not is_written
         is_filled = is_missing and (not self._takes("UCU") or self._template.awaits_results())
         if not (is_split or is_filled):
@@ -140,7 +141,7 @@ class _Repairs:
             self._note("a call without a result, so it is given one that says so")
             answers = [found or [(number, _no_result(call))] for call, found in zip(calls, answers, strict=True)]
         if is_split:
-            self._note("several calls in a message, so each gets a message of its own, before its result")
+            self._note("that many calls in a message, so each gets a message of its own, before its result")
             firsts = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
             each = zip(firsts, calls, answers, strict=True)
             kept = [one for first, call, found in each for one in ((number, first | {"tool_calls": [call]}), *found)]

@@ -34,15 +34,25 @@ def tools_for(template: ChatTemplate, tools: list[Any], arguments: dict[str, Any
     def render(tools: list[Any] | None) -> str | None:
         return template.attempt([QUESTION], **arguments | {"tools": tools, "continue_final_message": False})
 
-    if (text := render(tools)) is None:
-        if render([tool_with({})]) is None:  # the tools are not at fault, and the conversation will show what is
-            return tools
-        tools = [_taken(template, render, tool) for tool in tools]
-    elif text == render(None):
-        raise OptionError(f"{template.name} ignores tools; {TOOLS_REMEDY}")
-    if skipped := template.remembered("keywords", lambda: _skipped_names(template)):
-        tools = [_changed(tool, parameters=_renamed(_parameters(tool), _hiding(skipped))) for tool in tools]
-    return _with_all_shown(template, render, tools)
+    skipped = template.remembered("keywords", lambda: _skipped_names(template))
+
+    def unskipped(tool: Any) -> Any:
+        def rename(text: str, is_name: bool) -> str:
+            return text + HIDDEN if is_name and text in skipped else text
+
+        return _changed(tool, parameters=_renamed(_parameters(tool), rename)) if skipped else tool
+
+    tools = [*map(unskipped, tools)]
+    if (shown := _with_all_shown(template, render, tools)) is not None:
+        return shown
+    if (text := render(tools)) is not None:
+        if text == render(None):
+            raise OptionError(f"{template.name} ignores tools; {TOOLS_REMEDY}")
+        return tools
+    if render([tool_with({})]) is None:  # the tools are not at fault, and the conversation will show what is
+        return tools
+    tools = [_taken(template, render, tool) for tool in tools]
+    return _with_all_shown(template, render, tools) or tools
 
 
 def _skipped_names(template: ChatTemplate) -> set[str]:
@@ -55,13 +65,9 @@ def _skipped_names(template: ChatTemplate) -> set[str]:
     return {name for name in _KEYWORDS if not shows(name)} if shows("x") else set()
 
 
-def _hiding(names: set[str]) -> Callable[[str, bool], str]:
-    return lambda text, is_name: text + HIDDEN if is_name and text in names else text
-
-
 def _taken(template: ChatTemplate, render: Render, tool: Any) -> Any:
     """As it is, or with the fields that it leaves out, or with the plainest of schemas."""
-    if render([tool]) is not None or _function(tool) is None:
+    if _function(tool) is None or render([tool]) is not None:
         return tool
     schema = {"type": "object", "properties": {}, "required": []} | (_parameters(tool) or {})
     function = {"description": ""} | (_function(tool) or {}) | {"parameters": schema}
@@ -71,8 +77,12 @@ def _taken(template: ChatTemplate, render: Render, tool: Any) -> Any:
         f"{template.name} cannot take the schema of the tool {_name(tool)}, so that is put into its description"
     )
     listed = schema["properties"] if isinstance(schema["properties"], dict) else {}
-    plain = {"type": "object", "properties": {name: _plainest(part) for name, part in listed.items()}}
-    return _changed(_described(filled), parameters=plain | {"required": schema["required"]})
+    plain = {name: _plainest(part) for name, part in listed.items()}
+    for properties in (plain, {name: part | {"type": "string"} for name, part in plain.items()}):
+        parameters = {"type": "object", "properties": properties, "required": schema["required"]}
+        if render([tool := _changed(_described(filled), parameters=parameters)]) is not None:
+            break
+    return tool
 
 
 def _plainest(schema: Any) -> dict[str, Any]:
@@ -83,8 +93,11 @@ def _plainest(schema: Any) -> dict[str, Any]:
     return {"type": types[0] if types else "object", "description": description if isinstance(description, str) else ""}
 
 
-def _with_all_shown(template: ChatTemplate, render: Render, tools: list[Any]) -> list[Any]:
-    """Renders a copy in which each tool, each property and each choice of string has a tag, and looks for the tags."""
+def _with_all_shown(template: ChatTemplate, render: Render, tools: list[Any]) -> list[Any] | None:
+    """Renders a copy in which each tool, each property and each choice of string has a tag, and looks for the tags.
+
+    None if the template refuses the copy, or writes no name at all.
+    """
     owners: list[int] = []  # of each tag
 
     def tagged(number: int, tool: Any) -> Any:
@@ -98,8 +111,8 @@ def _with_all_shown(template: ChatTemplate, render: Render, tools: list[Any]) ->
     named = [_changed(tool, name=f"{_name(tool)}Zq{number}qZ") for number, tool in enumerate(tools)]
     found = set(_TAG.findall(render([tagged(number, tool) for number, tool in enumerate(named)]) or ""))
     missing = [tag for tag in range(len(owners)) if str(tag) not in found and _function(tools[owners[tag]])]
-    if not found:  # it writes no names, or objects to the tags
-        return tools
+    if not found:
+        return None
     if missing and missing[0] < len(tools):
         raise OptionError(f"{template.name} leaves out the tool {_name(tools[missing[0]])}; {TOOLS_REMEDY}")
     hidden = {owners[tag] for tag in missing}

@@ -16,6 +16,7 @@ from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
 from forerun.text.conversations import render_conversation
+from forerun.text.prompts import with_start_token
 from forerun.text.special_tokens import encode_marked
 from forerun.text.templates import template_source
 from forerun.train.samples import Rows, Samples
@@ -215,4 +216,4 @@ class SampleWriter:
         text = render_conversation(self._model, [{"role": "user", "content": _MARK}], {}).text
         before, _, after = text.partition(_MARK)
         ending = self._model.tokenizer.encode(after, add_special_tokens=False)
-        return encode_marked(self._model.tokenizer, before or "\n"), ending
+        return with_start_token(self._model, encode_marked(self._model.tokenizer, before or "\n")), ending
