@@ -5,7 +5,6 @@ FORERUN_TEMPLATES may name a folder with more of them, from TRL's chat_templates
 
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +14,7 @@ from forerun.replies.history import for_template
 from forerun.text.conversations import render_conversation
 
 from support import chats, replies
+from support.chats import model_with
 from support.vocabularies import LLAMA_CPP
 
 EVERY = chats.PLAIN | chats.WITH_TOOLS
@@ -51,12 +51,6 @@ def published(name):
     return found[0].read_text() if found else pytest.skip("llama.cpp lacks it; set FORERUN_TEMPLATES")
 
 
-def model_with(template):
-    tokenizer = replies.words("special")
-    tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
-    return SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False)
-
-
 def rendered(model, name, **switches):
     messages = for_template(model, EVERY[name], call_form_of(model))
     try:
@@ -80,3 +74,9 @@ def test_qwen3_vl_thinking_is_qwen3_with_its_thought_begun():
     ours, theirs = model_with(chats.own_template_of("qwen3-vl thinking")), model_with(published("Qwen-Qwen3-0.6B"))
     for chat in EVERY:
         assert rendered(ours, chat) == rendered(theirs, chat) + "<think>\n"
+
+
+@pytest.mark.parametrize("name", chats.OWN_TEMPLATES)
+def test_what_a_template_writes_reads_back(name):
+    template = chats.own_template_of(name)
+    assert bool(replies.round_trips(template, "special")[0]) == ("tool_calls" in template)

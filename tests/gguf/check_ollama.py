@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from forerun import LLM
+from forerun import LLM, SamplingParams
 from forerun.loader import open_checkpoint
 from forerun.loader.families import FAMILIES, text_config
 
@@ -19,6 +19,7 @@ from support import chats, heads, originals, tiny, vocabularies
 from support.loaded import Loaded
 from support.operators import same_bits
 from support.originals import ORIGINALS
+from support.scripted import results
 
 # It has no converter for their architectures, and the text model of a Mistral is one only beside its tower.
 NOT_CONVERTED = {"ministral", "qwen3", "qwen3_moe", "smollm3", "gpt2", "granite", "granitemoe", "gemma4_unified_text"}
@@ -96,3 +97,18 @@ def test_a_module_drafts_as_its_original(converted, case):
     llm, chat = LLM(name), chats.PLAIN["two turns"]
     assert llm._session.drafter_name == "suffix+mtp"
     assert llm.chat(chat, heads.NARROW)[0].token_ids == LLM(folder, "none").chat(chat, heads.NARROW)[0].token_ids
+
+
+def test_real_weights_give_the_reply_of_their_original(root, smollm2, monkeypatch):
+
+    monkeypatch.setenv("OLLAMA_MODELS", str(root / "store"))
+    folder = shutil.copytree(open_checkpoint(smollm2).files.folder, root / "real")
+    (folder / "Modelfile").write_text("FROM .\n")
+    done = create(root / "store", folder)
+    assert done.returncode == 0, done.stderr[-3000:]
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    ours, theirs = (
+        LLM(name).chat(question, SamplingParams(max_tokens=9, logprobs=1)) for name in ("ollama:real", smollm2)
+    )
+    assert results(ours) == results(theirs)
+    assert "Paris" in ours[0].text

@@ -13,7 +13,7 @@ from forerun.llm import session_of
 from forerun.loader import open_checkpoint
 from forerun.ops import WeightFormat
 
-from support import gguf_files, heads, tiny
+from support import gguf_files, heads, stores, tiny
 from support.loaded import GREEDY, PROMPTS, Loaded
 from support.operators import same_bits
 from support.scripted import Thicket, results
@@ -138,6 +138,20 @@ def test_the_defaults_and_the_templates_come_from_the_file(target, tmp_path, not
     assert llm.generate("Hi", usual)[0].token_ids != llm.generate("Hi", GREEDY)[0].token_ids[:9]
     assert any("general.sampling.mirostat, which Forerun does not apply" in message for message in notices)
     assert json.loads(llm.generate("Hi", SamplingParams(json_schema={"const": [1]}))[0].text) == [1]
+
+
+def test_the_files_suppressed_tokens_are_never_picked(target, tmp_path):
+    keys = {"tokenizer.ggml.suppress_tokens": [*range(255), 999]}
+    [reply] = LLM(gguf_files.save(tmp_path / "model.gguf", target, keys=keys)).generate("Hi", GREEDY)
+    assert min(reply.token_ids) >= 255
+
+
+def test_auto_knows_the_gemma_4_of_ollamas_library_by_its_layers(tmp_path):
+    file = gguf_files.save(tmp_path / "model.gguf", tiny.save(tmp_path / "deep", num_hidden_layers=30))
+    for name in ("gemma4", "pirate"):
+        stores.add(store := tmp_path / "ollama", f"{stores.OLD}/{name}/latest", stores.manifest(store, file))
+    names = [open_checkpoint(f"ollama:{name}").original_name for name in ("gemma4", "pirate")]
+    assert names == ["gemma-4-26B-A4B-it", "pirate"]
 
 
 @pytest.mark.parametrize(("kind", "ends"), [(3, {256, 257, 258}), (4, {256})])

@@ -96,9 +96,11 @@ def test_the_renderer_is_that_of_the_tag_or_of_the_file(store, files):
     config = {"config": {"digest": blob(store, {"renderer": "qwen3-vl-thinking"})}}
     add(store, f"{NEW}/tiny/thinking", manifest_list(store, ggml=plain | config))
     file = path_of(store, plain["layers"][0]["digest"])
-    found = [ollama_store.ollama_renderer(name, file) for name in ("ollama:tiny:plain", "tiny:thinking", str(file))]
+    found = [
+        ollama_store.chat_format(name, file).renderer for name in ("ollama:tiny:plain", "tiny:thinking", str(file))
+    ]
     assert found == ["", "qwen3-vl-thinking", "qwen3-vl-thinking"]
-    assert ollama_store.ollama_renderer(files["a"], Path(files["a"])) == ""
+    assert not any(ollama_store.chat_format(files["a"], Path(files["a"])))
 
 
 def test_a_split_model_has_a_layer_for_each_part(store, target, tmp_path, forerun):

@@ -1,13 +1,17 @@
 """Conversations for comparing two chat templates, or two models' prompts."""
 
 import json
+from types import SimpleNamespace
 
 from forerun.errors import PromptError
 from forerun.loader.gguf.chat_templates import own_template
 from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.ollama_store import ChatFormat
 from forerun.replies.dialect import call_form_of
 from forerun.replies.history import for_template
 from forerun.text.prompts import encode_conversation
+
+from support import replies
 
 _PROPERTIES = {
     "city": {"type": "string", "description": "Where, such as Zürich."},
@@ -84,7 +88,7 @@ def assert_same_prompts(ours, theirs, **options):
     assert got == expected
 
 
-# An architecture with its keys, the added tokens of which the first ends a turn, and Ollama's renderer.
+# An architecture with its keys, the added tokens of which the first ends a turn, and Ollama's renderer or template.
 OWN_TEMPLATES = {
     "gemma2": ("gemma2", {}, [], ""),
     "gemma3": ("gemma3", {}, [], ""),
@@ -106,6 +110,9 @@ OWN_TEMPLATES = {
     "llama3.1": ("llama", {}, ["<|eot_id|>", "<|python_tag|>"], ""),
     "qwen2": ("qwen2", {}, ["<|im_end|>", "<tool_call>"], ""),
     "chatml": ("llama", {}, ["<|im_end|>"], ""),
+    "a fine-tune in chatml": ("gemma2", {}, [], "<|im_start|>user {{ .Prompt }}<|im_end|>"),
+    "llama2": ("llama", {}, [], "[INST] <<SYS>>{{ .System }}<</SYS>> {{ .Prompt }} [/INST]"),
+    "mistral": ("llama", {}, [], "[INST] {{ .Prompt }} [/INST]"),
     "phi3": ("phi3", {}, ["<|end|>", "<|assistant|>"], ""),
     "phi4": ("phi3", {}, ["<|im_end|>", "<|im_sep|>"], ""),
     "phi4-mini": ("phi3", {}, ["<|end|>", "<|assistant|>", "<|tool_call|>"], ""),
@@ -113,6 +120,13 @@ OWN_TEMPLATES = {
 
 
 def own_template_of(name):
-    architecture, keys, added, renderer = OWN_TEMPLATES[name]
+    architecture, keys, added, setting = OWN_TEMPLATES[name]
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
-    return own_template(Keys(name, metadata, f"{architecture}."), added, added[:1], renderer)
+    chats = ChatFormat(template=setting) if "{{" in setting else ChatFormat(setting)
+    return own_template(Keys(name, metadata, f"{architecture}."), added, added[:1], chats)
+
+
+def model_with(template):
+    tokenizer = replies.words("special")
+    tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
+    return SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False)

@@ -21,7 +21,7 @@ class Original(NamedTuple):
     outer: str = ""  # the model type of a checkpoint with towers
     edit: Callable | None = None  # changes its config and its tensors in place
     chats: dict = {}  # noqa: RUF012
-    renderer: str = ""
+    renderer: str = ""  # for its Modelfile
     by_ollama: bool = True
     by_llama_cpp: bool = False  # its converter knows only real vocabularies
 

@@ -13,7 +13,7 @@ from forerun.loader.gguf.architectures import read_config
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.ollama_dialect import as_from_llama_cpp
-from forerun.loader.gguf.ollama_store import ollama_renderer
+from forerun.loader.gguf.ollama_store import OLLAMA, ChatFormat, chat_format
 from forerun.loader.gguf.tensor_names import sources_of
 from forerun.loader.gguf.tensors import GgufTensors
 from forerun.loader.gguf.vocabulary import GgufVocabulary
@@ -32,7 +32,8 @@ _SAMPLING = {
     "min_p": ("min_p", float),
     "penalty_repeat": ("repetition_penalty", float),
 }
-_UNAPPLIED = ("general.sampling.xtc_probability", "general.sampling.mirostat", "tokenizer.ggml.suppress_tokens")
+_UNAPPLIED = ("general.sampling.xtc_probability", "general.sampling.mirostat")
+_GEMMA4_SIZES = {35: "E2B", 42: "E4B", 48: "12B", 30: "26B-A4B", 60: "31B"}  # by the count of layers
 _FILE_TYPE = re.compile(r"[-.](UD-|i1-)?(I?Q\d|B?F16|F32|MXFP4).*|\.gguf$", re.IGNORECASE)
 
 
@@ -51,12 +52,13 @@ class GgufCheckpoint(Checkpoint):
             self._tensors.match(sources_of(self.config, self._tensors, architecture.interleaves_rope))
         except (ArithmeticError, LookupError, TypeError, ValueError, Unsupported) as error:
             raise ModelError(f"the metadata of {name} cannot be run: {one_line(error)}") from error
-        renderer = "" if "tokenizer.chat_template" in metadata else ollama_renderer(name, paths[0])
-        self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary, renderer)
+        chats = ChatFormat() if "tokenizer.chat_template" in metadata else chat_format(name, paths[0])
+        self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary, chats)
         self._has_chat_template = bool(self._vocabulary.chat_template)
         general = Keys(name, file.metadata, "general.")
         self._title = general.get("name", str, "")
         self.generation_config = _sampling(general) | {"eos_token_id": self._vocabulary.end_tokens}
+        self.generation_config["suppress_tokens"] = self._vocabulary.suppressed_tokens
         self._unapplied = [key for key in _UNAPPLIED if str(file.metadata.get(key, 0)) not in ("0", "0.0")]
         self.quantization = self.stored_format if self.stored_format.is_gguf else None
 
@@ -65,7 +67,11 @@ class GgufCheckpoint(Checkpoint):
         """The converter takes general.name from a folder, which may be called `models`, or named for a commit."""
         if re.search(r"\d[BM]\b", self._title, re.IGNORECASE) and not re.fullmatch("[0-9A-Fa-f]{40}", self._title):
             return str(self._title.replace(" ", "-"))
-        return _FILE_TYPE.sub("", self._paths[0].name)
+        if self.name.split(":")[:2] == ["ollama", "gemma4"] and (size := _GEMMA4_SIZES.get(self.spec.layers)):
+            return f"gemma-4-{size}-it"  # Ollama's converter gives no name, and a tag may be `latest`
+        return _FILE_TYPE.sub(
+            "", self.name.removeprefix(OLLAMA) if self.name.startswith(OLLAMA) else self._paths[0].name
+        )
 
     @property
     def stored_files(self) -> list[OpenFile]:

@@ -19,6 +19,7 @@ _ONLY_OLLAMAS = re.compile(
     r"|\w+\.(vision\.block_count|mm\.tokens_per_image|rope\.(local|global)\.freq_base|rope\.scaling\.beta_fast)"
 )
 _KEY_NAMES = {
+    "attention.head_dim": "attention.key_length",
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",

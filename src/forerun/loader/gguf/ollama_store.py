@@ -4,12 +4,12 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from forerun.errors import ModelError
+from forerun.errors import ForerunError, ModelError
 from forerun.loader.files import read_json
 from forerun.loader.gguf.stores import entries, is_there
-from forerun.utils.files import expanded_path
+from forerun.utils.files import expanded_path, read_text
 from forerun.utils.log import notice_once
 
 OLLAMA = "ollama:"
@@ -73,19 +73,35 @@ def files_in(name: str, manifest: Path, warns: bool = False) -> list[Path]:
     return paths
 
 
-def ollama_renderer(model: str, file: Path) -> str:
-    """The name of the code with which Ollama formats a chat, if any. A path to a blob has that of any of its tags."""
+class ChatFormat(NamedTuple):
+    """How Ollama formats a model's chats."""
+
+    renderer: str = ""  # the name of its code for that
+    template: str = ""  # in Go's syntax
+
+
+def chat_format(model: str, file: Path) -> ChatFormat:
+    """A path to a blob has that of any of its tags."""
     if not file.resolve().name.startswith("sha256-"):
-        return ""
+        return ChatFormat()
     manifests, own = ollama_manifests(), stored_name(model.removeprefix(OLLAMA))
     for name, manifest in manifests.items():
-        with suppress(ModelError):
-            if own in (None, name) and files_in(name, manifest)[0].name == file.resolve().name:
-                [config] = _objects([_runnable(name, manifest).get("config")]) or [{}]
-                blob = _blob(manifest.parents[4] / "blobs", config)
-                if blob and is_there(blob) and (renderer := (read_json(blob) or {}).get("renderer")):
-                    return str(renderer)
-    return ""
+        with suppress(ForerunError):
+            is_its = own in (None, name) and files_in(name, manifest)[0].name == file.resolve().name
+            if is_its and any(found := _chat_format(name, manifest)):
+                return found
+    return ChatFormat()
+
+
+def _chat_format(name: str, manifest: Path) -> ChatFormat:
+    def stored(entries: Any) -> list[Path]:
+        paths = (_blob(manifest.parents[4] / "blobs", entry) for entry in _objects(entries))
+        return [path for path in paths if path and is_there(path)]
+
+    fields = _runnable(name, manifest)
+    layers = [layer for layer in _objects(fields.get("layers")) if str(layer.get("mediaType")).endswith(".template")]
+    renderers = (str((read_json(path) or {}).get("renderer") or "") for path in stored([fields.get("config")]))
+    return ChatFormat(next(renderers, ""), next(map(read_text, stored(layers)), ""))
 
 
 def _runnable(name: str, path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from forerun.loader.gguf import bpe
 from forerun.loader.gguf.chat_templates import own_template
 from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.ollama_dialect import is_ollamas
+from forerun.loader.gguf.ollama_store import ChatFormat
 from forerun.loader.gguf.pre_tokenizers import BY_LINES, PRE_TOKENIZERS, implied_rule
 from forerun.loader.tokenizer import NativeTokenizer
 from forerun.utils.log import notice_once
@@ -32,24 +33,24 @@ _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _PADDING = re.compile(r"\[PAD\d+\]")  # the converters pad the list to the embedding's size
 _LOOKS_SPECIAL = re.compile(r"<\|.+\|>|<(start|end)_of_\w+>|<image_soft_token>")
 _OF_GEMMA4 = re.compile(r'<\|[\w"]+\|?>|<\w+\|>')
+_UNKNOWN_FORMAT = ChatFormat()
 _SCHEMES = ("never", "first", "always")
 _LLAMA3_START = 128000
 # llama.cpp reads these only for other kinds of tokenizer, for pairs of texts, or to write out text.
 _UNUSED_KEYS = (
     *("fim_", "prefix_token_id", "suffix_token_id", "middle_token_id", "cls_token_id", "token_type_count"),
-    *("clean_spaces", "suppress_tokens", "precompiled_charsmap", "add_sep", "add_cls", "add_mask", "add_padding"),
+    *("clean_spaces", "precompiled_charsmap", "add_sep", "add_cls", "add_mask", "add_padding"),
     *("add_unknown", *(f"{name}_token_ids" for name in _NAMED.values())),
 )
 _IDLE_KEYS = ("remove_extra_whitespaces", "dna_auto_tags", "normalizer.lowercase", "normalizer.strip_accents")
 
 
 class GgufVocabulary:
-    """Its keys are checked at once, and the tokenizer is built on request. Tokens beyond `rows` are dropped.
+    """Its keys are checked at once, and the tokenizer is built on request. Tokens beyond `rows` are dropped."""
 
-    `renderer` is the name of the code with which Ollama formats the model's chats, if that is known.
-    """
-
-    def __init__(self, model: str, metadata: Mapping[str, Any], rows: int | None = None, renderer: str = "") -> None:
+    def __init__(
+        self, model: str, metadata: Mapping[str, Any], rows: int | None = None, chats: ChatFormat = _UNKNOWN_FORMAT
+    ) -> None:
         self._keys = keys = Keys(model, metadata, "tokenizer.ggml.")
         self._architecture = Keys(model, metadata, "general.").get("architecture", str, "")
         if (kind := keys.get("model", str)) not in _MODELS:
@@ -73,11 +74,13 @@ class GgufVocabulary:
         self._named = {f"{name}_token": id_ for name, id_ in ids.items() if id_ is not None}
         stated = self._stated_ends()
         self.end_tokens = list(dict.fromkeys([*stated, *self._spelled_ends()]))
+        suppressed = keys.get("suppress_tokens", np.ndarray, np.zeros(0, int)).tolist()
+        self.suppressed_tokens = [id_ for id_ in suppressed if type(id_) is int and 0 <= id_ < len(self._tokens)]
         self.chat_template = self._chat_template(metadata)
-        if not self.chat_template and (self._is_ollamas or renderer):
+        if not self.chat_template and (self._is_ollamas or any(chats)):
             added = {self._tokens[id_] for id_ in np.flatnonzero(self._types != _NORMAL).tolist()}
             own_keys = Keys(model, metadata, f"{self._architecture}.")
-            self.chat_template = own_template(own_keys, added, {self._tokens[id_] for id_ in stated}, renderer)
+            self.chat_template = own_template(own_keys, added, {self._tokens[id_] for id_ in stated}, chats)
         for key in _IDLE_KEYS:
             keys.expect(key, False)
         keys.ignore("pre", *_UNUSED_KEYS)
