@@ -28,6 +28,7 @@ _WIDEST = 10_000
 
 _KEPT = {str, int, bool, list, dict, LoopContext}  # the usual types, and the one iterator that is in use
 _COLLECTIONS: tuple[type[Any], ...] = (list, tuple, set, range, type({}.keys()), type({}.values()), type({}.items()))
+_SIZED: tuple[type[Any], ...] = (str, bytes, dict, *_COLLECTIONS)
 
 # Filters, tests, methods and functions, by what they cost. Any other is taken to be quadratic.
 _PER_ITEM = {"copy", "dictsort", "list", "map", "reject", "rejectattr", "reverse", "select", "selectattr"}
@@ -200,7 +201,7 @@ def listed(value: Any) -> Any:
 
 
 def _count(value: Any) -> int:
-    return len(value) if isinstance(value, (str, bytes, dict, *_COLLECTIONS)) else 0
+    return len(value) if isinstance(value, _SIZED) else 0
 
 
 def _size(value: Any, spend: Callable[[int], None], indent: int = 0) -> int:
