@@ -13,7 +13,7 @@ from forerun.frontend.args import EngineArgs
 from forerun.frontend.assembly import assemble
 from forerun.frontend.config import EngineConfig
 from forerun.frontend.defaults import ModelDefaults
-from forerun.frontend.request import RequestOptions, RequestState, make_choices
+from forerun.frontend.request import RequestOptions, RequestState, SharedWork, make_choices
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload
@@ -121,7 +121,7 @@ class Session:
         )
         if len(each) != len(prompts):
             raise OptionError(f"there are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
-        choices = []
+        choices, shared = [], SharedWork(each)
         for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
             try:
                 choices += make_choices(
@@ -132,6 +132,7 @@ class Session:
                     one,
                     self.args.verify,
                     extras or RequestOptions(),
+                    shared,
                 )
             except (OptionError, PromptError) as error:
                 raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None

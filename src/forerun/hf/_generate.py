@@ -92,7 +92,8 @@ class _Generate:
         else:
             # Beyond this length a `longrope` model changes its frequencies, so transformers takes over there.
             length = self._options.get("max_model_len") or checkpoint.spec.short_positions or None
-            self.prepared = Prepared(load_session(EngineArgs(**self._options | {"max_model_len": length}), checkpoint))
+            args = dataclasses.replace(EngineArgs(**self._options), max_model_len=length)
+            self.prepared = Prepared(load_session(args, checkpoint))
         self._fingerprint = fingerprint(self._model)
 
     def _generate(self, arguments: dict[str, Any]) -> Any:

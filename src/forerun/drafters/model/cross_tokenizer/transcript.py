@@ -9,6 +9,8 @@ from typing import Any
 from forerun.drafters.model.cross_tokenizer.mapping import TokenMapping
 from forerun.loader import Checkpoint
 from forerun.sequence import Chat, Sequence
+from forerun.text.probes import apply_template
+from forerun.text.prompts import with_start_token
 from forerun.text.special_tokens import MARK, encode_marked, message_as_text
 from forerun.text.templates import template_source
 from forerun.tree import common_length
@@ -80,7 +82,8 @@ def _in_own_template(chat: Chat, target: Checkpoint, draft: Checkpoint) -> list[
         with suppress(Exception):  # a template may raise anything
             messages = [message_as_text(draft.tokenizer, source, message) for message in messages]
             arguments = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": thinks}
-            return encode_marked(draft.tokenizer, draft.tokenizer.apply_chat_template(messages, **arguments))
+            text = apply_template(draft.tokenizer, messages, **arguments)
+            return with_start_token(draft, encode_marked(draft.tokenizer, text))
     return None
 
 
