@@ -113,9 +113,9 @@ test-speculators: setup
 test-llama-cpp: build/peers/llama.cpp
 	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/replies/check_templates.py $(ARGS)
 
-# GGUF against Ollama's converter. Needs `ollama` on the PATH, and Linux, to keep it off the network.
+# GGUF against Ollama's converter. Needs `ollama` on the PATH, and `unshare` and `ip` to keep it off the network.
 test-ollama: build/peers/llama.cpp
-	"$(BIN)/pytest" tests/gguf/check_ollama.py $(ARGS)
+	"$(BIN)/pytest" tests/gguf/check_ollama.py tests/gguf/check_chat_templates.py $(ARGS)
 
 # Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
 test-large: setup
