@@ -24,11 +24,14 @@ SHOWN = [
     "1. So:\n   ~~~\n   CALL\n   ~~~",
     "````md\n```\nCALL\n```\nCALL\n````",
     "So: ```json\nCALL\n```",
+    "So: ```\nCALL\n```",
+    "```markdown\n```sh\nls\n```\nCALL\n```xml\nCALL\n```\n```",
     "Use `OPENER`, or ``a `OPENER` b``.",
     "Write `CALL` for it.",
     'The OPENER tag, or "OPENER".',
 ]
 BEFORE_A_CALL = ["`a`", "```\na\n```", "```\n`\n```\n", "It`s so.\n", "Use ``` for code.\n", "```a``` b ", "~5 ~~a~~ "]
+BEFORE_A_CALL += ["So: ```\nls\n```\n", "```md\n# A\n```sh\nls\n```\n```\nSo.\n", "```py\ns.strip('```json')\n```\n"]
 
 
 def written(form):
@@ -91,6 +94,7 @@ def test_the_grammar_and_the_reader_agree_on_what_is_a_call(thinking, marking):
         "```",
         "```",
         "~~~",
+        "```a\n",
         "<tool_call>",
         "<function=shell>",
         "<function=",

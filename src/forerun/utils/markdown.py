@@ -22,7 +22,8 @@ class Place(NamedTuple):
     In prose it is at the start of a `line` (after any indent, quote or bullet), in a `gap` between words, or in other
     `text`. Code starts with an `opening` run. A `span` ends with its line at the latest, so that a stray backtick hides
     no call, but one of `tags` may go on to a blank line. A `fence` has its `info` on its first line, or a `word` if it
-    opens within a line. It ends with a run at the end of a line.
+    opens within a line. It ends with a run at the end of a line. Models nest fences of one length when they show a
+    Markdown file, so a run and a word that end a line of a fence open an `inner` one.
     """
 
     kind: str
@@ -31,7 +32,7 @@ class Place(NamedTuple):
 
     @property
     def is_code(self) -> bool:
-        is_closed = self.closing.rstrip() == self.run
+        is_closed = self.closing.rstrip() == self.run and self.kind != "inner"
         return not is_closed and self.run not in ("~", "~~")
 
 
@@ -48,8 +49,12 @@ def advance(place: Place, text: str) -> Place:
 def step(place: Place, character: str) -> Place:
     """`character` stands for its class."""
     kind, run, closing = place
-    if kind == "fence":
-        return _in_fence(run, closing, character)
+    if kind in ("fence", "inner"):
+        return _in_fence(kind, run, closing, character)
+    if kind == "inner word":
+        if character in "x-\n":
+            return Place("inner", run) if character == "\n" else place
+        return _in_fence("fence", run, "", character)
     if kind in ("span", "tags"):
         if character == "`":
             return Place(kind, run, (closing.strip() + "`")[:2])
@@ -69,22 +74,26 @@ def _in_opening(kind: str, run: str, character: str) -> Place:
     if kind.startswith("opening") and character == run[0]:
         return Place(kind, (run + character)[: 4 if (kind, character) == ("opening", "`") else 3])
     if run[0] == "~":
-        return _in_fence(run, "", character) if len(run) == 3 else step(TEXT, character)
+        return _in_fence("fence", run, "", character) if len(run) == 3 else step(TEXT, character)
     if len(run) >= 3 and kind in ("opening", "info"):
         if character == "`":  # the line has a span, and opens no fence
             return Place("span", "``", "`")
         return Place("fence" if character in "\n<" else "info", run)
-    if len(run) == 3 and (character == "x" or (kind == "word" and character == "\n")):
+    if len(run) == 3 and character in "x\n":
         return Place("word" if character == "x" else "fence", run)
     return step(Place("tags" if character == "<" else "span", run[:2]), character)
 
 
-def _in_fence(run: str, closing: str, character: str) -> Place:
+def _in_fence(kind: str, run: str, closing: str, character: str) -> Place:
     if character == run[0]:
-        return Place("fence", run, character if closing.endswith(" ") else (closing + character)[: len(run)])
-    if closing.rstrip() == run and character in " \n":
-        return LINE if character == "\n" else Place("fence", run, f"{run} ")
-    return Place("fence", run)
+        return Place(kind, run, character if closing.endswith(" ") else (closing + character)[: len(run)])
+    if closing.rstrip() == run and character == " ":
+        return Place(kind, run, f"{run} ")
+    if closing.rstrip() == run and character == "\n":
+        return LINE if kind == "fence" else Place("fence", run)
+    if (kind, run, closing, character) == ("fence", "```", "```", "x"):
+        return Place("inner word", run)
+    return Place(kind, run)
 
 
 class Markers:
