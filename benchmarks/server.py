@@ -1,4 +1,4 @@
-"""Measures `forerun serve`: beside llama-server, beside the library, and on a conversation's second turn."""
+"""Measures `forerun serve`: beside llama-server, beside the library, on a second turn, and on the worst requests."""
 
 import argparse
 import functools
@@ -15,6 +15,7 @@ from pathlib import Path
 import openai
 from contenders import LLAMA_CPP, SHORT, TARGET, Task, label_of, server_command, start_llama_cpp, start_server
 from ratios import spread
+from worst_requests import worst_requests
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
@@ -109,16 +110,23 @@ def second_turn(address: str, texts: list[str], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("throughput", "second-turn"))
+    parser.add_argument("what", choices=("throughput", "second-turn", "worst-requests"))
     parser.add_argument(
         "contenders", nargs="*", help="forerun/DRAFTER, library/DRAFTER, llama.cpp/SETTING or LABEL=COMMAND"
     )
-    parser.add_argument("--model", type=Path, help="a GGUF file that all contenders run")
-    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--model", type=Path, help="a GGUF file that all contenders run; for worst-requests, any model")
+    parser.add_argument("--prompts", type=Path)
+    parser.add_argument("--chat-template", help="for worst-requests, one that takes tools")
+    parser.add_argument("--only", action="append", default=[], help="for worst-requests, words of a request's name")
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=128)
     options = parser.parse_args()
+    if options.what == "worst-requests":
+        worst_requests(str(options.model or TARGET), options.chat_template, options.only)
+        return
+    if not options.prompts:
+        parser.error(f"{options.what} needs --prompts")
     texts = [prompt.turns[0] for prompt in read_prompts(options.prompts)]
     task = Task(options.max_tokens, file=options.model)
     with ExitStack() as resources:

@@ -61,9 +61,14 @@ class Sampler:
         # Greedy decoding is the same under every rule.
         self.rng = Rng(self.key) if verify != "match" and params.temperature else None
         self.replacement = verify == "rejection-replacement"
-        self._prompt_tokens = frozenset(prompt if (params.repetition_penalty or 1) != 1 else ())
+        self._prompt = tuple(prompt if (params.repetition_penalty or 1) != 1 else ())
         self._counts: Counter[int] = Counter()
         self._generated = 0
+
+    @functools.cached_property
+    def _prompt_tokens(self) -> frozenset[int]:
+        """Not before the reply begins, since a request may have many choices of a long prompt."""
+        return frozenset(self._prompt)
 
     @property
     def has_masks(self) -> bool:

@@ -14,7 +14,7 @@ from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
 from forerun.server.reply import Reply
 from forerun.server.served_model import ServedModel
-from forerun.server.sizes import check_conversation
+from forerun.server.sizes import check_conversation, check_tools
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text.conversations import render_conversation
@@ -72,6 +72,7 @@ def encode_chat(served: ServedModel, job: ChatJob) -> ChatPrompt:
 
 
 def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
+    check_tools(job.tools)
     schemas = {}
     for tool in job.tools:
         if tool.name in schemas:
@@ -87,6 +88,7 @@ def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
         raise ApiError("tool_choice asks for a call, and there are no tools", param="tool_choice")
 
     prompt, sandbox = encode_chat(served, job), Sandbox(job.params.cache_salt)
+    served.check_fit([prompt])  # before any grammar is made for it
     reply_format = format_after(served.checkpoint, prompt)
     _, budget = apply_effort(served.checkpoint, job.reasoning_effort, job.template_kwargs)
     if job.calls == "required" and job.params.max_tokens and reply_format.thought:

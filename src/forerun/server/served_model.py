@@ -21,8 +21,7 @@ from forerun.text.special_tokens import MARK
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 _SLICE = 32_768  # characters
-_USUAL_TOKEN_BYTES = 5
-_MOST_TOKEN_BYTES = 16  # on average over a whole context. Only padding comes near it
+_TOKEN_LENGTH = 8  # on average over a whole context, only padding has more characters than this
 _CUT_TOKENS = 16  # the most that cutting a text in two adds
 
 
@@ -59,11 +58,14 @@ class ServedModel:
             raise self._too_long(tokens, is_estimate=True)
         return text
 
-    def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
+    def check_fit(self, prompts: Sequence[list[int]]) -> None:
         check_cancelled()
-        limit, longest = self.session.max_length, max(prompts, key=len)
-        if len(longest) >= limit:
+        if len(longest := max(prompts, key=len)) >= self.session.max_length:
             raise self._too_long(len(longest), number=prompts.index(longest) + 1 if len(prompts) > 1 else 0)
+
+    def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
+        self.check_fit(prompts)
+        limit = self.session.max_length
         # Each choice indexes the prediction, so one that is longer than any reply is refused.
         estimate = self._estimate_if_too_long(check_unicode(params.prediction or "", "prediction"))
         if (predicted := estimate or len(encode_prediction(self.checkpoint, params.prediction))) > limit:
@@ -78,11 +80,11 @@ class ServedModel:
         """0 if it may fit. It reads slices until they alone overflow the context."""
         check_cancelled()
         text, limit = text.replace(MARK, ""), self.session.max_length
-        if (size := len(text.encode())) <= max(_USUAL_TOKEN_BYTES * limit, 4 * _SLICE):
+        if len(text.encode()) <= max(_TOKEN_LENGTH * limit, 4 * _SLICE):
             return 0
-        if size > max(_MOST_TOKEN_BYTES * limit, limits.MAX_PROMPTS_BYTES):
+        if len(text) > max(_TOKEN_LENGTH * limit, limits.MAX_PROMPTS_BYTES):
             sample = text[:_SLICE]
-            return max(self._count(sample) * len(text) // len(sample), limit + 1)
+            return max(self._count(sample) * len(text) // len(sample), len(text) // _TOKEN_LENGTH + 1)
         count = 0
         for cuts, start in enumerate(range(0, len(text), _SLICE), 1):
             count += self._count(text[start : start + _SLICE])

@@ -20,22 +20,29 @@ def check_body(body: bytes) -> None:
         _check("the body", structure.count(b",") + 1, limits.MAX_VALUES, "values")
 
 
-def check_conversation(messages: Sequence[dict[str, Any]], *others: Any) -> None:
-    """With the `others` that its template gets. Arguments that are JSON text count as the values that they spell."""
+def check_tools(tools: Sequence[Any]) -> None:
+    _check_values("the tools", tools, limits.MAX_TOOL_VALUES)
+
+
+def check_conversation(messages: Sequence[dict[str, Any]], tools: Sequence[Any], variables: Any) -> None:
+    """Arguments that are JSON text count as the values that they spell."""
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
     _check("the conversation", len(calls), limits.MAX_CALLS, "calls")
-    texts = (text for call in calls if isinstance(text := call["function"].get("arguments"), str))
-    count, queue = 0, [*messages, *others]
-    for text in texts:
-        count += _values_in(text.encode(errors="replace"), limits.MAX_TEMPLATE_VALUES - count)
+    check_tools(tools)
+    spelt, most = 0, limits.MAX_TEMPLATE_VALUES
+    for call in calls:
+        if isinstance(text := call["function"].get("arguments"), str):
+            spelt += _values_in(text.encode(errors="replace"), most - spelt)
+    _check_values("the messages, calls, tools and variables", [*messages, *tools, variables], most, spelt)
+
+
+def _check_values(what: str, values: Sequence[Any], most: int, more: int = 0) -> None:
+    queue = list(values)
     for value in queue:  # it grows as it is walked
         if isinstance(value, dict | list | tuple):
             queue += value.values() if isinstance(value, dict) else value
-        if count + len(queue) > limits.MAX_TEMPLATE_VALUES:
-            message = (
-                f"the messages, calls, tools and variables have more than {limits.MAX_TEMPLATE_VALUES} JSON values"
-            )
-            raise ApiError(f"{message} together", code="request_too_large")
+        if len(queue) + more > most:
+            raise ApiError(f"{what} have more than {most} JSON values together", code="request_too_large")
 
 
 def _values_in(text: bytes, most: int) -> int:

@@ -10,6 +10,7 @@ from forerun.errors import OptionError
 from forerun.structured.any_order import any_order_rule
 from forerun.structured.grammar import LOOSE_LAYOUT, json_rule
 from forerun.structured.json_schema import Node, Schema, read_schema
+from forerun.structured.plain import is_plain
 from forerun.structured.rewrites import rewrite
 from forerun.structured.sandbox import Sandbox, llguidance
 from forerun.utils.log import notice_once
@@ -40,14 +41,17 @@ def schema_rule(
     options = given["x-guidance"] if isinstance(given.get("x-guidance"), dict) else {}
     schema = read_schema(what, given)
     rewrite(what, schema, lambda part: not sandbox.fault_of_rule(json_rule(part)), sandbox.seconds_left)
-    any_order = any_order and not options
-    if any_order and not sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left, loose)):
-        return rule
+    any_order, needs_trial = any_order and not options, bool(options) or not is_plain(schema)
+    if any_order:
+        rule = any_order_rule(schema, sandbox.seconds_left, loose)
+        if not (needs_trial and sandbox.fault_of_rule(rule)):
+            return rule
 
     def rule_of(schema: Schema) -> str:
         return json_rule(schema.standalone(schema.root), **(LOOSE_LAYOUT if loose else {}) | options)
 
-    schema = _enforceable(what, schema, lambda part: sandbox.fault_of_rule(rule_of(part)), strict)
+    if needs_trial:
+        schema = _enforceable(what, schema, lambda part: sandbox.fault_of_rule(rule_of(part)), strict)
     if any_order:
         if not (fault := sandbox.fault_of_rule(rule := any_order_rule(schema, sandbox.seconds_left, loose))):
             return rule

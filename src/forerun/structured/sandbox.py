@@ -26,6 +26,7 @@ PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "verbo
 MAX_SECONDS = 5.0  # of processor time, for all the trials of one request. A server allows less
 _MAX_MEMORY = 2**30
 _MAX_FORCED_BYTES = 2**16  # llguidance tokenizes all that is forced again at each step
+_OWN_COMPILING = 3  # times as long as the child's, since it is for a whole vocabulary
 _IDLE_CHILDREN = 2
 _REMEMBERED = 4096
 
@@ -71,8 +72,8 @@ class Sandbox:
             if len(_trials) >= _REMEMBERED:
                 _trials.clear()
             _trials[key] = trial
-        if not walks:  # the caller will compile it again, and cannot be stopped
-            self._allowance.spend(trial[1])
+        if not (walks or trial[0]):  # the caller will compile it too, and cannot be stopped
+            self._allowance.spend(_OWN_COMPILING * trial[1])
         return trial[0]
 
 

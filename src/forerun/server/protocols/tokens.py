@@ -50,7 +50,8 @@ def _tokenize(served: ServedModel, request: TokenizeRequest) -> Fields:
     if request.return_token_strs:
         body["token_strs"] = list(map(tokenizer.convert_ids_to_tokens, tokens))
     if request.with_pieces:
-        body["tokens"] = [{"id": token, "piece": served.spell(token)[0]} for token in tokens]
+        pieces = {token: {"id": token, "piece": served.spell(token)[0]} for token in set(tokens)}
+        body["tokens"] = [pieces[token] for token in tokens]
     return body
 
 
