@@ -68,7 +68,7 @@ def finished(llm):
 
 
 def test_one_seeded_conversation_has_the_same_tokens_through_each_protocol(server, finished):
-    own = CALLING | {"max_tokens": 300}
+    own = CALLING | {"max_tokens": 300, "seed": 7}
     said = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": [CALL]}
     messages = [
         {"role": "system", "content": "Be brief."},
@@ -237,7 +237,7 @@ def test_ollamas_stream_has_the_whole_reply(server):
         "model": "tiny",
         "messages": HELLO,
         "tools": TOOLS,
-        "options": CALLING | {"num_predict": 300, "num_ctx": 9},
+        "options": CALLING | {"num_predict": 300, "num_ctx": 9, "seed": 6},
     }
     whole, lines = (
         server.ollama.chat(**asked, logprobs=True),
