@@ -48,17 +48,33 @@ def _find_header(lines: list[str], path: Path, columns: Collection[str]) -> tupl
     """The first line that names one of the columns, and the separator with which it does."""
     declared = _DECLARED.match("".join(lines[:_MOST_TITLE_LINES]))
     separators = declared[1] if declared else _SEPARATORS[path.suffix.lower()]
-    for start, separator in itertools.product(range(min(len(lines), _MOST_TITLE_LINES)), separators):
-        *above, names = (_filled_cells(line, separator) for line in lines[: start + 1])
-        titles = [cells for cells in above if cells][bool(declared) :]
-        # A title is narrower than the header. A line that is as wide is a row of a table that has no header.
-        if set(names) & set(columns) and all(len(cells) < max(len(names), 2) for cells in titles):
-            if titles:
-                notice(f"the header of {path} is on line {start + 1}, and the lines above it are passed over")
-            return start, separator
+    head = lines[:_MOST_TITLE_LINES]
+    filled = [number for number, line in enumerate(head) if line.strip(f"{separators} \t\n")][bool(declared) :]
+    for (count, start), separator in itertools.product(enumerate(filled), separators):
+        if not _is_header(head[start], [head[one] for one in filled[:count]], separator, columns):
+            # Lines of any width are a title if an empty line parts them from rows that stand close together.
+            is_set_apart = start - 1 not in filled and start + 1 in filled
+            if not (is_set_apart and _is_header(head[start], [], separator, columns)):
+                continue
+        for below in filled[count + 1 : count + 2]:  # a title may hold a column's name too
+            is_wide = len(_filled_cells(head[below], separator)) > 1
+            if is_wide and _is_header(head[below], [head[start]], separator, columns):
+                start, count = below, count + 1
+        if count:
+            notice(f"the header of {path} is on line {start + 1}, and the lines above it are passed over")
+        return start, separator
     raise PromptError(
         f"{path} is a table whose header names no column {' or '.join(columns)}; "
         "add such a header, or name the file .txt if it is plain text"
+    )
+
+
+def _is_header(line: str, above: list[str], separator: str, columns: Collection[str]) -> bool:
+    """A title is narrower than the header, or is prose. Any other line is a row of a table that has no header."""
+    names, in_prose = _filled_cells(line, separator), f"{separator} "
+    return bool(set(names) & set(columns)) and all(
+        len(_filled_cells(title, separator)) < max(len(names), 2) or (in_prose in title and in_prose not in line)
+        for title in above
     )
 
 
