@@ -115,6 +115,15 @@ def test_a_run_does_not_resume_with_a_model_that_has_changed(batch, target, sibl
         assert (f"in its {change};" if change else "have their results already") in log
 
 
+@pytest.mark.parametrize(("name", "change"), [("modeling_mine.py", "code"), ("vocab.txt", "tokenizer")])
+def test_nor_with_a_change_in_what_only_transformers_reads(batch, target, tmp_path, name, change):
+    folder = shutil.copytree(target, tmp_path / "model")
+    for text in ("first", "second"):
+        (folder / name).write_text(f"# {text}")
+        (status, _, log), _ = batch([request("a")], "-m", folder, "--trust-remote-code")
+    assert (status, f"in its {change};" in log) == (1, True)
+
+
 def test_nor_with_another_gguf_file_of_the_same_name(batch, target, sibling, tmp_path):
     batch([request("a")], "-m", gguf_files.save(tmp_path / "m.gguf", target))
     (status, _, log), _ = batch([request("a")], "-m", gguf_files.save(tmp_path / "m.gguf", sibling))
@@ -150,8 +159,9 @@ def test_json_that_is_not_in_lines_gets_one_error_that_says_so(forerun, tmp_path
         assert (status, cause in log, len(log.splitlines())) == (1, True, 1)
 
 
-def test_azures_urls_are_taken(batch):
-    (status, *_), written = batch([request("a", "/chat/completions"), request("b")])
+@pytest.mark.parametrize("url", ["/chat/completions", "/chat/completions?api-version=1", "v1/chat/completions/"])
+def test_azures_urls_are_taken(batch, url):
+    (status, *_), written = batch([request("a", url), request("b")])
     first, second = (json.loads(line)["response"]["body"]["choices"] for line in written)
     assert (status, first[0]["message"]) == (0, second[0]["message"])
 

@@ -30,7 +30,8 @@ _QUANTIZED_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".weight_sc
 _CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 _WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "adapter_model.bin")
 _TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken"),  # vocabularies that only transformers reads
     *("chat_template.*", "additional_chat_templates/*"),
 )
 
@@ -116,7 +117,8 @@ class SavedCheckpoint(Checkpoint):
     def settings_files(self) -> dict[str, list[Path]]:
         self._config_files.check()
         self._tokenizer_files.check()
-        return {"config": sorted(self._config_files.versions), "tokenizer": sorted(self._tokenizer_files.versions)}
+        files = {"config": sorted(self._config_files.versions), "tokenizer": sorted(self._tokenizer_files.versions)}
+        return files | {"code": sorted(self.files.folder.glob("*.py")) if self.trusts_code else []}
 
     @property
     def stored_format(self) -> WeightFormat:

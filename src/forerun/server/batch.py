@@ -28,7 +28,8 @@ def answer_all(
     waiting = (line for line in lines if line.id not in output.results)
 
     async def answer(line: Line) -> Fields:
-        route = routes.get(line.url) or routes.get(f"/v1{line.url}")  # Azure's files leave that out
+        path = "/" + line.url.partition("?")[0].strip("/ ")
+        route = routes.get(path) or routes.get(f"/v1{path}")  # Azure leaves that out, and has ?api-version=
         if line.fault or not route:
             raise ApiError(line.fault or f"url must be one of {', '.join(routes)}", code="invalid_line")
         assert route.body
