@@ -115,6 +115,14 @@ def test_a_key_that_changes_the_model_is_not(write, architecture, keys, cause):
         open_checkpoint(write(architecture, SIZES | keys, tensors_of(architecture)))
 
 
+def test_a_window_is_refused_only_if_it_is_narrower_than_the_context(write):
+    tensors = tensors_of("qwen2")
+    plain, wide, narrow = (write("qwen2", SIZES | {"attention.sliding_window": one}, tensors) for one in (0, 512, 511))
+    assert_same(plain, wide)
+    with pytest.raises(ForerunError, match="sliding_window' is 511"):
+        open_checkpoint(narrow)
+
+
 def test_yarns_attention_scale_is_that_of_the_safetensors(write):
     file = write("qwen3", SIZES | YARN | {"rope.scaling.yarn_attn_factor": 0.878}, tensors_of("qwen3"))
     assert decoder_spec(open_checkpoint(file).config).each_layer[0].rope.scale == 0.1 * math.log(4) + 1

@@ -46,6 +46,8 @@ def sizes_config(keys: Keys, tensors: GgufTensors, modules: int = 0) -> Fields:
         raise keys.invalid("expert_count", "the file has no experts")
     for key, idle in _IDLE.items():
         keys.expect(key, idle)
+    if (window := keys.peek("attention.sliding_window")) >= keys.count("context_length"):
+        keys.expect("attention.sliding_window", window)  # it hides nothing, as in Qwen2.5's configs
     if not 0 <= modules < min(layers := keys.count("block_count"), len(tensors)):
         raise keys.invalid("nextn_predict_layers", "the file has fewer blocks than that")
     if layers > (_MOST_LAYERS if modules else len(tensors)):
