@@ -17,7 +17,7 @@ from forerun.loader import open_checkpoint
 from forerun.loader.open_file import OpenFile
 from forerun.models import weights
 
-from support import families, gguf_files, tiny
+from support import families, gguf_files, heads, tiny
 from support.scripted import result
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=1)
@@ -112,6 +112,17 @@ def test_a_table_that_stays_in_its_file_notices_a_write(tmp_path, how):
     with pytest.raises(ForerunError, match=f"{path} has changed"):
         reply(llm)
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_head_drafts_as_before_after_its_file_is_truncated(tmp_path):
+    release = shutil.copytree(Path(__file__).parents[1] / "release" / "ce758f3", tmp_path / "release")
+    drafter, guesses = f"dflash:{release / 'dspark'}", []
+    for llm, seen in [heads.watched(release / "target", drafter) for _ in range(2)]:
+        llm.generate([[1, 2, 3]], heads.NARROW)
+        guesses.append(seen)
+        os.truncate(release / "dspark" / "model.safetensors", 0)
+    assert guesses[0]
+    heads.assert_same(*guesses)
 
 
 def test_lost_pages_are_noticed_though_the_file_looks_as_it_did(tmp_path):

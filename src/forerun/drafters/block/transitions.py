@@ -25,7 +25,7 @@ class MarkovHead:
     ) -> None:
         """`sizes` are the target's vocabulary, and the drafter's."""
         rank, self._backend = files.shape("markov_head.markov_w1.weight")[-1], backend
-        self._latents = files.tensor("markov_head.markov_w1.weight", sizes[0], rank)
+        self._latents = files.tensor("markov_head.markov_w1.weight", sizes[0], rank).copy()  # its file may change
         weights = files.tensor("markov_head.markov_w2.weight", sizes[1], rank)
         self._project = project_by(backend, weights, quantize).readout(backend)
 
@@ -44,7 +44,8 @@ class CandidateSelector:
         rank, self._backend, self._top_k = files.shape(projection)[0], backend, top_k
         self._project = project_by(backend, files.tensor(projection, rank, hidden), None).readout(backend)
         names = (f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor"))
-        self._before, self._after = (files.tensor(x if files.has(x) else f"{x}.weight", sizes[0], rank) for x in names)
+        tables = (files.tensor(x if files.has(x) else f"{x}.weight", sizes[0], rank) for x in names)
+        self._before, self._after = (table.copy() for table in tables)  # their file may change
 
     def __call__(self, logits: Array, states: Array, previous: list[int]) -> Array:
         queries = to_host(self._project(states)) * to_float32(self._before[previous])
