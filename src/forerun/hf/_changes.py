@@ -37,7 +37,7 @@ def modification(model: Any) -> str | None:
         return f"a changed {min(name for name, _ in differences)}"
     for name, module in model.named_modules():
         if attribute := _stale_attribute(module, usual.get_submodule(name)):
-            return f"a value of {name}.{attribute} that its config does not give"
+            return f"a value of {name or 'model'}.{attribute} that its config does not give"
     return None
 
 
