@@ -6,24 +6,31 @@ import pytest
 
 from forerun.structured.json_schema import read_schema
 from forerun.structured.plain import is_plain
+from forerun.structured.rewrites import KNOWN_FORMATS
 from forerun.structured.rules import schema_rule
 from forerun.structured.sandbox import Sandbox
 
 TEXTS = ["", "a", "ab", "a b", 'q"', "\\", "é", "😀", "null", "x" * 64]
-BOUNDS = [-(10**6), -101, -1, 0, 1, 9, 10, 99, 12345, 10**6]
+FORMATS = sorted(KNOWN_FORMATS)
+BOUNDS = [1 - 2**53, -(10**6), -101, -1, 0, 1, 9, 10, 99, 12345, 10**6, 2**53 - 1]
 
 
 def plain_schema(rng, depth):
     kind = rng.choice(["string", "enum", "integer", "number", "boolean", "null", *["array", "object", "anyOf"] * depth])
     if kind == "enum":
         return {"enum": rng.choices(TEXTS, k=rng.randint(1, 4))} | rng.choice([{}, {"type": "string"}])
-    if kind == "integer":
-        bounds = zip(("minimum", "maximum"), sorted(rng.choices(BOUNDS, k=2)), strict=True)
-        return {"type": kind} | {name: bound for name, bound in bounds if rng.random() < 0.7}
+    if kind == "string":
+        lengths = {"minLength": rng.choice([0, 1, 64]), "maxLength": rng.choice([64, 255, 10_000])}
+        return rng.choice([{}, *({"type": kind} | one for one in ({}, lengths, {"format": rng.choice(FORMATS)}))])
+    if kind in ("integer", "number"):
+        least, most = sorted(rng.choices(BOUNDS, k=2))
+        lower = rng.choice([{}, {"minimum": least}, {"exclusiveMinimum": least - 1}])
+        return {"type": kind} | lower | rng.choice([{}, {"maximum": most}, {"exclusiveMaximum": most + 1}])
     if kind == "anyOf":
         return {"anyOf": [plain_schema(rng, depth - 1), {"type": "null"}]}
     if kind == "array":
-        return {"type": kind} | rng.choice([{}, {"items": plain_schema(rng, depth - 1)}])
+        counts = rng.choice([{}, {"minItems": 1}, {"maxItems": rng.choice([1, 5, 64])}])
+        return {"type": kind} | counts | rng.choice([{}, {"items": plain_schema(rng, depth - 1)}])
     if kind == "object":
         names = rng.sample(TEXTS, rng.randint(0, 3))
         others = rng.choice([True, False, plain_schema(rng, 0)])
@@ -53,8 +60,14 @@ def test_a_plain_schema_needs_no_trial(options):
         {"type": "array", "items": {"$ref": "#"}},
         {"type": "text"},
         {"enum": []},
+        {"type": "integer", "exclusiveMinimum": 1, "exclusiveMaximum": 2},
+        {"type": "number", "minimum": 0, "exclusiveMinimum": True},
+        {"type": "string", "format": "colour"},
+        {"type": "string", "format": "uuid", "maxLength": 5},
+        {"type": "string", "minLength": 2, "maxLength": 1},
+        {"type": "array", "minItems": 1000},
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_any_other_schema_is_tried(schema):
     assert not is_plain(read_schema("it", schema))

@@ -10,7 +10,7 @@ from forerun.structured.json_schema import Node, Schema, Subschema, add_any_of
 
 Fits = Callable[[dict[str, Any]], bool]  # whether any reply fits this schema
 
-_KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 # Pydantic's and OpenAPI's formats that any string has.
 _IDLE_FORMATS = {"path", "file-path", "directory-path", "password", "binary"}
 _UUID_VERSIONS = {f"uuid{version}": f"^.{{14}}{version}.{{4}}[89abAB]" for version in range(1, 9)}
@@ -35,7 +35,7 @@ def _drop_idle_keywords(schema: Schema, node: Node) -> None:
     name = node.get("format")
     if name in _UUID_VERSIONS and "pattern" not in node:
         node.update(format="uuid", pattern=_UUID_VERSIONS[name])
-    elif name in _IDLE_FORMATS or (name and name not in _KNOWN_FORMATS and "pattern" in node):
+    elif name in _IDLE_FORMATS or (name and name not in KNOWN_FORMATS and "pattern" in node):
         del node["format"]  # Zod gives each format of its own as a pattern too
     if node.get("uniqueItems") is False or node.get("maxItems", 2) < 2:
         node.pop("uniqueItems", None)
