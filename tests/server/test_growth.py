@@ -151,13 +151,17 @@ def test_a_huge_prompt_is_refused_after_a_part_is_tokenized(llm, prepare, monkey
     assert 0 < sum(read) < 100_000
 
 
-def test_all_of_a_requests_grammars_share_one_allowance(llm, monkeypatch):
-    monkeypatch.setattr(sandbox, "_ask", lambda *_: ("", 0.17 * limits.MAX_PREPARING_SECONDS))
+@pytest.mark.parametrize(("slowness", "seconds"), [(1, 1.3), (4, 5.2)])
+def test_all_of_a_requests_grammars_share_one_allowance_that_suits_the_machine(llm, monkeypatch, slowness, seconds):
+    monkeypatch.setattr("forerun.server.app.slowness", lambda: slowness)
+    monkeypatch.setattr(sandbox, "_trials", {})
+    monkeypatch.setattr(sandbox, "_ask", lambda *_: ("", 0.17 * seconds))
     tools = [tool(f"f{at}", **{f"p{at}": {"const": at}}) for at in range(2)]
     with in_thread(llm) as server:
         body = {"messages": HELLO, "max_tokens": 1, "cache_salt": "this test's"}
         assert server.ask(CHAT, body | {"tools": tools[:1]}).status == 200
-        assert "1.3 seconds to compile" in server.ask(CHAT, body | {"tools": tools, "cache_salt": "another"}).text
+        refusal = server.ask(CHAT, body | {"tools": tools, "cache_salt": "another"})
+        assert f"{seconds} seconds to compile" in refusal.text
 
 
 def test_health_is_answered_while_a_body_is_read_and_work_stops_with_its_client(llm, monkeypatch):

@@ -25,7 +25,7 @@ from forerun.server.protocols.base import Route
 from forerun.server.reading import read_request
 from forerun.server.runner import Runner
 from forerun.server.served_model import ServedModel
-from forerun.structured.allowance import Allowance, Cancelled, check_cancelled
+from forerun.structured.allowance import Allowance, Cancelled, check_cancelled, slowness
 
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -103,6 +103,7 @@ def _add_routes(app: FastAPI, served: ServedModel, runner: Runner, routes: list[
 
 def _endpoint(served: ServedModel, runner: Runner, route: Route) -> Callable[..., Awaitable[Response]]:
     """FastAPI reads what a route takes from the annotations."""
+    scale = slowness()  # or a slow machine would refuse an ordinary agent's tools
 
     def prepare(body: bytes, allowance: Allowance) -> Writer | Response:
         assert route.body
@@ -119,7 +120,7 @@ def _endpoint(served: ServedModel, runner: Runner, route: Route) -> Callable[...
         return result if isinstance(result, Writer) else Json(result)
 
     async def post(request: Request) -> Response:
-        allowance = Allowance(limits.MAX_PREPARING_SECONDS, limits.MIN_COMPILING_SECONDS)
+        allowance = Allowance(scale * limits.MAX_PREPARING_SECONDS, scale * limits.MIN_COMPILING_SECONDS)
         work = asyncio.ensure_future(asyncio.to_thread(prepare, await request.body(), allowance))
         leaving = asyncio.ensure_future(until_disconnect(request.receive))
         try:

@@ -1,11 +1,14 @@
 """The processor time that one request's schemas and patterns may take together."""
 
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from forerun.errors import OptionError
+
+_USUAL_SECONDS = 0.003  # for the sample in `slowness`. The machine that the limits were set on takes 0.0024
 
 _shared: ContextVar["Allowance | None"] = ContextVar("allowance", default=None)
 
@@ -45,6 +48,18 @@ class Allowance:
     def _elapsed(self) -> float:
         before, self._mark = self._mark, time.thread_time()
         return self._mark - before
+
+
+@functools.cache
+def slowness() -> float:
+    """How many times as long work takes on this machine as is usual, and at least 1."""
+
+    def sample() -> float:
+        began = time.thread_time()
+        sorted(str(at * 7919 % 10_007) for at in range(10_000))
+        return time.thread_time() - began
+
+    return max(round(min(sample() for _ in range(5)) / _USUAL_SECONDS, 1), 1.0)
 
 
 def shared_allowance() -> Allowance | None:
