@@ -93,6 +93,7 @@ def test_a_salt_has_all_its_figures(server):
 
 def test_a_page_that_points_its_own_name_at_the_server_is_refused(plain):
     local = ["localhost:8000", "LOCALHOST.", "app.localhost", "[::1]:1", "10.0.0.2", "host.docker.internal:8000"]
+    local += ["localhost.localdomain", "host.lima.internal:8000"]
     foreign = [
         "other.example:8000",
         "localhost.other.example",

@@ -10,8 +10,8 @@ from forerun.errors import OptionError
 _HOST = r"(?P<host>\[[0-9a-f:.]+\]|[\w.*-]*)(?P<port>:(?:\d+|\*))?"
 _ORIGIN = re.compile(rf"(?P<scheme>[a-z*][a-z0-9+.*-]*)://{_HOST}/?", re.ASCII)
 _USUAL_PORTS = {"http": ":80", "https": ":443"}  # which a browser leaves out
-# No web site can own these. A container calls the machine that it runs on by the last two.
-_LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
+# No web site can own these. A container or a virtual machine calls its host by a name such as host.docker.internal.
+_LOCAL_NAMES = ("localhost", "localhost.localdomain", "*.localhost", "*.internal")
 
 
 def origin_pattern(origins: Iterable[str]) -> str:
