@@ -125,4 +125,4 @@ def test_the_longest_conversation_that_a_server_takes_is_within_the_bounds(name)
 
 @EVERY
 def test_a_long_conversation_is_within_the_bounds_of_any_template(path):
-    assert "Said1000." in prompt(taking(path, "UCT", TOOLS), conversation("U" + "CT" * 500), TOOLS)
+    assert "Said800." in prompt(taking(path, "UCT", TOOLS), conversation("U" + "CT" * 400), TOOLS)

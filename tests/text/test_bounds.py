@@ -105,6 +105,13 @@ def test_a_long_conversation_has_room_for_a_template_that_gathers_its_text(small
     assert render(source, [{"role": "user", "content": "a" * 2000}] * 1000) == "a" * 2_000_000
 
 
+def test_a_quadratic_template_gets_no_more_work_for_a_longer_conversation():
+    work = template_work.Work({"messages": ["a" * 1000] * 8000})
+    work.spend(40_000_000)
+    with pytest.raises(TemplateLimitError, match="takes too long"):
+        work.spend(10_000_000)
+
+
 SEARCHES = [
     "{% for j in range(at - 1, -1, -1) %}{% if not n.x %}"
     "{% set n.x = messages[j].role == 'assistant' and j %}{% endif %}",

@@ -15,7 +15,7 @@ from jinja2.runtime import LoopContext
 _Value = TypeVar("_Value")
 
 # Each allowance is a fixed part, and a part for each character of the template's input.
-_STEPS, _STEPS_PER_CHARACTER, _MOST_STEPS = 10_000_000, 200, 200_000_000
+_STEPS, _STEPS_PER_CHARACTER, _MOST_STEPS = 10_000_000, 200, 45_000_000  # the last is 1 to 2 seconds
 _BYTES, _BYTES_PER_CHARACTER = 32_000_000, 32
 _OUTPUT, _OUTPUT_PER_CHARACTER = 1_000_000, 16
 
