@@ -87,6 +87,23 @@ def test_each_repair(name, shape, expected, notices):
     assert sessions.numbers_only(text) == expected
 
 
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [(["b", "x"], "[g:2][f:3]"), ([None, None], "[f:2][g:3]"), (["a", "b", "x"], "[f:2][g:3][unknown:4]")],
+)
+def test_a_result_that_names_no_call_is_taken_by_a_template_that_looks_calls_up(ids, expected):
+    looks_up = each(
+        "{% if m.role == 'tool' %}{% set call = last.calls | selectattr('id', 'eq', m.tool_call_id) | first %}"
+        "[{{ call.function.name if call else m.name + '' }}:{{ m.content }}]"
+        "{% else %}{% set last.calls = m.tool_calls %}{{ m.content }}" + CALLS + "{% endif %}",
+        "{% set last = namespace() %}",
+    )
+    calls = [{"id": id_, "function": {"name": name, "arguments": {"x": 1}}} for id_, name in ("af", "bg")]
+    results = [{"role": "tool", "content": str(at), "tool_call_id": id_} for at, id_ in enumerate(ids, 2)]
+    messages = [*conversation("U"), {"role": "assistant", "tool_calls": calls}, *results]
+    assert prompt(model_with(looks_up), messages, TOOLS).endswith(f"f(1)g(1){expected}")
+
+
 def test_results_follow_their_calls_by_id():
     model, messages = model_with(TEMPLATES["one call"]), conversation("UMTT")
     assert not takes_several_calls(model)

@@ -126,6 +126,7 @@ class _Repairs:
             words = {key: value for key, value in message.items() if key != "tool_calls"}
             rest = number, {"role": "assistant", "content": "", "tool_calls": calls}
             return [(number, words), *self._round(rest, after, is_written)]
+        after = self._with_known_ids(calls, after)
         results = [one for one in after if one[1]["role"] == "tool"]
         others = [one for one in after if one[1]["role"] != "tool"]
         if after[: len(results)] != results and (others[0][0] in self._joining or not self._takes("UCUT")):
@@ -150,6 +151,17 @@ class _Repairs:
         if not results and others and others[0][1]["role"] == "user" and not self._takes("UCTU") and self._takes("UbU"):
             extra = [(number, {"role": "assistant", "content": " "})]  # so that the user's words stay the user's
         return kept + extra + others
+
+    def _with_known_ids(self, calls: list[Any], after: list[Numbered]) -> list[Numbered]:
+        """Gemma 4's template finds a result's function by the id, and fails if no call has that id."""
+        ids, results = {_id(call, "id") for call in calls}, [one for one in after if one[1]["role"] == "tool"]
+        strays = {number for number, one in results if _id(one, "tool_call_id") not in ids and "name" not in one}
+        if not strays or self._template.takes("UCTT"):
+            return after
+        self._note("a result with an id that no call has, so it goes with a call that lacks one")
+        paired = {n: call for call, found in zip(calls, _matched(calls, results)[0], strict=True) for n, _ in found}
+        fields = {n: {"tool_call_id": _id(paired[n], "id")} if n in paired else {"name": "unknown"} for n in strays}
+        return [(number, one | fields.get(number, {})) for number, one in after]
 
     def _from_the_user(self, numbered: list[Numbered]) -> list[Numbered]:
         if not numbered or (first := numbered[0][1])["role"] != "assistant":
