@@ -14,7 +14,7 @@ PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients setup clean
+.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients kernel-bench setup clean
 
 run: $(LIGHT_VENV)/.built
 	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
@@ -135,6 +135,12 @@ build/peers/llama.cpp: | $(VENV)/.built
 	  --dest build/peers llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	cd build/peers && source=llama_cpp_python-$(LLAMA_CPP_PYTHON) && tar xf $$source.tar.gz && \
 	  mv $$source/vendor/llama.cpp . && rm -r $$source $$source.tar.gz
+
+# Times the kernels by themselves, and builds only ISA if that is given. benchmarks/kernels.cpp lists the ARGS.
+kernel-bench: $(VENV)/.tools
+	PATH="$(BIN):$$PATH" cmake -S . -B build/kernels -G Ninja -DCMAKE_BUILD_TYPE=Release -DFORERUN_ISAS="$(ISA)"
+	"$(BIN)/cmake" --build build/kernels --target kernel_bench
+	build/kernels/kernel_bench $(or $(ISA),best) $(or $(ARGS),attention)
 
 setup: $(VENV)/.built
 

@@ -38,7 +38,7 @@ def llama_perplexity(file: Path, *flags: object) -> str:
 
 def log_probabilities(name: str | Path, kind: str | None, chunks: list[list[int]], device: str = "cpu") -> torch.Tensor:
     model = load_model(open_checkpoint(name), open_backend(device), kind and WeightFormat(kind))
-    cache, slots = model.new_cache(KVBudget(10**9, WeightFormat.FLOAT16)), BlockTable()
+    cache, slots = model.new_cache(KVBudget(10**9, "auto")), BlockTable()
     cache.reserve(slots, CONTEXT)
     forward = model.bind(cache, CONTEXT)
     spans = (Span(chunk[:-1], 0, slots.pages, outputs=CONTEXT // 2 - 1) for chunk in chunks)

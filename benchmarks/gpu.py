@@ -20,7 +20,7 @@ from forerun.frontend.config import EngineConfig
 from forerun.hf._checkpoint import LoadedCheckpoint
 from forerun.loader.via_transformers import spec_of
 from forerun.models import Model, load_model
-from forerun.ops import Backend, Span, WeightFormat, open_backend
+from forerun.ops import Backend, Span, open_backend
 from forerun.ops.arrays import HostArray, to_numpy
 from forerun.sequence import Sequence
 from forerun.suffix.device import DeviceAutomata
@@ -132,7 +132,7 @@ def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: 
 
 
 def time_rows(target: Model, context: int, rounds: int) -> None:
-    cache, slots = target.new_cache(KVBudget(2 * 10**9, WeightFormat.FLOAT16)), BlockTable()
+    cache, slots = target.new_cache(KVBudget(2 * 10**9, "auto")), BlockTable()
     cache.reserve(slots, context + 512)
     forward = target.bind(cache, max(context, 512))
     forward.run([Span(range(context), 0, slots.pages)])

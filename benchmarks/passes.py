@@ -31,7 +31,7 @@ class BoundPass:
         backend = open_backend(device.removesuffix(COMPRESSED), threads)
         backend.compresses = device.endswith(COMPRESSED)
         self.decoder = load_model(open_checkpoint(model), backend, quantize and WeightFormat(quantize))
-        cache, self._slots = self.decoder.new_cache(KVBudget(4 * 10**9, WeightFormat.FLOAT16)), BlockTable()
+        cache, self._slots = self.decoder.new_cache(KVBudget(4 * 10**9, "auto")), BlockTable()
         cache.reserve(self._slots, context + CONTEXT)
         self._forward, self._context = self.decoder.bind(cache, CONTEXT), context
         self._forward.run([Span(range(CONTEXT), 0, self._slots.pages, outputs=CONTEXT)])

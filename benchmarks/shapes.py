@@ -24,7 +24,7 @@ from forerun import LLM, SamplingParams
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import open_checkpoint
 from forerun.models import load_model
-from forerun.ops import WeightFormat, open_backend
+from forerun.ops import open_backend
 
 CONVERTER = Path(__file__).resolve().parent.parent / "tests/gguf/convert.py"
 SHAPES = {
@@ -121,7 +121,7 @@ def race(files: list[Path], rounds: int) -> None:
 def bind_step(file: Path) -> Callable[[list[int], list[int]], float]:
     """The seconds of a pass over a root and the tree with these parents, and of committing this path."""
     decoder = load_model(open_checkpoint(file), open_backend("cpu"), None)
-    cache = decoder.new_cache(KVBudget(2 * 10**9, WeightFormat.FLOAT16))
+    cache = decoder.new_cache(KVBudget(2 * 10**9, "auto"))
     forward, slots = decoder.bind(cache, CONTEXT), BlockTable()
 
     def step(parents: list[int], path: list[int], trunk: int = 1) -> float:

@@ -100,7 +100,7 @@ if not importlib.util.find_spec("llguidance"):  # as on a GPU's host, where `mak
 PROMPTS, PARAMS = map(list, zip(*REQUESTS, strict=True))
 
 
-PRECISIONS = {"bf16": (torch.bfloat16, "float16"), "fp32": (torch.float32, "float32")}
+PRECISIONS = {"bf16": (torch.bfloat16, "auto"), "fp32": (torch.float32, "float32")}
 
 
 def one_at_a_time(llm):

@@ -172,8 +172,13 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<std::vector<std::shared_ptr<Matrix>>>(), "parts"_a)
       .def_ro("parts", &MatrixStack::parts);
 
+  nb::enum_<KVFormat>(module, "KVFormat")
+      .value("float32", KVFormat::float32)
+      .value("int16", KVFormat::int16)
+      .value("int8", KVFormat::int8);
+
   nb::class_<KVStore>(module, "KVStore")
-      .def(nb::init<std::shared_ptr<Device>, Format, int, int, int, int>(), "device"_a, "format"_a, "pages"_a,
+      .def(nb::init<std::shared_ptr<Device>, KVFormat, int, int, int, int>(), "device"_a, "format"_a, "pages"_a,
            "layers"_a, "heads"_a, "dim"_a)
       .def_static("page_bytes", &KVStore::page_bytes, "format"_a, "layers"_a, "heads"_a, "dim"_a)
       .def(
@@ -183,6 +188,13 @@ void bind_operators(nb::module_& module) {
             return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {bytes}, nb::find(self));
           },
           "number"_a)
+      .def(
+          "scale_channels",
+          [](KVStore& self, int layer, const Floats& scales) {
+            require(is_aligned(scales.data()), "the scales are not aligned");
+            self.scale_channels(layer, scales.data(), scales.size());
+          },
+          "layer"_a, "scales"_a.noconvert(), WithoutGil())
       .def("move", &KVStore::move, "sources"_a, "targets"_a, WithoutGil())
       .def("discard", &KVStore::discard, "pages"_a, WithoutGil());
 }

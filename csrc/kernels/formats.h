@@ -1,4 +1,4 @@
-// The formats of weights and of the KV cache.
+// The formats of weights.
 //
 // A new type of GGUF's is an enumerator and a row here, and a decoder in runtime/gguf_blocks.cpp. A format that no
 // BlockLayout describes needs a QuantTraits too. Its kernels and its packed size follow from those.

@@ -1,5 +1,4 @@
 // Compiled once for each instruction set, with FORERUN_ISA naming it.
-#include "attention.h"
 #include "delta_rule.h"
 #include "matmul.h"
 #include "rowwise.h"
@@ -10,13 +9,13 @@
 
 namespace forerun::FORERUN_ISA {
 
-static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kValueAlign % kTileWidth == 0);
+extern const AttentionKernels attention;
 
 // clang-format off
 extern const Kernels kernels = {
-    FORERUN_QUOTE(FORERUN_ISA), kTileRows, kTileWidth,
+    FORERUN_QUOTE(FORERUN_ISA), kTileWidth,
+    attention,
     matmul_kernels<>,
-    store_kv, {attention_scores, attention_softmax, attention_values},
     delta_gates, delta_read, delta_write,
     rms_norm, layer_norm, rope_head, gated_activation, add_scaled, scale, multiply, add_product, add_weighted, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,

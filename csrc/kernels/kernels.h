@@ -7,16 +7,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attention/attention.h"
 #include "formats.h"
 
 namespace forerun {
 
 enum class Activation { silu, gelu_tanh, sigmoid, swiglu_oai };
 
-constexpr int kPageSlots = 32;     // tokens in a page of the KV cache
-constexpr int kValueAlign = 32;    // a cached value is padded to a multiple of this many elements
 constexpr int kQuantGroup = 32;    // quantised weights and activations share a scale within a group
-constexpr int kMaxQueries = 14;    // no instruction set attends for more queries at once
 constexpr int kStateColumns = 32;  // a head's recurrent state is kept as tiles [key dim, kStateColumns]
 
 // One row of quantised weights, before packing: a byte for each, and a scale and a zero point for each group.
@@ -59,45 +57,6 @@ struct StripTask {
   const std::byte* next;  // the weights that this thread will probably take next, to prefetch
 };
 
-// One head of one layer in the paged cache. Within a page, keys are [dim, slot] so that a vector
-// scores many keys at once, and values follow as [slot, padded dim].
-struct HeadCache {
-  std::byte* data;  // this head's part of page 0
-  size_t page_bytes;
-  Format format;  // float16 or float32
-  int dim;
-};
-
-// One row of the attention mask: the cache slots that a token attends to, in order of position.
-// Slots count from the start of its sequence, and `page_table` maps them to the pool.
-struct MaskRow {
-  const int32_t* page_table;
-  const int32_t* path;  // after the prefix: the row's ancestors in the tree, then the row itself
-  int prefix_length;    // the row sees slots [0, prefix_length)
-  int path_length;
-  int slot;            // the last that it sees, which is its own unless it sees later rows
-  int later_rows = 0;  // the end of the prefix, where attention is not causal; a window counts back from before them
-};
-
-struct AttentionParams {
-  float scale;
-  int window;      // sliding window: a row sees this many positions, its own included; 0 is all
-  float soft_cap;  // bounds the scaled scores; 0 is none
-};
-
-// Queries of one sequence that share a KV head.
-struct QueryTile {
-  HeadCache cache;
-  int count;
-  AttentionParams params;
-  const MaskRow* mask_rows[kMaxQueries];
-  const float* query[kMaxQueries];
-  float* out[kMaxQueries];
-  const float* sink[kMaxQueries];  // null, or one more scaled score in the softmax, which has no value
-  float* scores;                   // scratch: [count, score_stride]. The last of each row is the softmax's denominator
-  size_t score_stride;
-};
-
 // One token's inputs to a tile of the gated delta rule.
 struct DeltaInput {
   const float *query, *key;  // [key_dim]
@@ -128,15 +87,10 @@ struct MatmulKernels {
 
 struct Kernels {
   const char* name;
-  int tile_rows;   // rows of a matmul, or queries, that fit in registers
-  int tile_width;  // its outputs, or dimensions of values
+  int tile_width;  // the outputs of a panel
 
+  const AttentionKernels& attention;
   const MatmulKernels& (*matmul)(Format);
-
-  void (*store_kv)(const HeadCache&, int page, int offset, const float* key, const float* value);
-  // The phases of attention. Each can be cut into slices without cutting a sum: the scores by pages of keys, the
-  // softmax by queries, and the values by tiles of dimensions. `scratch` has room for [padded dim, count].
-  void (*attend[3])(const QueryTile&, int slice, int slices, float* scratch);
 
   void (*delta_gates)(float* betas, float* decays, const float* rates, const float* biases, int heads);
   void (*delta_read)(const float* state, const DeltaInput&, float* update, float* out);

@@ -30,32 +30,42 @@ std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #if defined(__x86_64__)
   // Every processor with AVX2 and FMA has F16C too.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  [[maybe_unused]] const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+#if defined(FORERUN_HAS_AVX512)
   if (has_vnni) usable.push_back(&avx512::kernels);
+#endif
 #if defined(FORERUN_HAS_AVX512_BF16)
   if (has_vnni && features & 1 << 5) usable.push_back(&avx512_bf16::kernels);  // never first, since it rounds more
 #endif
+#if defined(FORERUN_HAS_AVX512_BW)
   if (has_avx512) usable.push_back(&avx512_bw::kernels);
+#endif
 #if defined(FORERUN_HAS_AVX_VNNI)
   if (has_avx2 && features & 1 << 4) usable.push_back(&avx_vnni::kernels);
 #endif
+#if defined(FORERUN_HAS_AVX2)
   if (has_avx2) usable.push_back(&avx2::kernels);
+#endif
 #elif defined(__aarch64__)
-#if defined(__APPLE__)
+#if defined(__APPLE__) && defined(FORERUN_HAS_NEON_DOT)
   usable.push_back(&neon_dot::kernels);
 #elif defined(__linux__)
 #if defined(FORERUN_HAS_NEON_I8MM)
   constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
   if (getauxval(AT_HWCAP2) & kI8mm) usable.push_back(&neon_i8mm::kernels);
 #endif
+#if defined(FORERUN_HAS_NEON_DOT)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dot::kernels);
 #endif
+#endif
+#if defined(FORERUN_HAS_NEON)
   usable.push_back(&neon::kernels);
+#endif
 #endif
   usable.push_back(&portable::kernels);
   return usable;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "device.h"
@@ -7,34 +8,54 @@
 
 namespace forerun {
 
-// The pool of cached keys and values: [page, layer, head], each a `HeadCache` block.
+// The pool of cached keys and values: [page, layer, head], each with a `HeadLayout`.
 // A page holds all layers, so memory is taken page by page as the pool is used.
 class KVStore {
  public:
-  KVStore(std::shared_ptr<Device> owner, Format format, int pages, int layers, int heads, int dim)
-      : device(std::move(owner)), pages(pages), layers(layers), heads(heads), dim(dim), format_(format) {
-    page_bytes_ = page_bytes(format, layers, heads, dim);
-    size_ = element_bytes(format), value_bytes_ = padded(dim) * size_, head_bytes_ = head_bytes(format, dim);
+  KVStore(std::shared_ptr<Device> owner, KVFormat format, int pages, int layers, int heads, int dim)
+      : device(std::move(owner)),
+        format(format),
+        pages(pages),
+        layers(layers),
+        heads(heads),
+        dim(dim),
+        page_bytes_(page_bytes(format, layers, heads, dim)),
+        layout_(format, dim) {
     require(is_dimension(pages), "the cache's sizes are out of range");
     require(page_bytes_ <= (size_t(1) << 46) / pages, "the cache is too large");
     memory_ = map_memory(pages * page_bytes_);
+    channel_scales_.assign(size_t(layers) * heads * 2 * padded_dim(dim), 1);
   }
 
-  static size_t page_bytes(Format format, int layers, int heads, int dim) {
-    require(format == Format::float16 || format == Format::float32, "the cache holds float16 or float32");
-    require(is_dimension(layers) && is_dimension(heads) && is_dimension(1LL * layers * heads) && dim > 0 && dim <= 4096,
+  static size_t page_bytes(KVFormat format, int layers, int heads, int dim) {
+    require(is_dimension(layers) && is_dimension(heads) && is_dimension(1LL * layers * heads) && dim > 0 &&
+                dim <= kMostHeadDim,
             "the cache's sizes are out of range");
-    // An odd count of blocks, or one head's pages would compete for the same sets of the processor's cache.
-    return (size_t(layers) * heads | 1) * head_bytes(format, dim);
+    // In float32, an odd count of blocks, or one head's pages would compete for the same sets of the processor's cache.
+    // The integers' scales have that effect already.
+    return (size_t(layers) * heads | (format == KVFormat::float32)) * HeadLayout(format, dim).bytes();
   }
 
   HeadCache head(int layer, int head) const {
-    return {memory_.get() + (size_t(layer) * heads + head) * head_bytes_, page_bytes_, format_, dim};
+    const size_t block = size_t(layer) * heads + head;
+    return {memory_.get() + block * layout_.bytes(), page_bytes_, format, dim,
+            channel_scales_.data() + block * 2 * padded_dim(dim)};
   }
 
   std::pair<std::byte*, size_t> page(int number) const {
     require(number >= 0 && number < pages, "a page is outside the cache");
-    return {memory_.get() + number * page_bytes_, size_t(layers) * heads * head_bytes_};
+    return {memory_.get() + number * page_bytes_, size_t(layers) * heads * layout_.bytes()};
+  }
+
+  // `scales` is [keys or values, head, dim]. Whatever the layer has cached is void afterwards.
+  void scale_channels(int layer, const float* scales, size_t count) {
+    require(layer >= 0 && layer < layers && count == size_t(2) * heads * dim, "the scales do not fit the cache");
+    int exponent;
+    for (size_t i = 0; i < count; ++i) require(std::frexp(scales[i], &exponent) == 0.5f, "a scale is no power of two");
+    const DeviceLock lock(*device);
+    for (int part = 0; part < 2; ++part)
+      for (int head = 0; head < heads; ++head, scales += dim)
+        std::copy_n(scales, dim, &channel_scales_[((size_t(layer) * heads + head) * 2 + part) * padded_dim(dim)]);
   }
 
   // Copies slot sources[i] to targets[i], in that order, in every layer. Slots count across the pool.
@@ -44,11 +65,10 @@ class KVStore {
       for (int slot : *slots) require(slot >= 0 && slot / kPageSlots < pages, "a slot is outside the cache");
     const DeviceLock lock(*device);
     device->pool.parallel_for(layers * heads, [&](int block, int) {
-      std::byte* data = memory_.get() + block * head_bytes_;
-      for (size_t i = 0; i < sources.size(); ++i) {
-        if (size_ == 2) move_slot<2>(data, sources[i], targets[i]);
-        else move_slot<4>(data, sources[i], targets[i]);
-      }
+      std::byte* data = memory_.get() + size_t(block) * layout_.bytes();
+      for (size_t i = 0; i < sources.size(); ++i)
+        move_slot(data + sources[i] / kPageSlots * page_bytes_, sources[i] % kPageSlots,
+                  data + targets[i] / kPageSlots * page_bytes_, targets[i] % kPageSlots);
     });
   }
 
@@ -60,23 +80,38 @@ class KVStore {
   }
 
   const std::shared_ptr<Device> device;
+  const KVFormat format;
   const int pages, layers, heads, dim;
 
  private:
-  static size_t padded(int dim) { return (dim + kValueAlign - 1) / kValueAlign * kValueAlign; }
-  static size_t head_bytes(Format format, int dim) { return kPageSlots * (dim + padded(dim)) * element_bytes(format); }
+  static constexpr int kRowBytes = 4 * kPageSlots;
 
-  template <size_t kSize> void move_slot(std::byte* data, int source, int target) const {
-    const std::byte* from = data + source / kPageSlots * page_bytes_;
-    std::byte* to = data + target / kPageSlots * page_bytes_;
-    source %= kPageSlots, target %= kPageSlots;
-    for (int d = 0; d < dim; ++d, from += kPageSlots * kSize, to += kPageSlots * kSize)
-      std::memmove(to + target * kSize, from + source * kSize, kSize);
-    std::memmove(to + target * value_bytes_, from + source * value_bytes_, value_bytes_);
+  void move_slot(const std::byte* from, int source, std::byte* to, int target) const {
+    const auto move_column = [&](int start, int bytes) {
+      for (int row = start; row < start + bytes; row += kRowBytes)
+        std::memmove(to + row + 4 * target, from + row + 4 * source, 4);
+    };
+    move_column(0, layout_.key_bytes);
+    move_column(layout_.key_bytes + layout_.value_bytes, layout_.scale_bytes);
+    from += layout_.key_bytes;
+    to += layout_.key_bytes;
+    const int row_bytes = layout_.value_bytes / kPageSlots;
+    if (format == KVFormat::float32) std::memmove(to + target * row_bytes, from + source * row_bytes, row_bytes);
+    else if (format == KVFormat::int16) move_integers<2>(from, source, to, target);
+    else move_integers<1>(from, source, to, target);
   }
 
-  Format format_;
-  size_t size_, value_bytes_, head_bytes_, page_bytes_;
+  // Of one value, whose numbers share their words with the neighbouring slots'.
+  template <int kSize> void move_integers(const std::byte* from, int source, std::byte* to, int target) const {
+    const auto place = [](int slot) { return slot * kSize / 4 * kRowBytes + slot * kSize % 4; };
+    for (int block = 0; block < layout_.value_bytes; block += kDimBlock * kPageSlots * kSize)
+      for (int word = block; word < block + kRowBytes; word += 4)
+        std::memmove(to + word + place(target), from + word + place(source), kSize);
+  }
+
+  size_t page_bytes_;
+  HeadLayout layout_;
+  std::vector<float> channel_scales_;  // [layer, head, keys or values, padded dim]
   std::shared_ptr<std::byte> memory_;
 };
 

@@ -39,7 +39,7 @@ class LLM:
         drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
         max_model_len: int | None = None,
         kv_cache_gb: float | None = None,
-        kv_dtype: str = "float16",
+        kv_dtype: str = "auto",
         corpus: str | os.PathLike[str] | None = None,
         model_impl: str = "auto",
         trust_remote_code: bool = False,

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from forerun.ops import Experts, KVShape, Routing, Span, Walk, WeightFormat, open_backend
+from forerun.ops import Experts, KVFormat, KVShape, Routing, Span, Walk, WeightFormat, open_backend
 from forerun.ops.arrays import to_numpy
 from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
 from forerun.sampling import SamplingRule
@@ -52,7 +52,7 @@ def launch_a_layer(backend, dtype, kind, heads, dim, kv_dtype, sizes):
     program.gate(wide, "silu", inner)
     program.linear(inner, matrix(HIDDEN, 256), x, accumulate=True)
     program.rope(qkv, turns, heads + 8, dim)
-    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, WeightFormat(kv_dtype)), 4), 1, 0.1, attended)
+    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, KVFormat(kv_dtype)), 4), 1, 0.1, attended)
     program.select_outputs(x, x)
     for rows in sizes:
         program.run([span(rows)])
@@ -68,7 +68,7 @@ def launch_the_rest(backend):
     program.activate(x, "gelu_tanh", out)
     program.soft_cap(x, 30.0)
     program.convolve(x, ones(2, 768), logits, 8, out)
-    program.attention(x, backend.kv_store(KVShape(1, 2, 64, WeightFormat.FLOAT16), 4), 0, 0.1, narrow, 64, causal=False)
+    program.attention(x, backend.kv_store(KVShape(1, 2, 64, KVFormat.FLOAT16), 4), 0, 0.1, narrow, 64, causal=False)
     for kind in (None, "int4"):
         first, second = (zeros(backend, shape, torch.bfloat16, kind) for shape in ((256, 768), (768, 128)))
         program.mix_experts(x, logits, Experts([first] * 128, [second] * 128, Routing(128, 8, True), "silu"), out)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.ops import KVShape, Span, Walk, WeightFormat, _tested_gpu_or, open_backend, warmup
+from forerun.ops import KVFormat, KVShape, Span, Walk, _tested_gpu_or, open_backend, warmup
 from forerun.ops.cuda import self_test
 from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.gpu import without_collection
@@ -144,7 +144,7 @@ def test_graphs_are_captured_again_when_the_cache_or_the_table_moves():
     backend = open_backend("cuda")
     qkv, out = randn(2, 48).to(backend.device), torch.zeros(2, 16, device=backend.device)
     program = backend.program()
-    program.attention(qkv, backend.kv_store(KVShape(1, 1, 16, WeightFormat.FLOAT32), 500), 0, 1.0, out, window=1)
+    program.attention(qkv, backend.kv_store(KVShape(1, 1, 16, KVFormat.FLOAT32), 500), 0, 1.0, out, window=1)
     program.run([Span([0], 0, [0])])
     expected = out[0].cpu()
     for span in (Span([0], 0, [400]), Span([0], 20_000 * 32, [1] * 20_001), Span([0], 0, [2])):

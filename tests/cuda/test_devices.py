@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.hf import accelerate
-from forerun.ops import KVShape, WeightFormat, _tested_gpu_or, open_backend
+from forerun.ops import KVFormat, KVShape, _tested_gpu_or, open_backend
 from forerun.ops.tensors import TensorMatrix
 
 from support import gguf_files, heads, tiny
@@ -148,7 +148,7 @@ def test_the_drop_in_stays_on_the_cpu_unless_it_is_sent_away(gpu, wide):
 
 
 def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
-    store = open_backend("torch:cuda").kv_store(KVShape(2, 1, 4, WeightFormat.FLOAT32), 1000)
+    store = open_backend("torch:cuda").kv_store(KVShape(2, 1, 4, KVFormat.FLOAT32), 1000)
     store.reach(3)
     store.data.zero_()[3, :, :, :, 5] = 7
     assert len(store.data) < 100
@@ -159,7 +159,7 @@ def test_the_cache_takes_memory_as_it_is_used_and_keeps_what_it_held(gpu):
 
 def test_it_grows_to_nearly_all_of_the_memory_and_survives_a_refusal():
     with PretendGpu(memory=1024 * 700).installed():
-        store = open_backend("torch:cuda").kv_store(KVShape(1, 1, 4, WeightFormat.FLOAT32), 1000)
+        store = open_backend("torch:cuda").kv_store(KVShape(1, 1, 4, KVFormat.FLOAT32), 1000)
         store.reach(400)
         store.data.fill_(7)
         store.reach(520)

@@ -13,7 +13,7 @@ from forerun import LLM, SamplingParams
 from forerun.cache import KVBudget, KVCache
 from forerun.loader.families import decoder_spec
 from forerun.models.layers import cache_layout
-from forerun.ops import WeightFormat, open_backend
+from forerun.ops import open_backend
 
 from support import tiny
 from support.families import MIXED
@@ -93,7 +93,7 @@ def test_branching_texts_in_a_small_cache_change_no_bit(folder, cold, seed, draf
 def test_a_whole_context_of_gemma_3_12b_needs_about_10_gb():
     sizes = {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024}
     layout = cache_layout(decoder_spec({"model_type": "gemma3_text", **sizes}))
-    cache = KVCache(open_backend("cpu"), layout, KVBudget(10**8, WeightFormat.FLOAT16))
+    cache = KVCache(open_backend("cpu"), layout, KVBudget(10**8, "auto"))
     assert 8.6e9 < cache.pages_needed(131072) * cache.stores.page_bytes < 10.2e9
 
 

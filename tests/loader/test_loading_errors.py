@@ -114,7 +114,7 @@ def test_a_model_too_big_for_memory(target, monkeypatch):
         {"kv_cache_gb": 0},
         {"kv_cache_gb": 1e-5},
         {"kv_cache_gb": 5e-5, "max_model_len": 100},
-        {"kv_dtype": "int8"},
+        {"kv_dtype": "int4"},
         {"model_impl": "fast"},
         {"trust_remote_code": "yes"},
     ],

@@ -87,7 +87,9 @@ std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, 
   program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
   program.rotations(buffer(1, kDim / 2, 0.3f), 1, 0, rotations);
   program.rope(qkv, rotations, kHeads + kKVHeads, kDim);
-  const Format cached = format == Format::float16 ? format : Format::float32;
+  const KVFormat cached = format == Format::float16 ? KVFormat::int16
+                          : format == Format::int8  ? KVFormat::int8
+                                                    : KVFormat::float32;
   program.attention(qkv, std::make_shared<KVStore>(device, cached, 2, 1, kKVHeads, kDim), 0, {0.25f, 37, 5}, true,
                     buffer(1, kHeads, 0.5f), attended);
   program.gate(attended, Activation::silu, gated);
@@ -114,7 +116,7 @@ int main() {
       const Format format = Format(index);
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
-      // Rounding to int8, to bfloat16 or to a float16 cache magnifies the last bit in which instruction sets differ.
+      // Rounding to int8, to bfloat16 or to an integer cache magnifies the last bit in which instruction sets differ.
       const bool rounds = is_quantised(format) || (format <= Format::bfloat16_compressed && name == "avx512_bf16");
       float tolerance = rounds ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
       if (has_blocks(format)) tolerance = 1e-5f * *std::max_element(expected.begin(), expected.end());

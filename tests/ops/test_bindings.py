@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forerun import _native
-from forerun._native import Activation, Device, Format, KVStore, Matrix, MatrixStack, Program, RecurrentState
+from forerun._native import Activation, Device, Format, KVFormat, KVStore, Matrix, MatrixStack, Program, RecurrentState
 from forerun.ops import Routing, Span, StateShape
 from forerun.sampling import SamplingRule
 
@@ -35,7 +35,7 @@ def matrix(device=DEVICE):
 
 
 def store(device=DEVICE):
-    return KVStore(device, Format.float16, 2, 1, 1, 2)
+    return KVStore(device, KVFormat.int16, 2, 1, 1, 2)
 
 
 def whole_program(device=DEVICE):
@@ -118,8 +118,10 @@ MISUSES = {
         zeros(2, 132, dtype=np.uint8), Format.float32, Format.int8, *codes(2, 1)
     ),
     "too few packed bytes": lambda: Matrix(DEVICE, Format.int8, 4, 4, zeros(8, dtype=np.uint8)),
-    "int8 cache": lambda: KVStore(DEVICE, Format.int8, 1, 1, 1, 2),
-    "enormous cache": lambda: KVStore(DEVICE, Format.float32, 2**24, 2**12, 2**12, 4096),
+    "scales of another size": lambda: store().scale_channels(0, zeros(2, 1, 3) + 1),
+    "scales of another layer": lambda: store().scale_channels(1, zeros(2, 1, 2) + 1),
+    "scales that round": lambda: store().scale_channels(0, zeros(2, 1, 2) + 3),
+    "enormous cache": lambda: KVStore(DEVICE, KVFormat.float32, 2**24, 2**12, 2**12, 4096),
     "move outside": lambda: store().move([64], [0]),
     "move from below": lambda: store().move([0], [-1]),
     "move unpaired": lambda: store().move([0, 1], [0]),

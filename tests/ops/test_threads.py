@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from forerun.ops import PAGE_SLOTS, KVShape, Span, WeightFormat
+from forerun.ops import PAGE_SLOTS, KVFormat, KVShape, Span, WeightFormat
 
 from support.devices import exact_devices
 from support.operators import apply, flat, opened, randn, same_bits
@@ -59,12 +59,13 @@ def test_a_product_that_is_cut_into_slices_keeps_its_bits(device, quantize, rows
 
 @pytest.mark.parametrize("device", CPUS)
 @pytest.mark.parametrize(("parents", "window"), [([], 0), ([-1, -1, 0, 1, 2], 0), ([-1, 0], 700)])
-def test_and_so_does_attention(device, parents, window):
-    length, dim, rows, results = 1000, 70, len(parents) + 1, []
+@pytest.mark.parametrize("dtype", [KVFormat.INT16, KVFormat.INT8, KVFormat.FLOAT32])
+def test_and_so_does_attention(device, parents, window, dtype):
+    length, dim, rows, results = 2046, 70, len(parents) + 1, []
     qkv, pages = randn(length, 5 * dim), range(length // PAGE_SLOTS + 2)
     for threads in (1, 5, 48):
         backend = opened(device, threads)
-        store, filling = backend.kv_store(KVShape(1, 1, dim, WeightFormat.FLOAT16), len(pages)), backend.program()
+        store, filling = backend.kv_store(KVShape(1, 1, dim, dtype), len(pages)), backend.program()
         filling.cache_kv(qkv, store, 0)
         filling.run([Span([0] * length, 0, pages)])
         backend.take_parallelism()

@@ -19,7 +19,7 @@ class Loaded:
     def __init__(self, folder, device="cpu", implementation="native", quantize=None, **options):
         kind = quantize and WeightFormat(quantize)
         self.model = load_model(open_checkpoint(folder), open_backend(device), kind, implementation, **options)
-        self.cache, slots = self.model.new_cache(KVBudget(10**7, WeightFormat.FLOAT32)), BlockTable()
+        self.cache, slots = self.model.new_cache(KVBudget(10**7, "float32")), BlockTable()
         self.cache.reserve(slots, len(TOKENS))
         self.spans = [slots.span(TOKENS, 0, outputs=len(TOKENS))]
 

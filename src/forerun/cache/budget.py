@@ -1,8 +1,6 @@
 from typing import Any
 from weakref import WeakValueDictionary
 
-from forerun.ops import WeightFormat
-
 _MOST_PAGES = 2**22  # so that slots can be numbered in 32 bits
 
 
@@ -12,10 +10,10 @@ class KVBudget:
     All get room for the same number of tokens, unless the target needs more to hold its longest text.
     """
 
-    def __init__(self, cap_bytes: int, dtype: WeightFormat, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
+    def __init__(self, cap_bytes: int, dtype: str, idle_bytes: int = 0, most_pages: int = _MOST_PAGES) -> None:
         """The caches take up to `idle_bytes` more than they need, to keep finished text for reuse."""
         self.cap_bytes = cap_bytes
-        self.dtype = dtype
+        self.dtype = dtype  # as `kv_dtype` names it
         self.page_bytes: list[int] = []  # of each cache
         self.host_caches: WeakValueDictionary[int, Any] = WeakValueDictionary()  # those that the CPU's kernels use
         self.least_pages: dict[int, int] = {}  # of each: for its longest text if it is the target's, or for any text

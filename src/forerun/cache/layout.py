@@ -1,5 +1,6 @@
 """What each layer of a model caches, and the stores that hold its keys and values."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from forerun.cache.budget import KVBudget
 from forerun.cache.prompt_cache import Bytes
 from forerun.ops import Backend, KVShape, KVStore, StateShape
+from forerun.ops.arrays import HostArray
 from forerun.utils import hardware
 
 # The windows' store maps a page for each page of the cache, though few are in memory at once. A page is charged at
@@ -44,7 +46,8 @@ class KVStores:
         slides = number == 0 and backend.discards and not layout.state and hardware.address_space() > 2 * mapped
         kinds = [layer and layer._replace(window=layer.window * slides) for layer in layout.layers]
         counts = Counter(filter(None, kinds))
-        self.shapes = {kind: KVShape(count, kind.heads, kind.dim, budget.dtype) for kind, count in counts.items()}
+        dtype = backend.kv_format(budget.dtype)
+        self.shapes = {kind: KVShape(count, kind.heads, kind.dim, dtype) for kind, count in counts.items()}
         sizes = {kind: backend.kv_page_bytes(shape) for kind, shape in self.shapes.items()}
         self.window = max((kind.window for kind in counts), default=0)
         self.window_page_bytes = sum(size for kind, size in sizes.items() if kind.window)
@@ -58,6 +61,7 @@ class KVStores:
         if number == 0:
             budget.target_page_bytes = max(sum(sizes.values()), self.page_bytes)
         self._stores = {kind: backend.kv_store(shape, budget.most_pages(number)) for kind, shape in self.shapes.items()}
+        self.scales_checksum = 0  # a page means nothing under other scales
         self._places = {
             layer: (self._stores[kind], kinds[:layer].count(kind)) for layer, kind in enumerate(kinds) if kind
         }
@@ -65,6 +69,11 @@ class KVStores:
     def of(self, layer: int) -> tuple[KVStore, int]:
         """The store of one of the model's layers, and its number there."""
         return self._places[layer]
+
+    def scale_channels(self, layer: int, scales: HostArray) -> None:
+        store, index = self.of(layer)
+        store.scale_channels(index, scales)
+        self.scales_checksum = zlib.crc32(scales.tobytes(), self.scales_checksum)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for store in self._stores.values():

@@ -35,7 +35,7 @@ def image(
     quantize: Annotated[str | None, Option(help="int8 or int4 quantises it, and changes its pictures.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cpu:INSTRUCTION_SET, or torch (the slow reference).")] = "auto",
     threads: Annotated[int | None, Option(help="By default, the cores that the process may use.")] = None,
-    kv_dtype: Annotated[str, Option(help="float16 or float32.")] = "float16",
+    kv_dtype: Annotated[str, Option(help="auto (16 bits), int8 or float32.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Draw with an autoregressive image model, by speculative Jacobi decoding."""

@@ -10,6 +10,7 @@ from forerun.sampling import VERIFY_RULES
 from forerun.utils.options import check_options, option
 
 PathOrName = str | os.PathLike[str]
+_KV_DTYPES = ("auto", "int16", "float16", "int8", "float32")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,12 @@ class EngineArgs:
     kv_cache_gb: float | None = option(
         None, "A cap on the KV cache. Memory is taken as needed.", check_number, least=0, most=10_000, above=True
     )
-    kv_dtype: str = option("float16", "float16 or float32.", check_choice, choices=("float16", "float32"))
+    kv_dtype: str = option(
+        "auto",
+        "auto (16 bits), int8 (half the memory, on a CPU) or float32.",
+        check_choice,
+        choices=_KV_DTYPES,
+    )
     corpus: PathOrName | None = option(None, "A file of earlier replies to draft from.")
     prompt_cache: PathOrName | None = option(None, "A folder that keeps computed prompts for later runs.")
     prompt_cache_gb: float | None = option(

@@ -15,7 +15,7 @@ from forerun.frontend.config import EngineConfig
 from forerun.frontend.prompt_cache import persist
 from forerun.loader import Checkpoint
 from forerun.models import Model
-from forerun.ops import WeightFormat, warmup
+from forerun.ops import warmup
 from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, pass_costs
 from forerun.suffix.corpus import TokenArray
 from forerun.utils import hardware
@@ -39,7 +39,7 @@ def assemble(
 ) -> Assembly:
     options, fixed = config.args, config.tree
     cap = _default_cache_bytes(target) if options.kv_cache_gb is None else int(options.kv_cache_gb * 1e9)
-    kv = KVBudget(cap, WeightFormat(options.kv_dtype), _IDLE_BYTES if options.kv_cache_gb is None else cap)
+    kv = KVBudget(cap, options.kv_dtype, _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv, cache)
     kv.least_pages[0] = cache.pages_needed(max_length)

@@ -34,7 +34,7 @@ def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, arg
     for number, cache in list(kv.host_caches.items()):
         if number < len(kv.page_bytes):  # and is not that of a drafter which `auto` gave up
             own = (drafter, args.drafter_options, _stamps(drafter), number, cache.stores.shapes) if number else ()
-            cache.persist(folder, repr((model, own)))
+            cache.persist(folder, repr((model, own, cache.stores.scales_checksum)))
 
 
 def _stamps(drafter: str) -> list[object]:

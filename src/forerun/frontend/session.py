@@ -17,7 +17,7 @@ from forerun.frontend.request import RequestOptions, RequestState, SharedWork, m
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload
-from forerun.ops import Backend, WeightFormat, open_backend
+from forerun.ops import Backend, KVFormat, WeightFormat, open_backend
 from forerun.ops.memory import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
@@ -65,6 +65,8 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
     args, quantize = config.args, config.quantize
     may_move = args.device == "auto" and not offload
     try:
+        if may_move and backend.gpu and args.kv_dtype == KVFormat.INT8:
+            raise UnfitForGpuError("only the CPU's kernels have kv_dtype=int8")
         if may_move and backend.gpu and (kind := checkpoint.quantization or quantize) and kind.is_gguf:
             raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
         with memory_errors():

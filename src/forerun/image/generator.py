@@ -42,7 +42,7 @@ class ImageGenerator:
         device: str = "auto",
         threads: int | None = None,
         drafter_options: Mapping[str, Mapping[str, Any]] | None = None,
-        kv_dtype: str = "float16",
+        kv_dtype: str = "auto",
     ) -> None:
         drafter = "jacobi" if drafter == "auto" else drafter
         given: dict[str, Any] = {"tree": tree, "verify": verify, "quantize": quantize, "kv_dtype": kv_dtype}

@@ -45,7 +45,11 @@ class Decoder:
         return Embeddings(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
 
     def new_cache(self, budget: KVBudget) -> KVCache:
-        return KVCache(self.backend, cache_layout(self.spec), budget)
+        cache = KVCache(self.backend, cache_layout(self.spec), budget)
+        for number, layer in enumerate(self.weights.layers):
+            if layer.channel_scales is not None:
+                cache.stores.scale_channels(number, layer.channel_scales)
+        return cache
 
     def bind(
         self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = (), layers: range | None = None

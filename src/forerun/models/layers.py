@@ -4,7 +4,7 @@ from forerun.cache import CacheLayout, KVLayer
 from forerun.cache.sliding_window import WINDOWS
 from forerun.loader.spec import DecoderSpec
 from forerun.models.feed_forward import load_feed_forward
-from forerun.models.mixers import MIXERS
+from forerun.models.mixers import MIXERS, Attention
 from forerun.models.per_layer_embeddings import PerLayerInput
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import Norm, WeightLoader
@@ -23,6 +23,9 @@ class Layer:
 
         self._before_mixer, self._after_mixer = norm(names.attention_norm * has_norm), norm(names.after_attention_norm)
         self.mixer = MIXERS[layer.mixer](loader, layer, inputs or spec.hidden)
+        self.channel_scales = None
+        if isinstance(self.mixer, Attention) and not inputs:
+            self.channel_scales = self.mixer.channel_scales(loader, layer, self._before_mixer)
         self._before_mlp, self._after_mlp = norm(names.mlp_norm), norm(names.after_mlp_norm)
         self.mlp = load_feed_forward(loader, layer)
         self._per_layer_input = PerLayerInput(loader) if spec.per_layer_width else None

@@ -26,7 +26,7 @@ from forerun.ops.base import (
     Walk,
 )
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import QuantizedTensor, WeightFormat
+from forerun.ops.formats import KVFormat, QuantizedTensor, WeightFormat
 from forerun.utils.hardware import usable_cores
 from forerun.utils.imports import is_installed, require
 from forerun.utils.log import notice, notice_once
@@ -39,6 +39,7 @@ __all__ = [
     "Activation",
     "Backend",
     "Experts",
+    "KVFormat",
     "KVShape",
     "KVStore",
     "Matrix",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from forerun.ops.arrays import Array, HostArray, spread
-from forerun.ops.formats import Weight, WeightFormat
+from forerun.ops.formats import KVFormat, Weight, WeightFormat
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.utils import hardware
@@ -41,7 +41,7 @@ class KVShape(NamedTuple):
     layers: int
     heads: int
     dim: int
-    dtype: WeightFormat  # float16 or float32
+    dtype: KVFormat  # as `Backend.kv_format` gave it
 
 
 class StateShape(NamedTuple):
@@ -112,6 +112,12 @@ class KVStore(Protocol):
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy slots of the pool, one after another, in every layer."""
+
+    def scale_channels(self, layer: int, scales: HostArray) -> None:
+        """Before the layer's first use: powers of two [keys or values, head, dim] that those are stored divided by.
+
+        They change nothing but the rounding to integers.
+        """
 
     def discard(self, pages: Sequence[int]) -> None:
         """Nothing will read what these pages hold. A backend that `discards` frees their memory."""
@@ -294,6 +300,9 @@ class Backend(Protocol):
 
     def asarray(self, array: Array) -> Array:
         """From either library, on the host, to this backend's. It is the same memory where that can be."""
+
+    def kv_format(self, name: str) -> KVFormat:
+        """For a `kv_dtype`. Each backend has one format of 16 bits, which auto and either name of one stand for."""
 
     def kv_page_bytes(self, shape: KVShape) -> int: ...
 

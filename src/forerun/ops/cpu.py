@@ -23,7 +23,7 @@ from forerun.ops.base import (
     Span,
     StateShape,
 )
-from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, codebook, to_blocks
+from forerun.ops.formats import GROUP, BlockTensor, KVFormat, QuantizedTensor, Weight, WeightFormat, codebook, to_blocks
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
 from forerun.utils import forks
@@ -228,11 +228,14 @@ class CpuBackend(Backend):
     def asarray(self, array: Array) -> HostArray:
         return to_numpy(array)
 
+    def kv_format(self, name: str) -> KVFormat:
+        return KVFormat.INT16 if name in ("auto", KVFormat.FLOAT16) else KVFormat(name)
+
     def kv_page_bytes(self, shape: KVShape) -> int:
-        return _native.KVStore.page_bytes(_native.Format[shape.dtype], shape.layers, shape.heads, shape.dim)
+        return _native.KVStore.page_bytes(_native.KVFormat[shape.dtype], shape.layers, shape.heads, shape.dim)
 
     def kv_store(self, shape: KVShape, pages: int) -> KVStore:
-        return _native.KVStore(self._device, _native.Format[shape.dtype], pages, shape.layers, shape.heads, shape.dim)
+        return _native.KVStore(self._device, _native.KVFormat[shape.dtype], pages, shape.layers, shape.heads, shape.dim)
 
     def recurrent_state(self, shape: StateShape) -> RecurrentState:
         return _native.RecurrentState(self._device, shape)

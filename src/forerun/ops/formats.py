@@ -1,4 +1,4 @@
-"""The formats that weights are kept in."""
+"""The formats that weights and the KV cache are kept in."""
 
 import enum
 import functools
@@ -86,6 +86,19 @@ class WeightFormat(enum.StrEnum):
     def for_embeddings(self) -> "WeightFormat":
         """An error in the embedding or the LM head goes straight to the logits, so they keep at least 8 bits."""
         return WeightFormat.INT8 if self in (WeightFormat.INT4, WeightFormat.Q5_0) else self
+
+
+class KVFormat(enum.StrEnum):
+    """The CPU's kernels have all but float16, and the other backends have the floats."""
+
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    INT16 = "int16"
+    INT8 = "int8"
+
+    @property
+    def bytes(self) -> int:
+        return 4 if self == KVFormat.FLOAT32 else 1 if self == KVFormat.INT8 else 2
 
 
 class QuantizedTensor(NamedTuple):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.errors import OptionError
 from forerun.ops import reference_recurrent, reference_sampling
 from forerun.ops.arrays import Array, HostArray, to_numpy, to_torch
 from forerun.ops.base import (
@@ -33,7 +34,7 @@ from forerun.ops.base import (
     StateShape,
 )
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.formats import GROUP, BlockTensor, Weight, WeightFormat
+from forerun.ops.formats import GROUP, BlockTensor, KVFormat, Weight, WeightFormat
 from forerun.ops.gpu import Gpu, upload
 from forerun.ops.reference_recurrent import TensorState
 from forerun.ops.tensors import TensorMatrix, TensorStore
@@ -368,6 +369,13 @@ class TorchBackend(Backend):
     def asarray(self, array: Array) -> Tensor:
         tensor = to_torch(array)
         return tensor if tensor.device == self.device else upload(tensor, self.device)
+
+    def kv_format(self, name: str) -> KVFormat:
+        if name == KVFormat.INT8:
+            raise OptionError(
+                f"{self.name} has no kernels for kv_dtype=int8; use device=cpu"
+            )
+        return KVFormat.FLOAT32 if name == KVFormat.FLOAT32 else KVFormat.FLOAT16
 
     def kv_page_bytes(self, shape: KVShape) -> int:
         return TensorStore.page_bytes(shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.ops.arrays import to_torch
+from forerun.ops.arrays import HostArray, to_torch
 from forerun.ops.base import PAGE_SLOTS, KVShape
 from forerun.ops.formats import GROUP, QuantizedTensor, Weight, WeightFormat
 from forerun.ops.gpu import upload
@@ -78,7 +78,7 @@ class TensorStore:
 
     @staticmethod
     def page_bytes(shape: KVShape) -> int:
-        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * int(shape.dtype.bytes_per_weight)
+        return PAGE_SLOTS * shape.layers * 2 * shape.heads * shape.dim * shape.dtype.bytes
 
     def reach(self, page: int) -> None:
         if page >= self.pages:
@@ -101,6 +101,9 @@ class TensorStore:
         except torch.OutOfMemoryError:
             return False
         return True
+
+    def scale_channels(self, layer: int, scales: HostArray) -> None:
+        """Floats are rounded alike at any scale."""
 
     def discard(self, pages: Sequence[int]) -> None:
         """A tensor keeps its memory."""

@@ -32,7 +32,7 @@ _STRIDE = 97
 # Attention is timed on more keys than a processor's cache holds, and for a tree of the usual size.
 _CONTEXT, _LAYERS, _ATTENTION_ROWS = 1024, 8, 6
 _GPU_SCALE = 4  # times the context, to outweigh the launches
-_VERSION = 5  # rises whenever the kernels or the method change the figures
+_VERSION = 6  # rises whenever the kernels or the method change the figures
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
 

@@ -84,7 +84,7 @@ class Adapter:
         # An estimate, for float32.
         kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
         dim = min(max(self.spec.hidden // self.heads, 1), 256)
-        layers = int(self.spec.layers * 4 // budget.dtype.bytes_per_weight)
+        layers = self.spec.layers * 4 // self.backend.kv_format(budget.dtype).bytes
         layout = CacheLayout.uniform(layers, kv_heads, dim)
         return TransformersCache(self.backend, layout, budget, rolls_back=self.speculation == "chains")
 

@@ -1,9 +1,12 @@
 import numpy as np
 
 from forerun.loader.spec import LayerSpec
+from forerun.models.mixers.channel_scales import PROBES, channel_scales, probes
 from forerun.models.recorder import Recorder
-from forerun.models.weight_loader import Linear, WeightLoader
+from forerun.models.weight_loader import Linear, Norm, WeightLoader
+from forerun.ops import Span
 from forerun.ops.arrays import Array, HostArray
+from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import Weight, take_outputs
 
 
@@ -24,6 +27,24 @@ class Attention:
         self._sinks = loader.vector(names.sinks, spec.heads) if names.sinks else None
         self.out = loader.linear([names.attention_out], [spec.hidden], queries, spec.attention_out_bias)
         self.matrices = [self._qkv.matrix]
+
+    def channel_scales(self, loader: WeightLoader, layer: LayerSpec, norm: Norm | None) -> HostArray | None:
+        """For its part of the KV cache, if it has one, and that may hold integers. `norm` comes before it."""
+        spec, heads = loader.spec, self._kv_heads
+        if not (heads and isinstance(loader.backend, CpuBackend)):
+            return None
+        program, count = loader.backend.program(), spec.heads + heads * (1 if layer.keys_are_values else 2)
+        out = program.buffer(PROBES, (count + spec.heads * spec.attention_gate) * spec.head_dim)
+        program.linear(probes(spec.hidden, norm), self._qkv.matrix, out, self._qkv.bias)
+        if self.head_norms is not None:
+            program.norm_heads(out, self.head_norms[:count], spec.norm_eps)
+        program.run([Span([0] * PROBES, 0, [0])])
+        queries, keys, values, _ = np.split(
+            out.reshape(PROBES, -1, spec.head_dim), [spec.heads, spec.heads + heads, count], 1
+        )
+        queries = queries.reshape(PROBES, heads, -1, spec.head_dim).swapaxes(1, 2).reshape(-1, heads, spec.head_dim)
+        turned = 2 * len(layer.rope.frequencies) if layer.rope else 0
+        return channel_scales(queries, keys, np.ones_like(keys) if layer.keys_are_values else values, turned)
 
     def record(self, recorder: Recorder, number: int, x: Array) -> Array:
         program, spec, layer = recorder.program, recorder.spec.of_layer(number), recorder.spec.each_layer[number]

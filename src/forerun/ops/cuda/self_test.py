@@ -78,7 +78,7 @@ class _Layer:
         projected = (_HEADS + 2 * _KV_HEADS) * _DIM
         widths = _WIDTH, _WIDTH, _HEADS * _DIM, projected, _DIM, _EXPERTS, _VOCABULARY
         x, normed, attended, qkv, rotations, scores, self._logits = (program.buffer(rows, one) for one in widths)
-        store = backend.kv_store(KVShape(1, _KV_HEADS, _DIM, WeightFormat.FLOAT16), 4)
+        store = backend.kv_store(KVShape(1, _KV_HEADS, _DIM, backend.kv_format("auto")), 4)
         gates = [matrix(2 * _WIDTH, _WIDTH) for _ in range(_EXPERTS)]
         downs = [matrix(_WIDTH, _WIDTH) for _ in range(_EXPERTS)]
 

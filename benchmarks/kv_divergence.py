@@ -1,0 +1,46 @@
+"""The mean KL divergence that each format of the KV cache adds to a float32 cache, at the end of a long text."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from documents import document
+
+from forerun.cache import BlockTable, KVBudget
+from forerun.loader import open_checkpoint
+from forerun.models import Model, load_model
+from forerun.ops import open_backend
+
+ROWS = 256  # in a pass. Those of the last two are scored
+
+
+def log_probabilities(model: Model, dtype: str, tokens: list[int]) -> np.ndarray:
+    cache, slots, scored = model.new_cache(KVBudget(10**10, dtype)), BlockTable(), []
+    cache.reserve(slots, len(tokens))
+    forward = model.bind(cache, ROWS)
+    for end in range(len(tokens) % ROWS or ROWS, len(tokens) + 1, ROWS):
+        start, outputs = max(end - ROWS, 0), ROWS if end >= len(tokens) - ROWS else 0
+        scored.append(forward.run([slots.span(tokens[start:end], start, outputs=outputs)]).astype(np.float64))
+    logits = np.concatenate(scored)
+    logits -= logits.max(1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="in 16 bits: rounding activations to 8 would magnify any difference")
+    parser.add_argument("dtypes", nargs="*", default=["int16", "int8"])
+    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    model = load_model(open_checkpoint(arguments.model), open_backend(arguments.device))
+    tokens = document(arguments.prompts, model.checkpoint.tokenizer, arguments.tokens)
+    wide = log_probabilities(model, "float32", tokens)
+    for dtype in arguments.dtypes:
+        each = (np.exp(wide) * (wide - log_probabilities(model, dtype, tokens))).sum(1)
+        print(f"{dtype}, {len(each)} tokens: {each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
