@@ -13,12 +13,14 @@ namespace forerun::FORERUN_ISA {
 template <int kPanels>
 void matmul_compressed_panels(const MatmulArgs& args, int panel, int first, int end, const std::byte* following) {
   constexpr Format format = Format::bfloat16;
-  constexpr int kChunkBlocks = 8, kBlockBytes = kBlock * kStepBytes<format>, kVectors = 2 * kPanels;
+  constexpr int kChunkBlocks = kTuning.compressed_chunk_blocks, kBlockBytes = kBlock * kStepBytes<format>,
+                kVectors = 2 * kPanels;
   const Tiling<format> tiling(args.rows);
   const int blocks = ceil_div(activation_words(format, args.weights.inputs), kBlock), tiles = end - first;
   const int first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
   const int ahead_step = ceil_div(kStepBytes<format> / 4 * 3, tiles);
-  const size_t bytes = compressed_panel_bytes(args.weights.inputs), distance = min<size_t>(kPrefetchDistance, bytes);
+  const size_t bytes = compressed_panel_bytes(args.weights.inputs),
+               distance = min<size_t>(kTuning.prefetch_bytes, bytes);
   const Outputs outputs{args, first_row, panel * kTileWidth};
   Decompressor panels[kPanels];
   for (int p = 0; p < kPanels; ++p) panels[p] = {args.weights, panel + p};

@@ -6,8 +6,6 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kPrefetchDistance = 8192;  // bytes ahead in each panel, when there is one tile
-
 // One tile's work on some consecutive blocks of inputs.
 struct FloatTile {
   const float* x;
@@ -78,7 +76,8 @@ void matmul_float_strip(const MatmulArgs& args, const StripTask& task) {
     const int number = pass % tiling.tiles, row = tiling.first_row(number), height = tiling.height(number);
     const int first_panel = task.strip * kStripPanels<format> + pass / tiling.tiles * kPanels;
     const std::byte* panel = weights.data + first_panel * bytes;
-    const size_t distance = tiling.tiles == 1 ? kPrefetchDistance : kPanels * bytes + bytes * number / tiling.tiles;
+    const size_t distance =
+        tiling.tiles == 1 ? kTuning.prefetch_bytes : kPanels * bytes + bytes * number / tiling.tiles;
     const Outputs outputs{args, row, first_panel * kTileWidth};
     outputs.prefetch_all(height, kPanels * kTileWidth);
     dispatch_count<kFloatTileRows<kPanels>>(height, [&](auto rows) {

@@ -10,13 +10,6 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
-constexpr int kQuantisedTileRows = kTileRows >= 6 ? 6 : 4;
-// A tile this tall spills some of its totals, which still beats two short tiles.
-#if defined(FORERUN_AVX512) && !defined(FORERUN_AVX512_BW)
-constexpr int kLoneQuantisedTileRows = 8;
-#else
-constexpr int kLoneQuantisedTileRows = kQuantisedTileRows;
-#endif
 
 #if defined(FORERUN_AVX512_BW) || (defined(FORERUN_AVX2) && !defined(FORERUN_AVX_VNNI))
 

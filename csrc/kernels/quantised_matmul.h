@@ -5,7 +5,6 @@
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kChunkGroups = 16;
 template <Format format> constexpr bool kSharesUnpacking = QuantTraits<format>::kUnpacks || kPairsSteps;
 
 // Prefetches both panels of the next strip at an even pace: memory serves two streams faster than one.
@@ -28,7 +27,7 @@ constexpr int kGroupBytes =
 // One tile's work on some consecutive groups of a panel.
 template <class Dot> struct QuantisedTile {
   const typename Dot::Activations* x;
-  int groups;
+  int rows, groups;
   Vec (*totals)[2];
   typename Dot::Expanded* expanded;
   Lookahead& ahead;
@@ -80,46 +79,70 @@ template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>&
   });
 }
 
-// Tiles [first, end) of rows over one panel. The last of them runs first, and unpacks it for the others.
+// Each of these three takes a tile of any height that can reach it.
+
+template <Format format>
+void multiply_alone(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
+  dispatch_count<kLoneQuantisedTileRows>(tile.rows,
+                                         [&](auto rows) { multiply_packed<format, rows.value, false>(tile, weights); });
+}
+
+// It also leaves the weights in `tile.expanded`, for the other tiles.
+template <Format format>
+void multiply_and_expand(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
+  dispatch_count<kQuantisedTileRows>(tile.rows, [&](auto rows) {
+    if constexpr (rows.value > kLeastSharingRows) multiply_packed<format, rows.value, true>(tile, weights);
+  });
+  if constexpr (kPairsSteps)
+    for (int g = 0; g < tile.groups; ++g)
+      for (int step = 0; step < kQuantGroup / 4; step += 2)
+        for (int v = 0; v < 2; ++v) pair_steps(tile.expanded[g].bytes[step][v], tile.expanded[g].bytes[step + 1][v]);
+}
+
+template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& tile) {
+  dispatch_count<kQuantisedTileRows>(tile.rows, [&](auto rows) {
+    if constexpr (rows.value >= kLeastSharingRows) multiply_expanded<Dot, rows.value>(tile);
+  });
+}
+
+// Tiles [first, end) of rows over one panel, a chunk of groups at a time.
 template <Format format>
 void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Lookahead& ahead) {
   using Dot = DotOf<format>;
-  constexpr int kBlockGroups = QuantTraits<format>::kGroups;
   const Tiling<format> tiling(args.rows);
-  const int groups = ceil_div(args.weights.inputs, kQuantGroup), chunk = end - first > 1 ? kChunkGroups : groups;
-  const int first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
+  const int tiles = end - first, first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
+  int starts[kSharingTiles + 1];  // of each tile, counted from first_row
+  for (int tile = 0; tile <= tiles; ++tile) starts[tile] = tiling.first_row(first + tile) - first_row;
+
+  const int groups = ceil_div(args.weights.inputs, kQuantGroup), chunk = tiles > 1 ? kTuning.chunk_groups : groups;
+  const auto* x = reinterpret_cast<const typename Dot::Activations*>(args.packed_x) + size_t(first_row) * groups;
   const auto* weights =
       reinterpret_cast<const WeightBlock<format>*>(panel_of<format>(args.weights, panel * kTileWidth));
   const Outputs outputs{args, first_row, panel * kTileWidth};
-  typename Dot::Expanded expanded[kChunkGroups];
+  typename Dot::Expanded expanded[kTuning.chunk_groups];
   Vec totals[kSharingTiles * kQuantisedTileRows][2];
-  int starts[kSharingTiles + 1];
-  for (int tile = first; tile <= end; ++tile) starts[tile - first] = tiling.first_row(tile) - first_row;
   for (int row = 0; row < rows; ++row) totals[row][0] = totals[row][1] = Vec{};
   outputs.prefetch_all(rows, kTileWidth);
-  for (int group = 0; group < groups; group += chunk, weights += chunk / kBlockGroups) {
+
+  // The first tile to run unpacks the chunk for the others, unless it is short. The last tile is never the shorter one.
+  for (int group = 0; group < groups; group += chunk, weights += chunk / QuantTraits<format>::kGroups) {
     bool is_expanded = false;
-    for (int number = end - first - 1; number >= 0; --number) {
+    for (int number = tiles - 1; number >= 0; --number) {
       const int row = starts[number], height = starts[number + 1] - row;
-      const auto* x = reinterpret_cast<const typename Dot::Activations*>(args.packed_x);
-      const QuantisedTile<Dot> tile{x + size_t(first_row + row) * groups + group * height, min(chunk, groups - group),
-                                    totals + row, expanded, ahead};
-      dispatch_count<kLoneQuantisedTileRows>(height, [&](auto count) {
-        constexpr bool kIsShared =
-            kSharesUnpacking<format> && count.value >= kLeastSharingRows && count.value <= kQuantisedTileRows;
-        if constexpr (kIsShared)
-          if (is_expanded) return multiply_expanded<Dot, count.value>(tile);
-        if constexpr (kIsShared && count.value > kLeastSharingRows)
-          if (number > 0) {
-            multiply_packed<format, count.value, true>(tile, weights), is_expanded = true;
-            if constexpr (kPairsSteps)
-              for (int g = 0; g < tile.groups; ++g)
-                for (int i = 0; i < kQuantGroup / 4; ++i)
-                  pair_steps(expanded[g].bytes[i & ~1][i % 2], expanded[g].bytes[i | 1][i % 2]);
-            return;
-          }
-        multiply_packed<format, count.value, false>(tile, weights);
-      });
+      const QuantisedTile<Dot> tile{
+          x + size_t(row) * groups + group * height, height, min(chunk, groups - group), totals + row, expanded, ahead};
+      if constexpr (kSharesUnpacking<format>) {
+        if (is_expanded) {
+          multiply_what_was_expanded(tile);
+          continue;
+        }
+        if (number > 0 && height > kLeastSharingRows) {
+          multiply_and_expand<format>(tile, weights);
+          is_expanded = true;
+          continue;
+        }
+      }
+      multiply_alone<format>(tile, weights);
     }
   }
   outputs.write_all(totals[0], rows, 2);
@@ -136,7 +159,8 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, con
     if constexpr (kSharesUnpacking<format>) {
       count = passes.sharing(pass, tiles);
     } else if (task.slices == 1) {  // the second panel then finds the tile's activations in the cache
-      panel = pass % 2, first = pass / 2;
+      panel = pass % 2;
+      first = pass / 2;
     }
     matmul_quantised_panel<format>(args, 2 * task.strip + panel, first, first + count, ahead);
   }

@@ -26,6 +26,8 @@
 #include <arm_neon.h>
 #endif
 
+#include "tuning.h"  // after the sets are named
+
 #define FORERUN_INLINE inline __attribute__((always_inline))
 #define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
 #define FORERUN_UNROLLED_FOR \
@@ -34,13 +36,11 @@
 namespace forerun::FORERUN_ISA {
 
 #if defined(FORERUN_AVX512)
-constexpr int kLanes = 16, kTileRows = 14;
+constexpr int kLanes = 16;
 #elif defined(FORERUN_AVX2)
-constexpr int kLanes = 8, kTileRows = 6;
-#elif defined(FORERUN_NEON)
-constexpr int kLanes = 4, kTileRows = 12;
+constexpr int kLanes = 8;
 #else
-constexpr int kLanes = 4, kTileRows = 5;
+constexpr int kLanes = 4;
 #endif
 
 constexpr int kTileWidth = 2 * kLanes;  // a tile is two vectors wide

@@ -6,7 +6,6 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr int kLeastSharingRows = (kQuantisedTileRows + 1) / 2;  // the height of a quantised tile that is not alone
-constexpr int kSharingTiles = 16;  // the most that take a panel together, in chunks that stay in the first cache
 
 // Rows are split into tiles of nearly equal height.
 template <Format format> struct Tiling {
