@@ -96,15 +96,17 @@ class DecoderPass:
             if self._needs_states:
                 program.embed(weights.embedding, normed, spec.embedding_scale)
             self._per_layer_rows = self._per_layer.record(recorder, normed if self._needs_states else x)
-        # A row that wants no logits stops after the last mixer that adds to the cache, unless more is tapped.
+        # A row that wants no logits stops at the last mixer that adds to the cache, unless more is tapped.
         writers = (number for number in layers if spec.each_layer[number].kv_source is None)
         last = max([layers.start, *writers, *(tap.layer for tap in self.taps)])
+        if not decoder.backend.gpu:  # whose kernels gather only once
+            recorder.final_layers = range(last, layers.stop)
         for number in layers:
             if weights.streamer and (streamed := number - spec.layers + len(weights.streamer)) >= 0:
                 program.call(functools.partial(weights.streamer.enter, streamed))
             record_taps(number)
             weights.layers[number].record_mixer(recorder)
-            if number == last:
+            if number == last and not recorder.has_selected:
                 recorder.select_outputs(range(number + 1, layers.stop))
             weights.layers[number].record_mlp(recorder)
         record_taps(layers.stop)

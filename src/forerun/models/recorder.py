@@ -19,6 +19,9 @@ class Recorder:
         self._max_rows, self._position_offset = max_rows, position_offset
         self._buffers: dict[tuple[str, int], Array] = {}
         self._rotations: dict[Rope, Array] = {}
+        # If it is set, the first of these layers may leave out the rows that want no logits, once it has cached them.
+        self.final_layers: range | None = None
+        self.has_selected = False
         self.states, self.normed = self.buffer("states"), self.buffer("normed")
 
     def buffer(self, use: str, width: int | None = None) -> Array:
@@ -63,6 +66,7 @@ class Recorder:
 
     def select_outputs(self, later_layers: range = range(0)) -> None:
         """From here on, only the rows that want logits go on."""
+        self.has_selected = True
         ropes = dict.fromkeys(self.spec.each_layer[number].rope for number in later_layers)
         carried = [self.states, *map(self.rotations, filter(None, ropes))]
         for buffer in [*carried, self.per_layer_inputs] if self.spec.per_layer_width else carried:

@@ -63,6 +63,12 @@ class Attention:
         if spec.query_scaling:
             program.scale_by_position(qkv[:, :queries], *spec.query_scaling)
         store, index = recorder.cache.stores.of(number if layer.kv_source is None else layer.kv_source)
+        if (final := recorder.final_layers) and number == final.start:
+            if keys:
+                program.cache_kv(qkv, store, index)
+            recorder.select_outputs(final[1:])
+            program.select_outputs(whole, whole)
+            qkv = whole[:, :queries]
         out, options = recorder.buffer("attended", queries), (layer.window, spec.attention_cap, layer.causal)
         program.attention(qkv, store, index, layer.attention_scale, out, *options, self._sinks)
         if spec.attention_gate:
