@@ -163,6 +163,7 @@ class BaseDrafter(Drafter):
     wants_prompt_logits = False  # it is given the logits of a prompt's rows
     runs_model = False  # in a merge it is asked last, with the others' draft as a hint, and only if they leave doubt
     overrides = False  # in a merge it is asked first, and any draft of its own replaces the others'
+    caches_prefixes = False  # it is also given the sequences that only fill the caches, and generate nothing
 
     @abstractmethod
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]: ...
@@ -185,8 +186,12 @@ class BaseDrafter(Drafter):
         """The time that it needs to read text it has skipped. Drafting may yet save `spare_seconds` a sequence."""
         return 0.0
 
-    def read_prompts(self, seqs: list[Sequence]) -> None:
-        """Before their first draft, unless it is backed off. Their first tokens are out, and do not wait for this."""
+    def read_prompts(self, seqs: list[Sequence]) -> bool | None:
+        """Before their first draft, unless it is backed off. Their first tokens are out, and do not wait for this.
+
+        Of a sequence that generates nothing it reads only a little, and returns true if it should be called again.
+        """
+        return None
 
     def back_off(self, is_backed_off: bool) -> None:
         """Before each `observe`: whether drafters that run a model are off for now. It may then put off reading."""

@@ -90,11 +90,13 @@ class Sequence:
         scores_prompt: bool = False,
         chat: Chat | None = None,
         shared_length: int = 0,
+        generates: bool = True,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
         self.tokens = list(prompt)  # then the generated ones
         self.prompt_length = len(prompt)
         self.params, self.chat = params, chat
+        self.generates = generates  # if not, it is no request, and only fills the caches; see `Engine.prefill`
         self.shared_length = shared_length  # of the prompt's start that other chats have too: system prompt and tools
         self.prediction = prediction or []  # the tokens of params.prediction
         self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar, budget)

@@ -96,6 +96,7 @@ class Engine:
     def forget(self) -> None:
         """Drop all that was kept of finished requests."""
         with self.lock:
+            self.scheduler.drop_prefill()
             self.scheduler.retire_finished()
             self.scheduler.cache.forget_idle()
             if self.drafter:
@@ -122,16 +123,36 @@ class Engine:
                 if self._has_lost_a_step:
                     self._has_lost_a_step = False
                     self.scheduler.restart()
+                self.scheduler.drop_prefill()
                 self.scheduler.retire_finished()
-                self._step()
+                self._step(self._clock(), self.scheduler.schedule())
                 self.scheduler.retire_finished()
             except BaseException:
                 self.scheduler.restart()
                 raise
 
-    def _step(self) -> None:
-        began = self._clock()
-        work = self.scheduler.schedule()
+    def prefill(self, seq: Sequence) -> bool:
+        """One small pass for a sequence that generates nothing: the target's, or once that has it all, a drafter's.
+
+        Returns whether there is more to do. It gives way to any other sequence for good, and its rows stay cached.
+        """
+        with self.lock:
+            work: list[ScheduledSequence] = []
+            try:
+                self._tickets[seq] = _Ticket(threading.get_ident(), self._seconds, self._drafting)
+                if work := self.scheduler.schedule_alone(seq):
+                    self._step(self._clock(), work)
+                    return True
+                drafter = self.drafter if seq.speculates and seq in self.scheduler.running else None
+                if drafter and drafter.read_prompts([seq]):
+                    return True
+                self.scheduler.drop_prefill()
+                return False
+            except BaseException:
+                self.scheduler.abandon(seq, in_a_pass=bool(work))
+                raise
+
+    def _step(self, began: float, work: list[ScheduledSequence]) -> None:
         if not work:
             return
         generated = {seq: seq.generated for seq in self.scheduler.running}
@@ -155,7 +176,7 @@ class Engine:
             row, output = row + len(span.tokens), output + span.outputs
         taps = {tap: states[:row] for tap, states in tapped.items()}
         crowd = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
-        step = Step(advances, taps, self._planner.likely_saving(crowd))
+        step = Step(advances, taps, self._planner.likely_saving(crowd, load.cached // load.sequences))
         self._planner.backoff.likely_saving = step.likely_saving
         committed = self._clock()
         if self.drafter:
@@ -196,6 +217,8 @@ class Engine:
             path = verify(self._target.backend, seq, item.draft, logits, picks)
             if not is_first_token:
                 seq.stats.add_pass(item.draft.sources, [item.draft.sources[node] for node in path])
+        elif not seq.generates and item.end == len(seq.tokens) - 1:
+            seq.finish_reason = seq.finish_reason or "length"
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
         self.scheduler.cache.share(item.slots, seq.tokens)
         tree_row = first_row + item.end - start

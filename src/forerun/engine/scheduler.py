@@ -12,6 +12,7 @@ from forerun.tree import ROOT
 
 PROMPT_ROWS = 256  # in one pass; a GPU also gives them the rows of the trees, when there are none
 _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
+_IDLE_ROWS, _IDLE_ROWS_FOR_A_THREAD = 64, 4  # in a pass that a request may have to wait for: about a draft tree's
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Scheduler:
         self._prompt_rows, self._rows_beside_replies = (
             (MAX_TREE_ROWS, PROMPT_ROWS) if backend.gpu else (PROMPT_ROWS, _ROWS_FOR_A_THREAD * backend.threads)
         )
+        self._idle_rows = _IDLE_ROWS if backend.gpu else min(_IDLE_ROWS_FOR_A_THREAD * backend.threads, _IDLE_ROWS)
 
     def schedule(self) -> list[ScheduledSequence]:
         for seq in list(self.running):
@@ -73,6 +75,31 @@ class Scheduler:
         return [
             ScheduledSequence(seq, slots, slots.length + rows[seq]) for seq, slots in self.running.items() if rows[seq]
         ]
+
+    def schedule_alone(self, seq: Sequence) -> list[ScheduledSequence]:
+        """A few rows of a sequence that generates nothing, if nothing else is to be done. Its last token never runs."""
+        if self.waiting or any(other is not seq for other in self.running):
+            self._drop(seq)
+        elif not (seq in self.running or seq.finish_reason) and (opened := self._open(seq)):
+            self._start(seq, opened)
+        if (slots := self.running.get(seq)) is None or seq.finish_reason or slots.length == len(seq.tokens) - 1:
+            return []
+        return [ScheduledSequence(seq, slots, min(slots.length + self._idle_rows, len(seq.tokens) - 1))]
+
+    def drop_prefill(self) -> None:
+        """Ends any sequence that generates nothing. What it has computed stays cached."""
+        for seq in [seq for seq in self.running if not seq.generates]:
+            self._drop(seq)
+
+    def abandon(self, seq: Sequence, in_a_pass: bool) -> None:
+        """After a failure while it ran alone. The pages that were shared before are sound, so they stay if they can."""
+        seq.finish_reason, slots = "error", self.running.pop(seq, None)
+        if slots and not (in_a_pass and slots.state):  # a pass that broke off may have left half of a saved state
+            self.cache.release(slots)
+        if self.cache.pages_in_use and not self.running:
+            self.cache.clear()
+        if self._drafter and seq.speculates:
+            self._drafter.release(seq)
 
     def retire_finished(self) -> None:
         for seq in [seq for seq in self.running if seq.finish_reason]:
@@ -117,13 +144,21 @@ class Scheduler:
                 self._preempt(places)
             if slots is None:
                 break
-            if not seq.generated:
-                seq.stats.cached_tokens = slots.length
-            self.running[seq] = slots
             places[seq.request] += 1
-            self.waiting.discard(seq)
-            if self._drafter and seq.speculates:
-                self._drafter.attach(seq, slots.length)
+            self._start(seq, slots)
+
+    def _start(self, seq: Sequence, slots: BlockTable) -> None:
+        if not seq.generated:
+            seq.stats.cached_tokens = slots.length
+        self.running[seq] = slots
+        self.waiting.discard(seq)
+        if self._drafter and seq.speculates:
+            self._drafter.attach(seq, slots.length)
+
+    def _drop(self, seq: Sequence) -> None:
+        seq.finish_reason = seq.finish_reason or "cancelled"
+        if seq in self.running:
+            self._release(seq)
 
     def _open(self, seq: Sequence) -> BlockTable | None:
         """The last token must run, for its logits, and so must any whose scores or states are wanted."""

@@ -39,6 +39,8 @@ class _Nodes:
 class FeatureDrafter(TreeDrafter):
     """Keeps a head's caches fed with the target's hidden states."""
 
+    caches_prefixes = True
+
     def __init__(self, head: Head, context: DrafterContext) -> None:
         super().__init__(context, HEAD)
         self._head, self._cache = head, HeadCache(head, context.cache)

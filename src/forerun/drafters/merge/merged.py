@@ -55,13 +55,13 @@ class MergedDrafter(BaseDrafter):
         self._time = DraftingTime()
 
     def most_cached(self, seq: Sequence, cached: int) -> int:
-        for source in self.sources.values():
+        for source in self._sources_for(seq):
             cached = min(cached, max(source.most_cached(seq, cached), 0))
         return cached
 
     def attach(self, seq: Sequence, cached: int) -> None:
         self._attached[seq] = []
-        for source in self.sources.values():
+        for source in self._sources_for(seq):
             self._attached[seq].append(source)
             source.attach(seq, cached)
 
@@ -74,6 +74,9 @@ class MergedDrafter(BaseDrafter):
     def forget(self) -> None:
         for source in self.sources.values():
             source.forget()
+
+    def read_prompts(self, seqs: list[Sequence]) -> bool:
+        return any(source.read_prompts([seq]) for seq in seqs for source in self._sources_for(seq))
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         self._proposals = {seq: _Proposal(budget, len(seq.tokens)) for seq, budget in zip(seqs, budgets, strict=True)}
@@ -101,7 +104,7 @@ class MergedDrafter(BaseDrafter):
     def observe(self, step: Step) -> None:
         seqs, outcomes = [advance.seq for advance in step.advances], []
         is_backed_off = not self._backoff.allows_models(seqs, self._catch_up_seconds(seqs))
-        for source in self.sources.values():
+        for source in self._sources_for(*seqs):
             source.back_off(is_backed_off)
             source.observe(step)
         for advance in step.advances:
@@ -115,6 +118,11 @@ class MergedDrafter(BaseDrafter):
     @property
     def _models(self) -> list[str]:
         return [name for name, source in self.sources.items() if source.runs_model]
+
+    def _sources_for(self, *seqs: Sequence) -> list[BaseDrafter]:
+        """A sequence that generates nothing is alone in its pass, and no index of texts hears of it."""
+        are_replies = all(seq.generates for seq in seqs)
+        return [source for source in self.sources.values() if are_replies or source.caches_prefixes]
 
     def _has_long_match(self, seqs: list[Sequence]) -> bool:
         """Finding one takes microseconds, and it is likely to go on, however badly drafting has done so far."""
