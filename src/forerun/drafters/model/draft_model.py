@@ -18,6 +18,7 @@ from forerun.ops.arrays import Array
 from forerun.utils.log import notice
 
 _CATCH_UP_ROWS = 256
+_IDLE_ROWS_FOR_A_THREAD = 8  # in one read that a request may have to wait for
 _ROWS_WITH_ROOT = 16  # a longer backlog gets passes of its own
 
 
@@ -41,6 +42,8 @@ class DraftState:
 
 
 class ModelDrafter(TreeDrafter):
+    caches_prefixes = True
+
     def __init__(
         self, model: Model, context: DrafterContext, window: int | None = None, prior: Prior = SIBLING
     ) -> None:
@@ -71,9 +74,17 @@ class ModelDrafter(TreeDrafter):
     def forget(self) -> None:
         self._cache.forget_idle()
 
-    def read_prompts(self, seqs: list[Sequence]) -> None:
+    def read_prompts(self, seqs: list[Sequence]) -> bool:
+        has_more = False
         for seq in seqs:
-            self._catch_up(self._states[seq], len(self._states[seq].tokens) - 1)
+            state, end = self._states[seq], len(self._states[seq].tokens) - 1
+            if seq.generates:
+                self._catch_up(state, end)
+            elif self._reserve(state):
+                rows = min(_IDLE_ROWS_FOR_A_THREAD * self._backend.threads, _CATCH_UP_ROWS)
+                self._catch_up(state, min(end, state.seen + rows))
+                has_more |= state.seen < end
+        return has_more
 
     def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
         self._spare_seconds = spare_seconds
@@ -145,7 +156,8 @@ class ModelDrafter(TreeDrafter):
             tokens = self._embeddable(state.tokens[state.seen : min(end, state.seen + _CATCH_UP_ROWS)])
             began = self._clock()
             self._forward.run([state.slots.span(tokens, state.slots.length)])
-            if len(tokens) >= _ROWS_WITH_ROOT:  # a shorter read costs a whole step, which says little of a long one
+            # A short read costs a whole step, which says little of a long one.
+            if len(tokens) >= _ROWS_WITH_ROOT and state.seq.generates:
                 self._backend.wait()
                 self._reading_seconds = 0.7 * self._reading_seconds + self._clock() - began
                 self._tokens_read = 0.7 * self._tokens_read + len(tokens)
@@ -177,7 +189,8 @@ class ModelDrafter(TreeDrafter):
         return len(state.tokens) - state.seen if self._goes_on(state) else self._unread(state, self._start(state))
 
     def _start(self, state: DraftState) -> int:
-        affordable = self._spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
+        spare_seconds = self._spare_seconds if state.seq.generates else math.inf
+        affordable = spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
         window, unread = min(self._window, self._most_tokens), functools.partial(self._unread, state)
         return choose_start(len(state.tokens), state.seq.room, window, state.new_from, affordable, unread)
 
