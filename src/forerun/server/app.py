@@ -132,10 +132,14 @@ def _endpoint(served: ServedModel, runner: Runner, route: Route) -> Callable[...
         result = work.result() if is_done else Response()  # which nobody hears
         return Answer(runner, result, protocol_of(route.path).error_body) if isinstance(result, Writer) else result
 
+    async def post_at_once(request: Request) -> Response:
+        with runner.idle.paused():
+            return await post(request)
+
     async def by_name(name: str) -> Response:
         return Json(route.handle(name))
 
     async def plain() -> Response:
         return Json(route.handle())
 
-    return post if route.body else by_name if "{name" in route.path else plain
+    return post_at_once if route.body else by_name if "{name" in route.path else plain

@@ -24,6 +24,7 @@ def answer_all(
     lines: list[Line], output: Results, served: ServedModel, runner: Runner, report: Callable[[], None]
 ) -> None:
     """Those that have no result yet."""
+    runner.idle.stop()  # no line goes on from another's reply
     routes = {route.path: route for protocol in PROTOCOLS for route in protocol.routes(served) if route.body}
     waiting = (line for line in lines if line.id not in output.results)
 

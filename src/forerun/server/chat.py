@@ -1,5 +1,6 @@
 """A chat request in no protocol's shape, and how it becomes replies."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from forerun.replies.history import for_template
 from forerun.replies.reply_format import Calls, ReplyFormat
 from forerun.sampling import SamplingParams
 from forerun.server.errors import ApiError
+from forerun.server.idle import expect
+from forerun.server.next_turn import next_prompt
 from forerun.server.reply import Reply
 from forerun.server.served_model import ServedModel
 from forerun.server.sizes import check_conversation, check_tools
@@ -51,6 +54,7 @@ class ChatJob:
     reasoning_effort: str | None = None
     shows_special: bool = False
     context: Sequence[int] = ()  # tokens that come before the conversation
+    may_go_on: bool = True  # with these messages and the reply, in the client's next request
 
 
 def call_message(call_id: str | None, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +105,18 @@ def prepare_chat(served: ServedModel, job: ChatJob) -> list[Reply]:
         if (end := served.end_of_calls) is not None:
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), end])
     choices = served.choices([prompt], params, RequestOptions(reply_format, shows_special=job.shows_special))
+    if job.may_go_on and len(choices) == 1:  # of several, nobody knows which the client will keep
+        expect(
+            choices[0],
+            functools.partial(next_prompt, served, job.messages, functools.partial(_encode_next, served, job)),
+        )
     return [Reply(served, choice) for choice in choices]
+
+
+def _encode_next(served: ServedModel, job: ChatJob, messages: list[dict[str, Any]]) -> ChatPrompt:
+    ending = ("continue_final_message", "add_generation_prompt")
+    kwargs = {name: value for name, value in job.template_kwargs.items() if name not in ending}
+    return encode_chat(served, replace(job, messages=messages, template_kwargs=kwargs))
 
 
 def _allow_calls(

@@ -34,6 +34,7 @@ class WebServer(uvicorn.Server):
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._runner.idle.stop()
         if count := len(self.server_state.tasks):
             waiting = f"waiting up to {limits.MAX_SHUTDOWN_SECONDS} seconds for {count} request{'s' * (count > 1)}"
             notice(f"stopping: {waiting}; a second signal stops at once")

@@ -4,6 +4,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from forerun.cache import BlockTable
 from forerun.engine import Scheduler
 from forerun.sequence import Sequence
 
@@ -18,10 +19,13 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"forerun_{name}", meaning, labels, registry=registry)
 
+        def replies() -> list[BlockTable]:
+            return [slots for seq, slots in list(scheduler.running.items()) if seq.generates]
+
         def pages_in_use() -> int:
             """Unless the stats are full, a page counts for each reply that shares it."""
-            held = sum(len(slots.pages) for slots in list(scheduler.running.values()))
-            return scheduler.cache.pages_in_use if full_stats else min(held, scheduler.cache.pages)
+            held = sum(len(slots.pages) for slots in replies())
+            return scheduler.cache.pages_in_use if full_stats and held else min(held, scheduler.cache.pages)
 
         self.refused = counter("refused_requests", "Requests answered with an error before any work", "status")
         self.preemptions = counter("preemptions", "Times that a reply gave way because the KV cache was full")
@@ -36,7 +40,7 @@ class Metrics:
             "forerun_first_token_seconds", "Time to a reply's first token", registry=registry, buckets=_SECONDS
         )
         for name, meaning, value in (
-            ("running_replies", "Replies in the batch", lambda: len(scheduler.running)),
+            ("running_replies", "Replies in the batch", lambda: len(replies())),
             ("waiting_replies", "Replies in the queue", lambda: len(scheduler.waiting)),
             ("kv_pages_in_use", "Pages of the KV cache that running replies hold", pages_in_use),
             ("kv_pages", "The most pages that the KV cache may have", lambda: scheduler.cache.pages),

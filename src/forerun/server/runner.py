@@ -13,6 +13,7 @@ from forerun.outputs import Chunk, Completion
 from forerun.sequence import Sequence
 from forerun.server import limits
 from forerun.server.errors import ApiError
+from forerun.server.idle import IdlePrefill
 from forerun.server.metrics import Metrics
 from forerun.server.stats import CachedPages, reported
 from forerun.utils.log import warn
@@ -53,6 +54,7 @@ class Runner:
         self._session, self._engine, self.max_queue = session, session.engine, max_queue
         self.metrics = Metrics(self._engine.scheduler, full_stats)
         self._full_stats, self._cached_pages = full_stats, CachedPages()
+        self.idle = IdlePrefill(session)
         self._changed = threading.Condition()
         self._new: list[Job] = []
         self._unfinished = 0  # the places in the queue that all jobs take
@@ -79,6 +81,7 @@ class Runner:
         with self._changed:
             self.check_room(len(job.choices))
             self._unfinished += _places(len(job.choices))
+            self.idle.started(job.choices)
             self._new.append(job)
             self._changed.notify()
 
@@ -86,10 +89,12 @@ class Runner:
         self._failure = error
 
     def stop(self) -> None:
+        self.idle.stop()
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
         self._thread.join()
+        self.idle.join()
 
     def _run(self) -> None:
         jobs: list[Job] = []
@@ -173,6 +178,7 @@ class Runner:
             self._unfinished -= _places(len(job.sent) + 1) - _places(len(job.sent))
         self._engine.cancel([seq])
         self.metrics.count(seq, self._stats(job, number))
+        self.idle.ended(job.choices[number])
 
 
 def _places(choices: int) -> int:

@@ -35,6 +35,7 @@ def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter
         return loaded(name, is_chat=False)
     job = request.job()
     if not request.raw and (request.system or served.checkpoint.has_chat_template):
+        job.may_go_on = False  # its client sends back tokens, which are cached as they are
         return LineWriter(prepare_chat(served, job)[0], name, request.stream, is_chat=False)
     if not request.raw:
         _check_needs_no_template(served)
