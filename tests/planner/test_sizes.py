@@ -63,6 +63,21 @@ def test_a_wrong_curve_is_corrected_as_it_runs():
     assert settled_size(FLAT_TO_SIX, likely_chain(40, 0.6), truth) == settled_size(truth, likely_chain(40, 0.6)) == 3
 
 
+@pytest.mark.parametrize("error", [0.4, 2.5])
+def test_a_long_text_corrects_the_cost_of_attention_and_spoils_no_short_one(error):
+    truth = PassCosts(FLAT_TO_SIX, per_cached=8e-6, per_pair=2e-6)
+    costs = PassCosts(FLAT_TO_SIX, truth.per_cached * error, truth.per_pair * error)
+    for step in range(100):
+        costs.correct(load(1 + step % 6, 16_000), truth(load(1 + step % 6, 16_000)))
+    for rows, context, within in ((1, 16_000, 0.05), (6, 16_000, 0.05), (4, 32_000, 0.05), (4, 100, 0.15)):
+        assert costs(load(rows, context)) == pytest.approx(truth(load(rows, context)), rel=within)
+
+
+def test_a_drafter_may_save_more_where_a_pass_reads_a_long_text():
+    planner = AutoPlanner(PassCosts(FLAT_TO_SIX, per_cached=8e-6, per_pair=2e-6))
+    assert [planner.likely_saving(1, context) for context in (0, 10_000)] == pytest.approx([0.3 / 7, 0.2 - 0.22 / 1.75])
+
+
 def test_a_k_config_keeps_each_nodes_best_children():
     assert parse_tree("4x2x2").rows == 29
     draft = Draft(list(range(7)), [ROOT, ROOT, ROOT, 1, 1, 0, 4], [0.1, 0.6, 0.2, 0.1, 0.3, 0.05, 0.2])

@@ -89,8 +89,9 @@ class AutoPlanner:
         first, decay = added * rate / sequences, self.costs.experts.decay(sequences)
         return [first * decay**count for count in range(rows)]
 
-    def likely_saving(self, sequences: int) -> float:
-        plain, drafted = (self.costs(Load(rows * sequences, 0, 0, sequences)) for rows in (1, 2))
+    def likely_saving(self, sequences: int, context: int) -> float:
+        cached = sequences * context
+        plain, drafted = (self.costs(Load(rows * sequences, cached, rows * cached, sequences)) for rows in (1, 2))
         return max(plain - drafted / (1 + _GOOD_GUESS), 0) / sequences
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:

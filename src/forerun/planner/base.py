@@ -36,8 +36,8 @@ class Planner(Protocol):
         They are within budget and best node first, unless they stay whole.
         """
 
-    def likely_saving(self, sequences: int) -> float:
-        """The seconds that a good drafter might save on each token, in a batch of this size."""
+    def likely_saving(self, sequences: int, context: int) -> float:
+        """The seconds that a good drafter might save on each token, in a batch of so many texts of this length."""
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         """A step with no prompt rows won `tokens`. The target's pass was part of the step."""

@@ -20,8 +20,8 @@ class ChainPlanner:
         pairs = zip(drafts, contexts, strict=True)
         return [self._planner.choose([draft], [Draft()], [context], _alone(context))[0] for draft, context in pairs]
 
-    def likely_saving(self, sequences: int) -> float:
-        return self._planner.likely_saving(1)
+    def likely_saving(self, sequences: int, context: int) -> float:
+        return self._planner.likely_saving(1, context)
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         count = load.sequences

@@ -10,6 +10,7 @@ from forerun.planner.experts import ExpertCosts
 
 _DRIFT = 0.04  # how fast the whole model follows the machine's load
 _BEND = 0.08  # and how fast one measured size follows what is seen near it
+_ATTENTION = 0.4  # and how fast its two terms do, which were measured on a shorter text
 _REFIT_EVERY = 8
 
 
@@ -54,8 +55,15 @@ class PassCosts:
         yield math.inf, self.one_more_row(self._hull[-1][0], context)
 
     def correct(self, load: Load, seconds: float) -> None:
-        # Bounded, so that a pause of the whole process teaches little.
-        ratio = min(max(seconds / self(load), 0.5), 2)
+        """The more of the pass attention takes, the more of the blame. So a long text leaves the curve nearly alone."""
+        expected = self(load)
+        ratio = min(max(seconds / expected, 0.5), 2)  # bounded, so that a pause of the whole process teaches little
+        reading, computing = (
+            self._scale * term / expected for term in (self.per_cached * load.cached, self.per_pair * load.pairs)
+        )
+        self.per_cached *= ratio ** (_ATTENTION * reading)
+        self.per_pair *= ratio ** (_ATTENTION * computing)
+        ratio **= (1 - reading - computing) ** 2
         self._scale *= ratio**_DRIFT
         if self.experts:
             self.experts.learn(load)

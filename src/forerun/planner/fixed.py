@@ -29,7 +29,7 @@ class FixedPlanner:
     def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
         return list(map(Kept, map(len, drafts), map(len, probes)))
 
-    def likely_saving(self, sequences: int) -> float:
+    def likely_saving(self, sequences: int, context: int) -> float:
         return math.inf
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:

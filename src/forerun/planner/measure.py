@@ -14,7 +14,7 @@ from typing import Any
 
 from forerun.cache import BlockTable, KVCache, pages_for
 from forerun.models import Model, Pass
-from forerun.ops import Backend, KVShape, Span
+from forerun.ops import PAGE_SLOTS, Backend, KVShape, Span
 from forerun.planner.base import Load
 from forerun.planner.costs import PassCosts
 from forerun.planner.experts import ExpertCosts
@@ -31,6 +31,7 @@ _ROUNDS = 3
 _STRIDE = 97
 # Attention is timed on more keys than a processor's cache holds, and for a tree of the usual size.
 _CONTEXT, _LAYERS, _ATTENTION_ROWS = 1024, 8, 6
+_BEYOND_CACHES, _LONGEST_CONTEXT = 100_000_000, 8192  # bytes; tokens
 _GPU_SCALE = 4  # times the context, to outweigh the launches
 _VERSION = 6  # rises whenever the kernels or the method change the figures
 _MAX_AGE = 30 * 24 * 3600
@@ -115,7 +116,10 @@ def _time_attention(target: Model, cache: KVCache, clock: Clock) -> tuple[float,
 def _time_layers(target: Model, shape: KVShape, clock: Clock) -> tuple[float, float]:
     """By itself, since within a whole pass it would be lost in the noise, and less what it takes with no context."""
     backend, (layers, kv_heads, dim, _) = target.backend, shape
-    context, repeats = _CONTEXT * (_GPU_SCALE if backend.gpu else 1), _LAYERS
+    context, repeats = _CONTEXT * _GPU_SCALE, _LAYERS
+    if not backend.gpu:
+        filling = PAGE_SLOTS * _BEYOND_CACHES // backend.kv_page_bytes(shape._replace(layers=repeats))
+        context = max(min(filling, _LONGEST_CONTEXT, target.spec.max_positions), _CONTEXT)
     pages = range(pages_for(context + _ATTENTION_ROWS))
     program, store = backend.program(), backend.kv_store(shape._replace(layers=repeats), len(pages))
     qkv, out = (program.buffer(_ATTENTION_ROWS, heads * dim) for heads in (target.heads + 2 * kv_heads, target.heads))
