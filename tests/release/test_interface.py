@@ -10,9 +10,18 @@ from forerun.draft import ROOT, Draft, Tap
 from support import releases
 from support.releases import COUNTING, TARGET
 
+# Each has its line in the changelog.
+CHANGED_DEFAULTS = {
+    "kv_dtype='float16'": "kv_dtype='auto'",
+    '--kv-dtype": "default \'float16\'': '--kv-dtype": "default \'auto\'',
+}
+
 
 def offered(release, part):
-    return json.loads((release / "interface.json").read_text())[part]
+    text = (release / "interface.json").read_text()
+    for old, new in CHANGED_DEFAULTS.items():
+        text = text.replace(old, new)
+    return json.loads(text)[part]
 
 
 def still_takes(old, new):
