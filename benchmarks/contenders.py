@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from documents import document
 from transformers import AutoModelForCausalLM
 
 from forerun import LLM, Completion, SamplingParams
-from forerun.bench.prompts import Prompt, read_prompts
+from forerun.bench.prompts import Prompt
 from forerun.bench.runs import Contender, Messages
 from forerun.hf import accelerate
 from forerun.loader import open_checkpoint
@@ -40,7 +41,6 @@ class Task(NamedTuple):
     max_tokens: int
     quantize: str | None = None  # llama.cpp gets the file of the same precision
     temperature: float = 0.0  # with no filter
-    keeps_prefix: bool = False  # for a long context, which is then read once
     file: Path | None = None  # a GGUF file that every contender runs, in place of TARGET
 
 
@@ -109,7 +109,7 @@ def _forerun_target(engine: str, quantize: str | None, file: Path | None) -> LLM
 
 
 def _ask_forerun(llm: LLM, task: Task, messages: Messages) -> Completion:
-    forget_text(llm, task.keeps_prefix)
+    llm.reset()
     params = SamplingParams(max_tokens=task.max_tokens, temperature=task.temperature, seed=17)
     return llm.chat(messages, params, chat_template_kwargs={"enable_thinking": False})[0]
 
@@ -127,15 +127,7 @@ def forget_text(llm: LLM, keeps_prefix: bool) -> None:
 
 def after_a_long_turn(prompts: list[Prompt], file: Path | None, tokens: int) -> list[Prompt]:
     """Each prompt as the second turn of one conversation, whose first has this many tokens of other articles."""
-    articles = [prompt for prompt in read_prompts(file) if prompt.category == "summarization"]
-    asked = {prompt.id for prompt in prompts}
-    texts = [one.turns[0].removeprefix("Summarize: ") for one in articles if one.id not in asked]
-    encoded = _tokenizer().encode("\n\n".join(texts), verbose=False)
-    if len(encoded) < tokens:
-        raise SystemExit(
-            f"--context needs {tokens} tokens of summarization prompts that are not asked, and has {len(encoded)}"
-        )
-    text = _tokenizer().decode(encoded[:tokens])
+    text = _tokenizer().decode(document(file, _tokenizer(), tokens, {prompt.id for prompt in prompts}))
     history = {"role": "user", "content": text}, {"role": "assistant", "content": "I have read these articles."}
     return [replace(prompt, history=history) for prompt in prompts]
 
@@ -181,7 +173,7 @@ def start_server(program: Sequence[str], resources: ExitStack, clients: int = 1,
     task = task or Task(0)
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
-    context = max(8192 if task.keeps_prefix else 4096, 512 * clients)
+    context = max(4096, 512 * clients)
     flags = ["--model", task.file or PEERS / GGUF[task.quantize], "--threads", usable_cores(), "--ctx-size", context]
     flags += ["--host", "127.0.0.1", "--port", port, "--parallel", clients, "--cache-ram", 0]
     PEERS.mkdir(parents=True, exist_ok=True)
@@ -202,7 +194,7 @@ def start_server(program: Sequence[str], resources: ExitStack, clients: int = 1,
 
 def _ask_llama_cpp(address: str, task: Task, messages: Messages) -> Completion:
     prompt = _prompt_tokens(messages, task.file)
-    body = {"prompt": prompt, "n_predict": task.max_tokens, "cache_prompt": task.keeps_prefix, "return_tokens": True}
+    body = {"prompt": prompt, "n_predict": task.max_tokens, "cache_prompt": False, "return_tokens": True}
     body |= {"temperature": task.temperature} | (
         {"top_k": 0, "top_p": 1, "min_p": 0, "seed": 17} if task.temperature else {}
     )

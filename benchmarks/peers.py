@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, after_a_long_turn, label_of, open_contender
+from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, label_of, open_contender
 from ratios import spread
 
 from forerun.bench.prompts import read_prompts
@@ -35,16 +35,11 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--context", type=int, default=0, help="tokens of the file's articles before each prompt")
     parser.add_argument("--save", type=Path, help="write every run to this JSON file")
     arguments = parser.parse_args()
 
     prompts = read_prompts(arguments.prompts, end=arguments.end)[:: arguments.every]
-    if arguments.context:
-        prompts = after_a_long_turn(prompts, arguments.prompts, arguments.context)
-    task = Task(
-        arguments.max_tokens, arguments.quantize, arguments.temperature, bool(arguments.context), arguments.model
-    )
+    task = Task(arguments.max_tokens, arguments.quantize, arguments.temperature, arguments.model)
     with ExitStack() as resources:
         contenders = {label_of(name): open_contender(name, task, resources) for name in arguments.contenders}
         for contender in contenders.values():
@@ -56,8 +51,7 @@ def main() -> None:
     print_report({"summary": summarise(records), "machine": where, "peak_memory_bytes": {}})
     lengths = [record["prompt_tokens"] for record in records]
     print(f"The prompts have {min(lengths)} to {max(lengths)} tokens.")
-    if not arguments.context:
-        print_prefill(records, list(contenders))
+    print_prefill(records, list(contenders))
 
 
 if __name__ == "__main__":
