@@ -14,7 +14,7 @@ from forerun.tree import common_length
 
 from support import heads, tiny
 from support.families import CASES, MIXED
-from support.scripted import assert_idle
+from support.scripted import Scripted, assert_idle
 from support.servers import CHAT, COMPLETE, TOOLS, in_thread, wait_until
 
 ROOMY = {"max_position_embeddings": 2048}
@@ -174,6 +174,16 @@ def test_a_head_reads_along(target):
         two_turns(server)
         sure, cached = sure_and_cached(server)
         assert cached == sure
+
+
+@pytest.mark.parametrize("caches_prefixes", [False, True])
+def test_a_users_drafter_hears_of_it_only_if_it_asks(roomy, caches_prefixes):
+    drafter, reads = Scripted(), []
+    drafter.caches_prefixes = caches_prefixes
+    drafter.read_prompts = lambda seqs: not seqs[0].generates and (reads.append(seqs) or len(reads) < 3)
+    with serving(roomy[0], drafter, tree="chain:3") as server:
+        chat(server, QUESTION)
+        assert (drafter.attachments, len(reads)) == ((2, 3) if caches_prefixes else (1, 0))
 
 
 def hold_after(server, passes):

@@ -8,7 +8,7 @@ from forerun.errors import DrafterError, OptionError
 from forerun.ops.arrays import to_torch
 from forerun.utils.imports import require
 
-_FLAGS = ("wants_prompt_logits", "runs_model", "overrides")
+_FLAGS = ("wants_prompt_logits", "runs_model", "overrides", "caches_prefixes")
 _LOGITS = ("logits", "prompt_logits", "probe_logits")
 
 
@@ -64,8 +64,8 @@ class CustomDrafter(BaseDrafter):
             self._drafter.spare_seconds = spare_seconds
         return float(self._drafter.backlog_seconds(seqs))
 
-    def read_prompts(self, seqs: list[Sequence]) -> None:
-        self._hook("read_prompts")(seqs)
+    def read_prompts(self, seqs: list[Sequence]) -> bool:
+        return bool(self._hook("read_prompts")(seqs))
 
     def back_off(self, is_backed_off: bool) -> None:
         if hasattr(self._drafter, "is_resting"):
