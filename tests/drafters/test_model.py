@@ -145,10 +145,11 @@ def test_with_a_window_the_own_copy_has_a_cache_of_its_own(plain):
         (1000, 0, 999, None, 640),
         (1000, 0, 10, 0, 0),
         (4000, 0, math.inf, None, 3072),  # half a window at most
-        (4000, 0, 1800, None, 3456),
+        (4000, 0, 1800, None, 3712),
+        (4000, 0, 9000, None, 3456),
         (4000, 3100, 1000, None, 3072),  # all of the new turn
         (4000, 3900, 1800, 2048, 2048),
-        (4000, 3900, 1800, 1920, 3456),  # that cache is beyond the window
+        (4000, 3900, 1800, 1920, 3712),  # that cache is beyond the window
     ],
 )
 def test_where_reading_starts(length, new_from, affordable, cached_at, start):

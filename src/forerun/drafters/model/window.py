@@ -9,7 +9,7 @@ from forerun.ops import PAGE_SLOTS
 _CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; tokens
 _LEAST_TAIL = 256
 _STARTS = 16  # in a window; few, so that a later turn finds the cache of an earlier one
-_SHARE_FOR_A_TAIL = 1 / 3  # of what the reply can win back
+_SHARE_FOR_A_TAIL = 1 / 16  # of what the reply can win back. Far context wins about that: see draft_window.py
 _SHARE_FOR_THE_REPLY = 1 / 8  # of the window, so that a prompt is not read twice
 
 
