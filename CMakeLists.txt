@@ -86,9 +86,11 @@ if(SKBUILD)
   include(csrc/suffix/cuda.cmake)
   install(TARGETS _native LIBRARY DESTINATION forerun)
 else()
-  # Without Python, as when cross-compiling: a program that checks each instruction set.
-  add_executable(cross_check tests/native/cross_check.cpp)
-  target_link_libraries(cross_check PRIVATE runtime)
+  # Without Python, as when cross-compiling: programs that check each instruction set.
+  foreach(check cross_check attention_check)
+    add_executable(${check} tests/native/${check}.cpp)
+    target_link_libraries(${check} PRIVATE runtime)
+  endforeach()
 endif()
 
 add_executable(kernel_bench EXCLUDE_FROM_ALL benchmarks/kernels.cpp)

@@ -81,7 +81,8 @@ test-neon: setup
 	PATH="$(BIN):$$PATH" cmake -S . -B build/neon -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	"$(BIN)/cmake" --build build/neon
-	for cpu in cortex-a72 max; do qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/cross_check || exit 1; done
+	for cpu in cortex-a72 max; do for check in cross_check attention_check; do \
+	  qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/$$check || exit 1; done; done
 
 # Installs a built wheel, lightly and in full, and the last commit by its git URL, and runs each outside the checkout.
 test-install: setup

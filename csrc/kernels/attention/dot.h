@@ -74,15 +74,16 @@ constexpr int kStepsForAPrefetch = 32 / kTileWidth;  // which read two cache lin
 // sums[kRows][2] += kSteps rows of the cache, of which `cached` points to kTileWidth words, times words[kRows][kSteps].
 template <KVFormat format, int kRows, bool kIsKeys>
 FORERUN_INLINE void dot_rows(VecI32 (*sums)[2], const std::byte* cached, const int32_t* words, TwoStreams& ahead) {
-#pragma GCC unroll 1
-  for (const int32_t* end = words + kSteps<format>; words < end;) {
+  const int32_t* end = words + kSteps<format>;
+  asm("" : "+r"(end));  // if GCC 12 knows the count, it unrolls this loop too, even against a pragma, and spills sums
+  do {
     FORERUN_UNROLLED_FOR (int step = 0; step < 4; ++step, ++words, cached += kRowBytes) {
       if (step % kStepsForAPrefetch == 0) ahead.advance();
 #if defined(FORERUN_NEON)
       if constexpr (format == KVFormat::int16) {  // Arm multiplies halves one by one, so the load parts them
         const int16x8x2_t parts = vld2q_s16(reinterpret_cast<const int16_t*>(cached));
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-          const int16x4_t word = vcreate_s16(uint32_t(words[r * kSteps<format>]));
+          const int16x4_t word = vcreate_s16(read<uint32_t>(words + r * kSteps<format>));
           const int32x4_t low = vmlal_lane_s16(int32x4_t(sums[r][0]), vget_low_s16(parts.val[0]), word, 0);
           const int32x4_t high = vmlal_high_lane_s16(int32x4_t(sums[r][1]), parts.val[0], word, 0);
           sums[r][0] = VecI32(vmlal_lane_s16(low, vget_low_s16(parts.val[1]), word, 1));
@@ -99,7 +100,7 @@ FORERUN_INLINE void dot_rows(VecI32 (*sums)[2], const std::byte* cached, const i
                                : dot_words<format>(sums[r][v], word, vectors[v]);
       }
     }
-  }
+  } while (words < end);
 }
 
 }  // namespace forerun::FORERUN_ISA

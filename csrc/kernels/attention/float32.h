@@ -84,15 +84,14 @@ void score_keys(const Query* queries, FloatPrefetcher prefetcher, int first, int
   }
 }
 
-// Sums the weighted values of the slots that all queries share, a page at a time.
+// Adds the weighted values of the slots that all queries see, a page at a time.
 // `out` is [dim / kTileWidth, query, kTileWidth], of which dimensions [from, to) are written.
 template <int kCount>
 void accumulate_shared_values(const float* weights, size_t stride, FloatPrefetcher prefetcher, const Extent& extent,
                               int from, int to, float* out) {
   const FloatPages& pages = prefetcher.pages;
   const int step = pages.value_floats();
-  std::memset(out + from * kCount, 0, sizeof(float) * (to - from) * kCount);
-  for (int first = extent.oldest, end; first < extent.shared; first = end) {
+  for (int first = extent.newest_start, end; first < extent.shared; first = end) {
     end = min(extent.shared, (first / kPageSlots + 1) * kPageSlots);
     prefetcher.begin_page(first / kPageSlots + prefetcher.last + 1 - prefetcher.first);
     for (int d = from; d < to; d += kTileWidth) {
@@ -131,7 +130,6 @@ inline void attention_scores(const QueryBlock& block, float* scores, size_t stri
 inline void attention_softmax(const QueryBlock& block, float* all_scores, size_t stride, int slice, int slices,
                               float*) {
   const AttentionParams& params = block.params;
-  const Extent extent(block.queries, block.count, params);
   for (int q = slice; q < block.count; q += slices) {
     const Query& query = block.queries[q];
     const MaskRow& mask = *query.mask;
@@ -141,8 +139,6 @@ inline void attention_softmax(const QueryBlock& block, float* all_scores, size_t
     const int first = first_position(mask, params), length = end_position(mask) - first;
     for (int i = max(first - mask.prefix_length, 0); i < mask.path_length; ++i)
       scores[mask.prefix_length + i] = scores[mask.path[i]];
-    // What only the other queries see gets no weight, and leaves this one's sums at zero.
-    for (int position = extent.oldest; position < first; ++position) scores[position] = 0;
     scores += first;
     if (params.soft_cap > 0) soft_cap(scores, length, params.scale, params.soft_cap);
     const float scale = params.soft_cap > 0 ? 1 : params.scale;
@@ -161,20 +157,33 @@ inline void attention_values(const QueryBlock& block, float* weights, size_t str
   const int from = tiles * slice / slices * kTileWidth, to = tiles * (slice + 1) / slices * kTileWidth;
   if (from == to) return;
   const FloatPrefetcher prefetcher{pages, extent.oldest / kPageSlots, (extent.end_of_slots - 1) / kPageSlots};
+  // A query reads no value that only others see, since a weight of 0 would not hide a NaN.
+  const auto add_own = [&](int q, int d, int first, int end, Vec& low, Vec& high) FORERUN_INLINE_LAMBDA {
+    const MaskRow& mask = *block.queries[q].mask;
+    for (int position = max(first, first_position(mask, block.params)); position < end; ++position) {
+      const int slot = position < mask.prefix_length ? position : mask.path[position - mask.prefix_length];
+      const Vec weight = splat(weights[q * stride + position]);
+      low = madd(load(pages.value(slot) + d), weight, low);
+      high = madd(load(pages.value(slot) + d + kLanes), weight, high);
+    }
+  };
+  float* sums = scratch + from * block.count;
+  for (int d = from; d < to; d += kTileWidth) {
+    for (int q = 0; q < block.count; ++q, sums += kTileWidth) {
+      Vec low{}, high{};
+      add_own(q, d, 0, min(extent.newest_start, extent.shared), low, high);
+      store(sums, low);
+      store(sums + kLanes, high);
+    }
+  }
   dispatch_count<kTileRows>(block.count, [&](auto count) {
     accumulate_shared_values<count.value>(weights, stride, prefetcher, extent, from, to, scratch);
   });
-  const float* sums = scratch + from * block.count;
+  sums = scratch + from * block.count;
   for (int d = from; d < to; d += kTileWidth) {
     for (int q = 0; q < block.count; ++q, sums += kTileWidth) {
-      const MaskRow& mask = *block.queries[q].mask;
       Vec low = load(sums), high = load(sums + kLanes);
-      for (int position = extent.shared; position < end_position(mask); ++position) {
-        const int slot = position < mask.prefix_length ? position : mask.path[position - mask.prefix_length];
-        const Vec weight = splat(weights[q * stride + position]);
-        low = madd(load(pages.value(slot) + d), weight, low);
-        high = madd(load(pages.value(slot) + d + kLanes), weight, high);
-      }
+      add_own(q, d, extent.shared, end_position(*block.queries[q].mask), low, high);
       const float denominator = weights[(q + 1) * stride - 1];
       const int left = block.cache.dim - d;
       store(block.queries[q].out + d, low / denominator, left);

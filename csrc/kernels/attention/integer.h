@@ -271,7 +271,7 @@ template <KVFormat format> class BlockAttention {
       if (position >= first && position + kLanes <= stop) continue;
       const VecI32 lanes = iota() + position;
       float* scores = scores_.at(r, position);
-      store(scores, (lanes >= first) & (lanes < stop) ? load(scores) : splat(-kInfinity));
+      store(scores, ((lanes >= first) & (lanes < stop)) ? load(scores) : splat(-kInfinity));
     }
   }
 
