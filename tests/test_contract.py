@@ -169,6 +169,7 @@ def test_guesses_are_accepted(case, sibling, name):
 
 @pytest.mark.skipif(INTERPRETED, reason="the floors are for the long requests")
 @pytest.mark.parametrize("name", ["own copy after layerskip", "itself", "merged"])
+@pytest.mark.slow
 def test_every_member_of_a_merge_guesses_right(case, sibling, name):
     """The stats credit a token to only one of those that proposed it, so each member's own drafts are watched."""
     plain, expected = case

@@ -47,6 +47,7 @@ def test_its_int8_copy_drafts_well_and_changes_no_bit(smollm2, llm, temperature)
     assert [c.text for c in got] == [llm.tokenizer.decode(c.token_ids, skip_special_tokens=True) for c in got]
 
 
+@pytest.mark.slow
 def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it(gpt2):
     llm, prompts = LLM(gpt2, tree="rows:6", kv_dtype="float32"), ["The capital of France is", "In 1969, scientists"]
     got = llm.generate(prompts, GREEDY)
@@ -91,6 +92,7 @@ def test_the_tree_auto_saves_passes_and_changes_no_bit(
     assert drafted[0].stats.tokens_per_pass > least_tokens_per_pass
 
 
+@pytest.mark.slow
 def test_every_default_with_a_real_sibling(machine, gpt2):
     llm, prompt = LLM(gpt2), "In 1969, scientists"
     [drafted], [plain] = llm.generate(prompt, GREEDY), llm.with_drafter("none").generate(prompt, GREEDY)

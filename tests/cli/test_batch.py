@@ -130,6 +130,7 @@ def test_nor_with_another_gguf_file_of_the_same_name(batch, target, sibling, tmp
     assert (status, "in its weights" in log) == (1, True)
 
 
+@pytest.mark.slow
 def test_the_results_can_go_to_standard_output_or_another_descriptor(target, tmp_path):
     (source := tmp_path / "in.jsonl").write_text("\n".join([request("a", messages=HELLO, max_tokens=50), request("b")]))
     command = f"{sys.executable} -m forerun batch {source}"

@@ -60,6 +60,7 @@ def train(forerun, learnable, tmp_path):
     ("method", "floor"),
     [("medusa", 3.0), ("eagle", 3.0), ("eagle3", 3.0), ("dspark", 3.0), ("mtp", 3.0), ("mtp-parallel", 2.5)],
 )
+@pytest.mark.slow
 def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, method, floor):
     status, out, err = train(method, "--data", data, "--json", minutes=0.5)
     result = json.loads(out)
@@ -108,6 +109,7 @@ def test_checkpoints_are_within_their_estimate(train, learnable, data, tmp_path,
     assert estimate / 4 < 2 * max(sizes) < estimate
 
 
+@pytest.mark.slow
 def test_the_disk_is_bounded(train, tmp_path):
     sizes = []
     status, _, err = train("medusa", "--max-disk-gb", 0.004, minutes=1, on_tick=lambda: sizes.append(size_of(tmp_path)))
@@ -117,6 +119,7 @@ def test_the_disk_is_bounded(train, tmp_path):
 
 
 @pytest.mark.parametrize("tick", [100, 300], ids=["while writing", "while learning"])
+@pytest.mark.slow
 def test_a_killed_run_goes_on_within_its_time(train, tmp_path, tick):
     ticks, out, killed = itertools.count(), tmp_path / "out", tmp_path / "killed"
 
@@ -155,6 +158,7 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dspark"])
+@pytest.mark.slow
 def test_a_head_learns_with_bfloat16_products_too(learnable, data, monkeypatch, method):
     monkeypatch.setattr("forerun.train.head_learner._LEAST_FOR_BFLOAT16", 0)
     monkeypatch.setattr("forerun.train.head_learner.devices", lambda: ["cpu:avx512_bf16"])
@@ -272,6 +276,7 @@ def test_a_run_that_is_killed_as_it_tidies_up_is_finished_by_the_next(train, lea
 
 
 @pytest.mark.parametrize("curriculum", ["rotational", "gradual"])
+@pytest.mark.slow
 def test_layerskip_teaches_the_early_layers_and_saves_an_ordinary_model(forerun, tmp_path, curriculum):
     model = tiny.model(num_hidden_layers=4, initializer_range=0.1)
     for name, weight in model.named_parameters():

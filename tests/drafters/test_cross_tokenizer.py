@@ -265,6 +265,7 @@ def test_a_tokenizer_that_has_no_bytes_is_refused(plain, tmp_path):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.slow
 def test_a_real_model_drafts_for_another(smollm2, gpt2, temperature):
     llm = LLM(smollm2, "model:distilbert/distilgpt2", "rows:6")
     prompt, params = "The history of the city begins in", SamplingParams(max_tokens=60, temperature=temperature, seed=1)

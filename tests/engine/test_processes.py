@@ -115,6 +115,7 @@ print(json.dumps(texts))
 
 
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+@pytest.mark.slow
 def test_the_default_cache_fits_in_a_limited_address_space(target, plain, limit):
     done = subprocess.run([sys.executable, "-c", LIMITED, target, limit], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

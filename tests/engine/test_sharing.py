@@ -61,7 +61,7 @@ def test_choices_compute_their_prompt_once(plain):
 @pytest.mark.parametrize("drafter", ["none", "auto"])
 @pytest.mark.parametrize(("choices", "kv_cache_gb"), [(64, None), (200, None), (64, 0.0004)])
 def test_one_request_of_many_replies_leaves_a_place_for_the_next(target, plain, drafter, choices, kv_cache_gb):
-    session = LLM(target, drafter, max_model_len=128, kv_cache_gb=kv_cache_gb)._session
+    session = LLM(target, drafter, threads=2, max_model_len=128, kv_cache_gb=kv_cache_gb)._session
     prompts = [[token] * 3 for token in range(choices)]
     many, [late] = session.requests(prompts, params(max_tokens=60)), session.requests([PROMPT], params(max_tokens=4))
     steps = session.run(many)

@@ -88,7 +88,7 @@ def test_a_stop_near_the_cap(plain, whole, cap, length, reason):
 def test_replies_end_at_the_context_limit_in_a_cache_with_no_slot_to_spare(target, plain, sibling, length):
     prompt, params = [list(range(length))], SamplingParams(ignore_eos=True, logprobs=0)
     expected = plain.generate(prompt, replace(params, max_tokens=64 - length))
-    for drafter, gigabytes in ((Oracle(expected), 45e-6), (f"model:{sibling}", 90e-6)):
+    for drafter, gigabytes in ((Oracle(expected), 53e-6), (f"model:{sibling}", 106e-6)):
         llm = LLM(target, drafter, "rows:12", max_model_len=64, kv_cache_gb=gigabytes)
         assert llm._session.engine.scheduler.cache.pages == 2
         assert result(llm.generate(prompt, params)[0]) == result(expected[0])
@@ -105,13 +105,13 @@ def test_a_prompt_that_leaves_no_room_fails_before_any_work(target, length):
 def test_the_limit_that_a_cache_sets_is_the_same_with_any_drafter(target, sibling):
     params = SamplingParams(ignore_eos=True)
     plain, drafted = (
-        LLM(target, name, kv_cache_gb=2e-4).generate([[1]], params)[0] for name in ("none", f"model:{sibling}")
+        LLM(target, name, kv_cache_gb=2.3e-4).generate([[1]], params)[0] for name in ("none", f"model:{sibling}")
     )
     assert (result(drafted), len(plain.token_ids)) == (result(plain), 191)
 
 
 def test_a_small_cache_lowers_the_limit_and_says_so(target, notices):
-    [completion] = LLM(target, "none", kv_cache_gb=60e-6).generate([[1]], SamplingParams(ignore_eos=True))
+    [completion] = LLM(target, "none", kv_cache_gb=70e-6).generate([[1]], SamplingParams(ignore_eos=True))
     assert (len(completion.token_ids), completion.finish_reason) == (63, "length")
     assert any("holds 64 tokens" in message for message in notices)
 

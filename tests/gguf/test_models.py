@@ -88,6 +88,7 @@ def test_either_kind_of_file_drafts_for_the_other(wide, tmp_path, gguf_is):
     assert sum(one.stats.accepted for one in got) > least * sum(one.stats.drafted for one in got)
 
 
+@pytest.mark.slow
 def test_a_head_learns_from_a_quantised_file_and_drafts_for_it_and_its_original(tmp_path):
     folder = tiny.save(tmp_path / "counter", tiny.counter(32, **gguf_files.WIDE))
     file = gguf_files.save(tmp_path / "model.gguf", folder, "Q8_0")

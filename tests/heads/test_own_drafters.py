@@ -125,6 +125,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "in
 
 
 @pytest.mark.usefixtures("machine")
+@pytest.mark.slow
 def test_auto_drafts_with_a_trained_module(tmp_path):
     layers = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}
     model = tiny.model(**CASES["qwen3_5_text"] | SMALL | layers)
@@ -142,6 +143,7 @@ def test_auto_drafts_with_a_trained_module(tmp_path):
 
 
 @pytest.mark.usefixtures("machine")
+@pytest.mark.slow
 def test_auto_finds_and_drafts_with_a_trained_assistant(tmp_path, monkeypatch):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
     model = tiny.model(**CASES["gemma4_text"] | SMALL | layers)

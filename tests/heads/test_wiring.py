@@ -89,7 +89,7 @@ def test_a_long_prefix_that_the_head_never_saw_is_not_computed_again(head, deep)
 @pytest.mark.usefixtures("machine")
 def test_a_head_whose_cache_is_too_small_says_so_and_drafts_on(deep, tmp_path, notices, tree):
     drafter = f"eagle:{heads.save(tmp_path, *heads.random_network('eagle3', deep).export())}"
-    llm = LLM(deep, drafter, tree, max_model_len=320, kv_cache_gb=0.00063)
+    llm = LLM(deep, drafter, tree, max_model_len=320, kv_cache_gb=0.00076)
     params = SamplingParams(max_tokens=250, logit_bias=heads.NARROW.logit_bias)
     got = llm.generate([text(50)], params)
     assert results(got) == results(LLM(deep, "none").generate([text(50)], params))

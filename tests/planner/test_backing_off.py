@@ -30,6 +30,7 @@ def speedup(machine, target, drafter, tree="auto", batch=1, requests=4):
     return times[0] / times[1], sum(completions[0].stats.draft_seconds for completions in replies[1]) / times[1]
 
 
+@pytest.mark.slow
 def test_auto_matches_the_best_fixed_tree(machine, target, sibling):
     fixed = [
         speedup(machine, target, f"model:{sibling}", tree)[0]

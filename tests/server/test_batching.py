@@ -155,6 +155,7 @@ def test_a_broken_pass_fails_its_requests_and_not_the_server(target):
         assert server.chat(max_tokens=9).choices == expected
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_saves_the_corpus(target, tmp_path):
     flags = ["--drafter", "suffix", "--corpus", tmp_path / "corpus", "--served-model-name", "other"]
     with in_process(target, *flags, key="secret", environment=os.environ | {"FORERUN_API_KEY": "secret"}) as server:

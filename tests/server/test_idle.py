@@ -169,6 +169,7 @@ def test_the_draft_model_catches_up_in_small_reads(roomy, tmp_path, draft):
         )
 
 
+@pytest.mark.slow
 def test_a_head_reads_along(target):
     with serving(target, heads.trained("eagle3"), tree="chain:3") as server:
         two_turns(server)

@@ -61,7 +61,9 @@ def finished(llm):
     """The tokens of each request that ends."""
     seqs = []
     llm._session.engine.listeners.append(
-        listener := lambda step: seqs.extend(one.seq for one in step.advances if one.seq.finish_reason)
+        listener := lambda step: seqs.extend(
+            one.seq for one in step.advances if one.seq.finish_reason and one.seq.generates
+        )
     )
     yield seqs
     llm._session.engine.listeners.remove(listener)

@@ -226,6 +226,7 @@ def test_an_unknown_model(server):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_real_model_calls_a_function_and_fits_a_schema(smollm2):
     flags = ["--chat-template", "chatml-tools", "--drafter", "suffix", "--tree", "rows:8", "--full-stats"]
     with in_process(smollm2, *flags) as server:

@@ -73,6 +73,7 @@ def test_a_child_that_died_while_idle_is_no_fault_of_the_next_grammar():
     assert Sandbox().fault_of_rule('"after"') == ""
 
 
+@pytest.mark.slow
 def test_a_server_outlives_generated_requests(tmp_path):
     """`make test-fuzz` sends many more, and larger ones."""
     outcomes, _ = fuzzing.fuzz(Path(tiny.save(tmp_path)), range(250), largest=3000)

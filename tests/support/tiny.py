@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 disable_progress_bar()
 
-UNSET = object()  # takes a size out of a config
+UNSET = "unset"  # takes a size out of a config
 END = 256
 VOCABULARY = 261
 TEMPLATE = (
