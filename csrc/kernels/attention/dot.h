@@ -60,7 +60,7 @@ template <KVFormat format> FORERUN_INLINE VecI32 dot_words(VecI32 sums, VecI32 a
 // Prefetches two streams at an even pace, since memory serves two faster than one.
 struct TwoStreams {
   const std::byte* at;
-  int second;  // its distance from the first
+  ptrdiff_t second;  // its distance from the first
   int step;
 
   FORERUN_INLINE void advance() {

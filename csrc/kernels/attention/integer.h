@@ -90,6 +90,7 @@ template <KVFormat format> class BlockAttention {
         layout_(format, block.cache.dim),
         dim_(padded_dim(block.cache.dim)),
         tiles_(ceil_div(block.count, kTileRows)),
+        prefetch_step_(ceil_div(kCacheLine, tiles_)),
         extent_(block.queries, block.count, block.params) {
     const Scratch offsets(dim_, block.count, nodes);
     words_ = reinterpret_cast<int32_t*>(scratch);
@@ -121,11 +122,13 @@ template <KVFormat format> class BlockAttention {
     return ahead < end ? page_at(ahead) : page_at(ahead - (end - first)) + layout_.bytes();
   }
 
-  // All tiles together prefetch a page's keys while they read one, and likewise its values. `call` is one of the
-  // `calls` of dot_rows that a tile makes for them.
-  TwoStreams prefetcher(const std::byte* start, int tile, int call) const {
-    const int calls = dim_ / kTileWidth, step = ceil_div(kCacheLine, tiles_);
-    return {start + (tile * calls + call) * (kSteps<format> / kStepsForAPrefetch) * step, layout_.key_bytes / 2, step};
+  // What to prefetch while a tile reads the keys of one page of its part. All tiles together take two pages' keys while
+  // they read two. The values follow them, and are taken likewise.
+  TwoStreams prefetcher(int tile, const Part& part, int page) const {
+    const int half = layout_.key_bytes / 2, step = prefetch_step_, share = half / kCacheLine * step;
+    const std::byte* first = page_ahead_of(part.first_page + (page & ~1)) + tile * share;
+    if ((page | 1) == part.slot_pages) return {first, half, step};  // it has no partner
+    return {first + page % 2 * half, page_ahead_of(part.first_page + (page | 1)) + tile * share - first, step};
   }
 
   void round_queries() {
@@ -205,7 +208,7 @@ template <KVFormat format> class BlockAttention {
         if (tile == 0 && slot * 4 % kCacheLine == 0)
           prefetch(scales_at(next) + slot), prefetch(scales_at(next) + kPageSlots + slot);
       }
-      TwoStreams ahead = prefetcher(next, tile, 0);
+      TwoStreams ahead = prefetcher(tile, part, page);
 #pragma GCC unroll 1
       for (int slot = 0; slot < kPageSlots; slot += kTileWidth) {
         VecI32 sums[kRows][2];
@@ -290,19 +293,22 @@ template <KVFormat format> class BlockAttention {
   template <int kRows>
   __attribute__((noinline)) void weigh_values(int tile, const Part& part, const float* factors, float* out,
                                               int stride) {
-    const std::byte *values[kChunkPages], *next[kChunkPages];
-    for (int page = 0; page < min(part.slot_pages, kChunkPages); ++page) {
+    const std::byte* values[kChunkPages];
+    for (int page = 0; page < min(part.slot_pages, kChunkPages); ++page)
       values[page] = page_at(part.first_page + page) + layout_.key_bytes;
-      next[page] = page_ahead_of(part.first_page + page) + layout_.key_bytes;
-    }
+    // The pages are read a tile of dimensions at a time, but prefetched one after another.
+    TwoStreams ahead{};
+    int prefetched_pages = 0, calls_left = 0;
     for (int d = 0; d < dim_; d += kTileWidth) {
       const int offset = d / kDimBlock * kSteps<format> * kRowBytes + d % kDimBlock * 4;
-      TwoStreams ahead = prefetcher(next[0], tile, d / kTileWidth);
-      const ptrdiff_t done = ahead.at - next[0];
       VecI32 sums[kRows][2] = {};
-      for (int page = 0; page < part.slot_pages; ++page) {
+      for (int page = 0; page < part.slot_pages; ++page, --calls_left) {
+        if (calls_left == 0) {
+          ahead = prefetcher(tile, part, prefetched_pages++);
+          ahead.at += layout_.key_bytes;
+          calls_left = dim_ / kTileWidth;
+        }
         const std::byte* own = page < kChunkPages ? values[page] : page_at(part.first_page + page) + layout_.key_bytes;
-        ahead.at = next[min(page, kChunkPages - 1)] + done;
         const auto* words = reinterpret_cast<const int32_t*>(weights_.at(0, page * kPageSlots));
         dot_rows<format, kRows, false>(sums, own + offset, words, ahead);
       }
@@ -316,6 +322,7 @@ template <KVFormat format> class BlockAttention {
   const QueryBlock& block_;
   const HeadLayout layout_;
   const int dim_, tiles_;  // the dimensions are padded
+  const int prefetch_step_;
   const Extent extent_;
   Extent extents_[kMostBlockTiles];
   int32_t* words_;  // [tile, block of dimensions, query, step]
