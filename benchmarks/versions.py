@@ -71,10 +71,11 @@ def tiny_models(folder: Path) -> list[str]:
     ]
 
 
-def compare_bits(versions: list[Version], models: list[str]) -> None:
+def compare_bits(versions: list[Version], models: list[str], kv_dtype: str | None) -> None:
     count, text = 0, read_prompts(None)[0].turns[0]
     for model, quantize, device in itertools.product(models, (None, "int8", "int4"), devices()[:-1]):
         arguments = {"model": model, "drafter": "none", "quantize": quantize, "device": device}
+        arguments |= {"kv_dtype": kv_dtype} if kv_dtype else {}
         for sampling in _SAMPLING:
             ours, theirs = (one.ask(arguments, text, max_tokens=24, logprobs=5, **sampling)[0] for one in versions)
             if ours != theirs:
@@ -92,10 +93,11 @@ def compare_speed(versions: list[Version], arguments: dict[str, Any], options: a
         ours, theirs = [
             one.ask(arguments, messages, max_tokens=options.max_tokens, temperature=0) for one in versions[::turn]
         ][::turn]
-        if ours[0] != theirs[0]:
-            raise SystemExit(f"The output differs for {prompt.place}")
         prefill.append(theirs[1] / ours[1])
-        decode += [theirs[2] / ours[2]] if ours[2] else []
+        if ours[0][1] != theirs[0][1]:
+            print(f"The replies to {prompt.place} differ, so their speeds are those of two texts")
+        if ours[2] and theirs[2]:
+            decode.append((len(ours[0][1]) - 1) / ours[2] / ((len(theirs[0][1]) - 1) / theirs[2]))
     print(f"Speed over the other version: decoding {spread(decode)}, prefill {spread(prefill)}")
 
 
@@ -104,6 +106,7 @@ def main() -> None:
     parser.add_argument("what", choices=("bits", "speed"))
     parser.add_argument("python", help="of the other version")
     parser.add_argument("--model", action="append", help="for bits, by default a tiny one of each family and precision")
+    parser.add_argument("--kv-dtype", help="for bits")
     parser.add_argument("--drafter", default="auto")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
@@ -116,7 +119,7 @@ def main() -> None:
             compare_speed(versions, {"model": model, "drafter": options.drafter, "quantize": options.quantize}, options)
         return
     with tempfile.TemporaryDirectory() as folder:
-        compare_bits(versions, options.model or tiny_models(Path(folder)))
+        compare_bits(versions, options.model or tiny_models(Path(folder)), options.kv_dtype)
 
 
 if __name__ == "__main__":
