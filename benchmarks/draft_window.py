@@ -81,9 +81,7 @@ def main() -> None:
     replies = json.loads(arguments.replies.read_text())
     guesser = Guesser(load_model(open_checkpoint(arguments.draft), open_backend("cpu"), WeightFormat.INT8))
     by_lookup = np.concatenate([found_by_lookup(*one) for one in replies])
-    print(
-        f"{len(by_lookup)} tokens, of which a lookup finds {by_lookup.mean():.1%}. The draft alone, and with the lookup:"
-    )
+    print(f"{len(by_lookup)} tokens; a lookup finds {by_lookup.mean():.1%}. The draft alone, and with the lookup:")
     print("last tokens read", *(f"and the first {start:<2}" for start in STARTS), sep="   ")
     for window in WINDOWS:
         cut = max(arguments.tokens - window, 0)

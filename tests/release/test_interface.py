@@ -13,7 +13,7 @@ from support.releases import COUNTING, TARGET
 # Each has its line in the changelog.
 CHANGED_DEFAULTS = {
     "kv_dtype='float16'": "kv_dtype='auto'",
-    '--kv-dtype": "default \'float16\'': '--kv-dtype": "default \'auto\'',
+    "--kv-dtype\": \"default 'float16'": "--kv-dtype\": \"default 'auto'",
 }
 
 

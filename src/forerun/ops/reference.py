@@ -372,9 +372,7 @@ class TorchBackend(Backend):
 
     def kv_format(self, name: str) -> KVFormat:
         if name == KVFormat.INT8:
-            raise OptionError(
-                f"{self.name} has no kernels for kv_dtype=int8; use device=cpu"
-            )
+            raise OptionError(f"{self.name} has no kernels for kv_dtype=int8; use device=cpu")
         return KVFormat.FLOAT32 if name == KVFormat.FLOAT32 else KVFormat.FLOAT16
 
     def kv_page_bytes(self, shape: KVShape) -> int:
