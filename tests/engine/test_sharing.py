@@ -74,6 +74,18 @@ def test_one_request_of_many_replies_leaves_a_place_for_the_next(target, plain, 
     assert_idle(session)
 
 
+def test_a_request_that_needs_the_whole_cache_gets_its_turn(target, plain):
+    gigabytes = 16.5e-9 * plain._session.engine.scheduler.cache.stores.page_bytes
+    session, steps = LLM(target, "none", max_model_len=512, kv_cache_gb=gigabytes, threads=2)._session, []
+    session.engine.listeners.append(steps.append)
+    many = session.run(session.requests([[token] * 40 for token in range(32)], params(max_tokens=20)))
+    next(many)
+    list(session.run(session.requests([LONG + PROMPT[:58]], params(max_tokens=2))))
+    assert len(steps) < 50  # it waits for the last running reply of the other
+    list(many)
+    assert len(steps) < 160  # one at a time, those would take 640
+
+
 def test_requests_come_to_equal_shares_and_then_stay(plain):
     session = plain.with_drafter("none")._session
     scheduler = session.engine.scheduler

@@ -17,8 +17,8 @@ SIZES = {"hidden_size": 128, "head_dim": 128, "num_attention_heads": 4, "num_hid
 PARAMS = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=1, temperature=1, seed=1)
 
 
-def logits(folder, device, dtype):
-    model, slots = load_model(open_checkpoint(folder), open_backend(device)), BlockTable()
+def logits(folder, device, dtype, implementation="native"):
+    model, slots = load_model(open_checkpoint(folder), open_backend(device), None, implementation), BlockTable()
     cache = model.new_cache(KVBudget(10**8, dtype))
     cache.reserve(slots, len(TOKENS))
     return torch.as_tensor(model.bind(cache, len(TOKENS)).run([slots.span(TOKENS, 0, outputs=len(TOKENS))]))
@@ -50,11 +50,11 @@ def test_outliers_cost_sixteen_bit_integers_less_than_they_cost_float16(tmp_path
         change(attention, "q", 59 if where == "two channels" else 62, size)
     folder = tiny.save(tmp_path, model, torch.float32)
     # Each is set against the float32 of its own backend. In a few rows two scores nearly tie, so those are left out.
-    ours, halves = (
-        (logits(folder, device, "auto") - logits(folder, device, "float32")).norm(dim=1).quantile(0.75)
-        for device in ("cpu", "torch")
+    ours, adapted, halves = (
+        (logits(folder, device, "auto", how) - logits(folder, device, "float32", how)).norm(dim=1).quantile(0.75)
+        for device, how in (("cpu", "native"), ("cpu", "transformers"), ("torch", "native"))
     )
-    assert 0 < ours <= halves
+    assert 0 < max(ours, adapted) <= halves
 
 
 @pytest.mark.parametrize("case", ["llama", "gemma4_text", "gpt_oss", "deepseek_v3", "gemma2", "qwen3_5_text"])
@@ -84,3 +84,9 @@ def test_int8_takes_half_the_memory_and_float16_names_the_default():
 def test_a_backend_without_int8_refuses_it(target):
     with pytest.raises(ForerunError, match="no kernels for kv_dtype=int8"):
         LLM(target, device="torch", kv_dtype="int8")
+
+
+def test_so_does_a_model_that_keeps_its_own_cache(tmp_path):
+    folder = tiny.save(tmp_path, family="bloom", head_dim=tiny.UNSET, intermediate_size=tiny.UNSET)
+    with pytest.raises(ForerunError, match="a KV cache of its own"):
+        LLM(folder, kv_dtype="int8")

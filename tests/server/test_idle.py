@@ -181,9 +181,11 @@ def test_a_head_reads_along(target):
 def test_a_users_drafter_hears_of_it_only_if_it_asks(roomy, caches_prefixes):
     drafter, reads = Scripted(), []
     drafter.caches_prefixes = caches_prefixes
+    drafter.catch_up_seconds = lambda seqs, spare: 0.0 if drafter.attached >= set(seqs) else 1 / 0
     drafter.read_prompts = lambda seqs: not seqs[0].generates and (reads.append(seqs) or len(reads) < 3)
     with serving(roomy[0], drafter, tree="chain:3") as server:
         chat(server, QUESTION)
+        assert not server.runner.idle._is_stopped
         assert (drafter.attachments, len(reads)) == ((2, 3) if caches_prefixes else (1, 0))
 
 

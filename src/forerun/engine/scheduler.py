@@ -151,7 +151,7 @@ class Scheduler:
         if not seq.generated:
             seq.stats.cached_tokens = slots.length
         self.running[seq] = slots
-        self.waiting.discard(seq)
+        self.waiting.take(seq)
         if self._drafter and seq.speculates:
             self._drafter.attach(seq, slots.length)
 

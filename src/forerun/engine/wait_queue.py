@@ -10,7 +10,9 @@ from forerun.sequence import Sequence
 
 class WaitQueue:
     def __init__(self) -> None:
-        self._requests: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()  # oldest first
+        self._requests: OrderedDict[int, OrderedDict[Sequence, None]] = (
+            OrderedDict()
+        )  # the one that has waited longest first
         self._numbers = itertools.count()
         self._length = 0
 
@@ -27,9 +29,18 @@ class WaitQueue:
             self._append(seq)
 
     def put_first(self, seq: Sequence) -> None:
+        """A request that has others waiting keeps its turn."""
+        was_waiting = seq.request in self._requests
         self._append(seq)
         self._requests[seq.request].move_to_end(seq, last=False)
-        self._requests.move_to_end(seq.request, last=False)
+        if not was_waiting:
+            self._requests.move_to_end(seq.request, last=False)
+
+    def take(self, seq: Sequence) -> None:
+        """It gets a place, so its request goes to the back. One that needs much room is then not passed for ever."""
+        self.discard(seq)
+        if seq.request in self._requests:
+            self._requests.move_to_end(seq.request)
 
     def discard(self, seq: Sequence) -> None:
         if seq in (queue := self._requests.get(seq.request, OrderedDict())):
@@ -39,7 +50,7 @@ class WaitQueue:
                 del self._requests[seq.request]
 
     def next_in_turn(self, count: int, places: Mapping[int, int]) -> list[Sequence]:
-        """Each is of the request that then has the fewest places, or of the oldest such. `places` are held now."""
+        """Each is of the request that then has the fewest places, or of the first such. `places` are held now."""
         requests = itertools.islice(self._requests.items(), count + len(places))  # that is `count` with no place
         queues = [enumerate(queue, places.get(number, 0)) for number, queue in requests]
         return [seq for _, seq in itertools.islice(heapq.merge(*queues, key=lambda turn: turn[0]), count)]

@@ -7,7 +7,7 @@ from forerun.frontend.session import Session
 from forerun.text.templates import template_source
 from forerun.utils.progress import doing
 
-_OPTIONS = ("kv_dtype", "model_impl", "parse_special", "verify")
+_OPTIONS = ("model_impl", "parse_special", "verify")
 
 
 def model_identity(session: Session) -> dict[str, str]:
@@ -17,6 +17,7 @@ def model_identity(session: Session) -> dict[str, str]:
         identity = {"weights": _digest(file.data() for file in model.stored_files)}
     identity |= {name: _digest(path.read_bytes() for path in paths) for name, paths in model.settings_files.items()}
     identity["chat template"] = _digest([template_source(model).encode()])
+    identity["kv_dtype"] = f"{8 * session.target.backend.kv_format(session.args.kv_dtype).bytes} bits"
     model.check_unwritten()
     return identity | {name: str(getattr(session.args, name)) for name in _OPTIONS}
 

@@ -46,9 +46,9 @@ class Decoder:
 
     def new_cache(self, budget: KVBudget) -> KVCache:
         cache = KVCache(self.backend, cache_layout(self.spec), budget)
-        for number, layer in enumerate(self.weights.layers):
-            if layer.channel_scales is not None:
-                cache.stores.scale_channels(number, layer.channel_scales)
+        for number, scales in enumerate(self.weights.channel_scales):
+            if scales is not None:
+                cache.stores.scale_channels(number, scales)
         return cache
 
     def bind(

@@ -9,7 +9,7 @@ from forerun.models.per_layer_embeddings import PerLayerInput
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import Norm, WeightLoader
 from forerun.ops import Matrix
-from forerun.ops.arrays import Array
+from forerun.ops.arrays import Array, HostArray
 
 
 class Layer:
@@ -23,9 +23,6 @@ class Layer:
 
         self._before_mixer, self._after_mixer = norm(names.attention_norm * has_norm), norm(names.after_attention_norm)
         self.mixer = MIXERS[layer.mixer](loader, layer, inputs or spec.hidden)
-        self.channel_scales = None
-        if isinstance(self.mixer, Attention) and not inputs:
-            self.channel_scales = self.mixer.channel_scales(loader, layer, self._before_mixer)
         self._before_mlp, self._after_mlp = norm(names.mlp_norm), norm(names.after_mlp_norm)
         self.mlp = load_feed_forward(loader, layer)
         self._per_layer_input = PerLayerInput(loader) if spec.per_layer_width else None
@@ -35,6 +32,13 @@ class Layer:
     def matrices(self) -> list[Matrix]:
         last = self._per_layer_input.matrices if self._per_layer_input else []
         return [*self.mixer.matrices, self.mixer.out.matrix, *self.mlp.matrices, *last]
+
+    def channel_scales(self, loader: WeightLoader) -> HostArray | None:
+        """For its part of the KV cache, if that needs any."""
+        if not isinstance(self.mixer, Attention):
+            return None
+        own = loader._replace(spec=loader.spec.of_layer(self._number))
+        return self.mixer.channel_scales(own, loader.spec.each_layer[self._number], self._before_mixer)
 
     def record_mixer(self, recorder: Recorder, x: Array | None = None) -> None:
         """It reads `x`, or else the states after the layer's norm."""

@@ -25,6 +25,7 @@ class Weights(NamedTuple):
     positions: Matrix | None
     per_layer_embeddings: PerLayerEmbeddings | None
     layers: list[Layer]
+    channel_scales: list[HostArray | None]  # of each layer
     final_norm: Norm
     head: Matrix
     format: WeightFormat
@@ -67,10 +68,11 @@ def load_weights(
     if names.positions:
         positions = backend.matrix([checkpoint.table(root + names.positions, spec.max_positions, spec.hidden)])
     per_layer = PerLayerEmbeddings(top.under(root)) if spec.per_layer_width else None
-    layers = []
+    layers, channel_scales = [], []
     for number in range(spec.layers):
         with doing(f"{step}: layer {number + 1} of {spec.layers}"):
             layers.append(Layer(top.under(root + names.layer.format(number)), number))
+            channel_scales.append(layers[-1].channel_scales(top))
         if streamer is not None and number >= resident:
             streamer.take(layers[-1].matrices)
     final_norm = top.under(root).norm(names.final_norm, spec.hidden)
@@ -90,6 +92,7 @@ def load_weights(
         positions,
         per_layer,
         layers,
+        channel_scales,
         final_norm,
         matrices[-1],
         kind,

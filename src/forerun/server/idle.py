@@ -34,12 +34,15 @@ def expect(choice: RequestState, next_prompt: NextPrompt) -> None:
 
 @dataclass
 class _Turn:
-    choice: RequestState
-    next_prompt: NextPrompt | None  # None if there is nothing more to do for it
+    tokens: list[int]  # which the cache has too
+    salt: str | None
+    pending: tuple[RequestState, NextPrompt] | None  # None once there is nothing more to do, so the request is freed
 
     def is_followed_by(self, seq: Sequence) -> bool:
         """Or asked for again."""
-        own = self.choice.seq
+        if not self.pending:
+            return False
+        own = self.pending[0].seq
         if not (own.chat and seq.chat) or own.params.cache_salt != seq.params.cache_salt:
             return False
         messages = own.chat.messages[: len(own.chat.messages) - own.chat.is_continued]
@@ -78,14 +81,15 @@ class IdlePrefill:
         with self._changed:
             self._add_busy(len(choices))
             for turn in self._turns:
-                if turn.next_prompt and any(turn.is_followed_by(choice.seq) for choice in choices[:1]):
-                    turn.next_prompt = None
+                if any(turn.is_followed_by(choice.seq) for choice in choices[:1]):
+                    turn.pending = None
 
     def ended(self, choice: RequestState) -> None:
         with self._changed:
             next_prompt, is_whole = _expected.pop(choice, None), choice.seq.finish_reason in ("stop", "length")
             if not self._is_stopped:
-                self._turns.appendleft(_Turn(choice, next_prompt if is_whole else None))
+                pending = (choice, next_prompt) if next_prompt and is_whole else None
+                self._turns.appendleft(_Turn(choice.seq.tokens, choice.seq.params.cache_salt, pending))
             self._add_busy(-1)
 
     def stop(self) -> None:
@@ -106,31 +110,36 @@ class IdlePrefill:
             self._changed.notify()
 
     def _next(self) -> _Turn | None:
-        return next((turn for turn in self._turns if turn.next_prompt), None)
+        return next((turn for turn in self._turns if turn.pending), None)
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._attempt = None
-                self._changed.wait_for(lambda: self._is_stopped or (not self._busy and self._next()))
-                if not ((turn := self._next()) and (next_prompt := turn.next_prompt)):
-                    return
-                self._attempt, recent = Allowance(limits.MAX_PREPARING_SECONDS), list(self._turns)
-            try:
-                with suppress(Cancelled), self._attempt.shared():
-                    self._prefill(turn, next_prompt, recent)
-                    check_cancelled()
-                    turn.next_prompt = None
-            except Exception as error:
-                warn("prefilling a chat's next turn failed, so the idle time is no longer used", error)
-                self.stop()
+        while self._take_a_turn():
+            pass
 
-    def _prefill(self, turn: _Turn, next_prompt: NextPrompt, recent: list[_Turn]) -> None:
+    def _take_a_turn(self) -> bool:
+        """Waits for one. Returns False once it is stopped."""
+        with self._changed:
+            self._attempt = None
+            self._changed.wait_for(lambda: self._is_stopped or (not self._busy and self._next()))
+            if not ((turn := self._next()) and (pending := turn.pending)):
+                return False
+            self._attempt, recent = Allowance(limits.MAX_PREPARING_SECONDS), list(self._turns)
         try:
-            prompt = next_prompt(turn.choice)
+            with suppress(Cancelled), self._attempt.shared():
+                self._prefill(*pending, recent)
+                check_cancelled()
+                turn.pending = None
+        except Exception as error:
+            warn("prefilling a chat's next turn failed, so the idle time is no longer used", error)
+            self.stop()
+        return True
+
+    def _prefill(self, choice: RequestState, next_prompt: NextPrompt, recent: list[_Turn]) -> None:
+        try:
+            prompt = next_prompt(choice)
         except (ApiError, ForerunError):  # the client will hear of that if it does go on
             return
-        last = turn.choice.seq
+        last = choice.seq
         if not (1 < len(prompt) < self._session.max_length and self._fits(prompt, last.params.cache_salt, recent)):
             return
         seq = Sequence(
@@ -151,7 +160,7 @@ class IdlePrefill:
     def _fits(self, prompt: list[int], salt: str | None, recent: list[_Turn]) -> bool:
         """The cache evicts what was used least recently, so it then gives up only texts older than these."""
         cache, texts = self._engine.scheduler.cache, [(prompt, salt)]
-        texts += [(turn.choice.seq.tokens, turn.choice.seq.params.cache_salt) for turn in recent]
+        texts += [(turn.tokens, turn.salt) for turn in recent]
         pages = [cache.pages_needed(len(tokens)) for tokens, _ in texts]
         for at, (tokens, own) in enumerate(texts):
             if sum(pages) <= cache.pages:

@@ -28,7 +28,9 @@ class Metrics:
             return scheduler.cache.pages_in_use if full_stats and held else min(held, scheduler.cache.pages)
 
         self.refused = counter("refused_requests", "Requests answered with an error before any work", "status")
-        self.preemptions = counter("preemptions", "Times that a reply gave way because the KV cache was full")
+        self.preemptions = counter(
+            "preemptions", "Times that a reply gave way because the KV cache or the batch was full"
+        )
         self._replies = counter("replies", "Replies that have ended", "reason")
         self._prompt = counter("prompt_tokens", "Prompt tokens of those replies")
         self._cached = counter("cached_tokens", "Of those, the ones that were reused")

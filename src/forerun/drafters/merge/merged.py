@@ -132,7 +132,7 @@ class MergedDrafter(BaseDrafter):
         if not seqs:
             return 0.0
         spare = self._backoff.spare_seconds(seqs) / len(seqs)
-        return sum(source.catch_up_seconds(seqs, spare) for source in self.sources.values())
+        return sum(source.catch_up_seconds(seqs, spare) for source in self._sources_for(*seqs))
 
     def _ask_models(self, models: list[str], asking: dict[Sequence, Budget]) -> float | None:
         """Returns the seconds that they took, unless none was needed."""

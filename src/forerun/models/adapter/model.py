@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from forerun.cache import CacheLayout, KVBudget, KVCache
-from forerun.errors import DrafterError, ModelError, one_line
+from forerun.errors import DrafterError, ModelError, OptionError, one_line
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.rope import VARYING_TYPES
 from forerun.loader.spec import Unsupported
@@ -19,7 +20,7 @@ from forerun.models.adapter.packed import packed_copy
 from forerun.models.adapter.self_test import SelfTest
 from forerun.models.base import Embeddings, Pass, Speculation, Tap
 from forerun.ops import Backend
-from forerun.ops.formats import WeightFormat
+from forerun.ops.formats import KVFormat, WeightFormat
 from forerun.utils.log import notice
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
@@ -78,9 +79,14 @@ class Adapter:
     def new_cache(self, budget: KVBudget) -> KVCache:
         if self._attention:
             dim = max(layer.dim for layer in self._attention)
-            return KVCache(
-                self.backend, CacheLayout.uniform(len(self._attention), self._attention[0].kv_heads, dim), budget
-            )
+            layout = CacheLayout.uniform(len(self._attention), self._attention[0].kv_heads, dim)
+            cache = KVCache(self.backend, layout, budget)
+            for number, layer in enumerate(self._attention):
+                padding = (0, 0), (0, 0), (0, dim - layer.dim)
+                cache.stores.scale_channels(number, np.pad(layer.channel_scales, padding, constant_values=1))
+            return cache
+        if budget.dtype == KVFormat.INT8:
+            raise OptionError(f"{self.checkpoint.name} keeps a KV cache of its own, in float32; leave kv_dtype as auto")
         # An estimate, for float32.
         kv_heads = getattr(self._config, "num_key_value_heads", None) or self.heads
         dim = min(max(self.spec.hidden // self.heads, 1), 256)
@@ -123,7 +129,7 @@ class Adapter:
         if option := next((name for name in _LONG_RANGE_OPTIONS if getattr(self._config, name, None)), None):
             raise Unsupported(f"it has the option {option}")
         self.module.set_attn_implementation(trees.IMPLEMENTATION)
-        self._attention = trees.survey(self._caller, self._length)
+        self._attention = trees.survey(self._caller, self._length, self.spec.vocabulary)
         self.heads = max(layer.heads for layer in self._attention)
 
 

@@ -9,7 +9,7 @@ from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.loader.spec import Unsupported
 from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
-from forerun.ops import Span, WeightFormat
+from forerun.ops import Span
 from forerun.ops.arrays import Array, to_torch
 
 _PROMPT, _REPLY = 5, 3
@@ -31,7 +31,7 @@ class SelfTest:
         self, speculation: Speculation, new_cache: Callable[[KVBudget], KVCache], bind: Callable[[KVCache], Pass]
     ) -> None:
         """Raises `Unsupported` unless a prompt, a partly accepted draft and one more step all come out right."""
-        cache, slots, other = new_cache(KVBudget(2**31, WeightFormat.FLOAT32, most_pages=8)), BlockTable(), BlockTable()
+        cache, slots, other = new_cache(KVBudget(2**31, "float32", most_pages=8)), BlockTable(), BlockTable()
         forward, text, wrong = bind(cache), self._text, self._wrong
         for one in (slots, other):
             cache.reserve(one, 2 * len(text))
