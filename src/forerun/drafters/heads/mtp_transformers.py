@@ -15,7 +15,6 @@ from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Tap
 from forerun.models.adapter import Adapter, trees
 from forerun.models.adapter.packed import packed_copy
-from forerun.models.mixers.channel_scales import PROBES
 from forerun.ops import Span
 from forerun.ops.arrays import Array, to_torch
 from forerun.ops.formats import WeightFormat
@@ -53,8 +52,8 @@ class _Stage:
     def __init__(self, modules: Any, number: int, context: DrafterContext) -> None:
         target = context.target
         self._modules, self._number = modules, number
-        self._states = torch.zeros(PROBES, target.spec.hidden, dtype=torch.float32, device="cpu")  # for the survey
-        attention = trees.survey(self._call, target.spec.max_positions - number - 1, target.spec.vocabulary)
+        self._states = torch.zeros(2, target.spec.hidden, dtype=torch.float32, device="cpu")  # for the survey's rows
+        attention = trees.survey(self._call, target.spec.max_positions)
         dim = max(layer.dim for layer in attention)
         self.cache = KVCache(
             target.backend, CacheLayout.uniform(len(attention), attention[0].kv_heads, dim), context.kv

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -81,9 +80,8 @@ class Adapter:
             dim = max(layer.dim for layer in self._attention)
             layout = CacheLayout.uniform(len(self._attention), self._attention[0].kv_heads, dim)
             cache = KVCache(self.backend, layout, budget)
-            for number, layer in enumerate(self._attention):
-                padding = (0, 0), (0, 0), (0, dim - layer.dim)
-                cache.stores.scale_channels(number, np.pad(layer.channel_scales, padding, constant_values=1))
+            for number, scales in enumerate(self._channel_scales):
+                cache.stores.scale_channels(number, scales)
             return cache
         if budget.dtype == KVFormat.INT8:
             raise OptionError(f"{self.checkpoint.name} keeps a KV cache of its own, in float32; leave kv_dtype as auto")
@@ -129,7 +127,9 @@ class Adapter:
         if option := next((name for name in _LONG_RANGE_OPTIONS if getattr(self._config, name, None)), None):
             raise Unsupported(f"it has the option {option}")
         self.module.set_attn_implementation(trees.IMPLEMENTATION)
-        self._attention = trees.survey(self._caller, self._length, self.spec.vocabulary)
+        self._attention = trees.survey(self._caller, self._length)
+        dim = max(layer.dim for layer in self._attention)
+        self._channel_scales = trees.measure_channels(self._caller, dim, self._length, self.spec.vocabulary)
         self.heads = max(layer.heads for layer in self._attention)
 
 

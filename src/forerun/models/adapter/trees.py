@@ -38,7 +38,6 @@ class Attention(NamedTuple):
     kv_heads: int
     dim: int  # of keys or of values, whichever is wider
     window: int
-    channel_scales: HostArray  # for its part of the KV cache
 
 
 class _Handler(NamedTuple):
@@ -74,7 +73,7 @@ def _call(
         _handler.reset(previous)
 
 
-def survey(caller: Call, length: int, vocabulary: int) -> list[Attention]:
+def survey(caller: Call, length: int) -> list[Attention]:
     """Runs the model once, to see what each layer asks of attention in texts of up to `length` tokens."""
     layers: list[Attention] = []
     masks: list[tuple[Tensor, int]] = []
@@ -90,14 +89,10 @@ def survey(caller: Call, length: int, vocabulary: int) -> list[Attention]:
         window = next((window for ours, window in masks if ours is attention_mask), None)
         if window is None or key.shape[1:3] != value.shape[1:3] or key.shape[2] != query.shape[2]:
             raise Unsupported("its attention has a mask or keys of its own making")
-        scales = _channel_scales(query[0], key[0], value[0])
-        layers.append(Attention(query.shape[1], key.shape[1], scales.shape[2], window, scales))
+        layers.append(Attention(query.shape[1], key.shape[1], max(key.shape[3], value.shape[3]), window))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
-    # The positions span the whole length, so that each channel shows what RoPE can turn into it.
-    tokens = [vocabulary // 4 + row * vocabulary // (4 * PROBES) for row in range(PROBES)]
-    positions = [row * (length - 1) // (PROBES - 1) for row in range(PROBES)]
-    _call(caller, _Handler(mask, attend), tokens, positions, [PROBES - 1], ())
+    _call(caller, _Handler(mask, attend), [0, 0], [0, 1], [1], ())
     if not layers:
         raise Unsupported("its attention cannot be replaced")
     if len({layer.kv_heads for layer in layers}) > 1:
@@ -105,12 +100,20 @@ def survey(caller: Call, length: int, vocabulary: int) -> list[Attention]:
     return layers
 
 
-def _channel_scales(query: Tensor, key: Tensor, value: Tensor) -> HostArray:
-    """Each is [heads, rows, dim]. The narrower ones are widened with zeros, as they are in the cache."""
-    dim = max(key.shape[2], value.shape[2])
-    by_kv_head = (x.reshape(len(key), -1, x.shape[2]).transpose(0, 1).float() for x in (query, key, value))
-    queries, keys, values = (functional.pad(x, (0, dim - x.shape[2])).numpy() for x in by_kv_head)
-    return channel_scales(queries, keys, values, turned=0)
+def measure_channels(caller: Call, dim: int, length: int, vocabulary: int) -> list[HostArray]:
+    """Each layer's scales for the KV cache. The positions span the whole length, so that RoPE's mixing shows."""
+    scales: list[HostArray] = []
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        by_kv_head = (x.reshape(key.shape[1], -1, x.shape[3]).transpose(0, 1).float() for x in (query, key, value))
+        queries, keys, values = (functional.pad(x, (0, dim - x.shape[2])).numpy() for x in by_kv_head)
+        scales.append(channel_scales(queries, keys, values, turned=0))
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    tokens = [vocabulary // 4 + row * vocabulary // (4 * PROBES) for row in range(PROBES)]
+    positions = [row * (length - 1) // (PROBES - 1) for row in range(PROBES)]
+    _call(caller, _Handler(lambda **_: _stand_in(), attend), tokens, positions, [PROBES - 1], ())
+    return scales
 
 
 def _stand_in() -> Tensor:
