@@ -16,7 +16,6 @@ from typing import Any
 from ratios import spread
 
 from forerun.bench.prompts import read_prompts
-from forerun.loader.families import FAMILIES
 from forerun.ops import devices
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -37,7 +36,6 @@ for line in sys.stdin:
     print(json.dumps([output, done.stats.prefill_seconds, done.stats.decode_seconds]), flush=True)
 """
 _SAMPLING = [{"temperature": 0}, {"temperature": 0.9, "top_p": 0.95, "seed": 3}]
-_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 33}
 
 
 class Version:
@@ -56,19 +54,10 @@ class Version:
 def tiny_models(folder: Path) -> list[str]:
     import torch
 
-    from support import tiny
+    from support import families, tiny
 
-    own = {"mixtral": _EXPERTS, "qwen3_moe": _EXPERTS}
-    own["gpt2"] = dict.fromkeys(("num_key_value_heads", "intermediate_size"), tiny.UNSET)
-    return [
-        tiny.save(
-            folder / f"{family}-{dtype}",
-            dtype=dtype,
-            family=family,
-            **{"head_dim": 128, "rope_theta": 5e6} | own.get(family, {}),
-        )
-        for family, dtype in itertools.product(FAMILIES, (torch.bfloat16, torch.float16, torch.float32))
-    ]
+    cases = itertools.product(families.CASES.values(), (torch.bfloat16, torch.float16, torch.float32))
+    return [tiny.save(folder / str(number), dtype=dtype, **case) for number, (case, dtype) in enumerate(cases)]
 
 
 def compare_bits(versions: list[Version], models: list[str], kv_dtype: str | None) -> None:
