@@ -60,7 +60,7 @@ template <Format format> struct QuantTraits {
     uint8_t groups[kGroups][kGroupBytes];
   };
 
-  using Dot = GroupDot<kIsNarrow, kParts, kLayout.has_min ? Offset::min : Offset::none,
+  using Dot = BlockDot<kIsNarrow, kGroups, kParts, kLayout.has_min ? Offset::min : Offset::none,
                        kIsNarrow ? kBias != 0 : kWeightBias != 0>;
   static constexpr bool kUnpacks = kBits < 8;
 
@@ -87,8 +87,8 @@ template <Format format> struct QuantTraits {
     const auto word = [&](int index) { return read<uint32_t>(weights.groups[g] + 4 * (index * kTileWidth + column)); };
 #pragma GCC unroll 1
     for (int part = 0; part < kParts; ++part) {
-      const Scales scales = stored_scales(weights, g, part, column / kLanes);
-      const float scale = scales.scale[column % kLanes], min = scales.offset[column % kLanes];
+      const float scale = part_scale(weights, g, part, column / kLanes)[column % kLanes];
+      const float min = part_min(weights, g, part, column / kLanes)[column % kLanes];
 #pragma GCC unroll 1
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
         const uint32_t codes = CodeBits<kBits>::extract(step, word) ^ kStoredFlips;
@@ -116,10 +116,21 @@ template <Format format> struct QuantTraits {
     else return VecI32(look_up(kTable, codes) ^ (kIsNarrow || kIsBiasUniform ? 0 : kWeightBias));
   }
 
-  static FORERUN_INLINE Scales scales_of(const Weights& weights, int g, int part, int v) {
-    Scales scales = stored_scales(weights, g, part, v);
-    if constexpr (kCentre > 0) scales.offset = madd(scales.scale, splat(kCentre), scales.offset);
-    return scales;
+  static FORERUN_INLINE Vec scale_of(const Weights& weights, int v) {
+    if constexpr (kLayout.power_of_two) {  // 2 ** (e - 128), which is subnormal for the lowest two
+      const VecI32 e = widen_bytes(weights.scales + v * kLanes);
+      return Vec(max(VecI32(VecU32(e - 1) << 23), (e + 1) << 21));
+    }
+    return widen<Format::float16>(weights.scales + 2 * v * kLanes) * kLayout.unit;
+  }
+
+  static FORERUN_INLINE Vec factor_of(const Weights& weights, int g, int part, int v) {
+    return load_factors<kIsNarrow, kFactorsShareByte>(factors_at(weights, g, part, v));
+  }
+
+  static FORERUN_INLINE Vec offset_of(const Weights& weights, int g, int part, int v) {
+    const Vec min = part_min(weights, g, part, v);
+    return kCentre > 0 ? madd(part_scale(weights, g, part, v), splat(kCentre), min) : min;
   }
 
  private:
@@ -134,25 +145,22 @@ template <Format format> struct QuantTraits {
     return table;
   }();
 
-  // All of these products are exact in float32.
-  static FORERUN_INLINE Scales stored_scales(const Weights& weights, int g, int part, int v) {
-    Scales scales{};
-    if constexpr (kLayout.power_of_two) {  // 2 ** (e - 128), which is subnormal for the lowest two
-      const VecI32 e = widen_bytes(weights.scales + v * kLanes);
-      scales.scale = Vec(max(VecI32(VecU32(e - 1) << 23), (e + 1) << 21));
-    } else {
-      scales.scale = widen<Format::float16>(weights.scales + 2 * v * kLanes) * kLayout.unit;
-    }
-    if constexpr (kLayout.has_min)
-      scales.offset = widen<Format::float16>(weights.scales + 2 * (kTileWidth + v * kLanes));
-    const uint8_t* factors = weights.groups[g] + kCodeBytes + part * kPartBytes + v * kLanes;
-    if constexpr (kFactorsShareByte) {
-      scales.scale *= to_floats(widen_bytes(factors) & 15), scales.offset *= to_floats(widen_bytes(factors) >> 4);
-    } else if constexpr (kHasFactors) {
-      scales.scale *= to_floats(widen_signed_bytes(factors));
-      if constexpr (kLayout.has_min) scales.offset *= to_floats(widen_bytes(factors + kTileWidth));
-    }
-    return scales;
+  static FORERUN_INLINE const uint8_t* factors_at(const Weights& weights, int g, int part, int v) {
+    return weights.groups[g] + kCodeBytes + part * kPartBytes + v * kLanes;
+  }
+
+  // These two products are exact in float32.
+  static FORERUN_INLINE Vec part_scale(const Weights& weights, int g, int part, int v) {
+    if constexpr (!kHasFactors) return scale_of(weights, v);
+    return scale_of(weights, v) * load_factors<false, kFactorsShareByte>(factors_at(weights, g, part, v));
+  }
+
+  static FORERUN_INLINE Vec part_min(const Weights& weights, int g, int part, int v) {
+    if constexpr (!kLayout.has_min) return Vec{};
+    const Vec min = widen<Format::float16>(weights.scales + 2 * (kTileWidth + v * kLanes));
+    if constexpr (!kHasFactors) return min;
+    const uint8_t* factors = factors_at(weights, g, part, v);
+    return min * to_floats(kFactorsShareByte ? widen_bytes(factors) >> 4 : widen_bytes(factors + kTileWidth));
   }
 };
 

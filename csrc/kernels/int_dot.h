@@ -1,8 +1,8 @@
 // Exact dot products of small integers. In each lane, four weights meet four activations, which are within 127.
 //
-// dot_int8 is called kInt8Steps times for a word of weights, with for_next_step in between. The bits of kWeightBias
-// are flipped in the stored word, which makes those bytes unsigned, for an instruction that wants them so.
-// dot_narrow takes small unsigned weights, and as many calls as fits_dot_narrow allows lead to one finish_dot_narrow.
+// A word of 8-bit weights takes kInt8Steps steps, with for_next_step in between. The bits of kWeightBias are flipped in
+// the stored word, which makes those bytes unsigned, for an instruction that wants them so.
+// Narrow weights are small and unsigned. As many words as fits_dot_narrow allows lead to one finish_dot_narrow.
 #pragma once
 
 #include "simd.h"
@@ -11,7 +11,7 @@ namespace forerun::FORERUN_ISA {
 
 constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
 
-#if defined(FORERUN_AVX512_BW) || (defined(FORERUN_AVX2) && !defined(FORERUN_AVX_VNNI))
+#if defined(FORERUN_MULTIPLIES_PAIRS)
 
 using VecI16 = int16_t __attribute__((vector_size(4 * kLanes)));
 
@@ -30,21 +30,24 @@ constexpr int kInt8Steps = 2;
 constexpr uint32_t kWeightBias = 0x00800080;
 FORERUN_INLINE VecI32 for_next_step(VecI32 weights) { return VecI32(VecI16(weights) >> 8); }
 
-// Left alone, the compiler computes all products before any sum, and runs out of registers.
-FORERUN_INLINE VecI32 compiler_barrier(VecI32 x) {
+FORERUN_INLINE VecI32 in_order(VecI32 x) {
   asm volatile("" : "+v"(x));
   return x;
 }
-FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
-  return compiler_barrier(sums + madd_halves(weights, x));
+
+// sums[v] += a[v] times b[v], in halves of 16 bits if those are bytes. Left alone, the compiler computes all of a
+// tile's products before any sum, and runs out of registers. Zen 3 is fastest with two products and then two sums.
+template <bool kIsBytes> FORERUN_INLINE void add_two_products(VecI32* sums, const VecI32* a, const VecI32* b) {
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  VecI32 products[2];
+  FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
+    products[v] = in_order(kIsBytes ? VecI32(madd_bytes(a[v], b[v])) : madd_halves(a[v], b[v]));
+  FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
+    sums[v] = in_order(kIsBytes ? VecI32(Halves(sums[v]) + Halves(products[v])) : sums[v] + products[v]);
 }
 
 // Each half of a lane adds up two of the four products. It may wrap on the way, if it ends within range.
 constexpr bool fits_dot_narrow(int largest_level, int steps) { return 2 * steps * largest_level * 127 < 1 << 15; }
-FORERUN_INLINE VecI32 dot_narrow(VecI32 sums, VecI32 weights, VecI32 x) {
-  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
-  return compiler_barrier(VecI32(Halves(sums) + Halves(madd_bytes(weights, x))));
-}
 FORERUN_INLINE int32_t narrow_start(int low, int high) { return int32_t(uint16_t(low) | uint32_t(high) << 16); }
 FORERUN_INLINE VecI32 finish_dot_narrow(VecI32 sums) { return madd_halves(sums, VecI32(VecI16{} + 1)); }
 
@@ -82,7 +85,6 @@ FORERUN_INLINE VecI32 dot_int8(VecI32 sums, VecI32 weights, VecI32 x) {
 #endif
 
 constexpr bool fits_dot_narrow(int largest_level, int) { return largest_level < 64; }
-FORERUN_INLINE VecI32 dot_narrow(VecI32 sums, VecI32 weights, VecI32 x) { return dot_int8(sums, weights, x); }
 FORERUN_INLINE int32_t narrow_start(int low, int high) { return low + high; }
 FORERUN_INLINE VecI32 finish_dot_narrow(VecI32 sums) { return sums; }
 
@@ -94,8 +96,12 @@ FORERUN_INLINE void dot_word(VecI32 (*sums)[2], VecI32* weights, Words words_of)
   FORERUN_UNROLLED_FOR (int step = 0; step < (kIsNarrow ? 1 : kInt8Steps); ++step) {
     FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const VecI32 x = VecI32{} + words_of(r)[step];
-      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v)
-        sums[r][v] = kIsNarrow ? dot_narrow(sums[r][v], weights[v], x) : dot_int8(sums[r][v], weights[v], x);
+#if defined(FORERUN_MULTIPLIES_PAIRS)
+      const VecI32 twice[2] = {x, x};
+      add_two_products<kIsNarrow>(sums[r], weights, twice);
+#else
+      FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) sums[r][v] = dot_int8(sums[r][v], weights[v], x);
+#endif
     }
     FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) weights[v] = for_next_step(weights[v]);
   }
@@ -109,7 +115,7 @@ FORERUN_INLINE int32_t int8_correction(Vec4 x) {
   return -int(kWeightBias & 0xff) * int(x[0] + x[2]) - int(kWeightBias >> 24) * int(x[1] + x[3]);
 }
 
-// Lays a group of activations out for dot_int8, in place. They start as bytes.
+// Lays a group of activations out for 8-bit weights, in place. They start as bytes.
 FORERUN_INLINE void spread_for_dot_int8([[maybe_unused]] void* words) {
   if constexpr (kInt8Steps > 1) {
     using Halves = int16_t __attribute__((vector_size(16)));
@@ -146,6 +152,26 @@ FORERUN_INLINE VecI32 widen_signed_bytes(const uint8_t* from) {
 #else
   return (widen_bytes(from) ^ 128) - 128;
 #endif
+}
+
+// A signed byte for each lane, or else its low nibble, as times_factors wants them: as floats, or in both halves.
+template <bool kIsNarrow, bool kIsNibble> FORERUN_INLINE Vec load_factors(const uint8_t* from) {
+#if defined(FORERUN_MULTIPLIES_PAIRS) && defined(FORERUN_AVX2)
+  if constexpr (kIsNarrow) {
+    const __m128i bytes = _mm_cvtsi64_si128(read<int64_t>(from));
+    const VecI32 twice = VecI32(_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes)));
+    return Vec(kIsNibble ? twice & 0x000f000f : twice);
+  }
+#endif
+  return to_floats(kIsNibble ? widen_bytes(from) & 15 : widen_signed_bytes(from));
+}
+
+// Finished sums times their factors, which is exact in float32. The instruction that adds the halves can multiply too.
+template <bool kIsNarrow> FORERUN_INLINE Vec times_factors(VecI32 sums, Vec factors) {
+#if defined(FORERUN_MULTIPLIES_PAIRS) && defined(FORERUN_AVX2)
+  if constexpr (kIsNarrow) return to_floats(madd_halves(sums, VecI32(factors)));
+#endif
+  return to_floats(kIsNarrow ? finish_dot_narrow(sums) : sums) * factors;
 }
 
 struct ByteTable {

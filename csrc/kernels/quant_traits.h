@@ -1,15 +1,17 @@
 // Everything that differs between quantised formats. Forerun's own two are here, and GGUF's are in block_traits.h.
 //
 //   Weights           a panel's part of kGroups groups of kQuantGroup inputs. Its kTileWidth outputs are called columns
-//   Dot               the GroupDot that multiplies them, and that has the type of their Activations
+//   Dot               the BlockDot that multiplies them, and that has the type of their Activations
 //   quantise          floats to a byte for each quant, a scale and a zero point, as in QuantisedRow
 //   pack, unpack      those into a column of Weights; and one group of a column back to floats
 //   pack_activations  floats to Activations
 //   bytes_of          four inputs' weights for one vector of outputs, as Dot wants them. It is work if kUnpacks
-//   scales_of         the Scales of one part of a group, for one vector of outputs
+//   scale_of          the block's scales, for one vector of outputs
+//   factor_of         likewise the factors of one part of a group, if a block has several groups
+//   offset_of         and the part's minimums or zero points, if there are any
 #pragma once
 
-#include "group_dot.h"
+#include "block_dot.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -17,7 +19,7 @@ template <Format format> struct QuantTraits;
 
 // Symmetric, like GGUF's Q8_0.
 template <> struct QuantTraits<Format::int8> {
-  using Dot = GroupDot<false, 1, Offset::none, kWeightBias != 0>;
+  using Dot = BlockDot<false, 1, 1, Offset::none, kWeightBias != 0>;
   static constexpr int kGroups = 1;
   static constexpr bool kUnpacks = false;
 
@@ -67,16 +69,16 @@ template <> struct QuantTraits<Format::int8> {
     return read<VecI32>(weights.words[step] + v * kLanes);
   }
 
-  static FORERUN_INLINE Scales scales_of(const Weights& weights, int, int, int v) {
+  static FORERUN_INLINE Vec scale_of(const Weights& weights, int v) {
     Vec scales[2];
     widen_two<Format::bfloat16>(weights.scales, scales[0], scales[1]);
-    return {scales[v], Vec{}};
+    return scales[v];
   }
 };
 
 // With an integer zero point, like AWQ. A weight is (quant - zero_point) * scale.
 template <> struct QuantTraits<Format::int4> {
-  using Dot = GroupDot<true, 1, Offset::zero_point, false>;
+  using Dot = BlockDot<true, 1, 1, Offset::zero_point, false>;
   static constexpr int kGroups = 1;
   static constexpr bool kUnpacks = true;
 
@@ -129,9 +131,12 @@ template <> struct QuantTraits<Format::int4> {
     return VecI32(read<VecU32>(weights.words[step / 2] + v * kLanes) >> step % 2 * 4 & kLowNibbles);
   }
 
-  static FORERUN_INLINE Scales scales_of(const Weights& weights, int, int, int v) {
-    return {widen<Format::float16>(weights.scales + v * kLanes),
-            to_floats(widen_bytes(weights.zero_points + v * kLanes))};
+  static FORERUN_INLINE Vec scale_of(const Weights& weights, int v) {
+    return widen<Format::float16>(weights.scales + v * kLanes);
+  }
+
+  static FORERUN_INLINE Vec offset_of(const Weights& weights, int, int, int v) {
+    return to_floats(widen_bytes(weights.zero_points + v * kLanes));
   }
 };
 

@@ -1,4 +1,4 @@
-// Matmul with quantised weights. The groups of an output are added up in order, as floats.
+// Matmul with quantised weights. The blocks of an output are added up in order, as floats.
 #pragma once
 
 #include "tiles.h"
@@ -24,7 +24,7 @@ template <Format format>
 constexpr int kGroupBytes =
     (sizeof(WeightBlock<format>) + QuantTraits<format>::kGroups - 1) / QuantTraits<format>::kGroups;
 
-// One tile's work on some consecutive groups of a panel.
+// One tile's work on some consecutive blocks of a panel.
 template <class Dot> struct QuantisedTile {
   const typename Dot::Activations* x;
   int rows, groups;
@@ -32,50 +32,57 @@ template <class Dot> struct QuantisedTile {
   typename Dot::Expanded* expanded;
   Lookahead& ahead;
 
-  // accumulate(x, totals) takes kGroups groups, and works on copies that can stay in registers.
-  template <int kRows, int kGroups, class Accumulate> FORERUN_INLINE void run(Accumulate accumulate) const {
-    Vec sums[kRows][2];
+  // Calls accumulate(x, totals, ahead) for each block. Small blocks work on copies, which can stay in registers.
+  template <int kRows, class Accumulate> FORERUN_INLINE void run(Accumulate accumulate) const {
+    constexpr int kCopied = Dot::kGroups == 1 ? 2 * kRows : 0;
+    Vec copies[kRows][2];
     Lookahead local = ahead;
-    FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kRows; ++i) sums[i / 2][i % 2] = totals[i / 2][i % 2];
-    for (auto *from = x, *end = x + groups * kRows; from < end; from += kGroups * kRows) accumulate(from, sums, local);
-    FORERUN_UNROLLED_FOR (int i = 0; i < 2 * kRows; ++i) totals[i / 2][i % 2] = sums[i / 2][i % 2];
+    FORERUN_UNROLLED_FOR (int i = 0; i < kCopied; ++i) copies[i / 2][i % 2] = totals[i / 2][i % 2];
+    for (auto *from = x, *end = x + groups * kRows; from < end; from += Dot::kGroups * kRows)
+      accumulate(from, kCopied ? copies : totals, local);
+    FORERUN_UNROLLED_FOR (int i = 0; i < kCopied; ++i) totals[i / 2][i % 2] = copies[i / 2][i % 2];
     ahead.at = local.at;
+  }
+};
+
+// Unpacks a block as it is read. If kExpands, all that is read is also left in `expanded`.
+template <Format format, bool kExpands> struct PackedBlock {
+  using Traits = QuantTraits<format>;
+  const WeightBlock<format>* weights;
+  typename Traits::Dot::Expanded* expanded;
+
+  FORERUN_INLINE VecI32 bytes_of(int g, int step, int v) const {
+    return keep(Traits::bytes_of(*weights, g, step, v), expanded->groups[g].bytes[step][v]);
+  }
+  FORERUN_INLINE Vec factor_of(int g, int part, int v) const {
+    return keep(Traits::factor_of(*weights, g, part, v), expanded->groups[g].factors[part][v]);
+  }
+  FORERUN_INLINE Vec offset_of(int g, int part, int v) const {
+    return keep(Traits::offset_of(*weights, g, part, v), expanded->groups[g].offsets[part][v]);
+  }
+  FORERUN_INLINE Vec scale_of(int v) const { return keep(Traits::scale_of(*weights, v), expanded->scales[v]); }
+
+  template <class T> static FORERUN_INLINE T keep(T value, T& place) {
+    if constexpr (kExpands) place = value;
+    return value;
   }
 };
 
 template <Format format, int kRows, bool kExpands>
 void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
-  using Traits = QuantTraits<format>;
-  auto* expanded = tile.expanded;
-  tile.template run<kRows, Traits::kGroups>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
-#pragma GCC unroll 1
-    for (int g = 0; g < Traits::kGroups; ++g, x += kRows, expanded += kExpands) {
-      ahead.advance<kGroupBytes<format> / 2>();
-      Traits::Dot::template accumulate<kRows>(
-          [&](int step, int v) FORERUN_INLINE_LAMBDA {
-            const VecI32 bytes = Traits::bytes_of(*weights, g, step, v);
-            if constexpr (kExpands) expanded->bytes[step][v] = bytes;
-            return bytes;
-          },
-          [&](int part, int v) FORERUN_INLINE_LAMBDA {
-            const Scales scales = Traits::scales_of(*weights, g, part, v);
-            if constexpr (kExpands) expanded->keep(part, v, scales);
-            return scales;
-          },
-          x, totals);
-    }
-    ++weights;
+  PackedBlock<format, kExpands> block{weights, tile.expanded};
+  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kGroupBytes<format> / 2>(); };
+    DotOf<format>::template accumulate<kRows>(block, x, totals, prefetch);
+    ++block.weights, block.expanded += kExpands;
   });
 }
 
 template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>& tile) {
-  const auto* group = tile.expanded;
-  tile.template run<kRows, 1>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
-    ahead.advance<sizeof group->bytes / 4 + kCacheLine>();
-    Dot::template accumulate<kRows, kPairsSteps>(
-        [&](int step, int v) FORERUN_INLINE_LAMBDA { return group->bytes[step][v]; },
-        [&](int part, int v) FORERUN_INLINE_LAMBDA { return group->scales_of(part, v); }, x, totals);
-    ++group;
+  const auto* block = tile.expanded;
+  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kQuantGroup * kTileWidth / 4 + kCacheLine>(); };
+    Dot::template accumulate<kRows, kPairsSteps>(*block++, x, totals, prefetch);
   });
 }
 
@@ -94,9 +101,10 @@ void multiply_and_expand(const QuantisedTile<DotOf<format>>& tile, const WeightB
     if constexpr (rows.value > kLeastSharingRows) multiply_packed<format, rows.value, true>(tile, weights);
   });
   if constexpr (kPairsSteps)
-    for (int g = 0; g < tile.groups; ++g)
-      for (int step = 0; step < kQuantGroup / 4; step += 2)
-        for (int v = 0; v < 2; ++v) pair_steps(tile.expanded[g].bytes[step][v], tile.expanded[g].bytes[step + 1][v]);
+    for (int block = 0; block < tile.groups / QuantTraits<format>::kGroups; ++block)
+      for (auto& group : tile.expanded[block].groups)
+        for (int step = 0; step < kQuantGroup / 4; step += 2)
+          for (int v = 0; v < 2; ++v) pair_steps(group.bytes[step][v], group.bytes[step + 1][v]);
 }
 
 template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& tile) {
@@ -119,13 +127,13 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
   const auto* weights =
       reinterpret_cast<const WeightBlock<format>*>(panel_of<format>(args.weights, panel * kTileWidth));
   const Outputs outputs{args, first_row, panel * kTileWidth};
-  typename Dot::Expanded expanded[kTuning.chunk_groups];
+  typename Dot::Expanded expanded[kTuning.chunk_groups / Dot::kGroups];
   Vec totals[kSharingTiles * kQuantisedTileRows][2];
   for (int row = 0; row < rows; ++row) totals[row][0] = totals[row][1] = Vec{};
   outputs.prefetch_all(rows, kTileWidth);
 
   // The first tile to run unpacks the chunk for the others, unless it is short. The last tile is never the shorter one.
-  for (int group = 0; group < groups; group += chunk, weights += chunk / QuantTraits<format>::kGroups) {
+  for (int group = 0; group < groups; group += chunk, weights += chunk / Dot::kGroups) {
     bool is_expanded = false;
     for (int number = tiles - 1; number >= 0; --number) {
       const int row = starts[number], height = starts[number + 1] - row;

@@ -20,6 +20,11 @@
 #define FORERUN_NEON
 #endif
 
+// Without VNNI, x86 multiplies neighbours and adds each pair, but has no sum to add them to.
+#if defined(FORERUN_AVX512_BW) || (defined(FORERUN_AVX2) && !defined(FORERUN_AVX_VNNI))
+#define FORERUN_MULTIPLIES_PAIRS
+#endif
+
 #if defined(FORERUN_AVX512) || defined(FORERUN_AVX2)
 #include <immintrin.h>
 #elif defined(FORERUN_NEON)
@@ -76,6 +81,14 @@ FORERUN_INLINE Vec splat(float x) { return x - Vec{}; }
 FORERUN_INLINE Vec to_floats(VecI32 x) { return __builtin_convertvector(x, Vec); }
 FORERUN_INLINE Vec abs(Vec x) { return Vec(VecU32(x) & 0x7fffffffu); }
 FORERUN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+// The same vector, of which the compiler then knows nothing.
+FORERUN_INLINE Vec opaque(Vec x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 FORERUN_INLINE VecI32 iota() {
   VecI32 indices{};

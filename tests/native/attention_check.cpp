@@ -133,6 +133,7 @@ class Checks {
     tile_heights();
     for (int dim : {64, 128, 576})
       for (int channels : {1, 2, dim}) parallel_vectors(dim, channels);
+    path_in_low_halves();
     for (float fault : {NAN, INFINITY})
       for (int column : {0, 18, 36}) not_finite(fault, column);
     return failures_;
@@ -214,6 +215,15 @@ class Checks {
     layer.cache(part(text, kChunkPositions - 1, kChunkPositions + 3), kChunkPositions - 1);
     for (int slot = 0; slot < kChunkPositions - 1; ++slot) layer.move(kChunkPositions - 1, slot);
     expect(layer.is_close(layer.decode(row, kChunkPositions + 3), text), "parallel vectors overflow", shape, channels);
+  }
+
+  // By position, a path's equal weights are shared between the halves of words. Its slots are all in the low ones.
+  void path_in_low_halves() {
+    const Shape shape{64, 1, 1};
+    Layer layer(devices_[0], format_, shape), plain(devices_[0], format_, shape);
+    const Rows rows(14, Row(3 * 64, 1));
+    const Row got = layer.attend(rows, 0, {-1, -1, -1, 0, 3, -1, -1, 4, 7, -1, -1, 8, 11}).back();
+    expect(same_bits(got, plain.attend(part(rows, 0, 8), 0).back()), "a path's weights overflow", shape, 13);
   }
 
   // `column` is in a query, a key or a value, of a row that leaves the window and of a node that has a sibling.

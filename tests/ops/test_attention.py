@@ -201,6 +201,16 @@ def test_no_sum_overflows_where_all_vectors_are_parallel_and_weigh_alike(native,
 
 
 @cpu_only
+@pytest.mark.parametrize("trunk", [1, 257])
+def test_nor_where_a_paths_slots_bring_its_weights_into_one_sum(native, trunk):
+    """Without VNNI, the first two of every four slots share 16 bits."""
+    layer, parents = Layer(native, 1, 1, 64, "int8"), [ROOT, ROOT, ROOT, 0, 3, ROOT, ROOT, 4, 7, ROOT, ROOT, 8, 11]
+    qkv, pages = torch.ones(trunk + len(parents), 3 * 64), list(range(PAGES))
+    got = layer.attend(qkv, [Span([0] * len(qkv), 0, pages, parents)])[-1]
+    assert same_bits(got, last_row(layer, qkv[: trunk + len(ancestry(parents, 12))]))
+
+
+@cpu_only
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 @pytest.mark.parametrize("column", [0, 18, 36], ids=["query", "key", "value"])

@@ -60,7 +60,9 @@ template <KVFormat format> class BlockAttention {
  private:
   using Weight = typename WeightOf<format>::Type;
   static constexpr int kMostQueries = kMostBlockTiles * kTileRows;
-  static constexpr int kBlockWords = kTileRows * kSteps<format>;  // of a tile's queries, for a block of dimensions
+  // Of a tile's queries, for a block of dimensions. If sums are in halves, what those start from comes last.
+  static constexpr int kStartsAt = kTileRows * kSteps<format>,
+                       kBlockWords = kStartsAt + kSumsHalves<format> * kTileRows;
   static constexpr ChunkWeights kNoWeights = {kLowestScore, 0, 0};
 
   // Offsets. The scores and weights also have room for a tree's slots, which may lie beyond its positions' chunk.
@@ -139,16 +141,21 @@ template <KVFormat format> class BlockAttention {
         HeadVector query(block_.cache.dim,
                          [&](int d, int count) { return load(x + d, count) * load(channel_scales + d); });
         if constexpr (format == KVFormat::int8) query.rotate();
-        float scale = query.scale_for_scores<format>();
-        if constexpr (format == KVFormat::int8 && kBytePairsSaturate) scale = query.largest_pair() / 127 + scale * 0;
-        auto* words = reinterpret_cast<Weight*>(words_of(tile) + (q - first_of(tile)) * kSteps<format>);
-        VecI32 sums{};
-        for (int d = 0; d < dim_; d += kLanes) {
-          const VecI32 integers = query.integers(d, inverse(scale));
-          write_narrow<format>(words + d / kDimBlock * kBlockWords * kPerWord<format> + d % kDimBlock, integers);
-          sums += integers;
+        const float scale = query.scale_for_scores<format, false>();
+        const int r = q - first_of(tile);
+        int32_t* words = words_of(tile);
+        corrections_[q] = 0;
+        for (int d = 0; d < dim_; d += kDimBlock, words += kBlockWords) {
+          VecI32 sums{};
+          for (int offset = 0; offset < kDimBlock; offset += kLanes) {
+            const VecI32 integers = query.integers(d + offset, inverse(scale));
+            write_narrow<format>(reinterpret_cast<Weight*>(words + r * kSteps<format>) + offset, integers);
+            sums += integers;
+          }
+          const int32_t correction = narrow_correction(reduce_to_four(to_floats(sums), kAdd), kKeyBias);
+          if constexpr (kSumsHalves<format>) words[kStartsAt + r] = correction;
+          else if constexpr (format == KVFormat::int8) corrections_[q] += correction;
         }
-        corrections_[q] = format == KVFormat::int8 ? -kKeyBias * int(reduce_sum(to_floats(sums))) : 0;
         scales_[q] = max(1e-30f, scale * block_.params.scale);  // never 0, which would meet a masked score
       }
   }
@@ -214,9 +221,12 @@ template <KVFormat format> class BlockAttention {
         VecI32 sums[kRows][2];
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
           sums[r][0] = sums[r][1] = VecI32{} + (format == KVFormat::int8 && kKeyBias ? corrections[r] : 0);
-        for (int block = 0; block < blocks; ++block)
-          dot_rows<format, kRows, true>(sums, keys + block * kSteps<format> * kRowBytes + slot * 4,
-                                        words + block * kBlockWords, ahead);
+        for (int block = 0; block < blocks; ++block) {
+          const std::byte* cached = keys + block * kSteps<format> * kRowBytes + slot * 4;
+          const int32_t* own = words + block * kBlockWords;
+          if constexpr (kSumsHalves<format>) dot_rows_in_halves<kRows, true>(sums, cached, own, own + kStartsAt, ahead);
+          else dot_rows<format, kRows, true>(sums, cached, own, ahead);
+        }
         float* out = scores_.at(0, page * kPageSlots + slot);
         FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
           const Vec scale = load(scales + slot + v * kLanes);
@@ -296,12 +306,16 @@ template <KVFormat format> class BlockAttention {
     const std::byte* values[kChunkPages];
     for (int page = 0; page < min(part.slot_pages, kChunkPages); ++page)
       values[page] = page_at(part.first_page + page) + layout_.key_bytes;
+    // Halves are bounded by position. In a tree's slots other weights may come together, so those go a word at a time.
+    const Extent& extent = extents_[tile];
+    const int plain_pages = extent.has_tree ? extent.shared / kPageSlots - part.first_page : part.slot_pages;
     // The pages are read a tile of dimensions at a time, but prefetched one after another.
     TwoStreams ahead{};
     int prefetched_pages = 0, calls_left = 0;
     for (int d = 0; d < dim_; d += kTileWidth) {
       const int offset = d / kDimBlock * kSteps<format> * kRowBytes + d % kDimBlock * 4;
-      VecI32 sums[kRows][2] = {};
+      VecI32 sums[kRows][2];
+      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32(opaque(Vec{}));
       for (int page = 0; page < part.slot_pages; ++page, --calls_left) {
         if (calls_left == 0) {
           ahead = prefetcher(tile, part, prefetched_pages++);
@@ -310,7 +324,15 @@ template <KVFormat format> class BlockAttention {
         }
         const std::byte* own = page < kChunkPages ? values[page] : page_at(part.first_page + page) + layout_.key_bytes;
         const auto* words = reinterpret_cast<const int32_t*>(weights_.at(0, page * kPageSlots));
-        dot_rows<format, kRows, false>(sums, own + offset, words, ahead);
+        if constexpr (!kSumsHalves<format>) {
+          dot_rows<format, kRows, false>(sums, own + offset, words, ahead);
+        } else if (page < plain_pages) {
+          dot_rows_in_halves<kRows, false>(sums, own + offset, words, nullptr, ahead);
+        } else {
+#pragma GCC unroll 1
+          for (int step = 0; step < kSteps<format>; ++step)
+            dot_rows_in_halves<kRows, false, 1>(sums, own + offset + step * kRowBytes, words + step, nullptr, ahead);
+        }
       }
       float* totals = out + d;
       FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r, totals += stride)

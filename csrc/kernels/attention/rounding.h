@@ -11,6 +11,18 @@ namespace forerun::FORERUN_ISA {
 constexpr float kLongestVector = 46300;
 // Likewise a chunk's weights are bounded by their sum: 8,191 * (262,000 + rounding) < 2^31.
 constexpr float kLargestValue = 8191, kLargestSumOfWeights = 262000;
+// Where bytes are summed in halves, the same bounds hold for the 16 numbers that share one. Rounding adds at most 2 to
+// their length, and 202 * 162 < 2^15. It adds less than 16 to a sum of weights, and 127 * 258 < 2^15.
+constexpr float kLongestKeyHalf = 199.9f, kLongestQueryHalf = 159.9f, kLargestHalfOfWeights = 242;
+
+// The sum of those among 32 numbers that share the low halves, in lane 0, and likewise the high halves, in lane 2.
+// get(offset) gives a vector of them.
+template <class Get> FORERUN_INLINE Vec4 sums_by_half(Get get) {
+  Vec sums = get(0);
+  FORERUN_UNROLLED_FOR (int offset = kLanes; offset < 32; offset += kLanes) sums += get(offset);
+  const Vec4 four = reduce_to_four(sums, kAdd);
+  return four + Vec4{four[1], four[0], four[3], four[2]};
+}
 
 struct HadamardRows {
   float of[kLanes][kLanes];
@@ -63,9 +75,24 @@ struct HeadVector {
     return reduce_max(result);
   }
 
-  // For a key or a query.
-  template <KVFormat format> float scale_for_scores() const {
+  // Of the lengths of the halves, in units of `top`.
+  float longest_half(float top) const {
+    Vec4 result{};
+    for (int d = 0; d < dim; d += kDimBlock)
+      result = max(result, sums_by_half([&](int offset) {
+                     const Vec relative = load(x + d + offset) * inverse(top);
+                     return relative * relative;
+                   }));
+    return __builtin_sqrtf(max(result[0], result[2]));
+  }
+
+  template <KVFormat format, bool kIsKey> float scale_for_scores() const {
     const float top = largest();
+    if constexpr (kSumsHalves<format>) {
+      // A query's neighbours also meet biased keys in one instruction, which saturates.
+      const float least = kIsKey ? top / 127 : largest_pair() / 127;
+      return max(least, top * longest_half(top) / (kIsKey ? kLongestKeyHalf : kLongestQueryHalf));
+    }
     if constexpr (format == KVFormat::int8) return top / 127;
     Vec squares{};
     for (int d = 0; d < dim; d += kLanes) {
@@ -138,7 +165,7 @@ void store_integers(const HeadCache& cache, int page, int offset, const float* k
     k.rotate();
     v.rotate();
   }
-  const float key_scale = k.scale_for_scores<format>();
+  const float key_scale = k.scale_for_scores<format, true>();
   const float value_scale = v.largest() / (format == KVFormat::int8 ? 127 : kLargestValue);
 
   std::byte* keys = cache.data + page * cache.page_bytes;

@@ -105,9 +105,14 @@ FORERUN_INLINE ChunkWeights weigh(float* scores, int pages, float scale, float s
     largest = max(scaled, largest);
     if constexpr (format == KVFormat::int16) scaled_sums += scaled;
   });
-  const float unit = format == KVFormat::int8 ? reduce_max(largest) * (1.f / kLargestByteWeight)
-                                              : max(reduce_max(largest) * (1.f / 32767),
-                                                    reduce_sum(scaled_sums) * (1 / kLargestSumOfWeights));
+  float unit = reduce_max(largest) * (1.f / (format == KVFormat::int8 ? kLargestByteWeight : 32767));
+  if constexpr (format == KVFormat::int16) unit = max(unit, reduce_sum(scaled_sums) * (1 / kLargestSumOfWeights));
+  if constexpr (kSumsHalves<format>) {
+    Vec4 halves{};
+    for (const float* page = scores; pages--; page += ByPage<float>::kPageStride)
+      halves = max(halves, sums_by_half([&](int offset) { return load(page + offset); }));
+    unit = max(unit, max(halves[0], halves[2]) * (1 / kLargestHalfOfWeights));
+  }
   return {shift, reduce_sum(sums), unit};
 }
 
