@@ -169,12 +169,18 @@ def test_the_draft_model_catches_up_in_small_reads(roomy, tmp_path, draft):
         )
 
 
-@pytest.mark.slow
-def test_a_head_reads_along(target):
-    with serving(target, heads.trained("eagle3"), tree="chain:3") as server:
-        two_turns(server)
+@pytest.mark.parametrize("kind", ["draft model", pytest.param("head", marks=pytest.mark.slow)])
+def test_a_drafter_that_read_along_guesses_as_well_as_one_that_starts_cold(target, kind):
+    drafter = heads.trained("eagle3") if kind == "head" else f"model:{target}"
+    with serving(target, drafter, tree="chain:3") as server:
+        messages = [*QUESTION, chat(server, QUESTION)["message"], MORE]
+        greedy = {"temperature": 0, "logit_bias": {}, "max_tokens": 60, "ignore_eos": True}
+        got = chat(server, messages, **greedy)
         sure, cached = sure_and_cached(server)
         assert cached == sure
+        assert chat(server, messages, cache_salt="cold", **greedy) == got
+        warm, cold = (seq.stats for seq in server.seqs[1:])
+        assert warm.accepted == cold.accepted >= (2 if kind == "head" else 25)
 
 
 @pytest.mark.parametrize("caches_prefixes", [False, True])
