@@ -10,9 +10,8 @@ from forerun.sequence import Sequence
 
 class WaitQueue:
     def __init__(self) -> None:
-        self._requests: OrderedDict[int, OrderedDict[Sequence, None]] = (
-            OrderedDict()
-        )  # the one that has waited longest first
+        # The one that has waited longest comes first.
+        self._requests: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
         self._numbers = itertools.count()
         self._length = 0
 

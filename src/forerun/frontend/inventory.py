@@ -8,6 +8,7 @@ from forerun.loader import Checkpoint
 from forerun.loader.local_models import LocalModel, local_models
 from forerun.loader.spec import DecoderSpec, ModelSpec, Unsupported
 from forerun.models.loading import native_spec
+from forerun.models.weights import tensor_root
 from forerun.ops import Backend, WeightFormat, open_backend
 
 
@@ -55,8 +56,7 @@ def _entry(model: LocalModel, backend: Backend) -> Entry:
 
 def _check_has_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
     """The embeddings and the last layer show whether the config describes these files."""
-    names = spec.names
-    root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
+    names, root = spec.names, tensor_root(checkpoint, spec)
     checkpoint.table(root + names.embedding, spec.vocabulary, spec.hidden)
     if not checkpoint.has(f"{root}{names.layer.format(spec.layers - 1)}{names.attention_norm}.weight"):
         raise ModelError(f"its config has {spec.layers} layers, and its files have fewer")

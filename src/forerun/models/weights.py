@@ -33,13 +33,19 @@ class Weights(NamedTuple):
     streamer: LayerStreamer | None  # of the last layers, if they are offloaded
 
 
+def tensor_root(checkpoint: Checkpoint, spec: DecoderSpec) -> str:
+    """The prefix that this checkpoint gives the decoder's tensors."""
+    names = spec.names
+    return next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
+
+
 def load_weights(
     checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None, offload: Offload | None
 ) -> Weights:
     names, least = spec.names, _in_memory(quantize or WeightFormat.FLOAT16, backend)  # known before any download
     place_layers(checkpoint, spec, backend, least, offload)
     checkpoint.check_tensors()
-    root = next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
+    root = tensor_root(checkpoint, spec)
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
 
     def table(module: str) -> HostArray | BlockTensor:

@@ -83,7 +83,7 @@ class ResultFile:
         self.finish()
 
     def add(self, result: Fields) -> None:
-        self.results[result["id"]] = result = result | {"forerun": {"version": _VERSION, "model": self._model}}
+        self.results[result["id"]] = result = _with_record(result, self._model)
         with self._path.open("ab") as file:
             file.write(_encoded(result))
 
@@ -102,7 +102,7 @@ class ResultStream:
         self._model = model
 
     def add(self, result: Fields) -> None:
-        self.results[result["id"]] = result | {"forerun": {"version": _VERSION, "model": self._model}}
+        self.results[result["id"]] = _with_record(result, self._model)
         while self._written < len(self._lines) and (ready := self.results.get(self._lines[self._written].id)):
             self._stream.write(_encoded(ready))
             self._written += 1
@@ -133,6 +133,10 @@ def open_results(path: Path, lines: list[Line]) -> Iterator[Results]:
         finally:
             with suppress(OSError):
                 Path(lock.lock_file).unlink()
+
+
+def _with_record(result: Fields, model: dict[str, str]) -> Fields:
+    return result | {"forerun": {"version": _VERSION, "model": model}}
 
 
 def _encoded(result: Fields) -> bytes:
