@@ -1,4 +1,4 @@
-"""The mean KL divergence that each format of the KV cache adds to a float32 cache, at the end of a long text."""
+"""The KL divergence that each format of the KV cache adds to a float32 cache, at the end of a long text."""
 
 import argparse
 from pathlib import Path
@@ -39,7 +39,8 @@ def main() -> None:
     wide = log_probabilities(model, "float32", tokens)
     for dtype in arguments.dtypes:
         each = (np.exp(wide) * (wide - log_probabilities(model, dtype, tokens))).sum(1)
-        print(f"{dtype}, {len(each)} tokens: {each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}", flush=True)
+        mean = f"{each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}"
+        print(f"{dtype}, {len(each)} tokens: mean {mean}, median {np.median(each):.2g}", flush=True)
 
 
 if __name__ == "__main__":

@@ -119,6 +119,7 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
 
   template <int kRows, class Block>
   static FORERUN_INLINE void add_block(const Block& block, const Activations* x, Vec (*unscaled)[2], Vec (*totals)[2]) {
+    static_assert(kOffset != Offset::zero_point);
     Vec sums[kRows][2];
     FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
       const Vec scale = block.scale_of(v);

@@ -44,10 +44,10 @@ template <Format format> struct QuantTraits {
         if (sign * (level(code) - centre) > largest) largest = sign * (level(code) - centre);
     return largest;
   }
-  // Levels that start at 0 may be too large for dot_narrow. They are then centred, and the minimum makes up for it.
+  // Levels that start at 0 may be too large to be narrow. They are then centred, and the minimum makes up for it.
   static constexpr int kCentre = kLayout.has_min && !fits_dot_narrow(largest_level(0), kSteps) ? 1 << (kBits - 1) : 0;
   static constexpr bool kIsNarrow = kBits < 8 && fits_dot_narrow(largest_level(kCentre), kSteps);
-  // What dot_narrow's unsigned weights exceed their levels by.
+  // What narrow weights, which are unsigned, exceed their levels by.
   static constexpr int kBias = kHasTable ? largest_level(0) : kLayout.zero_point + kCentre;
 
   // A panel's part of a block: the scales, then for each group the words of codes and the factors.
@@ -106,7 +106,7 @@ template <Format format> struct QuantTraits {
       out.parts[part].correction = kIsNarrow ? narrow_correction(sums.of[part], kBias) : int8_correction(sums.of[part]);
       if constexpr (kLayout.has_min) out.parts[part].sum = out.scale * reduce_sum(sums.of[part]);
     }
-    if constexpr (!kIsNarrow) spread_for_dot_int8(out.words);
+    if constexpr (!kIsNarrow) spread_for_int8(out.words);
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int g, int step, int v) {
@@ -134,7 +134,7 @@ template <Format format> struct QuantTraits {
   }
 
  private:
-  static constexpr uint32_t kStoredFlips = kBits == 8 ? 0x80808080u ^ kWeightBias : 0;  // as dot_int8 wants them
+  static constexpr uint32_t kStoredFlips = kBits == 8 ? 0x80808080u ^ kWeightBias : 0;  // as dot_word wants them
 
   // The levels as the dot product wants them. A bias that is the same in every byte is already applied.
   static constexpr bool kIsBiasUniform = kWeightBias == kWeightBias % 256 * 0x01010101u;

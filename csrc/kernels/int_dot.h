@@ -30,6 +30,7 @@ constexpr int kInt8Steps = 2;
 constexpr uint32_t kWeightBias = 0x00800080;
 FORERUN_INLINE VecI32 for_next_step(VecI32 weights) { return VecI32(VecI16(weights) >> 8); }
 
+// The compiler computes these values in the order of the calls.
 FORERUN_INLINE VecI32 in_order(VecI32 x) {
   asm volatile("" : "+v"(x));
   return x;
@@ -116,7 +117,7 @@ FORERUN_INLINE int32_t int8_correction(Vec4 x) {
 }
 
 // Lays a group of activations out for 8-bit weights, in place. They start as bytes.
-FORERUN_INLINE void spread_for_dot_int8([[maybe_unused]] void* words) {
+FORERUN_INLINE void spread_for_int8([[maybe_unused]] void* words) {
   if constexpr (kInt8Steps > 1) {
     using Halves = int16_t __attribute__((vector_size(16)));
     using UnsignedHalves = uint16_t __attribute__((vector_size(16)));
@@ -154,7 +155,8 @@ FORERUN_INLINE VecI32 widen_signed_bytes(const uint8_t* from) {
 #endif
 }
 
-// A signed byte for each lane, or else its low nibble, as times_factors wants them: as floats, or in both halves.
+// A signed byte for each lane, or else its low nibble, as times_factors wants them: as floats, or as integers in both
+// halves. So nothing else may compute with the result.
 template <bool kIsNarrow, bool kIsNibble> FORERUN_INLINE Vec load_factors(const uint8_t* from) {
 #if defined(FORERUN_MULTIPLIES_PAIRS) && defined(FORERUN_AVX2)
   if constexpr (kIsNarrow) {

@@ -62,7 +62,7 @@ template <> struct QuantTraits<Format::int8> {
   static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
     const auto sums = group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
     out.parts[0].correction = int8_correction(sums.of[0]);
-    spread_for_dot_int8(out.words);
+    spread_for_int8(out.words);
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {

@@ -117,6 +117,7 @@ template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& t
 template <Format format>
 void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Lookahead& ahead) {
   using Dot = DotOf<format>;
+  static_assert(kTuning.chunk_groups % Dot::kGroups == 0);
   const Tiling<format> tiling(args.rows);
   const int tiles = end - first, first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
   int starts[kSharingTiles + 1];  // of each tile, counted from first_row

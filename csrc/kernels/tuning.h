@@ -19,6 +19,8 @@ struct Tuning {
 constexpr Tuning kTuning = {14};
 #elif defined(FORERUN_AVX512)
 constexpr Tuning kTuning = {14, 6, 8};
+#elif defined(FORERUN_AVX_VNNI)
+constexpr Tuning kTuning = {6};
 #elif defined(FORERUN_AVX2)
 constexpr Tuning kTuning = {6, 6, 6, 16, 32};
 #elif defined(FORERUN_NEON)

@@ -314,7 +314,7 @@ template <KVFormat format> class BlockAttention {
     int prefetched_pages = 0, calls_left = 0;
     for (int d = 0; d < dim_; d += kTileWidth) {
       const int offset = d / kDimBlock * kSteps<format> * kRowBytes + d % kDimBlock * 4;
-      VecI32 sums[kRows][2];
+      VecI32 sums[kRows][2];  // GCC would clear these with a slow string instruction
       FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32(opaque(Vec{}));
       for (int page = 0; page < part.slot_pages; ++page, --calls_left) {
         if (calls_left == 0) {
@@ -347,13 +347,13 @@ template <KVFormat format> class BlockAttention {
   const int prefetch_step_;
   const Extent extent_;
   Extent extents_[kMostBlockTiles];
-  int32_t* words_;  // [tile, block of dimensions, query, step]
+  int32_t* words_;  // [tile, block of dimensions, kBlockWords]
   float* totals_;   // [query, dim]
   ByPage<float> scores_;
   ByPage<Weight> weights_;
   float* value_scales_;                // of the slots that the tile is at
   float scales_[kMostQueries];         // of each query's scores
-  int32_t corrections_[kMostQueries];  // for the keys' bias
+  int32_t corrections_[kMostQueries];  // for the keys' bias; 0 if the halves' starts cancel it
   RunningSoftmax softmaxes_[kMostQueries];
 };
 

@@ -11,7 +11,7 @@ namespace forerun::FORERUN_ISA {
 constexpr float kLongestVector = 46300;
 // Likewise a chunk's weights are bounded by their sum: 8,191 * (262,000 + rounding) < 2^31.
 constexpr float kLargestValue = 8191, kLargestSumOfWeights = 262000;
-// Where bytes are summed in halves, the same bounds hold for the 16 numbers that share one. Rounding adds at most 2 to
+// Where bytes are summed in halves, such bounds also hold for the 16 numbers that share one. Rounding adds at most 2 to
 // their length, and 202 * 162 < 2^15. It adds less than 16 to a sum of weights, and 127 * 258 < 2^15.
 constexpr float kLongestKeyHalf = 199.9f, kLongestQueryHalf = 159.9f, kLargestHalfOfWeights = 242;
 
