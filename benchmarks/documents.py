@@ -1,4 +1,4 @@
-"""Long texts for the benchmarks: the articles of Spec-Bench's summarization prompts, joined."""
+"""Long texts for the benchmarks: the articles of Spec-Bench's summarization prompts, and then its RAG passages."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -11,10 +11,11 @@ def document(
     file: Path | None, tokenizer: Any, tokens: int, without: Collection[object] = (), start: float = 0.0
 ) -> list[int]:
     """`without` has the ids of prompts to leave out. It begins after this share of the articles, and wraps round."""
-    articles = [one for one in read_prompts(file) if one.category == "summarization" and one.id not in without]
+    prompts = [one for one in read_prompts(file) if one.id not in without]
+    articles, passages = ([one for one in prompts if one.category == kind] for kind in ("summarization", "rag"))
     first = int(start * len(articles))
-    articles = articles[first:] + articles[:first]
-    encoded = tokenizer.encode("\n\n".join(one.turns[0].removeprefix("Summarize: ") for one in articles))
+    texts = (one.turns[0].removeprefix("Summarize: ") for one in (*articles[first:], *articles[:first], *passages))
+    encoded = tokenizer.encode("\n\n".join(texts))
     if len(encoded) < tokens:
-        raise SystemExit(f"the text needs {tokens} tokens of summarization prompts, and the file has {len(encoded)}")
+        raise SystemExit(f"the text needs {tokens} tokens of articles and passages, and the file has {len(encoded)}")
     return list(encoded[:tokens])
