@@ -49,6 +49,7 @@ def assemble(
     )
     # If it can check no drafts, loading it gave the reason.
     name, sources = ("none", {}) if target.speculation == "none" else config.drafter.build(context)
+    hardware.release_freed_memory()
     if not kv.has_room_for_drafters:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"

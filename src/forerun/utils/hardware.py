@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, which in a container are not the machine's."""
 
+import ctypes
 import math
 import os
 import platform
@@ -85,6 +86,12 @@ def address_space(root: Path = Path("/")) -> float:
         kilobytes = dict(re.findall(r"(\w+): +(\d+) kB", _read(root / "proc/meminfo")))
         left = min(left, 1024 * (int(kilobytes["CommitLimit"]) - int(kilobytes["Committed_AS"])))
     return max(left, 0)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed memory that lies between live blocks, such as tens of megabytes from building a tokenizer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
