@@ -1,4 +1,4 @@
-"""Machines that are not quiet and roomy: many cores, a busy neighbour, and too little memory."""
+"""Machines that are not quiet and roomy: a busy neighbour, and too little memory."""
 
 import argparse
 import subprocess
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 from contenders import TARGET
-from passes import BoundPass
 from ratios import spread
 
 from forerun import LLM, SamplingParams
@@ -15,18 +14,6 @@ from forerun.bench.prompts import read_prompts
 from forerun.outputs import Completion
 
 Conversation = list[dict[str, str]]
-
-
-def count_tasks(model: str, device: str, context: int) -> None:
-    """Nothing is timed, so any machine can count for any number of threads."""
-    for threads in (16, 24, 32, 64):
-        forward, shares = BoundPass(model, device, None, context, threads), []
-        backend = forward.decoder.backend
-        backend.take_parallelism()  # leaves out the pass that filled the cache
-        for rows in (1, 8, 64):
-            forward.run(rows)
-            shares.append(f"{backend.take_parallelism() / threads:.0%} at {rows} rows")
-        print(f"{threads} threads are busy for {', '.join(shares)}")
 
 
 def reply(llm: LLM, conversation: Conversation, max_tokens: int) -> Completion:
@@ -69,10 +56,8 @@ def offloaded(llm: LLM, conversations: list[Conversation], max_tokens: int) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("tasks", "busy", "offload"))
+    parser.add_argument("what", choices=("busy", "offload"))
     parser.add_argument("--model", default=TARGET)
-    parser.add_argument("--device", default="cpu", help="for tasks")
-    parser.add_argument("--context", type=int, default=2000, help="for tasks")
     parser.add_argument("--weights-gb", type=float, default=2, help="for offload")
     parser.add_argument("--compress-weights", action="store_true", help="for offload")
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
@@ -82,9 +67,7 @@ def main() -> None:
     options = parser.parse_args()
     prompts = read_prompts(options.prompts, end=options.end)[:: options.every]
     conversations = [[{"role": "user", "content": prompt.turns[0]}] for prompt in prompts]
-    if options.what == "tasks":
-        count_tasks(options.model, options.device, options.context)
-    elif options.what == "busy":
+    if options.what == "busy":
         beside_a_busy_process(options.model, conversations, options.max_tokens)
     else:
         llm = LLM(options.model, offload=True, weights_gb=options.weights_gb, compress_weights=options.compress_weights)

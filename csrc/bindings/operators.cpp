@@ -103,13 +103,6 @@ void bind_operators(nb::module_& module) {
           },
           "rows"_a.noconvert(), "stored"_a, "format"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
           "zeros"_a.noconvert(), WithoutGil())
-      .def(
-          "take_parallelism",
-          [](Device& self) {
-            const DeviceLock lock(self);
-            return self.pool.take_parallelism();
-          },
-          WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def(
           "log_probabilities",

@@ -9,7 +9,6 @@
 #include <memory>
 #include <mutex>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace forerun {
@@ -40,9 +39,7 @@ class ThreadPool {
 
   // The same on threads_for(work) threads.
   template <class Task> void parallel_for(int count, size_t work, const Task& task) {
-    const int used = threads_for(work);
-    total_work_ += double(work), longest_work_ += double(work) * ((count + used - 1) / used) / std::max(count, 1);
-    run(count, used, task);
+    run(count, threads_for(work), task);
   }
 
   // A task may give its own thread something to prefetch, for the time that it waits for the others.
@@ -50,9 +47,6 @@ class ThreadPool {
     const auto address = reinterpret_cast<uintptr_t>(start);
     idle_[thread] = {address, address + std::min(bytes, kMostIdleBytes)};
   }
-
-  // The speed-up over one thread that the tasks of those loops allowed since the last call, if each loop's are equal.
-  double take_parallelism() { return std::exchange(total_work_, 0) / std::max(std::exchange(longest_work_, 0), 1.); }
 
  private:
   static constexpr size_t kLeastWork = 16 << 10;       // about a microsecond, which is what a thread costs a loop
@@ -88,7 +82,6 @@ class ThreadPool {
   std::vector<IdleReads> idle_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_pid_;
-  double total_work_ = 0, longest_work_ = 0;
   alignas(128) std::atomic<uint64_t> generation_{0};
   std::atomic<int> used_{1};  // threads with a queue in this loop
   const void* task_ = nullptr;

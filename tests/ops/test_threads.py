@@ -54,7 +54,6 @@ def test_a_product_that_is_cut_into_slices_keeps_its_bits(device, quantize, rows
         matrix = backend.matrix([weights], quantize)
         results.append(apply(backend, lambda program, out, w=matrix: program.linear(x, w, out), 130, flat(rows)))
     assert all(same_bits(one, results[0]) for one in results)
-    assert backend.take_parallelism() > {1: 2, 7: 4, 120: 16}[rows]
 
 
 @pytest.mark.parametrize("device", CPUS)
@@ -68,21 +67,12 @@ def test_and_so_does_attention(device, parents, window, dtype):
         store, filling = backend.kv_store(KVShape(1, 1, dim, dtype), len(pages)), backend.program()
         filling.cache_kv(qkv, store, 0)
         filling.run([Span([0] * length, 0, pages)])
-        backend.take_parallelism()
 
         def record(program, out, store=store):
             program.attention(qkv, store, 0, 0.2, out, window, sinks=randn(3).numpy())
 
         results.append(apply(backend, record, 3 * dim, [Span([0] * rows, length, pages, parents)]))
     assert all(same_bits(one, results[0]) for one in results)
-    assert backend.take_parallelism() > 2  # of one head of keys
-
-
-def test_a_small_product_is_not_worth_many_threads():
-    backend = opened("cpu", 64)
-    matrix = backend.matrix([randn(512, 32)])
-    apply(backend, lambda program, out: program.linear(randn(2, 32), matrix, out), 512, flat(1))
-    assert backend.take_parallelism() == 4
 
 
 def test_python_threads_can_share_a_backend():

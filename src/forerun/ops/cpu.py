@@ -221,10 +221,6 @@ class CpuBackend(Backend):
             self._device.quantise(_raw(rows), *formats, codes[strip], scales[strip], zeros[strip])
         return QuantizedTensor(kind, inputs, codes, scales, zeros)
 
-    def take_parallelism(self) -> float:
-        """The speed-up over one thread that the tasks of products and attention allowed, since the last call."""
-        return self._device.take_parallelism()
-
     def asarray(self, array: Array) -> HostArray:
         return to_numpy(array)
 
