@@ -36,8 +36,11 @@ void add_children(ListedTree& self, int node, const std::vector<int32_t>& tokens
     if (found < 0) throw nb::python_error();
     return found > 0;
   });
-  for (int added = first; added < tree.size(); ++added)
-    self.tokens.append(tree.tokens[added]), self.parents.append(node), self.scores.append(tree.scores[added]);
+  for (int added = first; added < tree.size(); ++added) {
+    self.tokens.append(tree.tokens[added]);
+    self.parents.append(node);
+    self.scores.append(tree.scores[added]);
+  }
 }
 
 // `drafts` maps each source's name to its draft.

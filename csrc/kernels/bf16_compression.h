@@ -30,7 +30,8 @@ FORERUN_INLINE void unzip(const VecBytes* words, VecBytes& low, VecBytes& high) 
 #define FORERUN_X86(name, a, b) VecBytes(_mm256_##name(__m256i(a), __m256i(b)))
 #endif
 FORERUN_INLINE void zip(VecBytes low, VecBytes high, VecBytes* words) {
-  words[0] = FORERUN_X86(unpacklo_epi8, low, high), words[1] = FORERUN_X86(unpackhi_epi8, low, high);
+  words[0] = FORERUN_X86(unpacklo_epi8, low, high);
+  words[1] = FORERUN_X86(unpackhi_epi8, low, high);
 }
 FORERUN_INLINE void unzip(const VecBytes* words, VecBytes& low, VecBytes& high) {
   const VecU32 first = VecU32(words[0]), second = VecU32(words[1]);
@@ -66,7 +67,9 @@ inline CompressedHeader choose_codes(const uint8_t* panel, int weights) {
   for (int code = 0; code < 8; ++code) {
     int best = 0;
     for (int i = 1; i < 128; ++i) best = counts[i] > counts[best] ? i : best;
-    header.high_bytes[code] = uint8_t(best), header.high_bytes[code + 8] = uint8_t(best | 128), counts[best] = -1;
+    header.high_bytes[code] = uint8_t(best);
+    header.high_bytes[code + 8] = uint8_t(best | 128);
+    counts[best] = -1;
   }
   return header;
 }
@@ -88,7 +91,8 @@ inline uint32_t* compress_panel(const std::byte* source, int inputs, std::byte* 
       FORERUN_UNROLLED_FOR (int code = 0; code < 8; ++code)
         found |= VecBytes((high & 127) == header.high_bytes[code]) & uint8_t(16 + code);
       write(block->low[half], low);
-      codes[half] = (found & 7) | (high >> 4 & 8), missing |= ~found & 16;
+      codes[half] = (found & 7) | (high >> 4 & 8);
+      missing |= ~found & 16;
     }
     write(block->codes, codes[0] | codes[1] << 4);
     uint32_t any = 0;
@@ -111,7 +115,8 @@ class Decompressor {
     header_ = reinterpret_cast<const CompressedHeader*>(weights.data + panel * bytes);
     block_ = reinterpret_cast<const CompressedBlock*>(weights.data + panel * bytes + kCacheLine);
     exception_ = reinterpret_cast<const uint32_t*>(weights.data + panels * bytes) + header_->first_exception;
-    prefetch(exception_ + 32), prefetch(exception_ + 48);  // the next panels'
+    prefetch(exception_ + 32);
+    prefetch(exception_ + 48);  // the next panels'
   }
 
   FORERUN_INLINE void next(int weights, VecBytes* out) {
@@ -125,7 +130,8 @@ class Decompressor {
     }
     for (; *exception_ >> 8 < done_ + weights; ++exception_)
       reinterpret_cast<uint8_t*>(out)[2 * ((*exception_ >> 8) - done_) + 1] = uint8_t(*exception_);
-    block_ = end, done_ += weights;
+    block_ = end;
+    done_ += weights;
   }
 
  private:

@@ -28,10 +28,12 @@ inline void delta_read(const float* state, const DeltaInput& in, float* update, 
   Vec by_key[kStateVectors] = {}, by_query[kStateVectors] = {}, overlap{};
   for (int d = 0; d < in.key_dim; ++d, state += kStateColumns) {
     const Vec key = splat(in.key[d]), query = splat(in.query[d]);
-    prefetch(state + kAhead), prefetch(state + kAhead + kCacheLine / 4);
+    prefetch(state + kAhead);
+    prefetch(state + kAhead + kCacheLine / 4);
     FORERUN_UNROLLED_FOR (int v = 0; v < kStateVectors; ++v) {
       const Vec cells = load(state + v * kLanes);
-      by_key[v] = madd(cells, key, by_key[v]), by_query[v] = madd(cells, query, by_query[v]);
+      by_key[v] = madd(cells, key, by_key[v]);
+      by_query[v] = madd(cells, query, by_query[v]);
     }
   }
   for_vectors(in.key_dim,

@@ -13,7 +13,8 @@ constexpr bool kPairsSteps = true;
 
 FORERUN_INLINE void pair_steps(VecI32& first, VecI32& second) {
   const int32x4_t a = int32x4_t(first), b = int32x4_t(second);
-  first = VecI32(vzip1q_s32(a, b)), second = VecI32(vzip2q_s32(a, b));
+  first = VecI32(vzip1q_s32(a, b));
+  second = VecI32(vzip2q_s32(a, b));
 }
 
 // An odd row is paired with itself.

@@ -32,8 +32,11 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Fl
     FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[r][v] = tile.totals[r * kVectors + v];
   for (int block = tile.blocks; block > 0; --block, x += (kRows - 1) * kBlock) {
     if constexpr (kIsAsmTile<format, kPanels>) {
-      FORERUN_UNROLLED_FOR (int k = 0; k < kBlock; k += 4, x += 4, weights += 4 * kStep, ahead += 2 * ahead_step)
-        prefetch(ahead), prefetch(ahead + ahead_step), accumulate_asm<kRows>(sums, weights, x);
+      FORERUN_UNROLLED_FOR (int k = 0; k < kBlock; k += 4, x += 4, weights += 4 * kStep, ahead += 2 * ahead_step) {
+        prefetch(ahead);
+        prefetch(ahead + ahead_step);
+        accumulate_asm<kRows>(sums, weights, x);
+      }
       continue;
     }
 #pragma GCC unroll 1

@@ -17,7 +17,10 @@ template <Format format> constexpr MatmulKernels make_matmul_kernels() {
   if constexpr (is_quantised(format)) {
     kernels.matmul_strip = matmul_quantised_strip<format>;
     if constexpr (has_blocks(format)) kernels.pack_block = pack_block<format>;
-    else kernels.pack_quantised_row = pack_quantised_row<format>, kernels.quantise_row = quantise_row<format>;
+    else {
+      kernels.pack_quantised_row = pack_quantised_row<format>;
+      kernels.quantise_row = quantise_row<format>;
+    }
   } else {
     kernels.matmul_strip = matmul_float_strip<format>;
     kernels.pack_float_row = pack_float_row<format>;

@@ -32,7 +32,8 @@ template <> struct QuantTraits<Format::int8> {
   static FORERUN_INLINE void quantise(const Group& group, uint8_t* quants, float& scale, uint8_t& zero_point) {
     const float exact = group.absmax_scale();
     uint32_t bits = exact == exact ? (read<uint32_t>(&exact) + 0xffffu) & 0xffff0000u : 0x7fc00000u;
-    scale = read<float>(&bits), zero_point = 128;
+    scale = read<float>(&bits);
+    zero_point = 128;
     const float unit = inverse(scale);  // keeps the squares within range
     float best_error = kInfinity;
     for (int tried = 0; tried < 8; ++tried, bits += 0x10000u) {
@@ -42,7 +43,10 @@ template <> struct QuantTraits<Format::int8> {
         const Vec residual = (part - round_nearest(part * inverse_step) * step) * unit;
         squares = madd(residual, residual, squares);
       }
-      if (const float error = reduce_sum(squares); error < best_error) best_error = error, scale = step;
+      if (const float error = reduce_sum(squares); error < best_error) {
+        best_error = error;
+        scale = step;
+      }
     }
     group.quantise(scale, zero_point, 1, 255, quants);
   }
@@ -100,18 +104,26 @@ template <> struct QuantTraits<Format::int4> {
       Vec products{}, squares{};
       for (Vec part : group.parts) {
         const Vec level = min(max(round_nearest(part * inverse_step), splat(-zero)), splat(15 - zero));
-        products = madd(level, part, products), squares = madd(level, level, squares);
+        products = madd(level, part, products);
+        squares = madd(level, level, squares);
       }
       const float product = reduce_sum(products), fitted = product / max(reduce_sum(squares), 1.f);
-      if (product * fitted > best_fit) best_fit = product * fitted, best_step = step, best_zero = zero, scale = fitted;
+      if (product * fitted > best_fit) {
+        best_fit = product * fitted;
+        best_step = step;
+        best_zero = zero;
+        scale = fitted;
+      }
     }
-    scale = fp16_to_fp32(fp32_to_fp16(splat(scale)))[0], zero_point = uint8_t(best_zero);
+    scale = fp16_to_fp32(fp32_to_fp16(splat(scale)))[0];
+    zero_point = uint8_t(best_zero);
     group.quantise(best_step, best_zero, 0, 15, quants);
   }
 
   static FORERUN_INLINE void pack(const uint8_t* quants, float scale, uint8_t zero_point, int column, Weights& out) {
     auto word = [&](int index) { return read<uint32_t>(quants + 4 * index) & kLowNibbles; };
-    out.scales[column] = fp32_to_fp16(splat(scale))[0], out.zero_points[column] = zero_point;
+    out.scales[column] = fp32_to_fp16(splat(scale))[0];
+    out.zero_points[column] = zero_point;
     for (int k = 0; k < kQuantGroup / 8; ++k) out.words[k][column] = word(2 * k) | word(2 * k + 1) << 4;
   }
 

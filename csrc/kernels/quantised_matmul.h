@@ -8,14 +8,17 @@ namespace forerun::FORERUN_ISA {
 template <Format format> constexpr bool kSharesUnpacking = QuantTraits<format>::kUnpacks || kPairsSteps;
 
 // Prefetches both panels of the next strip at an even pace: memory serves two streams faster than one.
-struct Lookahead {
+struct Prefetcher {
   const std::byte* at;
   size_t second_panel;
   int step;  // bytes of each panel, for one tile of one group
 
   template <int kMostBytes> FORERUN_INLINE void advance() {
     FORERUN_UNROLLED_FOR (int line = 0; line < kMostBytes; line += kCacheLine)
-      if (line < step) prefetch(at + line), prefetch(at + second_panel + line);
+      if (line < step) {
+        prefetch(at + line);
+        prefetch(at + second_panel + line);
+      }
     at += step;
   }
 };
@@ -30,13 +33,13 @@ template <class Dot> struct QuantisedTile {
   int rows, groups;
   Vec (*totals)[2];
   typename Dot::Expanded* expanded;
-  Lookahead& ahead;
+  Prefetcher& ahead;
 
   // Calls accumulate(x, totals, ahead) for each block. Small blocks work on copies, which can stay in registers.
   template <int kRows, class Accumulate> FORERUN_INLINE void run(Accumulate accumulate) const {
     constexpr int kCopied = Dot::kGroups == 1 ? 2 * kRows : 0;
     Vec copies[kRows][2];
-    Lookahead local = ahead;
+    Prefetcher local = ahead;
     FORERUN_UNROLLED_FOR (int i = 0; i < kCopied; ++i) copies[i / 2][i % 2] = totals[i / 2][i % 2];
     for (auto *from = x, *end = x + groups * kRows; from < end; from += Dot::kGroups * kRows)
       accumulate(from, kCopied ? copies : totals, local);
@@ -71,16 +74,17 @@ template <Format format, bool kExpands> struct PackedBlock {
 template <Format format, int kRows, bool kExpands>
 void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
   PackedBlock<format, kExpands> block{weights, tile.expanded};
-  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
     const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kGroupBytes<format> / 2>(); };
     DotOf<format>::template accumulate<kRows>(block, x, totals, prefetch);
-    ++block.weights, block.expanded += kExpands;
+    ++block.weights;
+    block.expanded += kExpands;
   });
 }
 
 template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>& tile) {
   const auto* block = tile.expanded;
-  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Lookahead& ahead) FORERUN_INLINE_LAMBDA {
+  tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
     const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kQuantGroup * kTileWidth / 4 + kCacheLine>(); };
     Dot::template accumulate<kRows, kPairsSteps>(*block++, x, totals, prefetch);
   });
@@ -115,7 +119,7 @@ template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& t
 
 // Tiles [first, end) of rows over one panel, a chunk of groups at a time.
 template <Format format>
-void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Lookahead& ahead) {
+void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Prefetcher& ahead) {
   using Dot = DotOf<format>;
   static_assert(kTuning.chunk_groups % Dot::kGroups == 0);
   const Tiling<format> tiling(args.rows);
@@ -161,8 +165,8 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, con
   const int tiles = Tiling<format>(args.rows).tiles;
   const Passes passes(2 * tiles, task);
   // Other threads take the slices that follow, so there is nothing to fetch for them.
-  Lookahead ahead{task.next, panel_bytes<format>(args.weights.inputs),
-                  task.slices == 1 ? ceil_div(kGroupBytes<format>, 2 * tiles) : 0};
+  Prefetcher ahead{task.next, panel_bytes<format>(args.weights.inputs),
+                   task.slices == 1 ? ceil_div(kGroupBytes<format>, 2 * tiles) : 0};
   for (int pass = passes.first, count = 1; pass < passes.end; pass += count) {
     int panel = pass / tiles, first = pass % tiles;
     if constexpr (kSharesUnpacking<format>) {

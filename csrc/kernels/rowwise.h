@@ -41,7 +41,10 @@ FORERUN_INLINE Vec activated(Activation activation, Vec x) {
   if (activation == Activation::sigmoid) return sigmoid(x);
   Vec f = x;  // the others are x * sigmoid(f)
   if (activation == Activation::gelu_tanh) f = (x + x * x * x * 0.044715f) * 1.5957691216f;
-  if (activation == Activation::swiglu_oai) x = min(splat(kSwigluLimit), x), f = x * 1.702f;
+  if (activation == Activation::swiglu_oai) {
+    x = min(splat(kSwigluLimit), x);
+    f = x * 1.702f;
+  }
   return x / (1.f + exp(-f));
 }
 

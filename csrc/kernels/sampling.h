@@ -41,14 +41,16 @@ inline void mask_below(float* x, int n, float threshold) {
 FORERUN_INLINE void threefry(uint64_t key, VecU32& a, VecU32& b) {
   constexpr int rotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t keys[] = {uint32_t(key), uint32_t(key >> 32), uint32_t(key) ^ uint32_t(key >> 32) ^ 0x1bd11bdau};
-  a += keys[0], b += keys[1];
+  a += keys[0];
+  b += keys[1];
   FORERUN_UNROLLED_FOR (uint32_t injection = 1; injection <= 5; ++injection) {
     FORERUN_UNROLLED_FOR (uint32_t round = 0; round < 4; ++round) {
       const int by = rotations[(injection - 1) % 2 * 4 + round];
       a += b;
       b = (b << by | b >> (32 - by)) ^ a;
     }
-    a += keys[injection % 3], b += keys[(injection + 1) % 3] + injection;
+    a += keys[injection % 3];
+    b += keys[(injection + 1) % 3] + injection;
   }
 }
 
@@ -82,8 +84,12 @@ inline int top_k(const float* x, int n, int count, int32_t* ids, float* values) 
       if (!(x[id] > threshold)) continue;
       found = min(found + 1, count);
       int rank = found - 1;
-      for (; rank > 0 && values[rank - 1] < x[id]; --rank) ids[rank] = ids[rank - 1], values[rank] = values[rank - 1];
-      ids[rank] = id, values[rank] = x[id];
+      for (; rank > 0 && values[rank - 1] < x[id]; --rank) {
+        ids[rank] = ids[rank - 1];
+        values[rank] = values[rank - 1];
+      }
+      ids[rank] = id;
+      values[rank] = x[id];
       if (found == count) threshold = values[count - 1];
     }
   }

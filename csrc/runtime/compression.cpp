@@ -45,7 +45,10 @@ std::shared_ptr<Matrix> Matrix::compress(std::shared_ptr<Device> owner, const st
       bytes += sizeof *found * exceptions[index].size();
     }
   });
-  if (bytes > most_bytes) return discard_memory(memory.get(), most_bytes), nullptr;
+  if (bytes > most_bytes) {
+    discard_memory(memory.get(), most_bytes);
+    return nullptr;
+  }
 
   auto *first = reinterpret_cast<uint32_t*>(panel_at(exceptions.size())), *next = first;
   for (size_t index = 0; index < exceptions.size(); ++index) {
@@ -53,8 +56,12 @@ std::shared_ptr<Matrix> Matrix::compress(std::shared_ptr<Device> owner, const st
     next = std::copy(exceptions[index].begin(), exceptions[index].end(), next);
   }
   device.weights.shrink(most_bytes, bytes);
-  matrix->memory = memory, matrix->packed = {memory.get(), Format::bfloat16_compressed, outputs, inputs};
-  matrix->strips = strips, matrix->bytes = bytes, matrix->strip_bytes_ = strip_bytes, matrix->is_in_arena_ = true;
+  matrix->memory = memory;
+  matrix->packed = {memory.get(), Format::bfloat16_compressed, outputs, inputs};
+  matrix->strips = strips;
+  matrix->bytes = bytes;
+  matrix->strip_bytes_ = strip_bytes;
+  matrix->is_in_arena_ = true;
   return matrix;
 }
 

@@ -58,18 +58,24 @@ void mxfp4(Bytes from, Bytes, QuantBlock& out) {
 
 // The K-quants subtract their minimum.
 void scale_and_min(Bytes from, QuantBlock& out) {
-  out.d = read<uint16_t>(from), out.min = read<uint16_t>(from + 2) ^ 0x8000;
+  out.d = read<uint16_t>(from);
+  out.min = read<uint16_t>(from + 2) ^ 0x8000;
 }
 
 void q2_k(Bytes from, Bytes, QuantBlock& out) {
-  for (int i = 0; i < 16; ++i) out.scales[i] = from[i] & 15, out.mins[i] = from[i] >> 4;
+  for (int i = 0; i < 16; ++i) {
+    out.scales[i] = from[i] & 15;
+    out.mins[i] = from[i] >> 4;
+  }
   unpack<256, 2, 32>(from + 16, out.codes);
   scale_and_min(from + 80, out);
 }
 
 void q3_k(Bytes from, Bytes, QuantBlock& out) {
-  unpack<256, 2, 32>(from + 32, out.codes), unpack<256, 1, 32, 2>(from, out.codes);
-  unpack<16, 4, 8>(from + 96, out.scales), unpack<16, 2, 4, 4>(from + 104, out.scales);
+  unpack<256, 2, 32>(from + 32, out.codes);
+  unpack<256, 1, 32, 2>(from, out.codes);
+  unpack<16, 4, 8>(from + 96, out.scales);
+  unpack<16, 2, 4, 4>(from + 104, out.scales);
   for (int8_t& scale : out.scales) scale -= 32;
   out.d = read<uint16_t>(from + 108);
 }
@@ -78,22 +84,26 @@ template <int kBits> void q4_or_5_k(Bytes from, Bytes, QuantBlock& out) {
   scale_and_min(from, out);
   for (int i = 0; i < 4; ++i) {  // the last four of each have their top two bits above the first four
     const uint8_t scale = from[4 + i], min = from[8 + i], later = from[12 + i];
-    out.scales[i] = scale & 63, out.scales[4 + i] = (later & 15) | scale >> 6 << 4;
-    out.mins[i] = min & 63, out.mins[4 + i] = later >> 4 | min >> 6 << 4;
+    out.scales[i] = scale & 63;
+    out.scales[4 + i] = (later & 15) | scale >> 6 << 4;
+    out.mins[i] = min & 63;
+    out.mins[4 + i] = later >> 4 | min >> 6 << 4;
   }
   unpack<256, 4, 32>(from + (kBits == 5 ? 48 : 16), out.codes);
   if (kBits == 5) unpack<256, 1, 32, 4>(from + 16, out.codes);
 }
 
 void q6_k(Bytes from, Bytes, QuantBlock& out) {
-  unpack<256, 4, 64>(from, out.codes), unpack<256, 2, 32, 4>(from + 128, out.codes);
+  unpack<256, 4, 64>(from, out.codes);
+  unpack<256, 2, 32, 4>(from + 128, out.codes);
   std::memcpy(out.scales, from + 192, 16);
   out.d = read<uint16_t>(from + 208);
 }
 
 void iq4_xs(Bytes from, Bytes, QuantBlock& out) {
   out.d = read<uint16_t>(from);
-  unpack<8, 4, 1>(from + 4, out.scales), unpack<8, 2, 1, 4>(from + 2, out.scales);
+  unpack<8, 4, 1>(from + 4, out.scales);
+  unpack<8, 2, 1, 4>(from + 2, out.scales);
   for (int i = 0; i < 8; ++i) out.scales[i] -= 32;
   unpack<256, 4, 16>(from + 8, out.codes);
 }
@@ -114,7 +124,8 @@ void point(Bytes codebook, int index, uint8_t signs, int i, QuantBlock& out) {
 }
 
 void two_points(Bytes codebook, int first, int second, uint8_t signs, int i, QuantBlock& out) {
-  std::memcpy(out.codes + 8 * i, codebook + 4 * first, 4), std::memcpy(out.codes + 8 * i + 4, codebook + 4 * second, 4);
+  std::memcpy(out.codes + 8 * i, codebook + 4 * first, 4);
+  std::memcpy(out.codes + 8 * i + 4, codebook + 4 * second, 4);
   set_bits(signs, 3, out.codes + 8 * i);
 }
 

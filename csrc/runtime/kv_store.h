@@ -36,7 +36,7 @@ class KVStore {
     return (size_t(layers) * heads | (format == KVFormat::float32)) * HeadLayout(format, dim).bytes();
   }
 
-  HeadCache head(int layer, int head) const {
+  KVHead head(int layer, int head) const {
     const size_t block = size_t(layer) * heads + head;
     return {memory_.get() + block * layout_.bytes(), page_bytes_, format, dim,
             channel_scales_.data() + block * 2 * padded_dim(dim)};

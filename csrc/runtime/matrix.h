@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "device.h"
 #include "gguf_blocks.h"
 #include "require.h"
@@ -60,8 +62,10 @@ inline void dequantise(const BlockRows& source, float* out) {
   const BlockLayout& layout = layout_of(source.format);
   QuantBlock block;
   for (size_t output = 0; output < source.outputs; ++output)
-    for (size_t index = 0; index < source.blocks; ++index, out += layout.block)
-      source.decode(output, index, block), dequantise(block, layout, out);
+    for (size_t index = 0; index < source.blocks; ++index, out += layout.block) {
+      source.decode(output, index, block);
+      dequantise(block, layout, out);
+    }
 }
 
 inline size_t groups_of(size_t inputs) { return (inputs + kQuantGroup - 1) / kQuantGroup; }
@@ -88,11 +92,15 @@ struct Matrix {
     require(format != Format::bfloat16_compressed, "such a matrix is made only by compressing its weights");
     require(!has_blocks(format) || inputs % layout_of(format).block == 0, "a row is not a whole number of blocks");
     strips = (outputs + kernels.strip_outputs - 1) / kernels.strip_outputs;
-    strip_bytes_ = kernels.strip_bytes(inputs), bytes = strips * strip_bytes_;
+    strip_bytes_ = kernels.strip_bytes(inputs);
+    bytes = strips * strip_bytes_;
     require(!memory || (prepacked_bytes == bytes && reinterpret_cast<uintptr_t>(memory.get()) % 4 == 0),
             "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
-    if (!memory) memory = device->weights.allocate(bytes), is_in_arena_ = true;
+    if (!memory) {
+      memory = device->weights.allocate(bytes);
+      is_in_arena_ = true;
+    }
     packed = {memory.get(), format, outputs, inputs};
   }
 
@@ -105,7 +113,8 @@ struct Matrix {
             "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
     if (std::exchange(is_in_arena_, false)) discard_memory(memory.get(), bytes);
-    memory.swap(other), packed.data = memory.get();
+    memory.swap(other);
+    packed.data = memory.get();
   }
 
   const std::byte* strip(int index) const { return packed.data + index * strip_bytes_; }
@@ -131,8 +140,10 @@ struct Matrix {
     for_strips(first, source.outputs, [&](int start, int end) {
       QuantBlock block;
       for (size_t index = 0; index < source.blocks; ++index)  // outermost, so that the writes stay in the cache
-        for (int output = start; output < end; ++output)
-          source.decode(output - first, index, block), kernels.pack_block(packed, output, int(index), block);
+        for (int output = start; output < end; ++output) {
+          source.decode(output - first, index, block);
+          kernels.pack_block(packed, output, int(index), block);
+        }
     });
   }
 
@@ -178,7 +189,10 @@ struct MatrixStack {
     for (const auto& part : parts) {
       require(part && part->device == parts[0]->device, "the matrix belongs to another device");
       require(part->packed.inputs == parts[0]->packed.inputs, "the matrices of a stack differ in their inputs");
-      inputs = part->packed.inputs, outputs += part->packed.outputs, strips += part->strips, bytes += part->bytes;
+      inputs = part->packed.inputs;
+      outputs += part->packed.outputs;
+      strips += part->strips;
+      bytes += part->bytes;
     }
   }
 

@@ -50,7 +50,8 @@ class Arena {
     if (!mapping || bytes > size_ - used_) {
       const size_t size = std::max(bytes, kMappingBytes);
       current_ = mapping = map_memory(size);
-      size_ = size, used_ = 0;
+      size_ = size;
+      used_ = 0;
     }
     used_ += bytes;
     return {mapping, mapping.get() + used_ - bytes};
@@ -75,9 +76,15 @@ class Scratch {
     if (count * sizeof(T) > size_) {
       const size_t size = count * sizeof(T);
 #if defined(FORERUN_SANITIZE)
-      memory_ = heap_memory(size), size_ = size;
+      {
+        memory_ = heap_memory(size);
+        size_ = size;
+      }
 #else
-      memory_ = map_memory(2 * size), size_ = 2 * size;
+      {
+        memory_ = map_memory(2 * size);
+        size_ = 2 * size;
+      }
 #endif
     }
     return reinterpret_cast<T*>(memory_.get());

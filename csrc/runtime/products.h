@@ -18,10 +18,13 @@ class Products {
       const MatmulArgs args{matrix->packed, nullptr, bias, out, out_stride, rows, accumulate};
       parts_.push_back({0, 1, bytes_, matrix.get(), args});
       work_ += matrix->bytes * ((rows + kRowsForARead - 1) / kRowsForARead);
-      strips_ += matrix->strips, bytes_ += (rows * matrix->kernels.activation_row_bytes(weights.inputs) + 63) / 64 * 64;
-      out += matrix->packed.outputs, bias = bias ? bias + matrix->packed.outputs : nullptr;
+      strips_ += matrix->strips;
+      bytes_ += (rows * matrix->kernels.activation_row_bytes(weights.inputs) + 63) / 64 * 64;
+      out += matrix->packed.outputs;
+      bias = bias ? bias + matrix->packed.outputs : nullptr;
     }
-    rows_ += rows, widest_ = std::max(widest_, weights.inputs);
+    rows_ += rows;
+    widest_ = std::max(widest_, weights.inputs);
   }
 
   // input(n) gives row n of x, where the rows of all products are numbered in turn. Afterwards there are no products.
@@ -32,7 +35,8 @@ class Products {
     int tasks = 0;
     for (Part& part : parts_) {
       part.args.packed_x = packed_x + part.offset;
-      part.first = tasks, part.slices = std::min(slices, part.matrix->kernels.most_slices(part.args.rows));
+      part.first = tasks;
+      part.slices = std::min(slices, part.matrix->kernels.most_slices(part.args.rows));
       tasks += part.matrix->strips * part.slices;
     }
     device_.for_rows(rows_, widest_, [&](int row) {
@@ -56,7 +60,13 @@ class Products {
     clear();
   }
 
-  void clear() { products_.clear(), parts_.clear(), rows_ = strips_ = 0, widest_ = 1, bytes_ = work_ = 0; }
+  void clear() {
+    products_.clear();
+    parts_.clear();
+    rows_ = strips_ = 0;
+    widest_ = 1;
+    bytes_ = work_ = 0;
+  }
 
  private:
   static constexpr int kRowsForARead = 4;  // multiplying these takes about as long as reading the weights

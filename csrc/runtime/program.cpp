@@ -20,7 +20,8 @@ void Program::run(const Batch& batch, int segment) {
   for (int32_t token : batch.tokens) require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
   if (segment == 0) {
     if (state_shape_) begin_states(batch);
-    products_.clear(), experts_read_ = 0;
+    products_.clear();
+    experts_read_ = 0;
   }
   for (const RecordedOperator& recorded : operators_)
     if (const int count = recorded.on_outputs ? outputs : rows; count && recorded.segment == segment)

@@ -66,7 +66,8 @@ void Program::delta_rule(Buffer qkv, Buffer gates, Buffer constants, StateShape 
       for (int slot = std::max(span.start, span.trunk()); slot < span.end(); ++slot) {
         const int row = first_rows.back() + slot - span.start;
         const RecurrentState::Record node = span.state->record(layer, slot - span.trunk());
-        std::copy_n(qkv.row(row) + keys, keys, node.keys), std::copy_n(gates.row(row) + heads, heads, node.decays);
+        std::copy_n(qkv.row(row) + keys, keys, node.keys);
+        std::copy_n(gates.row(row) + heads, heads, node.decays);
       }
       first_rows.push_back(first_rows.back() + int(span.tokens.size()));
       places = std::max(places, span.state->places);
@@ -90,10 +91,12 @@ void Program::delta_rule(Buffer qkv, Buffer gates, Buffer constants, StateShape 
           float own_update[kStateColumns], *update = own_update, decay;
           const float* key;
           if (slot < trunk) {
-            key = qkv.row(row) + keys + key_column, decay = gates.row(row)[heads + head];
+            key = qkv.row(row) + keys + key_column;
+            decay = gates.row(row)[heads + head];
           } else {
             const RecurrentState::Record node = state.record(layer, slot - trunk);
-            key = node.keys + key_column, decay = node.decays[head];
+            key = node.keys + key_column;
+            decay = node.decays[head];
             update = node.updates + (head * shape.tiles() + part) * kStateColumns;
           }
           if (slot >= span.start) {

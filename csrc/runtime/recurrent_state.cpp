@@ -39,7 +39,10 @@ void RecurrentState::check_partner(const RecurrentState* other) const {
 
 void RecurrentState::clear() {
   const DeviceLock lock(*device);
-  length_ = 0, parents_.clear(), saves_.clear(), latest_page_ = nullptr;
+  length_ = 0;
+  parents_.clear();
+  saves_.clear();
+  latest_page_ = nullptr;
   std::vector<float>().swap(records_);  // a large tree's take more than the state
 }
 
@@ -50,14 +53,16 @@ void RecurrentState::copy_from(const RecurrentState& other) {
   device->pool.parallel_for(shape.layers, [&](int layer, int) {
     std::memcpy(values() + layer * size, other.values() + layer * size, sizeof(float) * size);
   });
-  length_ = other.length_, parents_.clear();
+  length_ = other.length_;
+  parents_.clear();
 }
 
 void RecurrentState::restore(const void* saved, size_t bytes, int length) {
   require(bytes == shape.bytes() && length >= 0, "the saved values do not fit the state");
   const DeviceLock lock(*device);
   std::memcpy(values(), saved, bytes);
-  length_ = length, parents_.clear();
+  length_ = length;
+  parents_.clear();
 }
 
 void RecurrentState::save_at(int length, std::shared_ptr<RecurrentState> copy) {
@@ -82,13 +87,20 @@ void RecurrentState::find_due(int end) {
 }
 
 void RecurrentState::advance(int end) {
-  for (const Save& save : due) save.copy->length_ = save.length, save.copy->parents_.clear();
-  due.clear(), saves_.erase(saves_.begin(), saves_.upper_bound(end));
+  for (const Save& save : due) {
+    save.copy->length_ = save.length;
+    save.copy->parents_.clear();
+  }
+  due.clear();
+  saves_.erase(saves_.begin(), saves_.upper_bound(end));
   length_ = end;
 }
 
 void RecurrentState::begin(const Span& span) {
-  if (span.start == 0) std::memset(values(), 0, shape.bytes()), length_ = 0;
+  if (span.start == 0) {
+    std::memset(values(), 0, shape.bytes());
+    length_ = 0;
+  }
   const int known = std::max(span.start - span.trunk(), 0);  // nodes that earlier passes ran
   require(std::min(span.start, span.trunk()) == length_, "a span does not start where its recurrent state stands");
   require(size_t(known) <= parents_.size() &&
@@ -102,7 +114,8 @@ void RecurrentState::begin(const Span& span) {
 // Depth first, so that only the states along one branch are needed at once. A last child overwrites its parent's.
 void RecurrentState::plan(const Span& span) {
   const int trunk = span.trunk(), nodes = int(span.parents.size());
-  steps.clear(), places = 1;
+  steps.clear();
+  places = 1;
   for (int slot = span.start; slot < trunk; ++slot) steps.push_back({slot, 0, 0});
   std::vector<std::vector<int>> children(nodes + 1);  // last first, of the root and of each node; only those needed
   for (int node = nodes - 1; node >= 0; --node)

@@ -61,7 +61,10 @@ class RecurrentState {
 
   // For a program, which holds the device's lock: before its operators, and after.
   void begin(const Span& span);
-  void finish(const Span& span) { advance(span.trunk()), parents_ = span.parents; }
+  void finish(const Span& span) {
+    advance(span.trunk());
+    parents_ = span.parents;
+  }
 
   int length() const { return length_; }
   float* values() const { return reinterpret_cast<float*>(memory_.get()); }

@@ -12,7 +12,8 @@ Ranking top_k(const Kernels& kernels, const float* scores, int vocabulary, int c
   count = std::min(count, vocabulary);
   Ranking best{std::vector<int32_t>(count), std::vector<float>(count)};
   const int found = count ? kernels.top_k(scores, vocabulary, count, best.first.data(), best.second.data()) : 0;
-  best.first.resize(found), best.second.resize(found);
+  best.first.resize(found);
+  best.second.resize(found);
   return best;
 }
 

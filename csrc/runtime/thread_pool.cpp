@@ -60,7 +60,8 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(int count, int used, const void* task, Invoke invoke) {
-  task_ = task, invoke_ = invoke;
+  task_ = task;
+  invoke_ = invoke;
   unfinished_.store(count, std::memory_order_relaxed);
   used_.store(used, std::memory_order_relaxed);
   for (int thread = 0; thread < used; ++thread) {

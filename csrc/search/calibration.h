@@ -1,4 +1,4 @@
-// Two small models that learn, while decoding, the chance that a guess is accepted.
+// Two small models that learn, while decoding, the chance that a draft token is accepted.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ inline double logit(double chance) {
   return std::log(chance / (1 - chance));
 }
 
-// Online logistic regression on whatever a drafter knows about a guess.
+// Online logistic regression on whatever a drafter knows about a token.
 class Logistic {
  public:
   explicit Logistic(std::vector<double> weights) : weights_(std::move(weights)) {}

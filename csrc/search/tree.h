@@ -19,7 +19,9 @@ struct Tree {
   double score(int node) const { return node == kRoot ? 1 : scores[node]; }
 
   void add(int parent, int32_t token, double score) {
-    tokens.push_back(token), parents.push_back(parent), scores.push_back(score);
+    tokens.push_back(token);
+    parents.push_back(parent);
+    scores.push_back(score);
   }
 
   void check() const {

@@ -20,7 +20,8 @@ class UnionScorer {
   std::shared_ptr<Logistic> model(const std::vector<std::string>& sources) {
     std::shared_ptr<Logistic>& found = models_[sources];
     if (!found) {
-      // A node starts from its keenest source's odds. These weigh that, the others' support, and their rival guesses.
+      // A node starts from its most confident source's odds. These weigh that, the others' support, and their rival
+      // tokens.
       std::vector<double> weights{0.0, 1.0, 0.5, -0.6};
       for (const std::string& source : sources) weights.push_back(kTrust * trusted_.count(source));
       found = std::make_shared<Logistic>(std::move(weights));
@@ -38,7 +39,7 @@ class UnionScorer {
 struct Source {
   std::string name;
   Tree tree;
-  bool is_favoured;  // it gets the credit for a shared guess, which otherwise goes to the surest
+  bool is_favoured;  // it gets the credit for a shared token, which otherwise goes to the most confident
 };
 
 class Union {
@@ -54,7 +55,10 @@ class Union {
       for (int node = 0; node < theirs.size(); ++node) {
         const int parent = theirs.parents[node] == kRoot ? kRoot : ours[theirs.parents[node]];
         const auto [place, is_new] = nodes.try_emplace({parent, theirs.tokens[node]}, tree.size());
-        if (is_new) tree.add(parent, theirs.tokens[node], 0), views.emplace_back();
+        if (is_new) {
+          tree.add(parent, theirs.tokens[node], 0);
+          views.emplace_back();
+        }
         ours.push_back(place->second);
         const double above = theirs.score(theirs.parents[node]);
         const double chance = above > 0 ? std::min(theirs.scores[node] / above, 1.0) : 0;
@@ -99,19 +103,22 @@ class Union {
  private:
   using BySource = std::map<size_t, double>;
 
-  static constexpr double kUnlisted = 0.02;  // the chance that a source is taken to give a token which it did not guess
+  static constexpr double kUnlisted = 0.02;  // the chance that a source is taken to give a token which it did not draft
 
   static double evidence(double chance) { return -std::log(1 - std::min(chance, 0.98)); }
 
   static std::vector<double> describe(const BySource& view, const BySource& claimed) {
     double best = 0, support = 0;
-    for (const auto& [source, chance] : view) best = std::max(best, chance), support += evidence(chance);
+    for (const auto& [source, chance] : view) {
+      best = std::max(best, chance);
+      support += evidence(chance);
+    }
     std::vector<double> features{1, logit(best), support - evidence(best), 0};
     for (const auto& [source, total] : claimed) {
       const auto own = view.find(source);
-      const bool guessed = own != view.end();
-      if (!guessed || own->second != best) features[3] += evidence(total - (guessed ? own->second : 0));
-      features.push_back(logit(guessed ? own->second : kUnlisted) - logit(best));
+      const bool is_drafted = own != view.end();
+      if (!is_drafted || own->second != best) features[3] += evidence(total - (is_drafted ? own->second : 0));
+      features.push_back(logit(is_drafted ? own->second : kUnlisted) - logit(best));
     }
     return features;
   }

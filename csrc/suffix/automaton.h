@@ -49,7 +49,8 @@ class Automaton {
     State* all = states();
     const int32_t current = add_state(length_ + 1, 0, length_);
     int32_t state = last_;
-    last_ = current, ++length_;
+    last_ = current;
+    ++length_;
     for (; state >= 0 && !*slot(state, token); state = all[state].link) add_edge(state, token, current);
     if (state < 0) return true;
 

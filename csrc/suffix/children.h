@@ -64,7 +64,8 @@ class ChildLists {
 
   void clear(Node& parent) {
     if (parent.children) deallocate(parent.children, parent.log_capacity);
-    parent.children = nullptr, parent.size = 0;
+    parent.children = nullptr;
+    parent.size = 0;
   }
 
   // Moves a child whose count has changed to its sorted position, by one swap for each run of equal counts on the way.
@@ -134,7 +135,8 @@ class ChildLists {
       std::copy_n(parent.children, size_t(parent.size), list);
       deallocate(parent.children, parent.log_capacity);
     }
-    parent.children = list, parent.log_capacity = log_capacity;
+    parent.children = list;
+    parent.log_capacity = log_capacity;
     if (!has_table(parent)) return;
     std::fill_n(table(parent), size_t(2) << log_capacity, 0);
     for (uint32_t index = 0; index < parent.size; ++index) table_insert(parent, index);
@@ -154,10 +156,12 @@ class ChildLists {
         const size_t size = std::max(bytes, std::clamp<size_t>(bytes_in_use_ / 2, 16 << 10, 32 << 20));
 #endif
         blocks_.push_back(size >= (2 << 20) ? map_memory(size) : heap_memory(size));
-        unused_ = blocks_.back().get(), left_ = size;
+        unused_ = blocks_.back().get();
+        left_ = size;
       }
       list = reinterpret_cast<Node*>(unused_);
-      unused_ += bytes, left_ -= bytes;
+      unused_ += bytes;
+      left_ -= bytes;
     }
     bytes_in_use_ += bytes;
     return list;

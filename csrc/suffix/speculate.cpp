@@ -33,7 +33,9 @@ struct Candidate {
 class Search {
  public:
   Draft run(const Tree& tree, const Token* context, size_t length, const SpeculationParams& params) {
-    tree_ = &tree, end_ = context + length, params_ = params;
+    tree_ = &tree;
+    end_ = context + length;
+    params_ = params;
     longest_ = int(std::min<size_t>(length, tree.max_depth())) - 1;
     Draft best;
     if (longest_ < 1) return best;
@@ -115,8 +117,11 @@ class Search {
   }
 
   void build_draft(int length) {
-    draft_.tokens.clear(), draft_.parents.clear(), draft_.probs.clear();
-    draft_.score = 0, draft_.match_length = length;
+    draft_.tokens.clear();
+    draft_.parents.clear();
+    draft_.probs.clear();
+    draft_.score = 0;
+    draft_.match_length = length;
     pending_.resize(found_);
     frontier_.clear();
     Candidate taken{1, 0, -1, match(length)};
@@ -127,7 +132,9 @@ class Search {
       taken = frontier_.back();
       frontier_.pop_back();
       if (!params_.branch) frontier_.clear();
-      draft_.tokens.push_back(taken.token), draft_.parents.push_back(taken.parent), draft_.probs.push_back(taken.prob);
+      draft_.tokens.push_back(taken.token);
+      draft_.parents.push_back(taken.parent);
+      draft_.probs.push_back(taken.prob);
       draft_.score += taken.prob;
     }
   }

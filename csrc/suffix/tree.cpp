@@ -28,7 +28,8 @@ void Tree::append(int id, const Token* tokens, size_t count) {
   Text& text = checked(id, true);
   require(count < INT32_MAX - tokens_, "the index is full; it holds up to 2^31 tokens");
   text.tokens.insert(text.tokens.end(), tokens, tokens + count);
-  tokens_ += count, text_bytes_ += count * sizeof(Token);
+  tokens_ += count;
+  text_bytes_ += count * sizeof(Token);
   for (; int(text.tokens.size()) - text.indexed >= max_depth_; ++text.indexed) insert(id, text.indexed);
 }
 
@@ -44,7 +45,8 @@ void Tree::remove(int id) {
   Text& text = checked(id, false);
   while (text.indexed > 0) erase(id, --text.indexed);
   if (text.state == Text::open) open_.erase(std::find(open_.begin(), open_.end(), id));
-  tokens_ -= text.tokens.size(), text_bytes_ -= sizeof(Text) + text.tokens.size() * sizeof(Token);
+  tokens_ -= text.tokens.size();
+  text_bytes_ -= sizeof(Text) + text.tokens.size() * sizeof(Token);
   text = Text{};
   free_ids_.push_back(id);
 }
@@ -109,7 +111,8 @@ void Tree::erase(int text, int start) {
       children_.clear(node);
       node = {node.token, node.count, only.depth, only.text, only.start, only.size, only.log_capacity, only.children};
     } else if (node.children && node.text == text) {
-      node.text = node.children[0].text, node.start = node.children[0].start;
+      node.text = node.children[0].text;
+      node.start = node.children[0].start;
     }
     node.count += node.is_end_marker() ? 1 : -1;
     if (node.count == 0) children_.erase(parent, &node);

@@ -95,7 +95,8 @@ class Layer {
       }
       for (int d = 0; d < dim; ++d) {
         const double expected = totals[d] / sum, error = got[head * dim + d] - expected;
-        errors += error * error, squares += expected * expected;
+        errors += error * error;
+        squares += expected * expected;
       }
     }
     const double tolerance = store_->format == KVFormat::float32 ? 1e-5
@@ -233,7 +234,8 @@ class Checks {
     Rows rows = layer.random_rows(24);
     for (Row& row : rows) row[0] = std::fabs(row[0]);  // a score of minus infinity would only hide its key
     rows[3][column] = rows[20][column] = fault;
-    rows[3][18] = std::fabs(rows[3][18]), rows[20][18] = std::fabs(rows[20][18]);
+    rows[3][18] = std::fabs(rows[3][18]);
+    rows[20][18] = std::fabs(rows[20][18]);
     const Rows got = layer.attend(rows, 0, {-1, -1, 0, 1});
     for (int row = 0; row < 24; ++row) {
       const bool reads_it = row == 3 || row == 20 || (column > 0 && ((row > 3 && row < 8) || row == 22));

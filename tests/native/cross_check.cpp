@@ -56,8 +56,10 @@ std::vector<float> block_products(const std::shared_ptr<Device>& device, Format 
   std::mt19937 random(1);
   std::vector<uint8_t> blocks(kVocabulary * row_bytes), codebook(decoder.codebook_bytes);
   for (uint8_t& byte : blocks) byte = random() & 0xbb;  // so that any two are a finite float16
-  for (size_t at = 0; format == Format::mxfp4 && at < blocks.size(); at += decoder.block_bytes)
-    blocks[at] |= 0x70, blocks[at] &= 0x7f;
+  for (size_t at = 0; format == Format::mxfp4 && at < blocks.size(); at += decoder.block_bytes) {
+    blocks[at] |= 0x70;
+    blocks[at] &= 0x7f;
+  }
   for (uint8_t& byte : codebook) byte = random() % 3;
   const auto matrix = std::make_shared<Matrix>(device, format, kVocabulary, kInputs);
   matrix->fill(0, BlockRows(format, blocks.data(), kVocabulary, row_bytes, codebook.data(), codebook.size()));

@@ -7,7 +7,7 @@ namespace {
 
 static_assert(kTileRows <= kMaxQueries && kPageSlots % kTileWidth == 0 && kDimBlock % kTileWidth == 0);
 
-void store_kv(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+void store_kv(const KVHead& cache, int page, int offset, const float* key, const float* value) {
   switch (cache.format) {
     case KVFormat::float32:
       return store_floats(cache, page, offset, key, value);

@@ -38,7 +38,7 @@ struct HeadLayout {
 };
 
 // One head of one layer in the paged cache.
-struct HeadCache {
+struct KVHead {
   std::byte* data;  // this head's part of page 0
   size_t page_bytes;
   KVFormat format;
@@ -74,7 +74,7 @@ struct Query {
 
 // Queries of one sequence that share a KV head: one tile for float32, and up to kMostBlockTiles for integers.
 struct QueryBlock {
-  HeadCache cache;
+  KVHead cache;
   AttentionParams params;
   const Query* queries;
   int count;
@@ -103,7 +103,7 @@ struct AttentionKernels {
   int tile_queries;  // that fit in registers
   int tile_width;    // its keys, or dimensions of values
 
-  void (*store_kv)(const HeadCache&, int page, int offset, const float* key, const float* value);
+  void (*store_kv)(const KVHead&, int page, int offset, const float* key, const float* value);
   FloatAttention float32;
   IntegerAttention int16, int8;
 };

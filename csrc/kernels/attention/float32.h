@@ -11,7 +11,7 @@
 namespace forerun::FORERUN_ISA {
 
 struct FloatPages {
-  const HeadCache& cache;
+  const KVHead& cache;
   const int32_t* table;
 
   int value_floats() const { return padded_dim(cache.dim); }
@@ -49,7 +49,7 @@ struct FloatPrefetcher {
   }
 };
 
-inline void store_floats(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+inline void store_floats(const KVHead& cache, int page, int offset, const float* key, const float* value) {
   const FloatPages pages{cache, &page};
   for_vectors(cache.dim, [&](int d, int count) { store(pages.value(offset) + d, load(value + d, count)); });
   for (int d = 0; d < cache.dim; ++d) pages.keys(0)[d * kPageSlots + offset] = key[d];

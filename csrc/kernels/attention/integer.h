@@ -212,8 +212,10 @@ template <KVFormat format> class BlockAttention {
       const float* scales = scales_at(keys);
       for (int slot = 0; slot < kPageSlots; slot += kLanes) {
         store(value_scales_ + page * kPageSlots + slot, load(scales + kPageSlots + slot));
-        if (tile == 0 && slot * 4 % kCacheLine == 0)
-          prefetch(scales_at(next) + slot), prefetch(scales_at(next) + kPageSlots + slot);
+        if (tile == 0 && slot * 4 % kCacheLine == 0) {
+          prefetch(scales_at(next) + slot);
+          prefetch(scales_at(next) + kPageSlots + slot);
+        }
       }
       TwoStreams ahead = prefetcher(tile, part, page);
 #pragma GCC unroll 1

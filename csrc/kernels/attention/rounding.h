@@ -154,7 +154,7 @@ template <KVFormat format> FORERUN_INLINE void write_narrow(void* to, VecI32 x) 
 }
 
 template <KVFormat format>
-void store_integers(const HeadCache& cache, int page, int offset, const float* key, const float* value) {
+void store_integers(const KVHead& cache, int page, int offset, const float* key, const float* value) {
   constexpr int kSize = 4 / kPerWord<format>;
   const HeadLayout layout(format, cache.dim);
   const int dim = padded_dim(cache.dim);
