@@ -57,7 +57,7 @@ def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it(gpt2):
     assert sum(c.stats.accepted_by_source["model"] for c in got) > 0.8 * sum(c.stats.target_passes for c in got)
 
 
-def test_the_adapter_writes_the_decoders_text(smollm2, llm):
+def test_the_transformers_backend_writes_the_decoders_text(smollm2, llm):
     adapted = LLM(smollm2, f"model:{smollm2}", "rows:6", model_impl="transformers")
     got = adapted.chat(CONVERSATIONS[:2], GREEDY)
     assert [c.text for c in got] == [c.text for c in llm.chat(CONVERSATIONS[:2], GREEDY)]

@@ -137,8 +137,8 @@ def test_without_the_hub_it_takes_what_is_downloaded(
     if is_cached:
         plain.with_drafter("model:owner/c", "rows:2")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
-    monkeypatch.delattr("forerun.loader.hub._WAIT_WITHOUT")  # the long wait is for a model that the user names
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITH_A_COPY", 0.05)
+    monkeypatch.delattr("forerun.loader.hub.files._WAIT_WITHOUT")  # the long wait is for a model that the user names
     hub.answers.clear()
     assert stats_of(target, plain).drafter == ("suffix+model:owner/c" if is_cached else "suffix+recycle")
     assert not any("owner/b" in path for path in hub.requests), "it waits for a silent Hub only once"

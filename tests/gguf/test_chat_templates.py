@@ -4,7 +4,7 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.loader import open_checkpoint
-from forerun.loader.chat_template import render
+from forerun.loader.tokenizer.chat_template import render
 from forerun.replies.dialect import call_form_of, reasoning_form_of
 from forerun.replies.forms import CALL_FORMS, REASONING_FORMS
 

@@ -372,7 +372,7 @@ def test_a_modified_model_is_left_to_transformers(target, theirs, notices, chang
     ]
 
 
-def test_a_subclass_runs_its_own_forward_in_the_adapter(target, notices):
+def test_a_subclass_runs_its_own_forward_in_the_transformers_backend(target, notices):
     class Negating(LlamaForCausalLM):
         @functools.wraps(LlamaForCausalLM.forward)
         def forward(self, *args, **kwargs):

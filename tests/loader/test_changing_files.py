@@ -14,7 +14,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.session import load_session
 from forerun.loader import open_checkpoint
-from forerun.loader.open_file import OpenFile
+from forerun.loader.tensors.open_file import OpenFile
 from forerun.models import weights
 
 from support import families, gguf_files, heads, tiny
@@ -140,7 +140,7 @@ def test_lost_pages_are_noticed_though_the_file_looks_as_it_did(tmp_path):
 def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
     (path := tmp_path / "file").write_bytes(bytes(10_000))
     program = f"""if True:
-        import mmap, pathlib, forerun.loader.open_file as module
+        import mmap, pathlib, forerun.loader.tensors.open_file as module
         ours = module.OpenFile(path := pathlib.Path({str(path)!r})).data()
         theirs = mmap.mmap((file := path.open("r+b")).fileno(), 0)
         file.truncate(0)

@@ -15,7 +15,7 @@ REFUSED = {
         {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
         r"needs 6\d\.\d GB",
     ),
-    "too large for the adapter": ({"model_type": "cohere2", "num_hidden_layers": 40}, "GB of memory"),
+    "too large for the transformers backend": ({"model_type": "cohere2", "num_hidden_layers": 40}, "GB of memory"),
     "another quantisation": ({"model_type": "mistral3", "quantization_config": {"quant_method": "fp8"}}, "FP8"),
 }
 

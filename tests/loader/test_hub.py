@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.loader import open_checkpoint
-from forerun.loader.hub import ModelFiles
+from forerun.loader.hub.files import ModelFiles
 
 from support import heads, tiny
 from support import hub as hubs
@@ -35,7 +35,7 @@ def reply(model, drafter="none", **arguments):
 def test_what_is_downloaded_starts_when_the_hub_never_answers(hub, target, tmp_path, notices, monkeypatch):
     hub.publish("owner/head", heads.save(tmp_path / "head", *heads.random_network("medusa", target).export()))
     expected = reply("owner/tiny", "medusa:owner/head")
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITH_A_COPY", 0.05)
     hub.answers.clear()
     hub.requests.clear()
     assert reply("owner/tiny", "medusa:owner/head") == expected == reply(target)
@@ -60,7 +60,7 @@ def test_a_second_start_asks_one_question_and_an_offline_one_none(hub, notices, 
 
 
 def test_a_silent_hub_ends_a_first_download_with_an_error(hub, monkeypatch):
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITHOUT", 0.05)
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITHOUT", 0.05)
     hub.answers.clear()
     with pytest.raises(ForerunError, match=r"not wholly downloaded, and .* cannot be reached"):
         LLM("owner/tiny")
@@ -69,8 +69,8 @@ def test_a_silent_hub_ends_a_first_download_with_an_error(hub, monkeypatch):
 def test_weights_that_never_came_are_not_waited_for(hub, forerun, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("text")
     assert forerun("corpus", tmp_path / "corpus", tmp_path / "notes.txt", "--model", "owner/tiny")[0] == 0
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITHOUT", 0.05)
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITH_A_COPY", 0.05)
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITHOUT", 0.05)
     hub.answers.clear()
     with pytest.raises(ForerunError, match=r"not wholly downloaded \(it lacks model.safetensors\)"):
         LLM("owner/tiny")
@@ -79,7 +79,7 @@ def test_weights_that_never_came_are_not_waited_for(hub, forerun, tmp_path, monk
 @pytest.mark.parametrize("status", [None, 429])
 def test_a_hub_that_fails_once_still_sends_what_is_missing(hub, target, monkeypatch, status):
     ModelFiles("owner/tiny")
-    monkeypatch.setattr("forerun.loader.hub._WAIT_WITH_A_COPY", 0.05)
+    monkeypatch.setattr("forerun.loader.hub.files._WAIT_WITH_A_COPY", 0.05)
     hub.status = status
     if status is None:
         hub.answers.clear()

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from forerun import LLM
 from forerun.loader import SavedCheckpoint
 from forerun.loader.families import FAMILIES
-from forerun.loader.tokenizer import NativeTokenizer
+from forerun.loader.tokenizer.native import NativeTokenizer
 from forerun.text.templates import read_template
 
 from support import tiny

@@ -123,7 +123,7 @@ def test_layerskip_refuses_to_train_awq_before_it_writes_anything(tmp_path, fore
     assert list(tmp_path.glob("out/**/*.safetensors")) == []
 
 
-def test_the_adapter_keeps_more_bits_for_tables_and_routers(tmp_path):
+def test_the_transformers_backend_keeps_more_bits_for_tables_and_routers(tmp_path):
     llm = LLM(
         tiny.save(tmp_path, family="mixtral", num_local_experts=3), "none", quantize="int4", model_impl="transformers"
     )

@@ -4,8 +4,8 @@ import functools
 
 from forerun.engine import MAX_PASS_ROWS
 from forerun.frontend import session
-from forerun.models.adapter.trees import TreePass
 from forerun.models.decoder import DecoderPass
+from forerun.models.transformers_backend.trees import TreePass
 
 
 class Machine:

@@ -9,9 +9,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from forerun.loader.chat_template import render
-from forerun.loader.config import model_spec
 from forerun.loader.families import FAMILIES, decoder_spec, text_config
+from forerun.loader.families.config import model_spec
+from forerun.loader.tokenizer.chat_template import render
 
 # Options for training, for other tasks or for generation.
 _HARMLESS_ENDINGS = ("dropout", "_pdrop", "_token_id")

@@ -4,7 +4,7 @@ import itertools
 import re
 from types import SimpleNamespace
 
-from forerun.loader.tokenizer import NativeTokenizer
+from forerun.loader.tokenizer.native import NativeTokenizer
 from forerun.replies.dialect import call_form_of
 from forerun.replies.history import for_template
 from forerun.text.conversations import render_conversation

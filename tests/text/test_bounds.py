@@ -6,9 +6,9 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun import LLM, ForerunError, SamplingParams
-from forerun.loader import template_work
-from forerun.loader.chat_template import render
-from forerun.loader.template_work import TemplateLimitError
+from forerun.loader.tokenizer import template_work
+from forerun.loader.tokenizer.chat_template import render
+from forerun.loader.tokenizer.template_work import TemplateLimitError
 from forerun.replies.dialect import call_form_of, takes_several_calls
 
 from support.servers import HELLO

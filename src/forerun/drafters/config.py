@@ -11,7 +11,7 @@ from forerun.drafters.merge.merged import REQUESTS_OWN
 from forerun.drafters.method import Options
 from forerun.drafters.registry import METHODS
 from forerun.errors import DrafterError, ForerunError, HubUnreachableError, OptionError
-from forerun.loader import hub
+from forerun.loader.hub.files import is_unreachable
 from forerun.utils.log import notice
 
 DrafterArgument = str | Drafter | Sequence[str | Drafter]
@@ -69,7 +69,7 @@ class DrafterConfig:
             )
         is_offline = bool(target.checkpoint.files and target.checkpoint.files.is_offline)
         for candidate in [*wished, lookups]:
-            if candidate.download_gb and (is_offline := is_offline or hub.is_unreachable(candidate.repository)):
+            if candidate.download_gb and (is_offline := is_offline or is_unreachable(candidate.repository)):
                 reason = reason or f", as {candidate.name} is not downloaded and the Hub cannot be reached"
                 continue
             if candidate == lookups == every[0]:

@@ -6,7 +6,7 @@ from forerun.cache import KVBudget
 from forerun.cache.prompt_cache import PromptFolder
 from forerun.errors import OptionError
 from forerun.frontend.args import EngineArgs
-from forerun.loader.open_file import versions_of
+from forerun.loader.tensors.open_file import versions_of
 from forerun.models import Decoder, Model
 from forerun.utils.build import build_digest
 from forerun.utils.files import expanded_path, user_path

@@ -6,7 +6,7 @@ from typing import Any
 from forerun.errors import ForerunError, ModelError, one_line
 from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
 from forerun.loader.checkpoint import check_memory
-from forerun.loader.tensor_files import checked_tensor
+from forerun.loader.tensors.files import checked_tensor
 from forerun.loader.via_transformers import format_of, spec_of
 from forerun.ops import WeightFormat
 from forerun.ops.arrays import HostArray, to_numpy

@@ -10,7 +10,7 @@ from forerun.draft import Step
 from forerun.engine.verify import reject_or_accept
 from forerun.errors import OptionError
 from forerun.frontend.session import Session
-from forerun.models.adapter.calls import Caller
+from forerun.models.transformers_backend.calls import Caller
 from forerun.ops.arrays import copy, to_torch
 from forerun.sampling import Sampler, SamplingParams, SamplingRule
 from forerun.sampling.rng import Rng

@@ -1,4 +1,4 @@
-"""An image model as the adapter sees it: a causal model whose vocabulary is the image's codes."""
+"""An image model as the transformers backend sees it: a causal model whose vocabulary is the image's codes."""
 
 import inspect
 from abc import abstractmethod
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from forerun.errors import ModelError, one_line
 from forerun.loader import Checkpoint, Tokenizer
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
 from forerun.loader.via_transformers import quiet_transformers, spec_of
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import WeightFormat

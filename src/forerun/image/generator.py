@@ -17,9 +17,9 @@ from forerun.frontend.config import EngineConfig
 from forerun.frontend.session import Session
 from forerun.image.imagegpt import ImageGpt
 from forerun.image.janus import Janus
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.models.adapter import Adapter
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
+from forerun.models.transformers_backend import TransformersModel
 from forerun.ops import open_backend
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
@@ -71,7 +71,7 @@ class ImageGenerator:
             raise PromptError(f"the prompt has {len(self._prompt)} tokens, and {model} has room for {room}; shorten it")
         if "jacobi" in options:
             options["jacobi"] = {"row_width": checkpoint.side, **(drafter_options or {}).get("jacobi", {})}
-        target = Adapter(checkpoint, self._backend, config.quantize, length)
+        target = TransformersModel(checkpoint, self._backend, config.quantize, length)
         self._session = Session(
             target, EngineConfig(replace(config.args, drafter_options=options, max_model_len=length))
         )

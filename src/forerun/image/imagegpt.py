@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.errors import ModelError, OptionError
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
-from forerun.loader.hub import ModelFiles
+from forerun.loader.hub.files import ModelFiles
 from forerun.ops.formats import WeightFormat
 
 

@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 
 from forerun.errors import ModelError, OptionError, PromptError, one_line
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
-from forerun.loader.hub import ModelFiles
+from forerun.loader.hub.files import ModelFiles
 from forerun.loader.via_transformers import quiet_transformers
 from forerun.ops.formats import WeightFormat
 

@@ -3,6 +3,6 @@
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.opening import open_checkpoint
 from forerun.loader.saved import SavedCheckpoint
-from forerun.loader.tokenizer import Tokenizer
+from forerun.loader.tokenizer.native import Tokenizer
 
 __all__ = ["Checkpoint", "SavedCheckpoint", "Tokenizer", "open_checkpoint"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.loader.hub import ModelFiles
-from forerun.loader.open_file import OpenFile
+from forerun.loader.hub.files import ModelFiles
 from forerun.loader.spec import ModelSpec
-from forerun.loader.tokenizer import Tokenizer
+from forerun.loader.tensors.open_file import OpenFile
+from forerun.loader.tokenizer.native import Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
 from forerun.utils import hardware

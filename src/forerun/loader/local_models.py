@@ -9,11 +9,11 @@ from typing import NamedTuple
 from forerun.errors import ModelError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.families import is_native
-from forerun.loader.files import read_json
 from forerun.loader.gguf import stores
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
 from forerun.loader.gguf.names import beside, model_files
 from forerun.loader.gguf.ollama_store import OLLAMA, files_in, ollama_manifests
+from forerun.loader.json_files import read_json
 from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
 

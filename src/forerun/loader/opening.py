@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, check_flag
-from forerun.loader.addresses import from_address
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
 from forerun.loader.gguf.names import copy_of, file_among, in_ollama, named_file
-from forerun.loader.hub import ModelFiles
+from forerun.loader.hub.addresses import from_address
+from forerun.loader.hub.files import ModelFiles
 from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
 from forerun.utils.files import user_path

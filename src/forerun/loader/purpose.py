@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from forerun.errors import ModelError
-from forerun.loader.config import check_sizes
-from forerun.loader.files import read_json
+from forerun.loader.families.config import check_sizes
+from forerun.loader.json_files import read_json
 
 # By the class that the config names. An encoder that is saved bare gives embeddings.
 _KINDS = {

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ModelError, one_line
-from forerun.loader import mxfp4
-from forerun.loader.awq import REMEDY, Awq
 from forerun.loader.checkpoint import Checkpoint, check_memory
-from forerun.loader.config import model_spec
 from forerun.loader.families import is_native, text_config
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.loader.lora import TABLES, base_and_adapters, plain_name
-from forerun.loader.open_file import FolderListing, OpenFile
-from forerun.loader.shards import ModelShards
+from forerun.loader.families.config import model_spec
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
 from forerun.loader.spec import ModelSpec
-from forerun.loader.tensor_files import checked_tensor
-from forerun.loader.tokenizer import NativeTokenizer, Tokenizer
-from forerun.loader.tokenizer_files import are_identical, has_tokenizer, read_tokenizer, saved_template
+from forerun.loader.tensors import mxfp4
+from forerun.loader.tensors.awq import REMEDY, Awq
+from forerun.loader.tensors.files import checked_tensor
+from forerun.loader.tensors.lora import TABLES, base_and_adapters, plain_name
+from forerun.loader.tensors.open_file import FolderListing, OpenFile
+from forerun.loader.tensors.shards import ModelShards
+from forerun.loader.tokenizer.files import are_identical, has_tokenizer, read_tokenizer, saved_template
+from forerun.loader.tokenizer.native import NativeTokenizer, Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import Weight, WeightFormat
 from forerun.utils.imports import require

@@ -13,13 +13,13 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from forerun.errors import ModelError, one_line
-from forerun.loader.config import model_spec
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.loader.lora import Lora
+from forerun.loader.families.config import model_spec
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
 from forerun.loader.spec import ModelSpec
-from forerun.loader.tensor_files import checked_tensor
-from forerun.loader.tokenizer_files import saved_template
+from forerun.loader.tensors.files import checked_tensor
+from forerun.loader.tensors.lora import Lora
+from forerun.loader.tokenizer.files import saved_template
 from forerun.ops.arrays import to_numpy, to_torch
 from forerun.ops.formats import WeightFormat
 

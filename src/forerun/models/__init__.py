@@ -1,4 +1,4 @@
-"""Models on a backend: one decoder for the native families, and an adapter for all others."""
+"""Models on a backend: one decoder for the native families, and the transformers backend for all others."""
 
 from forerun.models.base import Embeddings, Model, Pass, Tap
 from forerun.models.decoder import Decoder

@@ -27,7 +27,7 @@ OUTPUT_STATES = Tap(-1, normed=True)
 class Embeddings(NamedTuple):
     """What a head shares with its target. Each table is [vocabulary, hidden], and takes memory only as it is read.
 
-    The adapter's are PyTorch's and packed, and GGUF's are quantised, so `take_rows` is the way to read a few rows.
+    A table may be packed for PyTorch, or quantised as in GGUF, so `take_rows` is the way to read a few rows.
     """
 
     embedding: Array

@@ -1,4 +1,4 @@
-"""Chooses between the decoder and the adapter."""
+"""Chooses between the decoder and the transformers backend."""
 
 from forerun.errors import ModelError, OptionError, UnfitForGpuError, one_line
 from forerun.loader.checkpoint import Checkpoint
@@ -53,10 +53,10 @@ def load_model(
     if offload:
         raise OptionError(f"offload needs a model that runs natively, and {name} cannot, because {reason}")
     require(f"{name} cannot run natively, because {reason}, and so it", "torch", "transformers")
-    from forerun.models.adapter import Adapter
+    from forerun.models.transformers_backend import TransformersModel
 
     notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")
-    return Adapter(checkpoint, backend, quantize, length)
+    return TransformersModel(checkpoint, backend, quantize, length)
 
 
 def native_spec(checkpoint: Checkpoint, length: int) -> DecoderSpec:

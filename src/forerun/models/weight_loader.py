@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun.loader.checkpoint import Tensors
 from forerun.loader.spec import DecoderSpec
-from forerun.loader.weight_cache import WeightCache
+from forerun.loader.tensors.weight_cache import WeightCache
 from forerun.ops import Backend, Matrix
 from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.formats import Weight, WeightFormat

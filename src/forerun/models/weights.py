@@ -6,7 +6,7 @@ import numpy as np
 
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import DecoderSpec
-from forerun.loader.weight_cache import WeightCache, is_enabled
+from forerun.loader.tensors.weight_cache import WeightCache, is_enabled
 from forerun.models.layers import Layer
 from forerun.models.per_layer_embeddings import PerLayerEmbeddings
 from forerun.models.placement import Offload, place_layers, where

@@ -88,7 +88,7 @@ def to_torch(array: Array) -> "Tensor":
 
 
 def take_rows(table: Array, rows: Sequence[int] | HostArray) -> HostArray:
-    """The adapter's tables are packed, and only a look-up reads a few rows without unpacking them all."""
+    """The transformers backend's tables are packed, and only a look-up reads a few rows without unpacking them all."""
     indices = np.asarray(rows, np.int64)
     if not hasattr(table, "is_cuda"):  # which PyTorch's have
         return np.asarray(table[indices])

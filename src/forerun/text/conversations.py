@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.loader import Checkpoint
-from forerun.loader.chat_template import tool_schema
+from forerun.loader.tokenizer.chat_template import tool_schema
 from forerun.sequence import Chat
 from forerun.text.dropped import dropped_by
 from forerun.text.probes import QUESTION, ChatTemplate, Message, TemplateOverrunError

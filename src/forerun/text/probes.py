@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from forerun.errors import PromptError
 from forerun.loader import Checkpoint, Tokenizer
-from forerun.loader.template_work import TemplateLimitError
-from forerun.loader.tokenizer import NativeTokenizer
+from forerun.loader.tokenizer.native import NativeTokenizer
+from forerun.loader.tokenizer.template_work import TemplateLimitError
 from forerun.structured.allowance import check_cancelled
 from forerun.text.templates import template_source
 from forerun.tree import common_length

@@ -8,8 +8,8 @@ from jinja2 import TemplateSyntaxError
 
 from forerun.errors import OptionError
 from forerun.loader import Checkpoint
-from forerun.loader.chat_template import compile_template
-from forerun.loader.template_work import TemplateLimitError
+from forerun.loader.tokenizer.chat_template import compile_template
+from forerun.loader.tokenizer.template_work import TemplateLimitError
 from forerun.utils.files import read_text, user_path
 
 

@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from forerun.errors import ModelError
 from forerun.loader import Checkpoint
 from forerun.loader.local_models import local_models
-from forerun.loader.shards import INDEX
+from forerun.loader.tensors.shards import INDEX
 
 _CHAT_WORDS, _BASE_WORDS = "instruct|it|chat", "base|text|pt"
 # What may follow a model's name in that of a copy. Any other word is a fine-tune's.

@@ -14,7 +14,7 @@ from forerun.drafters.heads.identity import Identity
 from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError, check_integer
 from forerun.loader.families import decoder_spec, text_config
-from forerun.loader.rope import read_rope
+from forerun.loader.families.rope import read_rope
 from forerun.loader.spec import DecoderSpec
 from forerun.models import Tap
 from forerun.models.layers import Layer

@@ -10,10 +10,10 @@ import numpy as np
 from forerun.drafters.heads.identity import Identity, check_made_for, fingerprint, identity_of, is_alike
 from forerun.errors import DrafterError, ForerunError, ModelError, check_version, one_line
 from forerun.loader.checkpoint import Tensors
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.loader.shards import INDEX, Shards
-from forerun.loader.tensor_files import checked_tensor
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
+from forerun.loader.tensors.files import checked_tensor
+from forerun.loader.tensors.shards import INDEX, Shards
 from forerun.models import Model
 from forerun.ops.arrays import Array, HostArray, dtype_name
 from forerun.utils.log import warn

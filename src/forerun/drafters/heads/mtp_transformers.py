@@ -13,8 +13,8 @@ from forerun.draft import DrafterContext
 from forerun.errors import DrafterError, one_line
 from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Tap
-from forerun.models.adapter import Adapter, trees
-from forerun.models.adapter.packed import packed_copy
+from forerun.models.transformers_backend import TransformersModel, trees
+from forerun.models.transformers_backend.packed import packed_copy
 from forerun.ops import Span
 from forerun.ops.arrays import Array, to_torch
 from forerun.ops.formats import WeightFormat
@@ -24,7 +24,7 @@ from forerun.ops.threads import torch_threads
 def load_stages(name: str, context: DrafterContext, quantize: WeightFormat | None, count: int) -> list["_Stage"]:
     target = context.target
     kind: Any = getattr(modeling_layers, "MtpModel", None)
-    if not isinstance(target, Adapter):
+    if not isinstance(target, TransformersModel):
         raise DrafterError(f"the MTP modules in {name} are not of the family of {target.checkpoint.name}")
     if not hasattr(kind, "forward_layer"):
         raise DrafterError(f"this transformers cannot run the MTP modules in {name} one by one; upgrade it")

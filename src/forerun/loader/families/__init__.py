@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config, check_counts
 from forerun.loader.families import (
     deepseek,
     gemma,
@@ -18,6 +17,7 @@ from forerun.loader.families import (
     qwen3_5,
 )
 from forerun.loader.families.base import Family, Fields, Multimodal, with_names
+from forerun.loader.families.config import Config, check_counts
 from forerun.loader.spec import DecoderSpec, Unsupported
 
 _MODULES = llama, mistral, qwen, qwen3_5, gemma, gemma4, gpt_oss, deepseek, lfm2, granite, phi3, gpt2

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from forerun.loader.config import Config, model_spec
-from forerun.loader.rope import read_rope, rope_parameters
+from forerun.loader.families.config import Config, model_spec
+from forerun.loader.families.rope import read_rope, rope_parameters
 from forerun.loader.spec import DecoderSpec, LayerSpec, MixerName, TensorNames, Unsupported
 from forerun.ops import Activation, StateShape
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from forerun.loader.config import Config, check_counts
 from forerun.loader.families.base import (
     SILU,
     Family,
@@ -12,6 +11,7 @@ from forerun.loader.families.base import (
     with_layers,
     with_names,
 )
+from forerun.loader.families.config import Config, check_counts
 from forerun.loader.spec import DecoderSpec, Latent, MixtureSpec
 from forerun.ops import Routing
 

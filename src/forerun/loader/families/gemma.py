@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     HEAD_NORMS,
     LLAMA_LIKE,
@@ -18,7 +17,8 @@ from forerun.loader.families.base import (
     with_names,
     with_windows_by_type,
 )
-from forerun.loader.rope import rope_parameters
+from forerun.loader.families.config import Config
+from forerun.loader.families.rope import rope_parameters
 from forerun.loader.spec import DecoderSpec
 
 GEMMA = LLAMA_LIKE | {

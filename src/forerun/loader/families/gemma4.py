@@ -3,7 +3,6 @@
 import operator
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     HEAD_NORMS,
     Family,
@@ -14,8 +13,9 @@ from forerun.loader.families.base import (
     with_layers,
     with_names,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.families.gemma import GEMMA, as_gemma
-from forerun.loader.rope import read_rope
+from forerun.loader.families.rope import read_rope
 from forerun.loader.spec import DecoderSpec, LayerSpec, MixtureSpec, StackedExperts, Unsupported
 from forerun.ops import Routing
 

@@ -1,7 +1,7 @@
 import dataclasses
 
-from forerun.loader.config import Config, model_spec
 from forerun.loader.families.base import OF_ANY_CONFIG, Family, Fields, read_activation
+from forerun.loader.families.config import Config, model_spec
 from forerun.loader.spec import DecoderSpec, LayerSpec, TensorNames
 
 _GPT2 = (

@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     SILU,
     Family,
@@ -12,6 +11,7 @@ from forerun.loader.families.base import (
     with_names,
     with_windows_by_type,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec, MixtureSpec, StackedExperts
 from forerun.ops import Routing
 

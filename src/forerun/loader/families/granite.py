@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     Family,
     plain_spec,
@@ -10,6 +9,7 @@ from forerun.loader.families.base import (
     with_layers,
     with_names,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.families.llama import LLAMA
 from forerun.loader.spec import DecoderSpec, MixtureSpec, StackedExperts
 from forerun.ops import Routing

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     LLAMA_LIKE,
     Family,
@@ -14,6 +13,7 @@ from forerun.loader.families.base import (
     with_names,
     with_recurrent_layers,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec, MixtureSpec, StackedExperts, TensorNames
 from forerun.ops import Routing, StateShape
 

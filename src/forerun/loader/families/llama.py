@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     SILU,
     Family,
@@ -13,6 +12,7 @@ from forerun.loader.families.base import (
     with_layers,
     with_windows_by_type,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec
 
 LLAMA = SILU | {"intermediate_size": 11008, "max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False}

@@ -1,5 +1,5 @@
-from forerun.loader.config import Config
 from forerun.loader.families.base import SILU, Family, Fields, plain_spec, with_names, with_one_window
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec
 
 _PHI3 = (

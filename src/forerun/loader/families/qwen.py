@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     HEAD_NORMS,
     SILU,
@@ -17,6 +16,7 @@ from forerun.loader.families.base import (
     with_one_window,
     with_windows_by_type,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec, MixtureSpec, StackedExperts
 from forerun.ops import Routing
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from forerun.loader.config import Config
 from forerun.loader.families.base import (
     HEAD_NORMS,
     SILU,
@@ -15,6 +14,7 @@ from forerun.loader.families.base import (
     with_names,
     with_recurrent_layers,
 )
+from forerun.loader.families.config import Config
 from forerun.loader.spec import DecoderSpec, MixtureSpec
 from forerun.ops import Routing, StateShape
 

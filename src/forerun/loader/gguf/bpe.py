@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from forerun.loader.gguf.pre_tokenizers import PreTokenizer
-from forerun.loader.tokenizer_files import sentencepiece_decoder
+from forerun.loader.tokenizer.files import sentencepiece_decoder
 
 Merges = list[tuple[str, str]]
 

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from forerun.errors import ModelError, one_line
 from forerun.loader.checkpoint import Checkpoint
-from forerun.loader.config import model_spec
 from forerun.loader.families import text_config
+from forerun.loader.families.config import model_spec
 from forerun.loader.gguf.architectures import read_config
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.metadata import Keys
@@ -17,9 +17,9 @@ from forerun.loader.gguf.ollama_store import OLLAMA, ChatFormat, chat_format
 from forerun.loader.gguf.tensor_names import sources_of
 from forerun.loader.gguf.tensors import GgufTensors
 from forerun.loader.gguf.vocabulary import GgufVocabulary
-from forerun.loader.open_file import OpenFile
 from forerun.loader.spec import Unsupported
-from forerun.loader.tokenizer import NativeTokenizer, Tokenizer
+from forerun.loader.tensors.open_file import OpenFile
+from forerun.loader.tokenizer.native import NativeTokenizer, Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
 from forerun.utils.log import notice_once

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forerun.errors import ModelError
-from forerun.loader.open_file import OpenFile
-from forerun.loader.tensor_files import damaged
+from forerun.loader.tensors.files import damaged
+from forerun.loader.tensors.open_file import OpenFile
 from forerun.ops.arrays import BFLOAT16, HostArray
 from forerun.ops.formats import BlockTensor, WeightFormat
 

@@ -12,8 +12,8 @@ from forerun.loader.gguf import stores
 from forerun.loader.gguf.architectures import check_architecture
 from forerun.loader.gguf.container import SPLIT_NAME, is_gguf, parts_of, read_gguf
 from forerun.loader.gguf.ollama_store import OLLAMA, ollama_files, stored_name
-from forerun.loader.hub import ModelFiles
-from forerun.loader.hub_refs import keep_gguf_files, point_ref
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.hub.refs import keep_gguf_files, point_ref
 from forerun.loader.purpose import refuse
 from forerun.utils.files import user_path
 from forerun.utils.log import notice_once

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, ModelError
-from forerun.loader.files import read_json
 from forerun.loader.gguf.stores import entries, is_there
+from forerun.loader.json_files import read_json
 from forerun.utils.files import expanded_path, read_text
 from forerun.utils.log import notice_once
 

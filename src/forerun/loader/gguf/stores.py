@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from forerun.errors import ForerunError
-from forerun.loader.files import read_json
+from forerun.loader.json_files import read_json
 from forerun.utils.files import expanded_path, read_text
 from forerun.utils.log import notice_once
 

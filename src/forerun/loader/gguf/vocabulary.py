@@ -14,7 +14,7 @@ from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.ollama_dialect import is_ollamas
 from forerun.loader.gguf.ollama_store import ChatFormat
 from forerun.loader.gguf.pre_tokenizers import BY_LINES, PRE_TOKENIZERS, implied_rule
-from forerun.loader.tokenizer import NativeTokenizer
+from forerun.loader.tokenizer.native import NativeTokenizer
 from forerun.utils.log import notice_once
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 2, 3, 4, 5, 6

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError, one_line
-from forerun.loader.open_file import OpenFile
+from forerun.loader.tensors.open_file import OpenFile
 from forerun.ops.arrays import BFLOAT16, HostArray, dtype_name, to_numpy
 from forerun.utils.imports import require
 

@@ -9,15 +9,15 @@ from torch import nn
 from forerun.cache import CacheLayout, KVBudget, KVCache
 from forerun.errors import DrafterError, ModelError, OptionError, one_line
 from forerun.loader.checkpoint import Checkpoint
-from forerun.loader.rope import VARYING_TYPES
+from forerun.loader.families.rope import VARYING_TYPES
 from forerun.loader.spec import Unsupported
 from forerun.loader.via_transformers import format_of, quiet_transformers
-from forerun.models.adapter import trees
-from forerun.models.adapter.calls import Caller
-from forerun.models.adapter.chains import ChainPass, TransformersCache
-from forerun.models.adapter.packed import packed_copy
-from forerun.models.adapter.self_test import SelfTest
 from forerun.models.base import Embeddings, Pass, Speculation, Tap
+from forerun.models.transformers_backend import trees
+from forerun.models.transformers_backend.calls import Caller
+from forerun.models.transformers_backend.chains import ChainPass, TransformersCache
+from forerun.models.transformers_backend.packed import packed_copy
+from forerun.models.transformers_backend.self_test import SelfTest
 from forerun.ops import Backend
 from forerun.ops.formats import KVFormat, WeightFormat
 from forerun.utils.log import notice
@@ -35,7 +35,7 @@ _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
 )
 
 
-class Adapter:
+class TransformersModel:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
     offloaded_layers = 0
 

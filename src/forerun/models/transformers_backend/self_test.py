@@ -7,8 +7,8 @@ import torch
 
 from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.loader.spec import Unsupported
-from forerun.models.adapter.calls import Caller
 from forerun.models.base import Pass, Speculation
+from forerun.models.transformers_backend.calls import Caller
 from forerun.ops import Span
 from forerun.ops.arrays import Array, to_torch
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from forerun.errors import ModelError
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.loader.tensor_files import SafetensorsFile, TensorFile, open_tensors
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
+from forerun.loader.tensors.files import SafetensorsFile, TensorFile, open_tensors
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import WeightFormat
 

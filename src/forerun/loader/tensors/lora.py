@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from forerun.errors import ForerunError, ModelError, OptionError
-from forerun.loader.files import read_json
-from forerun.loader.hub import ModelFiles
-from forerun.loader.shards import has_weights
-from forerun.loader.tensor_files import TensorFile, open_tensors
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
+from forerun.loader.tensors.files import TensorFile, open_tensors
+from forerun.loader.tensors.shards import has_weights
 from forerun.ops.arrays import HostArray, round_to, to_float32
 from forerun.utils.files import user_path
 

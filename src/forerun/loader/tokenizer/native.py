@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Protocol
 import tokenizers
 from tokenizers import AddedToken
 
-from forerun.loader.chat_template import choose_template, render
+from forerun.loader.tokenizer.chat_template import choose_template, render
 
 _FOR_TENSORS = ("return_tensors", "return_dict", "return_assistant_tokens_mask", "padding", "truncation", "max_length")
 

@@ -1,4 +1,4 @@
-"""Models that the decoder lacks, on tiny random checkpoints. The adapter is not exact, so these allow for rounding."""
+"""Models that the decoder lacks, on tiny random checkpoints. They are not exact, so these allow for rounding."""
 
 import json
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.models import Tap
-from forerun.models.adapter.packed import PackedWeight, packed_copy
+from forerun.models.transformers_backend.packed import PackedWeight, packed_copy
 from forerun.ops import devices, open_backend
 
 from support import tiny
@@ -21,7 +21,7 @@ MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attenti
 ROUTED = {"moe_intermediate_size": 37, "n_routed_experts": 8, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
 GROUPS = {"n_group": 2, "topk_group": 1}
 LATENT = {"q_lora_rank": 21, "kv_lora_rank": 19, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 12}
-# Options that send a native family to the adapter.
+# Options that send a native family to the transformers backend.
 RELU, ALPHA, BIAS = {"hidden_act": "relu"}, {"swiglu_alpha": 1.5}, {"conv_bias": True}
 # The config, what the model can check, and the reason that is given for no more.
 CASES = {

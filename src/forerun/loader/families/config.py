@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.loader.rope import short_positions, stretched_positions
+from forerun.loader.families.rope import short_positions, stretched_positions
 from forerun.loader.spec import ModelSpec
 
 _UNLIMITED_POSITIONS = 2**17  # for a model that names no limit

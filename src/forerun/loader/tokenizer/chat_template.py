@@ -13,7 +13,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from forerun.loader.template_sandbox import BoundedEnvironment, render_bounded
+from forerun.loader.tokenizer.template_sandbox import BoundedEnvironment, render_bounded
 from forerun.utils.imports import require
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in which they read

@@ -14,8 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from forerun.loader.template_loops import Search, search_of, stop_when_idle
-from forerun.loader.template_work import COPIED_PER_STEP, SMALL, TemplateLimitError, Work, listed
+from forerun.loader.tokenizer.template_loops import Search, search_of, stop_when_idle
+from forerun.loader.tokenizer.template_work import COPIED_PER_STEP, SMALL, TemplateLimitError, Work, listed
 
 _MOST_CHARACTERS, _MOST_TOKENS = 1_000_000, 100_000  # of a template's source
 _CALL_STEPS = 64

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from forerun.cache import BlockTable, KVCache
-from forerun.models.adapter.calls import Caller
 from forerun.models.base import Tap
+from forerun.models.transformers_backend.calls import Caller
 from forerun.ops import Backend, Span
 from forerun.ops.arrays import Array
 from forerun.tree import common_length

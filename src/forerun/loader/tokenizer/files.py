@@ -13,10 +13,10 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from forerun.errors import ModelError, one_line
-from forerun.loader.files import read_json
 from forerun.loader.gguf.pre_tokenizers import QWEN2_SPLIT, QWEN3_5_SPLIT
-from forerun.loader.hub import ModelFiles
-from forerun.loader.tokenizer import NativeTokenizer
+from forerun.loader.hub.files import ModelFiles
+from forerun.loader.json_files import read_json
+from forerun.loader.tokenizer.native import NativeTokenizer
 from forerun.utils.files import read_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

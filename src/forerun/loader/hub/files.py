@@ -15,8 +15,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
-from forerun.loader.addresses import from_address
-from forerun.loader.hub_refs import keep_gguf_files
+from forerun.loader.hub.addresses import from_address
+from forerun.loader.hub.refs import keep_gguf_files
 from forerun.utils.files import decode_text, user_path
 from forerun.utils.log import notice_once
 from forerun.utils.progress import doing

@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: a model's address, its files, and their place in the cache."""

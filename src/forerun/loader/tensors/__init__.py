@@ -1,0 +1,1 @@
+"""Tensors in files, quantised checkpoints, LoRA adapters, and the cache of packed weights."""
