@@ -1,4 +1,4 @@
-"""How often a draft model guesses the target's next token, by how much of a long prompt it has read.
+"""How often a draft model drafts the target's next token, by how much of a long prompt it has read.
 
 The prompts are Forerun's own manual and source, with model-written questions, so that no other benchmark is tuned on.
 """
@@ -31,7 +31,7 @@ TASKS = {
     ],
 }
 WINDOWS, STARTS = (128, 256, 512, 1024, 2048, 4096), (0, 4, 64)
-MATCH = 3  # tokens. After as many that occurred before, a lookup has a guess of its own
+MATCH = 3  # tokens. After as many that occurred before, a lookup has a draft token of its own
 
 
 def write_replies(target: str, length: int) -> list[tuple[list[int], list[int]]]:
@@ -53,7 +53,7 @@ def found_by_lookup(prompt: list[int], reply: list[int]) -> np.ndarray:
     return np.array(found[-len(reply) :])
 
 
-class Guesser:
+class Predictor:
     def __init__(self, model: Model) -> None:
         self._cache = model.new_cache(KVBudget(10**9, "auto", 10**9))
         self._forward = model.bind(self._cache, 512)
@@ -79,7 +79,7 @@ def main() -> None:
     if not arguments.replies.exists():
         arguments.replies.write_text(json.dumps(write_replies(arguments.target, arguments.tokens)))
     replies = json.loads(arguments.replies.read_text())
-    guesser = Guesser(load_model(open_checkpoint(arguments.draft), open_backend("cpu"), WeightFormat.INT8))
+    predictor = Predictor(load_model(open_checkpoint(arguments.draft), open_backend("cpu"), WeightFormat.INT8))
     by_lookup = np.concatenate([found_by_lookup(*one) for one in replies])
     print(f"{len(by_lookup)} tokens; a lookup finds {by_lookup.mean():.1%}. The draft alone, and with the lookup:")
     print("last tokens read", *(f"and the first {start:<2}" for start in STARTS), sep="   ")
@@ -87,7 +87,7 @@ def main() -> None:
         cut = max(arguments.tokens - window, 0)
         each = (
             np.concatenate(
-                [guesser.is_right(prompt[: min(start, cut)] + prompt[cut:], reply) for prompt, reply in replies]
+                [predictor.is_right(prompt[: min(start, cut)] + prompt[cut:], reply) for prompt, reply in replies]
             )
             for start in STARTS
         )

@@ -37,7 +37,7 @@ SIZES = (
     "num_key_value_heads",
     "vocab_size",
 )
-ACCEPTANCE, DEPTH = 0.8, 7  # of the replaying drafter: each guess's chance given its parent, and its chain's length
+ACCEPTANCE, DEPTH = 0.8, 7  # of the replaying drafter: each token's chance given its parent, and its chain's length
 NEVER = 2**31
 
 
@@ -53,14 +53,14 @@ class RandomCheckpoint(LoadedCheckpoint):
 
 
 class Replay(BaseDrafter):
-    """Knows the text, and spoils each guess by the throw of a die that depends on its place alone."""
+    """Knows the text, and spoils each draft token by the throw of a die that depends on its place alone."""
 
     def __init__(self, text: list[int]) -> None:
         rng = random.Random(0)
-        self._guesses = [token if rng.random() < ACCEPTANCE else token ^ 1 for token in text]
+        self._tokens = [token if rng.random() < ACCEPTANCE else token ^ 1 for token in text]
 
     def propose(self, seqs: list[Sequence], budgets: list[Any]) -> list[Draft]:
-        chains = [self._guesses[len(seq.tokens) :][:DEPTH] for seq in seqs]
+        chains = [self._tokens[len(seq.tokens) :][:DEPTH] for seq in seqs]
         return [
             Draft(one, range(ROOT, len(one) - 1), [ACCEPTANCE ** (n + 1) for n in range(len(one))]) for one in chains
         ]

@@ -26,5 +26,5 @@ class Chunk:
 
     text: str
     token_ids: list[int]
-    pieces: list[tuple[str, str | None]]  # the text token by token, with the drafter that guessed each, if any
+    pieces: list[tuple[str, str | None]]  # the text token by token, with the drafter that proposed each, if any
     completion: Completion | None = None  # on the last chunk

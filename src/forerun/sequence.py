@@ -14,10 +14,10 @@ class Stats:
     """What a completion cost. `len(token_ids) - 1 == target_passes + accepted` always holds."""
 
     target_passes: int = 0  # after the first token
-    drafted: int = 0  # guesses that the target checked
-    accepted: int = 0  # guesses that each saved a pass
+    drafted: int = 0  # draft tokens that the target checked
+    accepted: int = 0  # draft tokens that each saved a pass
     drafted_by_source: dict[str, int] = field(default_factory=dict)
-    accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared guess counts once
+    accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared draft token counts once
     cached_tokens: int = 0  # prompt tokens that were not computed again
     prefill_seconds: float = 0.0  # until the first token
     decode_seconds: float = 0.0
@@ -139,7 +139,7 @@ class Sequence:
             self.finish_reason = "length"
 
     def replace_last(self, token: int) -> None:
-        """Between steps. No cache has that token yet, and a drafter that has read it only guesses less well."""
+        """Between steps. No cache has that token yet, and a drafter that has read it only drafts less well."""
         self.sampler.retract(self.tokens.pop())
         self.append(token)
 

@@ -97,8 +97,11 @@ def their_cache(network, context):
     return cache
 
 
-def their_logits(network, model, text, branch, first_guess):
-    state, previous = block_states(network, model, text)[first_guess + len(branch)], torch.tensor([*text, *branch][-1])
+def their_logits(network, model, text, branch, first_draft_row):
+    state, previous = (
+        block_states(network, model, text)[first_draft_row + len(branch)],
+        torch.tensor([*text, *branch][-1]),
+    )
     if hasattr(network, "markov_head"):
         return network.apply_logits_head(model.lm_head(state)[None], prev_token_ids=previous, hidden_states=state)[0]
     logits = (
@@ -110,14 +113,14 @@ def their_logits(network, model, text, branch, first_guess):
     return torch.full_like(logits, -torch.inf).index_copy(0, tokens[0, 0], 30 * chances[0, 0].log())
 
 
-def assert_as_theirs(folder, deep, network, model, first_guess, tokens=slice(None), **arguments):
+def assert_as_theirs(folder, deep, network, model, first_draft_row, tokens=slice(None), **arguments):
     llm, seen = heads.watched(deep, f"dflash:{folder}", "2x2x1x1", **arguments)
     prompts = [random.Random(length).choices(range(256), k=length) for length in (2, 40)]
     got = llm.generate(prompts, heads.NARROW)
     assert results(got) == results(llm.with_drafter("none").generate(prompts, heads.NARROW))
-    assert {len(branch) for _, branch, _ in seen} == set(range(BLOCK - first_guess))
+    assert {len(branch) for _, branch, _ in seen} == set(range(BLOCK - first_draft_row))
     for text, branch, logits in random.Random(0).sample(seen, 12):
-        expected = their_logits(network, model, text, branch, first_guess)[tokens]
+        expected = their_logits(network, model, text, branch, first_draft_row)[tokens]
         torch.testing.assert_close(logits[tokens] - logits.max(), expected - expected.max(), atol=2e-3, rtol=2e-3)
     return got
 
@@ -133,7 +136,7 @@ def assert_as_theirs(folder, deep, network, model, first_guess, tokens=slice(Non
 )
 def test_dflash(tmp_path, deep, model, options, fields):
     network = z_lab(options=options, **fields)
-    got = assert_as_theirs(heads.save(tmp_path, *saved(network)), deep, network, model, first_guess=1)
+    got = assert_as_theirs(heads.save(tmp_path, *saved(network)), deep, network, model, first_draft_row=1)
     assert sum(one.stats.accepted for one in got) > 3
 
 
@@ -142,19 +145,19 @@ def test_dflash_2(tmp_path, deep, model, how):
     network = z_lab("DFlash2DraftModel", SECOND, **WINDOWS, is_causal=False)
     config, tensors = saved(network)
     tensors = {name.replace("codebook.weight", "codebook"): tensor for name, tensor in tensors.items()}
-    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess=1, **how)
+    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_draft_row=1, **how)
 
 
 def test_the_selector_keeps_only_the_best_few(tmp_path, deep, model):
     network = z_lab("DFlash2DraftModel", SECOND | {"selector_top_k": 5})
-    assert_as_theirs(heads.save(tmp_path, *saved(network)), deep, network, model, first_guess=1)
+    assert_as_theirs(heads.save(tmp_path, *saved(network)), deep, network, model, first_draft_row=1)
 
 
 @pytest.mark.parametrize("container", ["", "logit_head."])
 def test_dspark_guesses_from_the_anchors_row(tmp_path, deep, model, container):
     config, tensors = saved(network := specforge())
     tensors = {container * ("_head." in name) + name: tensor for name, tensor in tensors.items()}
-    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess=0)
+    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_draft_row=0)
 
 
 @pytest.mark.parametrize("has_markov_head", [True, False])
@@ -163,11 +166,11 @@ def test_deepspec_has_its_own_tables_and_a_copy_of_the_targets_config(tmp_path, 
     config |= config.pop("dflash_config") | {"architectures": ["Qwen3DSparkModel"], "projector_type": None}
     config |= {"intermediate_size": 101, "num_attention_heads": 6, "layer_types": ["full_attention"] * LAYERS}
     tensors |= {"embed_tokens.weight": model.model.embed_tokens.weight, "lm_head.weight": model.lm_head.weight}
-    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess=0)
+    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_draft_row=0)
 
 
 @pytest.mark.parametrize(
-    ("fields", "theirs", "first_guess"),
+    ("fields", "theirs", "first_draft_row"),
     [
         ({"sample_from_anchor": True}, {}, 0),
         ({"architectures": ["Qwen3DSparkModel"], "sample_from_anchor": False}, {}, 1),
@@ -182,9 +185,9 @@ def test_deepspec_has_its_own_tables_and_a_copy_of_the_targets_config(tmp_path, 
         ),
     ],
 )
-def test_other_exporters_keys(tmp_path, deep, model, fields, theirs, first_guess):
+def test_other_exporters_keys(tmp_path, deep, model, fields, theirs, first_draft_row):
     config, tensors = saved(z_lab())
-    assert_as_theirs(heads.save(tmp_path, config | fields, tensors), deep, z_lab(**theirs), model, first_guess)
+    assert_as_theirs(heads.save(tmp_path, config | fields, tensors), deep, z_lab(**theirs), model, first_draft_row)
 
 
 def test_interleaved_rope(tmp_path, deep, model):
@@ -194,13 +197,14 @@ def test_interleaved_rope(tmp_path, deep, model):
     for name in [name for name in tensors if ".q_" in name or ".k_" in name]:
         halves = tensors[name].unflatten(0, (-1, 2, SIZES["head_dim"] // 2))
         tensors[name] = halves.transpose(1, 2).reshape(tensors[name].shape)
-    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess=0)
+    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_draft_row=0)
 
 
 @pytest.mark.parametrize(
-    ("alignment", "guesses", "first_guess"), [({"sample_from_anchor": True}, 2, 0), ({}, BLOCK - 1, 1), ({}, BLOCK, 0)]
+    ("alignment", "guesses", "first_draft_row"),
+    [({"sample_from_anchor": True}, 2, 0), ({}, BLOCK - 1, 1), ({}, BLOCK, 0)],
 )
-def test_speculators_with_a_smaller_vocabulary(tmp_path, deep, model, alignment, guesses, first_guess):
+def test_speculators_with_a_smaller_vocabulary(tmp_path, deep, model, alignment, guesses, first_draft_row):
     layer, tensors = saved(network := specforge({"target_layer_ids": [0, 3, 6]}))
     tokens = torch.arange(0, tiny.VOCABULARY, 2)
     config = alignment | {
@@ -214,7 +218,7 @@ def test_speculators_with_a_smaller_vocabulary(tmp_path, deep, model, alignment,
     }
     tensors |= {"d2t": tokens - torch.arange(len(tokens)), "lm_head.weight": model.lm_head.weight[tokens]}
     tensors["markov_head.markov_w2.weight"] = tensors["markov_head.markov_w2.weight"][tokens]
-    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_guess, tokens)
+    assert_as_theirs(heads.save(tmp_path, config, tensors), deep, network, model, first_draft_row, tokens)
 
 
 @pytest.mark.skipif(not hasattr(transformers, "MuseGlimmerAssistantModel"), reason="this transformers lacks it")
@@ -224,7 +228,7 @@ def test_transformers_assistant(tmp_path, deep, model):
         **sizes, block_size=BLOCK, mask_token_id=MASK, target_layer_ids=[1, 4], sliding_window=9
     )
     (network := randomised(transformers.MuseGlimmerAssistantModel(config))).save_pretrained(tmp_path)
-    assert_as_theirs(tmp_path, deep, network, model, first_guess=1)
+    assert_as_theirs(tmp_path, deep, network, model, first_draft_row=1)
 
 
 @pytest.mark.parametrize(

@@ -92,4 +92,4 @@ def test_a_model_gives_the_same_logprobs(tmp_path, notices, offload):
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"device": "torch"}, {"device": "cpu:portable"}])
 def test_it_says_when_nothing_is_compressed(tmp_path, notices, options):
     LLM(tiny.save(tmp_path, dtype=torch.bfloat16), "none", compress_weights=True, **options)
-    assert len([one for one in notices if one.startswith("compress_weights is passed over")]) == 1
+    assert len([one for one in notices if one.startswith("compress_weights is ignored")]) == 1

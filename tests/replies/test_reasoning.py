@@ -121,7 +121,7 @@ def test_a_thought_that_was_the_answer_is_shown_once(tmp_path):
 def test_a_model_that_does_not_reason_says_that_it_passes_over_both(plain, notices):
     [got] = plain.chat(HELLO, replace(SAMPLED, thinking_token_budget=1), reasoning_effort="low")
     assert got.token_ids == plain.chat(HELLO, SAMPLED)[0].token_ids
-    assert [one.partition(" is passed over")[0] for one in notices] == ["reasoning_effort", "thinking_token_budget"]
+    assert [one.partition(" is ignored")[0] for one in notices] == ["reasoning_effort", "thinking_token_budget"]
 
 
 def test_a_thought_that_is_opened_again_is_closed_at_once(tmp_path):

@@ -73,7 +73,7 @@ def test_what_is_passed_over_is_logged_once(target, notices):
     with in_thread(LLM(target, "none")) as server:
         for _ in range(2):
             assert server.ask(CHAT, BASE | {"warmth\n": 1, "store": True}).status == 200
-    assert notices == [f"a request has the field {name}, which is passed over" for name in (r"'warmth\n'", "'store'")]
+    assert notices == [f"a request has the field {name}, which is ignored" for name in (r"'warmth\n'", "'store'")]
 
 
 def test_only_the_allowed_tools_are_called(server):

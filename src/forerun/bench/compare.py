@@ -100,7 +100,7 @@ def _settings(drafters: Sequence[str], tree: str, options: dict[str, Any]) -> Se
 
 
 def _with_corpus_copies(settings: Settings, arguments: dict[str, Any], folder: Path) -> Settings:
-    """Replies saved to the real corpus would be copied, not guessed, in the next benchmark."""
+    """Replies saved to the real corpus would be copied, not drafted, in the next benchmark."""
     users = [name for name, one in settings.items() if "suffix" in methods_of(one["drafter"])]
     if not users:
         raise OptionError("--corpus is for the drafter suffix, which none of the drafters uses")

@@ -1,4 +1,4 @@
-"""Colours text by the drafter that guessed it."""
+"""Colours text by the drafter that proposed it."""
 
 import itertools
 import sys

@@ -48,7 +48,7 @@ class Engine:
         self.scheduler = scheduler
         self.listeners: list[Callable[[Step], None]] = []  # called after each step, outside its time
         self.lock = FairLock()  # held during a step
-        self.crowded_passes = 0  # summed over sequences: those in which not even a good drafter would have paid
+        self.saturated_passes = 0  # summed over sequences: those in which not even a good drafter would have paid
         self._target = target
         self._forward = forward
         self._runner = ModelRunner(target, forward, scheduler.cache, MAX_PASS_ROWS, drafter.taps if drafter else ())
@@ -165,7 +165,7 @@ class Engine:
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
         logits, tapped, share, experts_read = self._runner.run(work, spans)
-        picks = self._pick_ahead(work, spans, logits) if self._target.backend.walks else {}
+        picks = self._pick_ahead(work, spans, logits) if self._target.backend.verifies_on_device else {}
         self._target.backend.wait()
         passed = self._clock()
 
@@ -175,8 +175,8 @@ class Engine:
             advances.append(self._advance(item, row, logits[output : output + span.outputs], picks.get(item.seq)))
             row, output = row + len(span.tokens), output + span.outputs
         taps = {tap: states[:row] for tap, states in tapped.items()}
-        crowd = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
-        step = Step(advances, taps, self._planner.likely_saving(crowd, load.cached // load.sequences))
+        batch_size = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
+        step = Step(advances, taps, self._planner.likely_saving(batch_size, load.cached // load.sequences))
         self._planner.backoff.likely_saving = step.likely_saving
         committed = self._clock()
         if self.drafter:
@@ -193,7 +193,7 @@ class Engine:
             won = sum(len(one.kept) for one in advances)
             self._planner.observe(load._replace(experts=experts_read), (passed - proposed) / share, won, ended - began)
         if not step.likely_saving:
-            self.crowded_passes += sum(generated[item.seq] > 0 for item in work)
+            self.saturated_passes += sum(generated[item.seq] > 0 for item in work)
         for listener in self.listeners:
             listener(step)
 

@@ -18,7 +18,7 @@ def load_of(work: list[ScheduledSequence]) -> Load:
 
 
 def add_drafts(work: list[ScheduledSequence], drafter: BaseDrafter, planner: Planner, cache: KVCache) -> None:
-    # The last token of a reply needs no guess: any pass yields one token.
+    # The last token of a reply needs no draft token: any pass yields one token.
     decoding = [item for item in work if item.is_decoding and item.seq.speculates and item.seq.room > 1]
     if not decoding:
         return
@@ -53,7 +53,7 @@ def add_drafts(work: list[ScheduledSequence], drafter: BaseDrafter, planner: Pla
 
 
 def _fit(draft: Draft, budget: Budget, tokens_left: int) -> tuple[Draft, Draft]:
-    """The guesses and the probe. No row may stand past the end of the reply, where a model may have no position."""
+    """The draft and the probe. No row may stand past the end of the reply, where a model may have no position."""
     if not draft.probe:
         return draft.within(budget), Draft()
     shallow = [node for node, depth in enumerate(tree.depths(draft.probe.parents)) if depth < tokens_left]

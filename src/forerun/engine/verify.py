@@ -15,7 +15,7 @@ from forerun.sampling.rng import Distribution, Rng
 from forerun.sequence import Sequence
 from forerun.tree import ROOT, branches, children_of
 
-Decision = tuple[int, int | None]  # the token, and the place among its siblings of the child that guessed it
+Decision = tuple[int, int | None]  # the token, and the place among its siblings of the child that has it
 
 
 def pick_ahead(
@@ -25,16 +25,16 @@ def pick_ahead(
 
     Masks and a rejection rule's random draws follow each pick on the host, so such sequences are left out.
     """
-    walks = {}
+    trees = {}
     for seq, (row, draft) in drafts.items():
         if seq.sampler.rng is None and not seq.sampler.has_masks:
             rules = list(map(seq.sampler.rule, branches(draft.tokens, draft.parents).values()))
-            walks[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
-    return dict(zip(walks, backend.walk(logits, list(walks.values())), strict=True)) if walks else {}
+            trees[seq] = Walk(row, draft.tokens, draft.parents, rules, seq.params.logprobs)
+    return dict(zip(trees, backend.walk(logits, list(trees.values())), strict=True)) if trees else {}
 
 
 def verify(backend: Backend, seq: Sequence, draft: Draft, logits: Array, picks: list[Pick] | None = None) -> list[int]:
-    """Append tokens for as long as the draft has guessed them. Returns the accepted nodes.
+    """Append tokens for as long as the draft has them. Returns the accepted nodes.
 
     `logits` is [root + nodes, vocabulary].
     """
@@ -57,9 +57,9 @@ def _walk(
 ) -> None:
     children, node = children_of(draft.parents), ROOT
     while True:
-        row, guesses = logits[node - ROOT], [draft.tokens[child] for child in children[node]]
+        row, drafted = logits[node - ROOT], [draft.tokens[child] for child in children[node]]
         picked, scores = picks[len(path)] if picks else (None, None)
-        decision = _matched(picked, guesses) if picks else _decide(backend, seq, row, guesses, draft.q.get(node))
+        decision = _matched(picked, drafted) if picks else _decide(backend, seq, row, drafted, draft.q.get(node))
         if decision is None:
             seq.fail(_why_no_token(backend, seq, row))
             return
@@ -84,15 +84,15 @@ def _scores(
     return logprob, dict(zip(*likeliest, strict=True))
 
 
-def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], replacement: bool, rng: Rng) -> Decision:
-    """The papers' rule, for guesses that were drawn from q in this order. The token is distributed as p."""
+def reject_or_accept(p: Distribution, q: Distribution, drafted: list[int], replacement: bool, rng: Rng) -> Decision:
+    """The papers' rule, for draft tokens that were drawn from q in this order. The token is distributed as p."""
     q = np.pad(q, (0, len(p) - len(q)))
-    for place, token in enumerate(guesses):
+    for place, token in enumerate(drafted):
         q = q / q.sum()
         if rng.flip(p[token] / q[token]):
             return token, place
         residual = np.maximum(p - q, 0)
-        if residual.any():  # otherwise p is q, and only rounding rejected the guess
+        if residual.any():  # otherwise p is q, and only rounding rejected the draft token
             p = residual / residual.sum()
         if not replacement:
             q[token] = 0
@@ -100,7 +100,7 @@ def reject_or_accept(p: Distribution, q: Distribution, guesses: list[int], repla
 
 
 def _decide(
-    backend: Backend, seq: Sequence, logits: Array, guesses: list[int], q: Distribution | None
+    backend: Backend, seq: Sequence, logits: Array, drafted: list[int], q: Distribution | None
 ) -> Decision | None:
     sampler = seq.sampler
     if sampler.rng is None:  # the match rule: the target picks with the noise that drafters share
@@ -108,14 +108,14 @@ def _decide(
     elif (p := backend.distribution(logits, sampler.rule())) is None:
         token = None
     elif q is not None:
-        return reject_or_accept(p, q, guesses, sampler.replacement, sampler.rng)
-    else:  # guesses with no q are point masses, and testing those in turn comes to one draw from p
+        return reject_or_accept(p, q, drafted, sampler.replacement, sampler.rng)
+    else:  # draft tokens with no q are point masses, and testing those in turn comes to one draw from p
         token = sampler.rng.draw(p)
-    return _matched(token, guesses)
+    return _matched(token, drafted)
 
 
-def _matched(token: int | None, guesses: list[int]) -> Decision | None:
-    return None if token is None else (token, guesses.index(token) if token in guesses else None)
+def _matched(token: int | None, drafted: list[int]) -> Decision | None:
+    return None if token is None else (token, drafted.index(token) if token in drafted else None)
 
 
 def _why_no_token(backend: Backend, seq: Sequence, logits: Array) -> ModelError | OptionError:

@@ -25,7 +25,7 @@ def open_folder(args: EngineArgs) -> PromptFolder | None:
 
 
 def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, args: EngineArgs) -> None:
-    """A drafter's pages can change only its guesses, so its name, its settings and its own folder identify it."""
+    """A drafter's pages can change only its draft tokens, so its name, its settings and its own folder identify it."""
     stamp = target.checkpoint.stamp()
     if not (isinstance(target, Decoder) and 0 in kv.host_caches and stamp):
         raise OptionError("prompt_cache needs a model that runs natively on the CPU, from its files; leave it out")

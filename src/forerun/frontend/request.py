@@ -243,7 +243,7 @@ def _budget(
     if tokens is None or tokens < 0:
         return None
     if reply_format.reasoning is None:
-        notice_once(f"thinking_token_budget is passed over, since the chat template of {model.name} has no reasoning")
+        notice_once(f"thinking_token_budget is ignored, since the chat template of {model.name} has no reasoning")
     if (form := reply_format.thought) is None:
         return None
     closing = encode_marked(model.tokenizer, MARK + form.padding + form.end)  # as in the middle of a text

@@ -45,7 +45,7 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     target = _load_target(checkpoint, config, backend, offload)
     if args.compress_weights and not (target.backend.has_compressed and target.weight_format == WeightFormat.BFLOAT16):
         notice(
-            "compress_weights is passed over: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
+            "compress_weights is ignored: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
             f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
         )
     return Session(target, config, defaults, corpus, replies)
@@ -199,7 +199,7 @@ class Session:
         """Says so, once, if next to nothing is accepted."""
         self._passes += sum(one.target_passes for one in stats)
         self._accepted += sum(one.accepted for one in stats)
-        chances = self._passes - self.engine.crowded_passes
+        chances = self._passes - self.engine.saturated_passes
         if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
             self._may_warn = False
             result = f"had {self._accepted} tokens accepted in {self._passes} passes"

@@ -1,7 +1,7 @@
 """transformers' decoding loop, on logits that the engine has run ahead to make.
 
 Processors, criteria and the streamer get the very calls that they would get from transformers: one for each
-position, with the whole batch. The engine only has to guess what they will pick.
+position, with the whole batch. The engine only has to draft what they will pick.
 """
 
 import math

@@ -81,20 +81,20 @@ class Row:
         return self._queue[0][0]
 
     def pick(self, scores: Tensor) -> int:
-        """From the processed scores. If the engine guessed another token, it is set right."""
-        logits, guess = self._queue[0] if self._queue else (None, None)
-        token = self._choose(scores.float().contiguous(), logits, guess)
+        """From the processed scores. If the engine drafted another token, it is set right."""
+        logits, drafted = self._queue[0] if self._queue else (None, None)
+        token = self._choose(scores.float().contiguous(), logits, drafted)
         self._reply.append(token)
         self._sampler.commit(token)
-        if guess is None or self._seq is None:
+        if drafted is None or self._seq is None:
             return token
         with self._session.engine.lock:
             self._queue.popleft()
             self._seq.max_length = self._limit
-            if token != guess and not self._queue and not self._seq.finish_reason:
+            if token != drafted and not self._queue and not self._seq.finish_reason:
                 self._seq.replace_last(token)
-                guess = token
-        if token != guess:
+                drafted = token
+        if token != drafted:
             self._stop("cancelled")
             self._start()
         return token
@@ -108,7 +108,7 @@ class Row:
         wanted = max(len(self._prompt) + (self._params.max_tokens or 0), self._length + 1)
         return min(wanted, self._length + _MOST_AHEAD, self._session.max_length)
 
-    def _choose(self, scores: Tensor, logits: Tensor | None, guess: int | None) -> int:
+    def _choose(self, scores: Tensor, logits: Tensor | None, drafted: int | None) -> int:
         backend, rule, token = self._session.target.backend, self._sampler.rule(), None
         row = backend.asarray(scores.detach())
         plain = SamplingRule(temperature=float(bool(rule.temperature)), key=rule.key, position=rule.position)
@@ -118,7 +118,9 @@ class Row:
             # The engine drew its pick from q, so it can be judged as a draft.
             q = None if logits is None else backend.distribution(backend.asarray(logits), rule)
             token = (
-                self._rng.draw(p) if q is None or guess is None else reject_or_accept(p, q, [guess], True, self._rng)[0]
+                self._rng.draw(p)
+                if q is None or drafted is None
+                else reject_or_accept(p, q, [drafted], True, self._rng)[0]
             )
         if token is not None:
             return token

@@ -75,7 +75,7 @@ class ImageModule(nn.Module):
 
 
 class ImageCheckpoint(Checkpoint):
-    """A prompt's ids lie above the codes, so no drafter can guess one."""
+    """A prompt's ids lie above the codes, so no drafter can draft one."""
 
     model_class: ClassVar[str]
 

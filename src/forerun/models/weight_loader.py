@@ -61,16 +61,16 @@ class WeightLoader(NamedTuple):
 
     def table(self, module: str) -> Matrix:
         shape = self.spec.vocabulary, self.spec.hidden
-        return self.matrix(module, lambda: [self.checkpoint.table(self.prefix + module, *shape)], is_delicate=True)
+        return self.matrix(module, lambda: [self.checkpoint.table(self.prefix + module, *shape)], keeps_8_bits=True)
 
-    def matrix(self, name: str, read: Callable[[], Sequence[Weight]], is_delicate: bool = False) -> Matrix:
+    def matrix(self, name: str, read: Callable[[], Sequence[Weight]], keeps_8_bits: bool = False) -> Matrix:
         """`name` is its key in the cache of packed weights. A delicate one keeps at least 8 bits."""
 
         def make() -> Matrix:
             parts = read()
             # What a quantised file left in floating point is delicate too, unless it is stacked with the rest.
             is_spared = self.checkpoint.quantization and not any(WeightFormat.of(one).is_quantized for one in parts)
-            kind = self.quantize.for_embeddings if self.quantize and (is_delicate or is_spared) else self.quantize
+            kind = self.quantize.for_embeddings if self.quantize and (keeps_8_bits or is_spared) else self.quantize
             return self.backend.matrix(parts, kind)
 
         return self.cache.matrix(self.prefix + name, make) if self.cache else make()

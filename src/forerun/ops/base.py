@@ -277,7 +277,7 @@ class Backend(Protocol):
     threads: int
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
     gpu: "Gpu | None" = None
-    walks: bool = False  # whether it has `walk`
+    verifies_on_device: bool = False  # whether it has `walk`
     discards: bool = False  # whether its KV stores can free the memory of single pages
     rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
     compresses: bool = False  # whether new bfloat16 matrices are to be compressed, which only a CPU's kernels can do
@@ -339,5 +339,5 @@ class Backend(Protocol):
         return [self.log_probabilities(row, 0, count)[1] for row in logits]
 
     def walk(self, logits: Array, trees: Sequence[Walk]) -> list[list[Pick]]:
-        """For each tree, the picks from the root down, for as long as a child has guessed them."""
+        """For each tree, the picks from the root down, for as long as a child holds them."""
         raise TypeError("this backend picks one row at a time")

@@ -47,8 +47,8 @@ def parts_of(matrix: Matrix) -> list[_native.Matrix]:
 
 
 class CpuProgram(Program):
-    def __init__(self, device: _native.Device, turns: forks.Guard) -> None:
-        self._program, self._turns = _native.Program(device), turns
+    def __init__(self, device: _native.Device, pass_guard: forks.Guard) -> None:
+        self._program, self._pass_guard = _native.Program(device), pass_guard
         self._calls: list[Callable[[], None]] = []
 
     @property
@@ -156,7 +156,7 @@ class CpuProgram(Program):
         if not self._calls:
             self._program.run(spans)
             return
-        with self._turns.lock:  # such passes share the buffers of offloaded layers
+        with self._pass_guard.lock:  # such passes share the buffers of offloaded layers
             self._program.run(spans, lambda pause: self._calls[pause]())
 
 
@@ -167,7 +167,7 @@ class CpuBackend(Backend):
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
         self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
-        self._device, self._turns = _native.Device(instruction_set, threads), forks.Guard()
+        self._device, self._pass_guard = _native.Device(instruction_set, threads), forks.Guard()
 
     def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
         if quantize and quantize.is_gguf and parts[0].shape[1] % quantize.block.weights:
@@ -237,7 +237,7 @@ class CpuBackend(Backend):
         return _native.RecurrentState(self._device, shape)
 
     def program(self) -> CpuProgram:
-        return CpuProgram(self._device, self._turns)
+        return CpuProgram(self._device, self._pass_guard)
 
     def rank(self, logits: Array, rule: SamplingRule, count: int) -> Ranking:
         return Ranking(*self._device.rank(logits, rule, count))

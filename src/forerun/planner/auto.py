@@ -17,14 +17,14 @@ _USUAL_ROWS = 64  # a tree may have more only where larger passes were worth mea
 _MEMORY = 0.97  # the share of the running gain that survives a step
 _LEAST_PRICE = 0.02  # tokens
 _ROW_SECONDS = 2e-4  # the sampling and the Python that one more row takes
-_GOOD_GUESS = 0.75  # how often a good draft model's first guess is right
+_GOOD_ACCEPTANCE = 0.75  # how often a good draft model's first draft token is right
 
 
 class AutoPlanner:
     def __init__(self, costs: PassCosts) -> None:
         self.costs, self.backoff = costs, Backoff()
         # The rate is kept as a gain over plain decoding, which carries over when the batch or the context changes.
-        # It starts from a guess that a few steps outweigh.
+        # It starts from an estimate that a few steps outweigh.
         self._plain_seconds, self._seconds = 3.0, 2.0
 
     def _rate(self, sequences: int, load: Load) -> float:
@@ -92,11 +92,11 @@ class AutoPlanner:
     def likely_saving(self, sequences: int, context: int) -> float:
         cached = sequences * context
         plain, drafted = (self.costs(Load(rows * sequences, cached, rows * cached, sequences)) for rows in (1, 2))
-        return max(plain - drafted / (1 + _GOOD_GUESS), 0) / sequences
+        return max(plain - drafted / (1 + _GOOD_ACCEPTANCE), 0) / sequences
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         self.costs.correct(load, pass_seconds)
-        # Both are in units of a plain pass over the same sequences.
+        # Both are in units of a plain ignore the same sequences.
         plain = self.costs(Load(load.sequences, load.cached, load.cached, load.sequences))
         self._plain_seconds = _MEMORY * self._plain_seconds + tokens / load.sequences
         self._seconds = _MEMORY * self._seconds + min(step_seconds / plain, 10)

@@ -59,7 +59,7 @@ class Backoff:
         """The models are credited with what was accepted beyond what the others alone would have had."""
         if not (outcomes and (budget := outcomes[0].budget).is_auto):
             return
-        by_lookups = total = promise = 0.0
+        by_lookups = total = unchecked_gain = 0.0
         for one in outcomes:
             prices = self.row_prices or one.budget.prices
             accepted, paid = len(one.advance.path), sum(prices[: one.advance.draft.rows])
@@ -70,7 +70,7 @@ class Backoff:
                 accepted = min(accepted, alone)
             by_lookups += accepted - paid
             if one.draft and not one.advance.draft:
-                promise += (1 - prices[0]) * (one.text[:1] == [one.draft.within(one.budget).tokens[0]])
+                unchecked_gain += (1 - prices[0]) * (one.text[:1] == [one.draft.within(one.budget).tokens[0]])
         token = 1 / budget.price_of(budget.pass_seconds)  # in plain passes
         for throttle, tokens, seconds, behind in (
             (self.lookups, by_lookups, time.lookups, 0.0),
@@ -80,7 +80,7 @@ class Backoff:
                 throttle.skip(behind)
             else:
                 spent = seconds / budget.pass_seconds
-                throttle.record(tokens * token - spent, min(behind, spent), promise * token)
+                throttle.record(tokens * token - spent, min(behind, spent), unchecked_gain * token)
 
 
 def _alone(draft: Draft, prices: abc.Sequence[float], text: list[int]) -> tuple[int, float]:

@@ -1,4 +1,4 @@
-"""For a model that can check a chain of guesses, but no tree. It runs each sequence by itself."""
+"""For a model that can check a chain of draft tokens, but no tree. It runs each sequence by itself."""
 
 from collections.abc import Sequence
 from dataclasses import replace

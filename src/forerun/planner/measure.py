@@ -52,7 +52,7 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
         # Different tokens, as in a draft: in a mixture of experts, equal ones would share their experts.
         tokens = [(1 + row) * _STRIDE % target.spec.vocabulary for row in range(rows)]
         spans = [slots.span(tokens, 0, outputs=rows)]
-        if rows not in compiled and target.backend.walks:
+        if rows not in compiled and target.backend.verifies_on_device:
             compiled.add(rows)
             forward.run(spans)
         seconds = _timed(clock, target.backend, lambda: forward.run(spans))

@@ -174,7 +174,7 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 def _from_rank_paths(listed: list[Any]) -> list[int]:
-    """[0, 2] is the best guess, and then the third best after it."""
+    """[0, 2] is the best draft token, and then the third best after it."""
     paths = [tuple(check_integer("each rank", rank, 0) for rank in _listed("each path", path)) for path in listed]
     nodes: dict[tuple[int, ...], int] = {(): ROOT}
     for path in sorted(paths, key=lambda path: (len(path), path)):

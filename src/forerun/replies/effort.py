@@ -36,7 +36,7 @@ def apply_effort(
         return own | kwargs, (0 if effort == "none" else -1) if reasons else None
     budget = BUDGETS[check_choice("reasoning_effort", effort, tuple(BUDGETS))]
     if budget and not reasons:
-        notice_once(f"reasoning_effort is passed over, since the chat template of {model.name} has no reasoning")
+        notice_once(f"reasoning_effort is ignored, since the chat template of {model.name} has no reasoning")
     return kwargs, budget if reasons else None
 
 
@@ -70,7 +70,7 @@ def _efforts(template: ChatTemplate, form: ReasoningForm | None) -> tuple[list[s
         named = [level for level in taken if re.search(f"""["']{level}["']""", template.source)]
         is_harmony = form is not None and bool(form.answer_starts)  # whose "none" and "max" are other things
         taken = [level for level in taken if level in _USUAL or (level in named and not is_harmony)]
-    elif unknown is not None:  # it passes over a word that it does not know
+    elif unknown is not None:  # it ignores a word that it does not know
         named = [
             level for level in taken if texts[level] != unknown or re.search(f"""["']{level}["']""", template.source)
         ]

@@ -86,8 +86,8 @@ class Sampler:
         self._generated -= 1
         self._thoughts.pop()
 
-    def guessing_rule(self, branch: Sequence[int] = ()) -> SamplingRule:
-        """For ranking guesses. Under a rejection rule the target's pick does not follow the noise, so there is none."""
+    def draft_rule(self, branch: Sequence[int] = ()) -> SamplingRule:
+        """For drafters. Under a rejection rule the target's pick does not follow the noise, so there is none."""
         return self.rule(branch)._replace(temperature=0.0) if self.rng else self.rule(branch)
 
     def rule(self, branch: Sequence[int] = ()) -> SamplingRule:

@@ -39,7 +39,7 @@ class Writer(ABC):
     def write(self, update: Update) -> Iterable[Fields]: ...
 
     def heartbeat(self) -> bytes:
-        """What keeps a silent stream open. This is a comment, which readers of server-sent events pass over."""
+        """What keeps a silent stream open. This is a comment, which readers of server-sent events ignore."""
         return b": keep-alive\n\n"
 
     def closing(self) -> Iterable[Fields]:

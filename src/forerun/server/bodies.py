@@ -16,12 +16,12 @@ from forerun.utils.log import notice_once
 _MOST_EXAMINED = 200  # of one request's unknown fields
 
 
-def pass_over(name: str | None) -> None:
-    notice_once(f"a request has the field {name!a:.80}, which is passed over")
+def log_ignored(name: str | None) -> None:
+    notice_once(f"a request has the field {name!a:.80}, which is ignored")
 
 
-def _passed_over(value: Any, info: ValidationInfo) -> Any:
-    pass_over(info.field_name)
+def _ignored(value: Any, info: ValidationInfo) -> Any:
+    log_ignored(info.field_name)
     return value
 
 
@@ -29,7 +29,7 @@ def refusal(reason: str, field: str = "") -> PydanticCustomError:
     return PydanticCustomError("refused", "{reason}", {"reason": reason, "field": field})
 
 
-Ignored = Annotated[Any, AfterValidator(_passed_over)]  # it cannot change the reply
+Ignored = Annotated[Any, AfterValidator(_ignored)]  # it cannot change the reply
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
 # Lists fail fast, or a long one of the wrong kind would cost an error for each item.
@@ -43,17 +43,17 @@ FewMessages = Field(max_length=limits.MAX_MESSAGES, fail_fast=True)
 
 
 class Body(BaseModel):
-    """An unknown field is passed over, and logged once, unless it is a known one misspelt."""
+    """An unknown field is ignored, and logged once, unless it is a known one misspelt."""
 
     model_config = ConfigDict(strict=True)
 
     # Fields that would change the reply and cannot be honoured, each with the values at which it does nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()  # that `respelt` reads
+    OTHER_NAMES: ClassVar[tuple[str, ...]] = ()  # that `normalise` reads
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """With other servers' spellings turned into this one's."""
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Turns other servers' spellings into this one's."""
         return fields
 
     @model_validator(mode="before")
@@ -61,7 +61,7 @@ class Body(BaseModel):
     def _tidy(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             return given
-        fields = cls.respelt({name: _whole(value) for name, value in given.items() if value is not None})
+        fields = cls.normalise({name: _whole(value) for name, value in given.items() if value is not None})
         for name, idle in cls.UNSUPPORTED.items():
             if name in fields and fields.pop(name) not in idle:
                 raise refusal("this would change the reply, and Forerun cannot honour it; leave it out", name)
@@ -74,7 +74,7 @@ class Body(BaseModel):
                 if (meant := examined[cls, name]) and meant not in given:
                     raise refusal(f"there is no such field; did you mean {meant}?", name)
                 if cls.model_config.get("extra") != "allow":
-                    pass_over(name)
+                    log_ignored(name)
         return fields
 
 
@@ -149,7 +149,7 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
     OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_ALIASES, "structured_outputs")
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if isinstance(structured := fields.get("structured_outputs"), dict):
             del fields["structured_outputs"]
             asked = {kind: value for kind, value in structured.items() if value not in (None, False)}

@@ -55,7 +55,7 @@ class IdlePrefill:
     def __init__(self, session: Session) -> None:
         self._session, self._engine = session, session.engine
         self._changed = threading.Condition()
-        self._turns: deque[_Turn] = deque(maxlen=_RECENT)  # newest first
+        self._recent_turns: deque[_Turn] = deque(maxlen=_RECENT)  # newest first
         self._busy = 0  # requests that are being read, and replies that are not over
         self._attempt: Allowance | None = None  # by which the work in hand is cancelled
         # Without exact kernels, the sizes of passes would change bits. With offloading, no pass is short.
@@ -80,7 +80,7 @@ class IdlePrefill:
     def started(self, choices: list[RequestState]) -> None:
         with self._changed:
             self._add_busy(len(choices))
-            for turn in self._turns:
+            for turn in self._recent_turns:
                 if any(turn.is_followed_by(choice.seq) for choice in choices[:1]):
                     turn.pending = None
 
@@ -89,14 +89,14 @@ class IdlePrefill:
             next_prompt, is_whole = _expected.pop(choice, None), choice.seq.finish_reason in ("stop", "length")
             if not self._is_stopped:
                 pending = (choice, next_prompt) if next_prompt and is_whole else None
-                self._turns.appendleft(_Turn(choice.seq.tokens, choice.seq.params.cache_salt, pending))
+                self._recent_turns.appendleft(_Turn(choice.seq.tokens, choice.seq.params.cache_salt, pending))
             self._add_busy(-1)
 
     def stop(self) -> None:
         """For good. It does not wait."""
         with self._changed:
             self._is_stopped = True
-            self._turns.clear()
+            self._recent_turns.clear()
             self._add_busy(1)
 
     def join(self) -> None:
@@ -110,7 +110,7 @@ class IdlePrefill:
             self._changed.notify()
 
     def _next(self) -> _Turn | None:
-        return next((turn for turn in self._turns if turn.pending), None)
+        return next((turn for turn in self._recent_turns if turn.pending), None)
 
     def _run(self) -> None:
         while self._take_a_turn():
@@ -123,7 +123,7 @@ class IdlePrefill:
             self._changed.wait_for(lambda: self._is_stopped or (not self._busy and self._next()))
             if not ((turn := self._next()) and (pending := turn.pending)):
                 return False
-            self._attempt, recent = Allowance(limits.MAX_PREPARING_SECONDS), list(self._turns)
+            self._attempt, recent = Allowance(limits.MAX_PREPARING_SECONDS), list(self._recent_turns)
         try:
             with suppress(Cancelled), self._attempt.shared():
                 self._prefill(*pending, recent)

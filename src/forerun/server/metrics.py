@@ -36,8 +36,8 @@ class Metrics:
         self._cached = counter("cached_tokens", "Of those, the ones that were reused")
         self._generated = counter("generated_tokens", "Tokens in those replies")
         self._passes = counter("target_passes", "Passes of the target that each took after its first token")
-        self._drafted = counter("drafted_tokens", "Guesses that were checked", "source")
-        self._accepted = counter("accepted_tokens", "Guesses that saved a pass", "source")
+        self._drafted = counter("drafted_tokens", "Draft tokens that were checked", "source")
+        self._accepted = counter("accepted_tokens", "Draft tokens that saved a pass", "source")
         self._first_token = Histogram(
             "forerun_first_token_seconds", "Time to a reply's first token", registry=registry, buckets=_SECONDS
         )

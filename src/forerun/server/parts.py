@@ -56,7 +56,7 @@ class TextPart(Body):
     OTHER_NAMES = ("refusal", "annotations", "logprobs")  # the last two come back with a reply
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (kind := fields.get("type", "text")) not in _TEXT_KINDS:
             if (text := _file_text(fields)) is None:
                 raise not_text(kind, "type")

@@ -56,7 +56,7 @@ class Reply:
         self.blocks: list[Block] = []
         self.tokens = 0  # that it has read. The engine's thread may be further on
         self.logprobs: list[Fields] = []  # in OpenAI's shape, which Ollama shares
-        self.pieces: list[tuple[Part, str | None]] = []  # of the last update, each with the drafter that guessed it
+        self.pieces: list[tuple[Part, str | None]] = []  # of the last update, each with the drafter that proposed it
         self._parser = ReplyParser(choice.reply_format)
 
     def read(self, update: Update) -> list[Event]:

@@ -191,7 +191,7 @@ def _by_pass(choice: RequestState, tokens: int, characters: int, completion: Com
 
 
 def _by_token(choice: RequestState, tokens: int, characters: int, completion: Completion | None) -> list[Chunk]:
-    """A chunk for each token whose text is certain, so that no chunk shows how many guesses a pass accepted."""
+    """A chunk for each token whose text is certain, so that no chunk shows how many draft tokens a pass accepted."""
     seq, ends = choice.seq, choice.detokenizer.token_ends
     text = choice.detokenizer.text if completion else choice.detokenizer.certain_text
     chunks = []

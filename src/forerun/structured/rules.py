@@ -36,7 +36,7 @@ def schema_rule(
     any_order: bool = False,
     loose: bool = False,
 ) -> str:
-    """Unless it is `strict`, a keyword that cannot be enforced is passed over, with a notice."""
+    """Unless it is `strict`, a keyword that cannot be enforced is ignored, with a notice."""
     llguidance()
     options = given["x-guidance"] if isinstance(given.get("x-guidance"), dict) else {}
     schema = read_schema(what, given)

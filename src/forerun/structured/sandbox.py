@@ -59,20 +59,21 @@ class Sandbox:
 
     def fault_of_rule(self, rule: str) -> str:
         """Why the right side of a Lark rule cannot be compiled, or fails on a few random replies. Empty if neither."""
-        return self._fault(f"start: {rule}", walks=True)
+        return self._fault(f"start: {rule}", samples_replies=True)
 
     def fault_of_grammar(self, lark: str) -> str:
-        return self._fault(lark, walks=False)
+        return self._fault(lark, samples_replies=False)
 
-    def _fault(self, lark: str, walks: bool) -> str:
-        key, seconds = hashlib.sha256(json.dumps([self._salt, walks, lark]).encode()).digest(), self.seconds_left()
+    def _fault(self, lark: str, samples_replies: bool) -> str:
+        key = hashlib.sha256(json.dumps([self._salt, samples_replies, lark]).encode()).digest()
+        seconds = self.seconds_left()
         if (trial := _trials.get(key)) is None:
-            trial = _ask(lark, walks, seconds)
+            trial = _ask(lark, samples_replies, seconds)
             self._allowance.spend(trial[1])
             if len(_trials) >= _REMEMBERED:
                 _trials.clear()
             _trials[key] = trial
-        if not (walks or trial[0]):  # the caller will compile it too, and cannot be stopped
+        if not (samples_replies or trial[0]):  # the caller will compile it too, and cannot be stopped
             self._allowance.spend(_OWN_COMPILING * trial[1])
         return trial[0]
 
@@ -95,14 +96,14 @@ def llguidance() -> Any:
     return llguidance
 
 
-def _ask(lark: str, walks: bool, seconds: float) -> tuple[str, float]:
+def _ask(lark: str, samples_replies: bool, seconds: float) -> tuple[str, float]:
     """The fault, and the processor time that finding it took."""
     child, began, answer = _take_child(), time.monotonic(), b""
     assert child.stdin
     assert child.stdout
     try:
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(json.dumps([lark, walks, seconds]).encode() + b"\n")
+            child.stdin.write(json.dumps([lark, samples_replies, seconds]).encode() + b"\n")
             child.stdin.flush()
         if answer := child.stdout.readline():
             fault, seconds = json.loads(answer)

@@ -16,8 +16,8 @@ _WALKS, _CHOICES = 4, 48  # random replies, and the bytes that are chosen in eac
 _PUNCTUATION = b'",]}'  # taken often, so that a walk gets out of strings and numbers
 
 
-def fault_of(lark: str, walks: bool, most_forced: int, limits: Any) -> str:
-    if not walks:  # the grammar may name a model's tokens, so it is only compiled
+def fault_of(lark: str, samples_replies: bool, most_forced: int, limits: Any) -> str:
+    if not samples_replies:  # the grammar may name a model's tokens, so it is only compiled
         is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark, limits=limits)
         return messages[0] if is_error else ""
     start = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), lark, log_level=0, limits=limits)
@@ -41,10 +41,10 @@ def fault_of(lark: str, walks: bool, most_forced: int, limits: Any) -> str:
 def serve(settings: dict[str, Any]) -> None:
     limits = llguidance.LLParserLimits(**settings["limits"])
     for line in sys.stdin:
-        lark, walks, seconds = json.loads(line)
+        lark, samples_replies, seconds = json.loads(line)
         began = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even within native code
-        fault = fault_of(lark, walks, settings["most_forced"], limits)
+        fault = fault_of(lark, samples_replies, settings["most_forced"], limits)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps([fault, time.process_time() - began]), flush=True)
 

@@ -25,7 +25,7 @@ class StopStrings:
             for stop in stops
             if text.endswith(stop, 0, end)
         ]
-        # A start that is passed over is never looked at again.
+        # A start that is ignored is never looked at again.
         start = 0
         while start < len(text) and not self._begins_a_stop(text[start:]):
             start += 1

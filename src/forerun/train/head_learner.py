@@ -93,12 +93,12 @@ class HeadLearner(Learner):
             return self.network.loss(self.network(batch), batch, self._vocabulary.sample(batch.tokens))
 
     def _evaluate(self, batch: Batch) -> tuple[float, list[tuple[int, int]]]:
-        """At each depth, how often the first guess is the text's token, if the guesses above it were."""
-        whole, guesses, alive, counts = self._vocabulary.whole(), self.network(batch), batch.replies, []
-        for depth, rows, states in guesses:
+        """At each depth, how often the first prediction is the text's token, if the predictions above it were."""
+        whole, predictions, alive, counts = self._vocabulary.whole(), self.network(batch), batch.replies, []
+        for depth, rows, states in predictions:
             alive = alive & batch.reaches(rows, depth + 1)
             picks = whole.tokens[whole.logits(states[alive]).argmax(1)]
             hits = alive.masked_scatter(alive, picks == batch.tokens[:, batch.later(rows, depth + 1)][alive])
             counts.append((int(hits.sum()), int(alive.sum())))
             alive = hits
-        return self.network.loss(guesses, batch, whole).item(), counts
+        return self.network.loss(predictions, batch, whole).item(), counts

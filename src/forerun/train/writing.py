@@ -64,7 +64,7 @@ class _Sample:
 
 
 class _Recorder:
-    """A drafter that guesses nothing."""
+    """A drafter that drafts nothing."""
 
     def __init__(self, taps: tuple[Tap, ...]) -> None:
         self.taps = taps

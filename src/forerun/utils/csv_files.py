@@ -61,7 +61,7 @@ def _find_header(lines: list[str], path: Path, columns: Collection[str]) -> tupl
             if is_wide and _is_header(head[below], [head[start]], separator, columns):
                 start, count = below, count + 1
         if count:
-            notice(f"the header of {path} is on line {start + 1}, and the lines above it are passed over")
+            notice(f"the header of {path} is on line {start + 1}, and the lines above it are ignored")
         return start, separator
     raise PromptError(
         f"{path} is a table whose header names no column {' or '.join(columns)}; "

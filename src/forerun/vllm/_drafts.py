@@ -1,4 +1,4 @@
-"""Chains of guesses for vLLM's requests, under its options."""
+"""Chains of draft tokens for vLLM's requests, under its options."""
 
 import math
 from collections import deque
@@ -94,7 +94,7 @@ class Drafts:
         if self._requests.pop(request, None):
             self.cache.stop_request(request)
 
-    def guess(self, request: Hashable) -> list[int]:
+    def draft(self, request: Hashable) -> list[int]:
         """The tree's best path, unless the text's end has a match that is too long for the tree to see."""
         state, options = self._requests[request], self.options
         most = min(self.most_tokens, self.max_model_len - len(state.automaton) - 1)

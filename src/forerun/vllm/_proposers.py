@@ -17,7 +17,7 @@ class _Proposer:
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """There is no model to load."""
 
-    def _guess(self, request: Hashable, prompt_length: int, text: Any) -> list[int]:
+    def _draft(self, request: Hashable, prompt_length: int, text: Any) -> list[int]:
         """`text` is all of the request's tokens. Whatever is new in it is indexed first."""
         drafts = self._drafts
         if request in drafts.active:
@@ -27,7 +27,7 @@ class _Proposer:
         if request not in drafts.active:
             drafts.start(request, text[:prompt_length])
         drafts.extend(request, text[drafts.length(request) :])
-        return drafts.guess(request)
+        return drafts.draft(request)
 
     def _keep_only(self, requests: Any) -> None:
         for request in [request for request in self._drafts.active if request not in requests]:
@@ -55,7 +55,7 @@ class SuffixDecodingProposer(_Proposer):
                 chains.append([])
                 continue
             text = input_batch.token_ids_cpu[row, : input_batch.num_tokens_no_spec[row]]
-            chains.append(self._guess(request, input_batch.num_prompt_tokens[row], text))
+            chains.append(self._draft(request, input_batch.num_prompt_tokens[row], text))
         self._keep_only(input_batch.req_id_to_index)
         return chains
 
@@ -82,7 +82,7 @@ class CustomClassProposer(_Proposer):
             known = self._last_seen.get(_signature(text[:before]))
             request = known.pop(0) if known else next(self._numbers)
             seen[_signature(text)].append(request)
-            chains.append(self._guess(request, before, text) if len(sampled) else [])
+            chains.append(self._draft(request, before, text) if len(sampled) else [])
         self._last_seen = dict(seen)
         self._keep_only(set(itertools.chain(*seen.values())))
         return chains

@@ -72,6 +72,6 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
                 chain = []
                 if count and request in self._drafts.active:  # none is sampled in a partial prefill
                     self._drafts.extend(request, tokens[-count:])
-                    chain = self._drafts.guess(request)
+                    chain = self._drafts.draft(request)
                 chains.append(chain + [max(tokens[-1], 0)] * (width - len(chain)))
             return torch.tensor(chains, dtype=torch.int64, device=self._device).view(-1, width)

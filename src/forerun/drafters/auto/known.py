@@ -69,7 +69,7 @@ def stored_copy(one: Known) -> str | None:
         if model.paths and model.name != one.id and pattern.fullmatch(own):
             is_base = re.search(rf"-({_BASE_WORDS})\b", own) or not (is_ollamas or re.search(_CHAT_WORDS, own))
             is_other_kind = bool(one.chat_id) and bool(is_base) == (one.id == one.chat_id)
-            # A type of one or two bits guesses poorly. Of the rest, the smallest is the quickest.
+            # A type of one or two bits drafts poorly. Of the rest, the smallest is the quickest.
             found.append((is_other_kind, bool(re.search(r"q[12]_", name)), model.bytes, model.name))
     return min(found)[-1] if found else None
 

@@ -13,10 +13,10 @@ from forerun.ops.cpu import CpuBackend
 
 METHODS = ("suffix", "recycle", "model", "mtp", "eagle", "dflash")
 
-# How often each kind's first guess is usually right.
+# How often each kind's first draft token is usually right.
 _ACCEPTANCE = {"mtp": 0.75, "head": 0.7, "sibling": 0.75, "general": 0.6, "copy": 0.9}
-_ROW_COST = 0.03  # of a pass, for each guess that it checks
-_NEW_EXPERTS = 0.4  # the share of a guess's experts that no other row of the pass has chosen
+_ROW_COST = 0.03  # of a pass, for each draft token that it checks
+_NEW_EXPERTS = 0.4  # the share of a draft token's experts that no other row of the pass has chosen
 _DEAR_ROW = 0.15  # of a pass
 _LEAST_SPEEDUP = {"sibling": 1.1, "general": 1.25}  # a stranger's download should promise more
 _CLEAR_LEAD = 1.25  # by which a later candidate overtakes one that is preferred
@@ -61,7 +61,7 @@ class Candidate(NamedTuple):
 
 
 def lookups(target: Target) -> Candidate:
-    """What can always be had. The guesses of `recycle` are seldom likely enough to pay for the experts of a row."""
+    """What can always be had. The tokens of `recycle` are seldom likely enough to pay for the experts of a row."""
     has_dear_rows = _cost_of_new_experts(target.spec) > _DEAR_ROW
     return Candidate(("suffix",) if has_dear_rows else ("suffix", "recycle"))
 
@@ -127,7 +127,7 @@ def _likely_speedup(acceptance: float, step_cost: float) -> float:
 
 
 def _cost_of_new_experts(spec: ModelSpec) -> float:
-    """Of a pass, for each guess that it checks."""
+    """Of a pass, for each draft token that it checks."""
     if not isinstance(spec, DecoderSpec):
         return 0.0
     return _NEW_EXPERTS * spec.expert_parameters(only_chosen=True) / spec.active_parameters

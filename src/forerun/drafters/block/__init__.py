@@ -1,1 +1,1 @@
-"""Block drafters, which guess several positions in one pass: DFlash, DSpark and DFlash 2."""
+"""Block drafters, which draft several positions in one pass: DFlash, DSpark and DFlash 2."""

@@ -65,7 +65,7 @@ class BlockDrafter(FeatureDrafter):
     ) -> None:
         super().__init__(head, context)
         self._backbone, self._layout, self._transition = backbone, layout, transition
-        self._depth = UsefulDepth(layout.block - layout.first_guess)
+        self._depth = UsefulDepth(layout.block - layout.first_draft_row)
         self._first_rows: dict[Sequence, int] = {}  # of these two, which have a row for each depth of each sequence
         self._logits: Array = None
         self._states: Array = None
@@ -75,7 +75,7 @@ class BlockDrafter(FeatureDrafter):
         self._depth.observe(step)
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
-        block, first = self._layout.block, self._layout.first_guess
+        block, first = self._layout.block, self._layout.first_draft_row
         searches, spans, rows, self._first_rows = {}, list[Span](), list[int](), {}
         for seq in self._cache.read(self._worth_starting(budgets)):
             [slots], depth = self._cache[seq].slots, self._depth.within(budgets[seq])

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     taps: tuple[Tap, ...]
     block: int  # rows: the anchor, and then mask tokens
     mask_token: int
-    first_guess: int  # the row that guesses the token after the anchor: 0 if that is the anchor's own, or else 1
+    first_draft_row: int  # the row that drafts the token after the anchor: 0 if that is the anchor's own, or else 1
     made_for: str | None
 
 
@@ -47,11 +47,13 @@ def read_layout(files: HeadFiles, target: ModelSpec) -> Layout:
     mask = mask if mask is None else files.setting("mask_token_id", 0, options)
     if mask is None or mask >= target.vocabulary:
         raise DrafterError(f"{files.name} has mask_token_id={mask!r}; the target's ids are below {target.vocabulary}")
-    first_guess = int(not _anchor_guesses(files, options, block))
-    if not first_guess < block <= 64:
-        raise DrafterError(f"{files.name} has block_size={block}; it must be from {first_guess + 1} to 64")
+    first_draft_row = int(not _anchor_drafts(files, options, block))
+    if not first_draft_row < block <= 64:
+        raise DrafterError(f"{files.name} has block_size={block}; it must be from {first_draft_row + 1} to 64")
     made_for = config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
-    return Layout(spec, options, _taps(files, options, spec.layers, target.layers), block, mask, first_guess, made_for)
+    return Layout(
+        spec, options, _taps(files, options, spec.layers, target.layers), block, mask, first_draft_row, made_for
+    )
 
 
 def _check_kind(files: HeadFiles, options: dict[str, Any]) -> None:
@@ -112,8 +114,8 @@ def _is_causal(files: HeadFiles, options: dict[str, Any], slides: bool) -> Any:
     return is_causal
 
 
-def _anchor_guesses(files: HeadFiles, options: dict[str, Any], block: int) -> bool:
-    if "speculators_model_type" in options:  # older files lack the key, and only their count of guesses tells
+def _anchor_drafts(files: HeadFiles, options: dict[str, Any], block: int) -> bool:
+    if "speculators_model_type" in options:  # older files lack the key, and only their count of draft tokens tells
         methods = options.get("speculators_config", {}).get("proposal_methods") or [{}]
         usual = methods[0].get("speculative_tokens") == block
     else:

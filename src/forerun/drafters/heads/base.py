@@ -118,7 +118,7 @@ def target_projection(
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.
-Entrance = Callable[[Recorder, Array], Array | None]
+InputProjection = Callable[[Recorder, Array], Array | None]
 
 
 class NativeStage:
@@ -129,7 +129,7 @@ class NativeStage:
         context: DrafterContext,
         spec: DecoderSpec,
         layers: Sequence[Layer],
-        entrance: Entrance,
+        project_input: InputProjection,
         embedding: Array | None = None,
         final_norm: Norm | None = None,
     ) -> None:
@@ -142,7 +142,7 @@ class NativeStage:
 
         def record(program: Program, x: Array) -> Array:
             recorder = Recorder(spec, program, cache, len(x))
-            first = entrance(recorder, x)
+            first = project_input(recorder, x)
             for number, layer in enumerate(layers):
                 layer.record_mixer(recorder, None if number else first)
                 if number == len(layers) - 1:  # the other rows were wanted only for their keys and values

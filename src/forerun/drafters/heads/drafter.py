@@ -19,7 +19,7 @@ from forerun.ops.arrays import (
 from forerun.tree import ROOT
 
 _MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
-_USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first guesses fail
+_USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first draft tokens fail
 
 
 def _doubt(hint: Draft) -> float:

@@ -104,14 +104,14 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
     layers = [Layer(modules.under(f"layers.{n}."), n, has_norm=n > 0) for n in range(spec.layers)]
 
-    def entrance(recorder: Recorder, x: Array) -> None:
+    def project_input(recorder: Recorder, x: Array) -> None:
         recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
 
     if files.has("lm_head.weight"):
         projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
     else:
         projection = target_projection(context, quantize)
-    stage = NativeStage(context, spec, layers, entrance, files.embedding_for(context.target, spec.hidden))
+    stage = NativeStage(context, spec, layers, project_input, files.embedding_for(context.target, spec.hidden))
     return Head(True, (Tap(context.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
 
 
@@ -145,7 +145,7 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
     both_norms = np.stack([first.norm(name, hidden).weight for name in ("input_layernorm", "hidden_norm")])
     norms_residual = _is_on(files, "norm_before_residual")
 
-    def entrance(recorder: Recorder, x: Array) -> Array:
+    def project_input(recorder: Recorder, x: Array) -> Array:
         if not norms_residual:
             recorder.program.copy(x, recorder.states, first=hidden)
         recorder.program.norm_heads(x, both_norms, spec.norm_eps)
@@ -163,7 +163,7 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
         projection = target_projection(context, quantize, tokens)
     readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
     embedding = files.embedding_for(context.target, spec.hidden)
-    stage = NativeStage(context, spec, layers, entrance, embedding, norm if feeds_normed else None)
+    stage = NativeStage(context, spec, layers, project_input, embedding, norm if feeds_normed else None)
     fuse = _fuse(files, modules, len(layout.feature_layers), target.hidden)
     return Head(True, tuple(map(Tap, layout.feature_layers)), [readout], [stage], fuse, tokens)
 

@@ -102,7 +102,7 @@ class HeadFiles(Tensors):
         return None if np.array_equal(tokens, np.arange(vocabulary)) else tokens
 
     def check_all_read(self, prefix: str = "", harmless: tuple[str, ...] = ()) -> None:
-        """A tensor that nothing reads means a variant of the network, which would run and guess badly."""
+        """A tensor that nothing reads means a variant of the network, which would run and draft badly."""
         for name in sorted(self.names.keys() - self._read):
             if name.startswith(prefix) and not name.endswith(("rotary_emb.inv_freq", *harmless)):
                 raise DrafterError(f"{self.name} has the tensor {name}, for which its config and layout have no place")

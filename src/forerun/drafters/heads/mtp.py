@@ -110,8 +110,8 @@ def load_mtp(
             target, Identity(None, fields.get("hidden_size"), fields.get("vocab_size"), fields.get("num_hidden_layers"))
         )
         numbered = files.count(r"model\.layers\.{}\.") - layers
-        promised = max(files.setting(key, 0, fields) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
-        if not (promised or numbered > 0 or any("mtp" in one or "extra_heads." in one for one in files.names)):
+        declared = max(files.setting(key, 0, fields) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+        if not (declared or numbered > 0 or any("mtp" in one or "extra_heads." in one for one in files.names)):
             raise lack
         spec = _layer_spec({} if is_own else fields, context)
         if spec is None:
@@ -119,7 +119,7 @@ def load_mtp(
             from forerun.drafters.heads.mtp_transformers import load_stages
 
             place = str(files.source.folder) if is_own else files.name
-            stages = load_stages(place, context, quantize, max(promised, numbered, 1))
+            stages = load_stages(place, context, quantize, max(declared, numbered, 1))
             readouts = [target_projection(context, quantize).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
         if files.setting("mtp_hidden_states_first", False, fields):
@@ -128,9 +128,9 @@ def load_mtp(
         for root in ("model.", ""):
             if count := files.count(root + r"extra_heads\.{}\."):
                 return _load_parallel(files, modules.under(root), count, context)
-        names, numbers = _NUMBERED, range(layers, layers + max(numbered, promised, 1))
+        names, numbers = _NUMBERED, range(layers, layers + max(numbered, declared, 1))
         if apart := files.count(r"mtp\.layers\.{}\."):
-            names, numbers = _APART, range(max(apart, promised))
+            names, numbers = _APART, range(max(apart, declared))
         head = _load_sequential(modules, names, numbers, context, tokens)
         for prefix in (*map(names.layer.format, numbers), "mtp."):
             files.check_all_read(prefix)
@@ -178,12 +178,12 @@ def _module(
     projection = modules.linear([names.projection.format(number)], [spec.hidden], 2 * spec.hidden, has_bias=False)
     layer = Layer(modules.under(names.layer.format(number)))
 
-    def entrance(recorder: Recorder, x: Array) -> None:
+    def project_input(recorder: Recorder, x: Array) -> None:
         recorder.program.norm_heads(x, norms, spec.norm_eps)
         recorder.program.linear(x, projection.matrix, recorder.states)
 
     return NativeStage(
-        context, spec, [layer], entrance, embedding, modules.norm(names.final_norm.format(number), spec.hidden)
+        context, spec, [layer], project_input, embedding, modules.norm(names.final_norm.format(number), spec.hidden)
     )
 
 
@@ -191,7 +191,7 @@ def _load_parallel(files: HeadFiles, modules: WeightLoader, count: int, context:
     """The target's last layer is the first head, and the others read what it reads."""
     spec, target = modules.spec, context.target
 
-    def entrance(recorder: Recorder, x: Array) -> None:
+    def project_input(recorder: Recorder, x: Array) -> None:
         recorder.program.copy(x, recorder.states)
 
     layers = [Layer(modules.under(f"extra_heads.{number}.")) for number in range(count)]
@@ -201,5 +201,5 @@ def _load_parallel(files: HeadFiles, modules: WeightLoader, count: int, context:
     else:
         norm = modules.norm(spec.names.final_norm, spec.hidden)
     readout = target_projection(context, modules.quantize).readout(target.backend, norm, spec.norm_eps)
-    stages = [NativeStage(context, spec, [layer], entrance) for layer in layers]
+    stages = [NativeStage(context, spec, [layer], project_input) for layer in layers]
     return Head(False, (Tap(target.spec.layers - 1),), [readout] * count, stages)

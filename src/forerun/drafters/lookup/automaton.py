@@ -1,4 +1,4 @@
-"""`automaton`: guesses what followed the longest earlier match of the text's end, however long that is."""
+"""`automaton`: drafts what followed the longest earlier match of the text's end, however long that is."""
 
 import math
 from dataclasses import dataclass
@@ -48,9 +48,9 @@ class AutomatonDrafter(LookupDrafter):
     def has_match(self, seq: Sequence, tokens: int) -> bool:
         return self._automata[seq].draft(0)[0] >= max(tokens, self._threshold)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         matched, tokens = self._automata[seq].draft(min(budget.depth, budget.rows - 1))
         node: int | None = ROOT if matched >= self._threshold else None
         for depth, token in enumerate(tokens):
             if node is not None:
-                node = guesses.add(node, token, math.log(matched + depth))
+                node = builder.add(node, token, math.log(matched + depth))

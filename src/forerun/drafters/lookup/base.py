@@ -1,4 +1,4 @@
-"""What the drafters that guess from text share: they describe each guess, and this learns what it is worth."""
+"""What the drafters that draft from text share: they describe each draft token, and this learns what it is worth."""
 
 from collections import abc
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from forerun.drafters.tenants import Tenants
 from forerun.tree import ROOT
 
 _STREAK_MEMORY = 0.8
-_LEAST_SCORE = 0.005  # below this a guess is not worth the Python that it takes to weigh it
+_LEAST_SCORE = 0.005  # below this a draft token is not worth the Python that it takes to weigh it
 
 
 @dataclass
@@ -19,7 +19,7 @@ class DraftBuilder:
 
     model: Logistic
     streak: float  # how much better than expected the drafter has lately done on this sequence
-    start: int  # the length of the text that the guesses follow
+    start: int  # the length of the text that the draft tokens follow
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
@@ -44,16 +44,16 @@ class DraftBuilder:
 
 
 class LookupDrafter(BaseDrafter):
-    """Subclasses give `guess`, and `read` if they follow the reply."""
+    """Subclasses give `add_nodes`, and `read` if they follow the reply."""
 
     def __init__(self, weights: abc.Sequence[float]) -> None:
-        """The starting weights of a constant, of the streak, and then of the features that `guess` gives."""
+        """The starting weights of a constant, of the streak, and then of the features that `add_nodes` gives."""
         self._models = Tenants(lambda: Logistic(weights))
         self._streaks: dict[Sequence, float] = {}
         self._read: dict[Sequence, int] = {}
         self._open: dict[Sequence, DraftBuilder] = {}
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         raise NotImplementedError
 
     def read(self, seq: Sequence, tokens: list[int]) -> None:
@@ -70,21 +70,21 @@ class LookupDrafter(BaseDrafter):
         drafts = []
         for seq, budget in zip(seqs, budgets, strict=True):
             self._read_new(seq)
-            self._open[seq] = guesses = DraftBuilder(self._models.of(seq), self._streaks[seq], len(seq.tokens))
-            self.guess(seq, budget, guesses)
-            drafts.append(Draft(guesses.tokens, guesses.parents, guesses.scores))
+            self._open[seq] = builder = DraftBuilder(self._models.of(seq), self._streaks[seq], len(seq.tokens))
+            self.add_nodes(seq, budget, builder)
+            drafts.append(Draft(builder.tokens, builder.parents, builder.scores))
         return drafts
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
             seq = advance.seq
             self._read_new(seq)
-            if guesses := self._open.pop(seq, None):
-                # The text judges every guess whose parent was right, whether or not the target ran it.
-                for node, accepted in tree.outcomes(guesses.tokens, guesses.parents, seq.tokens[guesses.start :]):
-                    surprise = accepted - guesses.model.chance([1.0, 0.0, *guesses.features[node][2:]])
+            if builder := self._open.pop(seq, None):
+                # The text judges every draft token whose parent was right, whether or not the target ran it.
+                for node, accepted in tree.outcomes(builder.tokens, builder.parents, seq.tokens[builder.start :]):
+                    surprise = accepted - builder.model.chance([1.0, 0.0, *builder.features[node][2:]])
                     self._streaks[seq] = _STREAK_MEMORY * self._streaks[seq] + (1 - _STREAK_MEMORY) * surprise * 4
-                    guesses.model.learn(guesses.features[node], accepted)
+                    builder.model.learn(builder.features[node], accepted)
 
     def _read_new(self, seq: Sequence) -> None:
         if self._read[seq] < len(seq.tokens):

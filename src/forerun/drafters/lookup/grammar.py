@@ -1,4 +1,4 @@
-"""`grammar`: guesses the tokens that a request's schema or pattern forces. It joins every drafter unasked."""
+"""`grammar`: drafts the tokens that a request's schema or pattern forces. It joins every drafter unasked."""
 
 from forerun.draft import ROOT, BaseDrafter, Budget, Draft, DrafterContext, Sequence
 from forerun.drafters.method import Options

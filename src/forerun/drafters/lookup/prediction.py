@@ -1,4 +1,4 @@
-"""`prediction`: guesses from the text that a request says it expects. It joins every drafter unasked."""
+"""`prediction`: drafts from the text that a request says it expects. It joins every drafter unasked."""
 
 from forerun.draft import Budget, DrafterContext, Sequence
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
@@ -33,8 +33,8 @@ class PredictionDrafter(LookupDrafter):
         if seq in self._cache.active_requests:
             self._cache.stop_request(seq)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         if seq.prediction:
             reply = _START + seq.tokens[max(seq.prompt_length, len(seq.tokens) - _DEPTH // 2) :]
             found = self._cache.speculate(seq, reply, budget.rows - 1, 1.0, 8.0, 0.05, budget.width > 1)
-            add_counted(guesses, found, self._vocabulary)
+            add_counted(builder, found, self._vocabulary)

@@ -1,6 +1,6 @@
-"""`recycle`: Token Recycling. Remembers what the target expected after each short context, and guesses that.
+"""`recycle`: Token Recycling. Remembers what the target expected after each short context, and drafts that.
 
-Every row of a pass has logits, and all but one would be thrown away. So this can guess tokens that
+Every row of a pass has logits, and all but one would be thrown away. So this can draft tokens that
 have not yet occurred in any text.
 """
 
@@ -112,7 +112,7 @@ class RecycleDrafter(LookupDrafter):
                 for node in sorted(branches, key=lambda node: node == ROOT or node in advance.path):
                     memory.remember((recent + branches[node])[-_LONGEST_CONTEXT:], likeliest[node - ROOT])
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         recent = _context(seq.tokens, len(seq.tokens))
         frontier: list[tuple[float, int, Context]] = [(-1.0, ROOT, ())]  # minus its score, a node, its branch
         for _ in range(min(budget.rows - 1, _MOST_EXPANSIONS)):
@@ -121,15 +121,15 @@ class RecycleDrafter(LookupDrafter):
             _, parent, branch = heapq.heappop(frontier)
             chances, matched = self._memories.of(seq).successors(recent + branch)
             for token, chance in self._under_rule(seq, branch, chances)[: min(budget.width, budget.rows - 1)]:
-                node = guesses.add(parent, token, logit(chance), matched >= 1, matched >= 2, matched >= 3)
+                node = builder.add(parent, token, logit(chance), matched >= 1, matched >= 2, matched >= 3)
                 if node is None:
                     break
                 if len(branch) + 1 < budget.depth:
-                    heapq.heappush(frontier, (-guesses.scores[node], node, (*branch, token)))
+                    heapq.heappush(frontier, (-builder.scores[node], node, (*branch, token)))
 
     def _under_rule(self, seq: Sequence, branch: Context, chances: dict[int, float]) -> list[tuple[int, float]]:
         """Best first, given the request's biases and the noise that the target will draw."""
-        rule = seq.sampler.guessing_rule(branch)
+        rule = seq.sampler.draft_rule(branch)
         if rule.temperature or rule.offsets:
             tokens, offsets = list(chances), dict(zip(rule.offset_ids, rule.offsets, strict=True))
             shifts = [

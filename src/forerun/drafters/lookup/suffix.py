@@ -1,4 +1,4 @@
-"""`suffix`: SuffixDecoding. Guesses what followed the same tokens in this request, or in earlier replies."""
+"""`suffix`: SuffixDecoding. Drafts what followed the same tokens in this request, or in earlier replies."""
 
 import itertools
 import math
@@ -64,14 +64,14 @@ def _load(cache: SuffixDecodingCache, corpus: abc.Sequence[TokenArray], max_byte
         notice(f"the oldest {tokens} are not used; suffix.max_cached_bytes and suffix.max_cached_requests limit them")
 
 
-def add_counted(guesses: DraftBuilder, found: SuffixDecodingDraft, vocabulary: int) -> None:
-    """A guess is described by how many tokens match before it, and how often it followed them."""
+def add_counted(builder: DraftBuilder, found: SuffixDecodingDraft, vocabulary: int) -> None:
+    """A draft token is described by how many tokens match before it, and how often it followed them."""
     nodes: dict[int, tuple[int, int]] = {ROOT: (ROOT, found.match_len)}  # -> its node, and the match that it ends
     for index, (token, parent, frequency) in enumerate(zip(found.token_ids, found.parents, found.probs, strict=True)):
         if parent in nodes and token < vocabulary and frequency > 0:
             above, matched = nodes[parent]
             share = frequency if parent == ROOT else frequency / found.probs[parent]
-            node = guesses.add(above, token, math.log(matched), math.log(share), parent == ROOT)
+            node = builder.add(above, token, math.log(matched), math.log(share), parent == ROOT)
             if node is not None:
                 nodes[index] = node, matched + 1
 
@@ -102,10 +102,10 @@ class SuffixDrafter(LookupDrafter):
     def read(self, seq: Sequence, tokens: list[int]) -> None:
         self._active[seq].add_active_response(self._ids[seq], tokens)
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         cache = self._active[seq]
         found = cache.speculate(self._ids[seq], seq.tokens, budget.rows - 1, *self._limits, budget.width > 1)
-        add_counted(guesses, found, self._vocabulary)
+        add_counted(builder, found, self._vocabulary)
 
     def has_match(self, seq: Sequence, tokens: int) -> bool:
         # With this offset, a shorter match may draft nothing.

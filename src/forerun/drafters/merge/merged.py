@@ -11,13 +11,13 @@ from forerun.drafters.tenants import Tenants
 from forerun.planner.backoff import Backoff, DraftingTime, Outcome
 from forerun.structured.grammar import allows
 
-# These guess from what a request itself gives. They are always tried, and get the credit for a shared guess.
+# These draft from what a request itself gives. They are always tried, and get the credit for a shared token.
 REQUESTS_OWN = ("grammar", "prediction")
 
 # A copy is confident if its best few nodes are expected to win this share of their number.
 _CONFIDENT_NODES = 8
 _CONFIDENT_SHARE = 0.75
-_WORTH_DROPPING_Q = 1.5  # tokens; weaker guesses do not spoil a sampled tree by being merged with it
+_WORTH_DROPPING_Q = 1.5  # tokens; weaker draft tokens do not spoil a sampled tree by being merged with it
 _LONG_MATCH = 4  # tokens
 _NO_DRAFT = Draft()
 
@@ -87,9 +87,9 @@ class MergedDrafter(BaseDrafter):
             for source in self.sources.values():
                 source.read_prompts(new)
             catching_up = self._catch_up_seconds(seqs)
-        brings_guesses = any(map(_brings_guesses, seqs))
-        if self._backoff.lookups.is_on or brings_guesses or self._has_long_match(seqs):
-            began, skipped = self._clock(), (*overriding, *models, *(() if brings_guesses else REQUESTS_OWN))
+        brings_drafts = any(map(_brings_drafts, seqs))
+        if self._backoff.lookups.is_on or brings_drafts or self._has_long_match(seqs):
+            began, skipped = self._clock(), (*overriding, *models, *(() if brings_drafts else REQUESTS_OWN))
             self._ask(overriding, asking)
             asking = {seq: budget for seq, budget in asking.items() if not self._proposals[seq].drafts}
             self._ask([name for name in self.sources if name not in skipped], asking)
@@ -172,7 +172,7 @@ class MergedDrafter(BaseDrafter):
             return
         name, draft = next(iter(proposal.drafts.items()))
         # Scores matter when they are weighed against another source's, or against a price.
-        needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or _brings_guesses(seq) or proposal.budget.is_auto
+        needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or _brings_drafts(seq) or proposal.budget.is_auto
         if len(proposal.drafts) == 1 and (draft.stays_whole or not needs_scores):
             proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
         else:
@@ -184,7 +184,7 @@ def taps_of(sources: abc.Iterable[BaseDrafter]) -> tuple[Tap, ...]:
     return tuple(dict.fromkeys(tap for source in sources for tap in source.taps))
 
 
-def _brings_guesses(seq: Sequence) -> bool:
+def _brings_drafts(seq: Sequence) -> bool:
     return bool(seq.prediction or seq.sampler.grammar)
 
 

@@ -10,7 +10,7 @@ UnionScorer = _native.UnionScorer
 
 class Union(_native.Union):
     def __init__(self, drafts: dict[str, Draft], scorer: UnionScorer, favoured: Sequence[str] = ()) -> None:
-        """A shared guess is credited to a `favoured` source, or else to the surest."""
+        """A shared draft token is credited to a `favoured` source, or else to the surest."""
         super().__init__(drafts, scorer, favoured)
         (tokens, parents, scores, credited), names = self.nodes(), list(drafts)
         self.draft = Draft(tokens, parents, scores, [names[source] for source in credited])

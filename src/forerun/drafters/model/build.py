@@ -49,7 +49,7 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
     else:
         checkpoint = open_checkpoint(argument, context.trusts_code)
         if quantize == "auto" and _waits_for_memory(checkpoint, backend):
-            precision = WeightFormat.Q5_0  # its guesses are nearly those of int8, from fewer bytes
+            precision = WeightFormat.Q5_0  # its draft tokens are nearly those of int8, from fewer bytes
         if not _have_same_tokens(target.checkpoint, checkpoint):
             mapping = TokenMapping(target.checkpoint, checkpoint)
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):

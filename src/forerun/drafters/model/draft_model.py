@@ -200,5 +200,5 @@ class ModelDrafter(TreeDrafter):
         return len(state.tokens) - start - state.cached_from[start]
 
     def _embeddable(self, tokens: list[int]) -> list[int]:
-        """The target may use ids that this model lacks. Any stand-in is safe, as it only affects guesses."""
+        """The target may use ids that this model lacks. Any stand-in is safe, as it only affects draft tokens."""
         return [token if token < self._model.spec.vocabulary else 0 for token in tokens]

@@ -1,4 +1,4 @@
-"""PARD: a draft model that was tuned to guess several tokens in one pass, from mask tokens after the text."""
+"""PARD: a draft model that was tuned to draft several tokens in one pass, from mask tokens after the text."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""How much of a long text a draft model reads. Far context improves few guesses, and takes time to read."""
+"""How much of a long text a draft model reads. Far context improves few draft tokens, and takes time to read."""
 
 from collections.abc import Callable
 

@@ -134,7 +134,7 @@ class TreeDrafter(BaseDrafter):
                 self._draw_children(seq, search, node, self._whole(logits[row : row + 1])[0])
             else:
                 rows.append(row)
-                rules.append(seq.sampler.guessing_rule(search.branch(node)))
+                rules.append(seq.sampler.draft_rule(search.branch(node)))
                 counts.append(max(CANDIDATES, search.ranked.width(node)))
         if not rows:
             return

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Prior(NamedTuple):
-    """What is expected of a kind of drafter, before any of its guesses have been checked."""
+    """What is expected of a kind of drafter, before any of its draft tokens have been checked."""
 
     start: tuple[float, float, float]  # of a calibration: its log sharpness, and the logits of a surprise and the tail
     # A node's best child is taken to be one of these, as shares of the node's own chance. A mere mean

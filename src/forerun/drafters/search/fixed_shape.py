@@ -18,7 +18,7 @@ class RankAcceptance:
     """The running chance that a sampled child of each rank is the accepted one."""
 
     def __init__(self) -> None:
-        # Of the times that the rank was reached. They start from a guess, worth ten trials.
+        # Of the times that the rank was reached. They start from an estimate, worth ten trials.
         self._trials = [10.0] * _RANKS
         self._wins = [7.0 / (1 + rank) for rank in range(_RANKS)]
 

@@ -14,7 +14,7 @@ from forerun.ops.arrays import Array, copy
 from forerun.sampling.rng import Distribution
 from forerun.tree import ROOT, common_length
 
-# Of a constant, the streak, that the guess came from logits, that it is the same as last time, and its margin.
+# Of a constant, the streak, that the draft token came from logits, that it is the same as last time, and its margin.
 _WEIGHTS = (-1.5, 0.5, 0.3, 1.0, 0.4)
 _MOST_MARGIN = 4.0
 
@@ -44,8 +44,8 @@ class _Iterate:
     """By position in the text."""
 
     rng: random.Random
-    logits: dict[int, Array] = field(default_factory=dict)  # the latest for it, after guesses that may be wrong
-    tokens: dict[int, int] = field(default_factory=dict)  # the latest guess that was checked
+    logits: dict[int, Array] = field(default_factory=dict)  # the latest for it, after draft tokens that may be wrong
+    tokens: dict[int, int] = field(default_factory=dict)  # the latest draft token that was checked
     q: dict[int, Distribution] = field(default_factory=dict)  # of this step's draft, by node
 
 
@@ -69,7 +69,7 @@ class JacobiDrafter(LookupDrafter):
         drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
         return [replace(draft, q=self._iterates[seq].q, is_sized=True) for draft, seq in drafts]
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         iterate, gain = self._iterates[seq], self._gains.of(seq)
         iterate.q = {}
         for depth in range(min(self._window - 1, budget.depth, budget.rows - 1)):
@@ -77,17 +77,17 @@ class JacobiDrafter(LookupDrafter):
             if budget.is_auto and gain.of_part(depth) <= budget.prices[depth]:
                 break
             position, parent = len(seq.tokens) + depth, depth + ROOT
-            token, features, q = self._next_token(seq, position, guesses.tokens, budget.sampled)
-            guesses.add(parent, token, *features, always=True)
+            token, features, q = self._next_token(seq, position, builder.tokens, budget.sampled)
+            builder.add(parent, token, *features, always=True)
             if q is not None:
                 iterate.q[parent] = q
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
-            if guesses := self._open.get(advance.seq):
+            if builder := self._open.get(advance.seq):
                 iterate, end = self._iterates[advance.seq], len(advance.seq.tokens)
-                nodes = tree.follow(advance.draft.tokens, advance.draft.parents, guesses.tokens)
-                for position, node in enumerate(nodes, guesses.start):
+                nodes = tree.follow(advance.draft.tokens, advance.draft.parents, builder.tokens)
+                for position, node in enumerate(nodes, builder.start):
                     iterate.tokens[position] = advance.draft.tokens[node]
                     if position + 1 >= end:
                         iterate.logits[position + 1] = copy(advance.logits[node - ROOT])
@@ -108,13 +108,13 @@ class JacobiDrafter(LookupDrafter):
                 return seq.sampler.rng.draw(q), (1.0, 1.0, 0.0), q
         elif logits is not None:
             # Under the match rule each iteration has the same noise, so that they agree unless the logits move.
-            tokens, scores = self._backend.rank(logits, seq.sampler.guessing_rule(branch), 2)
+            tokens, scores = self._backend.rank(logits, seq.sampler.draft_rule(branch), 2)
             if tokens:
                 margin = min(scores[0] - scores[1], _MOST_MARGIN) if len(scores) > 1 else _MOST_MARGIN
                 return tokens[0], (1.0, float(tokens[0] == iterate.tokens.get(position)), margin), None
-        return self._first_guess(seq, position, branch), (0.0, 0.0, 0.0), None
+        return self._initial_token(seq, position, branch), (0.0, 0.0, 0.0), None
 
-    def _first_guess(self, seq: Sequence, position: int, branch: list[int]) -> int:
+    def _initial_token(self, seq: Sequence, position: int, branch: list[int]) -> int:
         if self._init == "random":
             return self._iterates[seq].rng.randrange(self._vocabulary)
         place, width = position - seq.prompt_length, self._row_width

@@ -1,4 +1,4 @@
-"""`lookahead`: a window of Jacobi iterations runs beside the text, and the n-grams that it yields are the guesses."""
+"""`lookahead`: a window of Jacobi iterations runs beside the text, and its n-grams are the drafts."""
 
 import random
 from collections import OrderedDict, defaultdict
@@ -55,10 +55,10 @@ class _Window:
 
 
 class LookaheadDrafter(LookupDrafter):
-    def __init__(self, context: DrafterContext, width: int, ngram: int, guesses: int, from_prompt: bool) -> None:
+    def __init__(self, context: DrafterContext, width: int, ngram: int, ngrams: int, from_prompt: bool) -> None:
         super().__init__(_WEIGHTS)
         self._backend, self._vocabulary = context.target.backend, context.target.spec.vocabulary
-        self._width, self._height, self._most_guesses, self._from_prompt = width, ngram - 1, guesses, from_prompt
+        self._width, self._height, self._most_ngrams, self._from_prompt = width, ngram - 1, ngrams, from_prompt
         self._windows: dict[Sequence, _Window] = {}
         self._gains = Tenants(WindowGain)
         self._has_warned = False
@@ -77,7 +77,7 @@ class LookaheadDrafter(LookupDrafter):
         drafts = zip(super().propose(seqs, budgets), seqs, budgets, strict=True)
         return [replace(draft, probe=self._probe(seq, budget)) for draft, seq, budget in drafts]
 
-    def guess(self, seq: Sequence, budget: Budget, guesses: DraftBuilder) -> None:
+    def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         window = self._windows[seq]
         for end in range(max(window.pooled, self._height), len(seq.tokens)):
             if max(text := seq.tokens[end - self._height : end + 1]) < self._vocabulary:
@@ -94,21 +94,21 @@ class LookaheadDrafter(LookupDrafter):
                     groups[gram[depth]].append(gram)
                 for token, group in sorted(groups.items(), key=lambda item: -len(item[1])):
                     features = len(group) / len(through), float(depth > 0), float(any(grams[gram] for gram in group))
-                    if (node := guesses.add(parent, token, *features)) is not None:
+                    if (node := builder.add(parent, token, *features)) is not None:
                         level.append((node, group))
 
     def observe(self, step: Step) -> None:
         for advance in step.advances:
-            if guesses := self._open.get(advance.seq):
-                won = advance.seq.tokens[guesses.start : guesses.start + len(advance.path)]
+            if builder := self._open.get(advance.seq):
+                won = advance.seq.tokens[builder.start : builder.start + len(advance.path)]
                 # The window gets no credit for what the text's own n-grams had too.
-                own = [n for n in tree.follow(guesses.tokens, guesses.parents, won) if not guesses.features[n][-1]]
+                own = [n for n in tree.follow(builder.tokens, builder.parents, won) if not builder.features[n][-1]]
                 self._gains.of(advance.seq).record(len(own), self._advance_window(advance))
         super().observe(step)
 
     def _probe(self, seq: Sequence, budget: Budget) -> Draft:
         """Column by column, so that the planner can cut it anywhere. Each hangs from row 0, which is a chain."""
-        share = budget.rows * self._width // (self._width + self._most_guesses)
+        share = budget.rows * self._width // (self._width + self._most_ngrams)
         fitting = (
             budget.probe_rows + (budget.rows - 1 if budget.is_auto else min(share, budget.rows - 1)) + 1
         ) // self._height
@@ -153,5 +153,5 @@ class LookaheadDrafter(LookupDrafter):
     def _pool(self, window: _Window, gram: list[int], is_text: bool) -> None:
         grams, rest = window.pool[gram[0]], tuple(gram[1:])
         grams[rest] = grams.pop(rest, False) or is_text
-        if len(grams) > self._most_guesses:
+        if len(grams) > self._most_ngrams:
             grams.popitem(last=False)

@@ -1,4 +1,4 @@
-"""Values the parts of a window, whose work pays off in later passes and so cannot be judged guess by guess."""
+"""Values the parts of a window, whose work pays off in later passes and so cannot be judged token by token."""
 
 import math
 from dataclasses import dataclass

@@ -44,7 +44,7 @@ def search_of(loop: nodes.For) -> tuple[nodes.Expr, nodes.Expr] | None:
 
 
 class Search:
-    """One such loop, over one list of messages. It ends at its first hit, and passes over earlier misses."""
+    """One such loop, over one list of messages. It ends at its first hit, and ignores earlier misses."""
 
     def __init__(self, items: list[Any]) -> None:
         self.items = items

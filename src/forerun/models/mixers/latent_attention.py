@@ -41,7 +41,7 @@ class LatentAttention:
         self._query_up = Linear(own.matrix("q_b_proj", lambda: [queries("q_b_proj", rank)]) if rank else None)
         self._key_up, self._value_up = (
             [
-                own.matrix(f"{part}_b_proj.{head}", functools.partial(_up, own, latent, part, head), is_delicate=True)
+                own.matrix(f"{part}_b_proj.{head}", functools.partial(_up, own, latent, part, head), keeps_8_bits=True)
                 for head in range(spec.heads)
             ]
             for part in "kv"

@@ -38,14 +38,14 @@ class SelfTest:
         # Beside another sequence.
         spans = [Span([wrong] * 2, 0, other.pages), Span(text[:_PROMPT], 0, slots.pages, outputs=1)]
         self._compare(forward.run(spans), _PROMPT - 1)
-        root, guess, last = text[_PROMPT:]
+        root, right, last = text[_PROMPT:]
         if speculation == "none":
             for at in (_PROMPT, _PROMPT + 1):
                 self._compare(forward.run([Span([text[at]], at, slots.pages, outputs=1)]), at)
         else:
-            # The right guess has a wrong child, and in a tree, a wrong elder sibling.
+            # The right token has a wrong child, and in a tree, a wrong elder sibling.
             tokens, parents = (
-                ([wrong, guess, wrong], [-1, -1, 1]) if speculation == "trees" else ([guess, wrong], [-1, 0])
+                ([wrong, right, wrong], [-1, -1, 1]) if speculation == "trees" else ([right, wrong], [-1, 0])
             )
             logits = forward.run([Span([root, *tokens], _PROMPT, slots.pages, parents, 1 + len(tokens))])
             self._compare(logits[[0, -2]], _PROMPT)

@@ -17,7 +17,7 @@ class CudaBackend(TorchGpuBackend):
     """It keeps weights and cached keys as the PyTorch backend does. `noise` is for drafters, and stays on the host."""
 
     gpu: Gpu
-    walks = True
+    verifies_on_device = True
     _input_multiple = TILE_INPUTS.value
 
     def __init__(self, host: CpuBackend, gpu: Gpu, uses_cublas: bool) -> None:

@@ -25,12 +25,12 @@ class TokenizeRequest(Conversation):
     OTHER_NAMES = ("content", "add_special")
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         rename(fields, "add_special", "add_special_tokens")
         if "content" in fields:  # llama.cpp adds none unless it is asked to
             fields.setdefault("add_special_tokens", False)
         rename(fields, "content", "prompt")
-        return super().respelt(fields)
+        return super().normalise(fields)
 
 
 class DetokenizeRequest(Request):

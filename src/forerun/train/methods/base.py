@@ -13,8 +13,8 @@ from forerun.train.samples import FINAL
 from forerun.train.vocabulary import Candidates, DraftVocabulary
 
 
-class Guess(NamedTuple):
-    """From each of these rows, a guess at the token `depth + 1` rows on. The target has picked the one just after."""
+class Prediction(NamedTuple):
+    """From each of these rows, of the token `depth + 1` rows on. The target has picked the one just after."""
 
     depth: int
     rows: Tensor
@@ -48,11 +48,11 @@ class Network(nn.Module, ABC):
         return 100 * depth
 
     @abstractmethod
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         """One for each depth. In training, deeper ones may be for a sample of the rows."""
 
     @abstractmethod
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor: ...
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor: ...
 
     @abstractmethod
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -75,10 +75,12 @@ def masked_mean(losses: Tensor, counted: Tensor) -> Tensor:
     return (losses.view_as(counted) * counted).sum() / counted.sum().clamp(min=1)
 
 
-def token_loss(guess: Guess, batch: Batch, candidates: Candidates) -> Tensor:
+def token_loss(prediction: Prediction, batch: Batch, candidates: Candidates) -> Tensor:
     """Cross-entropy against the tokens of the text."""
-    places, counted = _labels(guess, batch, candidates)
-    losses = functional.cross_entropy(candidates.logits(guess.states).flatten(0, 1), places.flatten(), reduction="none")
+    places, counted = _labels(prediction, batch, candidates)
+    losses = functional.cross_entropy(
+        candidates.logits(prediction.states).flatten(0, 1), places.flatten(), reduction="none"
+    )
     return masked_mean(losses, counted)
 
 
@@ -87,18 +89,21 @@ def target_distribution(batch: Batch, candidates: Candidates) -> Tensor:
         return candidates.logits(batch.states[:, :, FINAL], is_target=True).softmax(-1)
 
 
-def distribution_loss(guess: Guess, batch: Batch, candidates: Candidates, distribution: Tensor) -> Tensor:
+def distribution_loss(prediction: Prediction, batch: Batch, candidates: Candidates, distribution: Tensor) -> Tensor:
     """Cross-entropy against the target's distribution, where the text goes on within the draft vocabulary."""
-    logits, labels = candidates.logits(guess.states), distribution[:, batch.later(guess.rows, guess.depth)]
+    logits, labels = (
+        candidates.logits(prediction.states),
+        distribution[:, batch.later(prediction.rows, prediction.depth)],
+    )
     losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(0, 1), reduction="none")
-    return masked_mean(losses, _labels(guess, batch, candidates)[1])
+    return masked_mean(losses, _labels(prediction, batch, candidates)[1])
 
 
-def _labels(guess: Guess, batch: Batch, candidates: Candidates) -> tuple[Tensor, Tensor]:
-    places, is_known = candidates.places(batch.tokens[:, batch.later(guess.rows, guess.depth + 1)])
-    return places, is_known & batch.reaches(guess.rows, guess.depth + 1)
+def _labels(prediction: Prediction, batch: Batch, candidates: Candidates) -> tuple[Tensor, Tensor]:
+    places, is_known = candidates.places(batch.tokens[:, batch.later(prediction.rows, prediction.depth + 1)])
+    return places, is_known & batch.reaches(prediction.rows, prediction.depth + 1)
 
 
 def thinned(rows: Tensor) -> Tensor:
-    """The places of a random half. A deeper guess matters less, and no other row depends on it."""
+    """The places of a random half. A deeper prediction matters less, and no other row depends on it."""
     return torch.randperm(len(rows), device=rows.device)[: (len(rows) + 1) // 2]

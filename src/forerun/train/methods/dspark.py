@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from forerun.train.batches import Batch
 from forerun.train.layer import WINDOW, DraftLayer, layer_config, linear, norm, rescale
-from forerun.train.methods.base import Guess, Network, Start, distribution_loss, target_distribution
+from forerun.train.methods.base import Network, Prediction, Start, distribution_loss, target_distribution
 from forerun.train.methods.speculators import in_speculators_layout
 from forerun.train.samples import FINAL, taps_for
 from forerun.train.vocabulary import Candidates
@@ -18,7 +18,7 @@ _LAYERS, _MOST_RANK = 2, 256
 _FEATURES = slice(0, FINAL)
 _ANCHOR_SHARE = 1 / 3  # of a batch's rows
 _DECAY_ROWS = 4
-_OVER_EMBEDDINGS = 20  # the size of what layers add. With a tied LM head, a row would else start by guessing itself
+_OVER_EMBEDDINGS = 20  # the size of what layers add. With a tied LM head, a row would else start by predicting itself
 
 
 class _Layer(DraftLayer):
@@ -61,7 +61,7 @@ class DSpark(Network):
     def squares(depth: int) -> int:
         return 220
 
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         context, block = batch.all_rows, self.start.depth
         rows = context  # each is the last whose states a block sees. The next is its anchor
         if self.training:
@@ -82,13 +82,13 @@ class DSpark(Network):
         states = self.norm(x).unflatten(1, (len(rows), block))
         # Both terms meet the same LM head, so their sum gives the block's logits plus the Markov head's.
         return [
-            Guess(depth, rows, states[:, :, depth - 1] + self.markov(self.embed(batch, rows, depth)))
+            Prediction(depth, rows, states[:, :, depth - 1] + self.markov(self.embed(batch, rows, depth)))
             for depth in range(1, block + 1)
         ]
 
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor:
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor:
         labels = target_distribution(batch, candidates)
-        losses = (distribution_loss(guess, batch, candidates, labels) for guess in guesses)
+        losses = (distribution_loss(prediction, batch, candidates, labels) for prediction in predictions)
         return torch.stack([math.exp(-row / _DECAY_ROWS) * loss for row, loss in enumerate(losses)]).sum()
 
     @torch.no_grad()

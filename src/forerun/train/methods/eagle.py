@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from forerun.train.batches import Batch
 from forerun.train.layer import DraftLayer, Keys, layer_config, linear, rescale
-from forerun.train.methods.base import Guess, Network, Start, distribution_loss, masked_mean, target_distribution
+from forerun.train.methods.base import Network, Prediction, Start, distribution_loss, masked_mean, target_distribution
 from forerun.train.samples import FINAL
 from forerun.train.vocabulary import Candidates
 
@@ -31,24 +31,24 @@ class Eagle(Network):
     def squares(depth: int) -> int:
         return 100
 
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         """It is trained on one step. Deeper ones are only scored."""
         rows, features, cache = batch.all_rows, batch.states[:, :, FINAL], list[Keys]()
         if self.training:
             features = features + _NOISE * (torch.rand_like(features) - 0.5)
-        guesses = []
+        predictions = []
         for depth in range(1, 1 + (1 if self.training else self.start.depth)):
             x = self.fc(torch.cat([self.embed(batch, rows, depth), features], 2))
             features = self.layers[0](x, x, rows, batch.texts, cache)
-            guesses.append(Guess(depth, rows, features))
-        return guesses
+            predictions.append(Prediction(depth, rows, features))
+        return predictions
 
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor:
-        guess = guesses[0]
-        following = batch.states[:, batch.later(guess.rows, 1), FINAL]
-        distances = functional.smooth_l1_loss(guess.states, following, reduction="none").mean(2)
-        tokens = distribution_loss(guess, batch, candidates, target_distribution(batch, candidates))
-        return masked_mean(distances, batch.reaches(guess.rows, 1)) + _TOKEN_WEIGHT * tokens
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor:
+        prediction = predictions[0]
+        following = batch.states[:, batch.later(prediction.rows, 1), FINAL]
+        distances = functional.smooth_l1_loss(prediction.states, following, reduction="none").mean(2)
+        tokens = distribution_loss(prediction, batch, candidates, target_distribution(batch, candidates))
+        return masked_mean(distances, batch.reaches(prediction.rows, 1)) + _TOKEN_WEIGHT * tokens
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         config = layer_config(self.hidden) | {

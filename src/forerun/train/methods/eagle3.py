@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from forerun.train.batches import Batch
 from forerun.train.layer import DraftLayer, Keys, layer_config, linear, norm, rescale
-from forerun.train.methods.base import Guess, Network, Start, distribution_loss, target_distribution, thinned
+from forerun.train.methods.base import Network, Prediction, Start, distribution_loss, target_distribution, thinned
 from forerun.train.methods.speculators import in_speculators_layout
 from forerun.train.samples import EAGLE3, FINAL, eagle3_layers
 from forerun.train.vocabulary import Candidates
@@ -36,22 +36,22 @@ class Eagle3(Network):
     def squares(depth: int) -> int:
         return 100
 
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         layer: Any = self.layers[0]
         rows, features, cache = batch.all_rows, self.fc(batch.states[:, :, EAGLE3].flatten(2)), list[Keys]()
-        guesses = []
+        predictions = []
         for depth in range(1, self.start.depth + 1):
             x = torch.cat([layer.input_layernorm(self.embed(batch, rows, depth)), layer.hidden_norm(features)], 2)
             features = layer(x, features, rows, batch.texts, cache)
-            guesses.append(Guess(depth, rows, self.norm(features)))
+            predictions.append(Prediction(depth, rows, self.norm(features)))
             if self.training:
                 kept = thinned(rows)
                 rows, features = rows[kept], features[:, kept]
-        return guesses
+        return predictions
 
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor:
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor:
         labels = target_distribution(batch, candidates)
-        losses = [_DECAY ** (one.depth - 1) * distribution_loss(one, batch, candidates, labels) for one in guesses]
+        losses = [_DECAY ** (one.depth - 1) * distribution_loss(one, batch, candidates, labels) for one in predictions]
         return torch.stack(losses).sum()
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

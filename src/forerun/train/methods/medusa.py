@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from forerun.train.batches import Batch
 from forerun.train.layer import linear
-from forerun.train.methods.base import Guess, Network, Start, thinned, token_loss
+from forerun.train.methods.base import Network, Prediction, Start, thinned, token_loss
 from forerun.train.samples import FINAL
 from forerun.train.vocabulary import Candidates
 
@@ -27,16 +27,18 @@ class Medusa(Network):
     def squares(depth: int) -> int:
         return 8 * depth
 
-    def forward(self, batch: Batch) -> list[Guess]:
-        guesses, rows = [], batch.all_rows
+    def forward(self, batch: Batch) -> list[Prediction]:
+        predictions, rows = [], batch.all_rows
         for depth, block in enumerate(self.blocks, 1):
             x = batch.states[:, rows, FINAL]
-            guesses.append(Guess(depth, rows, x + functional.silu(block(x))))
+            predictions.append(Prediction(depth, rows, x + functional.silu(block(x))))
             rows = rows[thinned(rows)] if self.training else rows
-        return guesses
+        return predictions
 
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor:
-        return torch.stack([_DECAY**guess.depth * token_loss(guess, batch, candidates) for guess in guesses]).sum()
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor:
+        return torch.stack(
+            [_DECAY**prediction.depth * token_loss(prediction, batch, candidates) for prediction in predictions]
+        ).sum()
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         vocabulary = self.start.vocabulary

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from forerun.train.batches import Batch
 from forerun.train.layer import DraftLayer, Keys, layer_config, linear, norm, rescale
-from forerun.train.methods.base import Guess, Network, Start, token_loss
+from forerun.train.methods.base import Network, Prediction, Start, token_loss
 from forerun.train.samples import FINAL, TRUNK
 from forerun.train.vocabulary import Candidates
 
@@ -45,8 +45,10 @@ class _Module(_PlainLayer):
 class _Mtp(Network):
     drafter = "mtp"
 
-    def loss(self, guesses: list[Guess], batch: Batch, candidates: Candidates) -> Tensor:
-        return torch.stack([token_loss(guess, batch, candidates) for guess in guesses[: self.start.depth]]).mean()
+    def loss(self, predictions: list[Prediction], batch: Batch, candidates: Candidates) -> Tensor:
+        return torch.stack(
+            [token_loss(prediction, batch, candidates) for prediction in predictions[: self.start.depth]]
+        ).mean()
 
     def config(self) -> dict[str, Any]:
         """Mistral's layer is Llama's with a window."""
@@ -65,17 +67,17 @@ class SequentialModules(_Mtp):
         super().__init__(start)
         self.layers = nn.ModuleList(_Module(start.typical[FINAL]) for _ in range(start.depth))
 
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         steps: list[tuple[Any, list[Keys]]] = [(module, []) for module in self.layers]
         if len(steps) == 1 and not self.training:
             steps *= _SCORED_DEPTH
-        guesses, rows, states = [], batch.all_rows, batch.states[:, :, FINAL]
+        predictions, rows, states = [], batch.all_rows, batch.states[:, :, FINAL]
         for depth, (module, cache) in enumerate(steps, 1):
             embedded = self.embed(batch, rows, depth) * self.start.vocabulary.embeddings.embedding_scale
             x = module.eh_proj(torch.cat([module.enorm(embedded), module.hnorm(states)], 2))
             states = module.shared_head["norm"](module.run(x, batch, cache))
-            guesses.append(Guess(depth, rows, states))
-        return guesses
+            predictions.append(Prediction(depth, rows, states))
+        return predictions
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors = {}
@@ -98,10 +100,10 @@ class ParallelHeads(_Mtp):
         self.extra_heads = nn.ModuleList(heads)
         self.norm = _norm_of_scale(start.typical[FINAL] * trunk.square().mean().sqrt() / trunk)
 
-    def forward(self, batch: Batch) -> list[Guess]:
+    def forward(self, batch: Batch) -> list[Prediction]:
         heads: Any = self.extra_heads
         return [
-            Guess(depth, batch.all_rows, self.norm(head.run(batch.states[:, :, TRUNK], batch, [])))
+            Prediction(depth, batch.all_rows, self.norm(head.run(batch.states[:, :, TRUNK], batch, [])))
             for depth, head in enumerate(heads, 1)
         ]
 

@@ -1,4 +1,4 @@
-"""Drafts with a model that has another tokenizer. It keeps a text of its own, and guesses in the target's tokens."""
+"""Drafts with a model that has another tokenizer. It keeps a text of its own, and drafts in the target's tokens."""
 
 import functools
 import math
@@ -108,7 +108,7 @@ class CrossTokenizerDrafter(ModelDrafter):
         most = max(weights.values())
         kept = {token: weight / most for token, weight in weights.items() if weight > _LEAST_WEIGHT * most > 0}
         logits = np.array([[math.log(share) + _USUAL_LOGIT for share in kept.values()]], np.float32)
-        rules = [seq.sampler.guessing_rule(branch)]
+        rules = [seq.sampler.draft_rule(branch)]
         [ranking] = (
             self._host.rank_among(logits, np.fromiter(kept, np.int32), rules, CANDIDATES) if kept else [Ranking([], [])]
         )

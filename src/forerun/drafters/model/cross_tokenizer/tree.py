@@ -85,7 +85,7 @@ class DraftPaths:
 
 
 class TargetTree:
-    """It is made afresh after each step, since a step can turn one guess into another."""
+    """It is made afresh after each step, since a step can turn one draft token into another."""
 
     def __init__(self, paths: DraftPaths, budget: Budget, child_shares: Sequence[float], pieces: list[bytes]) -> None:
         self.paths, self._pieces = paths, pieces

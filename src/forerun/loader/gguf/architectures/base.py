@@ -98,7 +98,7 @@ def _rope(keys: Keys, tensors: GgufTensors, theta: float) -> Fields:
     factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 0)) or 1
     trained = {"original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int, None)}
     trained = trained if all(trained.values()) else {}
-    # YaRN's keys do nothing without it. With it, llama.cpp and transformers both pass over some, such as attn_factor.
+    # YaRN's keys do nothing without it. With it, llama.cpp and transformers both ignore some, such as attn_factor.
     keys.ignore("rope.scaling.finetuned", "rope.scaling.yarn_" if kind != "yarn" else "rope.scaling.yarn_attn_factor")
     keys.ignore("rope.scaling.yarn_ext_factor")
     keys.expect("rope.scaling.attn_factor", 1)

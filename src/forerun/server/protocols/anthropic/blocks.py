@@ -23,7 +23,7 @@ class ClientTool(Body):
     defer_loading: bool = False
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if str(kind := fields.get("type", "custom")).startswith("tool_search_tool_"):  # it would run on the server
             return fields | {"type": "search", "input_schema": {}}
         if kind != "custom":
@@ -47,7 +47,7 @@ class Source(Body):
     content: ResultText = ""
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if not _is_text(fields):
             raise not_text("document", "type")
         if fields.get("type") == "base64":
@@ -180,7 +180,7 @@ class Turn(Body):
     content: str | Annotated[list[ContentBlock], FailFast]
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """A file that a tool has read may stand beside its result."""
         blocks = fields.get("content")
         if isinstance(blocks, list) and any(isinstance(one, dict) and "tool_use_id" in one for one in blocks):

@@ -54,11 +54,11 @@ class MessagesRequest(OneReply):
     OTHER_NAMES: ClassVar[tuple[str, ...]] = ("output_format",)
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "output_format" in fields and isinstance(config := fields.setdefault("output_config", {}), dict):
             config["output_format"] = fields.pop("output_format")
             rename(config, "output_format", "format")
-        return super().respelt(fields)
+        return super().normalise(fields)
 
     def job(self) -> ChatJob:
         choice, config = self.tool_choice, self.output_config

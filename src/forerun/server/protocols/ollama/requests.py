@@ -42,15 +42,15 @@ class Options(Sampling):
     n: Literal[1] = 1
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if fields.get("seed") == -1:  # any
             del fields["seed"]
-        return super().respelt(fields)
+        return super().normalise(fields)
 
 
 class WithoutImages(Body):
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if fields.pop("images", None):
             raise not_text("image", "images")
         return fields
@@ -65,7 +65,7 @@ class OllamaMessage(WithoutImages):
     tool_call_id: str | None = None
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         fields = lower_role(fields)
         if (
             fields.get("role") == "tool"
@@ -73,7 +73,7 @@ class OllamaMessage(WithoutImages):
             and fields.pop("images", 0)
         ):
             fields["content"] = "\n".join(filter(None, [text, left_out("image")]))
-        return super().respelt(fields)
+        return super().normalise(fields)
 
 
 class _Calls:
@@ -133,7 +133,7 @@ class OllamaRequest(Request, WithoutImages):
         schema = self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None
         params = self.options.params(schema, logprobs=self.top_logprobs if self.logprobs else None)
         effort = ("default" if self.think else "none") if isinstance(self.think, bool) else self.think
-        # A format has no word for strictness here, and Ollama passes over what it cannot enforce.
+        # A format has no word for strictness here, and Ollama ignores what it cannot enforce.
         return ChatJob(messages, params, is_strict=schema is None, reasoning_effort=effort)
 
 
@@ -177,7 +177,7 @@ class OllamaGenerateRequest(OllamaRequest):
 
 class ShowRequest(Request):
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         fields = {name: value for name, value in fields.items() if value != ""}
         rename(fields, "name", "model")
         return fields

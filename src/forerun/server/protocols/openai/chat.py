@@ -71,7 +71,9 @@ class ChatWriter:
 
     def _tree(self, update: Update) -> list[Fields]:
         if (draft := update.draft) is None:
-            notice_once("include_drafts shows no guesses without a cache_salt, since they may be another client's text")
+            notice_once(
+                "include_drafts shows no draft tokens without a cache_salt, since they may be another client's text"
+            )
             return []
         path = follow(draft.tokens, draft.parents, update.chunk.token_ids)
         return [

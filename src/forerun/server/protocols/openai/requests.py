@@ -53,7 +53,7 @@ class Message(Body):
     OTHER_NAMES = ("tool_call_id",)
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (fields := lower_role(fields)).get("role") in ("tool", "function"):
             fields["content"] = without_media(fields.get("content"))
         return fields
@@ -108,7 +108,7 @@ class NamedSchema(Body):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
-    strict: bool = False  # if not, what cannot be enforced is passed over
+    strict: bool = False  # if not, what cannot be enforced is ignored
 
 
 class ResponseFormat(Body):
@@ -116,7 +116,7 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "schema" in fields:  # as llama.cpp takes it
             fields |= {"type": "json_schema", "json_schema": {"schema": fields.pop("schema")}}
         if (fields.get("type") == "json_schema") != ("json_schema" in fields):
@@ -172,7 +172,7 @@ class Conversation(Request):
     OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_TEMPLATE_ARGUMENTS, "reasoning", "thinking")
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         for name in _TEMPLATE_ARGUMENTS:
             if name in fields and isinstance(kwargs := fields.get("chat_template_kwargs", {}), dict):
                 fields["chat_template_kwargs"] = {name: fields.pop(name)} | kwargs
@@ -185,7 +185,7 @@ class Conversation(Request):
             del fields["thinking"]
             fields.setdefault("reasoning_effort", "none" if thinking.get("type") == "disabled" else "default")
             fields.setdefault("thinking_token_budget", thinking.get("budget_tokens"))
-        return super().respelt(fields)
+        return super().normalise(fields)
 
     def job(self, params: SamplingParams) -> ChatJob:
         messages = [message.for_template() for message in self.messages]
@@ -219,13 +219,13 @@ class ChatRequest(Conversation, Generation):
     }
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if isinstance(fields.get("function_call"), dict):
             fields["function_call"] = {"function": fields["function_call"]}
         rename(fields, "function_call", "tool_choice")
         if fields.get("max_completion_tokens") == -1:
             del fields["max_completion_tokens"]
-        return super().respelt(fields)
+        return super().normalise(fields)
 
     @property
     def replies(self) -> int:

@@ -34,7 +34,7 @@ class MessageItem(Item):
     content: Joined
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         return lower_role(fields)
 
 
@@ -63,7 +63,7 @@ class BuiltInCall(Item):
     OTHER_NAMES = ("execution",)
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         for name in ("action", "operation"):
             if name in fields:
                 fields["arguments"] = fields.pop(name)
@@ -85,7 +85,7 @@ class OutputItem(Item):
     output: Annotated[ResultText, AfterValidator(joined)] = ""
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         kind, output = fields.get("type"), fields.get("output")
         if kind == "local_shell_call_output":
             fields.setdefault("call_id", fields.get("id"))

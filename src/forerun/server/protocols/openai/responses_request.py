@@ -14,10 +14,10 @@ class TextFormat(Body):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool = False  # if not, what cannot be enforced is passed over
+    strict: bool = False  # if not, what cannot be enforced is ignored
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (fields.get("type") == "json_schema") != ("schema" in fields):
             raise refusal("it has a schema if, and only if, its type is json_schema")
         return fields

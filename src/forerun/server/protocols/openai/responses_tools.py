@@ -26,7 +26,7 @@ class CallableTool(Body):
     defer_loading: bool = False
 
     @classmethod
-    def respelt(cls, fields: dict[str, Any]) -> dict[str, Any]:
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (kind := fields.get("type")) == SEARCH:
             return fields | {"name": SEARCH}
         if kind not in (None, "function", "custom", "namespace"):
