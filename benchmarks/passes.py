@@ -25,12 +25,9 @@ ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
 class BoundPass:
-    def __init__(
-        self, model: str, device: str, quantize: str | None, context: int = CONTEXT, threads: int | None = None
-    ) -> None:
-        backend = open_backend(device.removesuffix(COMPRESSED), threads)
-        backend.compresses = device.endswith(COMPRESSED)
-        self.decoder = load_model(open_checkpoint(model), backend, quantize and WeightFormat(quantize))
+    def __init__(self, model: str, device: str, quantize: str | None, context: int = CONTEXT) -> None:
+        backend, kind = open_backend(device.removesuffix(COMPRESSED)), quantize and WeightFormat(quantize)
+        self.decoder = load_model(open_checkpoint(model), backend, kind, compress=device.endswith(COMPRESSED))
         cache, self._slots = self.decoder.new_cache(KVBudget(4 * 10**9, "auto")), BlockTable()
         cache.reserve(self._slots, context + CONTEXT)
         self._forward, self._context = self.decoder.bind(cache, CONTEXT), context

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams, _native
-from forerun.ops import Span, open_backend
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import Span
+from forerun.ops.arrays import to_numpy
 
 from support import tiny
-from support.devices import OnTensors
 from support.operators import apply, flat, opened, randn, same_bits
 
 COMPRESSED = _native.Format.bfloat16_compressed
@@ -15,9 +16,11 @@ COMPRESSED = _native.Format.bfloat16_compressed
 
 @pytest.fixture(params=[name for name in _native.instruction_sets() if name != "portable"])
 def pair(request):
-    compressing = open_backend(f"cpu:{request.param}", 3)
-    compressing.compresses = True
-    return OnTensors(compressing), opened(compressing.name, 1)
+    return opened(f"cpu:{request.param}", 3), opened(f"cpu:{request.param}", 1)
+
+
+def matrices(pair, *parts):
+    return pair[0].compressed_matrix(list(map(to_numpy, parts))), pair[1].matrix(parts)
 
 
 def product(backend, x, matrix):
@@ -41,7 +44,7 @@ def with_outliers(outputs, inputs):
 @pytest.mark.parametrize(("outputs", "inputs"), [(64, 64), (139, 150), (33, 1100), (700, 129)])
 def test_products_have_the_bits_of_plain_bfloat16(pair, outputs, inputs):
     x, weights = randn(240, inputs), with_outliers(outputs, inputs)
-    compressed, plain = (backend.matrix([weights[:21], weights[21:]]) for backend in pair)
+    compressed, plain = matrices(pair, weights[:21], weights[21:])
     assert (compressed.format, plain.format) == (COMPRESSED, _native.Format.bfloat16)
     expected = product(pair[1], x, plain)
     for rows in [*range(1, 31), 100, 240]:
@@ -51,7 +54,7 @@ def test_products_have_the_bits_of_plain_bfloat16(pair, outputs, inputs):
 def test_every_value_comes_back(pair):
     weights = (randn(2048, 2048) * 0.02).bfloat16()
     weights.view(-1)[::64] = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
-    compressed, plain = (backend.matrix([weights]) for backend in pair)
+    compressed, plain = matrices(pair, weights)
     assert compressed.format == COMPRESSED
     got, expected = rows_of(pair[0], compressed), rows_of(pair[1], plain)
     assert torch.equal(got.view(torch.int32), expected.view(torch.int32))
@@ -60,14 +63,12 @@ def test_every_value_comes_back(pair):
 
 @pytest.mark.parametrize("size", [1e-30, 0.02, 1e30])
 def test_a_weight_takes_little_over_12_bits(pair, size):
-    assert 12 < 8 * pair[0].matrix([(randn(256, 2048) * size).bfloat16()]).nbytes / (256 * 2048) < 12.05
+    assert 12 < 8 * matrices(pair, (randn(256, 2048) * size).bfloat16())[0].nbytes / (256 * 2048) < 12.05
 
 
 def test_weights_of_every_size_are_kept_as_they_are(pair):
-    x, weights = randn(3, 300), (2 ** (20 * randn(70, 300, seed=1))).bfloat16()
-    matrices = [backend.matrix([weights]) for backend in pair]
-    assert matrices[0].format == _native.Format.bfloat16
-    assert same_bits(product(pair[0], x, matrices[0]), product(pair[1], x, matrices[1]))
+    weights = to_numpy((2 ** (20 * randn(70, 300, seed=1))).bfloat16())
+    assert WeightPlan(open_backend(pair[0].name), compress=True).matrix([weights]).format == _native.Format.bfloat16
 
 
 def test_such_a_matrix_cannot_be_made_from_bytes_or_filled(pair):

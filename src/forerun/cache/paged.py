@@ -14,7 +14,6 @@ from forerun.cache.prompt_cache import PromptFolder
 from forerun.cache.recurrent import RecurrentManager
 from forerun.cache.sliding_window import SlidingWindowManager
 from forerun.ops import PAGE_SLOTS, Backend
-from forerun.ops.cpu import CpuBackend
 
 _GENERATION_PROMPT = 16  # the most tokens that open a reply. The next turn's template may write them otherwise
 
@@ -39,7 +38,7 @@ class KVCache:
         self._files: PageFiles | None = None
         if self._number:
             budget.least_pages[self._number] = self.pages_needed(1)
-        if isinstance(backend, CpuBackend):
+        if backend.exposes_bytes:
             budget.host_caches[self._number] = self
 
     @property

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from forerun.draft import BaseDrafter, Drafter, DrafterContext
 from forerun.drafters import auto
 from forerun.drafters.custom import CustomDrafter, check_custom
 from forerun.drafters.merge.merged import REQUESTS_OWN
-from forerun.drafters.method import Options
+from forerun.drafters.method import Options, WeightOptions
 from forerun.drafters.registry import METHODS
 from forerun.errors import DrafterError, ForerunError, HubUnreachableError, OptionError
 from forerun.loader.hub.files import is_unreachable
@@ -61,7 +61,7 @@ class DrafterConfig:
         """The first candidate that can be had. Options for a method are a wish for that method."""
         target, lookups, reason = context.target, auto.lookups(context.target), ""
         context = context._replace(trusts_code=False)  # the user trusted the target, and has not named the draft model
-        every = auto.candidates(target, getattr(self._options.get("model"), "quantize", "auto"))
+        every = auto.candidates(target, cast(WeightOptions | None, self._options.get("model")))
         if not (wished := [one for one in every if self._options.keys() <= set(methods_of(one.name))]):
             unused = self._options.keys() - set(methods_of(every[0].name))
             raise OptionError(

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from forerun.draft import BaseDrafter, DrafterContext
 from forerun.errors import check_choice
+from forerun.models import Model
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend, WeightFormat
 from forerun.ops.formats import parse_quantize
 
@@ -28,10 +30,13 @@ class WeightOptions(Options):
         check_choice(f"{method}.quantize", self.quantize, ("auto", "int8", "int4", "none"))
 
     def weight_format(self, backend: Backend) -> WeightFormat | None:
-        """On a CPU, a draft step takes as long as reading its weights. On a GPU, launching the kernels does."""
+        """A draft step takes as long as reading its weights, unless launching the kernels takes longer."""
         if self.quantize == "auto":
-            return None if backend.gpu else WeightFormat.INT8
+            return None if backend.is_launch_bound else WeightFormat.INT8
         return parse_quantize("quantize", self.quantize)
+
+    def plan(self, target: Model) -> WeightPlan:
+        return target.plan._replace(convert_to=self.weight_format(target.backend))
 
 
 class Method(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forerun.cache import KVCache
 from forerun.engine.scheduler import ScheduledSequence
-from forerun.models import Decoder, Model, Pass, Tap
+from forerun.models import Model, Pass, Tap
 from forerun.models.split_pass import SplitPass
 from forerun.ops import Span
 from forerun.ops.arrays import Array
@@ -26,8 +26,8 @@ class ModelRunner:
 
         @functools.cache
         def split(layer: int) -> SplitPass | None:
-            if isinstance(target, Decoder) and all(tap.layer >= layer for tap in taps):
-                return SplitPass(target, cache, max_rows, taps, layer)
+            if target.decoder and all(tap.layer >= layer for tap in taps):
+                return SplitPass(target.decoder, cache, max_rows, taps, layer)
             notice(f"the first {layer} layers run again for drafted tokens, since another drafter needs their states")
             return None
 

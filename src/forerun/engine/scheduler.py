@@ -61,9 +61,13 @@ class Scheduler:
         self.preemptions = 0
         self._drafter = drafter
         self._prompt_rows, self._rows_beside_replies = (
-            (MAX_TREE_ROWS, PROMPT_ROWS) if backend.gpu else (PROMPT_ROWS, _ROWS_FOR_A_THREAD * backend.threads)
+            (MAX_TREE_ROWS, PROMPT_ROWS)
+            if backend.is_launch_bound
+            else (PROMPT_ROWS, _ROWS_FOR_A_THREAD * backend.threads)
         )
-        self._idle_rows = _IDLE_ROWS if backend.gpu else min(_IDLE_ROWS_FOR_A_THREAD * backend.threads, _IDLE_ROWS)
+        self._idle_rows = (
+            _IDLE_ROWS if backend.is_launch_bound else min(_IDLE_ROWS_FOR_A_THREAD * backend.threads, _IDLE_ROWS)
+        )
 
     def schedule(self) -> list[ScheduledSequence]:
         for seq in list(self.running):

@@ -57,7 +57,7 @@ def assemble(
     if config.prompt_cache:
         persist(config.prompt_cache, target, kv, name, options)
     forward = target.bind(cache, MAX_PASS_ROWS, taps_of(sources.values()))
-    if target.backend.gpu and options.kv_cache_gb is None:
+    if target.backend.has_own_memory and options.kv_cache_gb is None:
         kv.cap_bytes = min(cap, int(_GPU_CACHE_SHARE * target.backend.free_memory()))
 
     if not sources and fixed and fixed.rows > 1:
@@ -76,7 +76,7 @@ def assemble(
 def _default_cache_bytes(target: Model) -> int:
     """Half of the memory that the target left. On the host, each cache maps its most at once, and so do the buffers."""
     half = target.backend.free_memory() // 2
-    return half if target.backend.gpu else int(min(half, hardware.address_space() / 4))
+    return half if target.backend.has_own_memory else int(min(half, hardware.address_space() / 4))
 
 
 def _max_length(model: Checkpoint, options: EngineArgs, kv: KVBudget, cache: KVCache) -> int:

@@ -7,7 +7,7 @@ from forerun.cache.prompt_cache import PromptFolder
 from forerun.errors import OptionError
 from forerun.frontend.args import EngineArgs
 from forerun.loader.tensors.open_file import versions_of
-from forerun.models import Decoder, Model
+from forerun.models import Model
 from forerun.utils.build import build_digest
 from forerun.utils.files import expanded_path, user_path
 
@@ -27,7 +27,7 @@ def open_folder(args: EngineArgs) -> PromptFolder | None:
 def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, args: EngineArgs) -> None:
     """A drafter's pages can change only its draft tokens, so its name, its settings and its own folder identify it."""
     stamp = target.checkpoint.stamp()
-    if not (isinstance(target, Decoder) and 0 in kv.host_caches and stamp):
+    if not (target.decoder and 0 in kv.host_caches and stamp):
         raise OptionError("prompt_cache needs a model that runs natively on the CPU, from its files; leave it out")
     stores = kv.host_caches[0].stores
     model = build_digest(), stamp, target.spec, target.weight_format, args.quantize, target.backend.name, stores.shapes

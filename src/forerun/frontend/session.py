@@ -34,7 +34,7 @@ _USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
 
 def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Session":
     """From `args.model`, unless the checkpoint is given. What can be refused without the weights is refused first."""
-    config, backend, defaults = EngineConfig(args), _open_backend(args, args.device), None
+    config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
     offload = Offload.checked(args.offload, args.weights_gb, args.gpu_weights_gb, backend)
     if checkpoint is None:
         checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit=not offload)
@@ -43,7 +43,7 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     corpus = _open_corpus(args, checkpoint)
     replies = corpus.read() if corpus else []
     target = _load_target(checkpoint, config, backend, offload)
-    if args.compress_weights and not (target.backend.has_compressed and target.weight_format == WeightFormat.BFLOAT16):
+    if args.compress_weights and not (target.plan.compress and target.weight_format == WeightFormat.BFLOAT16):
         notice(
             "compress_weights is ignored: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
             f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
@@ -51,32 +51,30 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     return Session(target, config, defaults, corpus, replies)
 
 
-def _open_backend(args: EngineArgs, device: str) -> Backend:
-    backend = open_backend(device, args.threads)
-    backend.compresses = args.compress_weights
-    return backend
-
-
 def _open_corpus(args: EngineArgs, checkpoint: Checkpoint) -> Corpus | None:
     return None if args.corpus is None else Corpus(args.corpus, checkpoint.tokenizer.get_vocab())
 
 
 def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend, offload: Offload | None) -> Model:
-    args, quantize = config.args, config.quantize
+    args = config.args
     may_move = args.device == "auto" and not offload
-    try:
-        if may_move and backend.gpu and args.kv_dtype == KVFormat.INT8:
-            raise UnfitForGpuError("only the CPU's kernels have kv_dtype=int8")
-        if may_move and backend.gpu and (kind := checkpoint.quantization or quantize) and kind.is_gguf:
-            raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
+
+    def load(backend: Backend) -> Model:
         with memory_errors():
-            return load_model(checkpoint, backend, quantize, args.model_impl, args.max_model_len, offload)
+            settings = args.model_impl, args.max_model_len, offload, args.compress_weights
+            return load_model(checkpoint, backend, config.quantize, *settings)
+
+    try:
+        if may_move and args.kv_dtype == KVFormat.INT8 and not backend.has_integer_kv:
+            raise UnfitForGpuError("only the CPU's kernels have kv_dtype=int8")
+        if may_move and (kind := checkpoint.quantization) and kind.is_gguf and not backend.multiplies_gguf:
+            raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
+        return load(backend)
     except UnfitForGpuError as error:
         if not may_move:
             raise
         notice(f"running on the CPU instead, since {error}")
-    with memory_errors():
-        return load_model(checkpoint, _open_backend(args, "cpu"), quantize, args.model_impl, args.max_model_len)
+    return load(open_backend("cpu", args.threads))
 
 
 class Session:

@@ -5,15 +5,14 @@ from typing import Any
 
 from forerun.errors import ForerunError, ModelError, one_line
 from forerun.loader import Checkpoint, SavedCheckpoint, Tokenizer
-from forerun.loader.checkpoint import check_memory
 from forerun.loader.tensors.files import checked_tensor
-from forerun.loader.via_transformers import format_of, spec_of
-from forerun.ops import WeightFormat
+from forerun.loader.via_transformers import spec_of
 from forerun.ops.arrays import HostArray, to_numpy
 
 
 class LoadedCheckpoint(Checkpoint):
     parse_special = True  # `generate` is given token ids
+    keeps_module = True
 
     def __init__(self, model: Any, tokenizer: Tokenizer | None, trusts_code: bool) -> None:
         self.name = model.name_or_path or type(model).__name__
@@ -49,8 +48,5 @@ class LoadedCheckpoint(Checkpoint):
     def tensor(self, name: str, *shape: int) -> HostArray:
         return checked_tensor(self.name, name, to_numpy(self._tensors[name]) if self.has(name) else None, shape)
 
-    def module(self, quantize: WeightFormat | None) -> Any:
-        check_memory(
-            self.name, self._model.num_parameters(), (quantize or format_of(self._model.dtype)).bytes_per_weight
-        )
+    def module(self) -> Any:
         return self._model

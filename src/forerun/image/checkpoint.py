@@ -15,7 +15,6 @@ from forerun.loader.hub.files import ModelFiles
 from forerun.loader.json_files import read_json
 from forerun.loader.via_transformers import quiet_transformers, spec_of
 from forerun.ops.arrays import HostArray
-from forerun.ops.formats import WeightFormat
 
 
 class Output(dict[str, Any]):
@@ -111,7 +110,7 @@ class ImageCheckpoint(Checkpoint):
     def prompt(self, text: str | None) -> list[int]: ...
 
     @abstractmethod
-    def module(self, quantize: WeightFormat | None) -> ImageModule: ...
+    def module(self) -> ImageModule: ...
 
     @abstractmethod
     def pixels(self, tokens: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from forerun.image.janus import Janus
 from forerun.loader.hub.files import ModelFiles
 from forerun.loader.json_files import read_json
 from forerun.models.transformers_backend import TransformersModel
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import open_backend
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
@@ -55,7 +56,7 @@ class ImageGenerator:
         if guidance is not None:
             check_number("guidance", guidance, 1, 1000)
         self._backend, files = open_backend("cpu" if device == "auto" else device, threads), ModelFiles(model)
-        if self._backend.gpu:
+        if self._backend.has_own_memory:
             raise UnfitForGpuError(f"{model} runs on transformers' code, which Forerun does only on a CPU")
         family = (read_json(files.folder / "config.json") or {}).get("model_type")
         if not isinstance(family, str) or family not in _FAMILIES:
@@ -71,7 +72,7 @@ class ImageGenerator:
             raise PromptError(f"the prompt has {len(self._prompt)} tokens, and {model} has room for {room}; shorten it")
         if "jacobi" in options:
             options["jacobi"] = {"row_width": checkpoint.side, **(drafter_options or {}).get("jacobi", {})}
-        target = TransformersModel(checkpoint, self._backend, config.quantize, length)
+        target = TransformersModel(checkpoint, WeightPlan(self._backend, config.quantize), length)
         self._session = Session(
             target, EngineConfig(replace(config.args, drafter_options=options, max_model_len=length))
         )

@@ -9,7 +9,6 @@ from torch import Tensor
 from forerun.errors import ModelError, OptionError
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
 from forerun.loader.hub.files import ModelFiles
-from forerun.ops.formats import WeightFormat
 
 
 class _Module(ImageModule):
@@ -49,7 +48,7 @@ class ImageGpt(ImageCheckpoint):
             raise OptionError(f"{self.name} takes no prompt; leave it out")
         return [self.codes]
 
-    def module(self, quantize: WeightFormat | None) -> ImageModule:
+    def module(self) -> ImageModule:
         return _Module(self._model)
 
     def pixels(self, tokens: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from forerun.errors import ModelError, OptionError, PromptError, one_line
 from forerun.image.checkpoint import ImageCheckpoint, ImageModule
 from forerun.loader.hub.files import ModelFiles
 from forerun.loader.via_transformers import quiet_transformers
-from forerun.ops.formats import WeightFormat
 
 _USUAL_GUIDANCE = 5.0
 
@@ -80,7 +79,7 @@ class Janus(ImageCheckpoint):
             raise ModelError(f"the processor of {self.name} cannot write the prompt: {one_line(error)}") from error
         return [self.codes + token for token in tokens.tolist()]
 
-    def module(self, quantize: WeightFormat | None) -> ImageModule:
+    def module(self) -> ImageModule:
         model, self._model = self._model.model, None  # each matrix can then leave memory as it is packed
         return _Module(
             model, self._guidance, [self._ids["bos_token_id"], self._ids["boi_token_id"]], self._ids["pad_token_id"]

@@ -55,6 +55,7 @@ class Checkpoint(Tensors):
     files: ModelFiles | None = None
     trusts_code = False
     is_gguf = False
+    keeps_module = False  # whether what `module` gives stays in memory, beside a packed copy
     expert_format: WeightFormat | None = None  # if its config says that the experts alone are quantised
     parse_special = False  # whether a special token that a message spells out is that token, and not text
 
@@ -98,8 +99,8 @@ class Checkpoint(Tensors):
         return [token for token in ends if token is not None]
 
     @abstractmethod
-    def module(self, quantize: WeightFormat | None) -> Any:
-        """The whole model as transformers builds it, if there is memory to pack it."""
+    def module(self) -> Any:
+        """The whole model as transformers builds it."""
 
     def transformers_tokenizer(self) -> Any:
         """For whoever needs all of its methods. It is the `tokenizer` from then on, so that changes to it count."""

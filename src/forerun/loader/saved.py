@@ -162,7 +162,7 @@ class SavedCheckpoint(Checkpoint):
         files, adapters = [file.stamp for file in self.stored_files], [adapter.stamp() for adapter in self._adapters]
         return self._place, repr((files, self.config, self._awq, adapters))
 
-    def module(self, quantize: WeightFormat | None) -> Any:
+    def module(self) -> Any:
         if kind := "AWQ" if self._awq else self.expert_format:
             raise ModelError(f"{self.name} is {kind}, which only Forerun's own decoder runs; use its 16-bit checkpoint")
         config = self._transformers_config

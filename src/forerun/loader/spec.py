@@ -21,11 +21,30 @@ class ModelSpec:
     short_positions: int | None  # if RoPE varies with the length: how far transformers uses its first frequencies
     layers: int
     hidden: int
+    state: StateShape | None = None  # of the recurrent layers that the decoder runs
 
     @property
     def usual_parameters(self) -> int:
         """Of a usual model of this size."""
         return self.hidden * (12 * self.hidden * self.layers + self.vocabulary)
+
+    # Only the decoder's spec knows a model's parts. These are for any other.
+
+    @property
+    def parameters(self) -> int:
+        """0 stands for unknown."""
+        return 0
+
+    @property
+    def active_parameters(self) -> int:
+        return self.usual_parameters
+
+    @property
+    def mixtures(self) -> list["MixtureSpec"]:
+        return []
+
+    def expert_parameters(self, only_chosen: bool = False) -> int:
+        return 0
 
 
 class StackedExperts(NamedTuple):
@@ -134,7 +153,6 @@ class DecoderSpec(ModelSpec):
     value_norm: bool = False  # an RMS norm with no weight
     query_scaling: tuple[float, int] | None = None  # the `beta` and the `period` of `scale_by_position`
     per_layer_width: int = 0  # of the embedding that a token has for each layer
-    state: StateShape | None = None  # of the recurrent layers
     latent: Latent | None = None
 
     def of_layer(self, number: int) -> "DecoderSpec":

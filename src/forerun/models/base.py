@@ -1,14 +1,18 @@
 """What the engine needs of a model, whether the decoder runs it or transformers does."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from forerun.cache import KVBudget, KVCache
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import ModelSpec
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend, Span, WeightFormat
 from forerun.ops.arrays import Array
+
+if TYPE_CHECKING:
+    from forerun.models.decoder import Decoder
 
 Speculation = Literal["trees", "chains", "none"]
 
@@ -58,6 +62,7 @@ class Model(Protocol):
 
     checkpoint: Checkpoint
     backend: Backend
+    plan: WeightPlan
     weight_format: WeightFormat  # of most of its matrices
     offloaded_layers: int
     exact: bool  # whether a row's bits are independent of the other rows
@@ -66,6 +71,10 @@ class Model(Protocol):
 
     @property
     def spec(self) -> ModelSpec: ...
+
+    @property
+    def decoder(self) -> "Decoder | None":
+        """For whoever needs its weights, or to run some of its layers. None if transformers' code runs it."""
 
     def embeddings(self) -> Embeddings: ...
 

@@ -12,29 +12,26 @@ from forerun.models.base import OUTPUT_STATES, Embeddings, Speculation, Tap, che
 from forerun.models.layers import cache_layout
 from forerun.models.placement import Offload
 from forerun.models.recorder import Recorder
+from forerun.models.weight_plan import WeightPlan
 from forerun.models.weights import load_weights
-from forerun.ops import Backend, Span
+from forerun.ops import Span
 from forerun.ops.arrays import Array
-from forerun.ops.formats import WeightFormat
 
 
 class Decoder:
     speculation: Speculation = "trees"
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        spec: DecoderSpec,
-        backend: Backend,
-        quantize: WeightFormat | None = None,
-        offload: Offload | None = None,
+        self, checkpoint: Checkpoint, spec: DecoderSpec, plan: WeightPlan, offload: Offload | None = None
     ) -> None:
-        self.checkpoint = checkpoint
-        self.spec = spec
-        self.backend = backend
-        self.weights = load_weights(checkpoint, spec, backend, quantize, offload)
+        self.checkpoint, self.spec, self.plan, self.backend = checkpoint, spec, plan, plan.backend
+        self.weights = load_weights(checkpoint, spec, plan, offload)
         self.weight_format, self.offloaded_layers = self.weights.format, len(self.weights.streamer or ())
-        self.exact, self.heads = backend.exact, spec.heads
+        self.exact, self.heads = plan.backend.exact, spec.heads
+
+    @property
+    def decoder(self) -> "Decoder":
+        return self
 
     def embeddings(self) -> Embeddings:
         spec = self.spec
@@ -99,7 +96,7 @@ class DecoderPass:
         # A row that wants no logits stops at the last mixer that adds to the cache, unless more is tapped.
         writers = (number for number in layers if spec.each_layer[number].kv_source is None)
         last = max([layers.start, *writers, *(tap.layer for tap in self.taps)])
-        if not decoder.backend.gpu:  # whose kernels gather only once
+        if decoder.backend.gathers_repeatedly:
             recorder.final_layers = range(last, layers.stop)
         for number in layers:
             if weights.streamer and (streamed := number - spec.layers + len(weights.streamer)) >= 0:

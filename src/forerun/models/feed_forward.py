@@ -53,12 +53,9 @@ class Mixture:
         rows = [loader.weight(router, count, spec.hidden)]
         if names.shared_expert_gate:  # one more logit
             rows.append(loader.weight(names.shared_expert_gate, 1, spec.hidden))
-        # The router is never quantised: it is small, and a near tie decides much.
         bias = loader.vector(f"{router}.bias", count) if mixture.has_biases else None
-        self._router, self._logits = (
-            Linear(loader.backend.matrix(list(map(as_floats, rows))), bias),
-            count + len(rows) - 1,
-        )
+        self._router = Linear(loader.plan.as_stored.matrix(list(map(as_floats, rows))), bias)
+        self._logits = count + len(rows) - 1
 
         stacked = next((one for one in names.stacked_experts if loader.has(one.gate_and_up)), None)
         pairs = [_expert(loader, mixture, stacked, number) for number in range(count)]

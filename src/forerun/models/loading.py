@@ -7,6 +7,7 @@ from forerun.loader.spec import DecoderSpec, Unsupported
 from forerun.models.base import Model
 from forerun.models.decoder import Decoder
 from forerun.models.placement import Offload
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend
 from forerun.ops.formats import WeightFormat
 from forerun.utils.imports import require
@@ -20,6 +21,7 @@ def load_model(
     implementation: str = "auto",
     max_model_len: int | None = None,
     offload: Offload | None = None,
+    compress: bool = False,
 ) -> Model:
     name, length = checkpoint.name, max_model_len or checkpoint.spec.max_positions
     if (short := checkpoint.spec.short_positions) and short < length:
@@ -27,18 +29,16 @@ def load_model(
             f"the RoPE frequencies of {name} are fixed for {length} tokens; "
             f"max_model_len={short} gives those that transformers uses for shorter texts"
         )
-    if checkpoint.quantization and quantize not in (None, checkpoint.quantization):
-        raise OptionError(f"{name} is already in {checkpoint.quantization}; leave quantize unset")
-    quantize = checkpoint.quantization or quantize
+    plan = WeightPlan.of(checkpoint, backend, quantize, compress)
     reason = "model_impl is transformers"
     if checkpoint.is_gguf and implementation == "transformers":
         raise OptionError(f"{name} is GGUF, so it runs only natively; leave model_impl as auto")
     if implementation != "transformers":
         try:
             spec = native_spec(checkpoint, length)
-            if backend.gpu and (lacking := _without_gpu_kernels(spec)):
+            if not backend.has_every_operator and (lacking := _without_gpu_kernels(spec)):
                 raise UnfitForGpuError(f"{name} has {lacking}, for which Forerun has no GPU kernels; use device=cpu")
-            return Decoder(checkpoint, spec, backend, quantize, offload)
+            return Decoder(checkpoint, spec, plan, offload)
         except Unsupported as unsupported:
             reason = str(unsupported)
     if implementation == "native":
@@ -48,7 +48,7 @@ def load_model(
             f"{name} is already quantised, so it runs only natively, and it cannot because {reason}; "
             "check its config.json, or use its 16-bit checkpoint"
         )
-    if backend.gpu:
+    if backend.has_own_memory:
         raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
     if offload:
         raise OptionError(f"offload needs a model that runs natively, and {name} cannot, because {reason}")
@@ -56,7 +56,7 @@ def load_model(
     from forerun.models.transformers_backend import TransformersModel
 
     notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")
-    return TransformersModel(checkpoint, backend, quantize, length)
+    return TransformersModel(checkpoint, plan, length)
 
 
 def native_spec(checkpoint: Checkpoint, length: int) -> DecoderSpec:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 from forerun.errors import ModelError, OptionError, UnfitForGpuError, check_flag, check_number
 from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.spec import DecoderSpec
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend
-from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import WeightFormat
-from forerun.ops.offload.disk import DiskStore
-from forerun.ops.offload.streamer import STAGING_BUFFERS, LayerStreamer
+from forerun.ops.offload.streamer import STAGING_BUFFERS
 
 # Shares of the device's free memory. The rest is for the caches, the buffers and a draft model.
 _MOST_SHARE = 0.9
@@ -29,7 +28,7 @@ class Offload(NamedTuple):
             if limit is not None:
                 raise OptionError(f"{name} is for offloading; set offload=True too")
             return None
-        if not (backend.gpu or isinstance(backend, CpuBackend)):
+        if not backend.can_offload:
             raise OptionError(f"offload needs a GPU or the CPU's own kernels, and the device is {backend.name}")
         return Offload(None if limit is None else 1e9 * check_number(name, limit, 0, 10_000, above=True))
 
@@ -38,27 +37,19 @@ class Placement(NamedTuple):
     resident: int  # the layers, from the first on, that stay in the device's memory
     offloaded_bytes: float = 0
 
-    def streamer(self, backend: Backend) -> LayerStreamer | None:
-        if not self.offloaded_bytes:
-            return None
-        if not backend.gpu:
-            return LayerStreamer(DiskStore(self.offloaded_bytes))
-        from forerun.ops.offload.pinned import PinnedStore
-
-        return LayerStreamer(PinnedStore(backend.gpu))
-
 
 def place_layers(
-    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, kind: WeightFormat, offload: Offload | None
+    checkpoint: Checkpoint, spec: DecoderSpec, plan: WeightPlan, stored: WeightFormat, offload: Offload | None
 ) -> Placement:
+    backend, kind = plan.backend, plan.format_in_memory(stored)
     in_tables = spec.vocabulary * spec.hidden * (1 if spec.tied_embeddings else 2)
-    tables = in_tables * kind.for_embeddings.bytes_per_weight
+    tables = in_tables * plan.with_8_bits.format_in_memory(stored).bytes_per_weight
     name, each = checkpoint.name, kind.bytes_per_weight
     saved = spec.expert_parameters() * max(each - (checkpoint.expert_format or kind).bytes_per_weight, 0)
     layer = ((spec.parameters - in_tables) * each - saved) / spec.layers
     whole, free = tables + spec.layers * layer, backend.free_memory()
     if offload is None:
-        if not backend.gpu:
+        if not backend.has_own_memory:
             check_memory(name, int(whole / each), each, not kind.is_gguf, may_offload=True)
         elif whole > _MOST_SHARE * free:
             raise UnfitForGpuError(
@@ -68,7 +59,7 @@ def place_layers(
         return Placement(spec.layers)
     room = offload.most_bytes or free * (_COMFORTABLE_SHARE if whole <= _COMFORTABLE_SHARE * free else _OFFLOADED_SHARE)
     if room > free:
-        owner = "GPU" if backend.gpu else "machine"
+        owner = "GPU" if backend.has_own_memory else "machine"
         raise OptionError(f"weights_gb is {room / 1e9:.3g}, and the {owner} has {free / 1e9:.3g} GB free")
     if whole <= room:
         return Placement(spec.layers)
@@ -79,10 +70,10 @@ def place_layers(
             f"offloaded, and may take {room / 1e9:.3g} GB; raise weights_gb, or set quantize"
         )
     offloaded = (spec.layers - resident) * layer
-    if backend.gpu:
+    if backend.has_own_memory:
         check_memory(f"the offloaded part of {name}", int(offloaded / each), each)
     return Placement(resident, offloaded)
 
 
 def where(backend: Backend) -> str:
-    return "on the GPU" if backend.gpu else "in memory"
+    return "on the GPU" if backend.has_own_memory else "in memory"

@@ -8,6 +8,7 @@ import numpy as np
 from forerun.loader.checkpoint import Tensors
 from forerun.loader.spec import DecoderSpec
 from forerun.loader.tensors.weight_cache import WeightCache
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend, Matrix
 from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.formats import Weight, WeightFormat
@@ -28,10 +29,13 @@ class WeightLoader(NamedTuple):
 
     checkpoint: Tensors
     spec: DecoderSpec
-    backend: Backend
-    quantize: WeightFormat | None
-    prefix: str
+    plan: WeightPlan
+    prefix: str = ""
     cache: WeightCache | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.plan.backend
 
     def under(self, prefix: str) -> "WeightLoader":
         return self._replace(prefix=self.prefix + prefix)
@@ -64,13 +68,12 @@ class WeightLoader(NamedTuple):
         return self.matrix(module, lambda: [self.checkpoint.table(self.prefix + module, *shape)], keeps_8_bits=True)
 
     def matrix(self, name: str, read: Callable[[], Sequence[Weight]], keeps_8_bits: bool = False) -> Matrix:
-        """`name` is its key in the cache of packed weights. A delicate one keeps at least 8 bits."""
+        """`name` is its key in the cache of packed weights."""
 
         def make() -> Matrix:
             parts = read()
-            # What a quantised file left in floating point is delicate too, unless it is stacked with the rest.
-            is_spared = self.checkpoint.quantization and not any(WeightFormat.of(one).is_quantized for one in parts)
-            kind = self.quantize.for_embeddings if self.quantize and (keeps_8_bits or is_spared) else self.quantize
-            return self.backend.matrix(parts, kind)
+            # What a quantised file left in floating point keeps 8 bits too, unless it is stacked with the rest.
+            was_left = self.checkpoint.quantization and not any(WeightFormat.of(one).is_quantized for one in parts)
+            return (self.plan.with_8_bits if keeps_8_bits or was_left else self.plan).matrix(parts)
 
         return self.cache.matrix(self.prefix + name, make) if self.cache else make()

@@ -1,6 +1,6 @@
 """Loads a checkpoint's tensors into a backend, one at a time, so that the weights are in memory once."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,10 +11,12 @@ from forerun.models.layers import Layer
 from forerun.models.per_layer_embeddings import PerLayerEmbeddings
 from forerun.models.placement import Offload, place_layers, where
 from forerun.models.weight_loader import Norm, WeightLoader
-from forerun.ops import Backend, Matrix
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import Matrix
 from forerun.ops.arrays import HostArray, to_float32
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import BlockTensor, WeightFormat
+from forerun.ops.offload import open_streamer
 from forerun.ops.offload.streamer import LayerStreamer
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
@@ -39,11 +41,9 @@ def tensor_root(checkpoint: Checkpoint, spec: DecoderSpec) -> str:
     return next((root for root in names.roots if checkpoint.has(f"{root}{names.final_norm}.weight")), names.roots[0])
 
 
-def load_weights(
-    checkpoint: Checkpoint, spec: DecoderSpec, backend: Backend, quantize: WeightFormat | None, offload: Offload | None
-) -> Weights:
-    names, least = spec.names, _in_memory(quantize or WeightFormat.FLOAT16, backend)  # known before any download
-    place_layers(checkpoint, spec, backend, least, offload)
+def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, plan: WeightPlan, offload: Offload | None) -> Weights:
+    names, backend, stored = spec.names, plan.backend, checkpoint.quantization
+    place_layers(checkpoint, spec, plan, stored or WeightFormat.FLOAT16, offload)  # known before any download
     checkpoint.check_tensors()
     root = tensor_root(checkpoint, spec)
     head = next((head for head in names.heads if checkpoint.has(f"{head}.weight")), names.heads[0])
@@ -57,22 +57,20 @@ def load_weights(
         embeddings = [module for module in embeddings if checkpoint.has(f"{module}.weight")] or embeddings
         if len(embeddings) == 2 and _are_equal(*map(table, embeddings)):
             del embeddings[1]
-    kind = _in_memory(quantize or checkpoint.stored_format or WeightFormat.of(table(embeddings[0])), backend)
-    placement = place_layers(checkpoint, spec, backend, kind, offload)
-    resident, streamer = placement.resident, placement.streamer(backend)
-    step = f"loading {checkpoint.name}" + f" in {quantize}" * bool(quantize)
-    if quantize and quantize.is_gguf and checkpoint.quantization:  # each tensor keeps its own type
-        if kind != quantize:
-            notice(f"only the CPU's kernels multiply {quantize}, so on {backend.name} {checkpoint.name} is in {kind}")
-        quantize = None
-    cache = _open_cache(checkpoint, backend, quantize) if streamer is None else None  # it needs all in memory
-    top = WeightLoader(checkpoint, spec, backend, quantize, "", cache)
+    stored = stored or checkpoint.stored_format or WeightFormat.of(table(embeddings[0]))
+    kind, (resident, offloaded) = plan.format_in_memory(stored), place_layers(checkpoint, spec, plan, stored, offload)
+    streamer = open_streamer(backend, offloaded) if offloaded else None
+    step = f"loading {checkpoint.name} in {kind}"
+    if stored.is_gguf and not backend.multiplies_gguf and not plan.convert_to:
+        notice(f"only the CPU's kernels multiply {stored}, so on {backend.name} {checkpoint.name} is in {kind}")
+    cache = _open_cache(checkpoint, plan) if streamer is None else None  # it needs all in memory
+    top = WeightLoader(checkpoint, spec, plan, cache=cache)
     # The largest tensors go first, while there is most room to map them.
     with doing(f"{step}: its embeddings"):
         matrices = [top.table(module) for module in embeddings]
     positions = None
     if names.positions:
-        positions = backend.matrix([checkpoint.table(root + names.positions, spec.max_positions, spec.hidden)])
+        positions = plan.as_stored.matrix([checkpoint.table(root + names.positions, spec.max_positions, spec.hidden)])
     per_layer = PerLayerEmbeddings(top.under(root)) if spec.per_layer_width else None
     layers, channel_scales = [], []
     for number in range(spec.layers):
@@ -107,18 +105,14 @@ def load_weights(
     )
 
 
-def _in_memory(kind: WeightFormat, backend: Backend) -> WeightFormat:
-    return WeightFormat.FLOAT32 if kind.is_gguf and not isinstance(backend, CpuBackend) else kind
-
-
 def _are_equal(a: HostArray | BlockTensor, b: HostArray | BlockTensor) -> bool:
     """A strip at a time, since a table may take gigabytes."""
     strips = (slice(row, row + 4096) for row in range(0, len(a), 4096))
     return all(np.array_equal(to_float32(a[strip]), to_float32(b[strip])) for strip in strips)
 
 
-def _open_cache(checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None) -> WeightCache | None:
-    if not (quantize and is_enabled() and isinstance(backend, CpuBackend) and (stamps := checkpoint.stamp())):
+def _open_cache(checkpoint: Checkpoint, plan: WeightPlan) -> WeightCache | None:
+    if not (plan.convert_to and plan.backend.exposes_bytes and is_enabled() and (stamps := checkpoint.stamp())):
         return None
     place, stamp = stamps
-    return WeightCache(backend, f"{place} {quantize}", stamp)
+    return WeightCache(cast(CpuBackend, plan.backend), f"{place} {plan.convert_to}", stamp)

@@ -277,11 +277,19 @@ class Backend(Protocol):
     threads: int
     exact: bool  # whether a row's bits are independent of the other rows and of the thread count
     gpu: "Gpu | None" = None
-    verifies_on_device: bool = False  # whether it has `walk`
-    discards: bool = False  # whether its KV stores can free the memory of single pages
-    rounds_to_bfloat16: bool = False  # on a CPU, whether it rounds the activations that meet bfloat16 weights
-    compresses: bool = False  # whether new bfloat16 matrices are to be compressed, which only a CPU's kernels can do
-    has_compressed: bool = False
+    # What it can do. Code outside this package asks for one of these, and never for the kind of backend.
+    verifies_on_device: bool = False  # it has `walk`
+    discards: bool = False  # its KV stores can free the memory of single pages
+    has_integer_kv: bool = False
+    multiplies_gguf: bool = False  # GGUF's blocks stay as they are, and do not become float32
+    exposes_bytes: bool = False  # of its pages and its matrices, so that they can be kept in files
+    can_compress: bool = False  # it has `compressed_matrix`
+    can_offload: bool = False
+    has_every_operator: bool = True
+    gathers_repeatedly: bool = True  # a program may call `select_outputs` for several buffers
+    has_own_memory: bool = False  # which the host cannot read, so transformers' code does not run on it
+    is_launch_bound: bool = False  # a small pass costs its launches and not its bytes, so large ones are cheap
+    rounds_to_bfloat16: bool = False  # it rounds the activations that meet bfloat16 weights
 
     @property
     def hardware(self) -> str:
@@ -295,8 +303,12 @@ class Backend(Protocol):
         if self.gpu:
             self.gpu.wait()
 
-    def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
-        """Stack weights [outputs, inputs], as they are or quantised. Keeps no reference to them."""
+    def matrix(self, parts: Sequence[Weight], kind: WeightFormat | None = None) -> Matrix:
+        """Stack weights [outputs, inputs], as they are or in that format. Keeps no reference to them."""
+
+    def compressed_matrix(self, parts: Sequence[HostArray]) -> Matrix | None:
+        """Of bfloat16 weights, without loss. None if that would save too little."""
+        return None
 
     def asarray(self, array: Array) -> Array:
         """From either library, on the host, to this backend's. It is the same memory where that can be."""

@@ -161,31 +161,30 @@ class CpuProgram(Program):
 
 
 class CpuBackend(Backend):
-    exact = discards = True
+    exact = discards = has_integer_kv = multiplies_gguf = exposes_bytes = can_offload = True
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
         self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
+        self.can_compress = instruction_set != "portable"
         self._device, self._pass_guard = _native.Device(instruction_set, threads), forks.Guard()
 
-    def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
-        if quantize and quantize.is_gguf and parts[0].shape[1] % quantize.block.weights:
-            quantize = WeightFormat.INT8  # which pads its last group
+    def matrix(self, parts: Sequence[Weight], kind: WeightFormat | None = None) -> Matrix:
+        if kind and kind.is_gguf and parts[0].shape[1] % kind.block.weights:
+            kind = WeightFormat.INT8  # which pads its last group
         if not any(isinstance(part, BlockTensor) for part in parts):
-            return self._one_format(parts, quantize)
-        runs = itertools.groupby((self.quantize(part, quantize) for part in parts), WeightFormat.of)
+            return self._one_format(parts, kind)
+        runs = itertools.groupby((self.quantize(part, kind) for part in parts), WeightFormat.of)
         return stack_of([self._one_format(list(run), None) for _, run in runs])
 
-    def _one_format(self, parts: Sequence[Weight], quantize: WeightFormat | None) -> _native.Matrix:
+    def compressed_matrix(self, parts: Sequence[HostArray]) -> Matrix | None:
+        return _native.Matrix.compress(self._device, list(map(_raw, parts)))
+
+    def _one_format(self, parts: Sequence[Weight], kind: WeightFormat | None) -> _native.Matrix:
         formats = {WeightFormat.of(part) for part in parts}
         stored = next((one for one in formats if one.is_quantized), None)
-        kind = stored or quantize or (next(iter(formats)) if len(formats) == 1 else WeightFormat.FLOAT32)
-        if self.compresses and formats == {kind} == {WeightFormat.BFLOAT16}:
-            compressed = _native.Matrix.compress(self._device, [_raw(cast(HostArray, part)) for part in parts])
-            if compressed:
-                self.has_compressed = True
-                return compressed
+        kind = stored or kind or (next(iter(formats)) if len(formats) == 1 else WeightFormat.FLOAT32)
         outputs, inputs, native = sum(part.shape[0] for part in parts), parts[0].shape[1], _native.Format[kind]
         matrix, first = _native.Matrix(self._device, native, outputs, inputs), 0
         for part in parts:

@@ -61,16 +61,16 @@ class WeightFormat(enum.StrEnum):
 
     @property
     def is_quantized(self) -> bool:
-        return "float" not in self
+        return self not in _FLOAT_BYTES
 
     @property
     def is_gguf(self) -> bool:
-        return self.isupper()
+        return self not in _BYTES
 
     @property
     def has_codebook(self) -> bool:
         """Its points are looked up as it is loaded, so it takes more memory than its file."""
-        return self.startswith(("IQ1", "IQ2", "IQ3"))
+        return self in _WITH_CODEBOOK
 
     @functools.cached_property
     def block(self) -> BlockSizes:
@@ -78,14 +78,13 @@ class WeightFormat(enum.StrEnum):
 
     @property
     def bytes_per_weight(self) -> float:
-        if self.is_gguf:
-            return self.block.packed_bytes / self.block.weights
-        return {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1 + 2 / GROUP, "int4": 0.5 + 3 / GROUP}[self]
+        return self.block.packed_bytes / self.block.weights if self.is_gguf else _BYTES[self]
 
-    @property
-    def for_embeddings(self) -> "WeightFormat":
-        """An error in the embedding or the LM head goes straight to the logits, so they keep at least 8 bits."""
-        return WeightFormat.INT8 if self in (WeightFormat.INT4, WeightFormat.Q5_0) else self
+
+# For each weight. The kernels know the sizes of GGUF's types, which are all the others.
+_FLOAT_BYTES = {"bfloat16": 2.0, "float16": 2.0, "float32": 4.0}
+_BYTES = _FLOAT_BYTES | {"int8": 1 + 2 / GROUP, "int4": 0.5 + 3 / GROUP}
+_WITH_CODEBOOK = {"IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"}
 
 
 class KVFormat(enum.StrEnum):

@@ -361,9 +361,9 @@ class TorchBackend(Backend):
     def __init__(self, host: CpuBackend) -> None:
         self._host, self.threads = host, host.threads
 
-    def matrix(self, parts: Sequence[Weight], quantize: WeightFormat | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], kind: WeightFormat | None = None) -> Matrix:
         """Only the native kernels multiply GGUF's blocks, so here they are float32."""
-        rounded = [self._host.quantize(part[:] if isinstance(part, BlockTensor) else part, quantize) for part in parts]
+        rounded = [self._host.quantize(part[:] if isinstance(part, BlockTensor) else part, kind) for part in parts]
         return TensorMatrix.stack(rounded, self.device, self._input_multiple)
 
     def asarray(self, array: Array) -> Tensor:
@@ -405,6 +405,8 @@ class TorchBackend(Backend):
 class TorchGpuBackend(TorchBackend):
     """It samples on the host, where a row takes one call, and not dozens of small kernels."""
 
+    can_offload = has_own_memory = is_launch_bound = True
+    has_every_operator = gathers_repeatedly = False
     name = "torch:cuda"
 
     def __init__(self, host: CpuBackend, gpu: Gpu) -> None:

@@ -1,6 +1,6 @@
 """What the rows of a pass cost in a mixture of experts, where each may make it read more weights."""
 
-from forerun.loader.spec import DecoderSpec, ModelSpec
+from forerun.loader.spec import ModelSpec
 from forerun.planner.base import Load
 
 _LEARNING_RATE = 0.1
@@ -20,7 +20,7 @@ class ExpertCosts:
 
     @staticmethod
     def of(spec: ModelSpec, one_row_seconds: float) -> "ExpertCosts | None":
-        if not isinstance(spec, DecoderSpec) or not spec.mixtures:
+        if not spec.mixtures:
             return None
         total, chosen = map(sum, zip(*(one.routing[:2] for one in spec.mixtures), strict=True))
         share = spec.expert_parameters(only_chosen=True) / spec.active_parameters

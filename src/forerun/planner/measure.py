@@ -45,7 +45,7 @@ def pass_costs(target: Model, forward: Pass, cache: KVCache, clock: Clock = time
     slots, compiled = BlockTable(), set[int]()
     experts_read: dict[int, int | None] = {}
     wanted, patience = (
-        (_LARGE_SIZES, _PATIENCE) if target.backend.gpu or target.offloaded_layers else (_SIZES, math.inf)
+        (_LARGE_SIZES, _PATIENCE) if target.backend.is_launch_bound or target.offloaded_layers else (_SIZES, math.inf)
     )
 
     def time_pass(rows: int) -> float:
@@ -117,7 +117,7 @@ def _time_layers(target: Model, shape: KVShape, clock: Clock) -> tuple[float, fl
     """By itself, since within a whole pass it would be lost in the noise, and less what it takes with no context."""
     backend, (layers, kv_heads, dim, _) = target.backend, shape
     context, repeats = _CONTEXT * _GPU_SCALE, _LAYERS
-    if not backend.gpu:
+    if not backend.is_launch_bound:
         filling = PAGE_SLOTS * _BEYOND_CACHES // backend.kv_page_bytes(shape._replace(layers=repeats))
         context = max(min(filling, _LONGEST_CONTEXT, target.spec.max_positions), _CONTEXT)
     pages = range(pages_for(context + _ATTENTION_ROWS))
@@ -141,7 +141,7 @@ def _time_layers(target: Model, shape: KVShape, clock: Clock) -> tuple[float, fl
 
 def _key(target: Model, cache: KVCache) -> str:
     backend, shape = target.backend, (target.spec, *cache.stores.shapes.values())
-    model = type(target).__name__, target.weight_format, target.offloaded_layers, backend.has_compressed
+    model = type(target).__name__, target.weight_format, target.offloaded_layers, target.plan.compress
     return repr((version("forerun"), backend.hardware, backend.name, backend.threads, model, shape))
 
 

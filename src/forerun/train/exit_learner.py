@@ -58,11 +58,11 @@ class ExitRecipe(NamedTuple):
     method: str = "layerskip"
 
     def settings(self, target: Model) -> dict[str, Any]:
-        if not isinstance(target, Decoder) or target.spec.layers < 2:
+        if not target.decoder or target.spec.layers < 2:
             raise ModelError(
                 f"layerskip needs a model that runs natively and has layers to skip, unlike {target.checkpoint.name}"
             )
-        if target.spec.state or target.spec.per_layer_width or target.checkpoint.expert_format:
+        if target.spec.state or target.decoder.spec.per_layer_width or target.checkpoint.expert_format:
             raise ModelError(
                 f"layerskip cannot train {target.checkpoint.name}, which has recurrent layers, per-layer embeddings "
                 "or quantised experts"
@@ -76,12 +76,11 @@ class ExitRecipe(NamedTuple):
         return {"--curriculum": self.curriculum, "--layer-dropout": self.layer_dropout, "--exit-layer": exits}
 
     def disk_bytes(self, target: Model) -> int:
-        assert isinstance(target, Decoder)
         return 2 * _BYTES_FOR_A_WEIGHT * target.spec.parameters + 1_000_000
 
     def learner(self, target: Model, samples: Samples, seed: int, device: torch.device) -> "ExitLearner":
-        assert isinstance(target, Decoder)
-        return ExitLearner(self, target, samples, seed, device)
+        assert target.decoder
+        return ExitLearner(self, target.decoder, samples, seed, device)
 
 
 class ExitLearner(Learner):
@@ -89,7 +88,7 @@ class ExitLearner(Learner):
 
     def __init__(self, recipe: ExitRecipe, target: Decoder, samples: Samples, seed: int, device: torch.device) -> None:
         spec, self._recipe, self._tokenizer = target.spec, recipe, target.checkpoint.transformers_tokenizer()
-        self._model = model = target.checkpoint.module(quantize=None)
+        self._model = model = target.checkpoint.module()
         self._stored_type = model.dtype
         model.to(device, torch.float32)
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):

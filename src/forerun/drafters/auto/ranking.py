@@ -7,9 +7,8 @@ from forerun.drafters.auto.known import known_for, stored_copy
 from forerun.drafters.heads.cut_vocabulary import USUAL_SIZE
 from forerun.drafters.method import WeightOptions
 from forerun.loader import Checkpoint
-from forerun.loader.spec import DecoderSpec, ModelSpec
+from forerun.loader.spec import ModelSpec
 from forerun.ops import Backend, WeightFormat
-from forerun.ops.cpu import CpuBackend
 
 METHODS = ("suffix", "recycle", "model", "mtp", "eagle", "dflash")
 
@@ -66,10 +65,10 @@ def lookups(target: Target) -> Candidate:
     return Candidate(("suffix",) if has_dear_rows else ("suffix", "recycle"))
 
 
-def candidates(target: Target, quantize: str = "auto") -> list[Candidate]:
-    """Best first. Those that are not worth their cost follow the lookup drafters. `quantize` is for a draft model."""
+def candidates(target: Target, wanted: WeightOptions | None = None) -> list[Candidate]:
+    """Best first. Those that are not worth their cost follow the lookup drafters. `wanted` is for a draft model."""
     found: dict[str, Candidate] = {}
-    for one in _with_a_model(target, quantize):
+    for one in _with_a_model(target, wanted or WeightOptions()):
         found.setdefault(one.name, one)
     best = max((one.speedup for one in found.values() if one.is_worthwhile), default=0)
     preferred = sorted(found.values(), key=lambda one: one.speedup * _CLEAR_LEAD < best)
@@ -87,18 +86,19 @@ def alternative(target: Target, drafter: str, was_chosen: bool) -> Candidate:
     return Candidate(("none",))
 
 
-def _with_a_model(target: Target, quantize: str) -> Iterator[Candidate]:
-    spec, pass_bytes = target.spec, _active_parameters(target) * target.weight_format.bytes_per_weight
+def _with_a_model(target: Target, wanted: WeightOptions) -> Iterator[Candidate]:
+    spec, quantize = target.spec, wanted.quantize
+    pass_bytes = spec.active_parameters * target.weight_format.bytes_per_weight
 
     def candidate(kind: str, part: str, parameters: float, download_gb: float = 0.0) -> Candidate:
-        options = WeightOptions(quantize=quantize) if part.startswith("model") else WeightOptions()
+        options = wanted if part.startswith("model") else WeightOptions()
         # A small model is loaded in fewer bits than this, but the rest of its step costs about what that saves.
         step_bytes = parameters * (options.weight_format(target.backend) or WeightFormat.FLOAT16).bytes_per_weight
         speedup = _likely_speedup(_ACCEPTANCE[kind], step_bytes / pass_bytes + _cost_of_new_experts(spec))
         return Candidate(("suffix", part), speedup, speedup >= _LEAST_SPEEDUP.get(kind, 1.1), download_gb)
 
     if _has_mtp(target):
-        layer = (_active_parameters(target) - spec.vocabulary * spec.hidden) / spec.layers
+        layer = (spec.active_parameters - spec.vocabulary * spec.hidden) / spec.layers
         yield candidate("mtp", "mtp", layer + min(spec.vocabulary, USUAL_SIZE) * spec.hidden)
     for kind in ("head", "sibling", "general"):
         to_download = []
@@ -128,14 +128,7 @@ def _likely_speedup(acceptance: float, step_cost: float) -> float:
 
 def _cost_of_new_experts(spec: ModelSpec) -> float:
     """Of a pass, for each draft token that it checks."""
-    if not isinstance(spec, DecoderSpec):
-        return 0.0
     return _NEW_EXPERTS * spec.expert_parameters(only_chosen=True) / spec.active_parameters
-
-
-def _active_parameters(target: Target) -> float:
-    """That one token passes through."""
-    return target.spec.active_parameters if isinstance(target.spec, DecoderSpec) else target.spec.usual_parameters
 
 
 def _has_mtp(target: Target) -> bool:
@@ -148,9 +141,9 @@ def _has_mtp(target: Target) -> bool:
 
 def _own_copy_bytes(target: Target) -> float | None:
     """The memory that a 4-bit copy would take, if that pays: where reading wide, dense weights sets the pace."""
-    if not isinstance(spec := target.spec, DecoderSpec) or not isinstance(target.backend, CpuBackend):
+    if target.backend.is_launch_bound or not target.backend.exact:
         return None
-    is_wide = not target.weight_format.is_quantized
+    spec, is_wide = target.spec, not target.weight_format.is_quantized
     is_dense = not spec.mixtures
     size = spec.parameters * _COPY_BYTES
     has_room = size <= _COPY_SHARE * target.backend.free_memory()

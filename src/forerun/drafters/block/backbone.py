@@ -16,7 +16,8 @@ from forerun.models.layers import Layer, cache_layout
 from forerun.models.mixers import Attention
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import Linear, Norm, WeightLoader
-from forerun.ops import Matrix, Program, Span, WeightFormat
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import Matrix, Program, Span
 from forerun.ops.arrays import Array, HostArray, take_rows, to_float32
 
 
@@ -71,14 +72,12 @@ class _Deinterleaved(Tensors):
 class Backbone:
     """As a `Stage`, it reads the target's states into its cache."""
 
-    def __init__(
-        self, files: HeadFiles, layout: Layout, context: DrafterContext, quantize: WeightFormat | None
-    ) -> None:
+    def __init__(self, files: HeadFiles, layout: Layout, context: DrafterContext, plan: WeightPlan) -> None:
         target, spec = context.target, layout.spec
         self._layout, self._backend = layout, target.backend
         is_neox = files.setting("rope_is_neox_style", True, layout.options)
         tensors = files if is_neox else _Deinterleaved(files, spec.head_dim)
-        modules, keys = WeightLoader(tensors, spec, target.backend, quantize, ""), spec.kv_heads * spec.head_dim
+        modules, keys = WeightLoader(tensors, spec, plan), spec.kv_heads * spec.head_dim
         layers = [modules.under(f"layers.{number}.") for number in range(spec.layers)]
         self._layers = [Layer(layer, number) for number, layer in enumerate(layers)]
         self._injections = [
@@ -140,4 +139,4 @@ def _convolution(files: HeadFiles, modules: WeightLoader) -> _Convolution | None
         raise DrafterError(f"in {files.name}, {modules.prefix}kernel_projection does not fit {taps} taps of {hidden}")
     sides = np.split(modules.tensor("kernel_projection.weight", 2 * shifts, hidden), 2)
     kernels = to_float32(modules.tensor("base_kernel", 2, taps, hidden))
-    return _Convolution(kernels, [modules.backend.matrix([side], modules.quantize) for side in sides], shifts)
+    return _Convolution(kernels, [modules.plan.matrix([side]) for side in sides], shifts)

@@ -30,7 +30,7 @@ _UNUSED = (
 
 def build(argument: str, context: DrafterContext, options: WeightOptions) -> "BlockDrafter":
     target, backend, files = context.target, context.target.backend, HeadFiles(argument, "dflash")
-    quantize, vocabulary = options.weight_format(backend), target.spec.vocabulary
+    plan, vocabulary = options.plan(context.target), target.spec.vocabulary
     with files.config_errors():
         layout = read_layout(files, target.spec)
         hidden, settings = layout.spec.hidden, layout.options
@@ -44,15 +44,13 @@ def build(argument: str, context: DrafterContext, options: WeightOptions) -> "Bl
             weights = head_rows(target.embeddings().head, tokens)
         if (multiplier := settings.get("output_multiplier") or 1) != 1:
             weights = to_float32(weights[:]) * np.float32(multiplier)
-        readout = project_by(backend, weights, quantize, float(settings.get("final_logit_softcapping") or 0)).readout(
-            backend
-        )
+        readout = project_by(plan, weights, float(settings.get("final_logit_softcapping") or 0)).readout(backend)
         transition: Transition | None = None
         if files.has("markov_head.markov_w1.weight") or settings.get("markov_rank"):
-            transition = MarkovHead(files, backend, quantize, sizes)
+            transition = MarkovHead(files, plan, sizes)
         elif files.has("candidate_selector.hidden_projection.weight") or settings.get("selector_rank"):
             transition = CandidateSelector(files, backend, files.setting("selector_top_k", 16, settings), sizes, hidden)
-        backbone = Backbone(files, layout, context, quantize)
+        backbone = Backbone(files, layout, context, plan)
         files.check_all_read(harmless=_UNUSED)
     return BlockDrafter(
         Head(False, layout.taps, [readout], [backbone], tokens=tokens), backbone, layout, transition, context

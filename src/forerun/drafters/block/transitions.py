@@ -8,7 +8,8 @@ import numpy as np
 from forerun.drafters.heads.base import project_by
 from forerun.drafters.heads.files import HeadFiles
 from forerun.errors import DrafterError
-from forerun.ops import Backend, WeightFormat
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import Backend
 from forerun.ops.arrays import Array, take_rows, to_float32, to_host
 
 
@@ -20,14 +21,12 @@ class Transition(Protocol):
 class MarkovHead:
     """DSpark's: a bigram model of low rank is added to the logits."""
 
-    def __init__(
-        self, files: HeadFiles, backend: Backend, quantize: WeightFormat | None, sizes: tuple[int, int]
-    ) -> None:
+    def __init__(self, files: HeadFiles, plan: WeightPlan, sizes: tuple[int, int]) -> None:
         """`sizes` are the target's vocabulary, and the drafter's."""
-        rank, self._backend = files.shape("markov_head.markov_w1.weight")[-1], backend
+        rank, self._backend = files.shape("markov_head.markov_w1.weight")[-1], plan.backend
         self._latents = files.tensor("markov_head.markov_w1.weight", sizes[0], rank).copy()  # its file may change
         weights = files.tensor("markov_head.markov_w2.weight", sizes[1], rank)
-        self._project = project_by(backend, weights, quantize).readout(backend)
+        self._project = project_by(plan, weights).readout(plan.backend)
 
     def __call__(self, logits: Array, states: Array, previous: list[int]) -> Array:
         logits += self._project(self._backend.asarray(to_float32(take_rows(self._latents, previous))))
@@ -42,7 +41,7 @@ class CandidateSelector:
             raise DrafterError(f"the selector of {files.name} needs the whole vocabulary, and selector_top_k above 0")
         projection = "candidate_selector.hidden_projection.weight"
         rank, self._backend, self._top_k = files.shape(projection)[0], backend, top_k
-        self._project = project_by(backend, files.tensor(projection, rank, hidden), None).readout(backend)
+        self._project = project_by(WeightPlan(backend), files.tensor(projection, rank, hidden)).readout(backend)
         names = (f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor"))
         tables = (files.tensor(x if files.has(x) else f"{x}.weight", sizes[0], rank) for x in names)
         self._before, self._after = (table.copy() for table in tables)  # their file may change

@@ -24,7 +24,8 @@ from forerun.models.base import OUTPUT_STATES
 from forerun.models.layers import Layer
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import WeightLoader
-from forerun.ops import Program, Span, WeightFormat
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import Program, Span
 from forerun.ops.arrays import Array, HostArray, concatenate, copy, stack, take_rows, to_float32, to_host
 from forerun.tree import ROOT
 
@@ -36,13 +37,13 @@ def is_assistant(config: dict[str, Any]) -> bool:
 class AssistantDrafter(TreeDrafter):
     taps = (OUTPUT_STATES,)
 
-    def __init__(self, files: HeadFiles | Checkpoint, context: DrafterContext, quantize: WeightFormat | None) -> None:
+    def __init__(self, files: HeadFiles | Checkpoint, context: DrafterContext, plan: WeightPlan) -> None:
         super().__init__(context, HEAD)
-        if not isinstance(target := context.target, Decoder):
+        if (target := context.target.decoder) is None:
             raise DrafterError(f"{files.name} reads its target's cache, so the target must run natively")
         with files.config_errors() if isinstance(files, HeadFiles) else nullcontext():
             self._spec = spec = _assistant_spec(files, target)
-            loader = WeightLoader(files, spec, target.backend, quantize, "")
+            loader = WeightLoader(files, spec, plan)
             self._before = loader.linear(["pre_projection"], [spec.hidden], 2 * target.spec.hidden)
             self._layers = [Layer(loader.under(f"model.layers.{number}."), number) for number in range(spec.layers)]
             self._norm = loader.norm("model.norm", spec.hidden)
@@ -53,7 +54,7 @@ class AssistantDrafter(TreeDrafter):
             if isinstance(files, HeadFiles) and files.setting("use_ordered_embeddings", False):
                 self._readout = _Clusters(files, loader, table)
             else:
-                self._readout = project_by(target.backend, table, quantize).readout(target.backend)
+                self._readout = project_by(plan, table).readout(target.backend)
             if isinstance(files, HeadFiles):
                 files.check_all_read(harmless=("embed_tokens.weight",))
         self._target, self._embedding = target, target.embeddings().embedding
@@ -136,12 +137,12 @@ class _Clusters:
         count, vocabulary = files.setting("num_centroids", 2048), len(table)
         self._backend, self._kept = loader.backend, min(max(files.setting("centroid_intermediate_top_k", 32), 1), count)
         centroids = loader.tensor("masked_embedding.centroids.weight", count, loader.spec.hidden)
-        self._centroids = project_by(self._backend, centroids, None).readout(self._backend)
+        self._centroids = project_by(WeightPlan(self._backend), centroids).readout(self._backend)
         order = files.check_tokens(
             "token_ordering", files.integers("masked_embedding.token_ordering", vocabulary), vocabulary
         )
         self._members = order.astype(np.int32).reshape(count, -1)
-        self._matrices = [self._backend.matrix([head_rows(table, ids)], loader.quantize) for ids in self._members]
+        self._matrices = [loader.plan.matrix([head_rows(table, ids)]) for ids in self._members]
         self.tokens: HostArray | None = None  # of the last logits
 
     def __call__(self, states: Array) -> Array:

@@ -13,9 +13,10 @@ from forerun.models import Tap
 from forerun.models.layers import Layer, cache_layout
 from forerun.models.recorder import Recorder, record_norm
 from forerun.models.weight_loader import Norm
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend, Matrix, Program, Span
 from forerun.ops.arrays import Array, HostArray, concatenate, take_rows, to_float32, to_numpy
-from forerun.ops.formats import BlockTensor, WeightFormat
+from forerun.ops.formats import BlockTensor
 
 _LEAST_ROWS = 64
 
@@ -95,10 +96,8 @@ class Projection:
         return Recording(backend, record)
 
 
-def project_by(
-    backend: Backend, weights: HostArray | BlockTensor, quantize: WeightFormat | None, cap: float = 0.0
-) -> Projection:
-    return Projection(backend.matrix([weights], quantize), len(weights), cap)
+def project_by(plan: WeightPlan, weights: HostArray | BlockTensor, cap: float = 0.0) -> Projection:
+    return Projection(plan.matrix([weights]), len(weights), cap)
 
 
 def head_rows(table: Array, tokens: HostArray | None) -> HostArray | BlockTensor:
@@ -107,14 +106,12 @@ def head_rows(table: Array, tokens: HostArray | None) -> HostArray | BlockTensor
     return to_numpy(table[:]) if tokens is None else take_rows(table, tokens)
 
 
-def target_projection(
-    context: DrafterContext, quantize: WeightFormat | None, tokens: HostArray | None = None
-) -> Projection:
+def target_projection(context: DrafterContext, plan: WeightPlan, tokens: HostArray | None = None) -> Projection:
     """The target's own head, or its rows for these tokens."""
     embeddings = context.target.embeddings()
     weights = head_rows(embeddings.head, tokens)
     scaled = weights if embeddings.logit_scale == 1 else to_float32(weights[:]) * np.float32(embeddings.logit_scale)
-    return project_by(context.target.backend, scaled, quantize, embeddings.logit_cap)
+    return project_by(plan, scaled, embeddings.logit_cap)
 
 
 # Given the input buffer, it records what fills the recorder's states. It may return what the first attention reads.

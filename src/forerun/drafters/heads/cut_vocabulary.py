@@ -7,7 +7,7 @@ import numpy as np
 from forerun.draft import Budget, Draft, DrafterContext, Sequence
 from forerun.drafters.heads.base import Head, Projection
 from forerun.drafters.heads.drafter import HeadDrafter
-from forerun.models import Decoder, Model
+from forerun.models import Model
 from forerun.ops.arrays import HostArray
 
 USUAL_SIZE = 49152
@@ -20,7 +20,7 @@ def frequent_tokens(target: Model, size: int | None) -> HostArray | None:
     """None for all of them. BPE numbers its tokens roughly from the commonest to the rarest."""
     vocabulary = target.spec.vocabulary
     size = USUAL_SIZE * (vocabulary >= _LEAST_TO_CUT) if size is None else size
-    if not (0 < size < vocabulary and isinstance(target, Decoder) and target.spec.logit_scale == 1):
+    if not (0 < size < vocabulary and target.decoder and target.decoder.spec.logit_scale == 1):
         return None
     special = int(size * _SPECIAL_SHARE)
     return np.concatenate([np.arange(size - special), np.arange(vocabulary - special, vocabulary)])
@@ -31,8 +31,8 @@ class CutVocabularyDrafter(HeadDrafter):
 
     def __init__(self, head: Head, context: DrafterContext) -> None:
         super().__init__(head, context)
-        target = context.target
-        assert isinstance(target, Decoder)
+        target = context.target.decoder
+        assert target
         assert self._tokens is not None
         whole = Projection(target.weights.head, target.spec.vocabulary, target.spec.logit_cap).readout(target.backend)
         self._cut, self._whole_head = head, replace(head, readouts=[whole] * len(head.readouts), tokens=None)

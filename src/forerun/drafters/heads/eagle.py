@@ -20,9 +20,9 @@ from forerun.models import Tap
 from forerun.models.layers import Layer
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import WeightLoader
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Program
 from forerun.ops.arrays import Array
-from forerun.ops.formats import WeightFormat
 
 _NEEDED = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _NOT_OF_THE_LAYER = {"layer_types", "sliding_window", "use_sliding_window", "is_causal", "per_layer_config"}
@@ -51,13 +51,13 @@ class EagleOptions(WeightOptions):
 
 
 def build(argument: str, context: DrafterContext, options: EagleOptions) -> HeadDrafter:
-    head = load_eagle(argument, context, options.weight_format(context.target.backend))
+    head = load_eagle(argument, context, options.plan(context.target))
     if options.top_k is None and options.depth is None:
         return HeadDrafter(head, context)
     return BeamDrafter(head, context, options.top_k or 10, 7 if options.depth is None else options.depth)
 
 
-def load_eagle(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:
+def load_eagle(name: str, context: DrafterContext, plan: WeightPlan) -> Head:
     files = HeadFiles(name, "eagle")
     with files.config_errors():
         kind = files.config.get("speculators_model_type")
@@ -73,7 +73,7 @@ def load_eagle(name: str, context: DrafterContext, quantize: WeightFormat | None
         hidden = files.setting("target_hidden_size", spec.hidden)
         files.check_target(context.target, Identity(made_for, hidden, spec.vocabulary))
         is_third = kind or "draft_vocab_size" in fields or files.has("midlayer.hidden_norm.weight")
-        head = (_load_third if is_third else _load_first)(files, spec, context, quantize)
+        head = (_load_third if is_third else _load_first)(files, spec, context, plan)
         files.check_all_read(harmless=("verifier_norm.weight", "verifier_lm_head.weight"))
         return head
 
@@ -98,9 +98,9 @@ def _layer_spec(files: HeadFiles, fields: dict[str, Any]) -> DecoderSpec:
     return replace(spec, each_layer=tuple(each_layer), qkv_bias=spec.qkv_bias or files.setting("qkv_bias", False))
 
 
-def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: WeightFormat | None) -> Head:
-    backend = context.target.backend
-    modules = WeightLoader(files, spec, backend, quantize, "")
+def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, plan: WeightPlan) -> Head:
+    backend = plan.backend
+    modules = WeightLoader(files, spec, plan)
     fc = modules.linear(["fc"], [spec.hidden], 2 * spec.hidden, files.setting("bias", True))
     layers = [Layer(modules.under(f"layers.{n}."), n, has_norm=n > 0) for n in range(spec.layers)]
 
@@ -108,9 +108,9 @@ def _load_first(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
         recorder.program.linear(x, fc.matrix, recorder.states, fc.bias)
 
     if files.has("lm_head.weight"):
-        projection = project_by(backend, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden), quantize)
+        projection = project_by(plan, files.tensor("lm_head.weight", spec.vocabulary, spec.hidden))
     else:
-        projection = target_projection(context, quantize)
+        projection = target_projection(context, plan)
     stage = NativeStage(context, spec, layers, project_input, files.embedding_for(context.target, spec.hidden))
     return Head(True, (Tap(context.target.spec.layers, normed=True),), [projection.readout(backend)], [stage])
 
@@ -132,9 +132,9 @@ def _is_on(files: HeadFiles, option: str) -> bool:
     return bool(files.setting(option, files.setting(option, False), files.setting("eagle_config", {})))
 
 
-def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, quantize: WeightFormat | None) -> Head:
+def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, plan: WeightPlan) -> Head:
     target, backend, hidden = context.target.spec, context.target.backend, spec.hidden
-    layout, modules = _third_layout(files, target.layers), WeightLoader(files, spec, backend, quantize, "")
+    layout, modules = _third_layout(files, target.layers), WeightLoader(files, spec, plan)
     if not all(type(layer) is int and 0 <= layer <= target.layers for layer in layout.feature_layers):
         raise DrafterError(
             f"{files.name} reads what enters layers {layout.feature_layers}, and the target has {target.layers}"
@@ -158,9 +158,9 @@ def _load_third(files: HeadFiles, spec: DecoderSpec, context: DrafterContext, qu
     tokens = files.draft_tokens(target.vocabulary)
     if files.has("lm_head.weight") or "speculators_model_type" not in files.config or hidden != target.hidden:
         size = target.vocabulary if tokens is None else len(tokens)
-        projection = project_by(backend, files.tensor("lm_head.weight", size, hidden), quantize)
+        projection = project_by(plan, files.tensor("lm_head.weight", size, hidden))
     else:  # speculators then takes the target's rows
-        projection = target_projection(context, quantize, tokens)
+        projection = target_projection(context, plan, tokens)
     readout = projection.readout(backend, None if feeds_normed else norm, spec.norm_eps)
     embedding = files.embedding_for(context.target, spec.hidden)
     stage = NativeStage(context, spec, layers, project_input, embedding, norm if feeds_normed else None)

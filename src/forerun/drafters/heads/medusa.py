@@ -11,9 +11,9 @@ from forerun.drafters.method import WeightOptions
 from forerun.errors import DrafterError
 from forerun.models import Tap
 from forerun.models.weight_loader import Linear
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Backend, Program
 from forerun.ops.arrays import Array, HostArray, to_float32
-from forerun.ops.formats import WeightFormat
 
 
 class _Layout(NamedTuple):
@@ -29,16 +29,16 @@ _LAYOUTS = (
 
 
 def build(argument: str, context: DrafterContext, options: WeightOptions) -> HeadDrafter:
-    return HeadDrafter(load_medusa(argument, context, options.weight_format(context.target.backend)), context)
+    return HeadDrafter(load_medusa(argument, context, options.plan(context.target)), context)
 
 
-def load_medusa(name: str, context: DrafterContext, quantize: WeightFormat | None) -> Head:
+def load_medusa(name: str, context: DrafterContext, plan: WeightPlan) -> Head:
     files = HeadFiles(name, "medusa")
     with files.config_errors():
-        return _load(files, context, quantize)
+        return _load(files, context, plan)
 
 
-def _load(files: HeadFiles, context: DrafterContext, quantize: WeightFormat | None) -> Head:
+def _load(files: HeadFiles, context: DrafterContext, plan: WeightPlan) -> Head:
     target, backend, hidden = context.target, context.target.backend, context.target.spec.hidden
     for layout in _LAYOUTS:
         block = layout.prefix + layout.block
@@ -55,7 +55,7 @@ def _load(files: HeadFiles, context: DrafterContext, quantize: WeightFormat | No
     has_bias = not layout.is_vllm or files.setting("medusa_fc_bias", False)
 
     def linear(module: str) -> Linear:
-        matrix = backend.matrix([files.tensor(f"{module}.weight", hidden, hidden)], quantize)
+        matrix = plan.matrix([files.tensor(f"{module}.weight", hidden, hidden)])
         return Linear(matrix, to_float32(files.tensor(f"{module}.bias", hidden)) if has_bias else None)
 
     blocks = [[linear(block.format(k=k, j=j)) for j in range(depth)] for k in range(heads)]
@@ -65,12 +65,10 @@ def _load(files: HeadFiles, context: DrafterContext, quantize: WeightFormat | No
     ]
     if files.setting("original_lm_head", False) if layout.is_vllm else not any(map(files.has, names)):
         own = next(filter(files.has, [names[0], *[f"{layout.prefix}lm_head.weight"] * layout.is_vllm]), None)
-        shared = (
-            _projection(files, own, tokens, context, quantize) if own else target_projection(context, quantize, tokens)
-        )
+        shared = _projection(files, own, tokens, context, plan) if own else target_projection(context, plan, tokens)
         projections = [shared] * heads
     else:
-        projections = [_projection(files, name, tokens, context, quantize) for name in names]
+        projections = [_projection(files, name, tokens, context, plan) for name in names]
     files.check_all_read(layout.prefix)
     readouts = [_readout(backend, *parts) for parts in zip(blocks, projections, strict=True)]
     return Head(False, (Tap(target.spec.layers, normed=True),), readouts, tokens=tokens)
@@ -86,14 +84,14 @@ def _token_map(files: HeadFiles, layout: _Layout, vocabulary: int) -> HostArray 
 
 
 def _projection(
-    files: HeadFiles, name: str, tokens: HostArray | None, context: DrafterContext, quantize: WeightFormat | None
+    files: HeadFiles, name: str, tokens: HostArray | None, context: DrafterContext, plan: WeightPlan
 ) -> Projection:
     spec, given = context.target.spec, files.peek(name)
     if tokens is not None and given is not None and given.shape[:1] == tokens.shape and len(tokens) < spec.vocabulary:
         weights = files.tensor(name, len(tokens), spec.hidden)
     else:
         weights = files.tensor(name, spec.vocabulary, spec.hidden)[slice(None) if tokens is None else tokens]
-    return project_by(context.target.backend, weights, quantize)
+    return project_by(plan, weights)
 
 
 def _readout(backend: Backend, blocks: list[Linear], projection: Projection) -> RowMap:

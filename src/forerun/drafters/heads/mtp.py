@@ -20,12 +20,12 @@ from forerun.loader.families import FAMILIES, decoder_spec
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
 from forerun.loader.gguf.names import named_file
 from forerun.loader.spec import DecoderSpec, module_spec
-from forerun.models import Decoder, Tap
+from forerun.models import Tap
 from forerun.models.layers import Layer
 from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import WeightLoader
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops.arrays import Array, HostArray
-from forerun.ops.formats import WeightFormat
 from forerun.utils.imports import require
 
 
@@ -58,13 +58,13 @@ class MtpOptions(WeightOptions):
 
 
 def build(argument: str, context: DrafterContext, options: MtpOptions) -> BaseDrafter:
-    target, quantize = context.target, options.weight_format(context.target.backend)
+    target, plan = context.target, options.plan(context.target)
     files = open_modules(argument, target.checkpoint)
     if is_assistant(files.config):
         if options.vocabulary is not None:
             raise OptionError(f"{files.name} is an assistant with a vocabulary of its own; leave mtp.vocabulary unset")
-        return AssistantDrafter(files, context, quantize)
-    head = load_mtp(files, context, quantize, frequent_tokens(target, options.vocabulary))
+        return AssistantDrafter(files, context, plan)
+    head = load_mtp(files, context, plan, frequent_tokens(target, options.vocabulary))
     if head.tokens is not None:
         return CutVocabularyDrafter(head, context)
     if options.vocabulary and options.vocabulary < target.spec.vocabulary:
@@ -86,7 +86,7 @@ def open_modules(name: str, target: Checkpoint) -> HeadFiles | Checkpoint:
 def load_mtp(
     files: HeadFiles | Checkpoint,
     context: DrafterContext,
-    quantize: WeightFormat | None,
+    plan: WeightPlan,
     tokens: HostArray | None = None,
 ) -> Head:
     """The readouts of native sequential modules have only these `tokens`, if they are given."""
@@ -100,9 +100,8 @@ def load_mtp(
             raise lack
         made_for = Identity(None, files.spec.hidden, files.spec.vocabulary, files.spec.layers)
         check_made_for(files.name, made_for, identity_of(target))
-        own = target.spec if files is target.checkpoint else decoder_spec(files.config)
-        assert isinstance(own, DecoderSpec)
-        modules = WeightLoader(files, module_spec(own), target.backend, quantize, "")
+        own = target.decoder.spec if target.decoder and files is target.checkpoint else decoder_spec(files.config)
+        modules = WeightLoader(files, module_spec(own), plan)
         return _load_sequential(modules, _NUMBERED, range(layers, layers + count), context, tokens)
     with files.config_errors():
         fields, is_own = files.config.get("text_config") or files.config, files.source is target.checkpoint.files
@@ -119,12 +118,12 @@ def load_mtp(
             from forerun.drafters.heads.mtp_transformers import load_stages
 
             place = str(files.source.folder) if is_own else files.name
-            stages = load_stages(place, context, quantize, max(declared, numbered, 1))
-            readouts = [target_projection(context, quantize).readout(target.backend)] * len(stages)
+            stages = load_stages(place, context, plan, max(declared, numbered, 1))
+            readouts = [target_projection(context, plan).readout(target.backend)] * len(stages)
             return Head(True, (Tap(layers, normed=True),), readouts, stages)
         if files.setting("mtp_hidden_states_first", False, fields):
             raise DrafterError(f"{files.name} sets mtp_hidden_states_first, which its family's modules do not take")
-        modules = WeightLoader(files, spec, target.backend, quantize, "")
+        modules = WeightLoader(files, spec, plan)
         for root in ("model.", ""):
             if count := files.count(root + r"extra_heads\.{}\."):
                 return _load_parallel(files, modules.under(root), count, context)
@@ -141,17 +140,17 @@ def _layer_spec(fields: dict[str, Any], context: DrafterContext) -> DecoderSpec 
     """From the modules' config, or else from the target. None if the decoder lacks the family."""
     if fields.get("model_type") in FAMILIES:
         return module_spec(replace(decoder_spec(fields), embedding_scale=context.target.embeddings().embedding_scale))
-    if isinstance(context.target, Decoder) and not fields.get("model_type"):
-        return module_spec(context.target.spec)
+    if (decoder := context.target.decoder) and not fields.get("model_type"):
+        return module_spec(decoder.spec)
     return None
 
 
 def _load_sequential(
     modules: WeightLoader, names: _Names, numbers: range, context: DrafterContext, tokens: HostArray | None
 ) -> Head:
-    files, spec, backend, quantize = modules.checkpoint, modules.spec, modules.backend, modules.quantize
+    files, spec, backend, plan = modules.checkpoint, modules.spec, modules.backend, modules.plan
     stages, readouts = [], []
-    shared = functools.cache(lambda: target_projection(context, quantize, tokens).readout(backend))
+    shared = functools.cache(lambda: target_projection(context, plan, tokens).readout(backend))
     for number in numbers:
         table, head = (names.layer.format(number) + module for module in ("embed_tokens", "shared_head.head"))
         embedding: Array = context.target.embeddings().embedding
@@ -163,7 +162,7 @@ def _load_sequential(
             )
         if files.has(f"{head}.weight"):
             rows = head_rows(files.table(head, spec.vocabulary, spec.hidden), tokens)
-            readouts.append(project_by(backend, rows, quantize, spec.logit_cap).readout(backend))
+            readouts.append(project_by(plan, rows, spec.logit_cap).readout(backend))
         else:
             readouts.append(shared())
         stages.append(_module(modules, names, number, embedding, context))
@@ -196,10 +195,10 @@ def _load_parallel(files: HeadFiles, modules: WeightLoader, count: int, context:
 
     layers = [Layer(modules.under(f"extra_heads.{number}.")) for number in range(count)]
     files.check_all_read(f"{modules.prefix}extra_heads.")
-    if isinstance(target, Decoder) and not files.has(f"{modules.prefix}{spec.names.final_norm}.weight"):
-        norm = target.weights.final_norm
+    if target.decoder and not files.has(f"{modules.prefix}{spec.names.final_norm}.weight"):
+        norm = target.decoder.weights.final_norm
     else:
         norm = modules.norm(spec.names.final_norm, spec.hidden)
-    readout = target_projection(context, modules.quantize).readout(target.backend, norm, spec.norm_eps)
+    readout = target_projection(context, modules.plan).readout(target.backend, norm, spec.norm_eps)
     stages = [NativeStage(context, spec, [layer], project_input) for layer in layers]
     return Head(False, (Tap(target.spec.layers - 1),), [readout] * count, stages)

@@ -15,13 +15,13 @@ from forerun.loader.via_transformers import quiet_transformers
 from forerun.models import Tap
 from forerun.models.transformers_backend import TransformersModel, trees
 from forerun.models.transformers_backend.packed import packed_copy
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Span
 from forerun.ops.arrays import Array, to_torch
-from forerun.ops.formats import WeightFormat
 from forerun.ops.threads import torch_threads
 
 
-def load_stages(name: str, context: DrafterContext, quantize: WeightFormat | None, count: int) -> list["_Stage"]:
+def load_stages(name: str, context: DrafterContext, plan: WeightPlan, count: int) -> list["_Stage"]:
     target = context.target
     kind: Any = getattr(modeling_layers, "MtpModel", None)
     if not isinstance(target, TransformersModel):
@@ -40,7 +40,7 @@ def load_stages(name: str, context: DrafterContext, quantize: WeightFormat | Non
         with quiet_transformers():
             modules = kind.from_pretrained(main)
             for part in {"layers", "shared_post_norm"} & dict(modules.named_children()).keys():
-                setattr(modules, part, packed_copy(getattr(modules, part), target.backend, quantize))
+                setattr(modules, part, packed_copy(getattr(modules, part), plan))
             return [_Stage(modules.eval(), number, context) for number in range(count)]
     except Exception as error:  # the model's own code may raise anything
         cause = str(error).rpartition("conversion mapping?): ")

@@ -13,7 +13,6 @@ from forerun.errors import DrafterError, OptionError, check_integer
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Decoder, load_model
 from forerun.ops import Backend, WeightFormat, open_backend
-from forerun.ops.cpu import CpuBackend
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
 
@@ -44,8 +43,9 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             raise OptionError(f"model:self is no faster than a target that is already in {own}; use the drafter auto")
         if device is None and precision in (None, target.weight_format) and not target.offloaded_layers:
             notice("model:self is no narrower than the target, so it gains nothing; leave model.quantize unset")
-        if isinstance(target, Decoder) and device is None and window is None:
-            return OwnCopyDrafter(Decoder(checkpoint, target.spec, backend, precision), context)
+        if target.decoder and device is None and window is None:
+            plan = target.plan._replace(convert_to=precision)
+            return OwnCopyDrafter(Decoder(checkpoint, target.decoder.spec, plan), context)
     else:
         checkpoint = open_checkpoint(argument, context.trusts_code)
         if quantize == "auto" and _waits_for_memory(checkpoint, backend):
@@ -54,13 +54,13 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             mapping = TokenMapping(target.checkpoint, checkpoint)
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
         raise OptionError(f"{checkpoint.name} is already in {checkpoint.quantization}; leave model.quantize unset")
-    model = load_model(checkpoint, backend, checkpoint.quantization or precision)
+    model = load_model(checkpoint, backend, checkpoint.quantization or precision, compress=target.plan.compress)
     if model.speculation != "trees":
         raise DrafterError(
             f"{checkpoint.name} cannot draft, because it cannot run trees; "
             "choose one that runs natively, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
-    if mapping and isinstance(model, Decoder) and model.spec.state:
+    if mapping and model.spec.state:
         raise DrafterError(
             f"{checkpoint.name} has recurrent layers, which cannot go back to split a word again, so it drafts only "
             "for a target with its own tokenizer"
@@ -78,7 +78,7 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
 
 
 def _waits_for_memory(draft: Checkpoint, backend: Backend) -> bool:
-    return isinstance(backend, CpuBackend) and draft.spec.usual_parameters > _CACHED_PARAMETERS
+    return backend.multiplies_gguf and draft.spec.usual_parameters > _CACHED_PARAMETERS
 
 
 def _have_same_tokens(target: Checkpoint, draft: Checkpoint) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from forerun.cache import KVCache
-from forerun.models import Decoder, Model
+from forerun.models import Model
 from forerun.ops import PAGE_SLOTS
 
 _CONTEXT_SHARE, _LEAST_WINDOW = 0.35, 2048  # bytes of cache for each weight; tokens
@@ -15,7 +15,7 @@ _SHARE_FOR_THE_REPLY = 1 / 8  # of the window, so that a prompt is not read twic
 
 def useful_window(model: Model, cache: KVCache) -> int:
     """A CPU drops the far context once it would slow every step by much."""
-    if model.backend.gpu or not isinstance(model, Decoder):
+    if model.backend.is_launch_bound or not model.spec.parameters:
         return model.spec.max_positions
     token_bytes = cache.stores.page_bytes / PAGE_SLOTS
     return max(int(_CONTEXT_SHARE * model.spec.parameters / token_bytes), _LEAST_WINDOW)

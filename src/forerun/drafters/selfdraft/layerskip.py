@@ -21,8 +21,8 @@ _LEAST_HOPE = 0.9  # with a likely speed-up below this, `auto` does not even try
 
 
 def build(argument: str, context: DrafterContext, options: Options) -> BaseDrafter:
-    target, name = context.target, context.target.checkpoint.name
-    if not isinstance(target, Decoder):
+    target, name = context.target.decoder, context.target.checkpoint.name
+    if target is None:
         raise DrafterError(f"layerskip needs a model that runs natively, and {name} runs on transformers' code")
     if target.spec.state:
         notice(f"layerskip drafts nothing for {name}, whose recurrent state cannot be advanced a few layers at a time")

@@ -130,7 +130,7 @@ class GgufCheckpoint(Checkpoint):
     def stamp(self) -> tuple[str, str]:
         return self._place, repr([part.stamp for part in self._parts])
 
-    def module(self, quantize: WeightFormat | None) -> NoReturn:
+    def module(self) -> NoReturn:
         raise ModelError(f"{self.name} is GGUF, which only Forerun's own decoder runs; use its safetensors checkpoint")
 
     def _read(self, name: str, shape: tuple[int, ...]) -> HostArray | BlockTensor:

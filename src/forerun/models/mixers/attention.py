@@ -6,7 +6,6 @@ from forerun.models.recorder import Recorder
 from forerun.models.weight_loader import Linear, Norm, WeightLoader
 from forerun.ops import Span
 from forerun.ops.arrays import Array, HostArray
-from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import Weight, take_outputs
 
 
@@ -31,7 +30,7 @@ class Attention:
     def channel_scales(self, loader: WeightLoader, layer: LayerSpec, norm: Norm | None) -> HostArray | None:
         """For its part of the KV cache, if it has one, and that may hold integers. `norm` comes before it."""
         spec, heads = loader.spec, self._kv_heads
-        if not (heads and isinstance(loader.backend, CpuBackend)):
+        if not (heads and loader.backend.has_integer_kv):
             return None
         program, count = loader.backend.program(), spec.heads + heads * (1 if layer.keys_are_values else 2)
         out = program.buffer(PROBES, (count + spec.heads * spec.attention_gate) * spec.head_dim)

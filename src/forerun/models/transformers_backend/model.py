@@ -8,7 +8,7 @@ from torch import nn
 
 from forerun.cache import CacheLayout, KVBudget, KVCache
 from forerun.errors import DrafterError, ModelError, OptionError, one_line
-from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.families.rope import VARYING_TYPES
 from forerun.loader.spec import Unsupported
 from forerun.loader.via_transformers import format_of, quiet_transformers
@@ -18,8 +18,8 @@ from forerun.models.transformers_backend.calls import Caller
 from forerun.models.transformers_backend.chains import ChainPass, TransformersCache
 from forerun.models.transformers_backend.packed import packed_copy
 from forerun.models.transformers_backend.self_test import SelfTest
-from forerun.ops import Backend
-from forerun.ops.formats import KVFormat, WeightFormat
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops.formats import KVFormat
 from forerun.utils.log import notice
 
 _RECURRENT_LAYERS = {"mamba", "linear_attention", "conv", "hybrid", "recurrent"}
@@ -38,14 +38,17 @@ _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
 class TransformersModel:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
     offloaded_layers = 0
+    decoder = None
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None, length: int) -> None:
-        self.checkpoint, self.spec, self.backend = checkpoint, checkpoint.spec, backend
+    def __init__(self, checkpoint: Checkpoint, plan: WeightPlan, length: int) -> None:
+        self.checkpoint, self.spec, self.plan, self.backend = checkpoint, checkpoint.spec, plan, plan.backend
         self._length = length
         self._attention: list[trees.Attention] = []
-        original = checkpoint.module(quantize)
-        self.weight_format = quantize or format_of(original.dtype)
-        self.module: Any = packed_copy(original, backend, quantize)
+        original = checkpoint.module()
+        self.weight_format = plan.format_in_memory(format_of(original.dtype))
+        if checkpoint.keeps_module:
+            check_memory(checkpoint.name, original.num_parameters(), self.weight_format.bytes_per_weight)
+        self.module: Any = packed_copy(original, plan)
         del original  # each dense matrix leaves memory as it is packed
         self._config = self.module.config.get_text_config(decoder=True)
         self.heads = getattr(self._config, "num_attention_heads", None) or 1
@@ -55,7 +58,7 @@ class TransformersModel:
             self._caller = Caller(self.module, self.spec)
             try:
                 _fix_rope(self.module, length)
-                test = SelfTest(self._caller, bool(quantize) or backend.rounds_to_bfloat16)
+                test = SelfTest(self._caller, bool(plan.convert_to) or plan.backend.rounds_to_bfloat16)
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)

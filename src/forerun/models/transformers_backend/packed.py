@@ -13,28 +13,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only  # noqa: PLC2701  # PyTorch has no public one
 
-from forerun.ops import PAGE_SLOTS, Backend, Matrix, Span
+from forerun.models.weight_plan import WeightPlan
+from forerun.ops import PAGE_SLOTS, Matrix, Span
 from forerun.ops.arrays import to_numpy, to_torch
-from forerun.ops.formats import WeightFormat
 
 Module = TypeVar("Module", bound=nn.Module)
 _HEADS, _ROUTERS = ("lm_head", "embed_out"), ("gate", "router")  # transformers' names for them
 
 
-def packed_copy(module: Module, backend: Backend, quantize: WeightFormat | None) -> Module:
+def packed_copy(module: Module, plan: WeightPlan) -> Module:
     """The same model, computing in float32. The original is not changed."""
     replacements: dict[int, Any] = {}
-    precisions: dict[int, WeightFormat | None] = {}
+    plans: dict[int, WeightPlan] = {}
     for name, part in module.named_modules():
         last = name.rpartition(".")[2]
         for weights in part.parameters(recurse=False):
             if isinstance(part, nn.Embedding) or last in _HEADS:
-                precisions[id(weights)] = quantize and quantize.for_embeddings
+                plans[id(weights)] = plan.with_8_bits
             elif last in _ROUTERS:
-                precisions[id(weights)] = None
+                plans[id(weights)] = plan.as_stored
     for tensor in itertools.chain(module.parameters(), module.buffers()):
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and _is_matrices(tensor):
-            stack = _Stack(tensor.detach(), backend, precisions.get(id(tensor), quantize))
+            stack = _Stack(tensor.detach(), plans.get(id(tensor), plan))
             replacements[id(tensor)] = PackedWeight(stack, tensor.shape)
         else:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -53,10 +53,10 @@ def _spans(tokens: Sequence[int]) -> list[Span]:
 class _Stack:
     """One matrix, or one for each expert. It is packed at its first use, which shows which way round it is."""
 
-    def __init__(self, weights: Tensor, backend: Backend, quantize: WeightFormat | None) -> None:
+    def __init__(self, weights: Tensor, plan: WeightPlan) -> None:
         self._dense: Tensor | None = weights.reshape(-1, *weights.shape[-2:])
         self._shape = self._dense.shape
-        self._backend, self._quantize = backend, quantize
+        self._plan, self._backend = plan, plan.backend
         self._matrices: list[Matrix] = []
         self._transposed = False
 
@@ -91,9 +91,7 @@ class _Stack:
         """False if it is already packed the other way round."""
         if self._dense is not None:
             dense = self._dense if self._dense.dtype.itemsize <= 4 else self._dense.float()
-            self._matrices = [
-                self._backend.matrix([one.T if transposed else one], self._quantize) for one in to_numpy(dense)
-            ]
+            self._matrices = [self._plan.matrix([one.T if transposed else one]) for one in to_numpy(dense)]
             self._dense, self._transposed = None, transposed
         return transposed == self._transposed
 

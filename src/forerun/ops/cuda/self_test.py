@@ -70,9 +70,9 @@ class _Layer:
     def __init__(self, backend: Backend) -> None:
         random, self._program = np.random.default_rng(1), backend.program()
 
-        def matrix(outputs: int, inputs: int, quantize: WeightFormat | None = None) -> Matrix:
+        def matrix(outputs: int, inputs: int, kind: WeightFormat | None = None) -> Matrix:
             weights = random.standard_normal((outputs, inputs), np.float32) / np.float32(inputs**0.5)
-            return backend.matrix([round_to(weights, BFLOAT16)], quantize)
+            return backend.matrix([round_to(weights, BFLOAT16)], kind)
 
         program, ones, rows = self._program, np.ones(_WIDTH, np.float32), 2 * _TRUNK
         projected = (_HEADS + 2 * _KV_HEADS) * _DIM

@@ -3,7 +3,6 @@
 import hashlib
 from datetime import UTC, datetime
 
-from forerun.loader.spec import DecoderSpec
 from forerun.replies.dialect import reasoning_form_of
 from forerun.server.reply import Fields
 from forerun.server.served_model import ServedModel
@@ -16,7 +15,7 @@ def listing(served: ServedModel) -> Fields:
     target = served.session.target
     model = {
         "modified_at": _modified(served),
-        "size": int(_parameters(served) * target.weight_format.bytes_per_weight),
+        "size": int(served.session.target.spec.parameters * target.weight_format.bytes_per_weight),
         "digest": hashlib.sha256(ascii(served.checkpoint.stamp() or served.name).encode()).hexdigest(),
         "details": _details(served),
         "context_length": served.session.max_length,
@@ -34,7 +33,7 @@ def show(served: ServedModel) -> Fields:
         "model_info": {
             "general.architecture": family,
             "general.basename": served.checkpoint.original_name,
-            "general.parameter_count": _parameters(served),
+            "general.parameter_count": served.session.target.spec.parameters,
             f"{family}.context_length": served.session.max_length,
         },
         "capabilities": ["completion", *["tools"] * bool(served.call_form), *["thinking"] * thinks],
@@ -47,12 +46,6 @@ def _modified(served: ServedModel) -> str:
     return max(times, default=served.started).isoformat()
 
 
-def _parameters(served: ServedModel) -> int:
-    """0 if it is not known."""
-    spec = served.session.target.spec
-    return spec.parameters if isinstance(spec, DecoderSpec) else 0
-
-
 def _details(served: ServedModel) -> Fields:
     target, family = served.session.target, str(served.checkpoint.config.get("model_type", "unknown"))
     return {
@@ -60,6 +53,6 @@ def _details(served: ServedModel) -> Fields:
         "format": "gguf" if served.checkpoint.is_gguf else "safetensors",
         "family": family,
         "families": [family],
-        "parameter_size": f"{_parameters(served) / 1e9:.3g}B",
+        "parameter_size": f"{served.session.target.spec.parameters / 1e9:.3g}B",
         "quantization_level": str(target.weight_format).upper(),
     }
