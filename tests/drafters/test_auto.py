@@ -201,7 +201,7 @@ def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, t
 
 def test_a_draft_model_with_no_room_in_the_cache_is_passed_over(table, target, sibling, plain, notices):
     table["general"] = [Known(sibling, **CHEAP)]
-    just_enough = plain._session.engine.scheduler.cache._budget.page_bytes[0] * pages_for(512) + 1
+    just_enough = plain._session.engine.scheduler.cache.stores.page_bytes * pages_for(512) + 1
     assert stats_of(target, plain, kv_cache_gb=just_enough / 1e9, max_model_len=512).drafter == "suffix+recycle"
     assert "instead, because the KV cache has no room for suffix+model:" in notices[1]
 

@@ -77,7 +77,7 @@ def test_random_overlaps_in_a_cache_that_must_evict(target, sibling, cold, seed)
 def test_memory_levels_off_over_many_requests(plain, sibling):
     llm = plain.with_drafter(f"suffix+automaton+recycle+model:{sibling}", "rows:5")
     cache, merged = llm._session.engine.scheduler.cache, llm._session.engine.drafter
-    cache._budget.idle_bytes = 5 * sum(cache._budget.page_bytes)
+    cache._budget._idle_bytes = 5 * cache._budget._bytes_of_a_page_in_each()
     for token in range(100):
         llm.generate([[token] * 40], SamplingParams(max_tokens=4, prediction="abc"))
     assert cache._touched <= 2 + 5 + 1

@@ -50,7 +50,7 @@ def cold(folder):
 def frugal(folder, drafter="none", **options):
     """It keeps as little as it may for reuse."""
     llm = LLM(folder, drafter, "rows:9", **options)
-    llm._session.engine.scheduler.cache._budget.idle_bytes = 30 * llm._session.engine.scheduler.cache.stores.page_bytes
+    llm._session.engine.scheduler.cache._budget._idle_bytes = 30 * llm._session.engine.scheduler.cache.stores.page_bytes
     return llm
 
 
@@ -58,7 +58,7 @@ def frugal(folder, drafter="none", **options):
 def test_a_long_text_holds_a_few_windows_and_its_next_turn_is_cached(folder, cold, drafter):
     llm, held = LLM(folder, drafter), []
     cache = llm._session.engine.scheduler.cache
-    cache._budget.idle_bytes = 0
+    cache._budget._idle_bytes = 0
     llm._session.engine.listeners.append(lambda _: held.append(len(cache._manager._passed | cache._manager._last)))
     long = SamplingParams(max_tokens=600, ignore_eos=True, logprobs=1)
     [first] = llm.generate([text(900)], long)
@@ -71,7 +71,7 @@ def test_a_long_text_holds_a_few_windows_and_its_next_turn_is_cached(folder, col
 @each_drafter
 def test_a_prefix_whose_window_is_gone_is_computed_again_and_then_kept(folder, cold, drafter):
     llm = LLM(folder, drafter)
-    llm._session.engine.scheduler.cache._budget.idle_bytes = 0
+    llm._session.engine.scheduler.cache._budget._idle_bytes = 0
     for seed, cached in ((1, 0), (2, 0), (3, 192)):
         [got] = llm.generate([prompt := text(200) + text(600 if seed == 1 else 90, seed)], PARAMS)
         assert result(got) == result(cold(prompt))

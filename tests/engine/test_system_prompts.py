@@ -62,7 +62,7 @@ def test_chats_that_arrive_together_share_it(folder):
 
 def test_a_long_chat_does_not_push_it_out(folder):
     llm, messages = LLM(folder), chat(1)
-    llm._session.engine.scheduler.cache._budget.idle_bytes = 0
+    llm._session.engine.scheduler.cache._budget._idle_bytes = 0
     for turn in range(10):
         ask(llm, messages)
         messages += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": words(90, turn)}]

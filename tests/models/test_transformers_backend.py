@@ -110,7 +110,7 @@ def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
         "chain:4",
         kv_dtype="float32",
         max_model_len=128,
-        kv_cache_gb=4.5e-9 * cache._budget.page_bytes[0],
+        kv_cache_gb=4.5e-9 * cache.stores.page_bytes,
     )
     assert [one.token_ids for one in llm.generate(PROMPTS, params)] == [one.token_ids for one in expected]
     assert not llm._session.engine.scheduler.cache.texts

@@ -5,7 +5,7 @@ import torch
 
 from forerun import LLM, SamplingParams, _native
 from forerun.models.weight_plan import WeightPlan
-from forerun.ops import Span
+from forerun.ops import Span, open_backend
 from forerun.ops.arrays import to_numpy
 
 from support import tiny
@@ -72,7 +72,7 @@ def test_weights_of_every_size_are_kept_as_they_are(pair):
 
 
 def test_such_a_matrix_cannot_be_made_from_bytes_or_filled(pair):
-    matrix = pair[0].matrix([randn(64, 64).bfloat16()])
+    matrix, _ = matrices(pair, randn(64, 64).bfloat16())
     with pytest.raises(ValueError, match="only by compressing"):
         _native.Matrix(pair[0]._device, COMPRESSED, 64, 64, matrix.packed)
     with pytest.raises(ValueError, match="not of the matrix's type"):

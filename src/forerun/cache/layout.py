@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
-from forerun.cache.budget import KVBudget
+from forerun.cache.budget import KVBudget, Role
 from forerun.cache.prompt_cache import Bytes
 from forerun.ops import Backend, KVShape, KVStore, StateShape
 from forerun.ops.arrays import HostArray
@@ -40,12 +40,12 @@ def fill(parts: Sequence[Bytes], data: Bytes) -> None:
 class KVStores:
     """A store for each kind of layer. A page has the same number in all of them."""
 
-    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget) -> None:
-        """It adds the cache to the budget. Only the target's drops keys behind a window: a drafter's may rewind."""
-        number, mapped = len(budget.page_bytes), budget.cap_bytes / _LEAST_SHARE_OF_WINDOWS
-        slides = number == 0 and backend.discards and not layout.state and hardware.address_space() > 2 * mapped
-        kinds = [layer and layer._replace(window=layer.window * slides) for layer in layout.layers]
-        counts = Counter(filter(None, kinds))
+    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget, role: Role) -> None:
+        """It has only their sizes until `open`. Only the target's drops keys behind a window: a drafter may rewind."""
+        has_addresses = hardware.address_space() > 2 * budget.cap_bytes / _LEAST_SHARE_OF_WINDOWS
+        slides = role == "target" and backend.discards and not layout.state and has_addresses
+        self._kinds = [layer._replace(window=0) if layer and not slides else layer for layer in layout.layers]
+        counts = Counter(filter(None, self._kinds))
         dtype = backend.kv_format(budget.dtype)
         self.shapes = {kind: KVShape(count, kind.heads, kind.dim, dtype) for kind, count in counts.items()}
         sizes = {kind: backend.kv_page_bytes(shape) for kind, shape in self.shapes.items()}
@@ -57,18 +57,22 @@ class KVStores:
             int(layout.state.bytes * _LEAST_SHARE_OF_A_STATE) if layout.state and not counts else 0,
             1,
         )
-        budget.page_bytes.append(self.page_bytes)
-        if number == 0:
-            budget.target_page_bytes = max(sum(sizes.values()), self.page_bytes)
-        self._stores = {kind: backend.kv_store(shape, budget.most_pages(number)) for kind, shape in self.shapes.items()}
+        self.short_page_bytes = max(sum(sizes.values()), self.page_bytes)  # in a text that no window has slid over
         self.scales_checksum = 0  # a page means nothing under other scales
-        self._places = {
-            layer: (self._stores[kind], kinds[:layer].count(kind)) for layer, kind in enumerate(kinds) if kind
-        }
+        self._backend, self._stores = backend, dict[KVLayer, KVStore]()
+
+    def open(self, pages: int) -> None:
+        self._stores = {kind: self._backend.kv_store(shape, pages) for kind, shape in self.shapes.items()}
+
+    @property
+    def can_be_saved(self) -> bool:
+        return self._backend.exposes_bytes
 
     def of(self, layer: int) -> tuple[KVStore, int]:
         """The store of one of the model's layers, and its number there."""
-        return self._places[layer]
+        kind = self._kinds[layer]
+        assert kind
+        return self._stores[kind], self._kinds[:layer].count(kind)
 
     def scale_channels(self, layer: int, scales: HostArray) -> None:
         store, index = self.of(layer)

@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Sequence
 
 from forerun.cache.block_table import BlockTable, pages_for
-from forerun.cache.budget import KVBudget
+from forerun.cache.budget import KVBudget, Role
 from forerun.cache.layout import CacheLayout, KVStores
 from forerun.cache.manager import LayerManager
 from forerun.cache.page_files import PageFiles
@@ -21,9 +21,10 @@ _GENERATION_PROMPT = 16  # the most tokens that open a reply. The next turn's te
 class KVCache:
     """Its room is counted in pages. Recurrent states and sliding windows count as the pages that they would fill."""
 
-    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget) -> None:
-        self.layout, self._budget, self._number = layout, budget, len(budget.page_bytes)
-        self.stores = KVStores(backend, layout, budget)
+    def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget, role: Role = "target") -> None:
+        self.layout, self._budget, self.stores = layout, budget, KVStores(backend, layout, budget, role)
+        self._share = budget.add_cache(self, role, self.stores.page_bytes, self.stores.short_page_bytes)
+        self.stores.open(budget.most_pages(self._share))
         self._manager = LayerManager()
         if layout.state:
             self._manager = RecurrentManager(backend, layout.state, budget)
@@ -36,14 +37,12 @@ class KVCache:
         self._discarded: set[int] = set()  # free pages that take no memory
         self._overhead = 0  # of all tables
         self._files: PageFiles | None = None
-        if self._number:
-            budget.least_pages[self._number] = self.pages_needed(1)
-        if backend.exposes_bytes:
-            budget.host_caches[self._number] = self
+        if role == "drafter":
+            self.require(1)
 
     @property
     def pages(self) -> int:
-        return self._budget.pages(self._number)
+        return self._budget.pages(self._share)
 
     @property
     def pages_in_use(self) -> int:
@@ -173,7 +172,11 @@ class KVCache:
 
     def keep_idle(self, tokens: int) -> None:
         """Let the caches grow to keep at least this much finished text."""
-        self._budget.idle_bytes = max(self._budget.idle_bytes, pages_for(tokens) * sum(self._budget.page_bytes))
+        self._budget.keep_idle(pages_for(tokens))
+
+    def require(self, slots: int) -> None:
+        """Room for one sequence of this length."""
+        self._budget.require(self._share, self.pages_needed(slots))
 
     def persist(self, folder: PromptFolder, identity: str) -> None:
         """From now on, full pages are also written to the folder, and looked for there."""

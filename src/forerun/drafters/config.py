@@ -75,18 +75,17 @@ class DrafterConfig:
             if candidate == lookups == every[0]:
                 reason = f", as no draft model would be worth its cost for {target.checkpoint.name}"
             notice(f"drafting with {candidate.name}{reason}{candidate.needs}")
-            caches = len(context.kv.page_bytes)
             try:
-                parts = {part: self._build(part, context) for part in candidate.parts}
-                if not context.kv.has_room_for_drafters:
-                    raise DrafterError(f"the KV cache has no room for {candidate.name}; kv_cache_gb raises its size")
-                return parts
+                with context.kv.undone_on_error():
+                    parts = {part: self._build(part, context) for part in candidate.parts}
+                    if not context.kv.has_room_for_drafters:
+                        raise DrafterError(f"the KV cache has no room for {candidate.name}; kv_cache_gb raises it")
+                    return parts
             except (ForerunError, MemoryError) as error:
                 if isinstance(error, OptionError) or candidate == lookups:
                     raise
                 reason = f" instead, because {str(error) or 'memory ran out'}"
                 is_offline |= isinstance(error, HubUnreachableError)
-                del context.kv.page_bytes[caches:]
         raise AssertionError("the lookup drafters can always be had")
 
     def _build(self, part: str | Drafter, context: DrafterContext) -> BaseDrafter:

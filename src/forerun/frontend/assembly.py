@@ -42,7 +42,7 @@ def assemble(
     kv = KVBudget(cap, options.kv_dtype, _IDLE_BYTES if options.kv_cache_gb is None else cap)
     cache = target.new_cache(kv)
     max_length = _max_length(target.checkpoint, options, kv, cache)
-    kv.least_pages[0] = cache.pages_needed(max_length)
+    cache.require(max_length)
     running: dict[Any, BlockTable] = {}
     context = DrafterContext(
         target, kv, cache, running, corpus, lambda: clock() - warmup.seconds, target.checkpoint.trusts_code
@@ -58,7 +58,7 @@ def assemble(
         persist(config.prompt_cache, target, kv, name, options)
     forward = target.bind(cache, MAX_PASS_ROWS, taps_of(sources.values()))
     if target.backend.has_own_memory and options.kv_cache_gb is None:
-        kv.cap_bytes = min(cap, int(_GPU_CACHE_SHARE * target.backend.free_memory()))
+        kv.lower_cap(int(_GPU_CACHE_SHARE * target.backend.free_memory()))
 
     if not sources and fixed and fixed.rows > 1:
         notice(f"there is no drafter, so the tree {options.tree} has no effect")

@@ -26,13 +26,12 @@ def open_folder(args: EngineArgs) -> PromptFolder | None:
 
 def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, args: EngineArgs) -> None:
     """A drafter's pages can change only its draft tokens, so its name, its settings and its own folder identify it."""
-    stamp = target.checkpoint.stamp()
-    if not (target.decoder and 0 in kv.host_caches and stamp):
+    stamp, stores = target.checkpoint.stamp(), kv.caches[0].stores
+    if not (target.decoder and stores.can_be_saved and stamp):
         raise OptionError("prompt_cache needs a model that runs natively on the CPU, from its files; leave it out")
-    stores = kv.host_caches[0].stores
     model = build_digest(), stamp, target.spec, target.weight_format, args.quantize, target.backend.name, stores.shapes
-    for number, cache in list(kv.host_caches.items()):
-        if number < len(kv.page_bytes):  # and is not that of a drafter which `auto` gave up
+    for number, cache in enumerate(kv.caches):
+        if cache.stores.can_be_saved:
             own = (drafter, args.drafter_options, _stamps(drafter), number, cache.stores.shapes) if number else ()
             cache.persist(folder, repr((model, own, cache.stores.scales_checksum)))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from forerun.cache import KVBudget, KVCache
+from forerun.cache import KVBudget, KVCache, Role
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import ModelSpec
@@ -78,7 +78,7 @@ class Model(Protocol):
 
     def embeddings(self) -> Embeddings: ...
 
-    def new_cache(self, budget: KVBudget) -> KVCache: ...
+    def new_cache(self, budget: KVBudget, role: Role = "target") -> KVCache: ...
 
     def bind(self, cache: KVCache, max_rows: int, taps: Iterable[Tap] = ()) -> Pass: ...
 

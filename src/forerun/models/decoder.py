@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
-from forerun.cache import KVBudget, KVCache
+from forerun.cache import KVBudget, KVCache, Role
 from forerun.errors import DrafterError
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.spec import DecoderSpec
@@ -41,8 +41,8 @@ class Decoder:
         embedding, head = (tables[name] for name in self.weights.embeddings)
         return Embeddings(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
 
-    def new_cache(self, budget: KVBudget) -> KVCache:
-        cache = KVCache(self.backend, cache_layout(self.spec), budget)
+    def new_cache(self, budget: KVBudget, role: Role = "target") -> KVCache:
+        cache = KVCache(self.backend, cache_layout(self.spec), budget, role)
         for number, scales in enumerate(self.weights.channel_scales):
             if scales is not None:
                 cache.stores.scale_channels(number, scales)

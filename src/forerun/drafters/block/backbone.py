@@ -90,7 +90,7 @@ class Backbone:
         self._hidden_norm, self._norm = (modules.norm(name, spec.hidden) for name in ("hidden_norm", "norm"))
         self._embedding = files.embedding_for(target, spec.hidden)
         self._embedding_scale = np.float32(layout.options.get("input_embedding_scale") or 1)
-        self.cache = KVCache(target.backend, cache_layout(spec), context.kv)
+        self.cache = KVCache(target.backend, cache_layout(spec), context.kv, "drafter")
         self._read, self._block = (Recording(target.backend, one) for one in (self._record_reading, self._record_block))
 
     def run(self, spans: Sequence[Span], states: Array) -> Array:

@@ -131,7 +131,7 @@ class NativeStage:
         final_norm: Norm | None = None,
     ) -> None:
         backend = context.target.backend
-        self.cache = cache = KVCache(backend, cache_layout(spec), context.kv)
+        self.cache = cache = KVCache(backend, cache_layout(spec), context.kv, "drafter")
         self._embedding, self._embedding_scale = embedding, spec.embedding_scale
         # RoPE is relative, so a window lets a head go on past the length that it knows.
         windows = (one._replace(window=one.window or spec.max_positions) for one in spec.each_layer)

@@ -56,7 +56,7 @@ class _Stage:
         attention = trees.survey(self._call, target.spec.max_positions)
         dim = max(layer.dim for layer in attention)
         self.cache = KVCache(
-            target.backend, CacheLayout.uniform(len(attention), attention[0].kv_heads, dim), context.kv
+            target.backend, CacheLayout.uniform(len(attention), attention[0].kv_heads, dim), context.kv, "drafter"
         )
         self._pass = trees.TreePass(self._call, target.backend, attention, self.cache, ())
 

@@ -50,7 +50,7 @@ class ModelDrafter(TreeDrafter):
         super().__init__(context, prior)
         self._model, self._backend = model, model.backend
         self._target_vocabulary = context.target.spec.vocabulary
-        self._cache = model.new_cache(context.kv)
+        self._cache = model.new_cache(context.kv, "drafter")
         self._forward = model.bind(self._cache, MAX_SEQUENCES * _ROWS_WITH_ROOT + MAX_TREE_ROWS)
         self._window = min(window or useful_window(model, self._cache), model.spec.max_positions)
         self._states: dict[Sequence, DraftState] = {}

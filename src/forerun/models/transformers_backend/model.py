@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from forerun.cache import CacheLayout, KVBudget, KVCache
+from forerun.cache import CacheLayout, KVBudget, KVCache, Role
 from forerun.errors import DrafterError, ModelError, OptionError, one_line
 from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.families.rope import VARYING_TYPES
@@ -78,11 +78,11 @@ class TransformersModel:
             getattr(config, "final_logit_softcapping", None) or 0.0,
         )
 
-    def new_cache(self, budget: KVBudget) -> KVCache:
+    def new_cache(self, budget: KVBudget, role: Role = "target") -> KVCache:
         if self._attention:
             dim = max(layer.dim for layer in self._attention)
             layout = CacheLayout.uniform(len(self._attention), self._attention[0].kv_heads, dim)
-            cache = KVCache(self.backend, layout, budget)
+            cache = KVCache(self.backend, layout, budget, role)
             for number, scales in enumerate(self._channel_scales):
                 cache.stores.scale_channels(number, scales)
             return cache
