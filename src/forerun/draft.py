@@ -3,10 +3,10 @@
 import math
 import operator
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from forerun import tree
 from forerun.cache import BlockTable, KVBudget, KVCache
@@ -18,7 +18,7 @@ from forerun.sequence import Sequence
 from forerun.suffix.corpus import TokenArray
 from forerun.tree import ROOT
 
-__all__ = ["ROOT", "Advance", "BaseDrafter", "Budget", "Draft", "Drafter", "Resume", "Sequence", "Step", "Tap"]
+__all__ = ["ROOT", "Advance", "BaseDrafter", "Budget", "Draft", "Sequence", "Step", "Tap"]
 
 MAX_SEQUENCES = 64  # in one pass
 MAX_TREE_ROWS = 1024  # in one pass, over all sequences
@@ -67,6 +67,12 @@ class Draft:
         """Beside the root."""
         return len(self) + len(self.probe or ())
 
+    def with_probe(self) -> tuple[list[int], list[int]]:
+        """The tokens and the parents of all its rows."""
+        probe = self.probe or Draft()
+        moved = (ROOT if parent == ROOT else len(self) + parent for parent in probe.parents)
+        return [*self.tokens, *probe.tokens], [*self.parents, *moved]
+
     def within(self, budget: "Budget") -> "Draft":
         """The best nodes that the budget allows, best first. A whole tree that is within it stays as it is."""
         if (budget.sampled if self.q else self.is_sized) and len(self) < budget.rows:
@@ -97,6 +103,8 @@ class Budget:
     # What cheaper drafters have proposed already, best first. If they are sure, a model may save its time.
     hint: Draft = field(default_factory=Draft)
     probe_rows: int = 0  # that a probe may have beyond `rows`, which it otherwise shares with the draft
+    row_prices: abc.Sequence[float] = ()  # the true ones, if `prices` had to be averaged so as not to fall
+    likely_saving: float = math.inf  # seconds that a good drafter might save on each token, in a batch of this size
 
     @property
     def is_auto(self) -> bool:
@@ -129,50 +137,36 @@ class Advance(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One pass of the target. The next overwrites its arrays, which for a user's drafter are torch tensors."""
+    """One pass of the target. Its arrays are the backend's own, and the next pass overwrites them."""
 
     advances: list[Advance]
     taps: dict[Tap, Array]  # [rows of the pass, hidden]
-    # The seconds that a good drafter might save on each token, in a batch of this size. Only `auto` sets a limit.
-    likely_saving: float = math.inf
 
 
-@runtime_checkable
-class Drafter(Protocol):
-    """The least that a drafter has. Wrong drafts cost time, and can never change the text."""
+class BaseDrafter(ABC):
+    """Every hook that the engine calls. Only `propose` is needed. Wrong drafts cost time, and never change the text."""
 
-    taps: tuple[Tap, ...]  # the target's hidden states that it wants
+    taps: tuple[Tap, ...] = ()  # the target's hidden states that it wants
+    wants_prompt_logits = False  # it is given the logits of a prompt's rows
+    runs_model = False  # in a merge it is asked last, with the others' draft as a hint, and only if they leave doubt
+    overrides = False  # in a merge it is asked first, and any draft of its own replaces the others'
+    caches_prefixes = False  # it is also given the sequences that only fill the caches, and generate nothing
+    # If it runs a model, for `planner/policy.py`:
+    usual_gain: float | None = None  # tokens that it wins in a pass where the others' first tokens fail, if it knows
+    first_step_seconds = 0.0  # of its last `propose`
+
+    @abstractmethod
+    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
+        """One draft for each sequence."""
 
     def attach(self, seq: Sequence, cached: int) -> None:
         """A sequence is admitted or resumed. No step will cover its first `cached` tokens."""
-
-    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        """One draft for each sequence."""
 
     def observe(self, step: Step) -> None:
         """Follows every pass of the target, prompt chunks included."""
 
     def release(self, seq: Sequence) -> None:
         """The sequence is finished, cancelled or preempted, perhaps in the middle of a step."""
-
-
-class BaseDrafter(Drafter):
-    """Every hook that the engine calls, with its default. A subclass needs only `propose`."""
-
-    taps: tuple[Tap, ...] = ()
-    wants_prompt_logits = False  # it is given the logits of a prompt's rows
-    runs_model = False  # in a merge it is asked last, with the others' draft as a hint, and only if they leave doubt
-    overrides = False  # in a merge it is asked first, and any draft of its own replaces the others'
-    caches_prefixes = False  # it is also given the sequences that only fill the caches, and generate nothing
-
-    @abstractmethod
-    def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]: ...
-
-    def attach(self, seq: Sequence, cached: int) -> None: ...
-
-    def observe(self, step: Step) -> None: ...
-
-    def release(self, seq: Sequence) -> None: ...
 
     def most_cached(self, seq: Sequence, cached: int) -> int:
         """Before `attach`: of the tokens that the target has cached, how many it can do without the taps of."""
@@ -193,9 +187,6 @@ class BaseDrafter(Drafter):
         """
         return None
 
-    def back_off(self, is_backed_off: bool) -> None:
-        """Before each `observe`: whether drafters that run a model are off for now. It may then put off reading."""
-
     def forget(self) -> None:
         """Drop what it has learnt from finished requests' text."""
 
@@ -210,9 +201,10 @@ class DrafterContext(NamedTuple):
     corpus: abc.Sequence[TokenArray] = ()  # earlier replies, oldest first
     clock: abc.Callable[[], float] = time.perf_counter
     trusts_code: bool = False  # that a draft model brings
+    spare_seconds: abc.Callable[[Sequence], float] = lambda seq: math.inf  # as in `catch_up_seconds`
 
 
-def propose_checked(drafter: Drafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:
+def propose_checked(drafter: BaseDrafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:
     proposed = drafter.propose(seqs, budgets)
     try:
         return [_checked(draft, vocabulary) for draft, _ in zip(proposed, seqs, strict=True)]

@@ -125,6 +125,11 @@ class Sequence:
         return self.max_length - len(self.tokens)
 
     @property
+    def brings_drafts(self) -> bool:
+        """Whether its request has a prediction or a grammar to draft from."""
+        return bool(self.prediction or self.sampler.grammar)
+
+    @property
     def first_unscored_row(self) -> int | None:
         """Of the prompt's rows, the first whose logits are still wanted."""
         is_wanted = self._scores_prompt and len(self.prompt_scores) < self.prompt_length - 1

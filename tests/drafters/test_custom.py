@@ -1,13 +1,10 @@
 """A user's own drafter: its hooks, and merging it with the built-in ones."""
 
-import inspect
-
+import numpy as np
 import pytest
-import torch
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.draft import BaseDrafter, Draft
-from forerun.drafters.custom import CustomDrafter
 
 from support import hub as hubs
 from support.scripted import Oracle, chain, results
@@ -39,21 +36,14 @@ def test_propose_is_all_that_a_subclass_needs(plain):
     assert plain.with_drafter(Repeat(), "rows:4").generate("a", params)[0].stats.tokens_per_pass == 4
 
 
-def test_every_declared_hook_reaches_a_users_drafter():
-    hooks = {name for name, member in vars(BaseDrafter).items() if inspect.isfunction(member) and name[0] != "_"}
-    assert len(hooks) == 10
-    assert hooks <= vars(CustomDrafter).keys()
+class Slow(BaseDrafter):
+    runs_model = True
 
+    def __init__(self, backlog=0, usual_gain=None):
+        self.backlog, self.usual_gain, self.asked, self.forgotten = backlog, usual_gain, 0, 0
 
-class Slow:
-    """It has the hooks of the first release, which were attributes that the engine looked for."""
-
-    taps, runs_model, is_resting, spare_seconds = (), True, False, None
-
-    def __init__(self, backlog):
-        self.backlog, self.asked, self.forgotten = backlog, 0, 0
-
-    def backlog_seconds(self, seqs):
+    def catch_up_seconds(self, seqs, spare_seconds):
+        self.spare_seconds = spare_seconds
         return self.backlog
 
     def propose(self, seqs, budgets):
@@ -63,25 +53,27 @@ class Slow:
     def forget(self):
         self.forgotten += 1
 
-    def attach(self, seq, cached): ...
-    def observe(self, step): ...
-    def release(self, seq): ...
 
-
-@pytest.mark.parametrize(("backlog", "asked"), [(0, 1), (1000, 0)])
-def test_the_first_releases_hooks_still_work(machine, plain, backlog, asked):
-    llm = plain.with_drafter(slow := Slow(backlog))
+@pytest.mark.parametrize(("backlog", "gain", "asked"), [(0, None, 1), (1000, None, 0), (0, 0.5, 1), (0, 0.0, 0)])
+def test_a_model_is_asked_only_if_that_can_pay(machine, plain, backlog, gain, asked):
+    llm = plain.with_drafter(slow := Slow(backlog, gain))
     next(stream := llm.stream("a", PARAMS))
     next(stream)
     assert slow.asked == asked
-    assert slow.is_resting == (not asked)
     assert 0 < slow.spare_seconds < 1000
     stream.close()
     llm.reset()
     assert slow.forgotten == 1
 
 
-def test_it_gets_tensors_beside_built_in_drafters(plain, expected):
+def test_under_a_fixed_tree_only_a_confident_draft_spares_it(plain, expected):
+    plain.with_drafter(slow := Slow(1000, 0.0), "chain:3").generate(PROMPT, PARAMS)
+    assert slow.asked == 28
+    plain.with_drafter([Oracle(expected), spared := Slow()], "chain:3").generate(PROMPT, PARAMS)
+    assert spared.asked <= 1  # before the oracle's scores are trusted
+
+
+def test_it_gets_the_backends_own_arrays(plain, expected):
     class Reader(Oracle):
         def observe(self, step):
             seen.extend(x for one in step.advances for x in (one.logits, *(one.draft.resume or ())[2:]))
@@ -90,13 +82,14 @@ def test_it_gets_tensors_beside_built_in_drafters(plain, expected):
     llm = plain.with_drafter(["layerskip:2", Reader(expected, right=1)], "rows:5")
     assert results(llm.generate(PROMPT, PARAMS)) == results(expected)
     assert {x.shape[1] for x in seen} == {261, 78}
-    assert all(isinstance(x, torch.Tensor) for x in seen)
+    assert all(isinstance(x, np.ndarray) for x in seen)
 
 
 @pytest.mark.parametrize(
     ("drafter", "options", "cause"),
     [
         ([], {}, "drafter must be a name"),
+        (BaseDrafter, {}, "an instance of a subclass"),
         (["suffix", 3], {}, "not 3"),
         (["suffix", "auto"], {}, "no drafter 'auto'"),
         (["suffix", "recycle+suffix"], {}, "twice"),

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -166,7 +167,7 @@ def test_a_drafter_is_shown_the_states_of_kept_rows_and_the_logits_of_all(tmp_pa
             for advance in step.advances:
                 assert advance.start == len(seen)
                 assert len(advance.logits) == (1 + len(advance.draft) if advance.seq.generated else 0)
-                seen.extend(torch.stack([step.taps[tap][row] for tap in self.taps]) for row in advance.kept)
+                seen.extend(torch.tensor(np.stack([step.taps[tap][row] for tap in self.taps])) for row in advance.kept)
 
     seen = []
     plain.with_drafter(Watcher([completion]), "rows:20").generate(prompt, PARAMS)

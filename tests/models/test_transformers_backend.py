@@ -10,6 +10,7 @@ from torch.nn import functional
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.models import Tap
 from forerun.models.transformers_backend.packed import PackedWeight, packed_copy
+from forerun.models.weight_plan import WeightPlan
 from forerun.ops import devices, open_backend
 
 from support import tiny
@@ -207,7 +208,7 @@ USES = {
 @pytest.mark.parametrize("first", ["linear", "matmul", "slice"])
 def test_a_packed_weight_acts_as_its_tensor_whichever_use_packed_it(first):
     module, x = torch.nn.ParameterList([torch.randn(3, 5, 7).bfloat16()]).requires_grad_(False), torch.randn(4, 7)
-    [packed] = packed_copy(module, open_backend(), quantize=None)._parameters.values()
+    [packed] = packed_copy(module, WeightPlan(open_backend()))._parameters.values()
     for use in (first, *USES):
         torch.testing.assert_close(USES[use](packed, x), USES[use](module[0].float(), x))
 

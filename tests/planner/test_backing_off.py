@@ -168,7 +168,7 @@ def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machi
 def test_a_long_match_is_used_while_the_text_drafters_rest(machine, tmp_path, drafter):
     counter = tiny.save(tmp_path / "counter", tiny.counter(200))
     llm = LLM(counter, drafter)
-    throttle = llm._session.engine.drafter._backoff.lookups
+    throttle = llm._session.engine.drafter._policy._lookups
     throttle.is_on, throttle._credit, throttle._savings = False, -20, -20  # as a busy machine leaves it
     params = SamplingParams(max_tokens=48)
     assert llm.generate([[100]], params)[0].stats.drafted == 0

@@ -31,7 +31,7 @@ def test_a_likely_run_is_worth_its_experts_though_its_first_row_alone_is_not():
     assert (kept(planner, [0.6]), kept(planner, [0.6] * 12), kept(planner, [0.9, 0.1])) == (0, 12, 1)
     prices = planner.budget([0], ONE_ROW).prices
     assert list(prices) == sorted(prices)
-    assert prices[0] < 0.6 < planner.backoff.row_prices[0]
+    assert prices[0] < 0.6 < planner.budget([0], ONE_ROW).row_prices[0]
 
 
 @pytest.mark.parametrize("read", [10, 17])

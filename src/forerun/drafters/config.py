@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from forerun.draft import BaseDrafter, Drafter, DrafterContext
+from forerun.draft import BaseDrafter, DrafterContext, Tap
 from forerun.drafters import auto
-from forerun.drafters.custom import CustomDrafter, check_custom
 from forerun.drafters.merge.merged import REQUESTS_OWN
 from forerun.drafters.method import Options, WeightOptions
 from forerun.drafters.registry import METHODS
@@ -14,7 +13,7 @@ from forerun.errors import DrafterError, ForerunError, HubUnreachableError, Opti
 from forerun.loader.hub.files import is_unreachable
 from forerun.utils.log import notice
 
-DrafterArgument = str | Drafter | Sequence[str | Drafter]
+DrafterArgument = str | BaseDrafter | Sequence[str | BaseDrafter]
 
 
 def methods_of(drafter: DrafterArgument) -> list[str]:
@@ -88,23 +87,31 @@ class DrafterConfig:
                 is_offline |= isinstance(error, HubUnreachableError)
         raise AssertionError("the lookup drafters can always be had")
 
-    def _build(self, part: str | Drafter, context: DrafterContext) -> BaseDrafter:
+    def _build(self, part: str | BaseDrafter, context: DrafterContext) -> BaseDrafter:
         if not isinstance(part, str):
-            return CustomDrafter(part, context)
+            return part
         name, _, argument = part.partition(":")
         return METHODS[name].build(argument, context, self._options.get(name) or METHODS[name].options())
 
 
-def _parts(drafter: DrafterArgument) -> list[str | Drafter]:
+def _parts(drafter: DrafterArgument) -> list[str | BaseDrafter]:
     if drafter == "none":
         return []
-    given: Sequence[object] = (
-        drafter if isinstance(drafter, list | tuple) and drafter and not isinstance(drafter, Drafter) else [drafter]
-    )
-    return [part for one in given for part in (_split(one) if isinstance(one, str) else [check_custom(one)])]
+    given: Sequence[object] = drafter if isinstance(drafter, list | tuple) and drafter else [drafter]
+    return [part for one in given for part in (_split(one) if isinstance(one, str) else [_checked_object(one)])]
 
 
-def _split(drafter: str) -> list[str | Drafter]:
+def _checked_object(drafter: object) -> BaseDrafter:
+    if not isinstance(drafter, BaseDrafter):
+        raise OptionError(
+            f"drafter must be a name, an instance of a subclass of BaseDrafter, or a list of those, not {drafter!r}"
+        )
+    if not (isinstance(drafter.taps, tuple | list) and all(isinstance(tap, Tap) for tap in drafter.taps)):
+        raise DrafterError(f"{type(drafter).__name__}.taps must be a tuple of Tap, not {drafter.taps!r}")
+    return drafter
+
+
+def _split(drafter: str) -> list[str | BaseDrafter]:
     """A plus in an argument, such as a folder's name, joins nothing unless a method's name follows it."""
     parts: list[str] = []
     for piece in drafter.split("+"):
@@ -115,9 +122,9 @@ def _split(drafter: str) -> list[str | Drafter]:
     return [*parts]
 
 
-def _named(parts: list[str | Drafter]) -> dict[str, str | Drafter]:
+def _named(parts: list[str | BaseDrafter]) -> dict[str, str | BaseDrafter]:
     """A user's drafter goes by its class, and a second of one class gets a number."""
-    named: dict[str, str | Drafter] = {}
+    named: dict[str, str | BaseDrafter] = {}
     for number, part in enumerate(parts, 1):
         name = _checked(part) if isinstance(part, str) else type(part).__name__
         if any(other is part or other == part == name for other in named.values()):

@@ -160,7 +160,7 @@ class Engine:
         is_usual = all(item.is_decoding and item.seq.generated > 1 for item in work)
         scheduled = self._clock()
         if self.drafter:
-            add_drafts(work, self.drafter, self._planner, self.scheduler.cache)
+            self._add_drafts(self.drafter, work, len(generated) + len(self.scheduler.waiting))
         proposed = self._clock()
 
         spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
@@ -175,9 +175,7 @@ class Engine:
             advances.append(self._advance(item, row, logits[output : output + span.outputs], picks.get(item.seq)))
             row, output = row + len(span.tokens), output + span.outputs
         taps = {tap: states[:row] for tap, states in tapped.items()}
-        batch_size = min(len(generated) + len(self.scheduler.waiting), MAX_SEQUENCES)
-        step = Step(advances, taps, self._planner.likely_saving(batch_size, load.cached // load.sequences))
-        self._planner.backoff.likely_saving = step.likely_saving
+        step = Step(advances, taps)
         committed = self._clock()
         if self.drafter:
             self.drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
@@ -192,10 +190,15 @@ class Engine:
         if is_usual:
             won = sum(len(one.kept) for one in advances)
             self._planner.observe(load._replace(experts=experts_read), (passed - proposed) / share, won, ended - began)
-        if not step.likely_saving:
-            self.saturated_passes += sum(generated[item.seq] > 0 for item in work)
         for listener in self.listeners:
             listener(step)
+
+    def _add_drafts(self, drafter: BaseDrafter, work: list[ScheduledSequence], sequences: int) -> None:
+        load = load_of(work)
+        saving = self._planner.likely_saving(min(sequences, MAX_SEQUENCES), load.cached // load.sequences)
+        if not saving:
+            self.saturated_passes += sum(item.seq.generated > 0 for item in work)
+        add_drafts(work, load, saving, drafter, self._planner, self.scheduler.cache)
 
     def _pick_ahead(
         self, work: list[ScheduledSequence], spans: list[Span], logits: Array

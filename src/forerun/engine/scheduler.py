@@ -8,7 +8,6 @@ from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, BaseDrafter, Draft
 from forerun.engine.wait_queue import WaitQueue
 from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
-from forerun.tree import ROOT
 
 PROMPT_ROWS = 256  # in one pass; a GPU also gives them the rows of the trees, when there are none
 _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
@@ -37,9 +36,8 @@ class ScheduledSequence:
         return 1 + self.draft.rows if self.samples else 0
 
     def span(self, all_logits: bool) -> Span:
-        draft, probe = self.draft, self.draft.probe or Draft()
-        tokens = [*self.seq.tokens[self.slots.length : self.end], *draft.tokens, *probe.tokens]
-        parents = [*draft.parents, *(ROOT if parent == ROOT else len(draft) + parent for parent in probe.parents)]
+        drafted, parents = self.draft.with_probe()
+        tokens = self.seq.tokens[self.slots.length : self.end] + drafted
         all_logits = (all_logits and self.seq.speculates) or self.seq.first_unscored_row is not None
         outputs = len(tokens) if all_logits else self.sampled_rows
         return self.slots.span(tokens, self.slots.length, parents, outputs)

@@ -16,7 +16,7 @@ from forerun.frontend.prompt_cache import persist
 from forerun.loader import Checkpoint
 from forerun.models import Model
 from forerun.ops import warmup
-from forerun.planner import AutoPlanner, ChainPlanner, FixedPlanner, PassCosts, Planner, pass_costs
+from forerun.planner import AutoPlanner, ChainPlanner, DraftPolicy, FixedPlanner, PassCosts, Planner, pass_costs
 from forerun.suffix.corpus import TokenArray
 from forerun.utils import hardware
 from forerun.utils.log import notice
@@ -44,8 +44,9 @@ def assemble(
     max_length = _max_length(target.checkpoint, options, kv, cache)
     cache.require(max_length)
     running: dict[Any, BlockTable] = {}
+    policy, trusts_code = DraftPolicy(), target.checkpoint.trusts_code
     context = DrafterContext(
-        target, kv, cache, running, corpus, lambda: clock() - warmup.seconds, target.checkpoint.trusts_code
+        target, kv, cache, running, corpus, lambda: clock() - warmup.seconds, trusts_code, policy.spare_seconds
     )
     # If it can check no drafts, loading it gave the reason.
     name, sources = ("none", {}) if target.speculation == "none" else config.drafter.build(context)
@@ -68,7 +69,7 @@ def assemble(
         planner: Planner = AutoPlanner(costs()) if sources and not fixed else FixedPlanner(fixed or plain)
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
-    drafter = MergedDrafter(sources, target.spec.vocabulary, planner.backoff, context.clock) if sources else None
+    drafter = MergedDrafter(sources, target.spec.vocabulary, policy, context.clock) if sources else None
     scheduler = Scheduler(cache, running, drafter, target.backend)
     return Assembly(Engine(target, forward, scheduler, drafter, planner, clock), name, max_length, costs)
 

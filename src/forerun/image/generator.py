@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from forerun.draft import Drafter
+from forerun.draft import BaseDrafter
 from forerun.drafters import methods_of
 from forerun.errors import ModelError, OptionError, PromptError, UnfitForGpuError, check_number
 from forerun.frontend.args import EngineArgs
@@ -35,7 +35,7 @@ class ImageGenerator:
         self,
         model: str,
         prompt: str | None = None,
-        drafter: str | Drafter = "jacobi",
+        drafter: str | BaseDrafter = "jacobi",
         tree: str = "auto",
         verify: str = "match",
         guidance: float | None = None,

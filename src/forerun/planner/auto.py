@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 from forerun.draft import Budget, Draft
-from forerun.planner.backoff import Backoff
 from forerun.planner.base import Kept, Load
 from forerun.planner.costs import PassCosts
 
@@ -22,7 +21,7 @@ _GOOD_ACCEPTANCE = 0.75  # how often a good draft model's first draft token is r
 
 class AutoPlanner:
     def __init__(self, costs: PassCosts) -> None:
-        self.costs, self.backoff = costs, Backoff()
+        self.costs = costs
         # The rate is kept as a gain over plain decoding, which carries over when the batch or the context changes.
         # It starts from an estimate that a few steps outweigh.
         self._plain_seconds, self._seconds = 3.0, 2.0
@@ -47,12 +46,15 @@ class AutoPlanner:
             if seconds * rate < 1:
                 count = math.ceil(min((end - load.rows) / len(contexts), most))
                 prices += [max(seconds * rate, self._least_price(rate))] * (count - len(prices))
+        row_prices: list[float] = []
         if self.costs.experts:
             added = self._prices_of_experts(load, rate, len(contexts), len(prices))
-            self.backoff.row_prices = [price + more for price, more in zip(prices, added, strict=True)]
-            prices = [price for price in _never_falling(self.backoff.row_prices) if price < 1]
+            row_prices = [price + more for price, more in zip(prices, added, strict=True)]
+            prices = [price for price in _never_falling(row_prices) if price < 1]
         size = len(prices) + 1
-        return Budget(size, depth=size - 1, width=size, prices=prices, rate=rate, pass_seconds=self.costs(load))
+        return Budget(
+            size, size - 1, size, prices=prices, rate=rate, pass_seconds=self.costs(load), row_prices=row_prices
+        )
 
     def choose(self, drafts: list[Draft], probes: list[Draft], contexts: Sequence[int], load: Load) -> list[Kept]:
         """A probe's rows are weighed as a draft's are."""

@@ -2,7 +2,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from forerun.draft import Budget, Draft
-from forerun.planner.backoff import Backoff
 
 
 class Load(NamedTuple):
@@ -23,9 +22,7 @@ class Kept(NamedTuple):
 
 
 class Planner(Protocol):
-    """It decides the rows of each pass, the price of a draft step's time, and when drafters back off."""
-
-    backoff: Backoff
+    """It decides the rows of each pass, and the price of a draft step's time."""
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         """The budget of each drafting sequence. `contexts` are their lengths, and `load` is the pass without drafts."""

@@ -9,7 +9,7 @@ from forerun.planner.base import Kept, Load, Planner
 
 class ChainPlanner:
     def __init__(self, planner: Planner) -> None:
-        self._planner, self.backoff = planner, planner.backoff
+        self._planner = planner
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         budget = self._planner.budget(contexts[:1], _alone(sum(contexts) // len(contexts)))

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from forerun.draft import MAX_TREE_ROWS, Budget, Draft
 from forerun.errors import OptionError
-from forerun.planner.backoff import Backoff
 from forerun.planner.base import Kept, Load
 from forerun.planner.tree_files import read_tree
 from forerun.tree import ROOT, children_of, depths
@@ -21,7 +20,7 @@ _PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("shape
 
 class FixedPlanner:
     def __init__(self, budget: Budget) -> None:
-        self._budget, self.backoff = budget, Backoff()
+        self._budget = budget
 
     def budget(self, contexts: Sequence[int], load: Load) -> Budget:
         return self._budget

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.draft import MAX_SEQUENCES, Budget, Draft, Sequence, Step, Tap
+from forerun.draft import MAX_SEQUENCES, BaseDrafter, Budget, Draft, Sequence, Step, Tap
 from forerun.errors import ModelError, PromptError
 from forerun.frontend.session import Session
+from forerun.ops.arrays import to_torch
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, encode_conversation, encode_prompt
@@ -63,7 +64,7 @@ class _Sample:
     states: list[Tensor] = field(default_factory=list)  # [taps, hidden] for each position
 
 
-class _Recorder:
+class _Recorder(BaseDrafter):
     """A drafter that drafts nothing."""
 
     def __init__(self, taps: tuple[Tap, ...]) -> None:
@@ -80,12 +81,9 @@ class _Recorder:
         return [Draft()] * len(seqs)
 
     def observe(self, step: Step) -> None:
-        states = torch.stack([step.taps[tap] for tap in self.taps], 1).bfloat16()
+        states = torch.stack([to_torch(step.taps[tap]) for tap in self.taps], 1).bfloat16()
         for advance in step.advances:
             self.texts[advance.seq].states += states[advance.kept].unbind()
-
-    def release(self, seq: Sequence) -> None:
-        pass
 
 
 class SampleWriter:

@@ -75,7 +75,7 @@ class BlockDrafter(FeatureDrafter):
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         block, first = self._layout.block, self._layout.first_draft_row
         searches, spans, rows, self._first_rows = {}, list[Span](), list[int](), {}
-        for seq in self._cache.read(self._worth_starting(budgets)):
+        for seq in self._cache.read(list(budgets)):
             [slots], depth = self._cache[seq].slots, self._depth.within(budgets[seq])
             if self._backbone.cache.reserve(slots, slots.length + block):
                 # Every row runs, since it changes the others. Only the useful depths go through the LM head.

@@ -19,11 +19,6 @@ from forerun.ops.arrays import (
 from forerun.tree import ROOT
 
 _MOST_UNREAD = 32  # states wait until a draft needs them, or until they fill a pass
-_USUAL_GAIN = 0.7  # tokens that a head wins in a pass where the other drafters' first draft tokens fail
-
-
-def _doubt(hint: Draft) -> float:
-    return max(1 - sum(score for score, parent in zip(hint.scores, hint.parents, strict=True) if parent == ROOT), 0)
 
 
 @dataclass
@@ -40,6 +35,7 @@ class FeatureDrafter(TreeDrafter):
     """Keeps a head's caches fed with the target's hidden states."""
 
     caches_prefixes = True
+    usual_gain = 0.7
 
     def __init__(self, head: Head, context: DrafterContext) -> None:
         super().__init__(context, HEAD)
@@ -76,12 +72,6 @@ class FeatureDrafter(TreeDrafter):
             cache.read(finished)
             cache.read(behind, but_last=True)
 
-    def _worth_starting(self, budgets: dict[Sequence, Budget]) -> list[Sequence]:
-        seconds = self._first_step_seconds / len(budgets)
-        worthy = [seq for seq, one in budgets.items() if _USUAL_GAIN * _doubt(one.hint) >= one.price_of(seconds)]
-        self._first_step_seconds *= 1 if worthy else 0.98  # or an estimate that is too high could never be corrected
-        return worthy
-
 
 class HeadDrafter(FeatureDrafter):
     def __init__(self, head: Head, context: DrafterContext) -> None:
@@ -95,8 +85,8 @@ class HeadDrafter(FeatureDrafter):
             self._nodes = {}
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
-        head, searches, worthy = self._head, {}, self._worth_starting(budgets)
-        for seq in self._cache.read(worthy) if head.stages else worthy:
+        head, searches = self._head, {}
+        for seq in self._cache.read(list(budgets)) if head.stages else budgets:
             text, budget = self._cache[seq], budgets[seq]
             roots = (
                 [states for states in text.given if states is not None]

@@ -8,17 +8,13 @@ from forerun import tree
 from forerun.draft import BaseDrafter, Budget, Draft, Resume, Sequence, Step, Tap, propose_checked
 from forerun.drafters.merge.union import Union, UnionScorer
 from forerun.drafters.tenants import Tenants
-from forerun.planner.backoff import Backoff, DraftingTime, Outcome
+from forerun.planner.policy import DraftingTime, DraftPolicy, Outcome
 from forerun.structured.grammar import allows
 
 # These draft from what a request itself gives. They are always tried, and get the credit for a shared token.
 REQUESTS_OWN = ("grammar", "prediction")
 
-# A copy is confident if its best few nodes are expected to win this share of their number.
-_CONFIDENT_NODES = 8
-_CONFIDENT_SHARE = 0.75
 _WORTH_DROPPING_Q = 1.5  # tokens; weaker draft tokens do not spoil a sampled tree by being merged with it
-_LONG_MATCH = 4  # tokens
 _NO_DRAFT = Draft()
 
 
@@ -41,14 +37,14 @@ class _Proposal:
 
 
 class MergedDrafter(BaseDrafter):
-    """Asks the cheap sources first. Those that run a model are asked only if that leaves room for doubt."""
+    """Asks the cheap sources first, and then those that run a model. The policy says which are asked at all."""
 
     def __init__(
-        self, sources: dict[str, BaseDrafter], vocabulary: int, backoff: Backoff, clock: abc.Callable[[], float]
+        self, sources: dict[str, BaseDrafter], vocabulary: int, policy: DraftPolicy, clock: abc.Callable[[], float]
     ) -> None:
         self.sources, self.taps = sources, taps_of(sources.values())
         self.wants_prompt_logits = any(source.wants_prompt_logits for source in sources.values())
-        self._vocabulary, self._backoff, self._clock = vocabulary, backoff, clock
+        self._vocabulary, self._policy, self._clock = vocabulary, policy, clock
         self._scorers = Tenants(functools.partial(UnionScorer, trusted=self._models))
         self._proposals: dict[Sequence, _Proposal] = {}
         self._attached: dict[Sequence, list[BaseDrafter]] = {}
@@ -67,7 +63,7 @@ class MergedDrafter(BaseDrafter):
 
     def release(self, seq: Sequence) -> None:
         self._proposals.pop(seq, None)
-        self._backoff.finish(seq)
+        self._policy.finish(seq)
         for source in self._attached.pop(seq, ()):
             source.release(seq)
 
@@ -82,30 +78,30 @@ class MergedDrafter(BaseDrafter):
         self._proposals = {seq: _Proposal(budget, len(seq.tokens)) for seq, budget in zip(seqs, budgets, strict=True)}
         overriding, models = [name for name, source in self.sources.items() if source.overrides], self._models
         asking, lookup_seconds, model_seconds = dict(zip(seqs, budgets, strict=True)), None, None
-        catching_up = self._catch_up_seconds(seqs)
-        if (new := [seq for seq in seqs if seq.generated == 1]) and self._backoff.allows_models(seqs, catching_up):
-            for source in self.sources.values():
+        policy, sources = self._policy, self.sources.values()
+        policy.start_step(budgets[0])
+        catching_up = policy.catch_up_seconds(sources, seqs)
+        if (new := [seq for seq in seqs if seq.generated == 1]) and policy.asks_models(seqs, catching_up):
+            for source in sources:
                 source.read_prompts(new)
-            catching_up = self._catch_up_seconds(seqs)
-        brings_drafts = any(map(_brings_drafts, seqs))
-        if self._backoff.lookups.is_on or brings_drafts or self._has_long_match(seqs):
-            began, skipped = self._clock(), (*overriding, *models, *(() if brings_drafts else REQUESTS_OWN))
+            catching_up = policy.catch_up_seconds(sources, seqs)
+        if policy.asks_lookups(sources, seqs):
+            unused = () if any(seq.brings_drafts for seq in seqs) else REQUESTS_OWN
+            began, skipped = self._clock(), (*overriding, *models, *unused)
             self._ask(overriding, asking)
             asking = {seq: budget for seq, budget in asking.items() if not self._proposals[seq].drafts}
             self._ask([name for name in self.sources if name not in skipped], asking)
             for seq in seqs:
                 self._merge(seq)
             lookup_seconds = self._clock() - began
-        if models and self._backoff.allows_models(seqs, catching_up):
+        if models and policy.asks_models(seqs, catching_up):
             model_seconds = self._ask_models(models, asking)
         self._time = DraftingTime(lookup_seconds, model_seconds, catching_up)
         return [one.whole() for one in self._proposals.values()]
 
     def observe(self, step: Step) -> None:
         seqs, outcomes = [advance.seq for advance in step.advances], []
-        is_backed_off = not self._backoff.allows_models(seqs, self._catch_up_seconds(seqs))
         for source in self._sources_for(*seqs):
-            source.back_off(is_backed_off)
             source.observe(step)
         for advance in step.advances:
             if proposal := self._proposals.pop(advance.seq, None):
@@ -113,7 +109,7 @@ class MergedDrafter(BaseDrafter):
                 outcomes.append(Outcome(proposal.budget, proposal.draft, proposal.without_models, advance, text))
                 if proposal.union:
                     proposal.union.learn(text)
-        self._backoff.record(outcomes, self._time)
+        self._policy.record(outcomes, self._time)
 
     @property
     def _models(self) -> list[str]:
@@ -124,37 +120,29 @@ class MergedDrafter(BaseDrafter):
         are_replies = all(seq.generates for seq in seqs)
         return [source for source in self.sources.values() if are_replies or source.caches_prefixes]
 
-    def _has_long_match(self, seqs: list[Sequence]) -> bool:
-        """Finding one takes microseconds, and it is likely to go on, however badly drafting has done so far."""
-        return any(source.has_match(seq, _LONG_MATCH) for source in self.sources.values() for seq in seqs)
-
-    def _catch_up_seconds(self, seqs: list[Sequence]) -> float:
-        if not seqs:
-            return 0.0
-        spare = self._backoff.spare_seconds(seqs) / len(seqs)
-        return sum(source.catch_up_seconds(seqs, spare) for source in self._sources_for(*seqs))
-
     def _ask_models(self, models: list[str], asking: dict[Sequence, Budget]) -> float | None:
-        """Returns the seconds that they took, unless none was needed."""
-        began, budgets = self._clock(), {}
+        """Returns the seconds that they took, unless none was asked."""
+        began, hints = self._clock(), {}
         for seq, budget in asking.items():
-            proposal = self._proposals[seq]
-            hint = proposal.draft.within(budget) if proposal.draft else _NO_DRAFT
-            nodes = min(_CONFIDENT_NODES, budget.rows - 1, budget.depth)
-            if sum(hint.scores[:nodes]) >= _CONFIDENT_SHARE * nodes:
-                continue
+            draft = self._proposals[seq].draft
+            hints[seq] = draft.within(budget) if draft else _NO_DRAFT, budget
+        wanted = {name: self._policy.sequences_for(name, self.sources[name], hints) for name in models}
+        budgets = {}
+        for seq in dict.fromkeys(seq for seqs in wanted.values() for seq in seqs):
+            proposal, (hint, budget) = self._proposals[seq], hints[seq]
             proposal.without_models = hint
             # Decided before any token is drawn, so that it cannot favour some tokens.
             if budget.sampled and len(models) == 1 and sum(hint.scores) < _WORTH_DROPPING_Q:
                 proposal.drafts, budgets[seq] = {}, budget
             else:
                 budgets[seq] = replace(budget, hint=hint, sampled=False) if hint or budget.sampled else budget
-        if not budgets:
-            return None
-        self._ask(models, budgets)
+        for name, seqs in wanted.items():
+            if seqs:
+                self._ask([name], {seq: budgets[seq] for seq in seqs})
+                self._policy.record_first_step(name, self.sources[name].first_step_seconds)
         for seq in budgets:
             self._merge(seq)
-        return self._clock() - began
+        return self._clock() - began if budgets else None
 
     def _ask(self, names: list[str], asking: dict[Sequence, Budget]) -> None:
         for name in names if asking else ():
@@ -172,7 +160,7 @@ class MergedDrafter(BaseDrafter):
             return
         name, draft = next(iter(proposal.drafts.items()))
         # Scores matter when they are weighed against another source's, or against a price.
-        needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or _brings_drafts(seq) or proposal.budget.is_auto
+        needs_scores = len(self.sources) > 1 + len(REQUESTS_OWN) or seq.brings_drafts or proposal.budget.is_auto
         if len(proposal.drafts) == 1 and (draft.stays_whole or not needs_scores):
             proposal.draft = replace(draft, sources=draft.sources or [name] * len(draft))
         else:
@@ -182,10 +170,6 @@ class MergedDrafter(BaseDrafter):
 
 def taps_of(sources: abc.Iterable[BaseDrafter]) -> tuple[Tap, ...]:
     return tuple(dict.fromkeys(tap for source in sources for tap in source.taps))
-
-
-def _brings_drafts(seq: Sequence) -> bool:
-    return bool(seq.prediction or seq.sampler.grammar)
 
 
 def _legal(seq: Sequence, draft: Draft) -> Draft:

@@ -1,7 +1,6 @@
 """Drafts with a whole model that has a cache of its own."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -56,7 +55,7 @@ class ModelDrafter(TreeDrafter):
         self._states: dict[Sequence, DraftState] = {}
         self._reading_seconds, self._tokens_read = 0.0, 1.0
         self._has_warned = False
-        self._spare_seconds = math.inf
+        self._spare_seconds = context.spare_seconds
 
     def attach(self, seq: Sequence, cached: int) -> None:
         tokens, slots = self._text_of(seq), BlockTable(salt=seq.params.cache_salt)
@@ -87,8 +86,7 @@ class ModelDrafter(TreeDrafter):
         return has_more
 
     def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
-        self._spare_seconds = spare_seconds
-        skipped = (self._backlog(self._states[seq]) - 2 for seq in seqs)  # a step may leave two tokens unread
+        skipped = (self._backlog(self._states[seq], spare_seconds) - 2 for seq in seqs)  # a step may leave two unread
         return sum(max(tokens, 0) for tokens in skipped) * self._reading_seconds / self._tokens_read
 
     def observe(self, step: Step) -> None:
@@ -173,7 +171,7 @@ class ModelDrafter(TreeDrafter):
                 positions = f"the draft model's {self._most_tokens} positions"
                 notice(f"the text is longer than {positions}, so it drafts from the end of it")
             self._cache.release(state.slots)
-            state.offset = self._start(state)
+            state.offset = self._start(state, self._spare_seconds(state.seq))
             tokens, shared = state.tokens[state.offset : -1], max(state.seq.shared_length - state.offset, 0)
             state.slots = self._cache.open(tokens, end - state.offset, state.slots.salt, shared=shared) or state.slots
         return self._cache.reserve(state.slots, end - state.offset)
@@ -185,11 +183,12 @@ class ModelDrafter(TreeDrafter):
     def _goes_on(self, state: DraftState) -> bool:
         return bool(state.slots.pages) and len(state.tokens) - state.offset <= min(self._window, self._most_tokens)
 
-    def _backlog(self, state: DraftState) -> int:
-        return len(state.tokens) - state.seen if self._goes_on(state) else self._unread(state, self._start(state))
+    def _backlog(self, state: DraftState, spare_seconds: float) -> int:
+        if self._goes_on(state):
+            return len(state.tokens) - state.seen
+        return self._unread(state, self._start(state, spare_seconds))
 
-    def _start(self, state: DraftState) -> int:
-        spare_seconds = self._spare_seconds if state.seq.generates else math.inf
+    def _start(self, state: DraftState, spare_seconds: float) -> int:
         affordable = spare_seconds * self._tokens_read / max(self._reading_seconds, 1e-9)
         window, unread = min(self._window, self._most_tokens), functools.partial(self._unread, state)
         return choose_start(len(state.tokens), state.seq.room, window, state.new_from, affordable, unread)

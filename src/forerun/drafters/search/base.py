@@ -15,6 +15,7 @@ from forerun.drafters.search.fixed_shape import FixedShapeTree, RankAcceptance, 
 from forerun.drafters.tenants import Tenants
 from forerun.ops import Ranking
 from forerun.ops.arrays import Array, HostArray, spread
+from forerun.planner.policy import blended, step_pays
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import draw_children
 from forerun.tree import ROOT
@@ -64,7 +65,7 @@ class TreeDrafter(BaseDrafter):
         self._calibrations: Tenants[dict[int, RankCalibration]] = Tenants(lambda: defaultdict(calibration))
         self._odds = Tenants(RankAcceptance)
         self._searches: dict[Sequence, TreeSearch] = {}
-        self._first_step_seconds = self._step_seconds = 0.0  # the former includes `_start_trees`
+        self._step_seconds = 0.0
         self._tokens: HostArray | None = None  # the target's id for each logit, as int32, if it has only some
 
     @abstractmethod
@@ -90,10 +91,10 @@ class TreeDrafter(BaseDrafter):
             frontiers = {seq: nodes for seq, (nodes, _) in offers.items() if nodes and self._has_room(seq, len(nodes))}
             now = self._clock()
             if is_first:
-                self._first_step_seconds = _blended(self._first_step_seconds, now - began)
-            self._step_seconds = _blended(self._step_seconds, now - started)
+                self.first_step_seconds = now - began
+            self._step_seconds = blended(self._step_seconds, now - started)
             started, is_first = now, False
-            if sum(offers[seq][1] for seq in frontiers) < budgets[0].price_of(self._step_seconds):
+            if not step_pays(sum(offers[seq][1] for seq in frontiers), self._step_seconds, budgets[0]):
                 break
         return [searches[seq].tree.draft() if seq in searches else Draft() for seq in seqs]
 
@@ -167,8 +168,3 @@ class TreeDrafter(BaseDrafter):
 
     def _calibration(self, seq: Sequence, depth: int) -> RankCalibration:
         return self._calibrations.of(seq)[min(depth, self._prior.depths - 1)]
-
-
-def _blended(usual: float, seconds: float) -> float:
-    """A running mean that a pause of the whole process moves little."""
-    return usual + 0.1 * (min(seconds, 3 * usual) - usual) if usual else seconds

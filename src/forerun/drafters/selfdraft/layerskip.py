@@ -65,11 +65,9 @@ class LayerSkipDrafter(TreeDrafter):
         self._exit_states: dict[Sequence, list[Array]] = {}  # of the root, and of each node that has run
         self._chains: dict[Sequence, list[int]] = {}
         self._rows: dict[Sequence, int] = {}
-        self._has_warned, self._is_hopeless = False, is_hopeless
+        self._has_warned, self.usual_gain = False, 0.0 if is_hopeless else None
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        if self._is_hopeless and budgets[0].is_auto:
-            return [Draft()] * len(seqs)
         drafts = zip(super().propose(seqs, budgets), seqs, strict=True)
         self._rows = {}
         return [

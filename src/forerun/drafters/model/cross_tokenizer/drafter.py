@@ -37,10 +37,6 @@ class CrossTokenizerDrafter(ModelDrafter):
         super().release(seq)
         self._transcripts.pop(seq, None)
 
-    def catch_up_seconds(self, seqs: list[Sequence], spare_seconds: float) -> float:
-        self._update(seqs)
-        return super().catch_up_seconds(seqs, spare_seconds)
-
     def observe(self, step: Step) -> None:
         self._update([advance.seq for advance in step.advances])
         super().observe(step)
