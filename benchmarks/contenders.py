@@ -119,8 +119,8 @@ def forget_text(llm: LLM, keeps_prefix: bool) -> None:
     if not keeps_prefix:
         llm.reset()
         return
-    llm._session.engine.scheduler.cache.keep_idle(8192)
-    for name, source in getattr(llm._session.engine.drafter, "sources", {}).items():
+    llm.session.engine.scheduler.cache.keep_idle(8192)
+    for name, source in getattr(llm.session.engine.drafter, "sources", {}).items():
         if name != "model":  # all that a draft model keeps is prefixes
             source.forget()
 

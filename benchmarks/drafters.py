@@ -65,11 +65,11 @@ def pictures(model: str) -> None:
 def exits(model: str, conversations: Conversations, params: SamplingParams) -> None:
     """Acceptance at the middle layer, and the loss on the prompts themselves, which no model wrote."""
     plain = LLM(model, "none")
-    middle = plain._session.target.spec.layers // 2
+    middle = plain.session.target.spec.layers // 2
     accepted = tokens_per_pass(plain.with_drafter(f"layerskip:{middle}", "chain:1"), conversations, params) - 1
     texts = [plain.tokenizer.encode(conversation[0]["content"])[:256] for conversation in conversations]
-    choices = plain._session.requests(texts, SamplingParams(max_tokens=1), RequestOptions(scores_prompt=True))
-    list(plain._session.run(choices))
+    choices = plain.session.requests(texts, SamplingParams(max_tokens=1), RequestOptions(scores_prompt=True))
+    list(plain.session.run(choices))
     scores = [score for choice in choices for score, _ in choice.seq.prompt_scores]
     print(f"{model}: {accepted:.1%} accepted after {middle} layers; loss {-sum(scores) / len(scores):.3f}")
 

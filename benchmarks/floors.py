@@ -53,7 +53,7 @@ def plain_share(model: str, quantize: str | None, rounds: int) -> None:
     for _ in range(rounds):
         rates.append(bandwidth())
         stats = llm.generate([[1]], SamplingParams(max_tokens=8, ignore_eos=True))[0].stats
-        shares.append(stats.tokens_per_second * weight_bytes(llm._session.target) / rates[-1])
+        shares.append(stats.tokens_per_second * weight_bytes(llm.session.target) / rates[-1])
     print(f"Bandwidth: {spread([rate / 1e9 for rate in rates])} GB/s. Plain decoding's share of it: {spread(shares)}")
 
 
@@ -134,12 +134,12 @@ def profile(
     model: str, quantize: str | None, conversations: list[list[dict[str, str]]], max_tokens: int, keeps_prefix: bool
 ) -> None:
     llm = LLM(model, quantize=quantize, device="cpu")
-    engine, draft, ranking = llm._session.engine, llm._session.engine.drafter.sources["model"], list[float]()
+    engine, draft, ranking = llm.session.engine, llm.session.engine.drafter.sources["model"], list[float]()
     meters = {
-        "Target": Meter(llm._session.target, engine.scheduler.cache, engine._forward._program),
+        "Target": Meter(llm.session.target, engine.scheduler.cache, engine._forward._program),
         "Draft": Meter(draft._model, draft._cache, draft._forward._program),
     }
-    llm._session.target.backend.rank = timing(llm._session.target.backend.rank, ranking)
+    llm.session.target.backend.rank = timing(llm.session.target.backend.rank, ranking)
     logs, seconds, tokens, rates = [ranking, *(meter.passes for meter in meters.values())], 0.0, 0, []
     for conversation in conversations:
         forget_text(llm, keeps_prefix)
@@ -177,12 +177,12 @@ def head_steps(model: str, drafter: str, conversations: list[list[dict[str, str]
     def counted(program: CpuProgram, spans: list[Span]) -> None:
         began = time.perf_counter()
         run(program, spans)
-        if program is not llm._session.engine._forward._program:
+        if program is not llm.session.engine._forward._program:
             counts.update(bytes=read[program], kernels=time.perf_counter() - began)
 
     CpuProgram.linear = recorded
     llm, CpuProgram.run = LLM(model, drafter, device="cpu"), counted
-    head = llm._session.engine.drafter.sources[drafter.partition(":")[0]]
+    head = llm.session.engine.drafter.sources[drafter.partition(":")[0]]
     grow, steps, ratios, totals = head._grow, list[float](), [], Counter[str]()
     head._grow = timing(grow, steps)
     for conversation in conversations:

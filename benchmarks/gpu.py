@@ -22,7 +22,7 @@ from forerun.loader.via_transformers import spec_of
 from forerun.models import Model, load_model
 from forerun.ops import Backend, Span, open_backend
 from forerun.ops.arrays import HostArray, to_numpy
-from forerun.sequence import Sequence
+from forerun.sequence import Prompt, Sequence
 from forerun.suffix.device import DeviceAutomata
 
 SHAPES = {
@@ -109,7 +109,7 @@ class Writer:
 
     def __call__(self) -> float:
         """Tokens a second."""
-        self.last = seq = Sequence(self._prompt, self._params, max_length=NEVER)
+        self.last = seq = Sequence(Prompt(self._prompt), self._params, max_length=NEVER)
         self._engine.add([seq])
         while not seq.generated:
             self._engine.step()

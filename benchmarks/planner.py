@@ -20,7 +20,6 @@ from forerun.draft import ROOT, Budget, Draft, Sequence, Step
 from forerun.planner.sequoia import Search
 from forerun.planner.tree_files import write_tree
 from forerun.sampling import VERIFY_RULES
-from forerun.text import encode_conversation
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Conversations = list[list[dict[str, str]]]
@@ -109,9 +108,8 @@ def race_batches(llms: dict[str, LLM], conversations: Conversations, params: Sam
         runs, batch = {}, (conversations[number::rounds] * 16)[:16]
         for name, llm in llms.items():
             llm.reset()
-            prompts = [encode_conversation(llm._session.checkpoint, conversation, {}) for conversation in batch]
-            choices = llm._session.requests(prompts, params)
-            runs[name] = llm._session.run(choices), [choice.seq for choice in choices]
+            choices = llm.session.chat_requests(batch, params)
+            runs[name] = llm.session.run(choices), [choice.seq for choice in choices]
         while runs:
             name = min(runs, key=lambda name: seconds[name][number])
             began, (steps, seqs) = time.perf_counter(), runs[name]

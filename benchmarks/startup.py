@@ -81,11 +81,11 @@ def restart(model: str, prompts: Path | None, rounds: int) -> None:
 
 
 def memory(quantize: str | None) -> None:
-    from forerun.llm import LLM, SamplingParams, session_of
+    from forerun.llm import LLM, SamplingParams
 
     llm = LLM(LARGE, quantize=quantize, device="cpu")
     llm.chat([{"role": "user", "content": PROMPT}], SamplingParams(max_tokens=128))
-    session, resident = session_of(llm), psutil.Process().memory_info().rss
+    session, resident = llm.session, psutil.Process().memory_info().rss
     draft, weights, cached = session.engine.drafter.sources["model"], 0, 0
     for model, cache in ((session.target, session.engine.scheduler.cache), (draft._model, draft._cache)):
         matrices = [
@@ -101,13 +101,13 @@ def memory(quantize: str | None) -> None:
 
 def gguf_memory(file: Path) -> None:
     """The peak of this process, through loading and one reply. A draft model would add its own weights."""
-    from forerun.llm import LLM, SamplingParams, session_of
+    from forerun.llm import LLM, SamplingParams
 
     began = time.perf_counter()
     llm = LLM(file, "none", device="cpu")
     loading = time.perf_counter() - began
     llm.chat([{"role": "user", "content": PROMPT}], SamplingParams(max_tokens=128))
-    cache, size = session_of(llm).engine.scheduler.cache, file.stat().st_size
+    cache, size = llm.session.engine.scheduler.cache, file.stat().st_size
     cached = cache._touched * cache.stores.page_bytes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(

@@ -17,7 +17,6 @@ from multiprocessing.connection import Connection
 import psutil
 
 from forerun import LLM
-from forerun.llm import session_of
 from forerun.server import limits
 from forerun.server.app import build_app
 from forerun.server.errors import ApiError
@@ -46,7 +45,7 @@ def serve(model: str, template: str | None, pipe: Connection) -> None:
     llm = LLM(model, "suffix+recycle")
     if template:
         llm.tokenizer.chat_template = read_template(template)
-    session = session_of(llm)
+    session = llm.session
     runner, listener = StoppingRunner(session, 1024), take_address("127.0.0.1", 0)
     app = build_app(ServedModel(session, model), runner, None, [])
     listener.listen()

@@ -184,7 +184,7 @@ def test_every_member_of_a_merge_guesses_right(case, sibling, name):
         return drafts
 
     for member in (part.partition(":")[0] for part in drafter.split("+")):
-        source = llm._session.engine.drafter.sources[member]
+        source = llm.session.engine.drafter.sources[member]
         source.propose = functools.partial(watched, propose=source.propose, seen=guesses.setdefault(member, []))
     for prompt, params in [*REQUESTS[:2], request(12, max_tokens=80, **RUNS), *REQUESTS[:2]]:
         llm.generate([prompt], params)
@@ -219,7 +219,7 @@ def test_a_full_cache_changes_no_bit(target, plain, sibling, name):
 def test_random_trees_batches_and_chunks(case, seed, rows, chunk, batch):
     plain, expected = case
     llm = plain.with_drafter(Thicket(expected, seed), f"rows:{rows}")
-    llm._session.engine.scheduler._prompt_rows = chunk
+    llm.session.engine.scheduler._prompt_rows = chunk
     got = llm.generate([PROMPTS[i] for i in batch], [PARAMS[i] for i in batch])
     assert results(got) == results(expected[i] for i in batch)
 

@@ -20,7 +20,9 @@ def test_llm_takes_the_declared_arguments():
 def test_each_option_is_a_flag_and_each_sampling_option_a_field():
     sampling = {field.name for field in dataclasses.fields(SamplingParams)}
     names = sampling | {field.name.replace("_options", "_option") for field in dataclasses.fields(EngineArgs)}
-    assert {f"generate --{name.replace('_', '-')}" for name in names} - releases.flags().keys() == set()
+    assert {f"generate --{name.replace('_', '-')}" for name in names} - releases.flags().keys() == {
+        "generate --tool-call-format"
+    }
     assert sampling <= CompletionRequest.model_fields.keys()
 
 

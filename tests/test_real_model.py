@@ -31,9 +31,9 @@ def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm)
         expected = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
     assert expected[len(completion.prompt_token_ids) - 1 : -1].argmax(1).tolist() == completion.token_ids
     for kv_dtype, tolerance in (("float32", 1e-3), ("auto", 0.1)):
-        cache, slots = llm._session.target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
+        cache, slots = llm.session.target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
         cache.reserve(slots, len(tokens))
-        logits = llm._session.target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
+        logits = llm.session.target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
         assert (torch.from_numpy(logits) - expected).abs().max() < tolerance
 
 

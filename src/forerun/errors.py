@@ -17,6 +17,14 @@ class OptionError(ForerunError, ValueError):
     """An argument is of the wrong type, out of range or not supported."""
 
 
+class ToolError(OptionError):
+    """A request's tools, or its choice among them, cannot be used."""
+
+    def __init__(self, message: str, param: str = "tools") -> None:
+        super().__init__(message)
+        self.param = param
+
+
 class PromptError(ForerunError, ValueError):
     """A prompt or conversation cannot be run."""
 

@@ -3,20 +3,18 @@
 import copy
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from forerun.drafters import DrafterArgument
-from forerun.errors import (
-    OptionError,
-    PromptError,
-)
+from forerun.engine.loop import CLOSED
+from forerun.errors import ForerunError, OptionError, PromptError, check_flag
 from forerun.frontend.args import EngineArgs
+from forerun.frontend.chat import Function
 from forerun.frontend.session import Params, Session, load_session
+from forerun.ops.memory import release_memory
 from forerun.outputs import Chunk, Completion
-from forerun.replies.effort import apply_effort, with_budget
-from forerun.replies.history import for_template
 from forerun.sampling import SamplingParams
-from forerun.text import Conversation, Tools, encode_conversation, encode_prompt
+from forerun.text import Conversation, Tools, encode_prompt
 from forerun.utils.imports import is_installed
 
 
@@ -44,7 +42,6 @@ class LLM:
         model_impl: str = "auto",
         trust_remote_code: bool = False,
         offload: bool = False,
-        gpu_weights_gb: float | None = None,
         parse_special: bool = False,
         revision: str | None = None,
         lora: str | os.PathLike[str] | None = None,
@@ -52,9 +49,31 @@ class LLM:
         prompt_cache_gb: float | None = None,
         weights_gb: float | None = None,
         compress_weights: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
+        tool_call_format: str = "auto",
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._session = load_session(EngineArgs(**given))
+        self._session: Session | None = load_session(EngineArgs(**given))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Save the corpus, fail any reply under way, and free the memory, the threads and the files."""
+        if self._session:
+            self._session.close()
+            self._session = None
+            release_memory()
+
+    @property
+    def session(self) -> Session:
+        """For Forerun's own packages. It is not among the public names."""
+        if self._session is None:
+            raise ForerunError(CLOSED)
+        return self._session
 
     def with_drafter(
         self,
@@ -66,16 +85,16 @@ class LLM:
     ) -> "LLM":
         """Another `LLM` on the same weights, with a drafter and a cache of its own."""
         other = copy.copy(self)
-        other._session = self._session.with_drafter(drafter, tree, drafter_options, corpus)  # noqa: SLF001
+        other._session = self.session.with_drafter(drafter, tree, drafter_options, corpus)  # noqa: SLF001
         return other
 
     @property
     def tokenizer(self) -> Any:
-        """transformers' tokenizer. A light install has a smaller one, with the main methods of that."""
+        """transformers' tokenizer. Without that package it is a smaller one, with the same main methods."""
         return (
-            self._session.checkpoint.transformers_tokenizer()
+            self.session.checkpoint.transformers_tokenizer()
             if is_installed("transformers")
-            else self._session.checkpoint.tokenizer
+            else self.session.checkpoint.tokenizer
         )
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], params: Params = None) -> list[Completion]:
@@ -84,7 +103,8 @@ class LLM:
             prompts = [prompts]
         if isinstance(prompts, bytes) or not isinstance(prompts, Sequence) or any(isinstance(x, int) for x in prompts):
             raise PromptError("prompts must be a string, a list of strings, or a list of lists of token ids")
-        return self._session.complete([encode_prompt(self._session.checkpoint, prompt) for prompt in prompts], params)
+        session = self.session
+        return session.complete(session.requests([encode_prompt(session.checkpoint, one) for one in prompts], params))
 
     def chat(
         self,
@@ -92,15 +112,16 @@ class LLM:
         params: Params = None,
         *,
         tools: Tools | None = None,
+        tool_choice: str = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
     ) -> list[Completion]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        return self._session.complete(
-            *self._chats(conversations, params, tools, chat_template_kwargs, reasoning_effort)
-        )
+        settings = _chat_settings(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort)
+        return self.session.complete(self.session.chat_requests(conversations, params, **settings))
 
     def stream(
         self,
@@ -108,50 +129,51 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         tools: Tools | None = None,
+        tool_choice: str = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
     ) -> Generator[Chunk, None, None]:
         """Continue a string or answer a conversation, a pass at a time. Closing the iterator cancels the rest."""
+        settings = _chat_settings(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort)
         if not isinstance(prompt, str):
-            choices = self._session.requests(
-                *self._chats([prompt], params, tools, chat_template_kwargs, reasoning_effort)
-            )
-        elif chat_template_kwargs or tools or reasoning_effort:
+            choices = self.session.chat_requests([prompt], params, **settings)
+        elif chat_template_kwargs or tools or tool_choice != "auto" or reasoning_effort:
             raise OptionError(
                 "reasoning_effort, tools and chat_template_kwargs need a conversation, and this prompt is a string"
             )
         else:
-            choices = self._session.requests([encode_prompt(self._session.checkpoint, prompt)], params)
+            choices = self.session.requests([encode_prompt(self.session.checkpoint, prompt)], params)
         if len(choices) > 1:
             raise OptionError("stream gives one choice; set n=1, or use generate or chat")
-        return self._session.stream(choices[0])
+        return self.session.stream(choices[0])
 
     def reset(self) -> None:
         """Forget finished requests: their cached prefixes, and their text in the drafters. A corpus stays as it is."""
-        self._session.engine.forget()
+        self.session.engine.forget()
 
     def save_corpus(self) -> None:
         """Write new replies to the corpus now. That also happens by itself after calls, and when Python exits."""
-        if self._session.autosaver is None:
+        if self.session.autosaver is None:
             raise OptionError("there is no corpus to save; give LLM one with corpus=PATH")
-        self._session.autosaver.save()
-
-    def _chats(
-        self,
-        conversations: Sequence[object],
-        params: Params,
-        tools: Tools | None,
-        template_kwargs: Mapping[str, Any] | None,
-        effort: str | None,
-    ) -> tuple[list[list[int]], Params]:
-        model = self._session.checkpoint
-        kwargs, budget = apply_effort(model, effort, template_kwargs or {})
-        prompts = [encode_conversation(model, for_template(model, one), kwargs, tools) for one in conversations]
-        if isinstance(params, list | tuple):
-            return prompts, [with_budget(one, budget) for one in params]
-        return prompts, with_budget(SamplingParams() if params is None else params, budget)
+        self.session.autosaver.save()
 
 
-def session_of(llm: LLM) -> Session:
-    """For Forerun's own packages. It is no part of the public interface."""
-    return llm._session  # noqa: SLF001
+def _chat_settings(
+    tools: object, tool_choice: object, parallel: object, template_kwargs: Mapping[str, Any] | None, effort: str | None
+) -> dict[str, Any]:
+    """The fields of a `ChatJob` that all the conversations of a call share."""
+    if not isinstance(tools, list | tuple | None):
+        raise OptionError(f"tools must be a list, not {type(tools).__name__}")
+    if not isinstance(tool_choice, str):
+        raise OptionError(f"tool_choice must be auto, none, required or the name of a tool, not {tool_choice!r}")
+    is_name = tool_choice not in ("auto", "none", "required")
+    return {
+        "tools": list(map(Function.of, tools or ())),
+        "calls": "required" if is_name else tool_choice,
+        "allowed": [tool_choice] if is_name else None,
+        "parallel": check_flag("parallel_tool_calls", parallel) and not is_name,
+        "template_kwargs": template_kwargs or {},
+        "reasoning_effort": effort,
+        "gets_text": True,
+    }

@@ -1,6 +1,7 @@
 """What `LLM` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from forerun.sequence import Stats
 
@@ -15,9 +16,10 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None
     finish_reason: str  # "stop" or "length"
     stats: Stats
-    # The two parts of `text` in a chat, without their markers. With no reasoning, the content is all of it.
+    # The parts of `text` in a chat, without their markers. With no reasoning and no call, the content is all of it.
     reasoning: str = ""
     content: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as a message has them; none that was cut off
 
 
 @dataclass(frozen=True, kw_only=True)

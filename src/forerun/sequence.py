@@ -61,7 +61,8 @@ class Chat(NamedTuple):
 
     messages: list[dict[str, Any]]  # the content of each is text
     template_kwargs: Mapping[str, Any]
-    preamble: str  # what the template wrote before the user's words, if it was given tools or documents
+    preamble: str  # what any chat with the same system messages, tools and arguments has before the user's words
+    has_tools: bool  # or documents
     text: str  # as the target's template wrote it
 
     @property
@@ -70,12 +71,18 @@ class Chat(NamedTuple):
         return bool(self.template_kwargs.get("continue_final_message"))
 
 
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    chat: Chat | None = None
+
+
 class Sequence:
     """Drafters may read everything here and use it as a dictionary key. Only the verifier appends."""
 
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         params: SamplingParams,
         *,
         max_length: int,
@@ -88,20 +95,19 @@ class Sequence:
         grammar: Grammar | None = None,
         budget: ThinkingBudget | None = None,
         scores_prompt: bool = False,
-        chat: Chat | None = None,
         shared_length: int = 0,
         generates: bool = True,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
-        self.tokens = list(prompt)  # then the generated ones
-        self.prompt_length = len(prompt)
-        self.params, self.chat = params, chat
+        self.tokens = list(prompt.tokens)  # then the generated ones
+        self.prompt_length = len(prompt.tokens)
+        self.params, self.chat = params, prompt.chat
         self.generates = generates  # if not, it is no request, and only fills the caches; see `Engine.prefill`
         self.shared_length = shared_length  # of the prompt's start that other chats have too: system prompt and tools
         self.prediction = prediction or []  # the tokens of params.prediction
-        self.sampler = Sampler(params, prompt, end_tokens, seed, choice, verify, grammar, budget)
+        self.sampler = Sampler(params, prompt.tokens, end_tokens, seed, choice, verify, grammar, budget)
         self.speculates = params.speculate  # if not, no drafter hears of it
-        self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
+        self.max_length = min(max_length, len(prompt.tokens) + (params.max_tokens or max_length))
         self.end_tokens = end_tokens
         self.sources: list[str | None] = []  # for each generated token, the drafter that saved its pass
         self.token_logprobs: list[float] = []

@@ -44,7 +44,7 @@ def data(learnable, tmp_path_factory):
 
 
 def samples_in(folder, model):
-    return Samples(Path(folder), identity_of(LLM(model, "none")._session.target))
+    return Samples(Path(folder), identity_of(LLM(model, "none").session.target))
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def size_of(folder):
 def test_checkpoints_are_within_their_estimate(train, learnable, data, tmp_path, method):
     sizes = []
     train(method, "--data", data, minutes=0.15, on_tick=lambda: sizes.append(size_of(tmp_path)))
-    estimate = HeadRecipe(method).disk_bytes(LLM(learnable, "none")._session.target)
+    estimate = HeadRecipe(method).disk_bytes(LLM(learnable, "none").session.target)
     assert estimate / 4 < 2 * max(sizes) < estimate
 
 
@@ -148,7 +148,7 @@ def test_a_killed_run_goes_on_within_its_time(train, tmp_path, tick):
 
 @pytest.mark.parametrize("method", ["eagle3", "medusa"])
 def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, method):
-    samples, model = samples_in(data, learnable), LLM(learnable, "none")._session.target
+    samples, model = samples_in(data, learnable), LLM(learnable, "none").session.target
     first, second = (HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU) for _ in range(2))
     for _ in range(10):
         first.step(1.0)
@@ -162,7 +162,7 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
 def test_a_head_learns_with_bfloat16_products_too(learnable, data, monkeypatch, method):
     monkeypatch.setattr("forerun.train.head_learner._LEAST_FOR_BFLOAT16", 0)
     monkeypatch.setattr("forerun.train.head_learner.devices", lambda: ["cpu:avx512_bf16"])
-    samples, model = samples_in(data, learnable), LLM(learnable, "none")._session.target
+    samples, model = samples_in(data, learnable), LLM(learnable, "none").session.target
     learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
     losses = [learner.step(1.0) for _ in range(30)]
     assert losses[-1] < 0.8 * losses[0]
@@ -180,7 +180,7 @@ def test_the_model_is_asked_to_summarise_retrieve_and_translate_its_own_text():
 @pytest.mark.parametrize("method", METHODS)
 def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
     """PyTorch's meta device refuses to mix with the CPU, as a GPU does."""
-    samples, model, meta = samples_in(data, learnable), LLM(learnable, "none")._session.target, torch.device("meta")
+    samples, model, meta = samples_in(data, learnable), LLM(learnable, "none").session.target, torch.device("meta")
     learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
     words = DraftVocabulary(model.embeddings(), samples.shards["train"], 200, meta)
     words.embed = lambda tokens: torch.empty(*tokens.shape, 78, device=meta)
@@ -193,7 +193,7 @@ def test_no_tensor_is_left_on_the_cpu(learnable, data, method):
 def test_the_sampled_softmax_has_the_whole_ones_sum_on_average(learnable, data, monkeypatch):
     monkeypatch.setitem(SAMPLED_TOKENS, "cpu", 80)
     words = DraftVocabulary(
-        LLM(learnable, "none")._session.target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU
+        LLM(learnable, "none").session.target.embeddings(), samples_in(data, learnable).shards["train"], 261, CPU
     )
     torch.manual_seed(0)
     state, batch = 0.2 * torch.randn(78), torch.tensor([3, 200])

@@ -105,8 +105,8 @@ def test_an_error_in_the_self_test_is_reported_and_not_remembered(auto, monkeypa
 def test_offloading_changes_no_bit(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=4, family="mixtral", num_local_experts=2)
     expected = LLM(folder, "none").generate(PROMPTS, PARAMS)
-    llm = LLM(folder, Oracle(expected, right=1), "chain:2", offload=True, gpu_weights_gb=0.00055)
-    assert len(llm._session.target.weights.streamer) == 3
+    llm = LLM(folder, Oracle(expected, right=1), "chain:2", offload=True, weights_gb=0.00055)
+    assert len(llm.session.target.weights.streamer) == 3
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)
 
 
@@ -116,7 +116,7 @@ def test_the_planner_measures_the_device_and_drafts(target, sibling, monkeypatch
         monkeypatch.setattr("forerun.planner.measure._LAYERS", 1)
         monkeypatch.setattr("forerun.planner.measure._CONTEXT", 12)
     llm = LLM(target, f"model:{sibling}")
-    assert max(llm._session.costs().points) >= (4 if INTERPRETED else 16)
+    assert max(llm.session.costs().points) >= (4 if INTERPRETED else 16)
     assert results(llm.generate(PROMPTS, PARAMS)) == results(LLM(target, "none").generate(PROMPTS, PARAMS))
 
 

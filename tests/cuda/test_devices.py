@@ -53,7 +53,7 @@ def test_a_wrong_name_is_refused(gpu, device, cause):
 
 def test_auto_runs_the_types_of_gguf_on_the_cpu(gpu, tmp_path, notices):
     file = gguf_files.save(tmp_path / "m.gguf", tiny.save(tmp_path, **gguf_files.WIDE), "Q8_0")
-    assert LLM(file, "none")._session.target.backend.name.startswith("cpu")
+    assert LLM(file, "none").session.target.backend.name.startswith("cpu")
     assert any("running on the CPU" in message and "Q8_0" in message for message in notices)
 
 
@@ -98,7 +98,7 @@ def test_pytorchs_operators_say_once_that_they_are_inexact(gpu, target, notices)
 )
 def test_what_a_gpu_cannot_run_goes_to_the_cpu_only_under_auto(target, notices, hardware, arguments, cause):
     with PretendGpu(**hardware).installed():
-        assert LLM(target, "none", **arguments)._session.target.backend.name.startswith("cpu")
+        assert LLM(target, "none", **arguments).session.target.backend.name.startswith("cpu")
         assert any("running on the CPU" in message and cause in message for message in notices)
         with pytest.raises(ForerunError, match=cause):
             LLM(target, "none", device="torch:cuda", **arguments)
@@ -127,7 +127,7 @@ def test_every_kind_of_drafter_keeps_its_tensors_on_the_gpu(wide, sibling, draft
 @pytest.mark.parametrize(("ours", "theirs"), [("torch:cuda", "cpu"), ("cpu", "torch:cuda")])
 def test_the_target_and_the_draft_may_be_on_different_devices(gpu, wide, sibling, ours, theirs):
     llm = LLM(wide, f"model:{sibling}", device=ours, drafter_options={"model": {"device": theirs}})
-    draft = llm._session.engine.drafter.sources["model"]._model
+    draft = llm.session.engine.drafter.sources["model"]._model
     assert (bool(draft.backend.gpu), draft.weight_format) == (
         (False, "int8") if theirs == "cpu" else (True, "bfloat16")
     )
@@ -184,5 +184,5 @@ def test_what_has_no_kernel_is_refused_by_name_and_auto_takes_the_cpu(gpu, tmp_p
     folder = tiny.save(tmp_path, **CASES[case])
     with pytest.raises(ForerunError, match=named):
         LLM(folder, "none", device="torch:cuda")
-    assert LLM(folder, "none")._session.target.backend.name.startswith("cpu")
+    assert LLM(folder, "none").session.target.backend.name.startswith("cpu")
     assert any("running on the CPU" in message and named in message for message in notices)

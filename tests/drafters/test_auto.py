@@ -201,7 +201,7 @@ def test_the_checkpoints_own_module_comes_first(table, target, sibling, plain, t
 
 def test_a_draft_model_with_no_room_in_the_cache_is_passed_over(table, target, sibling, plain, notices):
     table["general"] = [Known(sibling, **CHEAP)]
-    just_enough = plain._session.engine.scheduler.cache.stores.page_bytes * pages_for(512) + 1
+    just_enough = plain.session.engine.scheduler.cache.stores.page_bytes * pages_for(512) + 1
     assert stats_of(target, plain, kv_cache_gb=just_enough / 1e9, max_model_len=512).drafter == "suffix+recycle"
     assert "instead, because the KV cache has no room for suffix+model:" in notices[1]
 
@@ -209,16 +209,16 @@ def test_a_draft_model_with_no_room_in_the_cache_is_passed_over(table, target, s
 def test_only_a_named_draft_model_is_trusted_with_its_code(table, target, sibling):
     table["general"] = [Known(sibling, **CHEAP)]
     for drafter, is_trusted in (("auto", False), (f"model:{sibling}", True)):
-        sources = LLM(target, drafter, "rows:2", trust_remote_code=True)._session.engine.drafter.sources
+        sources = LLM(target, drafter, "rows:2", trust_remote_code=True).session.engine.drafter.sources
         assert sources["model"]._model.checkpoint.trusts_code == is_trusted
 
 
 def test_the_suggestion_is_neither_the_same_model_nor_one_that_failed(table, target, sibling, tmp_path):
     table["general"] = [Known(sibling, **CHEAP)]
-    assert LLM(target, "suffix", "rows:2")._session.other_drafter().name == f"suffix+model:{sibling}"
-    assert LLM(target, f"model:{sibling}", "rows:2")._session.other_drafter().name == "suffix"
+    assert LLM(target, "suffix", "rows:2").session.advice.alternative().name == f"suffix+model:{sibling}"
+    assert LLM(target, f"model:{sibling}", "rows:2").session.advice.alternative().name == "suffix"
     table["general"] = [Known(str(tmp_path / "missing"), **CHEAP)]
-    assert LLM(target, "auto", "rows:2")._session.other_drafter().name == "none"
+    assert LLM(target, "auto", "rows:2").session.advice.alternative().name == "none"
 
 
 def test_a_small_target_gets_no_draft_model_and_is_told_why(target, plain, notices):

@@ -18,10 +18,11 @@ from forerun.drafters.model.cross_tokenizer.mapping import TokenMapping
 from forerun.drafters.model.cross_tokenizer.transcript import Transcript
 from forerun.loader import SavedCheckpoint
 from forerun.ops import PAGE_SLOTS
-from forerun.text import encode_conversation
+from forerun.sequence import Prompt
 from forerun.text.token_bytes import TokenBytes
 
 from support import tiny
+from support.chats import chat_prompt
 from support.scripted import assert_idle, result
 
 TEXTS = {
@@ -88,7 +89,7 @@ def transcribed(checkpoints):
     def transcript(target, draft, prompt, reply=()):
         models = checkpoints[target], checkpoints[draft]
         mappings[target, draft] = mappings.get((target, draft)) or TokenMapping(*models)
-        seq = Sequence(prompt, SamplingParams(), max_length=9999, chat=getattr(prompt, "chat", None))
+        seq = Sequence(prompt if isinstance(prompt, Prompt) else Prompt(prompt), SamplingParams(), max_length=9999)
         made = Transcript(seq, *models, mappings[target, draft])
         for token in reply:
             seq.append(token)
@@ -140,7 +141,7 @@ class TestTemplates:
     def read(self, checkpoints, transcribed):
         def text(draft, messages, reply="", tools=None, **template_kwargs):
             target = checkpoints["smollm3"]
-            prompt = encode_conversation(target, messages, template_kwargs, tools)
+            prompt = chat_prompt(target, messages, template_kwargs, tools)
             tokens = transcribed("smollm3", draft, prompt, target.tokenizer.encode(reply))
             return tokens, checkpoints[draft].tokenizer.decode(tokens)
 
@@ -148,7 +149,7 @@ class TestTemplates:
 
     def test_it_has_its_own_and_a_message_stays_text(self, read, checkpoints):
         tokens, text = read("smollm2", HELLO, "<think>\nHm.</think>")
-        own = encode_conversation(checkpoints["smollm2"], HELLO, {})
+        own = chat_prompt(checkpoints["smollm2"], HELLO, {}).tokens
         assert tokens[: len(own)] == own
         assert text.endswith("<|im_start|>assistant\n<think>\nHm.</think>")
 
@@ -210,7 +211,7 @@ class KnowsTheText:
 def pair(request, folders):
     target, draft = request.param
     llm = LLM(folders[target], f"model:{folders[draft]}", "rows:1")
-    return llm._session.checkpoint, llm._session.engine.drafter.sources["model"]
+    return llm.session.checkpoint, llm.session.engine.drafter.sources["model"]
 
 
 @pytest.mark.parametrize("text", TEXTS)
@@ -221,7 +222,7 @@ def test_a_draft_that_knows_the_text_guesses_it_wherever_tokens_span_each_other(
     knower = KnowsTheText(draft.checkpoint.tokenizer.encode(whole), draft.spec.vocabulary)
     drafter._forward, drafter._cache.stores.move = knower, knower.move
     tokens, budget, hits = target.tokenizer.encode(whole), Budget(rows=6, depth=3, width=2), []
-    seq = Sequence(tokens[:2], SamplingParams(temperature=0), max_length=9999)
+    seq = Sequence(Prompt(tokens[:2]), SamplingParams(temperature=0), max_length=9999)
     drafter.attach(seq, 0)
     for token in tokens[2:]:  # one at a time, so that the text stops everywhere, and within the draft's tokens
         [guesses] = drafter.propose([seq], [budget])
@@ -276,7 +277,7 @@ def test_a_real_model_drafts_for_another(smollm2, gpt2, temperature):
 
 def test_a_fixed_tree_takes_a_bounded_number_of_steps(folders, target):
     llm, steps = LLM(folders["smollm2"], f"model:{target}", "3x2x1"), []
-    drafter = llm._session.engine.drafter.sources["model"]
+    drafter = llm.session.engine.drafter.sources["model"]
     grow = drafter._grow
     drafter._grow = lambda frontiers: steps.append(len(next(iter(frontiers)).tokens)) or grow(frontiers)
     llm.generate([[2]], SamplingParams(max_tokens=14, temperature=3, top_k=3, seed=1, ignore_eos=True))

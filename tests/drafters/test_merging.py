@@ -58,7 +58,7 @@ def test_a_boastful_source_is_found_out_and_a_modest_one_believed():
 def test_the_rows_go_to_the_source_that_is_right(plain):
     [expected] = plain.generate(PROMPT, PARAMS)
     llm = plain.with_drafter(Garbage(), "rows:5")
-    llm._session.engine.drafter.sources["right"] = Oracle([expected])
+    llm.session.engine.drafter.sources["right"] = Oracle([expected])
     [got] = llm.generate(PROMPT, PARAMS)
     assert result(got) == result(expected)
     assert got.stats.accepted_by_source["right"] > 80
@@ -67,7 +67,7 @@ def test_the_rows_go_to_the_source_that_is_right(plain):
 
 def spy_on_model(llm):
     """The count of rows in each of the draft model's passes."""
-    forward, passes = llm._session.engine.drafter.sources["model"]._forward, []
+    forward, passes = llm.session.engine.drafter.sources["model"]._forward, []
     run = forward.run
     forward.run = lambda spans: passes.append(len(spans[0].tokens)) or run(spans)
     return passes

@@ -29,7 +29,7 @@ def test_the_target_as_its_own_draft_is_always_right(plain, target, params):
 
 def test_the_drafts_cache_is_right_after_paths_through_later_children(plain, sibling):
     llm = plain.with_drafter(f"model:{sibling}", "rows:16", drafter_options=UNQUANTISED)
-    alone, drafter = LLM(sibling, "none"), llm._session.engine.drafter.sources["model"]
+    alone, drafter = LLM(sibling, "none"), llm.session.engine.drafter.sources["model"]
     propose, checked = drafter.propose, []
 
     def checking(seqs, budgets):
@@ -78,7 +78,7 @@ def test_a_draft_with_fewer_positions_uses_a_window(tmp_path, plain, notices, pr
 
 def test_a_chosen_window_bounds_the_context_and_the_next_turn_reuses_it(target, plain, notices):
     llm = plain.with_drafter(f"model:{target}", "chain:2", drafter_options={"model": {"window": 128}})
-    drafter, spans = llm._session.engine.drafter.sources["model"], []
+    drafter, spans = llm.session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     params = SamplingParams(max_tokens=9, temperature=4, seed=1, ignore_eos=True)
@@ -94,9 +94,9 @@ def test_a_chosen_window_bounds_the_context_and_the_next_turn_reuses_it(target, 
 
 def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain, sibling, tmp_path, monkeypatch):
     def draft():
-        return plain.with_drafter("model:self")._session.engine.drafter.sources["model"]._model
+        return plain.with_drafter("model:self").session.engine.drafter.sources["model"]._model
 
-    assert (draft().checkpoint, draft().weight_format) == (plain._session.target.checkpoint, "int4")
+    assert (draft().checkpoint, draft().weight_format) == (plain.session.target.checkpoint, "int4")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "self").symlink_to(sibling)
     assert (draft().checkpoint.name, draft().weight_format) == ("self", "int8")
@@ -109,7 +109,7 @@ def test_a_draft_too_large_for_the_cache_has_five_bits_where_its_rows_are_whole_
     [expected] = plain.generate(PROMPT, GREEDY)
     for _ in ("quantised", "from the weight cache"):
         llm = plain.with_drafter(f"model:{folder}", "chain:2")
-        weights = llm._session.engine.drafter.sources["model"]._model.weights
+        weights = llm.session.engine.drafter.sources["model"]._model.weights
         matrices = weights.layers[0].matrices
         assert weights.head.format.name == "int8"  # in five bits, distilgpt2's changes four guesses in ten
         assert {one.inputs: one.format.name for one in matrices} == {96: "Q5_0", 108: "int8", 101: "int8"}
@@ -122,7 +122,7 @@ def test_a_draft_too_large_for_the_cache_has_five_bits_where_its_rows_are_whole_
 @pytest.mark.parametrize("params", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
     llm = plain.with_drafter("model:self", "chain:5", drafter_options=UNQUANTISED)
-    drafter, spans = llm._session.engine.drafter.sources["model"], []
+    drafter, spans = llm.session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     stats = llm.generate(PROMPT, params)[0].stats
@@ -133,7 +133,7 @@ def test_the_targets_own_copy_reads_no_prompt_and_sees_all_of_it(plain, params):
 
 def test_with_a_window_the_own_copy_has_a_cache_of_its_own(plain):
     llm = plain.with_drafter("model:self", "chain:2", drafter_options={"model": {"window": 128}})
-    assert llm._session.engine.drafter.sources["model"]._cache is not llm._session.engine.scheduler.cache
+    assert llm.session.engine.drafter.sources["model"]._cache is not llm.session.engine.scheduler.cache
     assert llm.generate(PROMPT, GREEDY)[0].stats.accepted > 2
 
 

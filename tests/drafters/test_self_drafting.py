@@ -36,7 +36,7 @@ def advances(llm, prompts=PROMPTS[:1], params=PARAMS):
                 )
             )
 
-    llm._session.engine.listeners[:] = [note]
+    llm.session.engine.listeners[:] = [note]
     return llm.generate(prompts, params), seen[1:]
 
 
@@ -64,7 +64,7 @@ def test_probe_rows_reach_neither_the_output_nor_the_cache(plain, tree):
         )
     again = [PROMPTS[0] + got[0].token_ids]
     assert results(llm.generate(again, PARAMS)) == results(
-        LLM(plain._session.checkpoint.name, "none").generate(again, PARAMS)
+        LLM(plain.session.checkpoint.name, "none").generate(again, PARAMS)
     )
     assert_idle(llm)
 
@@ -117,9 +117,9 @@ def test_auto_narrows_the_window_as_rows_get_dearer(plain):
     llm = plain.with_drafter("lookahead")
     widths = []
     for slope in (0.0, 0.1, 0.9):
-        llm._session.engine._planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * slope)}))
+        llm.session.engine._planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * slope)}))
         llm.reset()
-        llm._session.engine.drafter.sources["lookahead"]._gains.unsalted.tokens = 5.0  # it has been winning
+        llm.session.engine.drafter.sources["lookahead"]._gains.unsalted.tokens = 5.0  # it has been winning
         widths.append(len(advances(llm, params=replace(PARAMS, max_tokens=20))[1][0][1].probe_logits))
     assert widths[0] > widths[1] == widths[2] == 0
 
@@ -154,13 +154,13 @@ def test_the_pq_rule_gives_the_targets_law_through_the_engine(target, drafter):
     """Every outcome of every random choice, for a reply of five tokens, each one of two."""
     params = SamplingParams(max_tokens=5, temperature=3, logit_bias={4: 100, 8: 100}, top_k=2)
     llm, law, scripts, drew = LLM(target, drafter, "chain:3", "rejection", threads=1), Counter(), [[]], []
-    llm._session.engine.listeners.append(lambda step: drew.extend(len(one.draft.q) for one in step.advances))
-    source = llm._session.engine.drafter.sources[drafter.partition(":")[0]]
+    llm.session.engine.listeners.append(lambda step: drew.extend(len(one.draft.q) for one in step.advances))
+    source = llm.session.engine.drafter.sources[drafter.partition(":")[0]]
     while scripts:
-        [choice] = llm._session.requests([[1, 2]], params)
+        [choice] = llm.session.requests([[1, 2]], params)
         choice.seq.sampler.rng = rng = EveryOutcome(scripts.pop(), scripts)
         getattr(source, "_odds", Counter()).clear()  # so that a script meets the same shapes each time
-        list(llm._session.run([choice]))
+        list(llm.session.run([choice]))
         law[tuple(choice.seq.tokens[2:])] += rng.chance
     assert max(drew) >= 2
     plain = llm.with_drafter("none")
@@ -170,14 +170,14 @@ def test_the_pq_rule_gives_the_targets_law_through_the_engine(target, drafter):
 def chance_of(plain, text, params):
     chances = []
     for at, token in enumerate(text):
-        [choice] = plain._session.requests([[1, 2, *text[:at]]], replace(params, max_tokens=1))
+        [choice] = plain.session.requests([[1, 2, *text[:at]]], replace(params, max_tokens=1))
         rule = choice.seq.sampler.rule()
-        plain._session.engine.listeners[:] = [
+        plain.session.engine.listeners[:] = [
             lambda step, rule=rule, token=token: chances.append(
-                plain._session.target.backend.distribution(step.advances[0].logits[0], rule)[token]
+                plain.session.target.backend.distribution(step.advances[0].logits[0], rule)[token]
             )
         ]
-        list(plain._session.run([choice]))
+        list(plain.session.run([choice]))
     return np.prod(chances)
 
 
@@ -187,7 +187,7 @@ def test_layerskip_drafts_from_transformers_early_exit_logits(tmp_path, family):
     model = tiny.model(family=family, **sizes)
     folder = tiny.save(tmp_path, model, torch.float32)
     llm = LLM(folder, "layerskip:2", "chain:3", kv_dtype="float32")
-    seen = heads.watch(llm._session.engine.drafter.sources["layerskip"])
+    seen = heads.watch(llm.session.engine.drafter.sources["layerskip"])
     got = llm.generate(PROMPTS, heads.NARROW)
     assert results(got) == results(llm.with_drafter("none").generate(PROMPTS, heads.NARROW))
     # transformers' early exit leaves out the later layers in the same way.
@@ -252,7 +252,7 @@ def test_refusals(plain, drafter, options, message):
 
 def priced(llm, row_cost):
     """Under auto, on a machine where each row adds this share of a pass, and drafting takes no time."""
-    llm._session.engine._planner = planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * row_cost)}))
+    llm.session.engine._planner = planner = AutoPlanner(PassCosts({1: 1e3, 65: 1e3 * (1 + 64 * row_cost)}))
     observe = planner.observe
     planner.observe = lambda load, _, tokens, __: observe(load, planner.costs(load), tokens, planner.costs(load))
     return llm

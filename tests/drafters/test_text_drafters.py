@@ -16,7 +16,7 @@ LETTERS = replace(FRESH, logit_bias=dict.fromkeys(range(32, 90), 100))
 
 
 def source(llm, name):
-    return llm._session.engine.drafter.sources[name]
+    return llm.session.engine.drafter.sources[name]
 
 
 def tokens_per_pass(llm, params=FRESH, prompt=PROMPT):
@@ -78,7 +78,7 @@ class TestRecycle:
     def test_it_learns_from_rejected_rows(self, plain):
         [expected] = plain.generate(PROMPT, self.GREEDY)
         llm = plain.with_drafter("recycle", "chain:1")
-        llm._session.engine.drafter.sources["wrong"] = wrong = Oracle([expected], right=0)
+        llm.session.engine.drafter.sources["wrong"] = wrong = Oracle([expected], right=0)
         wrong.overrides = True
         llm.generate(PROMPT, self.GREEDY)
         branch = [*expected.token_ids[:5], (expected.token_ids[5] + 1) % tiny.VOCABULARY]
@@ -90,7 +90,7 @@ class TestRecycle:
     @pytest.mark.parametrize("from_prompt", [True, False])
     def test_it_learns_from_the_prompts_rows_if_asked(self, plain, from_prompt):
         llm = plain.with_drafter("recycle", "rows:4", drafter_options={"recycle": {"prompt": from_prompt}})
-        llm._session.engine.scheduler._prompt_rows = 4
+        llm.session.engine.scheduler._prompt_rows = 4
         llm.generate([list(range(10))], replace(self.GREEDY, max_tokens=1))
         table = source(llm, "recycle")._memories.unsalted.table
         assert ((3, 4, 5) in table) == from_prompt

@@ -74,7 +74,7 @@ def test_an_illegal_guess_costs_no_row(plain):
                 before + branch(one.draft.tokens, one.draft.parents, node) for node in range(ROOT + 1, len(one.draft))
             )
 
-    llm._session.engine.listeners.append(watch)
+    llm.session.engine.listeners.append(watch)
     llm.generate("a", SamplingParams(regex="[!-Z]{60}"))
     assert len(branches) > 30
     assert all(re.fullmatch("[!-Z]{1,59}|[!-Z]{60}(<end>)?", plain.tokenizer.decode(tokens)) for tokens in branches)

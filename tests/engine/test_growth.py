@@ -34,7 +34,7 @@ def test_with_what_is_queued(plain):
     lines = []
     for queued in (400, 4000):
         llm = plain.with_drafter("none")
-        with closing(llm._session.run(llm._session.requests(prompts(queued, 0), SHORT))) as steps:
+        with closing(llm.session.run(llm.session.requests(prompts(queued, 0), SHORT))) as steps:
             next(steps)
             lines.append(lines_run(lambda steps=steps: [next(steps) for _ in range(4)]))
     assert lines[1] == lines[0]

@@ -77,7 +77,7 @@ def test_threads_share_one_engine(plain, sibling, expected):
 
 def test_a_late_request_joins_within_a_few_steps(plain):
     llm, started, steps = plain.with_drafter("none"), threading.Event(), []
-    engine = llm._session.engine
+    engine = llm.session.engine
 
     def watch(step):
         steps.append(len(step.advances))
@@ -104,7 +104,7 @@ def test_more_prompts_than_fit_in_a_pass(plain, sibling):
 @pytest.mark.parametrize("place", ["drafter.propose", "drafter.observe", "drafter.pass", "pass", "commit"])
 def test_an_interrupted_step_leaves_nothing_behind(plain, sibling, expected, monkeypatch, place, error):
     llm = plain.with_drafter(f"model:{sibling}", "rows:6")
-    engine = llm._session.engine
+    engine = llm.session.engine
     owner, method = {
         "drafter.propose": (engine.drafter, "propose"),
         "drafter.observe": (engine.drafter, "observe"),

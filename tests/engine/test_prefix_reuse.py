@@ -47,7 +47,7 @@ def test_turns_an_edit_and_an_unrelated_prompt(plain, sibling, cold, drafter):
 def test_the_draft_model_prefills_only_what_is_new_and_guesses_as_if_cold(plain, target):
     llm = plain.with_drafter(f"model:{target}", "chain:5", drafter_options={"model": {"quantize": "none"}})
     [first] = llm.generate([START], PARAMS)
-    forward, rows = llm._session.engine.drafter.sources["model"]._forward, []
+    forward, rows = llm.session.engine.drafter.sources["model"]._forward, []
     run = forward.run
     forward.run = lambda spans: rows.append(len(spans[0].tokens)) or run(spans)
     for prompt in ([*START, *first.token_ids, 1, 2], [*START[:90], 1, 2]):
@@ -76,7 +76,7 @@ def test_random_overlaps_in_a_cache_that_must_evict(target, sibling, cold, seed)
 
 def test_memory_levels_off_over_many_requests(plain, sibling):
     llm = plain.with_drafter(f"suffix+automaton+recycle+model:{sibling}", "rows:5")
-    cache, merged = llm._session.engine.scheduler.cache, llm._session.engine.drafter
+    cache, merged = llm.session.engine.scheduler.cache, llm.session.engine.drafter
     cache._budget._idle_bytes = 5 * cache._budget._bytes_of_a_page_in_each()
     for token in range(100):
         llm.generate([[token] * 40], SamplingParams(max_tokens=4, prediction="abc"))

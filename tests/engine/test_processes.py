@@ -68,10 +68,10 @@ def test_a_stream_goes_on_in_the_child_unless_a_step_was_cut_off(plain):
             list(stream)
         return True
 
-    (holder := threading.Thread(target=llm._session.engine.lock.acquire)).start()
+    (holder := threading.Thread(target=llm.session.engine.lock.acquire)).start()
     holder.join()
     assert holds_in_a_fork(is_refused)
-    llm._session.engine.lock.release()
+    llm.session.engine.lock.release()
     assert list(stream)[-1].completion.text == expected.text
 
 

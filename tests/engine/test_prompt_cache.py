@@ -83,20 +83,20 @@ def test_damage_is_computed_again_and_mended(folder, tmp_path, harm):
 def test_a_small_cache_in_memory_takes_what_it_has_room_for(folder, tmp_path):
     prompts = [text(310, seed) for seed in range(4)]
     expected = LLM(folder, "none", prompt_cache=tmp_path).generate(prompts, PARAMS)
-    roomy = LLM(folder, "none")._session.engine.scheduler.cache
+    roomy = LLM(folder, "none").session.engine.scheduler.cache
     size = 1.3e-9 * roomy.pages_needed(400) * roomy.stores.page_bytes
     llm = LLM(folder, "suffix", "rows:4", prompt_cache=tmp_path, kv_cache_gb=size, max_model_len=400)
     got = llm.generate(prompts * 2, PARAMS)
     assert list(map(result, got)) == list(map(result, expected * 2))
     assert [one.stats.cached_tokens >= 288 for one in got] == [True] * 8
-    assert llm._session.engine.scheduler.cache.pages_in_use == 0
+    assert llm.session.engine.scheduler.cache.pages_in_use == 0
 
 
 def test_a_draft_model_reads_none_of_it_again(target, sibling, tmp_path, monkeypatch):
     rows = []
     for _ in range(2):
         llm = LLM(target, f"model:{sibling}", "rows:5", prompt_cache=tmp_path)
-        forward, counted = llm._session.engine.drafter.sources["model"]._forward, []
+        forward, counted = llm.session.engine.drafter.sources["model"]._forward, []
         monkeypatch.setattr(
             forward,
             "run",
@@ -115,7 +115,7 @@ def test_an_mtp_module_has_its_pages_too(tmp_path):
     for cached in (0, 288):
         llm = LLM(folder, "mtp", "chain:2", prompt_cache=tmp_path / "cache")
         guesses.append(own := [])
-        llm._session.engine.listeners.append(lambda step, own=own: own.extend(step.advances[0].draft.tokens))
+        llm.session.engine.listeners.append(lambda step, own=own: own.extend(step.advances[0].draft.tokens))
         assert llm.generate([text(310)], PARAMS)[0].stats.cached_tokens == cached
     assert guesses[0] == guesses[1] != []
 
@@ -155,7 +155,7 @@ def test_a_killed_process_leaves_what_it_had_read(target, plain, tmp_path):
     program = f"""if True:
         import os, signal, forerun
         llm = forerun.LLM({target!r}, "none", prompt_cache={str(tmp_path)!r})
-        llm._session.engine.listeners.append(lambda step: os.kill(os.getpid(), signal.SIGKILL))
+        llm.session.engine.listeners.append(lambda step: os.kill(os.getpid(), signal.SIGKILL))
         llm.generate([{text(400)}])"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     got = run(target, tmp_path, text(400))

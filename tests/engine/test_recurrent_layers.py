@@ -39,7 +39,7 @@ def plain(folder):
 
 def watch_states(llm):
     """The state after each step, by the text that it has seen."""
-    states, engine = {}, llm._session.engine
+    states, engine = {}, llm.session.engine
 
     def note(step):
         for one in step.advances:
@@ -116,7 +116,7 @@ def test_requests_that_end_or_are_cancelled_mid_batch_disturb_no_other(plain, co
     )
     expected = list(map(cold, prompts, params))
     states = watch_states(llm := plain.with_drafter(Thicket(expected), "rows:12"))
-    session = llm._session
+    session = llm.session
     choices = session.requests(prompts, params)
     for step, _ in enumerate(session.run(choices)):
         if step == 5:
@@ -170,13 +170,13 @@ def test_preemption_and_drafters_with_states_change_no_bit(folder, family, plain
     expected = [cold(prompt, params) for prompt in prompts]
     if drafter == "sibling":
         drafter = f"model:{tiny.save(tmp_path, noise=0.03, **family)}"
-    cache = plain._session.engine.scheduler.cache
+    cache = plain.session.engine.scheduler.cache
     gigabytes = 1e-9 * cache.stores.page_bytes * (3 * cache.pages_needed(128) + 1) * (1.2 if "/" in drafter else 1)
     drafter = Thicket(expected) if drafter == "thicket" else drafter
     llm = LLM(folder, drafter, "rows:9", max_model_len=192, kv_cache_gb=gigabytes)
     got = llm.generate(prompts, params)
     assert results(got) == results(expected)
-    assert llm._session.engine.scheduler.preemptions > 0
+    assert llm.session.engine.scheduler.preemptions > 0
     assert sum(one.stats.accepted for one in got) > 40
     assert_idle(llm)
 
@@ -206,7 +206,7 @@ def test_what_needs_a_state_to_step_back_says_so(folder, plain, notices, tmp_pat
 
 
 def test_a_cache_with_no_room_for_a_draft_models_state_is_refused(folder, plain):
-    cache = plain._session.engine.scheduler.cache
+    cache = plain.session.engine.scheduler.cache
     gigabytes = 1e-9 * cache.stores.page_bytes * (cache.pages_needed(512) + 1.5)
     with pytest.raises(ForerunError, match="leaves none for"):
         LLM(folder, f"model:{folder}", max_model_len=512, kv_cache_gb=gigabytes)

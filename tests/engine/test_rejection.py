@@ -12,6 +12,7 @@ from forerun.draft import ROOT, Budget, Draft, Sequence
 from forerun.engine.verify import verify
 from forerun.ops import open_backend
 from forerun.sampling.rng import draw_children
+from forerun.sequence import Prompt
 from forerun.tree import branch, children_of
 
 from support.scripted import EveryOutcome, results
@@ -36,7 +37,7 @@ def error(rule, propose, length=2):
     """The total variation between the law of the whole reply and the target's."""
     law, scripts = Counter(), [[]]
     while scripts:
-        seq = Sequence([0], SamplingParams(temperature=1), max_length=1 + length, verify=rule)
+        seq = Sequence(Prompt([0]), SamplingParams(temperature=1), max_length=1 + length, verify=rule)
         seq.sampler.rng = rng = EveryOutcome(scripts.pop(), scripts)
         draft = propose(rng)
         verify(BACKEND, seq, draft, logits_after([0, *draft.tokens]))
@@ -143,9 +144,7 @@ class TestInTheEngine:
     @pytest.mark.usefixtures("machine")
     def test_drafts_carry_q_and_are_accepted(self, target, sibling, rule, tree):
         llm, drafts = LLM(target, f"model:{sibling}", tree, rule), []
-        llm._session.engine.listeners.append(
-            lambda step: drafts.extend(one.draft for one in step.advances if one.draft)
-        )
+        llm.session.engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
         completions = llm.generate(["hello", "there"], self.PARAMS)
         assert all(draft.q for draft in drafts)
         assert all(completion.stats.tokens_per_pass > 1.7 for completion in completions)

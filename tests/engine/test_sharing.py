@@ -27,7 +27,7 @@ def test_a_salt_hides_all_that_another_left_behind(plain, sibling, theirs, ours)
     [first], [second] = (used.generate([PROMPT], params(cache_salt=theirs)) for _ in range(2))
     assert second.stats.cached_tokens == 69
     assert second.stats.accepted > first.stats.accepted
-    forward, rows = used._session.engine.drafter.sources["model"]._forward, []
+    forward, rows = used.session.engine.drafter.sources["model"]._forward, []
     forward.run = lambda spans, run=forward.run: rows.extend(spans) or run(spans)
     assert counts(used.generate([PROMPT], params(cache_salt=ours))[0]) == counts(
         fresh.generate([PROMPT], params(cache_salt=ours))[0]
@@ -39,12 +39,12 @@ def test_salts_leave_nothing_behind_beyond_the_caps(plain):
     options = {"suffix": {"max_cached_bytes": 20_000}, "recycle": {"max_contexts": 200}}
     llm = plain.with_drafter("suffix+recycle", "rows:4", drafter_options=options)
     llm.generate([PROMPT] * 300, [params(max_tokens=4, cache_salt=str(number)) for number in range(300)])
-    suffix, recycle = (llm._session.engine.drafter.sources[name] for name in ("suffix", "recycle"))
+    suffix, recycle = (llm.session.engine.drafter.sources[name] for name in ("suffix", "recycle"))
     assert sum(cache.cached_bytes for cache in suffix._caches.salted.values()) <= 20_000
     assert sum(len(memory.table) for memory in recycle._memories.salted.values()) <= 200
     assert len(suffix._models.salted) <= 256
     llm.reset()
-    assert not llm._session.engine.scheduler.cache._prefixes._roots
+    assert not llm.session.engine.scheduler.cache._prefixes._roots
 
 
 def test_no_drafter_hears_of_a_request_that_does_not_speculate(plain):
@@ -61,7 +61,7 @@ def test_choices_compute_their_prompt_once(plain):
 @pytest.mark.parametrize("drafter", ["none", "auto"])
 @pytest.mark.parametrize(("choices", "kv_cache_gb"), [(64, None), (200, None), (64, 0.0004)])
 def test_one_request_of_many_replies_leaves_a_place_for_the_next(target, plain, drafter, choices, kv_cache_gb):
-    session = LLM(target, drafter, threads=2, max_model_len=128, kv_cache_gb=kv_cache_gb)._session
+    session = LLM(target, drafter, threads=2, max_model_len=128, kv_cache_gb=kv_cache_gb).session
     prompts = [[token] * 3 for token in range(choices)]
     many, [late] = session.requests(prompts, params(max_tokens=60)), session.requests([PROMPT], params(max_tokens=4))
     steps = session.run(many)
@@ -75,8 +75,8 @@ def test_one_request_of_many_replies_leaves_a_place_for_the_next(target, plain, 
 
 
 def test_a_request_that_needs_the_whole_cache_gets_its_turn(target, plain):
-    gigabytes = 16.5e-9 * plain._session.engine.scheduler.cache.stores.page_bytes
-    session, steps = LLM(target, "none", max_model_len=512, kv_cache_gb=gigabytes, threads=2)._session, []
+    gigabytes = 16.5e-9 * plain.session.engine.scheduler.cache.stores.page_bytes
+    session, steps = LLM(target, "none", max_model_len=512, kv_cache_gb=gigabytes, threads=2).session, []
     session.engine.listeners.append(steps.append)
     many = session.run(session.requests([[token] * 40 for token in range(32)], params(max_tokens=20)))
     next(many)
@@ -87,7 +87,7 @@ def test_a_request_that_needs_the_whole_cache_gets_its_turn(target, plain):
 
 
 def test_requests_come_to_equal_shares_and_then_stay(plain):
-    session = plain.with_drafter("none")._session
+    session = plain.with_drafter("none").session
     scheduler = session.engine.scheduler
     for token in range(4):
         session.engine.add(choice.seq for choice in session.requests([[token]], params(n=64, temperature=1)))
@@ -100,7 +100,7 @@ def test_requests_come_to_equal_shares_and_then_stay(plain):
 
 def test_a_long_prompt_stalls_neither_a_reply_nor_a_newcomer(tmp_path):
     llm, steps = LLM(tiny.save(tmp_path, max_position_embeddings=2048), "none", threads=2), []
-    llm._session.engine.listeners.append(
+    llm.session.engine.listeners.append(
         lambda step: steps.append({one.seq.prompt_length: len(one.kept) for one in step.advances})
     )
     llm.generate([[5], LONG * 2, PROMPT * 2, LONG[::-1]], params(max_tokens=60))

@@ -50,16 +50,16 @@ def cold(folder):
 def frugal(folder, drafter="none", **options):
     """It keeps as little as it may for reuse."""
     llm = LLM(folder, drafter, "rows:9", **options)
-    llm._session.engine.scheduler.cache._budget._idle_bytes = 30 * llm._session.engine.scheduler.cache.stores.page_bytes
+    llm.session.engine.scheduler.cache._budget._idle_bytes = 30 * llm.session.engine.scheduler.cache.stores.page_bytes
     return llm
 
 
 @each_drafter
 def test_a_long_text_holds_a_few_windows_and_its_next_turn_is_cached(folder, cold, drafter):
     llm, held = LLM(folder, drafter), []
-    cache = llm._session.engine.scheduler.cache
+    cache = llm.session.engine.scheduler.cache
     cache._budget._idle_bytes = 0
-    llm._session.engine.listeners.append(lambda _: held.append(len(cache._manager._passed | cache._manager._last)))
+    llm.session.engine.listeners.append(lambda _: held.append(len(cache._manager._passed | cache._manager._last)))
     long = SamplingParams(max_tokens=600, ignore_eos=True, logprobs=1)
     [first] = llm.generate([text(900)], long)
     assert result(first) == result(cold(text(900), long))
@@ -71,7 +71,7 @@ def test_a_long_text_holds_a_few_windows_and_its_next_turn_is_cached(folder, col
 @each_drafter
 def test_a_prefix_whose_window_is_gone_is_computed_again_and_then_kept(folder, cold, drafter):
     llm = LLM(folder, drafter)
-    llm._session.engine.scheduler.cache._budget._idle_bytes = 0
+    llm.session.engine.scheduler.cache._budget._idle_bytes = 0
     for seed, cached in ((1, 0), (2, 0), (3, 192)):
         [got] = llm.generate([prompt := text(200) + text(600 if seed == 1 else 90, seed)], PARAMS)
         assert result(got) == result(cold(prompt))
@@ -100,7 +100,7 @@ def test_a_whole_context_of_gemma_3_12b_needs_about_10_gb():
 def test_a_draft_model_takes_no_more_of_the_budget_than_it_would_beside_whole_texts(folder, monkeypatch):
     def tokens():
         llm = LLM(folder, f"model:{folder}", "rows:2", max_model_len=64, kv_cache_gb=0.01)
-        return llm._session.engine.drafter.sources["model"]._cache.pages
+        return llm.session.engine.drafter.sources["model"]._cache.pages
 
     beside_windows = tokens()
     monkeypatch.setattr("forerun.ops.cpu.CpuBackend.discards", False)

@@ -90,7 +90,7 @@ def test_replies_end_at_the_context_limit_in_a_cache_with_no_slot_to_spare(targe
     expected = plain.generate(prompt, replace(params, max_tokens=64 - length))
     for drafter, gigabytes in ((Oracle(expected), 53e-6), (f"model:{sibling}", 106e-6)):
         llm = LLM(target, drafter, "rows:12", max_model_len=64, kv_cache_gb=gigabytes)
-        assert llm._session.engine.scheduler.cache.pages == 2
+        assert llm.session.engine.scheduler.cache.pages == 2
         assert result(llm.generate(prompt, params)[0]) == result(expected[0])
 
 

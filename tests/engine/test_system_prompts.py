@@ -62,7 +62,7 @@ def test_chats_that_arrive_together_share_it(folder):
 
 def test_a_long_chat_does_not_push_it_out(folder):
     llm, messages = LLM(folder), chat(1)
-    llm._session.engine.scheduler.cache._budget._idle_bytes = 0
+    llm.session.engine.scheduler.cache._budget._idle_bytes = 0
     for turn in range(10):
         ask(llm, messages)
         messages += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": words(90, turn)}]
@@ -73,7 +73,7 @@ def test_a_recurrent_draft_model_reads_it_once_too(tmp_path, monkeypatch):
     folder = tiny.save(tmp_path, **CASES["delta rule"], max_position_embeddings=4096)
     llm = LLM(folder, f"model:{folder}", "chain:3", drafter_options={"model": {"quantize": "none"}})
     ask(llm, chat(1))
-    forward, starts = llm._session.engine.drafter.sources["model"]._forward, []
+    forward, starts = llm.session.engine.drafter.sources["model"]._forward, []
     monkeypatch.setattr(forward, "run", lambda spans, run=forward.run: starts.append(spans[0].start) or run(spans))
     stats = ask(llm, chat(2)).stats
     assert (starts[0], stats.accepted) == (SHARED // PAGE_SLOTS * PAGE_SLOTS, stats.drafted)

@@ -133,7 +133,7 @@ def test_a_converted_module_drafts_as_its_original(converted, case):
     expected = heads.drafts(converted / case, "mtp")
     heads.assert_same(heads.drafts(converted / case / "F32.gguf", "mtp"), expected)
     heads.assert_same(heads.drafts(converted / case, f"mtp:{converted / case / 'mtp.gguf'}"), expected)
-    assert LLM(converted / case / "F32.gguf")._session.drafter_name == "suffix+mtp"
+    assert LLM(converted / case / "F32.gguf").session.drafter_name == "suffix+mtp"
 
 
 def test_a_converted_assistant_drafts_as_its_original(converted):

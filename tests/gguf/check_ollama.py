@@ -95,7 +95,7 @@ def test_a_module_drafts_as_its_original(converted, case):
     name, folder = converted(case)
     heads.assert_same(heads.drafts(name, "mtp"), heads.drafts(folder, "mtp"))
     llm, chat = LLM(name), chats.PLAIN["two turns"]
-    assert llm._session.drafter_name == "suffix+mtp"
+    assert llm.session.drafter_name == "suffix+mtp"
     assert llm.chat(chat, heads.NARROW)[0].token_ids == LLM(folder, "none").chat(chat, heads.NARROW)[0].token_ids
 
 

@@ -9,7 +9,6 @@ import torch
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.drafters import auto
-from forerun.llm import session_of
 from forerun.loader import open_checkpoint
 from forerun.ops import WeightFormat
 
@@ -82,7 +81,7 @@ def test_either_kind_of_file_drafts_for_the_other(wide, tmp_path, gguf_is):
     llm = LLM(target, f"model:{draft}", "chain:3")
     got = llm.generate(PROMPTS, GREEDY)
     assert results(got) == results(LLM(target, "none").generate(PROMPTS, GREEDY))
-    drafter = session_of(llm).engine.drafter.sources["model"]
+    drafter = llm.session.engine.drafter.sources["model"]
     assert type(drafter).__name__ == ("OwnCopyDrafter" if gguf_is == "self" else "ModelDrafter")
     least = 0.25 if gguf_is == "self" else 0.7
     assert sum(one.stats.accepted for one in got) > least * sum(one.stats.drafted for one in got)

@@ -259,7 +259,7 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, deep, options, fields, 
 def test_pard_reads_every_depth_from_one_pass_of_mask_tokens(tmp_path, deep):
     draft = tiny.model(seed=4, pard_token=MASK)
     llm, seen = heads.watched(deep, f"model:{tiny.save(tmp_path, draft, torch.float32)}")
-    drafter, passes = llm._session.engine.drafter.sources["model"], []
+    drafter, passes = llm.session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda spans: passes.append(spans[0].outputs) or run(spans)
     [got] = llm.generate([list(range(40))], heads.NARROW)

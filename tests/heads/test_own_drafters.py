@@ -26,7 +26,7 @@ PERIOD, STRIDES = 24, (1, 5, 7)
 def drafted(target, drafter, **options):
     llm, seen = heads.watched(target, drafter, **options)
     paths = []
-    llm._session.engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
+    llm.session.engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
     assert results(llm.generate(PROMPTS, heads.NARROW)) == results(
         llm.with_drafter("none").generate(PROMPTS, heads.NARROW)
     )

@@ -54,9 +54,9 @@ def assert_as_in_training(seen, network, model, count=25):
 @pytest.mark.parametrize("how", [{}, {"device": "torch"}, {"model_impl": "transformers"}], ids=str)
 def test_logits_are_those_of_training_at_each_depth_and_after_rejections(head, deep, model, how):
     llm, seen = heads.watched(deep, head[1], **how)
-    llm._session.engine.scheduler._prompt_rows = 50
+    llm.session.engine.scheduler._prompt_rows = 50
     paths = []
-    llm._session.engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
+    llm.session.engine.listeners.append(lambda step: paths.extend(one.path for one in step.advances if one.draft))
     llm.generate([text(1), text(2), text(33), text(290, seed=1)], heads.NARROW)  # the last outgrows the head's window
     assert {0, 3} <= set(map(len, paths)), "some trees must fail at once, and some must be followed to the end"
     assert_as_in_training(seen, head[0], model)
@@ -72,7 +72,7 @@ def test_a_head_reuses_a_prefix_with_the_target_and_is_rewound_with_it(head, dee
         assert_as_in_training(seen, head[0], model, count=8)
     llm.reset()
     assert all(
-        stage.cache.pages_in_use == 0 for stage in llm._session.engine.drafter.sources[head[0].drafter]._head.stages
+        stage.cache.pages_in_use == 0 for stage in llm.session.engine.drafter.sources[head[0].drafter]._head.stages
     )
 
 
@@ -100,7 +100,7 @@ def test_a_head_whose_cache_is_too_small_says_so_and_drafts_on(deep, tmp_path, n
 
 def checked_drafts(llm, prompt):
     drafts = []
-    llm._session.engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
+    llm.session.engine.listeners.append(lambda step: drafts.extend(one.draft for one in step.advances if one.draft))
     llm.generate([prompt], SamplingParams(max_tokens=20, ignore_eos=True))
     return drafts
 
@@ -137,7 +137,7 @@ def test_a_long_match_of_the_automaton_replaces_the_modules_draft(deep, tmp_path
     folder = heads.save(tmp_path, *heads.random_network("mtp", deep, 1).export())
     llm = LLM(deep, f"mtp:{folder}+automaton", "chain:3", drafter_options={"automaton": {"threshold": 4}})
     sources = []
-    llm._session.engine.listeners.append(lambda step: sources.extend(set(one.draft.sources) for one in step.advances))
+    llm.session.engine.listeners.append(lambda step: sources.extend(set(one.draft.sources) for one in step.advances))
     llm.generate([text(9)], SamplingParams(max_tokens=40, logit_bias={4: 100}))
     assert (sources[1], sources[-2], max(map(len, sources))) == ({"mtp"}, {"automaton"}, 1)
 

@@ -64,7 +64,7 @@ def janus(tmp_path_factory):
 def generate(generator, **params):
     """The tokens of one picture, the logits that each was picked from, and the statistics."""
     rows = []
-    generator._session.engine.listeners[:] = [
+    generator.session.engine.listeners[:] = [
         lambda step: rows.extend(
             torch.tensor(one.logits[node + 1]) for one in step.advances for node in (-1, *one.path)
         )
@@ -127,7 +127,7 @@ def test_a_seed_gives_the_same_pictures_with_and_without_speculation(request, fa
 @pytest.mark.parametrize(("init", "steps_back"), [("left", 1), ("above", 6)])
 def test_a_new_slot_copies_its_neighbour(imagegpt, init, steps_back):
     generator, checked = ImageGenerator(imagegpt[0], tree="chain:1", drafter_options={"jacobi": {"init": init}}), []
-    generator._session.engine.listeners.append(lambda step: checked.extend(step.advances))
+    generator.session.engine.listeners.append(lambda step: checked.extend(step.advances))
     [seq] = generator.generate(SamplingParams(temperature=1, seed=1))
     # After an accepted guess, no pass has reached the next slot.
     fresh = [after for before, after in itertools.pairwise(checked) if before.path and after.draft]

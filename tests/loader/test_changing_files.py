@@ -97,10 +97,10 @@ def test_other_files_may_come_and_go(target, plain, tmp_path):
 
 def test_a_model_that_is_moved_or_deleted_goes_on_as_it_was(tmp_path):
     llm = LLM(tiny.save(tmp_path / "model", **families.CASES["gemma4_text"]))
-    before = reply(llm), llm._session.checkpoint.stamp()
+    before = reply(llm), llm.session.checkpoint.stamp()
     shutil.rmtree((tmp_path / "model").rename(tmp_path / "moved"))
     llm.reset()
-    assert (reply(llm), llm._session.checkpoint.stamp()) == before
+    assert (reply(llm), llm.session.checkpoint.stamp()) == before
 
 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])

@@ -73,7 +73,7 @@ def check(folder, model):
         text = torch.tensor([one.prompt_token_ids + one.token_ids[:-1]])
         best = model(text, use_cache=False).logits[0, -len(one.token_ids) :].log_softmax(1).amax(1)
         torch.testing.assert_close(torch.tensor(one.token_logprobs), best, rtol=0, atol=3e-3)
-    return "native" if isinstance(plain._session.target, Decoder) else plain._session.target.speculation
+    return "native" if isinstance(plain.session.target, Decoder) else plain.session.target.speculation
 
 
 def outcome(family):

@@ -87,7 +87,7 @@ def test_experts_in_mxfp4_keep_their_values(tmp_path):
     for name, values in expected.items():
         assert torch.equal(torch.from_numpy(checkpoint.expert(name, 5, tuple(values.shape), True)[:]), values[5])
     plain = LLM(folder, "none")
-    assert plain._session.target.weights.layers[0].mlp.experts.down[0].format.name == "MXFP4"
+    assert plain.session.target.weights.layers[0].mlp.experts.down[0].format.name == "MXFP4"
     replies = plain.generate(PROMPTS, GREEDY)
     assert results(plain.with_drafter(Thicket(replies), "rows:24").generate(PROMPTS, GREEDY)) == results(replies)
     with pytest.raises(ForerunError, match="already quantised"):

@@ -87,7 +87,7 @@ def test_nor_from_gguf_with_several_types_in_a_layer(all_on_disk, tmp_path):
 def test_each_pass_reads_each_layer_once_and_the_file_goes_with_the_model(deep, monkeypatch):
     collect()
     open_files, llm = psutil.Process().num_fds(), offloaded(deep)
-    streamer, read, preadv = llm._session.target.weights.streamer, [], os.preadv
+    streamer, read, preadv = llm.session.target.weights.streamer, [], os.preadv
     llm.generate([[1]], SamplingParams(max_tokens=1))
     streamer._held[0][1]()
     monkeypatch.setattr(os, "preadv", lambda *arguments: read.append(count := preadv(*arguments)) or count)

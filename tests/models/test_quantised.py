@@ -96,7 +96,7 @@ def test_an_awq_checkpoint_has_its_weights_and_is_exact(tmp_path, arguments):
     plain = LLM(awq, "none")
     expected = plain.generate(PROMPTS, PARAMS)
     assert results(plain.with_drafter(Thicket(expected), "rows:9").generate(PROMPTS, PARAMS)) == results(expected)
-    ours, theirs = (LLM(one, "none", device="torch")._session.target.weights.layers[1].matrices for one in (awq, dense))
+    ours, theirs = (LLM(one, "none", device="torch").session.target.weights.layers[1].matrices for one in (awq, dense))
     for number, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
         if "spared" in arguments and number in (0, 3):
             assert got.kind == ("int8" if number else "int4")
@@ -127,7 +127,7 @@ def test_the_transformers_backend_keeps_more_bits_for_tables_and_routers(tmp_pat
     llm = LLM(
         tiny.save(tmp_path, family="mixtral", num_local_experts=3), "none", quantize="int4", model_impl="transformers"
     )
-    module = llm._session.target.module
+    module = llm.session.target.module
     layer = module.model.layers[0]
     parts = module.model.embed_tokens, module.lm_head, layer.mlp.gate, layer.self_attn.q_proj
     assert [part.weight.stack._matrices[0].format.name for part in parts] == ["int8", "int8", "bfloat16", "int4"]

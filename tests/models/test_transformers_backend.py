@@ -57,14 +57,14 @@ def test_it_writes_transformers_text_with_drafts_as_far_as_it_can_check_them(cas
     """Trees are larger than the windows. Drafts are accepted in part, are empty, and are rejected whole."""
     folder, speculation, reason = case
     plain, model = plain_llm(folder), reference(folder)
-    assert plain._session.target.speculation == speculation
+    assert plain.session.target.speculation == speculation
     assert any(reason in message for message in notices)
-    plain._session.engine.scheduler._prompt_rows = 16
+    plain.session.engine.scheduler._prompt_rows = 16
     expected = plain.generate(PROMPTS, GREEDY)
     assert_greedy_in_transformers(model, expected)
 
     llm, parents = plain.with_drafter(Thicket(expected), "rows:24"), []
-    llm._session.engine.listeners.append(lambda step: parents.extend(list(one.draft.parents) for one in step.advances))
+    llm.session.engine.listeners.append(lambda step: parents.extend(list(one.draft.parents) for one in step.advances))
     for _ in range(2):  # the second time, with whatever the cache has kept
         got = llm.generate(PROMPTS, GREEDY)
         assert_greedy_in_transformers(model, got)
@@ -78,7 +78,7 @@ def test_it_writes_transformers_text_with_drafts_as_far_as_it_can_check_them(cas
 
 def test_its_products_run_on_the_backend(case, monkeypatch):
     llm = plain_llm(case[0])
-    stacks = [weight.stack for weight in llm._session.target.module.parameters() if isinstance(weight, PackedWeight)]
+    stacks = [weight.stack for weight in llm.session.target.module.parameters() if isinstance(weight, PackedWeight)]
     sizes = {
         is_packed: sum(s._shape.numel() for s in stacks if (s._dense is None) == is_packed) for is_packed in (0, 1)
     }
@@ -104,7 +104,7 @@ def test_taps_are_transformers_hidden_states(tmp_path, name):
 def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
     folder, params = save(tmp_path, name), replace(GREEDY, max_tokens=60)
     expected = plain_llm(folder).generate(PROMPTS, params)
-    cache = plain_llm(folder)._session.engine.scheduler.cache
+    cache = plain_llm(folder).session.engine.scheduler.cache
     llm = LLM(
         folder,
         Oracle(expected, right=2),
@@ -114,7 +114,7 @@ def test_a_preempted_sequence_starts_again_from_its_text(tmp_path, name):
         kv_cache_gb=4.5e-9 * cache.stores.page_bytes,
     )
     assert [one.token_ids for one in llm.generate(PROMPTS, params)] == [one.token_ids for one in expected]
-    assert not llm._session.engine.scheduler.cache.texts
+    assert not llm.session.engine.scheduler.cache.texts
 
 
 @pytest.mark.parametrize("verify", ["match", "rejection"])
@@ -138,7 +138,7 @@ def test_the_choice_can_be_forced_either_way(tmp_path, target):
     llm = plain_llm(target, model_impl="transformers")
     assert_greedy_in_transformers(reference(target), replies := llm.generate(PROMPTS, GREEDY))
     assert not replies[0].stats.exact
-    assert LLM(target, "none", quantize="int8", model_impl="transformers")._session.target.speculation == "trees"
+    assert LLM(target, "none", quantize="int8", model_impl="transformers").session.target.speculation == "trees"
     with pytest.raises(ForerunError, match="cannot run natively, because the decoder lacks the family glm4"):
         LLM(save(tmp_path, "glm4"), model_impl="native")
 
@@ -217,5 +217,5 @@ def test_a_packed_weight_acts_as_its_tensor_whichever_use_packed_it(first):
 def test_rounded_activations_do_not_fail_the_self_test(tmp_path):
     folder = tiny.save(tmp_path, num_hidden_layers=12, hidden_size=192, intermediate_size=512, initializer_range=0.05)
     assert (
-        LLM(folder, "none", device="cpu:avx512_bf16", model_impl="transformers")._session.target.speculation == "trees"
+        LLM(folder, "none", device="cpu:avx512_bf16", model_impl="transformers").session.target.speculation == "trees"
     )

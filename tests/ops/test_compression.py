@@ -85,7 +85,7 @@ def test_a_model_gives_the_same_logprobs(tmp_path, notices, offload):
     llm = LLM(folder, "model:self", "chain:3", device="cpu", compress_weights=True, **offload)
     [got], [expected] = llm.generate("Hello", params), LLM(folder, "none", device="cpu").generate("Hello", params)
     assert (got.token_ids, got.top_logprobs) == (expected.token_ids, expected.top_logprobs)
-    target = llm._session.target
+    target = llm.session.target
     assert (target.weights.layers[-1].matrices[0].format, target.offloaded_layers > 0) == (COMPRESSED, bool(offload))
     assert not [one for one in notices if "compress_weights" in one]
 

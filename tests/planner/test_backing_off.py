@@ -91,7 +91,7 @@ def test_a_text_too_long_to_read_is_drafted_from_its_end(machine, tmp_path):
     folder = tiny.save(tmp_path / "long", max_position_embeddings=2048)
     llm, params = LLM(folder, f"model:{folder}"), replace(PARAMS, max_tokens=20, temperature=4)
     llm.generate([[1] * 100], params)  # which shows how dear reading is
-    drafter, spans = llm._session.engine.drafter.sources["model"], []
+    drafter, spans = llm.session.engine.drafter.sources["model"], []
     run = drafter._forward.run
     drafter._forward.run = lambda given: spans.extend(given) or run(given)
     assert llm.generate([[2] * 1900], params)[0].stats.accepted > 10
@@ -118,12 +118,12 @@ def test_nor_does_an_unlucky_start(machine, target, sibling):
     """A tiny first request, in which the model pushes out right guesses."""
     [expected] = LLM(target, "none").generate([[0]], replace(PARAMS, max_tokens=6))
     llm = LLM(target, f"model:{sibling}")
-    model = llm._session.engine.drafter.sources["model"]
-    llm._session.engine.drafter.sources["oracle"] = modest = Oracle([expected], right=1)
+    model = llm.session.engine.drafter.sources["model"]
+    llm.session.engine.drafter.sources["oracle"] = modest = Oracle([expected], right=1)
     modest.draft = lambda seq, budget: Draft(modest.future(seq, 1), [ROOT], [0.05])
     model.propose = lambda seqs, budgets: [Draft([1, 1, 1, 1, 1, 1], range(ROOT, 5), [0.99] * 6)]
     assert llm.generate([[0]], replace(PARAMS, max_tokens=6))[0].stats.drafted >= 9
-    del model.propose, llm._session.engine.drafter.sources["oracle"]
+    del model.propose, llm.session.engine.drafter.sources["oracle"]
     assert llm.generate(PROMPTS[1:2], PARAMS)[0].stats.accepted > 100
 
 
@@ -168,7 +168,7 @@ def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machi
 def test_a_long_match_is_used_while_the_text_drafters_rest(machine, tmp_path, drafter):
     counter = tiny.save(tmp_path / "counter", tiny.counter(200))
     llm = LLM(counter, drafter)
-    throttle = llm._session.engine.drafter._policy._lookups
+    throttle = llm.session.engine.drafter._policy._lookups
     throttle.is_on, throttle._credit, throttle._savings = False, -20, -20  # as a busy machine leaves it
     params = SamplingParams(max_tokens=48)
     assert llm.generate([[100]], params)[0].stats.drafted == 0

@@ -98,7 +98,7 @@ def test_whole_numbers_may_have_a_point(tmp_path):
 def test_a_saved_tree_is_the_one_that_runs(tmp_path, plain, sibling, name):
     write_tree(tmp_path / name, SHAPE, {})
     llm, drafts = plain.with_drafter(f"model:{sibling}", tmp_path / name), []
-    llm._session.engine.listeners.append(lambda step: drafts.append(step.advances[0].draft))
+    llm.session.engine.listeners.append(lambda step: drafts.append(step.advances[0].draft))
     params = SamplingParams(max_tokens=30, logit_bias={256: -100})
     assert results(llm.generate("hello", params)) == results(plain.generate("hello", params))
     assert all(sorted(depths(draft.parents)) == depths(SHAPE) for draft in drafts[1:4])

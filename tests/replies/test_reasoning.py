@@ -57,7 +57,7 @@ def test_a_thought_that_the_model_starts_is_counted_from_its_marker(tmp_path, ma
     llm = thinker(tmp_path, marking=marking, ending="{# <think> #}")
     [start] = llm.chat(HELLO, unprompted(llm, replace(SAMPLED, thinking_token_budget=0)))
     assert (start.reasoning, start.content) == ("", start.text)  # it did not think, so nothing was forced
-    [request] = llm._session.requests([[1]], replace(SAMPLED, thinking_token_budget=2))
+    [request] = llm.session.requests([[1]], replace(SAMPLED, thinking_token_budget=2))
     thought = llm.tokenizer.encode(" <think>ab")
     assert not any(request.seq.sampler.rule(thought[:end]).allowed for end in range(len(thought)))
     assert request.seq.sampler.rule(thought).allowed

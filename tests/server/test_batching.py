@@ -66,7 +66,7 @@ def test_a_disconnect_frees_its_work_by_the_next_step(target, stream, prompt, st
             gate.allow(1 + steps)
         wait_until(lambda: jobs[1].is_cancelled)
         gate.allow(1)
-        scheduler = llm._session.engine.scheduler
+        scheduler = llm.session.engine.scheduler
         assert [*scheduler.running, *scheduler.waiting] == list(drafter.attached) == [jobs[0].choices[0].seq]
         gate.open()
         assert neighbour.result() == choices(server, ENDLESS | {"max_tokens": 30})
@@ -149,9 +149,9 @@ def test_a_broken_pass_fails_its_requests_and_not_the_server(target):
     llm = LLM(target, "none")
     with in_thread(llm) as server:
         expected = server.chat(max_tokens=9).choices
-        llm._session.engine._forward.run = lambda spans: 1 / 0
+        llm.session.engine._forward.run = lambda spans: 1 / 0
         assert server.ask(CHAT, {"messages": HELLO}).status == 500
-        del llm._session.engine._forward.run
+        del llm.session.engine._forward.run
         assert server.chat(max_tokens=9).choices == expected
 
 

@@ -110,7 +110,7 @@ def slow(target, monkeypatch):
     monkeypatch.setattr(answer, "_BEATS_BEFORE_STATUS", 2)
     llm, sent, emit = LLM(target), [], answer._emit
     monkeypatch.setattr(answer, "_emit", lambda send, data, more=True: sent.append(data) or emit(send, data, more))
-    engine, step = llm._session.engine, llm._session.engine.step
+    engine, step = llm.session.engine, llm.session.engine.step
 
     def slow_step():
         count = len(sent)

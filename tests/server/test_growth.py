@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 
 from forerun import LLM
-from forerun.llm import session_of
 from forerun.server import limits, reading
 from forerun.server.errors import ApiError
 from forerun.server.protocols import PROTOCOLS
@@ -34,7 +33,7 @@ def llm(roomy):
 
 @pytest.fixture(scope="module")
 def prepare(llm):
-    served = ServedModel(session_of(llm), "tiny")
+    served = ServedModel(llm.session, "tiny")
     routes = {route.path: route for protocol in PROTOCOLS for route in protocol.routes(served) if route.body}
     return lambda path, body: routes[path].handle(reading.read_request(routes[path].body, json.dumps(body).encode()))
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import pytest
 
 from forerun import LLM
-from forerun.llm import session_of
 from forerun.ops import PAGE_SLOTS
 from forerun.text.templates import read_template
 from forerun.tree import common_length
@@ -40,7 +39,7 @@ def serving(folder, drafter="auto", template=REWRITING, **options):
     llm = LLM(folder, drafter, threads=1, **options)
     llm.tokenizer.chat_template = template
     with in_thread(llm) as server:
-        server.llm, server.engine, server.seqs, submit = llm, session_of(llm).engine, [], server.runner.submit
+        server.llm, server.engine, server.seqs, submit = llm, llm.session.engine, [], server.runner.submit
         server.runner.submit = lambda job: (server.seqs.append(job.choices[0].seq), submit(job))
         server.passes = []  # the sequence of each, and its rows
         server.engine.listeners.append(
@@ -283,7 +282,7 @@ def test_a_client_with_no_salt_is_told_whole_pages(roomy):
 
 @pytest.mark.parametrize(("pages", "fits"), [(16, False), (22, True)])
 def test_it_pushes_no_recent_text_out_of_the_cache(roomy, pages, fits):
-    page_bytes = session_of(LLM(roomy[0], "none")).engine.scheduler.cache.stores.page_bytes
+    page_bytes = LLM(roomy[0], "none").session.engine.scheduler.cache.stores.page_bytes
     other = {"prompt": [7] * 9 * PAGE_SLOTS, "max_tokens": 1}
     with serving(roomy[0], kv_cache_gb=(pages + 0.5) * page_bytes / 1e9, max_model_len=400) as server:
         post(server, COMPLETE, other)

@@ -60,13 +60,13 @@ def server(llm):
 def finished(llm):
     """The tokens of each request that ends."""
     seqs = []
-    llm._session.engine.listeners.append(
+    llm.session.engine.listeners.append(
         listener := lambda step: seqs.extend(
             one.seq for one in step.advances if one.seq.finish_reason and one.seq.generates
         )
     )
     yield seqs
-    llm._session.engine.listeners.remove(listener)
+    llm.session.engine.listeners.remove(listener)
 
 
 def test_one_seeded_conversation_has_the_same_tokens_through_each_protocol(server, finished):

@@ -45,8 +45,8 @@ def test_a_thought_that_the_model_ends_its_reply_in_is_its_answer_too(tmp_path, 
     options = {"temperature": 1, "seed": 1, "logit_bias": letters, "max_tokens": 300} | (
         {"tools": tools} if tools else {}
     )
-    llm = LLM(tiny.save(tmp_path, words=tokenizer), "suffix")
-    with in_thread(llm, tool_call_format="hermes") as server:
+    llm = LLM(tiny.save(tmp_path, words=tokenizer), "suffix", tool_call_format="hermes")
+    with in_thread(llm) as server:
         [ended] = server.chat(**options).choices
         thought = ended.message.reasoning
         assert (ended.finish_reason, ended.message.content, len(thought) > 2) == ("stop", thought, True)

@@ -38,7 +38,7 @@ def doubled(ref):
     ],
 )
 def test_what_would_crash_or_hang_is_refused_before_anything_starts(plain, monkeypatch, form, cause):
-    monkeypatch.setattr(plain._session.engine, "step", None)
+    monkeypatch.setattr(plain.session.engine, "step", None)
     with pytest.raises(ForerunError, match=f"^prompt 20: .*({cause})"):
         plain.generate(["a"] * 20, [SamplingParams()] * 19 + [SamplingParams(**form)])
     assert_idle(plain)

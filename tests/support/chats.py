@@ -9,7 +9,7 @@ from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.ollama_store import ChatFormat
 from forerun.replies.dialect import call_form_of
 from forerun.replies.history import for_template
-from forerun.text.prompts import encode_conversation
+from forerun.text import encode_chat, render_conversation
 
 from support import replies
 
@@ -74,7 +74,7 @@ def prompts(model, takes_tools=True, needs_system=False):
         for switches in SWITCHES if chat[0] is _SYSTEM or not needs_system else []:
             messages, tools = for_template(model, chat, form), TOOLS if name in WITH_TOOLS else None
             try:
-                found[name, *switches.values()] = list(encode_conversation(model, messages, switches, tools))
+                found[name, *switches.values()] = chat_prompt(model, messages, switches, tools).tokens
             except PromptError:
                 assert name == "two calls"  # some templates take only one
     return found
@@ -130,3 +130,7 @@ def model_with(template):
     tokenizer = replies.words("special")
     tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
     return SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False)
+
+
+def chat_prompt(model, messages, template_kwargs, tools=None):
+    return encode_chat(model, render_conversation(model, messages, template_kwargs, tools))

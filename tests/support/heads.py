@@ -65,7 +65,7 @@ def trained(method, *flags):
 
 def random_network(method, target, depth=3, vocabulary=tiny.VOCABULARY):
     """A smaller vocabulary is of even tokens."""
-    model = LLM(target, "none")._session.target
+    model = LLM(target, "none").session.target
     torch.manual_seed(5)
     counted = Rows(torch.arange(0, model.spec.vocabulary, 2), None, None, None)
     words = DraftVocabulary(model.embeddings(), [counted], vocabulary, torch.device("cpu"))
@@ -106,7 +106,7 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     method = drafter.partition(":")[0]
     options = {method: {"quantize": "none"} | (options or {})}
     llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **arguments)
-    return llm, watch(llm._session.engine.drafter.sources[method], llm._session.target.spec.vocabulary)
+    return llm, watch(llm.session.engine.drafter.sources[method], llm.session.target.spec.vocabulary)
 
 
 def watch(head, vocabulary=tiny.VOCABULARY):

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from forerun.draft import ROOT, BaseDrafter, Draft
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 
 from support.tiny import VOCABULARY
 
@@ -105,7 +105,7 @@ def results(completions):
 
 
 def assert_idle(llm):
-    scheduler = (session_of(llm) if isinstance(llm, LLM) else llm).engine.scheduler
+    scheduler = (llm.session if isinstance(llm, LLM) else llm).engine.scheduler
     assert (len(scheduler.running), len(scheduler.waiting), scheduler.cache.pages_in_use) == (0, 0, 0)
 
 

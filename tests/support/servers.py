@@ -14,7 +14,6 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from forerun.llm import session_of
 from forerun.server.app import build_app
 from forerun.server.launch import WebServer, take_address
 from forerun.server.runner import Runner
@@ -102,9 +101,9 @@ def in_process(model, *flags, key=None, environment=None, seconds=120):
 
 
 @contextmanager
-def in_thread(llm, max_queue=1024, key=None, origins=(), hosts=(), full_stats=False, names="tiny", **options):
-    runner = Runner(session_of(llm), max_queue, full_stats)
-    web = WebServer(build_app(ServedModel(session_of(llm), names, **options), runner, key, origins, hosts), runner)
+def in_thread(llm, max_queue=1024, key=None, origins=(), hosts=(), full_stats=False, names="tiny"):
+    runner = Runner(llm.session, max_queue, full_stats)
+    web = WebServer(build_app(ServedModel(llm.session, names), runner, key, origins, hosts), runner)
     with take_address("127.0.0.1", 0) as listener:
         listener.listen(128)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
@@ -124,9 +123,9 @@ class Gate:
     """Lets an engine take steps only when the test says so."""
 
     def __init__(self, llm):
-        self._permits, self._step = threading.Semaphore(0), llm._session.engine.step
+        self._permits, self._step = threading.Semaphore(0), llm.session.engine.step
         self.arrivals = self._granted = 0
-        llm._session.engine.step = self._gated_step
+        llm.session.engine.step = self._gated_step
 
     def _gated_step(self):
         self.arrivals += 1

@@ -11,7 +11,7 @@ from forerun.bench.trace import Trace
 from forerun.drafters import auto
 from forerun.drafters.config import methods_of
 from forerun.errors import ForerunError, OptionError
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 from forerun.ops import devices
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
@@ -31,7 +31,7 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     llms = {"plain": llm.with_drafter("none"), "timed": llm}
     if arguments["tree"] == "auto":  # it backs off from a poor drafter, which would leave nothing to judge
         own = {name: arguments[name] for name in ("drafter_options", "corpus")}
-        llms["steady"] = llm.with_drafter(session_of(llm).drafter_name, _STEADY_TREE, **own)
+        llms["steady"] = llm.with_drafter(llm.session.drafter_name, _STEADY_TREE, **own)
     judged, params = list(llms)[-1], replace(params, logprobs=2)
     rivals, missing = _rivals(llm, arguments) if arguments["drafter"] == "auto" else ({}, [])
     traces = {name: Trace(llms[name]) for name in ("timed", judged)}
@@ -58,12 +58,12 @@ def check_drafter_on(arguments: dict[str, Any], prompts: Sequence[Prompt], param
     result["differences"] = differences
     result["ok"] = result["accepted"] > 0 and all(difference["is_rounding"] for difference in differences)
     result["ranking"] = _ranking(records, ["timed", *rivals]) + missing if arguments["drafter"] == "auto" else []
-    return result | {"advice": _advice(result, arguments, session_of(llm).other_drafter().name)}
+    return result | {"advice": _advice(result, arguments, llm.session.advice.alternative().name)}
 
 
 def _rivals(llm: LLM, arguments: dict[str, Any]) -> tuple[dict[str, LLM], list[Record]]:
     """The other candidates of `auto` that may gain anything, and those of them that cannot be had."""
-    session, options, rivals, missing = session_of(llm), arguments["drafter_options"] or {}, {}, []
+    session, options, rivals, missing = llm.session, arguments["drafter_options"] or {}, {}, []
     for one in auto.candidates(session.target):
         if one.speedup >= 1 and one.name != session.drafter_name:
             notice(f"also trying {one.name}{one.needs}")

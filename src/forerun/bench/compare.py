@@ -15,7 +15,7 @@ from forerun.bench.runs import Contender, Messages, Record, check_prompts, compl
 from forerun.bench.trace import Trace
 from forerun.drafters import DrafterConfig, methods_of
 from forerun.errors import CorpusError, OptionError
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 from forerun.loader import open_checkpoint
 from forerun.ops import Backend
 from forerun.outputs import Completion
@@ -146,5 +146,5 @@ def _time(
         records,
         {name: trace.summary(drafting[name]) for name, trace in traces.items()},
         longest,
-        session_of(plain).target.backend,
+        plain.session.target.backend,
     )

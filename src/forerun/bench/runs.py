@@ -10,7 +10,7 @@ from rich.progress import track
 
 from forerun.bench.prompts import Prompt
 from forerun.errors import PromptError
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.text import encode_prompt
@@ -35,7 +35,7 @@ def check_prompts(
         messages = [*prompt.history, {"role": "user", "content": prompt.turns[0]}]
         try:
             if cut:
-                session_of(llm).requests([_cut(llm, messages, cut)], params)
+                llm.session.requests([_cut(llm, messages, cut)], params)
             else:
                 llm.stream(_raw_text(messages) if raw else messages, params)
         except PromptError as error:
@@ -47,7 +47,7 @@ def _raw_text(messages: Messages) -> str:
 
 
 def _cut(llm: LLM, messages: Messages, tokens: int) -> list[int]:
-    return encode_prompt(session_of(llm).checkpoint, _raw_text(messages))[:tokens]
+    return encode_prompt(llm.session.checkpoint, _raw_text(messages))[:tokens]
 
 
 def complete(llm: LLM, messages: Messages, params: SamplingParams, raw: bool, cut: int | None = None) -> Completion:

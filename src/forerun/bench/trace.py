@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from forerun.draft import Step
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 from forerun.planner import Load
 from forerun.planner.tree_files import with_root
 from forerun.tree import ROOT, children_of
@@ -12,14 +12,14 @@ from forerun.tree import ROOT, children_of
 
 class Trace:
     def __init__(self, llm: LLM) -> None:
-        self.costs = session_of(llm).costs()
+        self.costs = llm.session.costs()
         self.passes = 0
         self.offered: Counter[int] = Counter()  # by depth: passes in which the text reached a node with children
         self.accepted: dict[str, Counter[int]] = defaultdict(Counter)  # by source, then by depth
         self.first_ranks: Counter[int] = Counter()  # of the root's accepted child
         self._shapes: Counter[tuple[int, ...]] = Counter()
         self._expected_tokens = self._pass_seconds = self._plain_seconds = 0.0
-        session_of(llm).engine.listeners.append(self._record)
+        llm.session.engine.listeners.append(self._record)
 
     def _record(self, step: Step) -> None:
         for advance in step.advances:

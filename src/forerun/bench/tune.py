@@ -7,7 +7,7 @@ from forerun.bench.prompts import Prompt
 from forerun.bench.runs import check_prompts, complete, with_progress
 from forerun.bench.trace import Trace
 from forerun.errors import DrafterError, OptionError
-from forerun.llm import LLM, session_of
+from forerun.llm import LLM
 from forerun.planner import Load
 from forerun.planner.sequoia import Tuned, fastest_tree
 from forerun.sampling import SamplingParams
@@ -36,7 +36,7 @@ def tune_on_model(
     if not trace.first_ranks:
         raise DrafterError(
             f"{drafter} had no token accepted in {trace.passes} passes; "
-            f"try --drafter {session_of(llm).other_drafter().name}, or more --max-tokens"
+            f"try --drafter {llm.session.advice.alternative().name}, or more --max-tokens"
         )
 
     # A reply's last pass has no draft, as it needs none.

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, with_flag_groups
-from forerun.cli.serve import ToolCallFormat, check_server_options
+from forerun.cli.options import DRAFTER_HELP, ModelFlags, with_flag_groups
+from forerun.cli.serve import ToolCallFormat
 from forerun.errors import OptionError
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
@@ -26,14 +26,11 @@ def batch(
     ],
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
-    chat_template: ChatTemplate = None,
     tool_call_format: ToolCallFormat = "auto",
 ) -> None:
     """Answer a file of requests."""
-    check_server_options(tool_call_format)
 
     from forerun.frontend.identity import model_identity
-    from forerun.llm import session_of
     from forerun.server.batch import MAX_QUEUE, answer_all
     from forerun.server.batch_files import open_results, read_requests
     from forerun.server.runner import Runner
@@ -49,7 +46,7 @@ def batch(
         model.lora,
         model.quantize,
         model.max_model_len,
-        chat_template,
+        model.chat_template,
         tool_call_format,
     )
     lines = read_requests(source, repr(settings))
@@ -62,14 +59,11 @@ def batch(
             notice(f"{len(output.results)} of {total} requests are done")
 
     with open_results(target, lines) as output:
-        session = session_of(model.load(drafter, chat_template, logs_progress=True))
+        session = model.load(drafter, tool_call_format, logs_progress=True).session
         output.start(model_identity(session))
         if output.results:
             notice(f"{len(output.results)} of {total} requests have their results already")
-        served, runner = (
-            ServedModel(session, model.model, tool_call_format),
-            Runner(session, MAX_QUEUE, full_stats=True),
-        )
+        served, runner = ServedModel(session, model.model), Runner(session, MAX_QUEUE, full_stats=True)
         try:
             answer_all(lines, output, served, runner, report)
         finally:

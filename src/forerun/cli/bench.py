@@ -32,7 +32,7 @@ def bench(
     """
     if prompt_tokens and not prompts.raw:
         raise OptionError("--prompt-tokens would cut the chat template; add --raw")
-    params, arguments, chosen = sampling.repeatable(max_tokens=128), model.cold_arguments(), prompts.read()
+    params, arguments, chosen = sampling.repeatable(max_tokens=128), model.cold_arguments(prompts.raw), prompts.read()
 
     from forerun.bench.compare import Method, compare_drafters
     from forerun.bench.report import prepare_folder, write_report

@@ -15,7 +15,6 @@ from typer import Argument, Exit, Option
 from forerun.cli.colours import Palette
 from forerun.cli.options import (
     DRAFTER_HELP,
-    ChatTemplate,
     ModelFlags,
     ReasoningEffort,
     SamplingFlags,
@@ -44,13 +43,12 @@ def chat(
     sampling: SamplingFlags,
     system: System = None,
     reasoning_effort: ReasoningEffort = None,
-    chat_template: ChatTemplate = None,
     show_drafts: ShowDrafts = False,
 ) -> None:
     """Talk to a model in the terminal."""
     params = sampling.params()
     model.take_name(name)
-    llm = model.load(drafter, chat_template)
+    llm = model.load(drafter)
     stream = functools.partial(llm.stream, params=params, reasoning_effort=reasoning_effort)
     opening = [] if system is None else [{"role": "system", "content": system}]
     stream([*opening, {"role": "user", "content": "Hi"}])  # it checks them, and runs only when read

@@ -26,7 +26,7 @@ def check(
 
     Exits 1 if the output differs or nothing is accepted. Replies have at most 48 tokens, unless you say otherwise.
     """
-    params, arguments, chosen = sampling.repeatable(max_tokens=48), model.cold_arguments(), prompts.read()
+    params, arguments, chosen = sampling.repeatable(max_tokens=48), model.cold_arguments(prompts.raw), prompts.read()
 
     from forerun.bench.check import check_drafter_on
     from forerun.bench.compare import read_only_corpus

@@ -14,7 +14,6 @@ from forerun.cli.colours import Palette
 from forerun.cli.options import (
     DRAFTER_HELP,
     AsJson,
-    ChatTemplate,
     ModelFlags,
     ReasoningEffort,
     SamplingFlags,
@@ -49,7 +48,6 @@ def generate(
     prediction_file: Annotated[Path | None, Option(help="The same from a file, such as the one being edited.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
-    chat_template: ChatTemplate = None,
     show_drafts: ShowDrafts = False,
     as_json: AsJson = False,
 ) -> None:
@@ -63,19 +61,19 @@ def generate(
         logprobs=logprobs,
         prediction=read_text(prediction_file) if prediction_file else prediction,
     )
-    for_chat = {"--chat-template": chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
+    for_chat = {"--chat-template": model.chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
     if raw and (given := [flag for flag, value in for_chat.items() if value is not None]):
         raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):
         raise OptionError("--show-drafts colours one streamed reply; leave out --json and --n")
-    files = set(map(str, (prediction_file, sampling.json_schema, chat_template)))
+    files = set(map(str, (prediction_file, sampling.json_schema, model.chat_template)))
     if prompt == "-" or (is_piped() and not files & {"/dev/stdin", "/dev/fd/0"}):
         prompt = _joined(read_input(), "" if prompt == "-" else prompt, raw)
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
-    llm = model.load(drafter, chat_template)
+    llm = model.load(drafter)
     conversation = [] if system is None else [{"role": "system", "content": system}]
     conversation.append({"role": "user", "content": prompt})
 

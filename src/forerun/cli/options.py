@@ -28,7 +28,6 @@ TrustsCode = Annotated[bool, Option("--trust-remote-code", help="Run the code th
 Revision = Annotated[str | None, Option(help="A branch, a tag or a commit of --model on the Hub.")]
 Lora = Annotated[str | None, Option(metavar="PATH_OR_ID", help="A PEFT LoRA adapter to merge into the model.")]
 ShowDrafts = Annotated[bool, Option("--show-drafts", help="Colour tokens by the drafter that proposed them.")]
-ChatTemplate = Annotated[str | None, Option(help="A Jinja file in place of the model's own, or chatml-tools.")]
 System = Annotated[str | None, Option(help="The system message.")]
 ReasoningEffort = Annotated[
     str | None, Option(help="How long a model that reasons may think: none, minimal, low, medium or high.")
@@ -65,13 +64,14 @@ def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
 
 _EngineFlags = _flags_for(
     EngineArgs,
-    without=["drafter"],  # bench takes several
+    without=["drafter", "tool_call_format"],  # bench takes several drafters, and few commands have tools
     model=Flag(str, default=DEFAULT_MODEL, short="-m"),
     lora=Flag(str | None, "PATH_OR_ID"),
     tree=Flag(str),
     drafter_options=Flag(list[str] | None, "METHOD.NAME=VALUE", name="drafter_option"),
     corpus=Flag(str | None, "PATH"),
     prompt_cache=Flag(str | None, "DIR"),
+    chat_template=Flag(str | None, "PATH"),
 )
 _SamplingFlags = _flags_for(
     SamplingParams,
@@ -93,8 +93,10 @@ class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
                 raise OptionError(f"there are two models, {name} and {given}; give one")
             self.model = name
 
-    def cold_arguments(self) -> dict[str, Any]:
+    def cold_arguments(self, raw: bool) -> dict[str, Any]:
         """For a measurement."""
+        if raw and self.chat_template is not None:
+            raise OptionError("--raw applies no chat template; leave out --chat-template")
         if self.prompt_cache is not None:
             raise OptionError("this command measures cold prompts; leave out --prompt-cache")
         return self.arguments()
@@ -105,20 +107,15 @@ class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
         options = parse_drafter_options(arguments.pop("drafter_option"))
         return arguments | {"drafter_options": options}
 
-    def load(self, drafter: str, chat_template: str | None = None, logs_progress: bool = False) -> "LLM":
+    def load(self, drafter: str, tool_call_format: str = "auto", logs_progress: bool = False) -> "LLM":
         """A terminal always shows the progress of a slow start."""
         arguments = self.arguments()
 
-        from forerun.llm import LLM, session_of
-        from forerun.text.templates import read_template
+        from forerun.llm import LLM
 
-        template = None if chat_template is None else read_template(chat_template)
         reports = progress.reported() if logs_progress or sys.stderr.isatty() else nullcontext()
         with reports, progress.doing(f"loading {self.model}"):
-            llm = LLM(drafter=drafter, **arguments)
-        if template:
-            session_of(llm).checkpoint.tokenizer.chat_template = template
-        return llm
+            return LLM(drafter=drafter, tool_call_format=tool_call_format, **arguments)
 
 
 @dataclass

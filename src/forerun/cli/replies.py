@@ -41,9 +41,8 @@ def report(completion: Completion) -> None:
 
 def report_cut(completion: Completion, llm: "LLM", max_tokens: int | None) -> None:
     """Says why a reply is unfinished, unless the user's own `max_tokens` ended it."""
-    from forerun.llm import session_of
 
-    session, count = session_of(llm), len(completion.token_ids)
+    session, count = llm.session, len(completion.token_ids)
     if completion.finish_reason != "length" or count == max_tokens:
         return
     if len(completion.prompt_token_ids) + count < session.max_length:

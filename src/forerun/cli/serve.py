@@ -1,28 +1,17 @@
 """`forerun serve`."""
 
 import os
-from importlib.util import find_spec
 from typing import Annotated
 
 from typer import Argument, Option
 
-from forerun.cli.options import DRAFTER_HELP, ChatTemplate, ModelFlags, with_flag_groups
-from forerun.errors import OptionError, check_choice
+from forerun.cli.options import DRAFTER_HELP, ModelFlags, with_flag_groups
+from forerun.errors import OptionError
 from forerun.utils.log import warn
 
 _KEY_VARIABLE = "FORERUN_API_KEY"
-_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "referencing", "uvicorn")
 
 ToolCallFormat = Annotated[str, Option(help="How the model writes a call, such as hermes. auto reads the template.")]
-
-
-def check_server_options(tool_call_format: str) -> None:
-    if missing := [name for name in _PACKAGES if not find_spec(name)]:
-        raise OptionError(f"the server needs {', '.join(missing)}; install Forerun with its extra `server`")
-
-    from forerun.replies.forms import CALL_FORMS
-
-    check_choice("--tool-call-format", tool_call_format, ("auto", *CALL_FORMS))
 
 
 @with_flag_groups
@@ -36,7 +25,6 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, Option(help="A name that clients use. Repeatable. By default, --model.")
     ] = None,
-    chat_template: ChatTemplate = None,
     tool_call_format: ToolCallFormat = "auto",
     api_key: Annotated[
         list[str] | None, Option(help=f"A key that clients must send. Repeatable. By default, ${_KEY_VARIABLE}.")
@@ -57,9 +45,7 @@ def serve(
             f"--api-key or {_KEY_VARIABLE} must be printable ASCII, not empty and with no space around it"
         )
     model.take_name(name)
-    check_server_options(tool_call_format)
 
-    from forerun.llm import session_of
     from forerun.server.app import build_app
     from forerun.server.launch import run, take_address
     from forerun.server.origins import Hosts, is_loopback, origin_pattern
@@ -73,11 +59,8 @@ def serve(
             hosts.append(host.encode("idna").decode())
         if not (keys or is_loopback(listener.getsockname()[0])):
             warn(f"other machines can reach {host}, and there is no key; set --api-key or {_KEY_VARIABLE}")
-        session = session_of(model.load(drafter, chat_template, logs_progress=True))
-        served, runner = (
-            ServedModel(session, served_model_name or model.model, tool_call_format),
-            Runner(session, max_queue, full_stats),
-        )
+        session = model.load(drafter, tool_call_format, logs_progress=True).session
+        served, runner = ServedModel(session, served_model_name or model.model), Runner(session, max_queue, full_stats)
         try:
             run(build_app(served, runner, keys, origins, hosts), runner, listener, served.name)
         finally:

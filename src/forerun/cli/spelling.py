@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from forerun.cli.options import ModelFlags, SamplingFlags
 
 _NAMES = [field.name for group in (ModelFlags, SamplingFlags) for field in dataclasses.fields(group)]
+_NAMES.append("tool_call_format")
 # A name that is also a word counts only with a value. None counts within a path, or within quotes.
 _OPTION = re.compile(
     rf"(?<!\S)(?:(?P<name>{'|'.join(_NAMES)})=(?P<quote>'?)(?P<value>[^\s']*[^\s',;])(?P=quote)"

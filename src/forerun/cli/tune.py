@@ -80,7 +80,7 @@ def tune(
         from forerun.bench.compare import read_only_corpus
         from forerun.bench.tune import tune_on_model
 
-        with read_only_corpus(model.cold_arguments() | {"drafter": drafter}) as arguments:
+        with read_only_corpus(model.cold_arguments(prompts.raw) | {"drafter": drafter}) as arguments:
             limits = width or _WIDTH, rows or _ROWS, levels or _LEVELS
             tuned, details = tune_on_model(arguments, chosen, params, prompts.raw, *limits)
 

@@ -22,6 +22,7 @@ from forerun.sequence import Sequence
 from forerun.utils import forks
 
 MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
+CLOSED = "this LLM is closed; make another"
 
 
 @dataclass
@@ -58,13 +59,15 @@ class Engine:
         self._clock = clock
         self._seconds = self._drafting = 0.0  # of all steps
         self._tickets: WeakKeyDictionary[Sequence, _Ticket] = WeakKeyDictionary()
-        self._has_lost_a_step = False
+        self._has_lost_a_step = self._is_closed = False
         forks.watch(self)
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         """Those of one request. Requests share the places in the batch evenly."""
         seqs = list(seqs)
         with self.lock:
+            if self._is_closed:
+                raise ForerunError(CLOSED)
             for seq in seqs:
                 self._tickets[seq] = _Ticket(threading.get_ident(), self._seconds, self._drafting)
             self.scheduler.waiting.add_request(seqs)
@@ -101,6 +104,15 @@ class Engine:
             self.scheduler.cache.forget_idle()
             if self.drafter:
                 self.drafter.forget()
+
+    def close(self) -> None:
+        """Fails every sequence that it has, after any step under way, and refuses new ones."""
+        with self.lock:
+            self._is_closed = True
+            for seq in (seqs := [*self.scheduler.running, *self.scheduler.waiting]):
+                if not seq.finish_reason:
+                    seq.fail(ForerunError(CLOSED))
+        self.cancel(seqs)
 
     def stop_drafting(self) -> bool:
         """For the sequences that a broken step left waiting. Returns whether any of them had a drafter."""

@@ -51,8 +51,11 @@ class EngineArgs:
     )
     trust_remote_code: bool = option(False, "Run the code that a model brings.", check_flag)
     offload: bool = option(False, "Stream in the layers that do not fit in the device's memory.", check_flag)
-    weights_gb: float | None = option(None, "With --offload, a cap on the weights that stay there.")
-    gpu_weights_gb: float | None = option(None, "Another name for --weights-gb.")
+    weights_gb: float | None = option(
+        None, "With --offload, a cap on the weights that stay there.", check_number, least=0, most=10_000, above=True
+    )
+    chat_template: PathOrName | None = option(None, "A Jinja file in place of the model's own, or chatml-tools.")
+    tool_call_format: str = option("auto", "How the model writes a call, such as hermes. auto reads the template.")
     parse_special: bool = option(False, "Read a special token that a message spells out as that token.", check_flag)
 
     def __post_init__(self) -> None:

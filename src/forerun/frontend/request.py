@@ -1,9 +1,8 @@
-"""Makes a sequence from a prompt and its parameters, and a completion from the finished sequence."""
+"""Makes a sequence from a prompt and its parameters."""
 
 import bisect
 import secrets
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,17 +11,16 @@ from forerun.frontend.defaults import ModelDefaults
 from forerun.loader import Checkpoint
 from forerun.outputs import Chunk, Completion
 from forerun.replies.dialect import reasoning_form_of, thinking_after
-from forerun.replies.parser import ReplyParser
 from forerun.replies.reply_format import ReplyFormat
 from forerun.replies.reply_grammar import lark_of
 from forerun.sampling import SamplingParams
 from forerun.sampling.thinking import ThinkingBudget, as_bytes
-from forerun.sequence import Sequence
+from forerun.sequence import Prompt, Sequence
 from forerun.structured.grammar import Grammar, choice_rule, regex_rule
 from forerun.structured.rules import checked_rule, schema_rule
 from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prediction
-from forerun.text.prompts import ChatPrompt, shared_length
+from forerun.text.prompts import shared_length
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.utils.log import notice_once
 
@@ -32,18 +30,29 @@ _Value = TypeVar("_Value")
 class RequestOptions(NamedTuple):
     """What the server asks of a reply, beyond its parameters."""
 
-    reply_format: ReplyFormat | None = None  # in place of the one that follows from the prompt and the parameters
-    answer: str | None = None  # a Lark rule, in place of the parameters' own
+    is_strict: bool = True  # a schema that cannot be wholly enforced is refused
     shows_special: bool = False  # special tokens are spelt out in the text
     scores_prompt: bool = False
 
 
-class SharedWork:
-    """What the prompts of one call need only once, if they have the same parameters."""
+class Request(NamedTuple):
+    """A prompt, with all that its replies must keep to."""
 
-    def __init__(self, params: Iterable[object] = ()) -> None:
-        """Those of each prompt. They are known by their ids, and must outlive this."""
-        self.prompts_left = Counter(map(id, params))
+    prompt: Prompt
+    params: SamplingParams
+    reply_format: ReplyFormat
+    options: RequestOptions
+
+    @property
+    def grammar_key(self) -> tuple[int, str]:
+        """The formats of one call's prompts differ only by their parameters, and by whether a thought may follow."""
+        return id(self.params), self.reply_format.thinking
+
+
+class SharedWork:
+    """What the prompts of one call need only once. Parameters are known by their ids, and must outlive this."""
+
+    def __init__(self) -> None:
         self._done: dict[Any, Any] = {}
 
     def once(self, key: Any, make: Callable[[], _Value]) -> _Value:
@@ -59,17 +68,15 @@ class RequestState:
     def __init__(
         self,
         model: Checkpoint,
-        prompt: list[int],
-        params: SamplingParams,
-        options: RequestOptions,
+        request: Request,
         turn_ends: Collection[int],
         hidden: Collection[int] | None,
         **arguments: Any,
     ) -> None:
+        prompt, params, self.reply_format, options = request
         self._turn_ends = turn_ends
-        self.reply_format = options.reply_format or ReplyFormat()
         self.detokenizer = text = Detokenizer(
-            model.tokenizer, prompt, params.stop or (), params.min_tokens or 0, hidden
+            model.tokenizer, prompt.tokens, params.stop or (), params.min_tokens or 0, hidden
         )
         self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=options.scores_prompt, **arguments)
 
@@ -93,26 +100,6 @@ class RequestState:
         tokens = self.seq.tokens[self.seq.prompt_length + sent_tokens :]
         return Chunk(text=text[sent_text:], token_ids=tokens, pieces=pieces, completion=completion)
 
-    def completion(self) -> Completion:
-        seq = self.seq
-        if seq.error:
-            raise seq.error
-        assert seq.finish_reason
-        has_logprobs = seq.params.logprobs is not None
-        parser = ReplyParser(self.reply_format)
-        parts = parser.feed(self.detokenizer.text, is_final=True) + parser.answer_in_thought() * self.has_ended_its_turn
-        return Completion(
-            text=self.detokenizer.text,
-            token_ids=seq.tokens[seq.prompt_length :],
-            prompt_token_ids=seq.tokens[: seq.prompt_length],
-            token_logprobs=seq.token_logprobs if has_logprobs else None,
-            top_logprobs=seq.top_logprobs if has_logprobs else None,
-            finish_reason=seq.finish_reason,
-            stats=seq.stats,
-            reasoning="".join(part.text for part in parts if part.field == "reasoning"),
-            content="".join(part.text for part in parts if part.field == "content"),
-        )
-
 
 def _hidden_tokens(model: Checkpoint, markers: Collection[str]) -> frozenset[int] | None:
     """None is all the special ones."""
@@ -122,15 +109,15 @@ def _hidden_tokens(model: Checkpoint, markers: Collection[str]) -> frozenset[int
     return frozenset(id_ for id_, token in added.items() if token.special and token.content not in markers)
 
 
-def format_after(model: Checkpoint, prompt: list[int]) -> ReplyFormat:
+def format_after(model: Checkpoint, prompt: Prompt) -> ReplyFormat:
     """Free text, after a thought if the model may have one there."""
     form = reasoning_form_of(model)
     if form is None:
         return ReplyFormat()
-    if isinstance(prompt, ChatPrompt):
-        text, continued = prompt.chat.text, prompt.chat.messages[-1]["content"] if prompt.chat.is_continued else None
+    if chat := prompt.chat:
+        text, continued = chat.text, chat.messages[-1]["content"] if chat.is_continued else None
     else:
-        text = str(model.tokenizer.decode(prompt))
+        text = str(model.tokenizer.decode(prompt.tokens))
         continued = text if text.rfind(form.start) > text.rfind(form.end) else None
     return ReplyFormat(form, thinking_after(form, text, continued))
 
@@ -144,46 +131,61 @@ def answer_rule(params: SamplingParams, sandbox: Sandbox, strict: bool = True) -
     return checked_rule("the list of choices", choice_rule(params.choice), sandbox) if params.choice else None
 
 
+def text_request(
+    model: Checkpoint, tokens: list[int], params: SamplingParams, options: RequestOptions, shared: SharedWork
+) -> Request:
+    """To continue raw text, which is read for a thought only if the request has a budget for one."""
+    prompt = Prompt(tokens)
+    reply_format = ReplyFormat() if params.thinking_token_budget is None else format_after(model, prompt)
+    reply_format.answer = shared.once(
+        ("rule", id(params)), lambda: answer_rule(params, Sandbox(params.cache_salt), options.is_strict)
+    )
+    return without_unasked_thought(model, Request(prompt, params, reply_format, options))
+
+
+def without_unasked_thought(model: Checkpoint, request: Request) -> Request:
+    """Programs parse the whole text of a reply to a schema, so it has a thought only if they ask for one.
+
+    Otherwise the header of the answer, if there is one, goes at the end of the prompt.
+    """
+    prompt, params, reply_format, _ = request
+    if not (reply_format.answer and reply_format.thought) or params.thinking_token_budget:
+        return request
+    if params.thinking_token_budget is None:
+        notice_once(
+            "the whole reply must fit the schema or pattern, so it has no reasoning; reasoning_effort allows it"
+        )
+    if reply_format.answer_starts and prompt.chat:
+        prompt = replace(prompt, tokens=prompt.tokens + encode_marked(model.tokenizer, reply_format.answer_starts[0]))
+    return request._replace(prompt=prompt, reply_format=replace(reply_format, thinking="done"))
+
+
 def make_choices(
     model: Checkpoint,
     defaults: ModelDefaults,
     max_length: int,
-    prompt: list[int],
-    params: object,
     verify: str,
-    options: RequestOptions,
-    shared: SharedWork | None = None,
+    request: Request,
+    shared: SharedWork,
+    alike: int,
 ) -> list[RequestState]:
-    if not isinstance(params, SamplingParams):
-        raise OptionError(f"params must be a SamplingParams, not {type(params).__name__}")
-    shared, given = shared or SharedWork([params]), params
-    if (reply_format := options.reply_format) is None:
-        rule = options.answer or shared.once(("rule", id(given)), lambda: answer_rule(given, Sandbox(given.cache_salt)))
-        reply_format, prompt = _own_format(model, prompt, params, rule)
-    if len(prompt) >= max_length:
-        remedy = "shorten it" + (
-            ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
-        )
+    """`alike` requests of its call have the same `grammar_key`."""
+    prompt, given, reply_format, options = request
+    if (length := len(prompt.tokens)) >= max_length:
+        remedy = ", or raise max_model_len or kv_cache_gb" if max_length < model.spec.max_positions else ""
         raise PromptLengthError(
-            f"the prompt has {len(prompt)} tokens and leaves no room within the limit of {max_length}; {remedy}"
+            f"the prompt has {length} tokens and leaves no room within the limit of {max_length}; shorten it{remedy}"
         )
     params, end_tokens, prediction = shared.once(id(given), lambda: _filled(model, defaults, given))
     seed = secrets.randbits(128) if params.seed is None else params.seed
     budget = _budget(model, defaults, reply_format, params.thinking_token_budget)
     markers, common = frozenset(reply_format.markers), shared_length(model, prompt)
     hidden = () if options.shows_special else shared.once(markers, lambda: _hidden_tokens(model, markers))
-    # The prompts of one call differ in their format only by whether a thought may follow.
-    copies = params.n * shared.prompts_left[id(given)]
-    grammars = shared.once(
-        (id(given), reply_format.thinking), lambda: _grammars(defaults, params, reply_format, copies)
-    )
-    shared.prompts_left[id(given)] -= 1
+    grammars = shared.once(request.grammar_key, lambda: _grammars(defaults, params, reply_format, params.n * alike))
     return [
         RequestState(
             model,
-            prompt,
-            params,
-            options._replace(reply_format=reply_format),
+            request._replace(params=params),
             defaults.end_tokens,
             hidden,
             max_length=max_length,
@@ -194,7 +196,6 @@ def make_choices(
             prediction=prediction,
             grammar=grammars.pop(),
             budget=budget,
-            chat=prompt.chat if isinstance(prompt, ChatPrompt) else None,
             shared_length=common,
         )
         for choice in range(params.n)
@@ -211,30 +212,6 @@ def _filled(
     params = defaults.fill(params)
     end_tokens = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else defaults.end_tokens)
     return params, end_tokens, encode_prediction(model, params.prediction)
-
-
-def _own_format(
-    model: Checkpoint, prompt: list[int], params: SamplingParams, answer: str | None
-) -> tuple[ReplyFormat, list[int]]:
-    """Programs parse the whole text of a reply to a schema, so it has a thought only if they ask for one.
-
-    Otherwise the header of the answer, if there is one, goes at the end of the prompt.
-    """
-    budget = params.thinking_token_budget
-    reply_format = (
-        format_after(model, prompt) if budget is not None or isinstance(prompt, ChatPrompt) else ReplyFormat()
-    )
-    reply_format.answer = answer
-    if not (reply_format.answer and reply_format.thought) or budget:
-        return reply_format, prompt
-    if budget is None:
-        notice_once(
-            "the whole reply must fit the schema or pattern, so it has no reasoning; reasoning_effort allows it"
-        )
-    if reply_format.answer_starts and isinstance(prompt, ChatPrompt):
-        header = encode_marked(model.tokenizer, reply_format.answer_starts[0])
-        prompt = ChatPrompt(prompt + header, prompt.chat, prompt.preamble)
-    return replace(reply_format, thinking="done"), prompt
 
 
 def _budget(

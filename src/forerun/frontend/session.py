@@ -1,19 +1,22 @@
 """A loaded target with its engine. `LLM`, the server, `hf`, `train`, `bench` and `image` all work through one."""
 
 import weakref
-from collections.abc import Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-from forerun.drafters import auto
 from forerun.errors import ForerunError, OptionError, PromptError, UnfitForGpuError
+from forerun.frontend.advice import DrafterAdvice
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.assembly import assemble
+from forerun.frontend.chat import ChatJob, ChatPreparer
 from forerun.frontend.config import EngineConfig
 from forerun.frontend.defaults import ModelDefaults
-from forerun.frontend.request import RequestOptions, RequestState, SharedWork, make_choices
+from forerun.frontend.reply import completion_of
+from forerun.frontend.request import Request, RequestOptions, RequestState, SharedWork, make_choices, text_request
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload
@@ -21,23 +24,23 @@ from forerun.ops import Backend, KVFormat, WeightFormat, open_backend
 from forerun.ops.memory import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
-from forerun.sequence import Stats
 from forerun.suffix.autosave import CorpusAutosaver
 from forerun.suffix.corpus import Corpus, TokenArray
 from forerun.utils.log import notice
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_PASSES_TO_JUDGE = 32
-_USELESS_ACCEPTANCE = 0.05  # accepted tokens a pass
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
 def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Session":
     """From `args.model`, unless the checkpoint is given. What can be refused without the weights is refused first."""
     config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
-    offload = Offload.checked(args.offload, args.weights_gb, args.gpu_weights_gb, backend)
+    offload = Offload.checked(args.offload, args.weights_gb, backend)
     if checkpoint is None:
         checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit=not offload)
+        if config.chat_template:
+            checkpoint.tokenizer.chat_template = config.chat_template
         checkpoint.parse_special, defaults = args.parse_special, ModelDefaults(checkpoint)
     config.check_fits(checkpoint)
     corpus = _open_corpus(args, checkpoint)
@@ -93,49 +96,59 @@ class Session:
         self.autosaver = CorpusAutosaver(corpus) if corpus else None
         if self.autosaver:
             weakref.finalize(self, self.autosaver.try_to_save)
-        self._passes = self._accepted = 0
-        self._may_warn = self.drafter_name != "none"
+        self.advice = DrafterAdvice(target, self.engine, self.drafter_name, was_chosen=self.args.drafter == "auto")
 
     @cached_property
     def defaults(self) -> ModelDefaults:
         return self._defaults or ModelDefaults(self.checkpoint)
 
+    @cached_property
+    def chats(self) -> ChatPreparer:
+        return ChatPreparer(self.checkpoint, self.defaults, self.args.tool_call_format)
+
+    def close(self) -> None:
+        """Fails the replies under way and any later ones, and saves the corpus."""
+        self.engine.close()
+        if self.autosaver:
+            self.autosaver.try_to_save()
+
     def with_drafter(
         self, drafter: Any, tree: Any = "auto", drafter_options: Any = None, corpus: Any = None
     ) -> "Session":
-        """On the same weights, with a cache of its own."""
+        """On the same weights and chat template, with a cache of its own."""
         config = EngineConfig(
-            replace(self.args, drafter=drafter, tree=tree, drafter_options=drafter_options, corpus=corpus)
+            replace(
+                self.args,
+                drafter=drafter,
+                tree=tree,
+                drafter_options=drafter_options,
+                corpus=corpus,
+                chat_template=None,
+            )
         )
         opened = _open_corpus(config.args, self.checkpoint)
         return Session(self.target, config, self._defaults, opened, opened.read() if opened else [])
 
     def requests(
-        self, prompts: list[list[int]], params: Params, extras: RequestOptions | None = None
+        self, prompts: list[list[int]], params: Params, options: RequestOptions | None = None
     ) -> list[RequestState]:
-        """One for each choice of each prompt. They are checked, and not yet running."""
-        each = (
-            params
-            if isinstance(params, list | tuple)
-            else [SamplingParams() if params is None else params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise OptionError(f"there are {len(prompts)} prompts and {len(each)} params; give one, or one for each")
-        choices, shared = [], SharedWork(each)
-        for number, (prompt, one) in enumerate(zip(prompts, each, strict=True), 1):
-            try:
-                choices += make_choices(
-                    self.checkpoint,
-                    self.defaults,
-                    self.max_length,
-                    prompt,
-                    one,
-                    self.args.verify,
-                    extras or RequestOptions(),
-                    shared,
-                )
-            except (OptionError, PromptError) as error:
-                raise type(error)(f"prompt {number}: {error}" if len(prompts) > 1 else str(error)) from None
+        """The choices of each raw prompt."""
+        each, options, shared = _for_each(params, len(prompts)), options or RequestOptions(), SharedWork()
+        pairs = list(zip(prompts, each, strict=True))
+        return self.choices(_numbered(pairs, lambda pair: text_request(self.checkpoint, *pair, options, shared)))
+
+    def chat_requests(self, conversations: Sequence[object], params: Params, **settings: Any) -> list[RequestState]:
+        """The choices of each conversation. `settings` are the other fields of a `ChatJob`."""
+        pairs, shared = zip(conversations, _for_each(params, len(conversations)), strict=True), SharedWork()
+        jobs = [ChatJob(messages, one, **settings) for messages, one in pairs]
+        return self.choices(_numbered(jobs, lambda job: self.chats.request(job, shared)))
+
+    def choices(self, requests: list[Request]) -> list[RequestState]:
+        """Those of one call. They are checked, and not yet running."""
+        alike, shared = Counter(request.grammar_key for request in requests), SharedWork()
+        make = partial(make_choices, self.checkpoint, self.defaults, self.max_length, self.args.verify)
+        each = _numbered(requests, lambda request: make(request, shared, alike[request.grammar_key]))
+        choices = [choice for own in each for choice in own]
         if self.drafter_name == "none" and any(choice.seq.prediction for choice in choices):
             notice("the prediction is not used, because the drafter is none; the drafter prediction uses it alone")
         elif any(choice.seq.prediction and not choice.seq.speculates for choice in choices):
@@ -151,8 +164,7 @@ class Session:
     def run(self, choices: list[RequestState]) -> Generator[None, None, None]:
         return self.engine.run([choice.seq for choice in choices])
 
-    def complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        choices = self.requests(prompts, params)
+    def complete(self, choices: list[RequestState]) -> list[Completion]:
         try:
             for _ in self.run(choices):
                 pass
@@ -186,24 +198,33 @@ class Session:
 
     def finish(self, choices: list[RequestState]) -> list[Completion]:
         with self.engine.lock:  # the step that finished them may be another thread's, and still counting
-            completions = [choice.completion() for choice in choices]
+            completions = [completion_of(choice) for choice in choices]
         if self.autosaver:
             pairs = zip(choices, completions, strict=True)
             self.autosaver.add(done.token_ids for choice, done in pairs if choice.seq.params.cache_salt is None)
-        self.judge_drafter([choice.seq.stats for choice in choices if choice.seq.speculates])
+        self.advice.observe([choice.seq.stats for choice in choices if choice.seq.speculates])
         return completions
 
-    def judge_drafter(self, stats: list[Stats]) -> None:
-        """Says so, once, if next to nothing is accepted."""
-        self._passes += sum(one.target_passes for one in stats)
-        self._accepted += sum(one.accepted for one in stats)
-        chances = self._passes - self.engine.saturated_passes
-        if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
-            self._may_warn = False
-            result = f"had {self._accepted} tokens accepted in {self._passes} passes"
-            other = self.other_drafter()
-            notice(f"the drafter {self.drafter_name} {result}; try the drafter {other.name}{other.needs}")
 
-    def other_drafter(self) -> auto.Candidate:
-        """To suggest in place of one that does badly."""
-        return auto.alternative(self.target, self.drafter_name, was_chosen=self.args.drafter == "auto")
+def _for_each(params: Any, count: int) -> list[SamplingParams]:
+    each = (
+        list(params) if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
+    )
+    if len(each) != count:
+        raise OptionError(f"there are {count} prompts and {len(each)} params; give one, or one for each")
+    if wrong := [one for one in each if not isinstance(one, SamplingParams)]:
+        raise OptionError(f"params must be a SamplingParams, not {type(wrong[0]).__name__}")
+    return each
+
+
+def _numbered(prompts: Sequence[_In], prepare: Callable[[_In], _Out]) -> list[_Out]:
+    """Among several, an error says which prompt it is about."""
+    prepared: list[_Out] = []
+    try:
+        for prompt in prompts:
+            prepared.append(prepare(prompt))
+    except (OptionError, PromptError) as error:
+        if len(prompts) > 1:
+            error.args = (f"prompt {len(prepared) + 1}: {error}",)
+        raise
+    return prepared

@@ -27,7 +27,7 @@ _ARGUMENTS = frozenset(
     {"inputs", "input_ids", "attention_mask", "generation_config", "tokenizer", "streamer"}
     | {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
 )
-_NOT_FOR_A_LOADED_MODEL = ("model", "revision", "lora", "parse_special")
+_NOT_FOR_A_LOADED_MODEL = ("model", "revision", "lora", "parse_special", "chat_template", "tool_call_format")
 
 
 def accelerate(model: HFModel, drafter: Any = "auto", *, tokenizer: Tokenizer | None = None, **options: Any) -> HFModel:

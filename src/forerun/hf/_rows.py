@@ -14,7 +14,7 @@ from forerun.models.transformers_backend.calls import Caller
 from forerun.ops.arrays import copy, to_torch
 from forerun.sampling import Sampler, SamplingParams, SamplingRule
 from forerun.sampling.rng import Rng
-from forerun.sequence import Sequence
+from forerun.sequence import Prompt, Sequence
 from forerun.utils.log import notice
 
 _MOST_AHEAD = 64  # tokens, each of which keeps a row of logits
@@ -136,7 +136,7 @@ class Row:
         # The match rule's noise is fixed by position. Random draws must not repeat.
         seed = self._rng.seed() if self._rejects else self._seed
         self._seq = seq = Sequence(
-            self._prompt,
+            Prompt(self._prompt),
             self._params,
             max_length=self._limit,
             end_tokens=self._ends,
@@ -156,7 +156,7 @@ class Row:
             seq.finish_reason = seq.finish_reason or reason
             self._queues.pop(seq, None)
             self._session.engine.cancel([seq])
-            self._session.judge_drafter([seq.stats])
+            self._session.advice.observe([seq.stats])
 
     def _transformers_logits(self) -> Tensor:
         caller, text = Caller(self._model, self._session.checkpoint.spec, self._threads), self._prompt + self._reply

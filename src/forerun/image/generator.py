@@ -24,7 +24,7 @@ from forerun.models.weight_plan import WeightPlan
 from forerun.ops import open_backend
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
-from forerun.sequence import Sequence
+from forerun.sequence import Prompt, Sequence
 
 _FAMILIES: dict[str, type[ImageGpt] | type[Janus]] = {"imagegpt": ImageGpt, "janus": Janus}
 _DRAFTERS = ("jacobi", "lookahead", "suffix", "automaton", "recycle")  # those that need nothing of text
@@ -73,7 +73,7 @@ class ImageGenerator:
         if "jacobi" in options:
             options["jacobi"] = {"row_width": checkpoint.side, **(drafter_options or {}).get("jacobi", {})}
         target = TransformersModel(checkpoint, WeightPlan(self._backend, config.quantize), length)
-        self._session = Session(
+        self.session = Session(
             target, EngineConfig(replace(config.args, drafter_options=options, max_model_len=length))
         )
 
@@ -83,17 +83,22 @@ class ImageGenerator:
         length = len(self._prompt) + self.tokens
         seqs = [
             Sequence(
-                self._prompt, params, max_length=length, seed=seed, choice=choice, verify=self._session.args.verify
+                Prompt(self._prompt),
+                params,
+                max_length=length,
+                seed=seed,
+                choice=choice,
+                verify=self.session.args.verify,
             )
             for choice in range(params.n)
         ]
         for seq in seqs:
             seq.stats.drafter, seq.stats.verify, seq.stats.exact = (
-                self._session.drafter_name,
-                self._session.args.verify,
+                self.session.drafter_name,
+                self.session.args.verify,
                 False,
             )
-        with closing(self._session.engine.run(seqs)) as steps:
+        with closing(self.session.engine.run(seqs)) as steps:
             for _ in steps:
                 on_step(sum(seq.generated for seq in seqs))
         return seqs

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forerun.errors import ModelError, OptionError, UnfitForGpuError, check_flag, check_number
+from forerun.errors import ModelError, OptionError, UnfitForGpuError
 from forerun.loader.checkpoint import Checkpoint, check_memory
 from forerun.loader.spec import DecoderSpec
 from forerun.models.weight_plan import WeightPlan
@@ -20,17 +20,14 @@ class Offload(NamedTuple):
     most_bytes: float | None  # that the target's weights may take in the device's memory
 
     @staticmethod
-    def checked(offload: object, weights_gb: object, gpu_weights_gb: object, backend: Backend) -> "Offload | None":
-        if None not in (weights_gb, gpu_weights_gb):
-            raise OptionError("gpu_weights_gb is another name for weights_gb; set only one of them")
-        name, limit = ("weights_gb", weights_gb) if gpu_weights_gb is None else ("gpu_weights_gb", gpu_weights_gb)
-        if not check_flag("offload", offload):
-            if limit is not None:
-                raise OptionError(f"{name} is for offloading; set offload=True too")
+    def checked(offload: bool, weights_gb: float | None, backend: Backend) -> "Offload | None":
+        if not offload:
+            if weights_gb is not None:
+                raise OptionError("weights_gb is for offloading; set offload=True too")
             return None
         if not backend.can_offload:
             raise OptionError(f"offload needs a GPU or the CPU's own kernels, and the device is {backend.name}")
-        return Offload(None if limit is None else 1e9 * check_number(name, limit, 0, 10_000, above=True))
+        return Offload(None if weights_gb is None else 1e9 * weights_gb)
 
 
 class Placement(NamedTuple):

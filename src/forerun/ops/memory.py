@@ -1,10 +1,12 @@
 """Turns running out of memory, on the host or on a GPU, into an error that names a remedy."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from forerun.errors import ModelError, OutOfMemoryError
+from forerun.utils import hardware
 
 
 def out_of_gpu_memory() -> ModelError:
@@ -23,3 +25,11 @@ def memory_errors() -> Iterator[None]:
         raise OutOfMemoryError(
             "the system gives no more memory; free some, raise `ulimit -v`, lower kv_cache_gb or choose a smaller model"
         ) from error
+
+
+def release_memory() -> None:
+    """Gives the system and the GPU back whatever nothing refers to any more."""
+    gc.collect()
+    hardware.release_freed_memory()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

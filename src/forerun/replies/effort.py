@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from forerun.errors import check_choice
 from forerun.loader import Checkpoint
 from forerun.replies.dialect import reasoning_form_of
 from forerun.replies.forms import ReasoningForm
-from forerun.sampling import SamplingParams
 from forerun.text.probes import QUESTION, ChatTemplate
 from forerun.text.templates import template_source
 from forerun.utils.log import notice_once
@@ -76,9 +74,3 @@ def _efforts(template: ChatTemplate, form: ReasoningForm | None) -> tuple[list[s
         ]
         taken = [level for level in taken if level in named or level in _USUAL]
     return taken, text() not in [texts[level] for level in taken if level in _OFF]
-
-
-def with_budget(params: Any, budget: int | None) -> Any:
-    """Unless they have one. What is no `SamplingParams` is left for its check."""
-    is_open = budget is not None and isinstance(params, SamplingParams) and params.thinking_token_budget is None
-    return replace(params, thinking_token_budget=budget) if is_open else params

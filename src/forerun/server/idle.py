@@ -12,15 +12,14 @@ from forerun.frontend.request import RequestState
 from forerun.frontend.session import Session
 from forerun.ops import PAGE_SLOTS
 from forerun.sampling import SamplingParams
-from forerun.sequence import Sequence
+from forerun.sequence import Prompt, Sequence
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.structured.allowance import Allowance, Cancelled, check_cancelled
-from forerun.text.prompts import ChatPrompt
 from forerun.tree import common_length
 from forerun.utils.log import warn
 
-NextPrompt = Callable[[RequestState], ChatPrompt]
+NextPrompt = Callable[[RequestState], Prompt]
 
 _RECENT = 8  # the last replies: their chats may go on, so their texts must fit in the cache beside this work
 
@@ -139,14 +138,13 @@ class IdlePrefill:
             prompt = next_prompt(choice)
         except (ApiError, ForerunError):  # the client will hear of that if it does go on
             return
-        last = choice.seq
-        if not (1 < len(prompt) < self._session.max_length and self._fits(prompt, last.params.cache_salt, recent)):
+        last, tokens = choice.seq, prompt.tokens
+        if not (1 < len(tokens) < self._session.max_length and self._fits(tokens, last.params.cache_salt, recent)):
             return
         seq = Sequence(
             prompt,
             SamplingParams(temperature=0, cache_salt=last.params.cache_salt, speculate=last.speculates),
             max_length=self._session.max_length,
-            chat=prompt.chat,
             shared_length=last.shared_length,
             generates=False,
         )

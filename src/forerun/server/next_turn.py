@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+from forerun.frontend.chat import call_message
+from forerun.frontend.reply import ReplyReader
 from forerun.frontend.request import RequestState
 from forerun.replies.dialect import reasoning_form_of
-from forerun.server.reply import Fields, Reply
-from forerun.server.runner import Update
+from forerun.sequence import Prompt
+from forerun.server.reply import Fields
 from forerun.server.served_model import ServedModel
-from forerun.text.prompts import ChatPrompt
 from forerun.tree import common_length
 
 _ANY_WORDS = ("A", "1")  # two things that the client might say next. The prompts part where they start
@@ -15,30 +16,26 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def next_prompt(
-    served: ServedModel, messages: list[Fields], encode: Callable[[list[Fields]], ChatPrompt], choice: RequestState
-) -> ChatPrompt:
+    served: ServedModel, messages: list[Fields], encode: Callable[[list[Fields]], Prompt], choice: RequestState
+) -> Prompt:
     """Up to where a tool's result or the user's words start. `encode` makes a prompt as for the request itself."""
-    reply = Reply(served, choice)
-    reply.read(Update(0, choice.chunk(0, 0, choice.completion()), {}, None))
+    reply = ReplyReader.of_finished(choice)
     said: Fields = {"role": "assistant", "content": reply.text("content")}
     if choice.seq.chat and choice.seq.chat.is_continued:
         start, messages = choice.seq.chat.messages[-1]["content"], messages[:-1]
         said["content"] = start + said["content"]
     if reply.calls:
-        said["tool_calls"] = [
-            {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": call.text}}
-            for call in reply.calls
-        ]
+        said["tool_calls"] = [call_message(call.call_id, call.name, call.text) for call in reply.calls]
     turns = [said]
     if thought := reply.text("reasoning"):
         with_thought = said | {"reasoning_content": thought}
         sends = _sends_reasoning(served, messages, bool(reply.calls))
         turns = [with_thought, said] if sends is None else [with_thought] if sends else [said]
     first, *others = [encode([*messages, turn, *_answers(reply, words)]) for turn in turns for words in _ANY_WORDS]
-    return ChatPrompt(first[: min(common_length(first, other) for other in others)], first.chat, first.preamble)
+    return Prompt(first.tokens[: min(common_length(first.tokens, other.tokens) for other in others)], first.chat)
 
 
-def _answers(reply: Reply, words: str) -> list[Fields]:
+def _answers(reply: ReplyReader, words: str) -> list[Fields]:
     results = [{"role": "tool", "tool_call_id": call.call_id, "content": words} for call in reply.calls]
     return results or [{"role": "user", "content": words}]
 

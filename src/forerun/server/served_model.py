@@ -9,7 +9,6 @@ from functools import cached_property
 from forerun.errors import ModelError
 from forerun.frontend.request import RequestOptions, RequestState
 from forerun.frontend.session import Session
-from forerun.replies.dialect import call_form_of, takes_several_calls
 from forerun.sampling import SamplingParams
 from forerun.server import limits
 from forerun.server.errors import ApiError, PromptTooLongError
@@ -26,13 +25,10 @@ _CUT_TOKENS = 16  # the most that cutting a text in two adds
 
 
 class ServedModel:
-    def __init__(self, session: Session, names: str | Sequence[str], tool_call_format: str = "auto") -> None:
+    def __init__(self, session: Session, names: str | Sequence[str]) -> None:
         self.names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         self.session, self.name, self.checkpoint = session, self.names[0], session.checkpoint
-        self.call_form = call_form_of(self.checkpoint, tool_call_format)
-        self.takes_several_calls = takes_several_calls(self.checkpoint)
-        added = {token.content: id_ for id_, token in self.checkpoint.tokenizer.added_tokens_decoder.items()}
-        self.end_of_calls = added.get(self.call_form.end_token) if self.call_form else None
+        self.takes_tools = session.chats.call_support() is not None
         self.started = datetime.now(UTC)
         # Conversations take turns here, so at least one whole context is worth keeping.
         session.engine.scheduler.cache.keep_idle(session.max_length)
@@ -64,7 +60,12 @@ class ServedModel:
             raise self._too_long(len(longest), number=prompts.index(longest) + 1 if len(prompts) > 1 else 0)
 
     def choices(self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions) -> list[RequestState]:
+        """For raw prompts."""
         self.check_fit(prompts)
+        self.check_total(prompts, params)
+        return self.session.requests(prompts, params, options)
+
+    def check_total(self, prompts: list[list[int]], params: SamplingParams) -> None:
         limit = self.session.max_length
         # Each choice indexes the prediction, so one that is longer than any reply is refused.
         estimate = self._estimate_if_too_long(check_unicode(params.prediction or "", "prediction"))
@@ -74,7 +75,6 @@ class ServedModel:
         if (total := params.n * sum(len(prompt) + predicted for prompt in prompts)) > limits.MAX_CHOICE_TOKENS:
             message = f"the choices have {total} tokens of prompts and predictions together"
             raise ApiError(f"{message}, and the limit is {limits.MAX_CHOICE_TOKENS}; send several requests", param="n")
-        return self.session.requests(prompts, params, options)
 
     def _estimate_if_too_long(self, text: str) -> int:
         """0 if it may fit. It reads slices until they alone overflow the context."""

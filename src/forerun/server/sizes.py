@@ -20,15 +20,11 @@ def check_body(body: bytes) -> None:
         _check("the body", structure.count(b",") + 1, limits.MAX_VALUES, "values")
 
 
-def check_tools(tools: Sequence[Any]) -> None:
-    _check_values("the tools", tools, limits.MAX_TOOL_VALUES)
-
-
 def check_conversation(messages: Sequence[dict[str, Any]], tools: Sequence[Any], variables: Any) -> None:
     """Arguments that are JSON text count as the values that they spell."""
     calls = [call for message in messages for call in message.get("tool_calls") or ()]
     _check("the conversation", len(calls), limits.MAX_CALLS, "calls")
-    check_tools(tools)
+    _check_values("the tools", tools, limits.MAX_TOOL_VALUES)
     spelt, most = 0, limits.MAX_TEMPLATE_VALUES
     for call in calls:
         if isinstance(text := call["function"].get("arguments"), str):

@@ -7,8 +7,8 @@ with the other tools, so that all that comes before is still reused.
 import json
 from collections.abc import Iterable
 
+from forerun.frontend.chat import ChatJob, Function
 from forerun.server import limits
-from forerun.server.chat import ChatJob, Function
 from forerun.server.errors import ApiError
 from forerun.utils.log import notice_once
 

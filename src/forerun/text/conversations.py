@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from forerun.errors import OptionError, PromptError, one_line
 from forerun.loader import Checkpoint
@@ -27,23 +27,12 @@ _USERS_WORDS = "FORERUN-USER"
 _TURN_ENDS = f"{HIDDEN}_end"  # after the words of a reply that the template lets no turn follow
 
 
-class Rendered(NamedTuple):
-    chat: Chat
-    preamble: str  # what any chat with the same system messages, tools and arguments has before the user's words
-
-    @property
-    def text(self) -> str:
-        return self.chat.text
-
-
 def render_conversation(
     model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
-) -> Rendered:
-    """For `encode_rendered`. Every message is in it, or the conversation is refused."""
+) -> Chat:
+    """For `encode_chat`. Every message is in it, or the conversation is refused."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise PromptError("a conversation is a list of one or more messages, such as {'role': 'user', 'content': 'Hi'}")
-    if not isinstance(tools, list | tuple | None):
-        raise OptionError(f"tools must be a list, not {type(tools).__name__}")
     defaults = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
     arguments: dict[str, Any] = {**defaults, **template_kwargs, "tokenize": False} | ({"tools": tools} if tools else {})
     template = ChatTemplate(model, arguments.get("chat_template"), bool(arguments.get("tools")))
@@ -70,8 +59,7 @@ def render_conversation(
         _check_documents(template, [message for _, message in arrangement.numbered], arguments)
     for change in arrangement.changes:
         notice_once(f"{template.name} cannot take {change}")
-    preamble = _preamble(template, messages, arguments)
-    return Rendered(Chat(given, template_kwargs, preamble if any(map(arguments.get, _TEXTS)) else "", text), preamble)
+    return Chat(given, template_kwargs, _preamble(template, messages, arguments), any(map(arguments.get, _TEXTS)), text)
 
 
 def _as_schemas(template: ChatTemplate, tools: Any) -> list[Any]:

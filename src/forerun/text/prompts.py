@@ -1,31 +1,21 @@
 """Checks prompts, and turns them into token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from forerun.errors import OptionError, PromptError, check_integer
 from forerun.loader import Checkpoint
-from forerun.sequence import Chat
-from forerun.text.conversations import Rendered, Tools, render_conversation
+from forerun.sequence import Chat, Prompt
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.tree import common_length
 from forerun.utils.log import notice_once
 
 
-class ChatPrompt(list[int]):
-    """Token ids that know their conversation, for a drafter that has a template of its own."""
-
-    def __init__(self, tokens: list[int], chat: Chat, preamble: str = "") -> None:
-        super().__init__(tokens)
-        self.chat, self.preamble = chat, preamble
-
-
-def shared_length(model: Checkpoint, prompt: list[int]) -> int:
+def shared_length(model: Checkpoint, prompt: Prompt) -> int:
     """How many of its first tokens any chat with the same system messages, tools and template arguments has too."""
-    if not isinstance(prompt, ChatPrompt) or not prompt.preamble:
+    if not (prompt.chat and prompt.chat.preamble):
         return 0
-    # The last token may join with the user's first word.
-    return common_length(with_start_token(model, encode_marked(model.tokenizer, prompt.preamble))[:-1], prompt)
+    tokens = with_start_token(model, encode_marked(model.tokenizer, prompt.chat.preamble))
+    return common_length(tokens[:-1], prompt.tokens)  # the last token may join with the user's first word
 
 
 def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
@@ -43,18 +33,10 @@ def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
         raise PromptError(str(error)) from None
 
 
-def encode_conversation(
-    model: Checkpoint, conversation: object, template_kwargs: Mapping[str, Any], tools: Tools | None = None
-) -> list[int]:
-    return encode_rendered(model, render_conversation(model, conversation, template_kwargs, tools))
-
-
-def encode_rendered(model: Checkpoint, rendered: Rendered, context: Sequence[int] = ()) -> ChatPrompt:
+def encode_chat(model: Checkpoint, chat: Chat, context: Sequence[int] = ()) -> Prompt:
     """`context` are tokens that come before the conversation."""
-    tokens = _checked(model, encode_marked(model.tokenizer, check_unicode(rendered.text)))
-    if context:
-        return ChatPrompt(encode_prompt(model, context) + tokens, rendered.chat)
-    return ChatPrompt(with_start_token(model, tokens), *rendered)
+    tokens = _checked(model, encode_marked(model.tokenizer, check_unicode(chat.text)))
+    return Prompt(encode_prompt(model, context) + tokens if context else with_start_token(model, tokens), chat)
 
 
 def with_start_token(model: Checkpoint, tokens: list[int]) -> list[int]:

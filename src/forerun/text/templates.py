@@ -1,6 +1,7 @@
 """Finds and reads chat templates."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from forerun.loader.tokenizer.template_work import TemplateLimitError
 from forerun.utils.files import read_text, user_path
 
 
-def read_template(name: str) -> str | dict[str, str]:
+def read_template(name: str | os.PathLike[str]) -> str | dict[str, str]:
     """One that comes with Forerun, a Jinja file, or transformers' JSON that holds one or several by name."""
+    if not isinstance(name, str | os.PathLike) or re.search("{[{%]", os.fspath(name)):
+        raise OptionError(f"chat_template names a file, and is not {name!r:.40}; save the template in one")
     shipped = {path.stem: path for path in Path(__file__).parent.glob("*.jinja")}
-    path = shipped.get(name) or user_path(name)
+    path = shipped.get(str(name)) or user_path(name)
     if not path.exists():
         raise OptionError(f"there is no chat template {name!r}; give a Jinja file, or {' or '.join(shipped)}")
     text = read_text(path)
@@ -53,4 +56,4 @@ def _from_json(text: str, path: Path) -> str | dict[str, str]:
         named = None
     if isinstance(named, str) or (isinstance(named, dict) and {*map(type, named.values())} == {str}):
         return named
-    raise OptionError(f"{path} is JSON with no chat_template in it; give a Jinja file, such as chat_template.jinja")
+    raise OptionError(f'{path} is JSON with no "chat_template" in it; give a Jinja file, such as chat_template.jinja')

@@ -15,7 +15,7 @@ from forerun.frontend.session import Session
 from forerun.ops.arrays import to_torch
 from forerun.ops.threads import torch_threads
 from forerun.sampling import SamplingParams
-from forerun.text import Conversation, encode_conversation, encode_prompt
+from forerun.text import Conversation, encode_chat, encode_prompt
 from forerun.text.conversations import render_conversation
 from forerun.text.prompts import with_start_token
 from forerun.text.special_tokens import encode_marked
@@ -202,7 +202,7 @@ class SampleWriter:
         try:
             if self._is_raw:
                 return encode_prompt(self._model, "".join(str(text_of(one.get("content")) or "") for one in messages))
-            return encode_conversation(self._model, messages, {})
+            return encode_chat(self._model, render_conversation(self._model, messages, {})).tokens
         except PromptError as error:
             raise PromptError(f"{place}: {error}") from None
 

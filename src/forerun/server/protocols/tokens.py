@@ -42,7 +42,7 @@ def _tokenize(served: ServedModel, request: TokenizeRequest) -> Fields:
         raise ApiError("give either prompt or messages", param="prompt")
     tokenizer = served.checkpoint.tokenizer
     if request.prompt is None:
-        tokens = list(encode_chat(served, request.job(SamplingParams())))
+        tokens = encode_chat(served, request.job(SamplingParams())).tokens
     else:
         text = check_unicode(served.check_length(request.prompt))
         tokens = tokenizer.encode(text, add_special_tokens=request.add_special_tokens, verbose=False)

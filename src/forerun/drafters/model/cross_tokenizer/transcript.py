@@ -91,7 +91,7 @@ def _plain_turns(chat: Chat, target: Checkpoint) -> list[tuple[str, str]]:
     """Few small models know tools, and none need call them as the target does. So they get the target's wording."""
     messages = chat.messages[: len(chat.messages) - chat.is_continued]
     turns = [(_ROLES.get(one["role"], "user"), one["content"] + _calls_as_text(one)) for one in messages]
-    if not chat.preamble:
+    if not (chat.has_tools and chat.preamble):
         return turns
     return [
         ("system", _without_markup(chat.preamble, target)),

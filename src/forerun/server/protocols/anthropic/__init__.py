@@ -13,7 +13,7 @@ def _routes(served: ServedModel) -> list[Route]:
         return MessageWriter(prepare_chat(served, request.job())[0], served.name_for(request.model), request.stream)
 
     def count(request: CountRequest) -> Fields:
-        return {"input_tokens": len(encode_chat(served, request.job()))}
+        return {"input_tokens": len(encode_chat(served, request.job()).tokens)}
 
     return [
         Route("POST", "/v1/messages", create, MessagesRequest),

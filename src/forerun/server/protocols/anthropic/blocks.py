@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from forerun.frontend.chat import Function, call_message
 from forerun.server.bodies import Body, FailFast, ToolName, lower_role, refusal
-from forerun.server.chat import Function, call_message
 from forerun.server.parts import ResultText, Text, TextPart, decoded, joined, left_out, not_text, record_of
 from forerun.server.reply import Fields
 from forerun.server.tool_search import ToolSet

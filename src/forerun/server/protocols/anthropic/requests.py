@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from forerun.frontend.chat import ChatJob
 from forerun.server.bodies import Body, FewMessages, ManyTools, OneReply, Stops, ToolName, rename
-from forerun.server.chat import ChatJob
 from forerun.server.errors import ApiError
 from forerun.server.parts import Text
 from forerun.server.protocols.anthropic.blocks import ClientTool, Turn

@@ -4,9 +4,10 @@ import hashlib
 import secrets
 from collections.abc import Iterator
 
+from forerun.frontend.reply import Block, Delta, Start
 from forerun.server.answer import Writer
 from forerun.server.errors import ApiError, PromptTooLongError
-from forerun.server.reply import Block, Delta, Fields, Reply, Start
+from forerun.server.reply import Fields, Reply
 from forerun.server.runner import Update
 
 _ERROR_TYPES = {

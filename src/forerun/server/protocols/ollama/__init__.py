@@ -3,7 +3,8 @@
 import re
 from functools import partial
 
-from forerun.frontend.request import RequestOptions, answer_rule
+from forerun.frontend.request import RequestOptions
+from forerun.frontend.request import answer_rule as answer_rule
 from forerun.server.chat import prepare_chat
 from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
@@ -12,7 +13,7 @@ from forerun.server.protocols.ollama.requests import OllamaChatRequest, OllamaGe
 from forerun.server.protocols.ollama.writer import LineWriter, error_body, loaded
 from forerun.server.reply import Fields, Reply
 from forerun.server.served_model import ServedModel
-from forerun.structured.sandbox import Sandbox
+from forerun.structured.sandbox import Sandbox as Sandbox
 from forerun.text import encode_prompt
 from forerun.utils.log import notice_once
 
@@ -40,8 +41,7 @@ def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter
     if not request.raw:
         _check_needs_no_template(served)
     prompt = [*request.context, *encode_prompt(served.checkpoint, served.check_length(request.prompt))]
-    rule = answer_rule(job.params, Sandbox(job.params.cache_salt), job.is_strict)
-    [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions(answer=rule))
+    [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions(job.is_strict))
     return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
 
 

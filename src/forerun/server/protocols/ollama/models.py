@@ -36,7 +36,7 @@ def show(served: ServedModel) -> Fields:
             "general.parameter_count": served.session.target.spec.parameters,
             f"{family}.context_length": served.session.max_length,
         },
-        "capabilities": ["completion", *["tools"] * bool(served.call_form), *["thinking"] * thinks],
+        "capabilities": ["completion", *["tools"] * served.takes_tools, *["thinking"] * thinks],
     }
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
+from forerun.frontend.chat import ChatJob, call_message
 from forerun.server.bodies import (
     Body,
     FailFast,
@@ -16,7 +17,6 @@ from forerun.server.bodies import (
     lower_role,
     rename,
 )
-from forerun.server.chat import ChatJob, call_message
 from forerun.server.errors import ApiError
 from forerun.server.parts import left_out, not_text
 from forerun.server.protocols.openai.requests import Tool, ToolCall

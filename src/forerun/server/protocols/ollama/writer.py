@@ -3,9 +3,10 @@
 import time
 from datetime import UTC, datetime
 
+from forerun.frontend.reply import Block, Delta, End
 from forerun.server.answer import Writer
 from forerun.server.errors import ApiError, encode
-from forerun.server.reply import Block, Delta, End, Fields, Reply
+from forerun.server.reply import Fields, Reply
 from forerun.server.runner import Update
 
 

@@ -1,9 +1,10 @@
 """`/v1/chat/completions`."""
 
+from forerun.frontend.reply import Block, Delta, End, Start
 from forerun.server.chat import prepare_chat
 from forerun.server.protocols.openai.envelope import Envelope, Names
 from forerun.server.protocols.openai.requests import ChatRequest
-from forerun.server.reply import Block, Delta, End, Fields, Reply, Start
+from forerun.server.reply import Fields, Reply
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel
 from forerun.tree import follow

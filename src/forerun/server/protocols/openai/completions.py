@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 
-from forerun.frontend.request import RequestOptions, RequestState, answer_rule
+from forerun.frontend.request import RequestOptions, RequestState
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.protocols.openai.envelope import Envelope, Names
@@ -11,7 +11,6 @@ from forerun.server.protocols.openai.requests import CompletionRequest, Prompt
 from forerun.server.reply import Fields
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel, finite
-from forerun.structured.sandbox import Sandbox
 from forerun.text import Detokenizer, encode_prompt
 
 Echo = tuple[str, list[int]]  # the prompt's text, and where each of its tokens starts
@@ -37,8 +36,7 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Envel
     tokens = [
         encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
     ]
-    rule = answer_rule(params, Sandbox(params.cache_salt), request.is_strict)
-    options = RequestOptions(answer=rule, shows_special=not request.skip_special_tokens, scores_prompt=scores_prompt)
+    options = RequestOptions(request.is_strict, not request.skip_special_tokens, scores_prompt)
     choices = served.choices(tokens, params, options)
     # Each is made when its prompt has been computed.
     echoes = [

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import ConfigDict, Field
 
+from forerun.frontend.chat import ChatJob, Function, call_message
 from forerun.sampling import SamplingParams
 from forerun.server import limits
 from forerun.server.bodies import (
@@ -21,7 +22,6 @@ from forerun.server.bodies import (
     refusal,
     rename,
 )
-from forerun.server.chat import ChatJob, Function, call_message
 from forerun.server.errors import ApiError
 from forerun.server.parts import Text, without_media
 

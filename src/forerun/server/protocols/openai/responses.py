@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from forerun.frontend.chat import ChatJob
+from forerun.frontend.reply import Block, Delta, End, Start
 from forerun.server import limits
 from forerun.server.answer import Writer
-from forerun.server.chat import ChatJob, prepare_chat
+from forerun.server.chat import prepare_chat
 from forerun.server.errors import ApiError, encode
 from forerun.server.protocols.openai.responses_items import ITEMS, FoundTools, Item, Reference, messages_of
 from forerun.server.protocols.openai.responses_request import ResponseRequest
@@ -22,7 +24,7 @@ from forerun.server.protocols.openai.responses_tools import (
     qualified,
 )
 from forerun.server.protocols.openai.store import ResponseStore
-from forerun.server.reply import Block, Delta, End, Fields, Reply, Start
+from forerun.server.reply import Fields, Reply
 from forerun.server.runner import Update
 from forerun.server.served_model import ServedModel
 from forerun.server.tool_search import ToolSet

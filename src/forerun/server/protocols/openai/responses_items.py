@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
+from forerun.frontend.chat import call_message
 from forerun.server.bodies import Body, lower_role, refusal
-from forerun.server.chat import call_message
 from forerun.server.parts import ResultText, Text, joined, record_of
 from forerun.server.protocols.openai.responses_tools import FREE_INPUT, SEARCH, Tools, callable_tools, qualified
 from forerun.server.reply import Fields

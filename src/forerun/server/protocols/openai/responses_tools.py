@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
+from forerun.frontend.chat import Function
 from forerun.server.bodies import Body, FewTools, ManyTools, ToolName, refusal
-from forerun.server.chat import Function
 from forerun.utils.log import notice_once
 
 FREE_INPUT = "input"  # a custom tool is offered to the model as a function with this one string
