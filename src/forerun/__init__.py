@@ -25,8 +25,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Imports wait until something needs them, so that the command's help is instant.
-        if name in ("hf", "suffix", "vllm"):
-            return import_module(f"forerun.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'forerun' has no attribute {name!r}")
         return getattr(import_module(f"forerun.{_HOMES[name]}"), name)

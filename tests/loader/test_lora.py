@@ -127,7 +127,7 @@ def test_the_weight_cache_tells_adapters_apart(target, saved, tmp_path, monkeypa
     def cached_and_fresh(**arguments):
         cached = result(target, quantize="int8", **arguments)
         with monkeypatch.context() as patch:
-            patch.setenv("FORERUN_WEIGHT_CACHE", "0")
+            patch.setenv("FORERUN_WEIGHT_CACHE_GB", "0")
             assert cached == result(target, quantize="int8", **arguments)
         return repr(cached)
 

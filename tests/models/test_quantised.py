@@ -219,7 +219,7 @@ class TestTheCache:
 
     def test_sixteen_bits_are_not_kept_and_it_can_be_turned_off(self, monkeypatch):
         self.start(None)
-        monkeypatch.setenv("FORERUN_WEIGHT_CACHE", "0")
+        monkeypatch.setenv("FORERUN_WEIGHT_CACHE_GB", "0")
         self.start()
         assert not self.folder.exists()
 

@@ -143,13 +143,17 @@ def test_the_choice_can_be_forced_either_way(tmp_path, target):
         LLM(save(tmp_path, "glm4"), model_impl="native")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_windows_saves_it_reads_the_same(tmp_path, encoding):
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json", "*.index.json"])
+def test_a_byte_order_mark_is_read_or_named(tmp_path, name):
+    """transformers reads the index of the shards itself, and takes no mark."""
     folder = tiny.save(tmp_path, shard_size="90KB", hidden_act="relu")
-    expected = plain_llm(folder).generate("héllo", GREEDY)[0].text
-    for path in tmp_path.glob("*.json"):
-        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
-    assert plain_llm(folder).generate("héllo", GREEDY)[0].text == expected
+    expected, [path] = plain_llm(folder).generate("héllo", GREEDY)[0].text, tmp_path.glob(name)
+    path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    if "index" in name:
+        with pytest.raises(ForerunError, match="Unexpected UTF-8 BOM"):
+            plain_llm(folder)
+    else:
+        assert plain_llm(folder).generate("héllo", GREEDY)[0].text == expected
 
 
 def test_a_model_that_looks_ahead_is_refused(tmp_path):

@@ -53,6 +53,6 @@ def test_a_save_removes_what_a_killed_save_left_and_spares_one_under_way(tmp_pat
         if is_killed:
             os.kill(process.pid, signal.SIGKILL)
             process.wait()
-        assert len(list(tmp_path.iterdir())) == 2
+        assert len(list(tmp_path.iterdir())) == 3  # with the partial file and its lock
         write_atomically(tmp_path / "ours", b"data")
     assert {path.name for path in tmp_path.iterdir()} == {".forerun-notes", "ours", *["theirs"] * (not is_killed)}

@@ -55,7 +55,7 @@ def read_config(files: ModelFiles, fields: dict[str, Any], runs_code: bool, voca
         raise ModelError(f"{files.name} has model_type {family!r}, which transformers does not know; {remedy}")
     try:
         if runs_code:
-            config = AutoConfig.from_pretrained(files.plain_folder, trust_remote_code=True)
+            config = AutoConfig.from_pretrained(files.folder, trust_remote_code=True)
         else:
             config = AutoConfig.for_model(**_with_special_floats(fields))
         if config.is_encoder_decoder:
@@ -71,9 +71,9 @@ def read_config(files: ModelFiles, fields: dict[str, Any], runs_code: bool, voca
 
 def read_tokenizer(files: ModelFiles, config: PreTrainedConfig, trusts_code: bool) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(files.plain_folder, config=config, trust_remote_code=trusts_code)
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=trusts_code)
         if _is_wrongly_llamas(tokenizer, files):
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(files.plain_folder)
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(files.folder)
     except Exception as error:  # the tokenizers library raises plain exceptions
         raise ModelError(f"the tokenizer of {files.name} cannot be read: {one_line(error)}") from error
     tokenizer.chat_template = tokenizer.chat_template or saved_template(files)
@@ -99,7 +99,7 @@ def read_module(
     try:
         with quiet_transformers():
             module, report = load(
-                files.plain_folder,
+                files.without_adapter,
                 config=config,
                 dtype=getattr(torch, stored),
                 trust_remote_code=runs_code,

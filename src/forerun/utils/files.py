@@ -1,14 +1,13 @@
 """Reads text as people really save it, and writes files whole or not at all."""
 
-import fcntl
 import json
 import os
 import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -83,9 +82,9 @@ def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | mem
     remove_partial_files(path.parent)
     partial = path.with_name(_PARTIAL + secrets.token_hex(8))
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            with suppress(OSError):  # where there are no locks, nothing is removed either
-                fcntl.flock(file, fcntl.LOCK_EX)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file, ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # where there are no locks, nothing is removed either
+                stack.enter_context(_locked(partial, wait=True))
             if path.exists():
                 shutil.copymode(path, partial)
             file.writelines(pieces)
@@ -99,7 +98,18 @@ def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | mem
 def remove_partial_files(folder: Path) -> None:
     """Those that a killed process left. One that is still being written is locked, or is about to be."""
     for path in folder.glob(_PARTIAL + "[0-9a-f]" * 16):
-        with suppress(OSError), path.open("rb") as file:
+        with suppress(OSError, NotImplementedError):
             if (stat := path.stat()).st_size or time.time() - stat.st_mtime > _MOMENT:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                path.unlink()
+                with _locked(path, wait=False):
+                    path.unlink()
+
+
+@contextmanager
+def _locked(partial: Path, wait: bool) -> Iterator[None]:
+    from filelock import FileLock  # it is slow to import, and the command's help needs none
+
+    with FileLock(path := Path(f"{partial}.lock"), timeout=-1 if wait else 0):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)

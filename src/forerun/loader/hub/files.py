@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
-import codecs
 import shutil
 import tempfile
 import weakref
@@ -17,7 +16,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
 from forerun.loader.hub.addresses import from_address
 from forerun.loader.hub.refs import keep_gguf_files
-from forerun.utils.files import decode_text, user_path
+from forerun.utils.files import user_path
 from forerun.utils.log import notice_once
 from forerun.utils.progress import doing
 
@@ -141,19 +140,12 @@ class ModelFiles:
                 return None
 
     @property
-    def plain_folder(self) -> Path:
-        """For transformers, which refuses JSON with a byte-order mark, and would load an adapter a second time."""
-        marked, adapter = set(), self.folder / "adapter_config.json"
-        for path in self.folder.glob("*.json"):
-            with suppress(OSError), path.open("rb") as file:
-                if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                    marked.add(path)
-        if not marked and not adapter.exists():
+    def without_adapter(self) -> Path:
+        """For transformers, which would load a LoRA adapter that is stored beside the weights a second time."""
+        if not (adapter := self.folder / "adapter_config.json").exists():
             return self.folder
         for path in set(self.folder.iterdir()) - {adapter}:  # each time, since weights come later
-            if path in marked:
-                (self._copy / path.name).write_text(decode_text(path.read_bytes(), str(path)), "utf-8")
-            elif not (self._copy / path.name).is_symlink():
+            if not (self._copy / path.name).is_symlink():
                 (self._copy / path.name).symlink_to(path.absolute())
         return self._copy
 

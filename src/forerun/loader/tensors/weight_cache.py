@@ -38,7 +38,7 @@ _MONTH = 30 * 24 * 3600
 
 
 def is_enabled() -> bool:
-    return os.environ.get("FORERUN_WEIGHT_CACHE", "1").lower() not in ("0", "false", "no", "off")
+    return _limit() > 0
 
 
 def _limit() -> float:
@@ -86,7 +86,7 @@ class WeightCache:
         except OSError as error:
             notice(
                 f"the weights will be quantised at each start: {self._path.parent} cannot be written "
-                f"({error.strerror}); set FORERUN_CACHE_DIR, or FORERUN_WEIGHT_CACHE=0"
+                f"({error.strerror}); set FORERUN_CACHE_DIR, or FORERUN_WEIGHT_CACHE_GB=0"
             )
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
