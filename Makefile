@@ -1,7 +1,7 @@
-# Needs Python 3.11 or later and a C++17 compiler. Everything else is installed into .venv, or for `run` into .venv-light.
+# Needs Python 3.11 or later and a C++17 compiler. Everything else is installed into .venv, or for `run` into .venv-run.
 PYTHON ?= python3
 VENV ?= .venv
-LIGHT_VENV ?= .venv-light
+RUN_VENV ?= .venv-run
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PROMPT ?= Write a Python function that tests whether a number is prime, and explain how it works.
 
@@ -16,8 +16,8 @@ CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and
 
 .PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients kernel-bench setup clean
 
-run: $(LIGHT_VENV)/.built
-	"$(LIGHT_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
+run: $(RUN_VENV)/.built
+	"$(RUN_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
 
 # One case of each test, but for the slow ones.
 test: setup
@@ -84,9 +84,10 @@ test-neon: setup
 	for cpu in cortex-a72 max; do for check in cross_check attention_check; do \
 	  qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/neon/$$check || exit 1; done; done
 
-# Installs a built wheel, lightly and in full, and the last commit by its git URL, and runs each outside the checkout.
+# Installs the last commit with pip, pipx and uv, from a path and from a git URL, and runs each outside the checkout.
 test-install: setup
-	"$(BIN)/python" tests/check_install.py
+	$(PIP) pipx uv
+	"$(BIN)/python" tests/check_install.py $(ARGS)
 
 # The same tests on the oldest transformers that Forerun admits.
 test-oldest:
@@ -157,13 +158,12 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE_SOURCES)
 	$(PIP) --no-deps dflash specforge # the tests' oracles for block drafters, without the servers that they depend on
 	@touch $@
 
-# No PyTorch and no transformers. The build's tools are fetched for the build alone.
-$(LIGHT_VENV)/.built: requirements-light.txt constraints.txt pyproject.toml $(NATIVE_SOURCES)
+# The default install. The build's tools are fetched for the build alone.
+$(RUN_VENV)/.built: constraints.txt pyproject.toml $(NATIVE_SOURCES)
 	@$(CHECK_PYTHON)
 	@echo "Installing dependencies and compiling the kernels. The first time takes a few minutes."
-	$(PYTHON) -m venv "$(LIGHT_VENV)"
-	"$(LIGHT_VENV)/bin/python" -m pip install --quiet --constraint constraints.txt --requirement requirements-light.txt
-	"$(LIGHT_VENV)/bin/python" -m pip install --quiet --no-deps --editable .
+	$(PYTHON) -m venv "$(RUN_VENV)"
+	"$(RUN_VENV)/bin/python" -m pip install --quiet --constraint constraints.txt --editable .
 	@touch $@
 
 $(VENV)/.triton: $(VENV)/.built
@@ -171,4 +171,4 @@ $(VENV)/.triton: $(VENV)/.built
 	@touch $@
 
 clean:
-	rm -rf build dist "$(VENV)" "$(LIGHT_VENV)"
+	rm -rf build dist "$(VENV)" "$(RUN_VENV)"

@@ -15,7 +15,7 @@ from forerun.ops.memory import release_memory
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
 from forerun.text import Conversation, Tools, encode_prompt
-from forerun.utils.imports import is_installed
+from forerun.utils.imports import lacking
 
 
 class LLM:
@@ -90,12 +90,9 @@ class LLM:
 
     @property
     def tokenizer(self) -> Any:
-        """transformers' tokenizer. Without that package it is a smaller one, with the same main methods."""
-        return (
-            self.session.checkpoint.transformers_tokenizer()
-            if is_installed("transformers")
-            else self.session.checkpoint.tokenizer
-        )
+        """transformers' tokenizer. Without the torch extra it is a smaller one, with the same main methods."""
+        model = self.session.checkpoint
+        return model.tokenizer if lacking() else model.transformers_tokenizer()
 
     def generate(self, prompts: str | Sequence[str | Sequence[int]], params: Params = None) -> list[Completion]:
         """Continue raw text or token ids. With `n` choices, those of one prompt follow each other."""

@@ -1,7 +1,6 @@
 """Writes a benchmark's report as JSON, and as one HTML page that needs no other file."""
 
 import base64
-import importlib.util
 import json
 import os
 import warnings
@@ -13,12 +12,12 @@ from forerun.bench.runs import Record
 from forerun.bench.tables import TITLES, notes, table_rows
 from forerun.errors import OptionError
 from forerun.utils.files import write_atomically
+from forerun.utils.imports import require
 
 
 def prepare_folder(folder: Path) -> None:
     """Called before the benchmark runs, so that its results cannot be lost."""
-    if not importlib.util.find_spec("matplotlib"):
-        raise OptionError("--report needs matplotlib; run `pip install matplotlib`")
+    require("--report", "matplotlib", extra="plot")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

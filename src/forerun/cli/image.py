@@ -1,6 +1,5 @@
 """`forerun image`."""
 
-import importlib.util
 import json
 import os
 import sys
@@ -43,10 +42,7 @@ def image(
     out, options = user_path(out), parse_drafter_options(drafter_option)
     if out.suffix.lower() != ".png" or out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
         raise OptionError(f"--out {out} must name a .png file in a folder that exists and can be written")
-    if importlib.util.find_spec("PIL") is None:
-        raise OptionError("pictures need Pillow; install forerun[image]")
-
-    require("forerun image", "torch", "transformers")
+    require("forerun image", "torch", "transformers", "threadpoolctl", "PIL", extra="image")
     from rich.console import Console
     from rich.progress import Progress
 

@@ -91,7 +91,7 @@ def train(
         raise OptionError("--own-prompts below 1 needs --prompts, for the rest")
     chosen = read_prompts(user_path(prompts)) if prompts else []
 
-    require("forerun train", "torch", "transformers")
+    require("forerun train")
     from forerun.train import run
     from forerun.train.display import Display
     from forerun.train.exit_learner import ExitRecipe

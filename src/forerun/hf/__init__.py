@@ -2,7 +2,7 @@
 
 from forerun.utils.imports import require
 
-require("forerun.hf", "torch", "transformers")
+require("forerun.hf")
 
 from forerun.hf._generate import accelerate, restore  # noqa: E402
 

@@ -191,7 +191,7 @@ class SavedCheckpoint(Checkpoint):
 
     @cached_property
     def _transformers_config(self) -> Any:
-        require(f"{self.name}, whose model_type is {self.config.get('model_type')!r},", "torch", "transformers")
+        require(f"{self.name}, whose model_type is {self.config.get('model_type')!r},")
         from forerun.loader.via_transformers import read_config
 
         return read_config(self.files, self.config, self._runs_code, self._vocabulary)
@@ -201,7 +201,7 @@ class SavedCheckpoint(Checkpoint):
         return next(filter(has_tokenizer, self._sources), self.files)
 
     def _read_with_transformers(self) -> Tokenizer:
-        require(f"the tokenizer of {self.name}", "torch", "transformers")
+        require(f"the tokenizer of {self.name}")
         from forerun.loader import via_transformers
 
         tokenizer: Tokenizer = via_transformers.read_tokenizer(

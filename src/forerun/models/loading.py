@@ -52,7 +52,7 @@ def load_model(
         raise UnfitForGpuError(f"{name} needs transformers' code, which Forerun runs only on a CPU, because {reason}")
     if offload:
         raise OptionError(f"offload needs a model that runs natively, and {name} cannot, because {reason}")
-    require(f"{name} cannot run natively, because {reason}, and so it", "torch", "transformers")
+    require(f"{name} cannot run natively, because {reason}, and so it")
     from forerun.models.transformers_backend import TransformersModel
 
     notice(f"{name} runs on transformers' code, which is exact only up to rounding, because {reason}")

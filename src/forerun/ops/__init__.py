@@ -28,7 +28,7 @@ from forerun.ops.base import (
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import KVFormat, QuantizedTensor, WeightFormat
 from forerun.utils.hardware import usable_cores
-from forerun.utils.imports import is_installed, require
+from forerun.utils.imports import how_to_add, is_installed, lacking, require
 from forerun.utils.log import notice, notice_once
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ __all__ = [
 ]
 
 _GPU_NAME = re.compile(r"(?P<torch>torch:)?cuda(:(?P<number>[0-9]{1,4}))?(?P<cublas>(?(torch)|(:cublas)?))")
+_FOR_TENSORS = ("torch", "threadpoolctl")
 _LEAST_CAPABILITY = (8, 0)  # for bfloat16
 
 
@@ -69,8 +70,8 @@ def devices() -> list[str]:
 def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     threads = usable_cores() if threads is None else check_integer("threads", threads, 1, 1024)
     host = functools.partial(CpuBackend, _native.instruction_sets()[0], threads)  # each one starts its threads
-    if device == "auto" and _may_have_a_gpu() and not is_installed("torch"):
-        notice("running on the CPU, since a GPU needs PyTorch; `pip install .` in Forerun's folder adds it")
+    if device == "auto" and _may_have_a_gpu() and (missing := lacking(*_FOR_TENSORS)):
+        notice(f"running on the CPU, since a GPU needs {' and '.join(missing)}; {how_to_add('cuda')}")
     if device == "auto" and gpu_count():
         if _gpu(0).capability >= _LEAST_CAPABILITY:
             return _tested_gpu_or(host())
@@ -84,14 +85,14 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
         raise OptionError(f"device {device!r} is not available; choose from {', '.join(choices)}")
     if device != "torch":
         return CpuBackend(device.removeprefix("cpu:"), threads)
-    require("device=torch", "torch")
+    require("device=torch", *_FOR_TENSORS)
     from forerun.ops.reference import TorchBackend
 
     return TorchBackend(host())
 
 
 def gpu_count() -> int:
-    if not (_may_have_a_gpu() and is_installed("torch")):
+    if not (_may_have_a_gpu() and not lacking(*_FOR_TENSORS)):
         return 0
     from forerun.ops import gpu
 
@@ -116,7 +117,7 @@ def _gpu(number: int) -> "Gpu":
 def _tested_gpu_or(host: CpuBackend) -> Backend:
     """Never PyTorch's operators, which are not exact."""
     if not is_installed("triton"):
-        notice_once("running on the CPU, since exact output on a GPU needs Triton; Forerun's cuda extra adds it")
+        notice_once(f"running on the CPU, since exact output on a GPU needs Triton; {how_to_add('cuda')}")
         return host
     try:
         from forerun.ops.cuda import self_test
@@ -131,7 +132,7 @@ def _tested_gpu_or(host: CpuBackend) -> Backend:
 
 
 def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host: CpuBackend) -> Backend:
-    require(f"device={device}", "torch")
+    require(f"device={device}", *_FOR_TENSORS, extra="torch" if is_torch else "cuda")
     if not gpu_count():
         raise OptionError(
             f"device {device!r} is not available, since PyTorch finds no NVIDIA GPU; "
@@ -151,7 +152,7 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
 
         return TorchGpuBackend(host, gpu)
     if not is_installed("triton"):
-        raise OptionError(f"device {device!r} needs Triton; install Forerun's cuda extra, or use torch:cuda")
+        raise OptionError(f"device {device!r} needs Triton; {how_to_add('cuda')}, or use torch:cuda")
 
     from forerun.ops.cuda.backend import CudaBackend
 

@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError, OptionError, one_line
+from forerun.errors import ForerunError, one_line
 from forerun.structured.allowance import Allowance, shared_allowance
 
 PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "verbose_errors": False}
@@ -88,11 +88,9 @@ def reason_for(error: str) -> str:
 
 
 def llguidance() -> Any:
-    try:
-        import llguidance
-        import referencing  # noqa: F401 (`json_schema` needs it)
-    except ImportError as error:
-        raise OptionError(f"structured output needs {error.name}; install Forerun with its extra `server`") from None
+    """Imported when it is first needed, since that takes a while."""
+    import llguidance
+
     return llguidance
 
 

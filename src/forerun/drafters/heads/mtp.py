@@ -114,7 +114,7 @@ def load_mtp(
             raise lack
         spec = _layer_spec({} if is_own else fields, context)
         if spec is None:
-            require(f"the family of {files.name}", "torch", "transformers")
+            require(f"the family of {files.name}")
             from forerun.drafters.heads.mtp_transformers import load_stages
 
             place = str(files.source.folder) if is_own else files.name

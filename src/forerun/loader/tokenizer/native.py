@@ -48,7 +48,7 @@ class NativeTokenizer(Tokenizer):
         self.bos_token_id, self.eos_token_id = (backend.token_to_id(token) if token else None for token in ends)
 
     def __call__(self, *texts: Any, **arguments: Any) -> NoReturn:
-        raise TypeError("only transformers' tokenizers can be called, and a light install has none; use encode")
+        raise TypeError("only transformers' tokenizers can be called; use encode, or install Forerun's torch extra")
 
     @property
     def added_tokens_decoder(self) -> dict[int, AddedToken]:

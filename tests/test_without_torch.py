@@ -1,5 +1,6 @@
 """The native path imports neither torch nor transformers, and without them the other features say what they lack."""
 
+import importlib.metadata
 import json
 import re
 import subprocess
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from forerun import SamplingParams
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.utils import imports
 
 from support import gguf_files, heads, tiny
 
@@ -56,7 +58,7 @@ def test_a_gguf_file_needs_neither(tmp_path):
     assert python(code, file, without=HEAVY, stdin="Hi").stdout.strip()
 
 
-@pytest.mark.parametrize("without", [(), HEAVY], ids=["full", "light"])
+@pytest.mark.parametrize("without", [(), HEAVY], ids=["installed", "missing"])
 def test_the_commands_need_neither(target, sibling, plain, without):
     drafter = f"suffix+recycle+model:{sibling}+layerskip:2+jacobi+{heads.trained('eagle3')}"
     reply = json.loads(python(COMMANDS, target, drafter, without=without).stdout.splitlines()[0])
@@ -97,15 +99,22 @@ def test_nor_does_the_server(target):
 
 
 REFUSED = """
-from forerun import LLM, ForerunError
-from forerun.draft import BaseDrafter
+from forerun import LLM, ForerunError, SamplingParams
+from forerun.draft import BaseDrafter, Draft, Tap
 
 class Own(BaseDrafter):
-    def propose(self, seqs, budgets): ...
+    taps = (Tap(1),)
+
+    def propose(self, seqs, budgets):
+        return [Draft([64], [-1], [0.5])] * len(seqs)
+
+    def observe(self, step):
+        step.taps[Tap(1)].sum()
 
 target, other, growmap = sys.argv[1:]
-print(LLM(target, "none").tokenizer.encode("a"))
-for arguments in ({"drafter": Own()}, {"device": "cuda"}, {"device": "torch"}, {"tree": growmap},
+llm = LLM(target, Own(), "chain:1")
+print(llm.tokenizer.encode("a"), llm.generate("a", SamplingParams(max_tokens=9, logit_bias={64: 100}))[0].stats.accepted)
+for arguments in ({"device": "cuda"}, {"device": "torch"}, {"tree": growmap},
                   {"model": other}, {"model_impl": "transformers"}):
     try:
         LLM(**{"model": target} | arguments)
@@ -125,12 +134,28 @@ run("image", "--model", target, "--out", "a.png")
 def test_what_needs_them_says_how_to_get_them(target, tmp_path):
     (growmap := tmp_path / "tree.pt").write_bytes(b"PK")
     done = python(REFUSED, target, tiny.save(tmp_path / "other", family="olmo"), growmap, without=HEAVY)
-    assert done.stdout == "[64]\n"
-    assert done.stderr.count("`pip install .`") == len(done.stderr.splitlines()) == 11
+    assert done.stdout == "[64] 4\n"
+    extras = [re.search(r'pip install "\.\[(\w+)\]"', line)[1] for line in done.stderr.splitlines()]
+    assert extras == ["cuda", *["torch"] * 8, "image"]
 
 
-def test_the_light_requirements_are_all_the_others():
+def test_the_default_install_brings_neither():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], *project["optional-dependencies"]["server"]]
-    listed = [line for line in (ROOT / "requirements-light.txt").read_text().splitlines() if not line.startswith("#")]
-    assert listed == sorted(one for one in wanted if re.match(r"[\w-]+", one)[0] not in HEAVY)
+    default, extra = (
+        [re.match(r"[\w-]+", one)[0] for one in wanted]
+        for wanted in (project["dependencies"], project["optional-dependencies"]["torch"])
+    )
+    assert (extra, set(default) & set(HEAVY)) == (list(HEAVY), set())
+    assert f"transformers>={imports._LEAST_TRANSFORMERS}," in "".join(project["optional-dependencies"]["torch"])
+
+
+def test_an_old_transformers_that_another_program_brought_is_not_used(target, monkeypatch, request):
+    real = importlib.metadata.version
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "4.57.1" if name == "transformers" else real(name))
+    imports._newer_transformers.cache_clear()
+    request.addfinalizer(imports._newer_transformers.cache_clear)
+    assert type(LLM(target).tokenizer).__name__ == "NativeTokenizer"
+    with pytest.raises(
+        ForerunError, match=r"needs transformers 5\.17 or later; install Forerun with its `torch` extra"
+    ):
+        LLM(target, model_impl="transformers")
