@@ -87,7 +87,7 @@ def in_turn(rounds: int, **sides: Callable[[], float]) -> dict[str, list[float]]
 def report(label: str, values: list[float], others: list[float] | None = None, target: str = "") -> None:
     values = [a / b for a, b in zip(values, others, strict=True)] if others else values
     spread = f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
-    print(f"{label}: {spread}" + f"; the target is {target}" * bool(target), flush=True)
+    print(f"{label}: {spread}" + (f"; the target is {target}" if target else ""), flush=True)
 
 
 def bandwidth(backend: Backend, size: int) -> float:

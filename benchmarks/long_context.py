@@ -130,14 +130,14 @@ def race(programs: list[Program], works: list[Work], run: Callable[[Program, Wor
         runs = {program.label: run(program, work) for program in programs[:: -1 if number % 2 else 1]}
         rounds.append(seconds_of(runs, work.cold))
         for label, one in runs.items():
-            memory[label] += [one.memory] * bool(one.memory)
+            memory[label] += [one.memory] if one.memory else []
     first = programs[0].label
     for figure in FIGURES:
         timed = [one for one in rounds if all(figure in own for own in one.values())]
         print(f"\n{figure.capitalize()}, in {len(timed)} rounds:")
         for label in memory if timed else ():
             ratios = [one[first][figure] / one[label][figure] for one in timed]
-            over = f"; {spread(ratios)} times as fast as {first}" * (label != first)
+            over = f"; {spread(ratios)} times as fast as {first}" if label != first else ""
             print(f"  {label}: {shown(figure, [one[label][figure] for one in timed])}{over}")
     for label, reports in memory.items():
         if most := max(reports, key=lambda report: report["rest"], default=None):

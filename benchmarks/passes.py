@@ -59,7 +59,7 @@ def llama_bench(model: str | Path, prompt: int, reply: int) -> float:
 
 def time_prefill(device: str, quantize: str | None, rounds: int) -> None:
     llm, ours = LLM(TARGET, drafter="none", quantize=quantize, device=device), []
-    theirs: dict[str, list[float]] = {file: [] for file in [GGUF[quantize]] + [BF16_GGUF] * (quantize is None)}
+    theirs: dict[str, list[float]] = {file: [] for file in [GGUF[quantize]] + ([BF16_GGUF] if quantize is None else [])}
     for _ in range(rounds):
         llm.reset()
         ours.append(PREFILL / llm.generate([range(PREFILL)], SamplingParams(max_tokens=1))[0].stats.prefill_seconds)

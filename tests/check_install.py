@@ -15,8 +15,8 @@ TOOLS = {"pipx": ["pipx", "install"], "uv": ["uv", "tool", "install", "--python"
 
 
 def run(folder, *command):
-    homes = {name: f"{folder}/env" for name in ("PIPX_HOME", "UV_TOOL_DIR")}
-    homes |= {name: f"{folder}/bin" for name in ("PIPX_BIN_DIR", "PIPX_MAN_DIR", "UV_TOOL_BIN_DIR")}
+    homes = dict.fromkeys(("PIPX_HOME", "UV_TOOL_DIR"), f"{folder}/env")
+    homes |= dict.fromkeys(("PIPX_BIN_DIR", "PIPX_MAN_DIR", "UV_TOOL_BIN_DIR"), f"{folder}/bin")
     done = subprocess.run(
         list(map(str, command)), cwd=folder, env=os.environ | homes, stdout=subprocess.PIPE, check=True
     )

@@ -113,7 +113,8 @@ class Own(BaseDrafter):
 
 target, other, growmap = sys.argv[1:]
 llm = LLM(target, Own(), "chain:1")
-print(llm.tokenizer.encode("a"), llm.generate("a", SamplingParams(max_tokens=9, logit_bias={64: 100}))[0].stats.accepted)
+[reply] = llm.generate("a", SamplingParams(max_tokens=9, logit_bias={64: 100}))
+print(llm.tokenizer.encode("a"), reply.stats.accepted)
 for arguments in ({"device": "cuda"}, {"device": "torch"}, {"tree": growmap},
                   {"model": other}, {"model_impl": "transformers"}):
     try:

@@ -70,7 +70,7 @@ def test_pytorchs_operators_decode_a_strip_of_a_matrix_at_a_time(gpu, target, mo
 
 def test_without_triton_the_remedy_is_named(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ForerunError, match="`cuda` extra, .* or use torch:cuda"):
+    with pytest.raises(ForerunError, match=r"`cuda` extra, .* or use torch:cuda"):
         open_backend("cuda")
 
 

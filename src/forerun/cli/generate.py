@@ -135,7 +135,7 @@ def _speed(ours: Stats, plain: Stats) -> str:
     """Speculation cannot gain more than the passes that it saved."""
     ratio = ours.tokens_per_second / plain.tokens_per_second
     if not ours.accepted:
-        cost = f", and what drafting cost ({ratio:.2f}x)" * (ours.drafted > 0 and ratio < 1)
+        cost = f", and what drafting cost ({ratio:.2f}x)" if ours.drafted > 0 and ratio < 1 else ""
         return f"No draft token was accepted, so the difference in speed is noise{cost}."
     noise = f" Saved passes explain {ours.tokens_per_pass:.2f}x at most, and the rest is noise."
-    return f"Decode speed: {ratio:.2f}x plain." + noise * (round(ratio, 2) > round(ours.tokens_per_pass, 2))
+    return f"Decode speed: {ratio:.2f}x plain." + (noise if round(ratio, 2) > round(ours.tokens_per_pass, 2) else "")

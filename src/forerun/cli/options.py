@@ -54,8 +54,8 @@ def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
     for field in dataclasses.fields(options):
         flag, text = own.get(field.name, Flag(field.type)), field.metadata["help"]
         name, default = flag.name or field.name, flag.default or field.default
-        text = (flag.help or text) + " Repeatable." * ("list[" in str(flag.kind))
-        spelling = [f"--{name.replace('_', '-')}"] * (default is False or bool(flag.short))  # with no --no- form
+        text = (flag.help or text) + (" Repeatable." if "list[" in str(flag.kind) else "")
+        spelling = [f"--{name.replace('_', '-')}"] if default is False or flag.short else []  # with no --no- form
         spelling += filter(None, [flag.short])
         if field.name not in without:
             flags.append((name, Annotated[flag.kind, Option(*spelling, help=text, metavar=flag.metavar)], default))

@@ -48,5 +48,6 @@ def report_cut(completion: Completion, llm: "LLM", max_tokens: int | None) -> No
     if len(completion.prompt_token_ids) + count < session.max_length:
         log.notice(f"the reply is cut off at {count} tokens, the model's default; max_tokens raises that")
         return
-    remedy = "; max_model_len or kv_cache_gb raises that" * (session.max_length < session.checkpoint.spec.max_positions)
+    is_lowered = session.max_length < session.checkpoint.spec.max_positions
+    remedy = "; max_model_len or kv_cache_gb raises that" if is_lowered else ""
     log.notice(f"the reply is cut off, because the context is full at {session.max_length} tokens{remedy}")

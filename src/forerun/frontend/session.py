@@ -178,7 +178,7 @@ class Session:
         finished = iter(self.finish([choice for choice in choices if not choice.seq.error]))
         completions = [None if choice.seq.error else next(finished) for choice in choices]
         failed = f"reply {completions.index(None) + 1} of {len(choices)} failed"
-        kept = "; the others are in this error's `completions`" * any(completions)
+        kept = "; the others are in this error's `completions`" if any(completions) else ""
         whole = type(error)(f"{failed}: {error}{kept}")
         whole.completions = completions
         return whole

@@ -134,10 +134,11 @@ def check_memory(
 ) -> None:
     needed, available = parameters * bytes_per_weight, hardware.available_memory()
     if needed > available:
-        smaller = " or quantize='int8'" if bytes_per_weight >= 2 else " or quantize='int4'" * (bytes_per_weight > 1)
+        remedy = "free some memory, or choose a smaller model"
+        if may_quantize and bytes_per_weight > 1:
+            remedy += " or quantize='int8'" if bytes_per_weight >= 2 else " or quantize='int4'"
+        if may_offload:
+            remedy += "; or set offload=True, which reads a target's layers from disk"
         raise ModelError(
-            f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; "
-            f"free some memory, or choose a smaller model{smaller * may_quantize}"
-            + "; or set offload=True, which reads a target's layers from disk"
-            * may_offload
+            f"{name} needs {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is available; {remedy}"
         )

@@ -152,7 +152,7 @@ class SavedCheckpoint(Checkpoint):
 
     def check_tensors(self) -> None:
         for adapter in self._adapters:
-            adapter.check_fits(self.files.name, [*self._shards.homes, *TABLES * bool(self._shared_table)])
+            adapter.check_fits(self.files.name, [*self._shards.homes, *(TABLES if self._shared_table else ())])
 
     def check_in_place(self) -> None:
         self._config_files.check()

@@ -21,7 +21,8 @@ class Layer:
         def norm(module: str) -> Norm | None:
             return loader.norm(module, spec.hidden) if module else None
 
-        self._before_mixer, self._after_mixer = norm(names.attention_norm * has_norm), norm(names.after_attention_norm)
+        self._before_mixer = norm(names.attention_norm) if has_norm else None
+        self._after_mixer = norm(names.after_attention_norm)
         self.mixer = MIXERS[layer.mixer](loader, layer, inputs or spec.hidden)
         self._before_mlp, self._after_mlp = norm(names.mlp_norm), norm(names.after_mlp_norm)
         self.mlp = load_feed_forward(loader, layer)

@@ -89,7 +89,7 @@ def load_weights(checkpoint: Checkpoint, spec: DecoderSpec, plan: WeightPlan, of
     if offload:
         notice(
             f"{resident} of the {spec.layers} layers stay {where(backend)}"
-            + ", and the others stream in" * bool(streamer)
+            + (", and the others stream in" if streamer else "")
         )
     return Weights(
         matrices[0],

@@ -81,7 +81,8 @@ def open_backend(device: str = "auto", threads: int | None = None) -> Backend:
     if isinstance(device, str) and (parts := _GPU_NAME.fullmatch(device)):
         return _open_gpu(device, int(parts["number"] or 0), bool(parts["torch"]), bool(parts["cublas"]), host())
     if device not in devices():
-        choices = ["auto", "cpu", *devices(), *["cuda[:N]", "cuda[:N]:cublas", "torch:cuda[:N]"] * bool(gpu_count())]
+        gpus = ["cuda[:N]", "cuda[:N]:cublas", "torch:cuda[:N]"] if gpu_count() else []
+        choices = ["auto", "cpu", *devices(), *gpus]
         raise OptionError(f"device {device!r} is not available; choose from {', '.join(choices)}")
     if device != "torch":
         return CpuBackend(device.removeprefix("cpu:"), threads)

@@ -27,7 +27,7 @@ def apply_effort(
     if effort is None or effort == "":
         return template_kwargs, None
     source, reasons = template_source(model), reasoning_form_of(model) is not None
-    switches = ["enable_thinking", *["thinking"] * bool(_DEEPSEEKS_SWITCH.search(source))]
+    switches = ["enable_thinking", *(["thinking"] if _DEEPSEEKS_SWITCH.search(source) else [])]
     kwargs = dict.fromkeys(switches, effort != "none") | dict(template_kwargs)
     if "reasoning_effort" in source and isinstance(effort, str):
         own = {} if (level := _nearest(model, effort, template_kwargs)) is None else {"reasoning_effort": level}

@@ -18,7 +18,7 @@ _IN_URI = f"(?:[A-Za-z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
 
 def _groups(least: int, most: int) -> str:
     some = f"(?:{_GROUP}(?::{_GROUP}){{{max(least - 1, 0)},{most - 1}}})" if most else ""
-    return some + "?" * (least == 0 < most)
+    return some + ("?" if least == 0 < most else "")
 
 
 FORMATS = {

@@ -43,7 +43,7 @@ class Lark:
     def one_of(self, markers: Iterable[str]) -> str:
         spellings = dict.fromkeys(markers)
         choices = " | ".join(map(self.marker, filter(None, spellings)))
-        return choices and f"({choices}){'?' * ('' in spellings)}"
+        return choices and f"({choices}){'?' if '' in spellings else ''}"
 
     def without(self, markers: Iterable[str], text: str = ANY) -> str:
         """Free text never spells a marker, so the reader finds just those that the grammar saw."""

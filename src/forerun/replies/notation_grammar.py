@@ -134,7 +134,7 @@ class NotationGrammar:
             required = {}
         properties = {key: part for key, part in (required | node.get("properties", {})).items() if part is not False}
         members, bare_key = [], _WITHIN_TAGS if notation.strings == "bare" else _BEFORE_PUNCTUATION
-        betweens = [notation.between, *[notation.between.rstrip()] * notation.may_be_compact]
+        betweens = [notation.between, *([notation.between.rstrip()] if notation.may_be_compact else [])]
         for key, part in properties.items():
             if not (notation.quotes_keys or re.fullmatch(bare_key, key)):
                 raise OptionError(f"{self._what} has the property {key!r:.60}, which this model's calls cannot spell")
@@ -148,7 +148,7 @@ class NotationGrammar:
         if other is not False:
             listed = [one for key in properties for one in (notation.spellings(key) if notation.quotes_keys else [key])]
             name = f"/{bare_key}/" if not notation.quotes_keys else r'/"[^"\\\x00-\x1f]*"/'
-            name += r" | /'[^'\\]*'/" * (notation.quotes_keys and notation.strings == "python")
+            name += r" | /'[^'\\]*'/" if notation.quotes_keys and notation.strings == "python" else ""
             name = lark.terminal(f"({name})" + "".join(f" & ~{text_rule(one)}" for one in listed))
             free = f"{lark.marker(notation.before)} {name} {lark.one_of(betweens)} {self._value(other, notation)}"
         punctuation = [_spaced(one, notation) for one in (*notation.braces, notation.separator)]

@@ -67,7 +67,7 @@ class ReplyParser:
             yield from text.skip(reply_format.answer_starts if not self._has_called else ())
             # Beside a schema or a pattern, a call can only come first.
             markers = again or (reply_format.in_content() if not reply_format.answer or self._has_called else Markers())
-            trim = "\n" * bool(reply_format.openers)
+            trim = "\n" if reply_format.openers else ""
             if not (marker := (yield from text.prose(markers, place, functools.partial(self._emit, "content"), trim))):
                 return
 

@@ -62,7 +62,7 @@ class Prose:
         """`others` are the special tokens that may stand between words, whatever follows."""
         lark = self._lark
         mention = lark.rule(" | ".join(self.until_marker(GAP, opener) for opener in openers))
-        self.resume(mention, first=f"(/{MENTION}/{f' | {text_rule(closer)}' * bool(closer)}) {ANY}")
+        self.resume(mention, first=f"(/{MENTION}/{f' | {text_rule(closer)}' if closer else ''}) {ANY}")
         if lark.is_special(closer):
             self.resume(f"{mention} {lark.marker(closer)}")
         if tokens := lark.one_of(filter(lark.is_special, others)):
@@ -87,7 +87,7 @@ class Prose:
         body = self._lark.terminal(body)
         if self._unsaid and (prose := _pattern(place, "prose")):
             body += f" & ~({self._lark.terminal(prose)} ({self._unsaid}) {ANY})"
-        return self._lark.terminal(body + f" & ({first})" * bool(first))
+        return self._lark.terminal(body + (f" & ({first})" if first else ""))
 
 
 def _is_at(place: Place, where: Where) -> bool:
@@ -138,4 +138,4 @@ def _any_of(characters: list[str]) -> str:
     is_negated = "x" in characters
     members = "".join(group for group in CLASSES if (group[0] in characters) != is_negated)
     escaped = "".join(f"\\x{ord(one):02x}" for one in members).replace("".join(f"\\x3{n}" for n in range(10)), "0-9")
-    return f"[{'^' * is_negated}{escaped}]"
+    return f"[{'^' if is_negated else ''}{escaped}]"

@@ -27,7 +27,7 @@ class _Grammar:
 
     def text(self) -> str:
         reply_format, lark = self._format, self._lark
-        starts = [_NOTHING] * (reply_format.thinking != "begun" or not reply_format.thought)
+        starts = [_NOTHING] if reply_format.thinking != "begun" or not reply_format.thought else []
         if reply_format.thought:
             starts.append(self._thought(reply_format.thought))
         start = lark.rule(" | ".join(starts))
@@ -45,7 +45,7 @@ class _Grammar:
         reply_format, lark, form = self._format, self._lark, self._format.form
         start = _NOTHING
         if reply_format.thinking == "may":  # GLM-4.5 starts a line first
-            start = lark.one_of([thought.start, "\n" * (not self._header) + thought.start])
+            start = lark.one_of([thought.start, ("" if self._header else "\n") + thought.start])
         if form and form.is_quotable:
             prose = self._prose(form, lark.rule(start), [], end=thought.end)
             ended, stopped = prose.until_marker("anywhere", thought.end), prose.until("anywhere")
@@ -55,7 +55,7 @@ class _Grammar:
             stopped = f"{start} {lark.without([thought.end, *(form.openers if form else ())])}"
         if reply_format.is_free:  # a model that has answered within its thought would ramble if it could not stop
             self._ends.append(stopped)
-        return ended + " /\\n{1,2}/?" * (not self._header)
+        return ended + ("" if self._header else " /\\n{1,2}/?")
 
     def _content(self, start: str) -> None:
         """Free text, and the calls within it."""

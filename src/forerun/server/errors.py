@@ -47,7 +47,7 @@ class PromptTooLongError(ApiError):
 
     def __init__(self, tokens: int, limit: int, remedy: str, is_estimate: bool = False) -> None:
         """The `limit` is on a prompt and its reply together."""
-        size = f"{'about ' * is_estimate}{tokens} tokens"
+        size = f"{'about ' if is_estimate else ''}{tokens} tokens"
         message = f"the prompt has {size}, and this model's maximum context length is {limit} tokens with the reply"
         super().__init__(f"{message}; {remedy}", code="context_length_exceeded")
         self.tokens, self.limit, self.remedy = tokens, limit, remedy

@@ -55,7 +55,7 @@ class Guards:
 
     def _check_key(self, headers: Headers) -> None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         if not any(
             hmac.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in given for key in self._keys
         ):

@@ -36,7 +36,9 @@ class WebServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._runner.idle.stop()
         if count := len(self.server_state.tasks):
-            waiting = f"waiting up to {limits.MAX_SHUTDOWN_SECONDS} seconds for {count} request{'s' * (count > 1)}"
+            waiting = (
+                f"waiting up to {limits.MAX_SHUTDOWN_SECONDS} seconds for {count} request{'s' if count > 1 else ''}"
+            )
             notice(f"stopping: {waiting}; a second signal stops at once")
         deadline = asyncio.ensure_future(self._end_requests())
         try:

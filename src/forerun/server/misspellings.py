@@ -28,5 +28,5 @@ def _is_within(a: str, b: str, slips: int) -> bool:
         return a == b
     while a and b and a[0] == b[0]:
         a, b = a[1:], b[1:]
-    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:]), *[(a[2:], b[2:])] * (a[:2] == b[1::-1])]
+    rests = [(a[1:], b), (a, b[1:]), (a[1:], b[1:]), *([(a[2:], b[2:])] if a[:2] == b[1::-1] else [])]
     return any(_is_within(*pair, slips - 1) for pair in rests)

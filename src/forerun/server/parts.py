@@ -22,7 +22,7 @@ _PICTURE = re.compile("image|screenshot")
 
 def not_text(kind: object, field: str) -> PydanticCustomError:
     """Claude Code takes a picture out of its history if the error has these first words."""
-    start = "Could not process image: " * bool(_PICTURE.search(str(kind)))
+    start = "Could not process image: " if _PICTURE.search(str(kind)) else ""
     return refusal(f"{start}Forerun reads only text, and no image, sound or other file", field)
 
 

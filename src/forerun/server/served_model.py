@@ -70,7 +70,8 @@ class ServedModel:
         # Each choice indexes the prediction, so one that is longer than any reply is refused.
         estimate = self._estimate_if_too_long(check_unicode(params.prediction or "", "prediction"))
         if (predicted := estimate or len(encode_prediction(self.checkpoint, params.prediction))) > limit:
-            message = f"the prediction has {'about ' * bool(estimate)}{predicted} tokens, and the limit is {limit}"
+            count = f"about {predicted}" if estimate else predicted
+            message = f"the prediction has {count} tokens, and the limit is {limit}"
             raise ApiError(message, param="prediction", code="context_length_exceeded")
         if (total := params.n * sum(len(prompt) + predicted for prompt in prompts)) > limits.MAX_CHOICE_TOKENS:
             message = f"the choices have {total} tokens of prompts and predictions together"

@@ -73,14 +73,14 @@ def repeated(item: str, comma: str, array: Node) -> str:
     if most == 0:
         return '"[" "]"'
     more = "" if most == 1 else f"({comma} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-    return f'"[" ({item} {more}){"?" * (least == 0)} "]"'
+    return f'"[" ({item} {more}){"?" if least == 0 else ""} "]"'
 
 
 def in_any_order(
     name: str, members: list[str], free: str | None, required: int, lines: list[str], start: str, end: str, comma: str
 ) -> str:
     """The first members are required, and take the lowest bits. Those beyond the last bit can be written twice."""
-    once, freely = members[:MOST_REQUIRED], members[MOST_REQUIRED:] + [free] * bool(free)
+    once, freely = members[:MOST_REQUIRED], members[MOST_REQUIRED:] + ([free] if free else [])
     empty = f"{start} {end}" if start else '""'
     if not (once or freely):
         return empty

@@ -69,7 +69,7 @@ def _enforceable(what: str, schema: Schema, fault_of: Callable[[Schema], str], s
         # What fails by itself fails wherever it stands, so it need not be found again.
         alone = schema._replace(root=Node({key: node[key] for key in ("type", keyword) if key in node}))
         alike = [one for one in schema.nodes() if _have_same(one, node, "type", keyword)] if fault_of(alone) else [node]
-        others = f" and {len(alike) - 1} more" * (len(alike) > 1)
+        others = f" and {len(alike) - 1} more" if len(alike) > 1 else ""
         if keyword == "pattern" and (rest := _without_look_around(node[keyword])) != node[keyword]:
             notice_once(f"in {what}, the look-around in the pattern of {node.place}{others} is not enforced")
             for one in alike:

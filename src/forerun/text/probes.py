@@ -137,9 +137,9 @@ class ChatTemplate:
             return False
         places = []
         for at, letter in enumerate(shape):
-            tags = [_tag(at)] * (letter not in "uab")
+            tags = [_tag(at)] if letter not in "uab" else []
             if letter in "CWRXM" and self.writes_calls:
-                tags = [_tag(at).lower(), *[_tag(at + 50).lower()] * (letter == "M")]
+                tags = [_tag(at).lower(), *([_tag(at + 50).lower()] if letter == "M" else [])]
             places += [text.find(tag) for tag in tags]
         later = places[shape[0] in "SD" :]  # Mistral Nemo's moves the system prompt to the last question
         return min(places) >= 0 and later == sorted(later)

@@ -79,8 +79,9 @@ class _Repairs:
         kept, last = [], ""
         for number, message in numbered:
             if message["role"] in INSTRUCTING:
-                shape = "S" * self._takes("SU") + ("UCT_CT" if last == "tool" else "U_A_U")
-                roles = ["developer"] * (message["role"] == "developer" and self._knows_developers) + ["system"]
+                shape = ("S" if self._takes("SU") else "") + ("UCT_CT" if last == "tool" else "U_A_U")
+                is_developer = message["role"] == "developer" and self._knows_developers
+                roles = ["developer", "system"] if is_developer else ["system"]
                 role = next((role for role in roles if self._takes(shape.replace("_", role[0].upper()))), "user")
                 message = message | {"role": role}
                 if role == "user":

@@ -130,7 +130,7 @@ def _write(
         display.status(now, f"writing: {samples.tokens:,} tokens, {samples.bytes / 1e9:.2f} GB")
         return now + 2 * longest < until  # one more step, and the last shard
 
-    limit = ", which is all that --max-disk-gb allows" * writer.write(goes_on, most_bytes)
+    limit = ", which is all that --max-disk-gb allows" if writer.write(goes_on, most_bytes) else ""
     display.line(config.spent, f"wrote {samples.tokens - before:,} tokens{limit}")
 
 
@@ -183,7 +183,7 @@ def _check_enough(samples: Samples, remedy: str) -> None:
 
 def _device(name: str) -> torch.device:
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    choices = ["auto", "cpu", *["cuda"] * bool(gpus), *gpus]
+    choices = ["auto", "cpu", *(["cuda"] if gpus else []), *gpus]
     if name not in choices:
         raise OptionError(f"device {name!r} is not available; choose from {', '.join(choices)}")
     return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)

@@ -47,7 +47,7 @@ def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             # A record that lacks its end is only found out on the next line.
             number = getattr(error, "lineno", line) if text[gap.end()] == "[" else line
             found = text[(start := getattr(error, "pos", len(text))) : start + 20].partition("\n")[0]
-            cause = str(getattr(error, "msg", error)).removesuffix(" at") + f" at {found!a}" * bool(found)
+            cause = str(getattr(error, "msg", error)).removesuffix(" at") + (f" at {found!a}" if found else "")
             raise PromptError(f"{path}, line {number}: this is not valid JSON ({cause})") from None
         is_conversation = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
         if isinstance(value, list) and not is_conversation:

@@ -60,7 +60,7 @@ def step(place: Place, character: str) -> Place:
             return Place(kind, run, (closing.strip() + "`")[:2])
         if closing == run or (character == "\n" and (kind == "span" or closing == "\n")):
             return step(TEXT, character)
-        return Place(kind, run, "\n" * (character == "\n"))
+        return Place(kind, run, "\n" if character == "\n" else "")
     if run:
         return _in_opening(kind, run, character)
     if character == "\n" or (kind == "line" and character in " -"):

@@ -56,7 +56,7 @@ class Candidate(NamedTuple):
         """For the end of a notice."""
         if self.memory_gb:
             return f"; its 4-bit copy takes {self.memory_gb:.1f} GB"
-        return f", a download of {self.download_gb:g} GB" * bool(self.download_gb)
+        return f", a download of {self.download_gb:g} GB" if self.download_gb else ""
 
 
 def lookups(target: Target) -> Candidate:

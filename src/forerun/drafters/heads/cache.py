@@ -70,7 +70,7 @@ class HeadCache:
             text = self._states[seq]
             if text.backlog > but_last and self._make_room(text):
                 unread = concatenate(text.unread)
-                inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] * but_last
+                inputs[seq], text.unread = unread[: len(unread) - but_last], [unread[-1:]] if but_last else []
                 text.backlog = len(text.unread)
         if inputs and head.fuse:
             features = split(head.fuse(concatenate(list(inputs.values()))), list(map(len, inputs.values())))

@@ -64,7 +64,7 @@ def _load(files: HeadFiles, context: DrafterContext, plan: WeightPlan) -> Head:
         layout.prefix + (f"lm_heads.{k}.weight" if layout.is_vllm else f"{k}.{depth}.weight") for k in range(heads)
     ]
     if files.setting("original_lm_head", False) if layout.is_vllm else not any(map(files.has, names)):
-        own = next(filter(files.has, [names[0], *[f"{layout.prefix}lm_head.weight"] * layout.is_vllm]), None)
+        own = next(filter(files.has, [names[0], *([f"{layout.prefix}lm_head.weight"] if layout.is_vllm else [])]), None)
         shared = _projection(files, own, tokens, context, plan) if own else target_projection(context, plan, tokens)
         projections = [shared] * heads
     else:

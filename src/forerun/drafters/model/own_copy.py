@@ -44,7 +44,7 @@ class OwnCopyDrafter(TreeDrafter):
         spans = []
         for seq, nodes in frontiers.items():
             fork, expanded = self._forks[seq]
-            tokens = seq.tokens[-1:] * (ROOT in nodes) + expanded.add(self._searches[seq].tree, nodes)
+            tokens = (seq.tokens[-1:] if ROOT in nodes else []) + expanded.add(self._searches[seq].tree, nodes)
             start = len(seq.tokens) + len(expanded.tokens) - len(tokens)
             spans.append(fork.span(tokens, start, expanded.parents, len(nodes)))
         return self._forward.run(spans)

@@ -71,7 +71,7 @@ def _lfm2(config: Config, length: int) -> DecoderSpec:
 
 
 def _lfm2_moe(config: Config, length: int) -> DecoderSpec:
-    spec = with_names(_hybrid(config, length), choice_bias="feed_forward.expert_bias" * config.use_expert_bias)
+    spec = with_names(_hybrid(config, length), choice_bias="feed_forward.expert_bias" if config.use_expert_bias else "")
     routing = Routing(config.num_experts, config.num_experts_per_tok, config.norm_topk_prob, is_sigmoid=True)
     mixture = MixtureSpec(routing._replace(scale=config.routed_scaling_factor, eps=1e-6), config.moe_intermediate_size)
     return with_layers(spec, mixture=[mixture if n >= config.num_dense_layers else None for n in range(spec.layers)])

@@ -23,7 +23,7 @@ class Pieces:
         self.twins: set[int] = set()
         if len(self.ids) < len(tokens):
             self._tell_apart(tokens, is_byte_level)
-        self.untwin = [decoders.Replace(Regex(r"\x00\d+\x00\z"), "")] * bool(self.twins)
+        self.untwin = [decoders.Replace(Regex(r"\x00\d+\x00\z"), "")] if self.twins else []
 
     def _tell_apart(self, tokens: list[str], is_byte_level: bool) -> None:
         """Google's Gemma 4 QAT files list #, // and <? twice: the tokens that start with a byte order mark lack it.
@@ -80,10 +80,10 @@ def sentencepiece(pieces: Pieces, unknown: str | None, space: str, splits_lines:
     if space in ("first", "always"):
         steps.insert(0, pre_tokenizers.Metaspace("▁", space, split=False))
     else:
-        leading = [normalizers.Prepend("▁")] * (space == "legacy")
+        leading = [normalizers.Prepend("▁")] if space == "legacy" else []
         backend.normalizer = normalizers.Sequence([*leading, normalizers.Replace(" ", "▁")])
     if steps:
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps) if steps[1:] else steps[0]
-    decoder = sentencepiece_decoder(*[decoders.Strip(" ", left=1)] * (space != "never"))
+    decoder = sentencepiece_decoder(*([decoders.Strip(" ", left=1)] if space != "never" else []))
     backend.decoder = decoders.Sequence([*pieces.untwin, decoder]) if pieces.untwin else decoder
     return backend

@@ -27,7 +27,7 @@ def own_template(keys: Keys, added: Container[str], ends: Container[str], chats:
             return _template("qwen3", starts_thought=renderer == "qwen3-vl-thinking")
         case "qwen35" | "qwen35moe":
             is_small = keys.peek("block_count") - keys.peek("nextn_predict_layers") == _LAYERS_OF_SMALL_QWEN
-            return _template(*["qwen3.8"] * (renderer == "qwen3.8"), "qwen3.5", usually_thinks=not is_small)
+            return _template(*(["qwen3.8"] if renderer == "qwen3.8" else []), "qwen3.5", usually_thinks=not is_small)
         case "lfm2" | "lfm2moe":
             return _template("lfm2")
         case "gptoss" | "gpt-oss":

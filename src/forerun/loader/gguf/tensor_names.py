@@ -48,7 +48,7 @@ class _Names(NamedTuple):
         if ours:
             size = size or self.spec.hidden
             yield from self.tensor(f"{ours}.weight", f"{theirs}.weight", size, offset=self.spec.norm_offset)
-            yield from self.tensor(f"{ours}.bias" * self.spec.layer_norms, f"{theirs}.bias", size)
+            yield from self.tensor(f"{ours}.bias" if self.spec.layer_norms else "", f"{theirs}.bias", size)
 
     def linear(
         self,

@@ -102,7 +102,9 @@ class ModelFiles:
         else:
             with self._hub_errors():
                 self.folder = (
-                    self._snapshot(_SMALL_FILES + _CODE_FILES * with_code) if with_configs else self._place_in_cache()
+                    self._snapshot(_SMALL_FILES + (_CODE_FILES if with_code else []))
+                    if with_configs
+                    else self._place_in_cache()
                 )
 
     @property

@@ -42,7 +42,7 @@ def _qwen(split: str, settings: dict[str, Any]) -> Steps:
 def _llama(settings: dict[str, Any]) -> Steps:
     has_space = settings.get("add_prefix_space") is not False
     scheme = "never" if not has_space else "always" if settings.get("legacy") else "first"
-    stripping = [decoders.Strip(" ", left=1)] * has_space
+    stripping = [decoders.Strip(" ", left=1)] if has_space else []
     return None, pre_tokenizers.Metaspace("▁", scheme, split=False), sentencepiece_decoder(*stripping)
 
 

@@ -313,7 +313,7 @@ class _Charges(NodeTransformer):
             stop_when_idle(node)
         body, otherwise, node.body, node.else_ = node.body, node.else_, [], []
         self.generic_visit(node)
-        node.body = self._block(body, *[node.target] * isinstance(node.target, nodes.Tuple))
+        node.body = self._block(body, *([node.target] if isinstance(node.target, nodes.Tuple) else []))
         node.else_ = otherwise and self._block(otherwise)
         if test := node.test:  # it runs for the items that it rejects too
             node.test = nodes.Or(vars(self._block([], test)[0])["node"], test)

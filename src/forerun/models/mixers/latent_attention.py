@@ -47,7 +47,7 @@ class LatentAttention:
             for part in "kv"
         )
         self.out = own.linear(["o_proj"], [spec.hidden], spec.heads * latent.value_dim)
-        self.matrices = [self._first.matrix, *[self._query_up.matrix] * bool(rank), *self._key_up, *self._value_up]
+        self.matrices = [self._first.matrix, *([self._query_up.matrix] if rank else []), *self._key_up, *self._value_up]
 
     def record(self, recorder: Recorder, number: int, x: Array) -> Array:
         program, latent, layer = recorder.program, self._latent, recorder.spec.each_layer[number]

@@ -54,8 +54,8 @@ class Transcript:
     def _add_text(self, data: bytes, has_added_space: bool) -> int:
         draft = self._mapping.draft
         if self._is_at_start:
-            self._is_at_start, data = False, data.removeprefix(b" " * has_added_space)
-            data = b" " * (draft.adds_space and not draft.join(self.tokens[-1:])[-1:].isspace()) + data
+            self._is_at_start, data = False, data.removeprefix(b" " if has_added_space else b"")
+            data = (b" " if draft.adds_space and not draft.join(self.tokens[-1:])[-1:].isspace() else b"") + data
         start = draft.word_start(self.tokens, max(len(self.tokens) - _LOOK_BACK, self.settled))
         while start > self.settled and start < len(self.tokens) and draft.pieces[self.tokens[start]][0] >> 6 == 2:
             start -= 1  # that byte is in the middle of a character

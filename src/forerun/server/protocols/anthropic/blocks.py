@@ -194,7 +194,7 @@ class Turn(Body):
             return
         results = [block for block in self.content if isinstance(block, ToolResult)]
         for result in results:
-            text = "Error: " * result.is_error + _text_of(result.content, tools)
+            text = ("Error: " if result.is_error else "") + _text_of(result.content, tools)
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
         if len(results) < len(self.content) or not results:
             calls = [call_message(one.id, one.name, one.input) for one in self.content if isinstance(one, ToolUse)]

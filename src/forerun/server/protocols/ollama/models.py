@@ -36,7 +36,7 @@ def show(served: ServedModel) -> Fields:
             "general.parameter_count": served.session.target.spec.parameters,
             f"{family}.context_length": served.session.max_length,
         },
-        "capabilities": ["completion", *["tools"] * served.takes_tools, *["thinking"] * thinks],
+        "capabilities": ["completion", *(["tools"] if served.takes_tools else []), *(["thinking"] if thinks else [])],
     }
 
 

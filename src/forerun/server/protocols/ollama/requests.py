@@ -93,7 +93,7 @@ class _Calls:
 
     def answered_by(self, result: OllamaMessage) -> str | None:
         given = result.tool_call_id or None
-        for key in [(given, result.tool_name or None), *[(given, None)] * bool(given)]:
+        for key in [(given, result.tool_name or None), *([(given, None)] if given else [])]:
             while self._fitting.get(key):
                 if (id_ := self._fitting[key].popleft()) in self._waiting:
                     self._waiting.remove(id_)

@@ -136,7 +136,7 @@ class ResponseWriter(Writer):
             _, name, field = _ITEMS[kind]
             place = {"output_index": block.index, "item_id": self._id_of(block)}
             place |= {} if block.kind == "call" else {"content_index": 0}
-            scores = {"logprobs": logprobs * (block is reply.blocks[-1])} if kind == "message" else {}
+            scores = {"logprobs": logprobs if block is reply.blocks[-1] else []} if kind == "message" else {}
             if isinstance(event, Start):
                 yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress"))
                 if block.kind != "call":
