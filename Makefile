@@ -43,7 +43,7 @@ test-triton: $(VENV)/.triton
 	"$(BIN)/pytest" $(PARALLEL) tests/cuda/check_compile.py $(ARGS)
 	FORERUN_TEST_GPU=interpreted "$(BIN)/pytest" $(PARALLEL) $(GPU_TESTS) $(ARGS)
 
-# The same tests on a GPU, and then its benchmark. It downloads nothing: docs/cuda.md lists what $(PYTHON) must have.
+# The same tests on a GPU, and then its benchmark. It downloads nothing: CONTRIBUTING.md lists what $(PYTHON) must have.
 gpu-check: export PYTHONPATH := $(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:

@@ -17,7 +17,7 @@ from forerun.ops import WeightFormat, open_backend
 
 ROOT = Path(__file__).parent.parent
 TASKS = {
-    ("docs/trees.md", "docs/self-drafting.md", "docs/vllm.md"): [
+    ("docs/trees.md", "docs/self-drafting.md", "docs/drafters.md", "docs/architecture.md"): [
         "Summarise these pages in one paragraph.",
         "How does the planner decide when to back off?",
         "What is lookahead decoding, and when would I use it?",

@@ -1,11 +1,11 @@
-"""The examples in the docs run."""
+"""The examples in the docs run, and their links lead somewhere."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from forerun import SamplingParams
+from forerun import LLM, SamplingParams
 
 from support import tiny
 
@@ -32,8 +32,9 @@ def test_the_drop_in_example(target, capsys):
     assert "falls back" not in output.err
 
 
-def test_the_index_example():
-    assert run_examples("docs/drafters.md")["draft"].match_len == 2
+def test_the_index_examples():
+    assert (names := run_examples("docs/indexes.md"))["draft"].match_len == 2
+    assert names["matched"].tolist() == [2]
 
 
 def test_the_example_drafter(plain):
@@ -41,5 +42,28 @@ def test_the_example_drafter(plain):
     assert llm.generate("aaaa", SamplingParams(max_tokens=21, logit_bias={64: 100}))[0].stats.tokens_per_pass == 5
 
 
-def test_the_device_automatons_example():
-    assert run_examples("docs/cuda.md")["matched"].tolist() == [2]
+def test_the_example_of_tools(tmp_path):
+    llm = LLM(tiny.save(tmp_path, max_position_embeddings=2048), chat_template="chatml-tools")
+    messages = run_examples("docs/tools.md", llm=llm)["messages"]
+    assert messages[1]["tool_calls"][0]["function"] == {"name": "clock", "arguments": {}}
+    assert "12:00" in llm.tokenizer.decode(llm.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_every_link_has_its_page_and_its_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / path if path else page
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_manual_lists_every_page():
+    listed = set(re.findall(r"\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}

@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+import forerun.hf
+import forerun.suffix.device
+import forerun.vllm
 from forerun import LLM, SamplingParams
 from forerun.draft import ROOT, BaseDrafter, Draft, Tap
 
@@ -55,6 +58,21 @@ def test_public_names_and_their_arguments(release):
         if name not in now or not still_takes(old, now[name])
     }
     assert changed == {}
+
+
+def test_the_packages_export_the_public_names():
+    public = releases.names()
+    for module in (
+        forerun,
+        forerun.draft,
+        forerun.hf,
+        forerun.suffix,
+        forerun.suffix.sa_spec,
+        forerun.suffix.device,
+        forerun.vllm,
+    ):
+        listed = {name.rpartition(".")[2] for name in public if name.rpartition(".")[0] == module.__name__}
+        assert set(module.__all__) == listed
 
 
 def still_given(old, new):

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-import importlib
 import inspect
 import io
 import json
+import pkgutil
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ from forerun.cli import app, main
 from support import heads, servers, tiny
 
 RELEASES = sorted(path.parent for path in (Path(__file__).parent.parent / "release").glob("*/interface.json"))
-PUBLIC = ("", ".draft", ".hf", ".suffix", ".suffix.device", ".suffix.sa_spec", ".vllm")
+PUBLIC_NAMES = Path(__file__).parents[2] / "docs/public-names.md"
 TARGET = "forerun/counter"  # stored files name their target, and an id is the same on every machine
 HEADS = ("medusa", "eagle", "eagle3", "mtp", "mtp-parallel", "dspark")
 PAGE_CHATS, PAGE_REPLY = [["é <b>"], ["One", "Two"]], "**ok** ok ok ok"
@@ -43,30 +44,28 @@ def run(*arguments):
 
 
 def names():
-    """Each public name and member, with its arguments if it can be called."""
+    """Each name that the docs call public, with its arguments if it may be called."""
     found = {}
-    for module in (importlib.import_module(f"forerun{name}") for name in PUBLIC):
-        for name in module.__all__:
-            found |= _described(f"{module.__name__}.{name}", getattr(module, name))
-    # Users receive these without importing them.
-    [*_, chunk] = LLM(TARGET, "none").stream("!", COUNTING)
-    return found | _described("a chunk", type(chunk)) | _described("the stats", type(chunk.completion.stats))
-
-
-def _described(name, value):
-    found = {name: _arguments(value)}
-    if inspect.isclass(value):
-        ours = [kind for kind in value.__mro__ if kind.__module__.startswith("forerun")]
-        members = {member for kind in ours for member in vars(kind)}
-        members |= {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
-        for member in sorted(member for member in members if not member.startswith("_")):
-            found[f"{name}.{member}"] = _arguments(getattr(value, member, None))
+    for owner, members in re.findall(r"^\| `(forerun.*?)` \|(.*)\|$", PUBLIC_NAMES.read_text(), re.MULTILINE):
+        value, listed = pkgutil.resolve_name(name := owner.removesuffix("()")), re.findall(r"`(\w+)(\(\))?`", members)
+        arguments = _arguments(value) if name != owner else []
+        if dataclasses.is_dataclass(value) and listed:  # its other fields are not public
+            arguments = [one for one in arguments if one.partition("=")[0] in dict(listed)]
+        found[name] = arguments
+        for member, is_called in listed:
+            assert hasattr(value, member) or member in _attributes(value), f"{name} has no {member}"
+            found[f"{name}.{member}"] = _arguments(getattr(value, member)) if is_called else []
     return found
 
 
+def _attributes(kind):
+    """That an instance gets as it is made."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return kind.__init__.__code__.co_names
+
+
 def _arguments(value):
-    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
-        return []
     marks = {"KEYWORD_ONLY": "*, ", "POSITIONAL_ONLY": "/, ", "VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}
     return [
         marks.get(one.kind.name, "") + one.name + ("" if one.default is one.empty else f"={one.default!r}")
