@@ -1,9 +1,10 @@
 """transformers is the oracle for what a config.json means."""
 
 import json
+from decimal import Decimal
 
+import numpy as np
 import pytest
-import torch
 from transformers import AutoConfig
 
 from forerun.loader.families import FAMILIES, MULTIMODAL, decoder_spec
@@ -41,10 +42,17 @@ def test_the_defaults_are_transformers(family):
 
 @pytest.mark.parametrize("head_dim", [18, 64, 80, 96, 128, 256])
 @pytest.mark.parametrize("theta", [10000, 100000.0, 130000, 500000.0, 1e6, 5e6])
-def test_rope_has_transformers_bits(theta, head_dim, monkeypatch):
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # where PyTorch's own blocks are half as long
-        monkeypatch.setattr("forerun.loader.powers._BLOCK", 16)
+def test_rope_has_transformers_frequencies(theta, head_dim):
     assert_config_agrees({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": theta, "head_dim": head_dim})
+
+
+def test_each_period_is_the_nearest_float():
+    """PyTorch's own powers are off by one in the last place for some of these."""
+    exponents = np.arange(0, 128, 2, dtype=np.float32) / np.float32(128)
+    for theta in (10**6, 5 * 10**6):
+        periods = np.float32([float(Decimal(theta) ** Decimal(float(exponent))) for exponent in exponents])
+        spec = decoder_spec({"model_type": "llama", "num_hidden_layers": 1, "rope_theta": theta, "head_dim": 128})
+        assert spec.each_layer[0].rope.frequencies == tuple((1 / periods).tolist())
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import numpy as np
 import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
@@ -44,7 +45,7 @@ CONVERSATIONS = [
 
 
 def assert_config_agrees(fields):
-    """Every option that transformers declares is read, with the same value, and RoPE has the same bits."""
+    """Every option that transformers declares is read, with the same value, and RoPE differs only as PyTorch's pow rounds."""
     ours, theirs = text_config(fields), AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config(decoder=True)
     declared = {field.name for field in dataclasses.fields(theirs)} - _HARMLESS
     declared = {name for name in declared if not name.endswith(_HARMLESS_ENDINGS)}
@@ -62,7 +63,9 @@ def assert_config_agrees(fields):
             assert dim == (getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads)
             if layer.rope:
                 kind = None if "rope_type" in theirs.rope_parameters else theirs.layer_types[number]
-                assert layer.rope == _their_rope(own, dim, length, kind)
+                frequencies, scale = _their_rope(own, dim, length, kind)
+                np.testing.assert_array_max_ulp(np.float32(layer.rope.frequencies), np.float32(frequencies), 3)
+                assert layer.rope.scale == scale
 
 
 def _of_layer(config, number):

@@ -1,4 +1,4 @@
-"""RoPE frequencies. They are fixed when the model is loaded, and have the float32 values that transformers gives."""
+"""RoPE frequencies. They are fixed when the model is loaded, and are computed in float32 as transformers does it."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.loader.powers import powers
 from forerun.loader.spec import Rope, Unsupported
 from forerun.utils.log import notice_once
 
@@ -95,7 +94,8 @@ def _each_rope(config: Any) -> list[dict[str, Any]]:
 
 def _periods(theta: float, dim: int, turned: int | None = None) -> Floats:
     """The positions that each pair of dimensions takes to turn by one radian."""
-    return powers(theta, np.arange(0, dim if turned is None else turned, 2, dtype=_f32) / _f32(dim))
+    exponents = np.arange(0, dim if turned is None else turned, 2, dtype=_f32) / _f32(dim)
+    return np.power(_f32(theta), exponents, dtype=np.float64).astype(_f32)  # the nearest float, on any processor
 
 
 def _default(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:
