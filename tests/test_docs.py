@@ -43,10 +43,9 @@ def test_the_example_drafter(plain):
 
 
 def test_the_example_of_tools(tmp_path):
-    llm = LLM(tiny.save(tmp_path, max_position_embeddings=2048), chat_template="chatml-tools")
-    messages = run_examples("docs/tools.md", llm=llm)["messages"]
-    assert messages[1]["tool_calls"][0]["function"] == {"name": "clock", "arguments": {}}
-    assert "12:00" in llm.tokenizer.decode(llm.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids)
+    names = run_examples("docs/tools.md", tiny.save(tmp_path, max_position_embeddings=1024), LLM=LLM)
+    assert names["messages"][1]["tool_calls"][0]["function"] == {"name": "clock", "arguments": {}}
+    assert "12:00" in names["llm"].tokenizer.decode(names["answer"].prompt_token_ids)
 
 
 def anchors(page):
