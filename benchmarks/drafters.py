@@ -7,7 +7,7 @@ from planner import Conversations, race, tokens_per_pass
 
 from forerun import LLM, SamplingParams
 from forerun.bench.prompts import read_prompts
-from forerun.draft import ROOT, Budget, Draft, Sequence, Step
+from forerun.draft import ROOT, BaseDrafter, Budget, Draft, Sequence
 from forerun.frontend.request import RequestOptions
 from forerun.image.generator import ImageGenerator
 
@@ -20,10 +20,8 @@ _FIELDS = {
 SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 
 
-class Neighbour:
+class Neighbour(BaseDrafter):
     """Copies the token so many places back, over and over, and never looks at logits."""
-
-    taps = ()
 
     def __init__(self, places: int) -> None:
         self._places = places
@@ -35,10 +33,6 @@ class Neighbour:
             tokens = (pattern * budget.depth)[: budget.depth]
             drafts.append(Draft(tokens, range(ROOT, len(tokens) - 1), [0.5] * len(tokens)))
         return drafts
-
-    def attach(self, seq: Sequence, cached: int) -> None: ...
-    def observe(self, step: Step) -> None: ...
-    def release(self, seq: Sequence) -> None: ...
 
 
 def pictures(model: str) -> None:

@@ -16,7 +16,7 @@ from forerun import LLM, SamplingParams, Stats
 from forerun.bench.prompts import read_prompts
 from forerun.bench.runs import is_looping
 from forerun.bench.trace import Trace
-from forerun.draft import ROOT, Budget, Draft, Sequence, Step
+from forerun.draft import ROOT, BaseDrafter, Budget, Draft, Sequence
 from forerun.planner.sequoia import Search
 from forerun.planner.tree_files import write_tree
 from forerun.sampling import VERIFY_RULES
@@ -25,18 +25,12 @@ SMALL_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Conversations = list[list[dict[str, str]]]
 
 
-class Useless:
+class Useless(BaseDrafter):
     """Sure of itself, always wrong, and as slow as one step of the draft model."""
-
-    taps = ()
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
         time.sleep(0.004)
         return [Draft([3] * 6, range(ROOT, 5), [0.9**depth for depth in range(1, 7)]) for _ in seqs]
-
-    def attach(self, seq: Sequence, cached: int) -> None: ...
-    def observe(self, step: Step) -> None: ...
-    def release(self, seq: Sequence) -> None: ...
 
 
 def race(

@@ -76,10 +76,33 @@ def switch(on: bool):
     """
 
 
-@pytest.mark.parametrize("tool", [switch, {"name": "switch", "parameters": TOOLS[1]["function"]["parameters"]}])
+@pytest.mark.parametrize(
+    "tool",
+    [switch, *({"name": "switch", key: TOOLS[1]["function"]["parameters"]} for key in ("parameters", "input_schema"))],
+)
 def test_a_function_and_a_bare_description_are_enforced_too(llm, tool):
     [call] = llm.chat(HELLO, PARAMS, tools=[tool], tool_choice="switch")[0].tool_calls
     assert [type(value) for value in call["function"]["arguments"].values()] == [bool]
+
+
+def test_parameters_under_an_unknown_key_get_a_notice(llm, notices):
+    llm.chat(HELLO, replace(PARAMS, max_tokens=1), tools=[{"name": "switch", "args": {"on": "bool"}}])
+    assert "the tool switch has args and no parameters, so any are allowed" in "".join(notices)
+
+
+def test_calls_that_go_in_the_content_may_be_flat_and_are_checked(roomy):
+    llm = LLM(roomy, tool_call_format="hermes")
+    llm.tokenizer.chat_template = INLINE
+
+    def prompt(calls):
+        messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "done"}]
+        return llm.chat(messages, replace(PARAMS, max_tokens=1), tools=TOOLS)[0].prompt_token_ids
+
+    flat = {"name": "clock", "arguments": '{"utc": true}'}
+    assert prompt([flat]) == prompt([{"function": flat}]) != prompt([{"name": "clock"}])
+    for calls in (flat, [{"arguments": {}}], ["clock"], 3, [{"function": "clock"}]):
+        with pytest.raises(ForerunError, match="tool_calls of message 2 must be a list of calls"):
+            prompt(calls)
 
 
 def test_a_call_that_is_cut_off_stays_in_the_text(llm):

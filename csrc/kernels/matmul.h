@@ -16,8 +16,9 @@ template <Format format> constexpr MatmulKernels make_matmul_kernels() {
   kernels.unpack_row = unpack_row<format>;
   if constexpr (is_quantised(format)) {
     kernels.matmul_strip = matmul_quantised_strip<format>;
-    if constexpr (has_blocks(format)) kernels.pack_block = pack_block<format>;
-    else {
+    if constexpr (has_blocks(format)) {
+      kernels.pack_block = pack_block<format>;
+    } else {
       kernels.pack_quantised_row = pack_quantised_row<format>;
       kernels.quantise_row = quantise_row<format>;
     }

@@ -76,15 +76,11 @@ class Scratch {
     if (count * sizeof(T) > size_) {
       const size_t size = count * sizeof(T);
 #if defined(FORERUN_SANITIZE)
-      {
-        memory_ = heap_memory(size);
-        size_ = size;
-      }
+      memory_ = heap_memory(size);
+      size_ = size;
 #else
-      {
-        memory_ = map_memory(2 * size);
-        size_ = 2 * size;
-      }
+      memory_ = map_memory(2 * size);
+      size_ = 2 * size;
 #endif
     }
     return reinterpret_cast<T*>(memory_.get());

@@ -153,7 +153,7 @@ class BaseDrafter(ABC):
     caches_prefixes = False  # it is also given the sequences that only fill the caches, and generate nothing
     # If it runs a model, for `planner/policy.py`:
     usual_gain: float | None = None  # tokens that it wins in a pass where the others' first tokens fail, if it knows
-    first_step_seconds = 0.0  # of its last `propose`
+    first_step_seconds = 0.0  # of its last `propose`, if that ran the model
 
     @abstractmethod
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
@@ -207,7 +207,11 @@ class DrafterContext(NamedTuple):
 def propose_checked(drafter: BaseDrafter, seqs: list[Sequence], budgets: list[Budget], vocabulary: int) -> list[Draft]:
     proposed = drafter.propose(seqs, budgets)
     try:
-        return [_checked(draft, vocabulary) for draft, _ in zip(proposed, seqs, strict=True)]
+        if isinstance(proposed, Draft):
+            raise TypeError("put it in a list")
+        if len(drafts := list(proposed)) != len(seqs):
+            raise ValueError(f"it has {len(drafts)} for {len(seqs)}; `Draft()` is an empty one")
+        return [_checked(draft, vocabulary) for draft in drafts]
     except (AttributeError, TypeError, ValueError) as error:
         raise DrafterError(
             f"{type(drafter).__name__}.propose must return one valid Draft for each sequence: {one_line(error)}"

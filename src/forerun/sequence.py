@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from forerun.errors import DrafterError
 from forerun.sampling import Sampler, SamplingParams
 from forerun.sampling.thinking import ThinkingBudget
 from forerun.structured.grammar import Grammar
@@ -77,6 +78,19 @@ class Prompt:
     chat: Chat | None = None
 
 
+class _Tokens(list[int]):
+    """A list that only its sequence changes. A drafter that did so would change the reply."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise DrafterError("seq.tokens cannot be changed; work on a copy, such as seq.tokens[:]")
+
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
 class Sequence:
     """Drafters may read everything here and use it as a dictionary key. Only the verifier appends."""
 
@@ -99,7 +113,7 @@ class Sequence:
         generates: bool = True,
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
-        self.tokens = list(prompt.tokens)  # then the generated ones
+        self.tokens: list[int] = _Tokens(prompt.tokens)  # then the generated ones
         self.prompt_length = len(prompt.tokens)
         self.params, self.chat = params, prompt.chat
         self.generates = generates  # if not, it is no request, and only fills the caches; see `Engine.prefill`
@@ -142,7 +156,7 @@ class Sequence:
         return len(self.prompt_scores) if is_wanted else None
 
     def append(self, token: int) -> None:
-        self.tokens.append(token)
+        list.append(self.tokens, token)
         self.sampler.commit(token)
         if token in self.end_tokens or (self._should_stop and self._should_stop(token)):
             self.finish_reason = "stop"
@@ -151,7 +165,7 @@ class Sequence:
 
     def replace_last(self, token: int) -> None:
         """Between steps. No cache has that token yet, and a drafter that has read it only drafts less well."""
-        self.sampler.retract(self.tokens.pop())
+        self.sampler.retract(list.pop(self.tokens))
         self.append(token)
 
     def fail(self, error: Exception) -> None:

@@ -1,5 +1,6 @@
 """Streams, interruptions, threads, and what a drafter is shown."""
 
+import copy
 import gc
 import threading
 import time
@@ -139,7 +140,8 @@ def test_an_interrupted_step_leaves_nothing_behind(plain, sibling, expected, mon
         ([Draft([1], [-1], [float("nan")])], "not a chance"),
         ([Draft([1], [], [1])], "0 parents"),
         ([Draft([1.5], [-1], [1])], "integer"),
-        ([], "one valid Draft for each"),
+        ([], "one valid Draft for each sequence: it has 0 for 1"),
+        (Draft([1], [-1], [1]), "put it in a list"),
         (None, "one valid Draft for each"),
     ],
 )
@@ -221,3 +223,21 @@ def test_a_reply_that_fails_costs_no_other_its_result(plain, expected):
     assert failure.value.completions[0] is None
     assert results(failure.value.completions[1:]) == results(expected)
     assert_idle(plain)
+
+
+@pytest.mark.parametrize(
+    "change", ["tokens.append(1)", "tokens += [1]", "tokens[0] = 1", "del tokens[1:]", "tokens.sort()"]
+)
+def test_a_drafter_cannot_change_the_text_and_can_change_a_copy(plain, change):
+    class Meddling(Scripted):
+        def propose(self, seqs, budgets):
+            for tokens in (seqs[0].tokens[:], copy.copy(seqs[0].tokens), copy.deepcopy(seqs[0].tokens)):
+                exec(change, {"tokens": tokens})
+            reached.append(True)
+            exec(change, {"tokens": seqs[0].tokens})
+
+    reached, llm = [], plain.with_drafter(Meddling(), "rows:4")
+    with pytest.raises(ForerunError, match="cannot be changed"):
+        llm.generate("a", PARAMS)
+    assert reached
+    assert_idle(llm)

@@ -189,7 +189,7 @@ def test_the_list_has_every_store_and_each_name_opens(server, published, target,
     assert {name: (one["store"], one["format"], one["runs"], one["drafter"]) for name, one in listed.items()} == {
         f"{REPOSITORY}:Q6_K/Tiny-Q6_K-00001-of-00003.gguf": ("Hugging Face", "float32", "natively", "suffix+recycle"),
         "someone/tiny": ("Hugging Face", "bfloat16", "natively", "suffix+recycle"),
-        "someone/other": ("Hugging Face", "bfloat16", "adapter", "suffix+recycle"),
+        "someone/other": ("Hugging Face", "bfloat16", "transformers", "suffix+recycle"),
         "someone/Snake-GGUF:snake.gguf": ("LM Studio", None, "no", None),
         "someone/Wide-GGUF:Wide-Q4_0.gguf": ("LM Studio", "Q4_0", "natively", "suffix+recycle"),
         "ollama:tiny:1b": ("Ollama", "float32", "natively", "suffix+recycle"),

@@ -141,7 +141,7 @@ def test_a_template_that_ignores_tools_names_the_remedy(target):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": "{}"}}]}
     with in_thread(LLM(target, "none")) as server:
         for options in ({"tools": TOOLS}, {"messages": [*HELLO, call, *HELLO]}):
-            with pytest.raises(openai.BadRequestError, match=r"ignores tool.*--chat-template chatml-tools"):
+            with pytest.raises(openai.BadRequestError, match=r"ignores tool.*--chat-template: chatml-tools"):
                 server.chat(**options)
         usual, other = (
             server.chat(max_tokens=1, extra_body={"chat_template_kwargs": one}) for one in ({}, {"speaker": "a"})

@@ -45,7 +45,7 @@ CONVERSATIONS = [
 
 
 def assert_config_agrees(fields):
-    """Every option that transformers declares is read, with the same value, and RoPE differs only as PyTorch's pow rounds."""
+    """Every option that transformers declares is read alike. RoPE differs only as PyTorch's pow rounds."""
     ours, theirs = text_config(fields), AutoConfig.for_model(**copy.deepcopy(fields)).get_text_config(decoder=True)
     declared = {field.name for field in dataclasses.fields(theirs)} - _HARMLESS
     declared = {name for name in declared if not name.endswith(_HARMLESS_ENDINGS)}

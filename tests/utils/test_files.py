@@ -54,5 +54,6 @@ def test_a_save_removes_what_a_killed_save_left_and_spares_one_under_way(tmp_pat
             os.kill(process.pid, signal.SIGKILL)
             process.wait()
         assert len(list(tmp_path.iterdir())) == 3  # with the partial file and its lock
+        (tmp_path / f".forerun-{'0' * 16}.lock").touch()
         write_atomically(tmp_path / "ours", b"data")
     assert {path.name for path in tmp_path.iterdir()} == {".forerun-notes", "ours", *["theirs"] * (not is_killed)}

@@ -30,7 +30,7 @@ from forerun.text import encode_chat, render_conversation
 from forerun.text.probes import ChatTemplate
 from forerun.utils.log import notice_once
 
-_FUNCTION_KEYS = {"type", "name", "description", "strict", "return"}  # beside its parameters
+_FUNCTION_KEYS = {"type", "name", "description", "parameters", "input_schema", "strict", "return"}
 
 
 class Function(NamedTuple):
@@ -52,10 +52,10 @@ class Function(NamedTuple):
         own = given.get("function", given)
         if not (isinstance(own, Mapping) and isinstance(own.get("name"), str)):
             raise ToolError(f"each tool needs a name, and this has none: {given!r:.100}")
-        # A template may take parameters under a key of its own. Any arguments are then allowed.
-        parameters = own.get("parameters") or (
-            None if own.keys() <= {*_FUNCTION_KEYS, "parameters"} else {"type": "object"}
-        )
+        parameters = own.get("parameters") or own.get("input_schema")
+        if not parameters and (others := own.keys() - _FUNCTION_KEYS):  # a template may have a key of its own for them
+            notice_once(f"the tool {own['name']} has {min(map(str, others))} and no parameters, so any are allowed")
+            parameters = {"type": "object"}
         return Function(own["name"], own.get("description"), parameters, own.get("strict"), given)
 
     def for_template(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class ChatJob:
     context: Sequence[int] = ()  # tokens that come before the conversation
     may_go_on: bool = True  # with these messages and the reply, in the client's next request
     # The caller gets the reply's whole text, as the library's does. So calls in an unknown form can be left in that
-    # text, and a reply to a schema has a thought only if one is asked for.
+    # text, and a reply to a schema alone has a thought only if one is asked for.
     gets_text: bool = False
 
 
@@ -152,7 +152,7 @@ class ChatPreparer:
             budget = half if budget is None or budget < 0 else min(budget, half)
         params = shared.once(("params", id(given), budget), lambda: _completed(given, budget, support))
         request = Request(prompt, params, reply_format, RequestOptions(job.is_strict, job.shows_special))
-        return without_unasked_thought(model, request) if job.gets_text else request
+        return without_unasked_thought(model, request) if job.gets_text and not reply_format.functions else request
 
     def _support_for(self, job: ChatJob) -> CallSupport | None:
         """Finding it takes probes, which a chat with no tools is spared. A template that a job brings is not probed."""

@@ -46,7 +46,7 @@ def _entry(model: LocalModel, backend: Backend) -> Entry:
         except Unsupported as reason:
             if checkpoint.quantization:
                 return entry._replace(format=kind, reason=str(reason))
-            entry = entry._replace(runs="adapter", reason=str(reason))
+            entry = entry._replace(runs="transformers", reason=str(reason))
         return entry._replace(format=kind, drafter=auto.candidates(_Unloaded(checkpoint, spec, kind, backend))[0].name)
     except ForerunError as error:
         return entry._replace(runs="no", reason=str(error))

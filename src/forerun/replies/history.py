@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from forerun.errors import PromptError
 from forerun.loader import Checkpoint
 from forerun.replies.dialect import reasoning_form_of, writes_calls
 from forerun.replies.forms import ID, CallForm, ReasoningForm
@@ -23,13 +24,12 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
     reasoning, messages = reasoning_form_of(model), []
     has_short_ids, inline = bool(_SHORT_IDS.search(template_source(model))), None if writes_calls(model) else form
     wants_thought = may_think and "enable_thinking" in template_source(model)
-    for message in conversation:
+    for number, message in enumerate(conversation, 1):
         if isinstance(message, Mapping) and isinstance(content := text_of(message.get("content") or ""), str):
             message = _with_short_ids(message) if has_short_ids else dict(message)
             calls = message.pop("tool_calls", None) if inline else None
             if inline and calls:
-                functions = [with_parsed_arguments(call)["function"] for call in calls]
-                written = inline.write([(one["name"], one["arguments"]) for one in functions])
+                written = inline.write(_functions_of(number, calls))
                 message["content"] = content = "\n".join(filter(None, [content, written]))
             if inline and message.get("role") == "tool" and not content.startswith(inline.result.partition("{")[0]):
                 message["content"] = inline.result.format(content)  # or the model takes it for the user's words
@@ -47,6 +47,15 @@ def for_template(model: Checkpoint, conversation: Any, form: CallForm | None = N
                     _place(message, thought, content, reasoning, is_inline=reasoning.is_inline or bool(calls))
         messages.append(message)
     return messages
+
+
+def _functions_of(number: int, calls: Any) -> list[tuple[str, Any]]:
+    """The name and arguments of each call, which may have them under `function` or at its top."""
+    try:
+        functions = [with_parsed_arguments({"function": call.get("function", call)})["function"] for call in calls]
+        return [(one["name"], one.get("arguments", {})) for one in functions]
+    except (AttributeError, KeyError, TypeError):
+        raise PromptError(f"the tool_calls of message {number} must be a list of calls, each with a name") from None
 
 
 def _place(message: dict[str, Any], thought: str, content: str, form: ReasoningForm, is_inline: bool) -> None:

@@ -21,7 +21,7 @@ _RESERVED_ARGUMENTS = {
 }
 
 
-def encode_chat(served: ServedModel, job: ChatJob) -> Prompt:
+def chat_prompt(served: ServedModel, job: ChatJob) -> Prompt:
     _check(job)
     return served.session.chats.prompt(job, served)
 
@@ -45,4 +45,4 @@ def _check(job: ChatJob) -> None:
 def _encode_next(served: ServedModel, job: ChatJob, messages: list[dict[str, Any]]) -> Prompt:
     ending = ("continue_final_message", "add_generation_prompt")
     kwargs = {name: value for name, value in job.template_kwargs.items() if name not in ending}
-    return encode_chat(served, replace(job, messages=messages, template_kwargs=kwargs))
+    return chat_prompt(served, replace(job, messages=messages, template_kwargs=kwargs))

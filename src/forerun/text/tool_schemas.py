@@ -14,7 +14,7 @@ from forerun.text.probes import QUESTION, ChatTemplate, tool_with
 from forerun.text.special_tokens import HIDDEN, MARK
 from forerun.utils.log import notice_once
 
-TOOLS_REMEDY = "give it one that takes them, such as --chat-template chatml-tools for a ChatML model"
+TOOLS_REMEDY = "give it one that takes them, with chat_template or --chat-template: chatml-tools suits ChatML models"
 
 _TAG = re.compile(r"Zq(\d+)qZ")  # short, since gpt-oss's template leaves out a type whose text is long
 _KEYWORDS = (

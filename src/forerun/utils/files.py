@@ -102,6 +102,10 @@ def remove_partial_files(folder: Path) -> None:
             if (stat := path.stat()).st_size or time.time() - stat.st_mtime > _MOMENT:
                 with _locked(path, wait=False):
                     path.unlink()
+    for lock in folder.glob(_PARTIAL + "[0-9a-f]" * 16 + ".lock"):  # killed just after its file was renamed
+        with suppress(OSError):
+            if not lock.with_suffix("").exists():
+                lock.unlink()
 
 
 @contextmanager

@@ -139,7 +139,8 @@ class MergedDrafter(BaseDrafter):
         for name, seqs in wanted.items():
             if seqs:
                 self._ask([name], {seq: budgets[seq] for seq in seqs})
-                self._policy.record_first_step(name, self.sources[name].first_step_seconds)
+                if seconds := self.sources[name].first_step_seconds:
+                    self._policy.record_first_step(name, seconds)
         for seq in budgets:
             self._merge(seq)
         return self._clock() - began if budgets else None

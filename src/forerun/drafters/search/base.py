@@ -81,7 +81,7 @@ class TreeDrafter(BaseDrafter):
         """To expand that many more."""
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        began = self._clock()
+        began, self.first_step_seconds = self._clock(), 0.0
         self._searches = searches = self._start_trees(dict(zip(seqs, budgets, strict=True)))
         frontiers = {seq: [ROOT] for seq in searches}
         started, is_first = self._clock(), True

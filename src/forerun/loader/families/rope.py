@@ -95,7 +95,8 @@ def _each_rope(config: Any) -> list[dict[str, Any]]:
 def _periods(theta: float, dim: int, turned: int | None = None) -> Floats:
     """The positions that each pair of dimensions takes to turn by one radian."""
     exponents = np.arange(0, dim if turned is None else turned, 2, dtype=_f32) / _f32(dim)
-    return np.power(_f32(theta), exponents, dtype=np.float64).astype(_f32)  # the nearest float, on any processor
+    periods: Floats = np.power(_f32(theta), exponents, dtype=np.float64).astype(_f32)  # the same on any processor
+    return periods
 
 
 def _default(given: dict[str, Any], sizes: _Sizes) -> tuple[Floats, float]:

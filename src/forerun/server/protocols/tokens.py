@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.sampling import SamplingParams
 from forerun.server.bodies import Request, Tokens, rename
-from forerun.server.chat import encode_chat
+from forerun.server.chat import chat_prompt
 from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
 from forerun.server.protocols.openai.envelope import error_body
@@ -42,7 +42,7 @@ def _tokenize(served: ServedModel, request: TokenizeRequest) -> Fields:
         raise ApiError("give either prompt or messages", param="prompt")
     tokenizer = served.checkpoint.tokenizer
     if request.prompt is None:
-        tokens = encode_chat(served, request.job(SamplingParams())).tokens
+        tokens = chat_prompt(served, request.job(SamplingParams())).tokens
     else:
         text = check_unicode(served.check_length(request.prompt))
         tokens = tokenizer.encode(text, add_special_tokens=request.add_special_tokens, verbose=False)

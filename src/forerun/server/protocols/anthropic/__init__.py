@@ -1,6 +1,6 @@
 """Anthropic's Messages."""
 
-from forerun.server.chat import encode_chat, prepare_chat
+from forerun.server.chat import chat_prompt, prepare_chat
 from forerun.server.protocols.anthropic.requests import CountRequest, MessagesRequest
 from forerun.server.protocols.anthropic.writer import MessageWriter, error_body
 from forerun.server.protocols.base import Protocol, Route
@@ -13,7 +13,7 @@ def _routes(served: ServedModel) -> list[Route]:
         return MessageWriter(prepare_chat(served, request.job())[0], served.name_for(request.model), request.stream)
 
     def count(request: CountRequest) -> Fields:
-        return {"input_tokens": len(encode_chat(served, request.job()).tokens)}
+        return {"input_tokens": len(chat_prompt(served, request.job()).tokens)}
 
     return [
         Route("POST", "/v1/messages", create, MessagesRequest),

@@ -4,7 +4,6 @@ import re
 from functools import partial
 
 from forerun.frontend.request import RequestOptions
-from forerun.frontend.request import answer_rule as answer_rule
 from forerun.server.chat import prepare_chat
 from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
@@ -13,7 +12,6 @@ from forerun.server.protocols.ollama.requests import OllamaChatRequest, OllamaGe
 from forerun.server.protocols.ollama.writer import LineWriter, error_body, loaded
 from forerun.server.reply import Fields, Reply
 from forerun.server.served_model import ServedModel
-from forerun.structured.sandbox import Sandbox as Sandbox
 from forerun.text import encode_prompt
 from forerun.utils.log import notice_once
 
