@@ -34,7 +34,7 @@ def check(folder, command, what, has_torch=False):
     flags += ["--model-impl", "transformers"] if has_torch else []
     completion = json.loads(run(folder, command, "generate", "What is the capital of France?", *flags, "--json"))
     assert "Paris" in completion["text"]
-    assert completion["stats"]["accepted"] > 5
+    assert completion["stats"]["tokens_per_pass"] > 2
     body = {"messages": [{"role": "user", "content": "Hi"}], "choice": ["yes"]}
     (folder / "requests.jsonl").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
     assert b'"yes"' in run(folder, command, "batch", "requests.jsonl", "-", "--model", MODEL)
