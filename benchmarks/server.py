@@ -6,6 +6,7 @@ import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ def start_forerun(resources: ExitStack, *flags: str, file: Path | None = None) -
     resources.callback(server.terminate)
     for line in server.stderr:
         if address := re.search(r"serving .* at (\S+)", line):
+            threading.Thread(target=server.stderr.read, daemon=True).start()  # or a full pipe would stop it
             return address[1]
     raise SystemExit("forerun serve did not start")
 

@@ -17,10 +17,11 @@ from multiprocessing.connection import Connection
 import psutil
 
 from forerun import LLM
+from forerun.frontend.settings import ServerArgs
 from forerun.server import limits
-from forerun.server.app import build_app
 from forerun.server.errors import ApiError
 from forerun.server.launch import run, take_address
+from forerun.server.model_service import ModelService
 from forerun.server.runner import Job, Runner
 from forerun.server.served_model import ServedModel
 from forerun.text.templates import read_template
@@ -47,10 +48,9 @@ def serve(model: str, template: str | None, pipe: Connection) -> None:
         llm.tokenizer.chat_template = read_template(template)
     session = llm.session
     runner, listener = StoppingRunner(session, 1024), take_address("127.0.0.1", 0)
-    app = build_app(ServedModel(session, model), runner, None, [])
     listener.listen()
     pipe.send((listener.getsockname()[1], session.max_length, session.checkpoint.spec.vocabulary))
-    run(app, runner, listener, model)
+    run(ModelService(ServedModel(session, model), runner), ServerArgs(), listener, lambda: None)
 
 
 def prose(size: int, start: int = 0) -> str:

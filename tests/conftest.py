@@ -52,6 +52,7 @@ def pytest_collection_modifyitems(config, items):
 def private_cost_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FORERUN_CACHE_DIR", str(tmp_path_factory.mktemp("costs")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))  # and not the developer's own defaults
         yield
 
 
@@ -127,6 +128,7 @@ def notices():
     notice_once.cache_clear()
     messages = []
     handler = logging.Handler()
+    handler.addFilter(lambda record: record.name == "forerun")  # and not the log of requests
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("forerun").addHandler(handler)
     yield messages

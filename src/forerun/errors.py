@@ -17,6 +17,10 @@ class OptionError(ForerunError, ValueError):
     """An argument is of the wrong type, out of range or not supported."""
 
 
+class ConfigError(OptionError):
+    """The user's file of defaults has a mistake. Its keys are spelt as they are there, and not as flags."""
+
+
 class ToolError(OptionError):
     """A request's tools, or its choice among them, cannot be used."""
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from forerun.drafters import DrafterArgument
 from forerun.engine.loop import CLOSED
-from forerun.errors import ForerunError, OptionError, PromptError, check_flag
+from forerun.errors import ForerunError, OptionError, PromptError, check_choice, check_flag
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.chat import Function
 from forerun.frontend.session import Params, Session, load_session
@@ -113,11 +113,14 @@ class LLM:
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
+        truncation: str = "disabled",
     ) -> list[Completion]:
         """Answer one conversation, or each of a list of them."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[object] = messages if is_batch else [messages]
-        settings = _chat_settings(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort)
+        settings = _chat_settings(
+            tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort, truncation
+        )
         return self.session.complete(self.session.chat_requests(conversations, params, **settings))
 
     def stream(
@@ -130,14 +133,18 @@ class LLM:
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
+        truncation: str = "disabled",
     ) -> Generator[Chunk, None, None]:
         """Continue a string or answer a conversation, a pass at a time. Closing the iterator cancels the rest."""
-        settings = _chat_settings(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort)
+        settings = _chat_settings(
+            tools, tool_choice, parallel_tool_calls, chat_template_kwargs, reasoning_effort, truncation
+        )
         if not isinstance(prompt, str):
             choices = self.session.chat_requests([prompt], params, **settings)
-        elif chat_template_kwargs or tools or tool_choice != "auto" or reasoning_effort:
+        elif chat_template_kwargs or tools or tool_choice != "auto" or reasoning_effort or truncation == "auto":
             raise OptionError(
-                "reasoning_effort, tools and chat_template_kwargs need a conversation, and this prompt is a string"
+                "truncation, reasoning_effort, tools and chat_template_kwargs need a conversation, "
+                "and this prompt is a string"
             )
         else:
             choices = self.session.requests([encode_prompt(self.session.checkpoint, prompt)], params)
@@ -157,7 +164,12 @@ class LLM:
 
 
 def _chat_settings(
-    tools: object, tool_choice: object, parallel: object, template_kwargs: Mapping[str, Any] | None, effort: str | None
+    tools: object,
+    tool_choice: object,
+    parallel: object,
+    template_kwargs: Mapping[str, Any] | None,
+    effort: str | None,
+    truncation: str,
 ) -> dict[str, Any]:
     """The fields of a `ChatJob` that all the conversations of a call share."""
     if not isinstance(tools, list | tuple | None):
@@ -172,5 +184,6 @@ def _chat_settings(
         "parallel": check_flag("parallel_tool_calls", parallel) and not is_name,
         "template_kwargs": template_kwargs or {},
         "reasoning_effort": effort,
+        "truncates": check_choice("truncation", truncation, ("auto", "disabled")) == "auto",
         "gets_text": True,
     }

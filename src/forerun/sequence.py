@@ -20,6 +20,7 @@ class Stats:
     drafted_by_source: dict[str, int] = field(default_factory=dict)
     accepted_by_source: dict[str, int] = field(default_factory=dict)  # a shared draft token counts once
     cached_tokens: int = 0  # prompt tokens that were not computed again
+    dropped_messages: int = 0  # the oldest of the conversation, which did not fit in the context
     prefill_seconds: float = 0.0  # until the first token
     decode_seconds: float = 0.0
     draft_seconds: float = 0.0  # the drafters' share of decode_seconds
@@ -65,6 +66,7 @@ class Chat(NamedTuple):
     preamble: str  # what any chat with the same system messages, tools and arguments has before the user's words
     has_tools: bool  # or documents
     text: str  # as the target's template wrote it
+    dropped: int = 0  # earlier messages that were left out, so that it fits the context
 
     @property
     def is_continued(self) -> bool:
@@ -131,7 +133,7 @@ class Sequence:
         self._scores_prompt = scores_prompt
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
-        self.stats = Stats()
+        self.stats = Stats(dropped_messages=prompt.chat.dropped if prompt.chat else 0)
         self.request = -1  # the same number for all that were given to the engine together
         self._should_stop = should_stop
 

@@ -27,7 +27,7 @@ def test_it_keeps_the_history_until_it_is_cleared(forerun, target, plain):
     status, output, errors = forerun("chat", "--model", target, "--system", "Hi", *FLAGS, stdin=typed)
     first = answer(plain, "Hi", "one")
     assert output.splitlines() == [first, answer(plain, "Hi", "one", first, "two\nlines"), answer(plain, "Hi", "three")]
-    assert (status, errors.count("/clear")) == (1, 1)
+    assert (status, errors.count("leaves no room")) == (1, 1)
 
 
 def test_commands_never_reach_the_model(forerun, target, plain):

@@ -59,7 +59,6 @@ def test_the_store_is_read_and_not_changed(store, files, notices, library):
     assert {*map(opened, names), opened("https://ollama.com/library/tiny")} == {"a"}
     assert not notices
     assert opened("ollama:someone/tiny:1b-q4_k_m") == "b"
-    assert "not the system message or parameters that Ollama adds" in notices[0]
     assert opened("ollama:hf.co/someone/Tiny-GGUF:Q4_K_M") == "c"
     with pytest.raises(ForerunError, match="has a LoRA adapter"):
         opened("ollama:tuned")

@@ -255,7 +255,8 @@ def test_the_model_is_described_after_its_files_have_gone(tmp_path):
     with in_thread(LLM(folder := tiny.save(tmp_path / "model"))) as server:
         before = server.ask("/api/tags").json
         shutil.rmtree(folder)
-        assert server.ask("/api/tags").json == server.ask("/api/ps").json == before
+        assert server.ask("/api/tags").json == before
+        assert server.ask("/api/ps").json["models"][0]["digest"] == before["models"][0]["digest"]
         assert server.ask("/api/show", {"model": "tiny"}).status == 200
 
 

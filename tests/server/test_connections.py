@@ -108,8 +108,8 @@ def slow(target, monkeypatch):
     """Each step waits for three more heartbeats."""
     monkeypatch.setattr(answer, "_HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr(answer, "_BEATS_BEFORE_STATUS", 2)
-    llm, sent, emit = LLM(target), [], answer._emit
-    monkeypatch.setattr(answer, "_emit", lambda send, data, more=True: sent.append(data) or emit(send, data, more))
+    llm, sent, emit = LLM(target), [], answer.emit
+    monkeypatch.setattr(answer, "emit", lambda send, data, more=True: sent.append(data) or emit(send, data, more))
     engine, step = llm.session.engine, llm.session.engine.step
 
     def slow_step():

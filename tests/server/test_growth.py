@@ -8,8 +8,9 @@ import pytest
 
 from forerun import LLM
 from forerun.server import limits, reading
+from forerun.server.blobs import BlobCache
 from forerun.server.errors import ApiError
-from forerun.server.protocols import PROTOCOLS
+from forerun.server.protocols import ROUTES
 from forerun.server.protocols.openai.responses import _conversation
 from forerun.server.protocols.openai.responses_items import messages_of
 from forerun.server.protocols.openai.responses_request import ResponseRequest
@@ -34,8 +35,10 @@ def llm(roomy):
 @pytest.fixture(scope="module")
 def prepare(llm):
     served = ServedModel(llm.session, "tiny")
-    routes = {route.path: route for protocol in PROTOCOLS for route in protocol.routes(served) if route.body}
-    return lambda path, body: routes[path].handle(reading.read_request(routes[path].body, json.dumps(body).encode()))
+    routes = {route.path: route for route in ROUTES if route.body}
+    return lambda path, body: routes[path].handle(
+        served, reading.read_request(routes[path].body, json.dumps(body).encode())
+    )
 
 
 def work(prepare, path, body):
@@ -92,7 +95,10 @@ def test_a_field_costs_no_more_for_many_prompts_than_for_one(prepare, fields):
 
 
 def test_references_are_counted_before_they_are_expanded():
-    store, item = ResponseStore(), {"id": "msg_a_0", "type": "message", "role": "assistant", "content": "a" * 1000}
+    store, item = (
+        ResponseStore(BlobCache()),
+        {"id": "msg_a_0", "type": "message", "role": "assistant", "content": "a" * 1000},
+    )
     store.add([item], {"id": "resp_a", "output": [item]})
 
     def conversation(count, **fields):
@@ -152,7 +158,7 @@ def test_a_huge_prompt_is_refused_after_a_part_is_tokenized(llm, prepare, monkey
 
 @pytest.mark.parametrize(("slowness", "seconds"), [(1, 1.3), (4, 5.2)])
 def test_all_of_a_requests_grammars_share_one_allowance_that_suits_the_machine(llm, monkeypatch, slowness, seconds):
-    monkeypatch.setattr("forerun.server.app.slowness", lambda: slowness)
+    monkeypatch.setattr("forerun.server.model_service.slowness", lambda: slowness)
     monkeypatch.setattr(sandbox, "_trials", {})
     monkeypatch.setattr(sandbox, "_ask", lambda *_: ("", 0.17 * seconds))
     tools = [tool(f"f{at}", **{f"p{at}": {"const": at}}) for at in range(2)]
@@ -164,7 +170,7 @@ def test_all_of_a_requests_grammars_share_one_allowance_that_suits_the_machine(l
 
 
 def test_health_is_answered_while_a_body_is_read_and_work_stops_with_its_client(llm, monkeypatch):
-    from forerun.server import app
+    from forerun.server import model_service
     from forerun.structured.allowance import shared_allowance
 
     allowances, may_go_on, has_ended, trials = [], threading.Event(), threading.Event(), []
@@ -177,7 +183,7 @@ def test_health_is_answered_while_a_body_is_read_and_work_stops_with_its_client(
         finally:
             has_ended.set()
 
-    monkeypatch.setattr(app, "read_request", held)
+    monkeypatch.setattr(model_service, "read_request", held)
     monkeypatch.setattr(sandbox, "_ask", lambda *arguments: trials.append(arguments) or ("", 0))
     with in_thread(llm) as server:
         with closing(server.send(CHAT, {"messages": HELLO, "regex": "never tried"})):

@@ -327,8 +327,8 @@ def test_errors_have_each_protocols_shape(server):
         server.anthropic.messages.create(model="other", messages=HELLO, max_tokens=1)
     with pytest.raises(ollama.ResponseError, match=r"^this server has the model tiny.*404"):
         server.ollama.chat("other", HELLO)
-    assert "/api/chat" in server.ask("/api/pull", {}).json["error"]
-    assert "/v1/responses" in server.ask("/v1/embeddings", {}).json["error"]["message"]
+    assert "/api/chat" in server.ask("/api/nothing", {}).json["error"]
+    assert "/v1/responses" in server.ask("/v1/nothing", {}).json["error"]["message"]
 
 
 def test_a_stream_that_breaks_ends_with_its_protocols_error(server):

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,8 +15,9 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from forerun.server.app import build_app
+from forerun.frontend.settings import ServerArgs
 from forerun.server.launch import WebServer, take_address
+from forerun.server.model_service import ModelService
 from forerun.server.runner import Runner
 from forerun.server.served_model import ServedModel
 
@@ -85,7 +87,9 @@ class Server:
 
 @contextmanager
 def in_process(model, *flags, key=None, environment=None, seconds=120):
-    command = [sys.executable, "-m", "forerun", "serve", "--model", model, "--port", 0, "--served-model-name", "tiny"]
+    """With no model, it is the router."""
+    command = [sys.executable, "-m", "forerun", "serve", "--port", 0]
+    command += ["--model", model, "--served-model-name", "tiny"] if model else []
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(list(map(str, [*command, *flags])), stderr=log, env=environment)
         read_log = Path(log.name).read_text
@@ -96,14 +100,21 @@ def in_process(model, *flags, key=None, environment=None, seconds=120):
             server.process, server.log = process, read_log
             yield server
         finally:
-            process.kill()
+            process.kill() if model else process.terminate()  # the router has a folder to remove
             process.wait()
 
 
+def alone(folder):
+    """An environment in which the only models and defaults are those under the folder."""
+    own = {"HOME": "home", "HF_HUB_CACHE": "hub", "OLLAMA_MODELS": "ollama", "XDG_CONFIG_HOME": "config"}
+    return os.environ | {name: str(folder / place) for name, place in own.items()} | {"FORERUN_THREADS": "1"}
+
+
 @contextmanager
-def in_thread(llm, max_queue=1024, key=None, origins=(), hosts=(), full_stats=False, names="tiny"):
+def in_thread(llm, max_queue=1024, key=None, origins=(), hosts=(), full_stats=False, names="tiny", **more):
     runner = Runner(llm.session, max_queue, full_stats)
-    web = WebServer(build_app(ServedModel(llm.session, names), runner, key, origins, hosts), runner)
+    args = ServerArgs(api_key=key, allow_origin=origins, allow_host=hosts, **more)
+    web = WebServer(ModelService(ServedModel(llm.session, names), runner), args)
     with take_address("127.0.0.1", 0) as listener:
         listener.listen(128)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)

@@ -20,9 +20,10 @@ def path_of(store, digest):
     return store / "blobs" / digest.replace(":", "-")
 
 
-def manifest(store, *parts, others=()):
-    """`others` are the kinds of further layers."""
+def manifest(store, *parts, others=(), **layers):
+    """`others` are the kinds of further layers that are empty. Any in `layers` is bytes, or what to write as JSON."""
     contents = [*(("model", Path(part).read_bytes()) for part in parts), *((kind, b"{}") for kind in others)]
+    contents += layers.items()
     layers = [
         {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": blob(store, data)} for kind, data in contents
     ]

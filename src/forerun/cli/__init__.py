@@ -14,17 +14,20 @@ from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.corpus import corpus
 from forerun.cli.generate import generate
+from forerun.cli.help import GroupedCommand
 from forerun.cli.image import image
-from forerun.cli.models import models
+from forerun.cli.models import models, pull, rm
 from forerun.cli.serve import serve
 from forerun.cli.spelling import notices_with_flags, with_flags
 from forerun.cli.train import train
 from forerun.cli.tune import tune
-from forerun.errors import ForerunError
+from forerun.errors import ConfigError, ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, serve, batch, models, bench, check, tune, train, image, corpus):
-    app.command()(command)
+for command in (generate, chat, serve, models, pull, rm, batch, bench, check, tune, train, image, corpus):
+    # Those that read the user's file of defaults also take each flag from a variable, such as FORERUN_THREADS.
+    variables = {"auto_envvar_prefix": "FORERUN"} if command in (generate, chat, serve, pull) else {}
+    app.command(cls=GroupedCommand, context_settings=variables)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -45,7 +48,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
             status = app(arguments, prog_name="forerun", standalone_mode=False)
         sys.stdout.flush()
     except ForerunError as error:
-        _fail(with_flags(str(error)))
+        _fail(str(error) if isinstance(error, ConfigError) else with_flags(str(error)))
     except MemoryError:
         _fail("out of memory; free some, lower --kv-cache-gb or choose a smaller model")
     except (KeyboardInterrupt, typer.Abort):

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from forerun.cli.options import DRAFTER_HELP, ModelFlags, with_flag_groups
-from forerun.cli.serve import ToolCallFormat
+from forerun.cli.options import DRAFTER_HELP, ModelFlags, ToolCallFormat, with_flag_groups
 from forerun.errors import OptionError
 from forerun.utils.files import user_path
 from forerun.utils.log import notice

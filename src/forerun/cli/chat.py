@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from forerun.cli.colours import Palette
 from forerun.cli.options import (
@@ -23,10 +23,12 @@ from forerun.cli.options import (
     with_flag_groups,
 )
 from forerun.cli.replies import ReplyPrinter, report, report_cut
+from forerun.cli.settings import ConfigPath, load, model_settings
 from forerun.cli.spelling import with_flags
 from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import PromptError
 from forerun.outputs import Chunk, Completion
+from forerun.utils.log import notice
 
 _HELP = """\
 Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
@@ -37,6 +39,7 @@ _SWITCHES = ("/think", "/no_think", "/nothink")  # some models read these in a m
 @with_flag_groups
 def chat(
     *,
+    context: Context,
     name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
@@ -44,16 +47,24 @@ def chat(
     system: System = None,
     reasoning_effort: ReasoningEffort = None,
     show_drafts: ShowDrafts = False,
+    config: ConfigPath = None,
 ) -> None:
     """Talk to a model in the terminal."""
     params = sampling.params()
-    model.take_name(name)
-    llm = model.load(drafter)
-    stream = functools.partial(llm.stream, params=params, reasoning_effort=reasoning_effort)
+    llm = load(model_settings(context, name), params)
+    stream = functools.partial(llm.stream, params=params, reasoning_effort=reasoning_effort, truncation="auto")
     opening = [] if system is None else [{"role": "system", "content": system}]
     stream([*opening, {"role": "user", "content": "Hi"}])  # it checks them, and runs only when read
     messages, palette = opening, Palette() if show_drafts else None
-    has_failed, on_end = False, functools.partial(report_cut, llm=llm, max_tokens=params.max_tokens)
+    has_failed, dropped = False, 0
+
+    def on_end(completion: Completion) -> None:
+        nonlocal dropped
+        report_cut(completion, llm, params.max_tokens)
+        before, dropped = dropped, completion.stats.dropped_messages
+        if dropped > before:
+            notice(f"the chat has outgrown the context, so the model no longer sees its first {dropped} messages")
+
     for text in _messages():
         line = text.strip().lower()
         if line in ("/exit", "/quit", "/bye"):
@@ -72,7 +83,7 @@ def chat(
                 if reply := _reply(stream(asked), palette, on_end):
                     messages = [*asked, reply]
             except PromptError as error:
-                print(f"forerun: error: {with_flags(str(error))}, or start again with /clear", file=sys.stderr)
+                print(f"forerun: error: {with_flags(str(error))}", file=sys.stderr)
                 has_failed = True
     if has_failed and is_piped():
         raise Exit(1)

@@ -22,12 +22,13 @@ from forerun.cli.options import (
     with_flag_groups,
 )
 from forerun.cli.replies import ReplyPrinter, report, report_cut
+from forerun.cli.settings import ConfigPath, load, model_settings
 from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
 from forerun.sampling import SamplingParams
 from forerun.sequence import Stats, stats_as_json
-from forerun.utils.files import read_text
+from forerun.utils.files import read_text, user_path
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
@@ -36,7 +37,14 @@ if TYPE_CHECKING:
 @with_flag_groups
 def generate(
     *,
-    prompt: Annotated[str, Argument(help="The text. Any piped input goes before it.", show_default=False)] = "",
+    context: typer.Context,
+    first: Annotated[
+        str, Argument(metavar="[MODEL]", help="The same as --model, if a prompt follows.", show_default=False)
+    ] = "",
+    second: Annotated[str | None, Argument(metavar="[PROMPT]", help="Any piped input goes before it.")] = None,
+    file: Annotated[
+        list[Path] | None, Option("--file", "-f", help="A text file to put before the prompt. Repeatable.")
+    ] = None,
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     sampling: SamplingFlags,
@@ -50,9 +58,12 @@ def generate(
     compare: Annotated[bool, Option("--compare", help="Decode plainly too, and compare speed and text.")] = False,
     show_drafts: ShowDrafts = False,
     as_json: AsJson = False,
+    config: ConfigPath = None,
 ) -> None:
     """Answer a prompt."""
-    if compare and sampling.seed is None:
+    name, prompt = (None, first) if second is None else (first, second)
+    settings = model_settings(context, name)
+    if compare and sampling.seed is None and "seed" not in settings.values:
         sampling.seed = secrets.randbits(63)
     if prediction is not None and prediction_file:
         raise OptionError("give --prediction or --prediction-file, not both")
@@ -68,12 +79,14 @@ def generate(
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):
         raise OptionError("--show-drafts colours one streamed reply; leave out --json and --n")
-    files = set(map(str, (prediction_file, sampling.json_schema, model.chat_template)))
-    if prompt == "-" or (is_piped() and not files & {"/dev/stdin", "/dev/fd/0"}):
-        prompt = _joined(read_input(), "" if prompt == "-" else prompt, raw)
+    files = set(map(str, (prediction_file, sampling.json_schema, model.chat_template, *(file or ()))))
+    texts = [_text_of(path, is_named=len(file or ()) > 1 and not raw) for path in file or ()]
+    if "-" not in files and (prompt == "-" or (is_piped() and not files & {"/dev/stdin", "/dev/fd/0"})):
+        texts.append(read_input())
+    prompt = _joined(texts, "" if prompt == "-" else prompt, raw)
     if not (prompt if raw else prompt.strip()):
         raise PromptError("the prompt is empty; give some text")
-    llm = model.load(drafter)
+    llm = load(settings, params)
     conversation = [] if system is None else [{"role": "system", "content": system}]
     conversation.append({"role": "user", "content": prompt})
 
@@ -99,17 +112,24 @@ def generate(
     for completion in completions:
         report(completion)
         report_cut(completion, llm, params.max_tokens)
-    if model.corpus is not None:
+    if llm.session.autosaver:
         llm.save_corpus()
     if compare:
         print("Decoding the same prompt plainly, to compare...", file=sys.stderr)
         _compare(completions, complete(llm.with_drafter("none"), dataclasses.replace(params, prediction=None)))
 
 
-def _joined(piped: str, prompt: str, raw: bool) -> str:
+def _text_of(path: Path, is_named: bool) -> str:
+    text = read_input() if str(path) == "-" else read_text(user_path(path))
+    if not text.strip():
+        raise PromptError(f"{path} is empty")
+    return f"{path.name}:\n{text}" if is_named else text
+
+
+def _joined(texts: list[str], prompt: str, raw: bool) -> str:
     if raw:
-        return piped + prompt
-    return "\n\n".join(part for part in (piped.removesuffix("\n"), prompt) if part.strip())
+        return "".join([*texts, prompt])
+    return "\n\n".join(part for part in (*(text.removesuffix("\n") for text in texts), prompt) if part.strip())
 
 
 def _compare(completions: list[Completion], plain_completions: list[Completion]) -> None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,9 @@ from typer import Option
 from forerun.bench.prompts import Prompt, read_prompts
 from forerun.errors import OptionError
 from forerun.frontend.args import EngineArgs
+from forerun.frontend.settings import ServerArgs
 from forerun.sampling import SamplingParams
+from forerun.sampling.params import PRESET_FIELDS
 from forerun.utils import progress
 from forerun.utils.files import read_text, user_path
 
@@ -32,6 +34,7 @@ System = Annotated[str | None, Option(help="The system message.")]
 ReasoningEffort = Annotated[
     str | None, Option(help="How long a model that reasons may think: none, minimal, low, medium or high.")
 ]
+ToolCallFormat = Annotated[str, Option(help="How the model writes a call, such as hermes. auto reads the template.")]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTER_HELP = (
     "auto, none, or any of these joined by +: model:ID, suffix, automaton, recycle, medusa:ID, eagle:ID, dflash:ID, "
@@ -46,6 +49,7 @@ class Flag(NamedTuple):
     help: str = ""
     default: str = ""
     short: str = ""
+    settings: Mapping[str, Any] = {}  # further arguments of typer's
 
 
 def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
@@ -58,14 +62,20 @@ def _flags_for(options: type, without: Collection[str], **own: Flag) -> Any:
         spelling = [f"--{name.replace('_', '-')}"] if default is False or flag.short else []  # with no --no- form
         spelling += filter(None, [flag.short])
         if field.name not in without:
-            flags.append((name, Annotated[flag.kind, Option(*spelling, help=text, metavar=flag.metavar)], default))
+            flags.append(
+                (
+                    name,
+                    Annotated[flag.kind, Option(*spelling, help=text, metavar=flag.metavar, **flag.settings)],
+                    default,
+                )
+            )
     return dataclasses.make_dataclass(options.__name__, flags)
 
 
 _EngineFlags = _flags_for(
     EngineArgs,
     without=["drafter", "tool_call_format"],  # bench takes several drafters, and few commands have tools
-    model=Flag(str, default=DEFAULT_MODEL, short="-m"),
+    model=Flag(str, default=DEFAULT_MODEL, short="-m", settings={"show_default": False}),
     lora=Flag(str | None, "PATH_OR_ID"),
     tree=Flag(str),
     drafter_options=Flag(list[str] | None, "METHOD.NAME=VALUE", name="drafter_option"),
@@ -81,18 +91,26 @@ _SamplingFlags = _flags_for(
     logit_bias=Flag(list[str] | None, "ID=BIAS"),
     json_schema=Flag(str | None, help="A JSON Schema, or its file, that the reply must fit."),
     choice=Flag(list[str] | None),
+    grammar=Flag(str | None, help="A grammar in GBNF, or its file, that the reply must fit."),
+)
+PresetFlags = _flags_for(
+    SamplingParams,
+    without=[field.name for field in dataclasses.fields(SamplingParams) if field.name not in PRESET_FIELDS],
+    stop=Flag(list[str] | None),
+)
+ServerFlags = _flags_for(
+    ServerArgs,
+    without=(),
+    api_key=Flag(
+        list[str] | None,
+        help="A key that clients must send. Or set FORERUN_API_KEY.",
+        settings={"allow_from_autoenv": False},
+    ),
 )
 
 
 @dataclass
 class ModelFlags(_EngineFlags):  # type: ignore[misc, valid-type]
-    def take_name(self, name: str | None) -> None:
-        """Of a command that also takes the model as an argument."""
-        if name is not None:
-            if (given := vars(self)["model"]) not in (DEFAULT_MODEL, name):
-                raise OptionError(f"there are two models, {name} and {given}; give one")
-            self.model = name
-
     def cold_arguments(self, raw: bool) -> dict[str, Any]:
         """For a measurement."""
         if raw and self.chat_template is not None:
@@ -136,6 +154,8 @@ class SamplingFlags(_SamplingFlags):  # type: ignore[misc, valid-type]
         fields: dict[str, Any] = dataclasses.asdict(self) | {"stop": self.stop or None, "choice": self.choice or None}
         if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
             fields["json_schema"] = read_text(user_path(self.json_schema))
+        if self.grammar is not None and "::=" not in self.grammar:
+            fields["grammar"] = read_text(user_path(self.grammar))
         try:
             biases = (item.split("=") for item in self.logit_bias or ())
             fields["logit_bias"] = {int(token): float(bias) for token, bias in biases} or None

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from forerun.cli.options import ModelFlags, SamplingFlags
 
 _NAMES = [field.name for group in (ModelFlags, SamplingFlags) for field in dataclasses.fields(group)]
-_NAMES.append("tool_call_format")
+_NAMES += ["tool_call_format", "api_key", "upstream_key", "keep_alive", "max_models", "max_queue", "default_model"]
 # A name that is also a word counts only with a value. None counts within a path, or within quotes.
 _OPTION = re.compile(
     rf"(?<!\S)(?:(?P<name>{'|'.join(_NAMES)})=(?P<quote>'?)(?P<value>[^\s']*[^\s',;])(?P=quote)"

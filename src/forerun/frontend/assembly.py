@@ -19,6 +19,7 @@ from forerun.ops import warmup
 from forerun.planner import AutoPlanner, ChainPlanner, DraftPolicy, FixedPlanner, PassCosts, Planner, pass_costs
 from forerun.suffix.corpus import TokenArray
 from forerun.utils import hardware
+from forerun.utils.core_lock import CoreLock
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
 
@@ -65,7 +66,7 @@ def assemble(
         notice(f"there is no drafter, so the tree {options.tree} has no effect")
     costs = functools.cache(lambda: pass_costs(target, forward, cache, clock))
     plain = Budget(rows=1, depth=0, width=0)
-    with doing("measuring what a pass costs on this machine"):
+    with doing("measuring what a pass costs on this machine"), CoreLock():
         planner: Planner = AutoPlanner(costs()) if sources and not fixed else FixedPlanner(fixed or plain)
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
@@ -84,7 +85,7 @@ def _max_length(model: Checkpoint, options: EngineArgs, kv: KVBudget, cache: KVC
     """The cache must hold any one sequence. The limit is the same with any drafter, or it would change the text."""
     share = 1 if options.max_model_len else _TARGET_SHARE
     wanted, room = (
-        options.max_model_len or model.spec.max_positions,
+        options.max_model_len or min(model.preset.max_length or model.spec.max_positions, model.spec.max_positions),
         cache.longest(int(kv.cap_bytes * share) // cache.stores.page_bytes),
     )
     if wanted <= room:

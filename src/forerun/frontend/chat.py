@@ -17,7 +17,7 @@ from forerun.frontend.request import (
 from forerun.loader import Checkpoint
 from forerun.loader.tokenizer.chat_template import tool_schema
 from forerun.replies.arguments import Arguments, arguments_of
-from forerun.replies.dialect import call_form_of, takes_several_calls
+from forerun.replies.dialect import call_form_of, reasoning_form_of, takes_several_calls
 from forerun.replies.effort import apply_effort
 from forerun.replies.forms import CALL_FORMS, CallForm
 from forerun.replies.history import for_template
@@ -28,9 +28,11 @@ from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text import encode_chat, render_conversation
 from forerun.text.probes import ChatTemplate
+from forerun.text.truncation import truncated
 from forerun.utils.log import notice_once
 
 _FUNCTION_KEYS = {"type", "name", "description", "parameters", "input_schema", "strict", "return"}
+_REASONING_VARIABLES = {"enable_thinking", "thinking", "reasoning_effort"}
 
 
 class Function(NamedTuple):
@@ -77,6 +79,7 @@ class ChatJob:
     reasoning_effort: str | None = None
     shows_special: bool = False
     context: Sequence[int] = ()  # tokens that come before the conversation
+    truncates: bool = False  # its oldest turns are dropped, if it does not fit in the context
     may_go_on: bool = True  # with these messages and the reply, in the client's next request
     # The caller gets the reply's whole text, as the library's does. So calls in an unknown form can be left in that
     # text, and a reply to a schema alone has a thought only if one is asked for.
@@ -105,8 +108,9 @@ class CallSupport(NamedTuple):
 
 
 class ChatPreparer:
-    def __init__(self, model: Checkpoint, defaults: ModelDefaults, tool_call_format: str) -> None:
+    def __init__(self, model: Checkpoint, defaults: ModelDefaults, tool_call_format: str, max_length: int) -> None:
         self._model, self._defaults, self._format_name = model, defaults, tool_call_format
+        self._max_length = max_length
 
     def call_support(self) -> CallSupport | None:
         """Under the chat template as it now is. None if that shows no known form."""
@@ -121,15 +125,24 @@ class ChatPreparer:
         return found
 
     def prompt(self, job: ChatJob, limits: Limits | None = None) -> Prompt:
-        model, support = self._model, self._support_for(job)
-        kwargs, _ = apply_effort(model, job.reasoning_effort, job.template_kwargs)
+        model, support, messages = self._model, self._support_for(job), job.messages
+        kwargs, _ = self._thinking(job)
         may_think = kwargs.get("enable_thinking") is not False
-        messages = for_template(model, job.messages, support.form if support else None, may_think)
         tools = [tool.for_template() for tool in job.tools if tool.name not in job.deferred]
-        chat = render_conversation(model, messages, kwargs, tools)
-        if limits:
-            limits.check_length(chat.text)
-        return encode_chat(model, chat, job.context)
+
+        def encode(messages: Any) -> Prompt:
+            written = for_template(model, messages, support.form if support else None, may_think)
+            chat = render_conversation(model, written, kwargs, tools)
+            if limits:
+                limits.check_length(chat.text)
+            return encode_chat(model, chat, job.context)
+
+        if not (messages and isinstance(messages, list | tuple) and all(isinstance(one, Mapping) for one in messages)):
+            return encode(messages)  # which says what is wrong
+        messages = self._defaults.conversation(list(messages))
+        if not job.truncates:
+            return encode(messages)
+        return truncated(model.tokenizer, messages, str(tools), self._max_length, job.params.max_tokens, encode)
 
     def request(self, job: ChatJob, shared: SharedWork, limits: Limits | None = None) -> Request:
         """The jobs that share work differ only in their messages and their parameters."""
@@ -146,13 +159,21 @@ class ChatPreparer:
             reply_format.functions = shared.once("functions", lambda: self._functions(job, schemas, support, sandbox))
         elif job.tools:
             _check_can_do_without_form(job)
-        _, budget = apply_effort(model, job.reasoning_effort, job.template_kwargs)
+        _, budget = self._thinking(job)
         if job.calls == "required" and given.max_tokens and reply_format.thought:
             half = given.max_tokens // 2  # or the thought could leave no room for the call
             budget = half if budget is None or budget < 0 else min(budget, half)
         params = shared.once(("params", id(given), budget), lambda: _completed(given, budget, support))
         request = Request(prompt, params, reply_format, RequestOptions(job.is_strict, job.shows_special))
         return without_unasked_thought(model, request) if job.gets_text and not reply_format.functions else request
+
+    def _thinking(self, job: ChatJob) -> tuple[Mapping[str, Any], int | None]:
+        """The template's variables, and the budget. A job that says anything about reasoning gets neither default."""
+        has_own = job.reasoning_effort or job.params.thinking_token_budget is not None
+        if has_own or job.template_kwargs.keys() & _REASONING_VARIABLES or not reasoning_form_of(self._model):
+            return apply_effort(self._model, job.reasoning_effort, job.template_kwargs)
+        kwargs, budget = apply_effort(self._model, self._defaults.reasoning_effort, job.template_kwargs)
+        return kwargs, budget if (own := self._defaults.thinking_token_budget) is None else own
 
     def _support_for(self, job: ChatJob) -> CallSupport | None:
         """Finding it takes probes, which a chat with no tools is spared. A template that a job brings is not probed."""

@@ -1,14 +1,18 @@
-"""What a model brings to each request: its generation config, and its vocabulary in the forms that masks need."""
+"""What a model brings to each request: its defaults, and its vocabulary in the forms that masks need."""
 
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from forerun.errors import ModelError, OptionError
-from forerun.loader import Checkpoint
+from forerun.loader import Checkpoint, Preset
 from forerun.sampling import SamplingParams
+from forerun.sampling.params import PRESET_FIELDS
 from forerun.structured.grammar import Vocabulary
+from forerun.text.repairs import INSTRUCTING
 from forerun.text.token_bytes import TokenBytes
 from forerun.utils.log import notice
 
@@ -39,7 +43,7 @@ _UNSUPPORTED = {
 
 
 class ModelDefaults:
-    """What the model's generation config says about parameters that a request leaves unset."""
+    """What the model's generation config and its presets say about all that a request leaves unset."""
 
     def __init__(self, model: Checkpoint) -> None:
         self._model, config = model, model.generation_config
@@ -55,6 +59,28 @@ class ModelDefaults:
         self.end_tokens = frozenset(ends)
         if unsupported := [name for name, idle in _UNSUPPORTED.items() if config.get(name) not in (None, idle, [])]:
             notice(f"the generation config of {model.name} sets {', '.join(unsupported)}, which Forerun does not apply")
+        self.system: str | None = None
+        self.reasoning_effort: str | None = None
+        self._messages: list[dict[str, Any]] = []
+        self.apply(model.preset)
+
+    def apply(self, preset: Preset) -> None:
+        """Over what it has so far."""
+        self._params = replace(self._params, **_giving_way(vars(self._params), preset.sampling) | dict(preset.sampling))
+        self._samples |= "temperature" in preset.sampling or _has_filter(SamplingParams(**preset.sampling))
+        self.system = self.system if preset.system is None else preset.system
+        self.reasoning_effort = preset.reasoning_effort or self.reasoning_effort
+        self._messages += preset.messages
+
+    @property
+    def thinking_token_budget(self) -> int | None:
+        return self._params.thinking_token_budget
+
+    def conversation(self, messages: list[Any]) -> list[Any]:
+        """After the default system message, unless it begins with its own."""
+        own = list(itertools.takewhile(lambda one: one.get("role") in INSTRUCTING, messages))
+        system = own or ([{"role": "system", "content": self.system}] if self.system else [])
+        return [*system, *self._messages, *messages[len(own) :]]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -65,18 +91,26 @@ class ModelDefaults:
         return TokenBytes(self._model)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
-        unset: dict[str, Any] = {
-            name: getattr(self._params, name) for name in _CONFIG_NAMES if getattr(params, name) is None
-        }
+        """But for the thinking budget, which only a chat gets."""
+        names = (name for name in PRESET_FIELDS if getattr(params, name) is None and name != "thinking_token_budget")
+        unset: dict[str, Any] = {name: getattr(self._params, name) for name in names}
         if "temperature" in unset:
-            # A filter would do nothing under greedy decoding, so setting one asks for sampling.
-            samples = self._samples or (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
+            samples = self._samples or _has_filter(params)
             unset["temperature"] = (1.0 if unset["temperature"] is None else unset["temperature"]) if samples else 0.0
         if self._params.logit_bias:
             unset["logit_bias"] = {**self._params.logit_bias, **(params.logit_bias or {})}
-        # A default gives way to the length that the request asks for.
-        if params.max_tokens is not None and unset.get("min_tokens"):
-            unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
-        if params.min_tokens is not None and unset.get("max_tokens"):
-            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
-        return replace(params, **unset)
+        return replace(params, **unset | _giving_way(unset, vars(params)))
+
+
+def _has_filter(params: SamplingParams) -> bool:
+    """A filter would do nothing under greedy decoding, so setting one asks for sampling."""
+    return (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
+
+
+def _giving_way(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes to a default length that another length asks for."""
+    if asked.get("max_tokens") and defaults.get("min_tokens"):
+        return {"min_tokens": min(defaults["min_tokens"], asked["max_tokens"])}
+    if asked.get("min_tokens") and defaults.get("max_tokens"):
+        return {"max_tokens": max(defaults["max_tokens"], asked["min_tokens"])}
+    return {}

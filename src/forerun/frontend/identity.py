@@ -17,6 +17,8 @@ def model_identity(session: Session) -> dict[str, str]:
         identity = {"weights": _digest(file.data() for file in model.stored_files)}
     identity |= {name: _digest(path.read_bytes() for path in paths) for name, paths in model.settings_files.items()}
     identity["chat template"] = _digest([template_source(model).encode()])
+    if any(model.preset):
+        identity["Modelfile"] = _digest([ascii(tuple(model.preset)).encode()])
     identity["kv_dtype"] = f"{8 * session.target.backend.kv_format(session.args.kv_dtype).bytes} bits"
     model.check_unwritten()
     return identity | {name: str(getattr(session.args, name)) for name in _OPTIONS}

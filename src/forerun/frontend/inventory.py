@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     store: str
     bytes: int
     format: str | None = None  # of most of its weights
-    runs: str = "no"  # or natively, or adapter
+    runs: str = "no"  # or natively, or transformers
     reason: str | None = None  # why it does not run natively
     drafter: str | None = None
 
@@ -39,19 +39,26 @@ def _entry(model: LocalModel, backend: Backend) -> Entry:
     try:
         checkpoint = model.open()
         kind = checkpoint.quantization or checkpoint.stored_format or WeightFormat.FLOAT32
-        spec = checkpoint.spec
-        try:
-            spec, entry = native_spec(checkpoint, spec.max_positions), entry._replace(runs="natively")
-            _check_has_tensors(checkpoint, spec)
-        except Unsupported as reason:
-            if checkpoint.quantization:
-                return entry._replace(format=kind, reason=str(reason))
-            entry = entry._replace(runs="transformers", reason=str(reason))
-        return entry._replace(format=kind, drafter=auto.candidates(_Unloaded(checkpoint, spec, kind, backend))[0].name)
+        entry = entry._replace(format=kind)
+        spec, reason = way_to_run(checkpoint)
+        entry = entry._replace(runs="transformers" if reason else "natively", reason=reason)
+        return entry._replace(drafter=auto.candidates(_Unloaded(checkpoint, spec, kind, backend))[0].name)
     except ForerunError as error:
         return entry._replace(runs="no", reason=str(error))
     except Exception as error:  # the files may be anything, and one model must not hide the others
         return entry._replace(runs="no", reason=f"it cannot be read: {one_line(error)}")
+
+
+def way_to_run(checkpoint: Checkpoint) -> tuple[ModelSpec, str | None]:
+    """Its spec, and why it needs the transformers backend, if it does. It raises if nothing can run it."""
+    try:
+        spec = native_spec(checkpoint, checkpoint.spec.max_positions)
+        _check_has_tensors(checkpoint, spec)
+    except Unsupported as reason:
+        if checkpoint.quantization:
+            raise ModelError(str(reason)) from None
+        return checkpoint.spec, str(reason)
+    return spec, None
 
 
 def _check_has_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:

@@ -16,6 +16,7 @@ from forerun.replies.reply_grammar import lark_of
 from forerun.sampling import SamplingParams
 from forerun.sampling.thinking import ThinkingBudget, as_bytes
 from forerun.sequence import Prompt, Sequence
+from forerun.structured.gbnf import gbnf_rule
 from forerun.structured.grammar import Grammar, choice_rule, regex_rule
 from forerun.structured.rules import checked_rule, schema_rule
 from forerun.structured.sandbox import Sandbox
@@ -33,6 +34,7 @@ class RequestOptions(NamedTuple):
     is_strict: bool = True  # a schema that cannot be wholly enforced is refused
     shows_special: bool = False  # special tokens are spelt out in the text
     scores_prompt: bool = False
+    ends_at: Callable[[str], int | None] | None = None  # given the text after each token, it says where to end it
 
 
 class Request(NamedTuple):
@@ -76,7 +78,7 @@ class RequestState:
         prompt, params, self.reply_format, options = request
         self._turn_ends = turn_ends
         self.detokenizer = text = Detokenizer(
-            model.tokenizer, prompt.tokens, params.stop or (), params.min_tokens or 0, hidden
+            model.tokenizer, prompt.tokens, params.stop or (), params.min_tokens or 0, hidden, options.ends_at
         )
         self.seq = Sequence(prompt, params, should_stop=text.push, scores_prompt=options.scores_prompt, **arguments)
 
@@ -126,6 +128,8 @@ def answer_rule(params: SamplingParams, sandbox: Sandbox, strict: bool = True) -
     """What the parameters say the reply must look like, as the right side of a Lark rule."""
     if params.json_schema is not None:
         return schema_rule("the schema", params.json_schema, sandbox, strict=strict)
+    if params.grammar is not None:
+        return checked_rule("the grammar", gbnf_rule(params.grammar), sandbox)
     if params.regex is not None:
         return checked_rule("the pattern", regex_rule(params.regex), sandbox)
     return checked_rule("the list of choices", choice_rule(params.choice), sandbox) if params.choice else None

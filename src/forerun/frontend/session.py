@@ -38,10 +38,8 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     config, backend, defaults = EngineConfig(args), open_backend(args.device, args.threads), None
     offload = Offload.checked(args.offload, args.weights_gb, backend)
     if checkpoint is None:
-        checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit=not offload)
-        if config.chat_template:
-            checkpoint.tokenizer.chat_template = config.chat_template
-        checkpoint.parse_special, defaults = args.parse_special, ModelDefaults(checkpoint)
+        checkpoint = open_model(config, must_fit=not offload)
+        defaults = ModelDefaults(checkpoint)
     config.check_fits(checkpoint)
     corpus = _open_corpus(args, checkpoint)
     replies = corpus.read() if corpus else []
@@ -52,6 +50,15 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
             f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
         )
     return Session(target, config, defaults, corpus, replies)
+
+
+def open_model(config: EngineConfig, must_fit: bool) -> Checkpoint:
+    args = config.args
+    checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit)
+    if config.chat_template:
+        checkpoint.tokenizer.chat_template = config.chat_template
+    checkpoint.parse_special = args.parse_special
+    return checkpoint
 
 
 def _open_corpus(args: EngineArgs, checkpoint: Checkpoint) -> Corpus | None:
@@ -104,7 +111,7 @@ class Session:
 
     @cached_property
     def chats(self) -> ChatPreparer:
-        return ChatPreparer(self.checkpoint, self.defaults, self.args.tool_call_format)
+        return ChatPreparer(self.checkpoint, self.defaults, self.args.tool_call_format, self.max_length)
 
     def close(self) -> None:
         """Fails the replies under way and any later ones, and saves the corpus."""

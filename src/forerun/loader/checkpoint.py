@@ -2,8 +2,9 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,16 @@ from forerun.loader.tokenizer.native import Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
 from forerun.utils import hardware
+
+
+class Preset(NamedTuple):
+    """Defaults for requests, over those of the generation config: a Modelfile's, or the user's own."""
+
+    system: str | None = None
+    sampling: Mapping[str, Any] = {}  # among the `PRESET_FIELDS` of `SamplingParams`
+    reasoning_effort: str | None = None
+    messages: Sequence[dict[str, Any]] = ()  # with which each chat begins
+    max_length: int | None = None
 
 
 class Tensors(ABC):
@@ -57,6 +68,7 @@ class Checkpoint(Tensors):
     is_gguf = False
     keeps_module = False  # whether what `module` gives stays in memory, beside a packed copy
     expert_format: WeightFormat | None = None  # if its config says that the experts alone are quantised
+    infill_tokens: Mapping[str, int] = {}  # that its files name, by llama.cpp's keys: pre, suf, mid, pad, rep and sep
     parse_special = False  # whether a special token that a message spells out is that token, and not text
 
     @property
@@ -82,6 +94,10 @@ class Checkpoint(Tensors):
     def settings_files(self) -> dict[str, list[Path]]:
         """Any others that shape its results, by what they hold."""
         return {}
+
+    @property
+    def preset(self) -> Preset:
+        return Preset()
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,7 +1,7 @@
 """Finds the language models on this machine, with no network."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +11,12 @@ from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.families import is_native
 from forerun.loader.gguf import stores
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
-from forerun.loader.gguf.names import beside, model_files
+from forerun.loader.gguf.names import beside, matching_file, model_files
 from forerun.loader.gguf.ollama_store import OLLAMA, files_in, ollama_manifests
 from forerun.loader.json_files import read_json
 from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
+from forerun.utils.names import plain_name
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
@@ -25,6 +26,7 @@ class LocalModel(NamedTuple):
     store: str
     paths: list[Path]  # of its weights
     open: Callable[[], Checkpoint]
+    settings: tuple[Path, ...] = ()  # other files whose change makes it another model
 
     @property
     def bytes(self) -> int:
@@ -38,6 +40,22 @@ def local_models() -> list[LocalModel]:
         for model in _in_folder(store, repository, folder):
             found.setdefault(model.name, model)
     return [*found.values(), *(_of_ollama(*one) for one in ollama_manifests().items())]
+
+
+def by_plain_name() -> dict[str, LocalModel]:
+    found: dict[str, LocalModel] = {}
+    for model in local_models():
+        found.setdefault(plain_name(model.name), model)
+    return found
+
+
+def among(name: str, names: Collection[str]) -> str | None:
+    """All are plain. A GGUF file also goes by its type, as in OWNER/MODEL:Q4_K_M."""
+    if name in names:
+        return name
+    repository, _, tag = name.removeprefix("hf.co/").rpartition(":")
+    files = [one.partition(":")[2] for one in names if one.startswith(f"{repository}:") and one.endswith(".gguf")]
+    return f"{repository}:{file}" if tag and files and (file := matching_file(sorted(files), tag)) else None
 
 
 def _in_folder(store: str, repository: str, folder: Path) -> Iterator[LocalModel]:
@@ -70,4 +88,4 @@ def _of_ollama(name: str, manifest: Path) -> LocalModel:
     paths, whole = [], OLLAMA + name
     with suppress(ModelError, MemoryError):  # opening it gives the reason
         paths = files_in(name, manifest)
-    return LocalModel(whole, "Ollama", paths, lambda: GgufCheckpoint(whole, files_in(name, manifest)))
+    return LocalModel(whole, "Ollama", paths, lambda: GgufCheckpoint(whole, files_in(name, manifest)), (manifest,))

@@ -11,6 +11,12 @@ from forerun.utils.options import check_options, option
 
 MAX_LOGPROBS = 20
 VERIFY_RULES = ("match", "rejection", "rejection-replacement")
+STRUCTURES = ("json_schema", "regex", "choice", "grammar")  # a request has at most one
+# Those for which a model can have a default.
+PRESET_FIELDS = (
+    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "thinking_token_budget"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n"),
+)
 
 
 def _check_stop(name: str, value: object) -> tuple[str, ...]:
@@ -94,6 +100,13 @@ class SamplingParams:
     frequency_penalty: float | None = option(
         None, "The same, once for each time it occurs.", check_number, least=-2, most=2
     )
+    repeat_last_n: int | None = option(
+        None,
+        "The penalties look at only this many last tokens. -1 is no limit.",
+        check_integer,
+        least=-1,
+        most=2**31 - 1,
+    )
     logit_bias: Mapping[int, float] | None = option(None, "Add to a token's logit.", _check_bias)
     logprobs: int | None = option(
         None, "Give each token's logprob, and those of this many more.", check_integer, least=0, most=MAX_LOGPROBS
@@ -102,6 +115,7 @@ class SamplingParams:
     json_schema: Any = option(None, "A JSON Schema that the reply must fit.", check_schema)
     regex: str | None = option(None, "A pattern that the whole reply must match.", check_pattern)
     choice: Sequence[str] | None = option(None, "A text that the reply may be.", _check_choices)
+    grammar: str | None = option(None, "A grammar in GBNF that the whole reply must fit.", check_pattern)
     thinking_token_budget: int | None = option(
         None, "End the model's reasoning after this many tokens. -1 is no limit.", check_integer, least=-1
     )
@@ -112,5 +126,5 @@ class SamplingParams:
         check_options(self)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
-        if len(forms := [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]) > 1:
+        if len(forms := [name for name in STRUCTURES if getattr(self, name) is not None]) > 1:
             raise OptionError(f"give only one of {' and '.join(forms)}")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from forerun.sampling.params import SamplingParams
@@ -61,7 +61,9 @@ class Sampler:
         # Greedy decoding is the same under every rule.
         self.rng = Rng(self.key) if verify != "match" and params.temperature else None
         self.replacement = verify == "rejection-replacement"
-        self._prompt = tuple(prompt if (params.repetition_penalty or 1) != 1 else ())
+        self._window = None if params.repeat_last_n == -1 else params.repeat_last_n
+        self._recent = list(prompt[-self._window :] if self._window else ())  # then all of the reply
+        self._prompt = tuple(prompt if (params.repetition_penalty or 1) != 1 and self._window is None else ())
         self._counts: Counter[int] = Counter()
         self._generated = 0
 
@@ -77,12 +79,14 @@ class Sampler:
     def commit(self, token: int) -> None:
         self._thoughts.append(self._budget.after(self._thoughts[-1], token) if self._budget else None)
         self._counts[token] += 1
+        self._recent.append(token)
         self._generated += 1
         if self.grammar:
             self.grammar.commit(token)
 
     def retract(self, token: int) -> None:
         self._counts -= Counter([token])
+        self._recent.pop()
         self._generated -= 1
         self._thoughts.pop()
 
@@ -96,12 +100,13 @@ class Sampler:
         position = self._generated + len(branch)
         offsets = dict(params.logit_bias or {})
         presence, frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
+        repetition = params.repetition_penalty or 1.0
+        counts = self._penalised(branch) if presence or frequency or repetition != 1 else {}
         if presence or frequency:
-            for token, count in (self._counts + Counter(branch)).items():
+            for token, count in counts.items():
                 offsets[token] = offsets.get(token, 0.0) - presence - frequency * count
         if position < (params.min_tokens or 0):
             offsets.update(dict.fromkeys(self._end_tokens, -math.inf))
-        repetition = params.repetition_penalty or 1.0
         return SamplingRule(
             temperature=params.temperature or 0.0,
             top_k=max(params.top_k or 0, 0),
@@ -110,11 +115,17 @@ class Sampler:
             key=self.key,
             position=position,
             repetition_penalty=repetition,
-            repeated=list(self._prompt_tokens.union(self._counts, branch)) if repetition != 1 else (),
+            repeated=list(self._prompt_tokens.union(counts)) if repetition != 1 else (),
             offset_ids=list(offsets),
             offsets=list(offsets.values()),
             allowed=self._allowed(branch),
         )
+
+    def _penalised(self, branch: Sequence[int]) -> Mapping[int, int]:
+        """The count of each token of the reply. As in llama.cpp, a window reaches into the prompt too."""
+        if self._window is None:
+            return self._counts + Counter(branch) if branch else self._counts
+        return Counter([*self._recent[-self._window :], *branch][-self._window :] if self._window else ())
 
     def _allowed(self, branch: Sequence[int]) -> Mask:
         mask = self.grammar.allowed(branch) if self.grammar else ()

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from forerun.frontend.request import RequestState
 from forerun.server.errors import ApiError, Json, api_error, encode
 from forerun.server.reply import Fields
+from forerun.server.request_log import entry_of
 from forerun.server.runner import Job, Runner, Update
 
 _HEARTBEAT_SECONDS = 15  # a client gives up on a silent stream, and a long prompt takes minutes
@@ -64,7 +65,8 @@ class Answer(Response):
         runner.submit(self._job)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = self._send_events(send) if self._writer.streams else self._send_whole(scope, receive, send)
+        entry_of(scope).seqs = [choice.seq for choice in self._writer.choices]
+        sending = self._send_events(scope, send) if self._writer.streams else self._send_whole(scope, receive, send)
         tasks = [asyncio.ensure_future(sending), asyncio.ensure_future(until_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -122,24 +124,26 @@ class Answer(Response):
                 if event is None and beats >= _BEATS_BEFORE_STATUS:
                     if beats == _BEATS_BEFORE_STATUS:
                         await _start(send, Json.media_type)
-                    await _emit(send, b" ")
+                    await emit(send, b" ")
             response = Json(self._writer.whole())
         except Exception as error:
             response = api_error(error).response(self._error_body)
         if beats < _BEATS_BEFORE_STATUS:
             await response(scope, receive, send)
         else:  # an error's body is left unfinished, so that no client takes it for a success
-            await _emit(send, bytes(response.body), more=response.status_code != 200)
+            entry_of(scope).has_failed = response.status_code != 200
+            await emit(send, bytes(response.body), more=response.status_code != 200)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, scope: Scope, send: Send) -> None:
         writer = self._writer
         await _start(send, writer.media_type)
         try:
             async for event in self._events():
-                await _emit(send, writer.heartbeat() if event is None else writer.frame(event))
+                await emit(send, writer.heartbeat() if event is None else writer.frame(event))
         except Exception as error:
-            await _emit(send, writer.frame(writer.failure(api_error(error))))
-        await _emit(send, writer.ending, more=False)
+            entry_of(scope).has_failed = True
+            await emit(send, writer.frame(writer.failure(api_error(error))))
+        await emit(send, writer.ending, more=False)
 
 
 async def _start(send: Send, media_type: str) -> None:
@@ -147,7 +151,7 @@ async def _start(send: Send, media_type: str) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
 
 
-async def _emit(send: Send, data: bytes, more: bool = True) -> None:
+async def emit(send: Send, data: bytes, more: bool = True) -> None:
     await send({"type": "http.response.body", "body": data, "more_body": more})
 
 

@@ -1,12 +1,12 @@
-"""The web application: each protocol's routes, and the server's own."""
+"""The web application: each protocol's routes, and the server's own. A `Service` does the work behind them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 from fastapi import FastAPI
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Counter
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -14,64 +14,87 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from forerun.errors import ForerunError
-from forerun.server import limits
-from forerun.server.answer import Answer, Writer, until_disconnect
+from forerun.frontend.settings import ServerArgs
+from forerun.server.catalog import Catalog
 from forerun.server.errors import ApiError, Json, api_error
 from forerun.server.guards import Guards
-from forerun.server.origins import Hosts, origin_pattern
+from forerun.server.origins import DESKTOP_ORIGINS, Hosts, origin_pattern
 from forerun.server.page import FILES, page_file
-from forerun.server.protocols import PROTOCOLS, protocol_of
+from forerun.server.protocols import ROUTES, protocol_of
 from forerun.server.protocols.base import Route
-from forerun.server.reading import read_request
-from forerun.server.runner import Runner
-from forerun.server.served_model import ServedModel
-from forerun.structured.allowance import Allowance, Cancelled, check_cancelled, slowness
+from forerun.server.reading import envelope_of, read_request
+from forerun.server.reply import Fields
+from forerun.server.request_log import RequestLog
+from forerun.server.upstream import ONLY_UPSTREAM, Upstream
 
 _SCHEMAS = "#/components/schemas/{model}"
+_PATHS = list(dict.fromkeys([*(route.path.replace(":path", "") for route in ROUTES), "/health", "/metrics", "/"]))
+
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def build_app(
-    served: ServedModel,
-    runner: Runner,
-    api_key: str | Sequence[str] | None,
-    origins: Sequence[str],
-    hosts: Sequence[str] = (),
-) -> FastAPI:
+class Service(Protocol):
+    """One model in this process, or the router."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    @property
+    def refused(self) -> Counter: ...
+
+    async def answer(self, route: Route, request: Request) -> Response:
+        """For a route that needs a model."""
+
+    def check_alive(self) -> None: ...
+
+    async def metrics(self) -> bytes: ...
+
+    def begin_shutdown(self) -> None: ...
+
+    def fail_all(self, error: ApiError) -> None:
+        """The requests that a shutdown cannot wait for."""
+
+    async def end_shutdown(self) -> None: ...
+
+
+def build_app(service: Service, args: ServerArgs) -> FastAPI:
     # FastAPI's pages of documentation load scripts from outside.
     app = FastAPI(
         title="Forerun", version=version("forerun"), docs_url=None, redoc_url=None, default_response_class=Json
     )
-    routes = [route for protocol in PROTOCOLS for route in protocol.routes(served)]
-    paths = dict.fromkeys([*(route.path.replace(":path", "") for route in routes), "/health", "/metrics", "/"])
+    upstream = Upstream(args.upstream, args.upstream_key) if args.upstream else None
 
     def refuse(path: str, error: Exception) -> Response:
         refusal = api_error(error)
         if isinstance(error, HTTPException) and error.status_code == 404:
-            refusal = ApiError(f"there is no such route; this server has {', '.join(paths)}", 404)
-        runner.metrics.refused.labels(refusal.status).inc()
+            refusal = ApiError(f"there is no such route; this server has {', '.join(_PATHS)}", 404)
+        service.refused.labels(refusal.status).inc()
         return refusal.response(protocol_of(path).error_body)
 
     async def handle(request: Request, error: Exception) -> Response:
         return refuse(request.scope["path"], error)
 
-    keys = [api_key] if isinstance(api_key, str) else api_key or ()
-    app.add_middleware(Guards, keys=keys, hosts=Hosts(hosts), refuse=refuse)
-    if origins:
-        methods, pattern = ["GET", "POST", "DELETE"], origin_pattern(origins)
-        app.add_middleware(CORSMiddleware, allow_origin_regex=pattern, allow_methods=methods, allow_headers=["*"])
+    app.add_middleware(
+        Guards, keys=args.api_key or (), hosts=Hosts(args.allow_host or ()), upstream=upstream, refuse=refuse
+    )
+    methods, pattern = ["GET", "POST", "DELETE"], origin_pattern([*DESKTOP_ORIGINS, *(args.allow_origin or ())])
+    app.add_middleware(CORSMiddleware, allow_origin_regex=pattern, allow_methods=methods, allow_headers=["*"])
+    app.add_middleware(RequestLog, paths=[*_PATHS, *(path for _, path in ONLY_UPSTREAM), *FILES])
     for kind in (ApiError, ForerunError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
-    _add_routes(app, served, runner, routes)
+    _add_routes(app, lambda route: _endpoint(service, upstream, route))
+    for (method, path), reason in ONLY_UPSTREAM.items():
+        app.add_route(path, _only_upstream(upstream, reason), [method], include_in_schema=False)
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        runner.check_alive()
+        service.check_alive()
         return Json({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(runner.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def page(request: Request) -> Response:
         return page_file(request.scope["path"])
@@ -81,19 +104,21 @@ def build_app(
     return app
 
 
-def _add_routes(app: FastAPI, served: ServedModel, runner: Runner, routes: list[Route]) -> None:
+def _add_routes(app: FastAPI, endpoint: Callable[[Route], Endpoint]) -> None:
     """FastAPI would read a body on the event loop. So it is given none, and `/openapi.json` is told of them here."""
-    for route in routes:
-        described = None
+    for route in ROUTES:
+        described: Fields = {}
         if route.body:
             schema = {"$ref": _SCHEMAS.format(model=route.body.__name__)}
             described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-        app.add_api_route(route.path, _endpoint(served, runner, route), methods=[route.method], openapi_extra=described)
+        elif name := route.path.partition("{")[2].rstrip("}").removesuffix(":path"):
+            described = {"parameters": [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]}
+        app.add_api_route(route.path, endpoint(route), methods=[route.method], openapi_extra=described)
 
     def with_bodies(without: Callable[[], dict[str, Any]] = app.openapi) -> dict[str, Any]:
         if not app.openapi_schema:
             _, schemas = models_json_schema(
-                [(one.body, "validation") for one in routes if one.body], ref_template=_SCHEMAS
+                [(one.body, "validation") for one in ROUTES if one.body], ref_template=_SCHEMAS
             )
             without().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
         return without()
@@ -101,45 +126,41 @@ def _add_routes(app: FastAPI, served: ServedModel, runner: Runner, routes: list[
     app.openapi = with_bodies  # type: ignore[method-assign]
 
 
-def _endpoint(served: ServedModel, runner: Runner, route: Route) -> Callable[..., Awaitable[Response]]:
-    """FastAPI reads what a route takes from the annotations."""
-    scale = slowness()  # or a slow machine would refuse an ordinary agent's tools
+def _endpoint(service: Service, upstream: Upstream | None, route: Route) -> Endpoint:
+    def describe(request: Request, body: bytes) -> Any:
+        given = [read_request(route.body, body)] if route.body else request.path_params.values()
+        return route.handle(service.catalog, *given)
 
-    def prepare(body: bytes, allowance: Allowance) -> Writer | Response:
-        assert route.body
-        try:
-            with allowance.shared():
-                request = read_request(route.body, body)
-                served.check_name(request.model)
-                if request.replies:
-                    runner.check_room(request.replies)
-                check_cancelled()
-                result = route.handle(request)
-        except Cancelled:
-            return Response()
-        return result if isinstance(result, Writer) else Json(result)
+    async def own(request: Request) -> Response:
+        if route.needs_model:
+            return await service.answer(route, request)
+        fields = await asyncio.to_thread(describe, request, await request.body())
+        return Json(await upstream.joined(fields, route.lists, request) if upstream and route.lists else fields)
 
-    async def post(request: Request) -> Response:
-        allowance = Allowance(scale * limits.MAX_PREPARING_SECONDS, scale * limits.MIN_COMPILING_SECONDS)
-        work = asyncio.ensure_future(asyncio.to_thread(prepare, await request.body(), allowance))
-        leaving = asyncio.ensure_future(until_disconnect(request.receive))
-        try:
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            allowance.is_cancelled, is_done = True, work.done()
-            work.cancel()
-            leaving.cancel()
-        result = work.result() if is_done else Response()  # which nobody hears
-        return Answer(runner, result, protocol_of(route.path).error_body) if isinstance(result, Writer) else result
+    async def own_or_upstream(request: Request) -> Response:
+        """A name goes to a model of ours, or else to one that the upstream lists, or else to the default."""
+        assert upstream
+        name = (await envelope_of(request)).model if route.body else request.path_params.get("model")
+        if not name or await asyncio.to_thread(service.catalog.has, name):
+            return await own(request)
+        if (is_theirs := await upstream.has(name, request)) is True:
+            return upstream.relay(request, await request.body())
+        if isinstance(is_theirs, ApiError):
+            try:
+                await asyncio.to_thread(service.catalog.card, name)
+            except ApiError:
+                message = f"Forerun does not serve {name:.80}, and {is_theirs.message}"
+                raise ApiError(message, is_theirs.status, code=is_theirs.code) from None
+        return await own(request)
 
-    async def post_at_once(request: Request) -> Response:
-        with runner.idle.paused():
-            return await post(request)
+    return own_or_upstream if upstream else own
 
-    async def by_name(name: str) -> Response:
-        return Json(route.handle(name))
 
-    async def plain() -> Response:
-        return Json(route.handle())
+def _only_upstream(upstream: Upstream | None, reason: str) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        if upstream is None:
+            remedy = "run Ollama or llama-server on another port, and start Forerun with --upstream URL to pass this on"
+            raise ApiError(f"{reason}; {remedy}", 501, code="not_supported")
+        return upstream.relay(request, await request.body())
 
-    return post_at_once if route.body else by_name if "{name" in route.path else plain
+    return endpoint

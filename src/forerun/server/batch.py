@@ -10,7 +10,7 @@ from forerun.server import limits
 from forerun.server.answer import Answer, Writer
 from forerun.server.batch_files import Line, Results
 from forerun.server.errors import ApiError, api_error, invalid_body
-from forerun.server.protocols import PROTOCOLS, protocol_of
+from forerun.server.protocols import ROUTES, protocol_of
 from forerun.server.reply import Fields
 from forerun.server.runner import Runner
 from forerun.server.served_model import ServedModel
@@ -25,7 +25,7 @@ def answer_all(
 ) -> None:
     """Those that have no result yet."""
     runner.idle.stop()  # no line goes on from another's reply
-    routes = {route.path: route for protocol in PROTOCOLS for route in protocol.routes(served) if route.body}
+    routes = {route.path: route for route in ROUTES if route.body}
     waiting = (line for line in lines if line.id not in output.results)
 
     async def answer(line: Line) -> Fields:
@@ -40,7 +40,7 @@ def answer_all(
             raise invalid_body(error.errors()) from None
         if request.model not in (None, served.name):
             notice_once(f"the file names the model {request.model!a:.80}, and {served.name} answers in its place")
-        result = await asyncio.to_thread(route.handle, request)
+        result = await asyncio.to_thread(route.handle, served, request)
         error_body = protocol_of(route.path).error_body
         return await Answer(runner, result, error_body).whole() if isinstance(result, Writer) else result
 

@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError
 
 from forerun.errors import OptionError
 from forerun.sampling import MAX_LOGPROBS, SamplingParams
+from forerun.sampling.params import STRUCTURES
 from forerun.server import limits
 from forerun.server.misspellings import meant_by
 from forerun.utils.log import notice_once
@@ -35,6 +36,7 @@ Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS)]
 # Lists fail fast, or a long one of the wrong kind would cost an error for each item.
 FailFast = Field(fail_fast=True)
 Tokens = Annotated[list[int], FailFast]
+Truncation = Literal["auto", "disabled"]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 FewTools = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
@@ -102,6 +104,7 @@ def lower_role(fields: dict[str, Any]) -> dict[str, Any]:
 
 class Request(Body):
     model: str | None = None
+    keep_alive: Any = None  # the router reads it
 
     @property
     def replies(self) -> int:
@@ -133,6 +136,7 @@ _ALIASES = {
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "guided_choice": "choice",
+    "guided_grammar": "grammar",
 }
 
 
@@ -142,9 +146,8 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
         **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"], (0,)),
         **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "prompt_logprobs"], (False,)),
         **dict.fromkeys(["bad_words", "allowed_token_ids", "lora", "logits_processors"], ([],)),
-        **dict.fromkeys(["grammar", "guided_grammar", "structural_tag", "truncate_prompt_tokens"], ("",)),
+        **dict.fromkeys(["structural_tag", "truncate_prompt_tokens"], ("",)),
         "top_n_sigma": (-1, 0),
-        "repeat_last_n": (-1,),  # the penalty looks at the whole text
     }
     OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_ALIASES, "structured_outputs")
 
@@ -162,8 +165,8 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
             del fields["max_tokens"]
         if fields.get("top_p") == 0:  # which leaves only the likeliest token
             fields |= {"top_p": 1, "top_k": 1}
-        if fields.get("repetition_penalty", 1) == 1:
-            fields.pop("repeat_last_n", None)
+        if fields.get("grammar") == "":  # llama.cpp's clients send that for none
+            del fields["grammar"]
         return fields
 
     def params(self, schema: dict[str, Any] | None = None, **own: Any) -> SamplingParams:
@@ -173,8 +176,8 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
             if value is not None and fields.get(name) not in (None, value):
                 raise OptionError(f"{name} is given twice, by two names and with two values; give one")
         if schema is not None:
-            if any(fields[name] is not None for name in ("json_schema", "regex", "choice")):
-                raise OptionError("give only one of the response's format, json_schema, regex and choice")
+            if any(fields[name] is not None for name in STRUCTURES):
+                raise OptionError(f"give only one of the response's format, {', '.join(STRUCTURES)}")
             fields["json_schema"] = schema
         return SamplingParams(**fields | {name: value for name, value in own.items() if value is not None})
 

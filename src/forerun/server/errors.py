@@ -42,7 +42,7 @@ class ApiError(Exception):
         return Json(shape(self), self.status, self._headers)
 
 
-class PromptTooLongError(ApiError):
+class PromptTooLongError(ApiError, PromptLengthError):
     """Agents read the sizes, and shorten the conversation by that much."""
 
     def __init__(self, tokens: int, limit: int, remedy: str, is_estimate: bool = False) -> None:

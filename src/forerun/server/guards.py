@@ -14,21 +14,30 @@ from forerun.server.limits import MAX_BODY_BYTES, MAX_SILENT_SECONDS, MIN_BYTES_
 from forerun.server.origins import Hosts, is_loopback
 from forerun.server.page import FILES
 from forerun.server.protocols import protocol_of
+from forerun.server.upstream import Upstream
 
 _OPEN_PATHS = {"/health", *FILES}
 
 
 class Guards:
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], hosts: Hosts, refuse: Callable[[str, Exception], Response]
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        hosts: Hosts,
+        upstream: Upstream | None,
+        refuse: Callable[[str, Exception], Response],
     ) -> None:
         self._app, self._keys, self._hosts, self._refuse = app, keys, hosts, refuse
+        self._upstream = upstream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
+            if self._upstream:
+                self._upstream.check_loop(headers)
             if not self._keys:
                 self._check_host(scope, headers)
             elif scope["path"] not in _OPEN_PATHS:

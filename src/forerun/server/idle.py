@@ -17,6 +17,7 @@ from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.structured.allowance import Allowance, Cancelled, check_cancelled
 from forerun.tree import common_length
+from forerun.utils.core_lock import CoreLock
 from forerun.utils.log import warn
 
 NextPrompt = Callable[[RequestState], Prompt]
@@ -149,9 +150,11 @@ class IdlePrefill:
             generates=False,
         )
         try:
-            check_cancelled()
-            while self._engine.prefill(seq):
-                check_cancelled()
+            goes_on = True
+            while goes_on:
+                with CoreLock():
+                    check_cancelled()
+                    goes_on = self._engine.prefill(seq)
         finally:
             self._engine.cancel([seq])
 

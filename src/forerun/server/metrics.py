@@ -11,6 +11,11 @@ from forerun.sequence import Sequence
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
 
+def refusals(registry: CollectorRegistry) -> Counter:
+    meaning = "Requests answered with an error before any work"
+    return Counter("forerun_refused_requests", meaning, ["status"], registry=registry)
+
+
 class Metrics:
     def __init__(self, scheduler: Scheduler, full_stats: bool) -> None:
         self.registry = registry = CollectorRegistry()
@@ -27,7 +32,7 @@ class Metrics:
             held = sum(len(slots.pages) for slots in replies())
             return scheduler.cache.pages_in_use if full_stats and held else min(held, scheduler.cache.pages)
 
-        self.refused = counter("refused_requests", "Requests answered with an error before any work", "status")
+        self.refused = refusals(registry)
         self.preemptions = counter(
             "preemptions", "Times that a reply gave way because the KV cache or the batch was full"
         )

@@ -12,6 +12,8 @@ _ORIGIN = re.compile(rf"(?P<scheme>[a-z*][a-z0-9+.*-]*)://{_HOST}/?", re.ASCII)
 _USUAL_PORTS = {"http": ":80", "https": ":443"}  # which a browser leaves out
 # No web site can own these. A container or a virtual machine calls its host by a name such as host.docker.internal.
 _LOCAL_NAMES = ("localhost", "localhost.localdomain", "*.localhost", "*.internal")
+# Nor can one send these, which are those of desktop applications and of VS Code's extensions.
+DESKTOP_ORIGINS = ("app://*", "tauri://*", "vscode-webview://*", "vscode-file://*")
 
 
 def origin_pattern(origins: Iterable[str]) -> str:

@@ -16,6 +16,7 @@ from forerun.server.errors import ApiError
 from forerun.server.idle import IdlePrefill
 from forerun.server.metrics import Metrics
 from forerun.server.stats import CachedPages, reported
+from forerun.utils.core_lock import CoreLock
 from forerun.utils.log import warn
 
 
@@ -98,7 +99,10 @@ class Runner:
 
     def _run(self) -> None:
         jobs: list[Job] = []
+        cores = CoreLock()
         while True:
+            if not jobs or self._is_stopping:
+                cores.release()
             with self._changed:
                 while not (jobs or self._new or self._is_stopping):
                     self._changed.wait()
@@ -108,6 +112,7 @@ class Runner:
             for job in new:  # the scheduler shares its places fairly between calls
                 self._engine.add(choice.seq for choice in job.choices)
             if jobs := [job for job in jobs + new if self._report(job)]:
+                cores.take()
                 self._step(jobs)
                 jobs = [job for job in jobs if self._report(job)]
 

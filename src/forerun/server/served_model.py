@@ -3,20 +3,26 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import replace
 from functools import cached_property
+
+import psutil
 
 from forerun.errors import ModelError
 from forerun.frontend.request import RequestOptions, RequestState
 from forerun.frontend.session import Session
 from forerun.sampling import SamplingParams
 from forerun.server import limits
+from forerun.server.blobs import BlobCache
+from forerun.server.catalog import LoadedModel, ModelCard, ModelDetails, card_of, details_of
 from forerun.server.errors import ApiError, PromptTooLongError
 from forerun.structured.allowance import check_cancelled
 from forerun.structured.grammar import Vocabulary
 from forerun.text import encode_prediction
+from forerun.text.infill import Infill
 from forerun.text.prompts import check_unicode
 from forerun.text.special_tokens import MARK
+from forerun.utils.names import plain_name
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 _SLICE = 32_768  # characters
@@ -25,13 +31,35 @@ _CUT_TOKENS = 16  # the most that cutting a text in two adds
 
 
 class ServedModel:
-    def __init__(self, session: Session, names: str | Sequence[str]) -> None:
+    """It is its own `Catalog`."""
+
+    def __init__(self, session: Session, names: str | Sequence[str], is_default: bool = False) -> None:
+        """The default model answers to any name."""
         self.names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         self.session, self.name, self.checkpoint = session, self.names[0], session.checkpoint
-        self.takes_tools = session.chats.call_support() is not None
-        self.started = datetime.now(UTC)
+        self.responses, self.infill, self._is_default = BlobCache(), Infill(self.checkpoint), is_default
+        self._card = card_of(self.checkpoint, session.target.weight_format, session.max_length)
+        session.chats.call_support()  # its probes would delay the first request with tools
         # Conversations take turns here, so at least one whole context is worth keeping.
         session.engine.scheduler.cache.keep_idle(session.max_length)
+
+    def cards(self) -> dict[str, ModelCard]:
+        return dict.fromkeys(self.names, self._card)
+
+    def has(self, name: str | None) -> bool:
+        return plain_name(name or "") in map(plain_name, self.names)
+
+    def card(self, name: str | None) -> tuple[str, ModelCard]:
+        self.check_name(name)
+        return self.name_for(name), self._card
+
+    def details(self, name: str | None) -> ModelDetails:
+        self.check_name(name)
+        return details_of(self.checkpoint, self.session.defaults, self.session.chats)
+
+    def loaded(self) -> list[LoadedModel]:
+        memory, is_on_gpu = psutil.Process().memory_info().rss, self.session.target.backend.has_own_memory
+        return [LoadedModel(self.name, self._card, memory, is_on_gpu, math.inf)]
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -39,11 +67,11 @@ class ServedModel:
 
     def name_for(self, asked: str | None) -> str:
         """The name in the answer to a request for that one."""
-        fitting = (name for name in self.names if asked in (name, f"{name}:latest"))  # Ollama's clients add a tag
-        return next(fitting, self.name)
+        fitting = (name for name in self.names if plain_name(name) == plain_name(asked or ""))
+        return asked if asked in self.names else next(fitting, self.name)
 
     def check_name(self, asked: str | None) -> None:
-        if asked not in (None, name := self.name_for(asked), f"{name}:latest"):
+        if not (asked is None or self._is_default or self.has(asked)):
             message = f"this server has the model {' or '.join(self.names)}, and not {asked}"
             remedy = "ask for that, or add the name with --served-model-name"
             raise ApiError(f"{message}; {remedy}", 404, param="model", code="model_not_found")
@@ -64,6 +92,16 @@ class ServedModel:
         self.check_fit(prompts)
         self.check_total(prompts, params)
         return self.session.requests(prompts, params, options)
+
+    def infill_choices(
+        self, prompts: list[list[int]], params: SamplingParams, options: RequestOptions
+    ) -> list[RequestState]:
+        """Those also end where the model would begin another file."""
+        ends = [] if params.ignore_eos else self.infill.end_tokens
+        return self.choices(prompts, replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends]), options)
+
+    def infill_prompt(self, prefix: str, suffix: str) -> list[int]:
+        return self.infill.whole(self.check_length(prefix), self.check_length(suffix))
 
     def check_total(self, prompts: list[list[int]], params: SamplingParams) -> None:
         limit = self.session.max_length

@@ -1,6 +1,6 @@
 """Turns a reply into text one token at a time, so that runs of any length give the same text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from forerun.loader import Tokenizer
 from forerun.text.stops import Stops
@@ -18,9 +18,10 @@ class Detokenizer:
         stops: Sequence[str],
         min_tokens: int,
         hidden: Collection[int] | None = None,
+        ends_at: Callable[[str], int | None] | None = None,
     ) -> None:
-        """`hidden` tokens have no text. By default they are the special ones."""
-        self._hidden = hidden
+        """`hidden` tokens have no text, and by default are the special ones. `ends_at` acts like a stop string."""
+        self._hidden, self._ends_at = hidden, ends_at
         self._tokenizer = tokenizer
         self._stops = Stops(stops) if stops else None
         self._tokens_before_stops = min_tokens
@@ -48,6 +49,8 @@ class Detokenizer:
         else:
             new = self._take(token, unsettled)
             end = self._stops.add(new) if self._stops else None
+        if end is None and self._ends_at:
+            end = self._ends_at(self._whole)
         self.token_ends.append(len(self._whole))
         if end is not None and self._tokens_before_stops < 0:
             self.unsaid = self._whole[end:] + (self._hidden_spelling(token) or "")

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from forerun.errors import ModelError, one_line
-from forerun.loader.checkpoint import Checkpoint
+from forerun.loader.checkpoint import Checkpoint, Preset
 from forerun.loader.families import text_config
 from forerun.loader.families.config import model_spec
 from forerun.loader.gguf.architectures import read_config
 from forerun.loader.gguf.container import read_gguf
 from forerun.loader.gguf.metadata import Keys
+from forerun.loader.gguf.modelfile import read_modelfile
 from forerun.loader.gguf.ollama_dialect import as_from_llama_cpp
 from forerun.loader.gguf.ollama_store import OLLAMA, ChatFormat, chat_format
 from forerun.loader.gguf.tensor_names import sources_of
@@ -55,6 +56,7 @@ class GgufCheckpoint(Checkpoint):
         chats = ChatFormat() if "tokenizer.chat_template" in metadata else chat_format(name, paths[0])
         self._vocabulary: GgufVocabulary | None = GgufVocabulary(name, file.metadata, self.spec.vocabulary, chats)
         self._has_chat_template = bool(self._vocabulary.chat_template)
+        self.infill_tokens = self._vocabulary.infill_tokens
         general = Keys(name, file.metadata, "general.")
         self._title = general.get("name", str, "")
         self.generation_config = _sampling(general) | {"eos_token_id": self._vocabulary.end_tokens}
@@ -84,6 +86,10 @@ class GgufCheckpoint(Checkpoint):
     @property
     def has_chat_template(self) -> bool:
         return self._has_chat_template
+
+    @cached_property
+    def preset(self) -> Preset:
+        return read_modelfile(self.name.removeprefix(OLLAMA)) if self.name.startswith(OLLAMA) else Preset()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

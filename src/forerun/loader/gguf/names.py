@@ -42,7 +42,7 @@ def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[P
         if path.is_file():
             return beside(path)
         if name.startswith(OLLAMA):
-            return ollama_files(name.removeprefix(OLLAMA), warns=True)
+            return ollama_files(name.removeprefix(OLLAMA))
         return file_among(ModelFiles(place), tag)
     if not (found := _REPOSITORY.fullmatch(place or name)) or (not place and name.lower().endswith(".gguf")):
         if name.lower().endswith(".gguf"):
@@ -145,19 +145,19 @@ def _is_drafter(path: Path) -> bool:
 def _chosen(place: str, every: Collection[str], tag: str) -> str | None:
     """A file that goes with a model is chosen only by its own name."""
     if tag.lower().endswith(".gguf"):
-        return _matching(_first_parts(every), tag)
+        return matching_file(_first_parts(every), tag)
     names = model_files(every)
     plain = [name for name in names if not _MAY_BE_DRAFTER.search(name)]
     if tag:
-        return _matching(plain, tag) or _matching(names, tag)
+        return matching_file(plain, tag) or matching_file(names, tag)
     names = plain or names
-    usual = next(filter(None, (_matching(names, one) for one in _USUAL_TYPES)), None)
+    usual = next(filter(None, (matching_file(names, one) for one in _USUAL_TYPES)), None)
     if chosen := usual or (min(names) if len(names) == 1 else None):
         notice_once(f"using {chosen} of {place}; a type or a file's name after a colon chooses another")
     return chosen
 
 
-def _matching(names: Collection[str], tag: str) -> str | None:
+def matching_file(names: Collection[str], tag: str) -> str | None:
     """A file's name, or a type, which stands between dots or dashes. So F16 is not BF16, and Q4_K is not Q4_K_M."""
     if tag.lower().endswith(".gguf"):
         wanted = SPLIT_NAME.sub("", tag).lower()

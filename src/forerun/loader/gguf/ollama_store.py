@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ from forerun.errors import ForerunError, ModelError
 from forerun.loader.gguf.stores import entries, is_there
 from forerun.loader.json_files import read_json
 from forerun.utils.files import expanded_path, read_text
-from forerun.utils.log import notice_once
 
 OLLAMA = "ollama:"
 # The user's own, and then those of the services that the install script, the snap and distributions set up.
@@ -25,7 +25,6 @@ _STORES = (
 _LAYOUTS = ("manifests-v2", "manifests")  # an old entry may be left beside a new one, and name another file
 _RUNNERS = ("llamacpp", "ggml")  # that take GGUF, in Ollama's order
 _USUAL_PLACE = re.compile(r"^((registry\.ollama\.ai|ollama\.com)/)?(library/)?", re.IGNORECASE)
-_SETTINGS = {"system": "system message", "params": "parameters", "messages": "messages"}
 
 
 def ollama_manifests() -> dict[str, Path]:
@@ -46,19 +45,23 @@ def stored_name(name: str) -> str | None:
     return next((one for one in ollama_manifests() if one.lower() == wanted), None)
 
 
-def ollama_files(name: str, warns: bool = False) -> list[Path]:
+def ollama_files(name: str) -> list[Path]:
     """The parts of a model, in order."""
+    return files_in(*_manifest_of(name))
+
+
+def _manifest_of(name: str) -> tuple[str, Path]:
     manifests = ollama_manifests()
     if (stored := stored_name(name)) not in manifests:
         others = f"it has {', '.join(manifests)}" if manifests else "if the store is elsewhere, set OLLAMA_MODELS"
         wanted = _short_name(name)
         raise ModelError(f"Ollama's store has no model {wanted}; run `ollama pull {wanted}` ({others})")
-    return files_in(stored, manifests[stored], warns)
+    return stored, manifests[stored]
 
 
-def files_in(name: str, manifest: Path, warns: bool = False) -> list[Path]:
+def files_in(name: str, manifest: Path) -> list[Path]:
     blobs, layers = manifest.parents[4] / "blobs", _objects(_runnable(name, manifest).get("layers"))
-    kinds = [str(layer.get("mediaType")).rpartition(".")[2] for layer in layers]
+    kinds = list(map(_kind, layers))
     named = [_blob(blobs, layer) for layer, kind in zip(layers, kinds, strict=True) if kind == "model"]
     if not named and "tensor" in kinds:
         raise ModelError(f"Ollama keeps {name} as tensors for MLX, with no GGUF file; pull a tag in GGUF")
@@ -68,9 +71,23 @@ def files_in(name: str, manifest: Path, warns: bool = False) -> list[Path]:
         raise ModelError(f"Ollama's {name} has a LoRA adapter, which Forerun cannot add to GGUF; use its base model")
     if not all(map(is_there, paths)):
         raise _missing("the file", name, blobs)
-    if warns and (settings := [words for kind, words in _SETTINGS.items() if kind in kinds]):
-        notice_once(f"Forerun uses only the GGUF file of {name}, and not the {' or '.join(settings)} that Ollama adds")
     return paths
+
+
+def text_layers(name: str, kinds: Collection[str]) -> dict[str, str]:
+    """Those of these kinds that the model has."""
+    manifest, texts = _manifest_of(name)[1], {}
+    blobs = manifest.parents[4] / "blobs"
+    for layer in _objects(_runnable(name, manifest).get("layers")):
+        if (kind := _kind(layer)) in kinds:
+            if not ((path := _blob(blobs, layer)) and is_there(path)):
+                raise _missing(f"the {kind} layer", name, blobs)
+            texts[kind] = read_text(path)
+    return texts
+
+
+def _kind(layer: dict[str, Any]) -> str:
+    return str(layer.get("mediaType")).rpartition(".")[2]
 
 
 class ChatFormat(NamedTuple):
@@ -99,7 +116,7 @@ def _chat_format(name: str, manifest: Path) -> ChatFormat:
         return [path for path in paths if path and is_there(path)]
 
     fields = _runnable(name, manifest)
-    layers = [layer for layer in _objects(fields.get("layers")) if str(layer.get("mediaType")).endswith(".template")]
+    layers = [layer for layer in _objects(fields.get("layers")) if _kind(layer) == "template"]
     renderers = (str((read_json(path) or {}).get("renderer") or "") for path in stored([fields.get("config")]))
     return ChatFormat(next(renderers, ""), next(map(read_text, stored(layers)), ""))
 

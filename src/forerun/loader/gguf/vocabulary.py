@@ -29,6 +29,8 @@ _END_SPELLINGS = {
 _HARMONY_ENDS = {"<|return|>", "<|call|>", "<|endoftext|>"}  # there, <|end|> only closes the reasoning
 _ENDS_IF_CONTROL = ("</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]")  # some vocabularies have them as plain text
 _OTHER_ENDS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_KEYS = {"prefix": "pre", "suffix": "suf", "middle": "mid"}  # the older ones
+_INFILL_KEYS |= {f"fim_{name}": name for name in ("pre", "suf", "mid", "pad", "rep", "sep")}
 _NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 _PADDING = re.compile(r"\[PAD\d+\]")  # the converters pad the list to the embedding's size
 _LOOKS_SPECIAL = re.compile(r"<\|.+\|>|<(start|end)_of_\w+>|<image_soft_token>")
@@ -38,7 +40,7 @@ _SCHEMES = ("never", "first", "always")
 _LLAMA3_START = 128000
 # llama.cpp reads these only for other kinds of tokenizer, for pairs of texts, or to write out text.
 _UNUSED_KEYS = (
-    *("fim_", "prefix_token_id", "suffix_token_id", "middle_token_id", "cls_token_id", "token_type_count"),
+    *("fim_", "cls_token_id", "token_type_count"),
     *("clean_spaces", "precompiled_charsmap", "add_sep", "add_cls", "add_mask", "add_padding"),
     *("add_unknown", *(f"{name}_token_ids" for name in _NAMED.values())),
 )
@@ -74,6 +76,8 @@ class GgufVocabulary:
         self._named = {f"{name}_token": id_ for name, id_ in ids.items() if id_ is not None}
         stated = self._stated_ends()
         self.end_tokens = list(dict.fromkeys([*stated, *self._spelled_ends()]))
+        infill = ((name, self._id(f"{key}_token_id")) for key, name in _INFILL_KEYS.items())
+        self.infill_tokens = {name: id_ for name, id_ in infill if id_ is not None}
         suppressed = keys.get("suppress_tokens", np.ndarray, np.zeros(0, int)).tolist()
         self.suppressed_tokens = [id_ for id_ in suppressed if type(id_) is int and 0 <= id_ < len(self._tokens)]
         self.chat_template = self._chat_template(metadata)

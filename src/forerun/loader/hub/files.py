@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
 from forerun.loader.hub.addresses import from_address
-from forerun.loader.hub.refs import keep_gguf_files
+from forerun.loader.hub.pins import note_opened, pinned_commit
+from forerun.loader.hub.refs import keep_gguf_files, repository_folder
 from forerun.utils.files import user_path
 from forerun.utils.log import notice_once
 from forerun.utils.progress import doing
@@ -79,6 +80,7 @@ class ModelFiles:
             raise OptionError(f"revision must be a branch, a tag or a commit, not {revision!r}")
         name, revision = from_address(name, revision)
         self.name, self.with_code, self.revision = name, with_code, revision
+        self._wanted = revision  # or the commit that is pinned
         self._outage: Exception | None = None  # why the Hub's list of files is unknown
         self.listing: list[str] | None = None  # of the Hub's files
         self.sizes: dict[str, int] = {}  # of those, in bytes, as far as the Hub tells them
@@ -100,12 +102,15 @@ class ModelFiles:
         elif name.startswith(("/", ".", "~")):
             raise ModelError(f"there is no folder {name}; give a model's folder or its id on the Hugging Face Hub")
         else:
+            self._wanted = revision or (pinned_commit(name) if with_configs else None)
             with self._hub_errors():
                 self.folder = (
                     self._snapshot(_SMALL_FILES + (_CODE_FILES if with_code else []))
                     if with_configs
                     else self._place_in_cache()
                 )
+            if with_configs and not revision:
+                note_opened(self.folder)
 
     @property
     def is_offline(self) -> bool:
@@ -173,7 +178,7 @@ class ModelFiles:
                 notice_once(f"the Hugging Face Hub {cause}, so {self.name} is used as it was downloaded")
             self._outage = error
             return copy
-        folder = self._download(commit if copy and copy.name == commit else self.revision, patterns)
+        folder = self._download(commit if copy and copy.name == commit else self._wanted, patterns)
         with suppress(OSError):  # it may have none of these files, and a ref to nothing spoils the client's scan
             folder.mkdir(parents=True, exist_ok=True)
         keep_gguf_files(folder.parents[1])
@@ -182,7 +187,7 @@ class ModelFiles:
     def _copy_with(self, patterns: list[str]) -> Path | None:
         """In the cache, unless it is known to lack one of these files."""
         try:
-            return self._download(self.revision, patterns, local_files_only=True)
+            return self._download(self._wanted, patterns, local_files_only=True)
         except errors.LocalEntryNotFoundError:
             return None
 
@@ -192,13 +197,12 @@ class ModelFiles:
 
     def _place_in_cache(self) -> Path:
         """Of the latest commit. Nothing need be there yet."""
-        folder = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
-        return folder / "snapshots" / str(self._latest_commit(_WAIT_WITHOUT))
+        return repository_folder(self.name) / "snapshots" / str(self._latest_commit(_WAIT_WITHOUT))
 
     def _latest_commit(self, seconds: float) -> str | None:
         """Asked before a download, which would wait for a silent Hub for ever."""
         info = huggingface_hub.HfApi().model_info(
-            self.name, revision=self.revision, timeout=seconds, files_metadata=True
+            self.name, revision=self._wanted, timeout=seconds, files_metadata=True
         )
         self.listing = [file.rfilename for file in info.siblings or ()]
         self.sizes = {file.rfilename: file.size for file in info.siblings or () if file.size}

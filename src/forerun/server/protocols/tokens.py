@@ -1,6 +1,5 @@
 """`/tokenize` and `/detokenize`, in the shapes of both vLLM and llama.cpp."""
 
-from functools import partial
 from typing import Any
 
 from forerun.sampling import SamplingParams
@@ -61,11 +60,8 @@ def _detokenize(served: ServedModel, request: DetokenizeRequest) -> Fields:
     return {"prompt": text, "content": text}
 
 
-def _routes(served: ServedModel) -> list[Route]:
-    return [
-        Route("POST", "/tokenize", partial(_tokenize, served), TokenizeRequest),
-        Route("POST", "/detokenize", partial(_detokenize, served), DetokenizeRequest),
-    ]
-
-
-PROTOCOL = Protocol(("/tokenize", "/detokenize"), _routes, error_body)
+_ROUTES = [
+    Route("POST", "/tokenize", _tokenize, TokenizeRequest),
+    Route("POST", "/detokenize", _detokenize, DetokenizeRequest),
+]
+PROTOCOL = Protocol(("/tokenize", "/detokenize"), _ROUTES, error_body)

@@ -8,17 +8,16 @@ from forerun.server.reply import Fields
 from forerun.server.served_model import ServedModel
 
 
-def _routes(served: ServedModel) -> list[Route]:
-    def create(request: MessagesRequest) -> MessageWriter:
-        return MessageWriter(prepare_chat(served, request.job())[0], served.name_for(request.model), request.stream)
-
-    def count(request: CountRequest) -> Fields:
-        return {"input_tokens": len(chat_prompt(served, request.job()).tokens)}
-
-    return [
-        Route("POST", "/v1/messages", create, MessagesRequest),
-        Route("POST", "/v1/messages/count_tokens", count, CountRequest),
-    ]
+def _create(served: ServedModel, request: MessagesRequest) -> MessageWriter:
+    return MessageWriter(prepare_chat(served, request.job())[0], served.name_for(request.model), request.stream)
 
 
-PROTOCOL = Protocol(("/v1/messages",), _routes, error_body)
+def _count(served: ServedModel, request: CountRequest) -> Fields:
+    return {"input_tokens": len(chat_prompt(served, request.job()).tokens)}
+
+
+_ROUTES = [
+    Route("POST", "/v1/messages", _create, MessagesRequest),
+    Route("POST", "/v1/messages/count_tokens", _count, CountRequest),
+]
+PROTOCOL = Protocol(("/v1/messages",), _ROUTES, error_body)

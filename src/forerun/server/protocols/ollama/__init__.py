@@ -1,19 +1,19 @@
 """Ollama's API."""
 
 import re
-from functools import partial
+from collections.abc import Sequence
 
 from forerun.frontend.request import RequestOptions
 from forerun.server.chat import prepare_chat
 from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
-from forerun.server.protocols.ollama.models import API_VERSION, listing, show
+from forerun.server.protocols.ollama.models import API_VERSION, listing, running, show
 from forerun.server.protocols.ollama.requests import OllamaChatRequest, OllamaGenerateRequest, ShowRequest
-from forerun.server.protocols.ollama.writer import LineWriter, error_body, loaded
+from forerun.server.protocols.ollama.writer import LineWriter, error_body, without_reply
 from forerun.server.reply import Fields, Reply
 from forerun.server.served_model import ServedModel
 from forerun.text import encode_prompt
-from forerun.utils.log import notice_once
+from forerun.utils.log import notice, notice_once
 
 # Tokens that start a turn. A model that has one was probably trained to be asked through a template.
 _TURN_MARKER = re.compile(
@@ -24,23 +24,39 @@ _TURN_MARKER = re.compile(
 def _chat(served: ServedModel, request: OllamaChatRequest) -> LineWriter | Fields:
     name = request.model or served.name
     if not request.messages:
-        return loaded(name, is_chat=True)
+        return without_reply(name, is_chat=True)
     return LineWriter(prepare_chat(served, request.job())[0], name, request.stream, is_chat=True)
 
 
 def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter | Fields:
     name = request.model or served.name
-    if not request.prompt:
-        return loaded(name, is_chat=False)
+    if not (request.prompt or request.suffix):
+        return without_reply(name, is_chat=False)
     job = request.job()
+    if request.suffix:
+        tokens = served.infill_prompt(request.prompt, request.suffix)
+        [choice] = served.infill_choices([tokens], job.params, RequestOptions(job.is_strict))
+        return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
+    if request.truncate:
+        job.context = _latest(served, job.context, len(request.prompt) + len(request.system))
     if not request.raw and (request.system or served.checkpoint.has_chat_template):
         job.may_go_on = False  # its client sends back tokens, which are cached as they are
         return LineWriter(prepare_chat(served, job)[0], name, request.stream, is_chat=False)
     if not request.raw:
         _check_needs_no_template(served)
-    prompt = [*request.context, *encode_prompt(served.checkpoint, served.check_length(request.prompt))]
+    prompt = [*job.context, *encode_prompt(served.checkpoint, served.check_length(request.prompt))]
     [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions(job.is_strict))
     return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
+
+
+def _latest(served: ServedModel, context: Sequence[int], characters: int) -> Sequence[int]:
+    """Its client sends back what it gets, so after one large step the prefix stays the same for many turns."""
+    room = served.session.max_length * 3 // 4 - characters // 2
+    if len(context) <= max(room, 0):
+        return context
+    kept = context[len(context) - max(room // 2, 0) :]
+    notice(f"the oldest {len(context) - len(kept)} tokens of a request's context are dropped, so that it fits")
+    return kept
 
 
 def _check_needs_no_template(served: ServedModel) -> None:
@@ -52,15 +68,12 @@ def _check_needs_no_template(served: ServedModel) -> None:
     notice_once(f"{model.name} has no chat template, so /api/generate sends it each prompt as it is")
 
 
-def _routes(served: ServedModel) -> list[Route]:
-    return [
-        Route("POST", "/api/chat", partial(_chat, served), OllamaChatRequest),
-        Route("POST", "/api/generate", partial(_generate, served), OllamaGenerateRequest),
-        Route("POST", "/api/show", lambda _: show(served), ShowRequest),
-        Route("GET", "/api/tags", partial(listing, served)),
-        Route("GET", "/api/ps", partial(listing, served)),
-        Route("GET", "/api/version", lambda: {"version": API_VERSION}),
-    ]
-
-
-PROTOCOL = Protocol(("/api/",), _routes, error_body, takes_any_content_type=True)
+_ROUTES = [
+    Route("POST", "/api/chat", _chat, OllamaChatRequest),
+    Route("POST", "/api/generate", _generate, OllamaGenerateRequest),
+    Route("POST", "/api/show", show, ShowRequest, needs_model=False),
+    Route("GET", "/api/tags", listing, needs_model=False, lists="models"),
+    Route("GET", "/api/ps", running, needs_model=False, lists="models"),
+    Route("GET", "/api/version", lambda _: {"version": API_VERSION}, needs_model=False),
+]
+PROTOCOL = Protocol(("/api/",), _ROUTES, error_body, takes_any_content_type=True)

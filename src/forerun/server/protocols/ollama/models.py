@@ -1,58 +1,71 @@
-"""The served model, as Ollama describes one."""
+"""Models, as Ollama describes them."""
 
-import hashlib
-from datetime import UTC, datetime
+import json
+from datetime import UTC, datetime, timedelta
 
-from forerun.replies.dialect import reasoning_form_of
+from forerun.server.catalog import Catalog, ModelCard
+from forerun.server.protocols.ollama.requests import ShowRequest
 from forerun.server.reply import Fields
-from forerun.server.served_model import ServedModel
-from forerun.text.templates import template_source
 
 API_VERSION = "0.12.11"  # the release of Ollama whose fields these routes have. Clients decide by it what to send
+_FOR_EVER = 200 * 365 * 86400  # seconds
+_PARAMETER_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+_TAKES_SUFFIX = "{# .Suffix #}"  # a comment in Jinja. Continue sends a suffix only if the template has that word
 
 
-def listing(served: ServedModel) -> Fields:
-    target = served.session.target
-    model = {
-        "modified_at": _modified(served),
-        "size": int(served.session.target.spec.parameters * target.weight_format.bytes_per_weight),
-        "digest": hashlib.sha256(ascii(served.checkpoint.stamp() or served.name).encode()).hexdigest(),
-        "details": _details(served),
-        "context_length": served.session.max_length,
-    }
-    return {"models": [{"name": name, "model": name, **model} for name in served.names]}
+def listing(catalog: Catalog) -> Fields:
+    return {"models": [_entry(*one) for one in catalog.cards().items()]}
 
 
-def show(served: ServedModel) -> Fields:
-    details = _details(served)
-    family, thinks = details["family"], reasoning_form_of(served.checkpoint) is not None
+def running(catalog: Catalog) -> Fields:
+    now, models = datetime.now(UTC), []
+    for one in catalog.loaded():
+        expiry = now + timedelta(seconds=min(one.seconds_left, _FOR_EVER))
+        own = {"size": one.memory, "size_vram": one.memory * one.is_on_gpu, "expires_at": expiry.isoformat()}
+        models.append(_entry(one.name, one.card) | own)
+    return {"models": models}
+
+
+def show(catalog: Catalog, request: ShowRequest) -> Fields:
+    (_, card), details = catalog.card(request.model), catalog.details(request.model)
+    lines = (
+        f"{_PARAMETER_NAMES.get(name, name)} {json.dumps(one, ensure_ascii=False)}"
+        for name, value in details.sampling.items()
+        for one in (value if isinstance(value, list | tuple) else [value])
+    )
     return {
-        "modified_at": _modified(served),
-        "template": template_source(served.checkpoint),
-        "details": details,
+        "modified_at": _modified(card),
+        "template": details.template + _TAKES_SUFFIX * ("insert" in details.capabilities),
+        "system": details.system or "",
+        "parameters": "\n".join(lines),
+        "details": _details(card),
         "model_info": {
-            "general.architecture": family,
-            "general.basename": served.checkpoint.original_name,
-            "general.parameter_count": served.session.target.spec.parameters,
-            f"{family}.context_length": served.session.max_length,
+            "general.architecture": card.family,
+            "general.basename": card.original_name,
+            "general.parameter_count": card.parameters,
+            f"{card.family}.context_length": card.max_length,
+            f"{card.family}.embedding_length": card.hidden,
         },
-        "capabilities": ["completion", *(["tools"] if served.takes_tools else []), *(["thinking"] if thinks else [])],
+        "capabilities": details.capabilities,
     }
 
 
-def _modified(served: ServedModel) -> str:
-    """As its files were when they were opened. They may have been moved since."""
-    times = (datetime.fromtimestamp(file.modified, UTC) for file in served.checkpoint.stored_files)
-    return max(times, default=served.started).isoformat()
+def _entry(name: str, card: ModelCard) -> Fields:
+    own = {"modified_at": _modified(card), "size": card.size, "digest": card.digest, "details": _details(card)}
+    return {"name": name, "model": name, **own, "context_length": card.max_length}
 
 
-def _details(served: ServedModel) -> Fields:
-    target, family = served.session.target, str(served.checkpoint.config.get("model_type", "unknown"))
+def _modified(card: ModelCard) -> str:
+    return datetime.fromtimestamp(card.modified, UTC).isoformat()
+
+
+def _details(card: ModelCard) -> Fields:
+    is_large = card.parameters >= 1e9
     return {
         "parent_model": "",
-        "format": "gguf" if served.checkpoint.is_gguf else "safetensors",
-        "family": family,
-        "families": [family],
-        "parameter_size": f"{served.session.target.spec.parameters / 1e9:.3g}B",
-        "quantization_level": str(target.weight_format).upper(),
+        "format": card.file_format,
+        "family": card.family,
+        "families": [card.family],
+        "parameter_size": f"{card.parameters / 1e9:.1f}B" if is_large else f"{card.parameters / 1e6:.2f}M",
+        "quantization_level": card.weight_format.upper(),
     }

@@ -128,13 +128,14 @@ class OllamaRequest(Request, WithoutImages):
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
+    truncate: bool = True
 
     def _job(self, messages: list[Fields]) -> ChatJob:
         schema = self.format if isinstance(self.format, dict) else {"type": "object"} if self.format else None
         params = self.options.params(schema, logprobs=self.top_logprobs if self.logprobs else None)
         effort = ("default" if self.think else "none") if isinstance(self.think, bool) else self.think
         # A format has no word for strictness here, and Ollama ignores what it cannot enforce.
-        return ChatJob(messages, params, is_strict=schema is None, reasoning_effort=effort)
+        return ChatJob(messages, params, is_strict=schema is None, reasoning_effort=effort, truncates=self.truncate)
 
 
 class OllamaChatRequest(OllamaRequest):
@@ -156,17 +157,20 @@ class OllamaChatRequest(OllamaRequest):
 
 class OllamaGenerateRequest(OllamaRequest):
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     raw: bool = False
     context: Tokens = []
 
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",), "template": ("",)}
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"template": ("",)}
 
     @property
     def replies(self) -> int:
-        return int(bool(self.prompt))
+        return int(bool(self.prompt or self.suffix))
 
     def job(self) -> ChatJob:
+        if self.suffix and (self.raw or self.system or self.context):
+            raise ApiError("a suffix cannot go with raw, system or context; leave those out", param="suffix")
         if self.raw and self.system:
             raise ApiError("a raw prompt has no system message; put it in the prompt", param="system")
         system = [{"role": "system", "content": self.system}] if self.system else []

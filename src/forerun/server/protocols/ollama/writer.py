@@ -14,9 +14,9 @@ def error_body(error: ApiError) -> Fields:
     return {"error": error.message}
 
 
-def loaded(model: str, is_chat: bool) -> Fields:
-    """The answer to an empty request, which asks only for the model to be loaded."""
-    return _line(model, is_chat) | {"done": True, "done_reason": "load"}
+def without_reply(model: str, is_chat: bool, reason: str = "load") -> Fields:
+    """The answer to an empty request, which asks only for the model to be loaded or unloaded."""
+    return _line(model, is_chat) | {"done": True, "done_reason": reason}
 
 
 class LineWriter(Writer):

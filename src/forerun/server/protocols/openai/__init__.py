@@ -1,7 +1,8 @@
 """OpenAI's Chat Completions, Completions and Responses."""
 
-from functools import partial
+from datetime import UTC, datetime
 
+from forerun.server.catalog import Catalog, ModelCard
 from forerun.server.protocols.base import Protocol, Route
 from forerun.server.protocols.openai.chat import prepare_chat_completion
 from forerun.server.protocols.openai.completions import prepare_completion
@@ -11,29 +12,34 @@ from forerun.server.protocols.openai.responses import prepare_response
 from forerun.server.protocols.openai.responses_request import ResponseRequest
 from forerun.server.protocols.openai.store import ResponseStore
 from forerun.server.reply import Fields
-from forerun.server.served_model import ServedModel
 
 
-def _routes(served: ServedModel) -> list[Route]:
-    store = ResponseStore()
-
-    def card(name: str) -> Fields:
-        served.check_name(name)
-        name, started = served.name_for(name), served.started
-        own = {"id": name, "object": "model", "created": int(started.timestamp()), "owned_by": "forerun"}
-        # Anthropic's clients ask the same route.
-        anthropics = {"type": "model", "display_name": name, "created_at": started.isoformat()}
-        return own | {"max_model_len": served.session.max_length} | anthropics
-
-    return [
-        Route("POST", "/v1/chat/completions", partial(prepare_chat_completion, served), ChatRequest),
-        Route("POST", "/v1/completions", partial(prepare_completion, served), CompletionRequest),
-        Route("POST", "/v1/responses", partial(prepare_response, served, store), ResponseRequest),
-        Route("GET", "/v1/responses/{name}", lambda name: store.get(name).response),
-        Route("DELETE", "/v1/responses/{name}", store.delete),
-        Route("GET", "/v1/models", lambda: {"object": "list", "data": [*map(card, served.names)], "has_more": False}),
-        Route("GET", "/v1/models/{name:path}", card),
-    ]
+def _model(name: str, card: ModelCard) -> Fields:
+    own = {"id": name, "object": "model", "created": int(card.modified), "owned_by": "forerun"}
+    # Anthropic's clients ask the same route.
+    created = datetime.fromtimestamp(card.modified, UTC).isoformat()
+    return own | {"max_model_len": card.max_length, "type": "model", "display_name": name, "created_at": created}
 
 
-PROTOCOL = Protocol(("",), _routes, error_body)
+def _models(catalog: Catalog) -> Fields:
+    return {"object": "list", "data": [_model(*one) for one in catalog.cards().items()], "has_more": False}
+
+
+def _stored(catalog: Catalog, name: str) -> Fields:
+    return ResponseStore(catalog.responses).response(name)
+
+
+def _delete(catalog: Catalog, name: str) -> Fields:
+    return ResponseStore(catalog.responses).delete(name)
+
+
+_ROUTES = [
+    Route("POST", "/v1/chat/completions", prepare_chat_completion, ChatRequest),
+    Route("POST", "/v1/completions", prepare_completion, CompletionRequest),
+    Route("POST", "/v1/responses", prepare_response, ResponseRequest),
+    Route("GET", "/v1/responses/{name}", _stored, needs_model=False),
+    Route("DELETE", "/v1/responses/{name}", _delete, needs_model=False),
+    Route("GET", "/v1/models", _models, needs_model=False, lists="data"),
+    Route("GET", "/v1/models/{model:path}", lambda catalog, name: _model(*catalog.card(name)), needs_model=False),
+]
+PROTOCOL = Protocol(("",), _ROUTES, error_body)

@@ -33,11 +33,14 @@ def prepare_completion(served: ServedModel, request: CompletionRequest) -> Envel
     if len(prompts) > 1 and size > limits.MAX_PROMPTS_BYTES:
         message = f"the prompts have {size} bytes together, and the limit is {limits.MAX_PROMPTS_BYTES}"
         raise ApiError(f"{message}; send several requests", param="prompt")
-    tokens = [
-        encode_prompt(served.checkpoint, served.check_length(one) if isinstance(one, str) else one) for one in prompts
-    ]
     options = RequestOptions(request.is_strict, not request.skip_special_tokens, scores_prompt)
-    choices = served.choices(tokens, params, options)
+    if request.suffix:
+        if request.echo or not isinstance(prefix := request.prompt if len(prompts) > 1 else prompts[0], str):
+            raise ApiError("a suffix goes only with one prompt, as text, and without echo", param="suffix")
+        choices = served.infill_choices(tokens := [served.infill_prompt(prefix, request.suffix)], params, options)
+    else:
+        checked = (served.check_length(one) if isinstance(one, str) else one for one in prompts)
+        choices = served.choices(tokens := [encode_prompt(served.checkpoint, one) for one in checked], params, options)
     # Each is made when its prompt has been computed.
     echoes = [
         cache(partial(_echo, served, *pair)) if request.echo else None for pair in zip(prompts, tokens, strict=True)

@@ -18,6 +18,7 @@ from forerun.server.bodies import (
     Sampling,
     Tokens,
     ToolName,
+    Truncation,
     lower_role,
     refusal,
     rename,
@@ -168,6 +169,7 @@ class Conversation(Request):
     tools: Annotated[list[Tool], FewTools] = []
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    truncation: Truncation = "disabled"
 
     OTHER_NAMES: ClassVar[tuple[str, ...]] = (*_TEMPLATE_ARGUMENTS, "reasoning", "thinking")
 
@@ -191,7 +193,12 @@ class Conversation(Request):
         messages = [message.for_template() for message in self.messages]
         tools = [tool.function.function() for tool in self.tools]
         return ChatJob(
-            messages, params, tools, template_kwargs=self.chat_template_kwargs, reasoning_effort=self.reasoning_effort
+            messages,
+            params,
+            tools,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            truncates=self.truncation == "auto",
         )
 
 
@@ -263,7 +270,7 @@ class CompletionRequest(Generation):
     echo: bool = False
     logprobs: LogprobCount | None = None
     best_of: int | None = None
-    suffix: Literal[""] = ""
+    suffix: str = ""
 
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Sampling.UNSUPPORTED | {
         "add_special_tokens": (True,),

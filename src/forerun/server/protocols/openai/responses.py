@@ -1,6 +1,7 @@
 """`/v1/responses`."""
 
 import itertools
+import json
 import secrets
 import time
 from collections import Counter
@@ -30,7 +31,7 @@ from forerun.server.served_model import ServedModel
 from forerun.server.tool_search import ToolSet
 
 _ECHOED = {"instructions", "previous_response_id", "store", "max_output_tokens", "parallel_tool_calls", "metadata"}
-_ECHOED |= {"tool_choice", "text", "reasoning"}
+_ECHOED |= {"tool_choice", "text", "reasoning", "truncation"}
 # For each type of item: the start of its id, the name of its events, and the field that they fill.
 _ITEMS = {
     "reasoning": ("rs", "reasoning_text", "text"),
@@ -42,8 +43,8 @@ _ITEMS = {
 _CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", SEARCH: "tool_search_call"}
 
 
-def prepare_response(served: ServedModel, store: ResponseStore, request: ResponseRequest) -> "ResponseWriter":
-    items = _conversation(store, request)
+def prepare_response(served: ServedModel, request: ResponseRequest) -> "ResponseWriter":
+    items = _conversation(store := ResponseStore(served.responses), request)
     given = [
         (tool.function(qualified(space, tool.name)), tool.defer_loading)
         for space, tool in callable_tools(request.tools)
@@ -63,6 +64,7 @@ def prepare_response(served: ServedModel, store: ResponseStore, request: Respons
         is_strict=form.strict or form.type != "json_schema",
         template_kwargs=request.chat_template_kwargs,
         reasoning_effort=request.reasoning.effort,
+        truncates=request.truncation == "auto",
     )
     if isinstance(choice := request.tool_choice, ToolReference):
         job.calls, job.allowed, job.parallel = "required", [qualified(choice.namespace, choice.name)], False
@@ -81,16 +83,16 @@ def _conversation(store: ResponseStore, request: ResponseRequest) -> list[Item]:
         if isinstance(request.input, str)
         else request.input
     )
-    earlier = store.get(name, "previous_response_id") if (name := request.previous_response_id) else None
+    earlier = store.items_as_json(name) if (name := request.previous_response_id) else b"[]"
     counts = Counter(item.id for item in given if isinstance(item, Reference))
     found = dict(zip(counts, ITEMS.validate_python([*map(store.item, counts)]), strict=True))
     size = sum(count * len(encode(found[name].model_dump())) for name, count in counts.items())
-    size, length = (size + earlier.items_size, len(given) + len(earlier.items)) if earlier else (size, len(given))
+    size, length = size + len(earlier), len(given) + len(stored := json.loads(earlier))
     if size > limits.MAX_BODY_BYTES or length > limits.MAX_MESSAGES:
         message = f"the conversation has {length} items, and refers to {size} stored bytes"
         most = f"the limits are {limits.MAX_MESSAGES} and {limits.MAX_BODY_BYTES}"
         raise ApiError(f"{message}; {most}", param="input", code="context_length_exceeded")
-    before = ITEMS.validate_python(earlier.items if earlier else [])
+    before = ITEMS.validate_python(stored)
     return [*before, *(found[item.id] if isinstance(item, Reference) else item for item in given)]
 
 

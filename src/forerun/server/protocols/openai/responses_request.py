@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from forerun.server.bodies import Body, FailFast, FewMessages, LogprobCount, OneReply, refusal
+from forerun.server.bodies import Body, FailFast, FewMessages, LogprobCount, OneReply, Truncation, refusal
 from forerun.server.protocols.openai.responses_items import AnyItem
 from forerun.server.protocols.openai.responses_tools import AllowedReferences, ToolReference, Tools
 
@@ -46,6 +46,7 @@ class ResponseRequest(OneReply):
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Annotated[list[str], FailFast] = []
     top_logprobs: LogprobCount | None = None
+    truncation: Truncation = "disabled"
     metadata: dict[str, str] = {}
 
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = OneReply.UNSUPPORTED | {

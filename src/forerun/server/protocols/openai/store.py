@@ -1,58 +1,49 @@
-"""Finished responses, for `previous_response_id`. They are kept in memory, and the least recently used go first."""
+"""Finished responses, for `previous_response_id`."""
 
-import threading
-from collections import OrderedDict
-from typing import NamedTuple
+import json
 
-from forerun.server import limits
+from forerun.server.blobs import BlobCache
 from forerun.server.errors import ApiError, encode
 from forerun.server.reply import Fields
 
-
-class Stored(NamedTuple):
-    items: list[Fields]  # the whole conversation, with its own output
-    response: Fields
-    items_size: int  # as JSON
-    size: int
+_ITEMS, _RESPONSE = range(2)
 
 
 class ResponseStore:
-    def __init__(self) -> None:
-        self._stored: OrderedDict[str, Stored] = OrderedDict()
-        self._size, self._lock = 0, threading.Lock()
+    """A view for one request."""
+
+    def __init__(self, blobs: BlobCache) -> None:
+        self._blobs = blobs
+        self._outputs: dict[str, list[Fields]] = {}  # of the responses that it has read
 
     def add(self, items: list[Fields], response: Fields) -> None:
-        size = len(encode(items))
-        stored = Stored(items, response, size, size + len(encode(response)))
-        with self._lock:
-            self._stored[response["id"]] = stored
-            self._size += stored.size
-            while self._size > limits.MAX_STORED_BYTES:
-                self._size -= self._stored.popitem(last=False)[1].size
+        """`items` are the whole conversation, with its own output."""
+        self._blobs.put(response["id"], encode(items), encode(response))
 
-    def get(self, response_id: str, param: str | None = None) -> Stored:
-        with self._lock:
-            if response_id not in self._stored:
-                raise _missing("response", response_id, param)
-            self._stored.move_to_end(response_id)
-            return self._stored[response_id]
+    def items_as_json(self, response_id: str) -> bytes:
+        if (items := self._blobs.get(response_id, _ITEMS)) is None:
+            raise _missing("response", response_id, "previous_response_id")
+        return items
+
+    def response(self, response_id: str) -> Fields:
+        if (response := self._blobs.get(response_id, _RESPONSE)) is None:
+            raise _missing("response", response_id, None)
+        return dict(json.loads(response))
 
     def item(self, item_id: str) -> Fields:
         """An item's id holds its response's, and its place there."""
         key, _, place = item_id.partition("_")[2].partition("_")
-        with self._lock:
-            stored = self._stored.get(f"resp_{key}")
-        if stored and place.isdecimal() and len(place) < 10:
-            for item in stored.response["output"][int(place) : int(place) + 1]:
+        if key not in self._outputs and (response := self._blobs.get(f"resp_{key}", _RESPONSE)):
+            self._outputs[key] = json.loads(response)["output"]
+        if place.isdecimal() and len(place) < 10:
+            for item in self._outputs.get(key, [])[int(place) : int(place) + 1]:
                 if item["id"] == item_id:
                     return dict(item)
         raise _missing("item", item_id, "input")
 
     def delete(self, response_id: str) -> Fields:
-        with self._lock:
-            if response_id not in self._stored:
-                raise _missing("response", response_id, None)
-            self._size -= self._stored.pop(response_id).size
+        if not self._blobs.delete(response_id):
+            raise _missing("response", response_id, None)
         return {"id": response_id, "object": "response", "deleted": True}
 
 

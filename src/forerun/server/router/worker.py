@@ -1,0 +1,47 @@
+"""The program that serves one of the router's models, on a port and with a key that only the router knows."""
+
+import os
+import signal
+import sys
+import threading
+from multiprocessing.managers import BaseManager
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.frontend.settings import ModelSettings, ServerArgs
+from forerun.server.launch import run, serving, take_address
+from forerun.server.router.child import connect, reason_for
+from forerun.utils.core_lock import share_cores
+
+
+def _stop_with_the_router() -> None:
+    """Its end of the pipe closes, whether it unloads the model or is killed."""
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main() -> None:
+    asked, answer = connect()
+    threading.Thread(target=_stop_with_the_router, daemon=True).start()
+    share_cores(Path(asked["folder"]))
+    settings, args = ModelSettings(asked["name"], asked["values"]), ServerArgs(**asked["server"])
+    BaseManager.register("responses")
+    (shared := BaseManager(asked["responses"], asked["server"]["api_key"][0].encode())).connect()
+    try:
+        with (
+            take_address("127.0.0.1", 0) as listener,
+            serving(settings, args, is_default=True, is_routed=True) as service,
+        ):
+            served = service.catalog
+            served.responses = shared.responses()  # type: ignore[attr-defined]
+            [loaded] = served.loaded()
+            ready = {"port": listener.getsockname()[1], "card": loaded.card, "is_on_gpu": loaded.is_on_gpu}
+            run(service, args, listener, lambda: answer(ready))
+    except (ForerunError, MemoryError) as error:
+        answer({"error": reason_for(error)})
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
