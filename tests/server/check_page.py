@@ -8,10 +8,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from forerun import LLM, SamplingParams
+from forerun.loader import Preset
 
 from support import tiny
 from support.releases import PAGE_CHATS, PAGE_REPLY, RELEASES
-from support.servers import Gate, in_process, in_thread, wait_until
+from support.servers import Gate, alone, in_process, in_thread, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 CODE = 'print("<b>", 1)  # ' + "long " * 40 + "\n"
@@ -202,9 +203,232 @@ def test_errors_say_what_to_do(page, target):
         expect(page.locator("#model")).to_have_text("tiny")
         page.reload()
         say(page, "a" * 600)
-        expect(page.get_by_role("alert")).to_contain_text("Shorten your message, or start a new chat")
+        expect(page.get_by_role("alert")).to_contain_text("have 618 tokens, and the model can read 512")
+        assert (
+            page.get_by_label("Message").evaluate("box => box.clientHeight >= box.scrollHeight && box.clientHeight")
+            > 80
+        )
         expect(page.get_by_label("Message")).to_have_value("a" * 600)
     say(page, "hello")
     expect(page.get_by_role("alert")).to_contain_text("Check that forerun serve is still running")
     expect(page.get_by_label("Message")).to_have_value("hello")
     expect(page.locator("#log")).to_be_empty()
+
+
+def asked_by(page):
+    asked = []
+    page.on("request", lambda request: request.post_data and asked.append(request.post_data_json))
+    return asked
+
+
+def confirming(page):
+    page.once("dialog", lambda dialog: dialog.accept())
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.id")
+
+
+def test_the_true_text_can_be_seen_and_copied(page, roomy):
+    text = "So 2*3*4 = 2**3*3, in __init__, and *this* is **bold**."
+    with saying(page, LLM(roomy[0]), text):
+        say(page, "Go")
+        expect(page.locator(".content")).to_have_text("So 2*3*4 = 2**3*3, in __init__, and this is bold.")
+        button(page, "Show raw").click()
+        expect(page.locator(".content")).to_have_text(text)
+        button(page, "Show formatted").click()
+        button(page, "Copy reply").click()
+        expect(button(page, "Copied")).to_be_visible()
+        assert page.evaluate("navigator.clipboard.readText()") == text
+
+
+def test_reasoning_has_a_block_and_a_draft_model_has_its_colour(page, tmp_path):
+    words = tiny.tokenizer(["<end>"])
+    words.add_tokens(["<think>", "</think>"], special_tokens=True)
+    words.chat_template += "{{ '<think></think>' if enable_thinking is false else '<think>' }}"
+    folder = tiny.save(tmp_path, words=words, generation={"max_new_tokens": 60, "min_new_tokens": 60})
+    llm, asked = LLM(folder, f"model:{folder}", "rows:5"), asked_by(page)
+    letters = {"logit_bias": dict.fromkeys(map(str, range(64, 90)), 100)}
+    llm.session.defaults.apply(Preset(sampling={"thinking_token_budget": 20}))
+    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | letters))
+    with saying(page, llm, None):
+        say(page, "Why?")
+        [reply] = llm.chat(asked[0]["messages"], SamplingParams(**letters))
+        expect(page.locator(".reasoning")).to_have_text(reply.reasoning)
+        expect(page.locator(".content")).to_have_text(reply.content)
+        colour = page.locator("#legend .guess", has_text="model").evaluate(
+            "one => getComputedStyle(one).backgroundColor"
+        )
+        for part in (".reasoning", ".content"):
+            expect(page.locator(f"{part} .guess[title='Guessed by model']").first).to_have_css(
+                "background-color", colour
+            )
+        page.get_by_text("Reasoning", exact=True).click()
+        expect(page.locator(".reasoning")).to_be_hidden()
+        page.get_by_label("Let the model think").uncheck()
+        say(page, "How?")
+        expect(page.locator("details").last).to_be_hidden()
+        assert asked[1]["messages"][1]["content"] == reply.content
+
+
+def test_a_message_is_saved_when_it_is_sent_and_a_reply_as_it_grows(page, wordy, monkeypatch):
+    monkeypatch.setattr("forerun.server.answer._HEARTBEAT_SECONDS", 0.01)
+    gate = Gate(llm := LLM(wordy, "none"))
+    with saying(page, llm, None) as server:
+        (other := page.context.new_page()).goto(server.url)
+        say(other, "A long text", waits=False)
+        wait_until(lambda: gate.arrivals)
+        other.close()
+        page.reload()
+        page.get_by_label("Chats").select_option(label="A long text")
+        expect(page.locator(".verdict")).to_have_text("There is no reply yet.")
+        button(page, "Retry").click()
+        gate.allow(12)
+        (other := page.context.new_page()).goto(server.url)
+        expect(other.locator(".figures")).to_contain_text("Another tab is receiving it")
+        gate.open()
+        expect(other.locator(".figures")).to_contain_text("60 tokens")
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_two_tabs_follow_each_other(page, wordy):
+    with saying(page, LLM(wordy), None) as server:
+        say(page, "One")
+        (other := page.context.new_page()).goto(server.url)
+        other.get_by_label("Speculate").uncheck()
+        say(other, "Two")
+        expect(page.locator(".figures", has_text="60 tokens")).to_have_count(2)
+        page.get_by_label("Let the model think").uncheck()
+        say(page, "Three")
+        for one in (page, other):
+            expect(one.locator(".user")).to_have_text(["One", "Two", "Three"])
+            expect(one.get_by_label("Chats").locator("option")).to_have_text(["One"])
+            expect(one.get_by_label("Speculate")).not_to_be_checked()
+            expect(one.get_by_label("Let the model think")).not_to_be_checked()
+        confirming(other)
+        button(other, "Delete").click()
+        expect(page.locator("#log")).to_be_empty()
+
+
+def test_a_reply_goes_on_in_its_own_chat_and_the_keys_reach_each_chat(page, wordy):
+    gate = Gate(llm := LLM(wordy, "none"))
+    with saying(page, llm, None):
+        for text in "ABCD":
+            button(page, "New chat").click()
+            expect(page.get_by_label("Message")).to_have_value("")
+            say(page, text, waits=False)
+            page.get_by_label("Message").fill(f"after {text}")
+        button(page, "Stop").click()
+        expect(page.get_by_label("Message")).to_have_value("D\nafter D")
+        assert focused(page) == "prompt"
+        gate.open()
+        page.get_by_label("Chats").focus()
+        for text in "CBA":
+            page.keyboard.press("ArrowDown")
+            expect(page.locator(".user")).to_have_text(text)
+            expect(page.locator(".figures")).to_contain_text("60 tokens")
+            expect(page.get_by_label("Message")).to_have_value(f"after {text}")
+        button(page, "Run again without speculation").click()
+        assert focused(page) == "prompt"
+        confirming(page)
+        button(page, "Delete").click()
+        assert focused(page) == "prompt"
+
+
+def test_a_comparison_is_in_view_says_only_what_is_true_and_outlasts_a_failure(page, roomy):
+    page.set_viewport_size({"width": 1280, "height": 400})
+    gate = Gate(llm := LLM(roomy[0], "suffix", "rows:4"))
+    with saying(page, llm, "a\n\n" * 200):
+        say(page, "Go", waits=False)
+        wait_until(lambda: page.wait_for_timeout(10) or gate.arrivals)
+        gate.allow(50)
+        expect(page.locator(".content p").nth(20)).to_be_attached()
+        button(page, "Stop").click()
+        button(page, "Run again without speculation").click()
+        expect(page.locator(".figures").last).to_be_in_viewport()
+        gate.open()
+        expect(page.locator(".figures").last).to_contain_text("It ends where the first one was stopped.")
+        shown = page.locator("#log").inner_text()
+    button(page, "Run again without speculation").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    assert (page.locator("#log").inner_text(), "The text is the same" in shown) == (shown, True)
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_a_deep_tree_keeps_to_its_place_and_goes_with_its_turn(page, wordy, width):
+    def places():
+        return page.evaluate("[document.documentElement.scrollWidth, tree.offsetHeight, temperature.offsetTop]")
+
+    page.set_viewport_size({"width": width, "height": 700})
+    gate = Gate(llm := LLM(wordy, f"model:{wordy}", "chain:28"))
+    with saying(page, llm, None):
+        before = places()
+        say(page, "Go", waits=False)
+        gate.allow(2)
+        expect(page.locator("#tree .guess")).to_have_count(28)
+        assert places() == before
+        gate.open()
+        expect(button(page, "Send")).to_be_enabled()
+        page.get_by_label("Speculate").uncheck()
+        say(page, "Again")
+        assert page.locator("#tree li, #legend li").count() == 0
+
+
+def test_the_temperature_has_one_range(page, wordy):
+    asked = asked_by(page)
+    with saying(page, LLM(wordy), None):
+        for text in ("5", "-1", "1e0", "warm", "0,7"):
+            page.get_by_label("Temperature").fill(text)
+            say(page, "Go")
+            assert ("from 0 to 2" in page.locator("#error").text_content()) == (text != "0,7")
+        assert [one["temperature"] for one in asked] == [0.7]
+
+
+def test_a_turn_can_be_edited_retried_and_deleted(page, wordy):
+    def sent():
+        expect(button(page, "Send")).to_be_enabled()
+        return [one["content"] for one in asked[-1]["messages"] if one["role"] != "assistant"]
+
+    asked = asked_by(page)
+    with saying(page, LLM(wordy), None):
+        page.get_by_label("System prompt").fill("Be brief.")
+        for text in ("One", "Two", "Three", "Four"):
+            say(page, text)
+        confirming(page)
+        button(page, "Delete turn").first.click()
+        button(page, "Retry").last.click()
+        assert (sent(), asked[-1]["seed"] != asked[-2]["seed"]) == (["Be brief.", "Two", "Three", "Four"], True)
+        button(page, "Edit").nth(1).click()
+        page.keyboard.type("!")
+        confirming(page)
+        button(page, "Save and send").click()
+        assert sent() == ["Be brief.", "Two", "Three!"]
+        button(page, "New chat").click()
+        page.get_by_label("System prompt").fill("Be long.")
+        page.reload()
+        page.get_by_label("Chats").select_option(label="Two")
+        expect(page.locator(".user")).to_have_text(["Two", "Three!"])
+        expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+    button(page, "Edit").first.click()
+    page.keyboard.type("?")
+    confirming(page)
+    button(page, "Save and send").click()
+    expect(page.get_by_label("Message")).to_have_value("Two?")
+    expect(page.locator(".user")).to_have_text(["Two", "Three!"])
+
+
+def test_each_chat_has_its_model_and_outgrows_its_context(page, wordy, target, tmp_path):
+    (config := tmp_path / "a.toml").write_text(f"[models.wordy]\nmodel = '{wordy}'\n[models.short]\nmodel = '{target}'")
+    asked = asked_by(page)
+    with in_process(None, "--config", config, "--max-tokens", 20, environment=alone(tmp_path)) as server:
+        page.goto(server.url)
+        expect(page.locator("#model option")).to_have_text(["wordy", "short"])
+        say(page, "First")
+        button(page, "New chat").click()
+        page.get_by_label("Model", exact=True).select_option("short")
+        for _ in range(3):
+            say(page, "a" * 200)
+        expect(page.locator(".figures").last).to_contain_text("its first 4 messages were left out")
+        page.get_by_label("Chats").select_option(label="First")
+        say(page, "More")
+        assert [one["model"] for one in asked] == ["wordy", *["short"] * 3, "wordy"]

@@ -14,12 +14,13 @@ function failureOf(error, status, key) {
     return new Failure(key ? "That key is not this server's. Enter the one that it was started with." : "Enter the server's key above, and then try again.", status);
   }
   if (error?.code === "context_length_exceeded") {
-    return new Failure("This chat is longer than the model can read. Shorten your message, or start a new chat.");
+    const [, size, limit] = /has ((?:about )?\d+) tokens.* is (\d+) tokens/.exec(error.message) ?? [];
+    if (size) return new Failure(`Your message and the system prompt have ${size} tokens, and the model can read ${limit}. Shorten them.`);
   }
   if (status === 413) return new Failure("The message is too large to send. Shorten it.");
   if (status === 429) return new Failure("The server is busy with other replies. Try again in a moment.");
   const cause = error?.message ?? `it answered with status ${status}`;
-  return new Failure(status === 400 ? `The server refused the message: ${cause}.` : `The server failed: ${cause}. Try again.`);
+  return new Failure(status < 500 ? `The server refused the message: ${cause}.` : `The server failed: ${cause}. Try again.`);
 }
 
 async function call(path, key, options = {}) {
@@ -35,8 +36,12 @@ function unlessStopped(message) {
   return (error) => Promise.reject(error.name === "AbortError" ? error : new Failure(message));
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
+// An upstream's models are left out, since they cannot show their drafts.
+export async function modelNames(key) {
+  const { data } = await (await call("v1/models", key)).json();
+  const names = data.filter((model) => model.owned_by === "forerun").map((model) => model.id);
+  if (!names.length) throw new Failure("The server has no model yet. Download one with forerun pull, and then reload this page.");
+  return names;
 }
 
 export async function* chatEvents(request, key, signal) {
@@ -50,8 +55,10 @@ export async function* chatEvents(request, key, signal) {
     const blocks = (held + value).split("\n\n");
     held = blocks.pop();
     for (const block of blocks) {
-      if (block === "data: [DONE]") return;
-      const event = JSON.parse(block.slice("data: ".length));
+      const data = /^data: (.*)/m.exec(block)?.[1]; // a heartbeat has none
+      if (data === "[DONE]") return;
+      if (!data) continue;
+      const event = JSON.parse(data);
       if (event.error) throw failureOf(event.error, 500, key);
       yield event;
     }

@@ -1,235 +1,208 @@
-// A chat is a list of turns. Each has the user's text, its settings, and one reply or two to compare.
+// A chat is a list of turns. Each has the user's text, its settings, and a reply, or two to compare.
 
-import { Failure, chatEvents, modelName } from "./api.js";
-import { figuresOf, isDraftedFromEarlierReply, showLegend, showTree, tokensOf, verdictOf, wholeText } from "./figures.js";
-import { allChats, browser, deleteChat, loadChat, randomId, saveChat, tab } from "./storage.js";
-import { copyCode, element, showMarkdown, showPlain, textOf } from "./text.js";
+import { Failure, modelNames } from "./api.js";
+import { showLegend, showTree, tokensOf } from "./figures.js";
+import { Run, chatOf, runs } from "./runs.js";
+import { chosen, showChoicesOf, showModels, showSettings, watchSettings } from "./settings.js";
+import { allChats, changeChat, deleteChat, isUnsaved, randomId, tab } from "./storage.js";
+import { Log } from "./turns.js";
 
 const $ = (id) => document.getElementById(id);
-const SETTINGS = { speculate: "checked", colour: "checked", think: "checked", temperature: "value" };
-// A salt of its own keeps this browser's text from other users, and lets the server show it rejected guesses.
-const salt = browser.get("salt") ?? randomId();
-const views = new WeakMap(); // of turns and of replies
+const UNSAVED = "This chat could not be saved, and a reload will lose it. Delete older chats, or allow this site to store data.";
+const errors = new Map(); // by the id of their chat
+const log = new Log($("log"), { compare, resend, remove });
 let chat;
-let running = null;
+let frame = 0;
+let isLeaving = false;
 
-function showError(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
-}
-
-function showFailure(error) {
+function fail(error, id = chat.id) {
   if (error.name === "AbortError") return;
   if (error.status === 401) $("unlock").hidden = false;
-  showError(error instanceof Failure ? error.message : `The page failed: ${error.message}. Reload it.`);
+  errors.set(id, error instanceof Failure ? error.message : `The page failed: ${error.message}. Reload it.`);
 }
 
-function replyView(reply) {
-  const box = element("div", "assistant");
-  const thought = element("details");
-  const parts = { reasoning: element("div", "reasoning"), content: element("div", "content"), figures: element("p", "figures") };
-  thought.append(element("summary", "", "Reasoning"), parts.reasoning);
-  thought.open = running?.reply === reply;
-  box.append(element("h2", "", `${reply.speculate ? "With" : "Without"} speculation`), thought, parts.content, parts.figures);
-  views.set(reply, { box, thought, ...parts });
-  return box;
-}
-
-function turnView(turn) {
-  const view = { box: element("section"), replies: element("div", "replies"), verdict: element("p", "verdict") };
-  view.again = element("button", "again", `Run again ${turn.replies[0].speculate ? "without" : "with"} speculation`);
-  view.again.onclick = () => runAgain(turn);
-  view.box.append(element("div", "user", turn.text), view.replies, element("footer"));
-  view.box.lastChild.append(view.again, view.verdict);
-  views.set(turn, view);
-  return view.box;
-}
-
-function showTurn(turn) {
-  const log = $("log");
-  const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40 && turn === chat.turns.at(-1);
-  if (!views.has(turn)) log.append(turnView(turn));
-  for (const reply of turn.replies) {
-    if (!views.has(reply)) views.get(turn).replies.append(replyView(reply));
-    const view = views.get(reply);
-    view.box.classList.toggle("waiting", running?.reply === reply);
-    view.thought.hidden = !reply.reasoning.length;
-    showPlain(view.reasoning, reply.reasoning);
-    showMarkdown(view.content, reply.content);
-    view.figures.textContent = figuresOf(reply, running?.reply === reply);
+// Returns what `action` does, or nothing if it fails.
+function checked(action) {
+  errors.delete(chat.id);
+  try {
+    return action();
+  } catch (error) {
+    fail(error);
+  } finally {
+    showError();
   }
-  views.get(turn).verdict.textContent = verdictOf(...turn.replies);
-  if (follows) log.scrollTop = log.scrollHeight;
+}
+
+function showError() {
+  $("error").textContent = errors.get(chat.id) ?? (isUnsaved(chat.id) ? UNSAVED : "");
+  $("error").hidden = !$("error").textContent;
 }
 
 function showPanel() {
-  const latest = chat.turns.flatMap((turn) => turn.replies).findLast((reply) => reply.stats?.drafted);
+  const latest = (runs.get(chat.id)?.turn ?? chat.turns.at(-1))?.replies.findLast((reply) => reply.speculate);
   showLegend($("legend"), latest?.stats);
   showTree($("tree"), latest?.tree);
 }
 
-function showControls() {
-  $("send").disabled = Boolean(running);
-  $("stop").disabled = !running;
+// The order stays as it is, whichever chat is open, so that the arrow keys reach each in turn.
+function showChats() {
+  const stored = allChats();
+  const listed = stored.some((one) => one.id === chat.id) ? stored : [chat, ...stored];
+  const options = listed.map((one) => new Option(one.turns[0]?.text.trim().slice(0, 60) ?? "A new chat", one.id));
+  const old = $("chats").options;
+  if (old.length !== options.length || options.some((one, at) => !one.isEqualNode(old[at]))) $("chats").replaceChildren(...options);
+  $("chats").value = chat.id;
+}
+
+function show() {
+  const [focused, run] = [document.activeElement, runs.get(chat.id)];
+  chat = chatOf(chat.id);
+  log.show(chat.turns, run);
+  $("send").disabled = Boolean(run);
+  $("stop").disabled = !run;
   $("delete").disabled = !chat.turns.length;
-  for (const button of document.querySelectorAll(".again")) button.disabled = Boolean(running);
-  const others = allChats().filter((one) => one.id !== chat.id);
-  const titled = (one) => new Option(one.turns[0]?.text.trim().slice(0, 60) ?? "A new chat", one.id);
-  $("chats").replaceChildren(...[chat, ...others].map(titled));
+  showPanel();
+  showChats();
+  showError();
+  if (focused.disabled || !focused.isConnected) $("prompt").focus({ preventScroll: true });
 }
 
 function open(id) {
-  stop();
-  chat = loadChat(id) ?? { id, turns: [] };
+  chat = chatOf(id);
   tab.set("chat", id);
-  showError("");
-  $("log").replaceChildren();
-  chat.turns.forEach(showTurn);
+  log.clear();
+  showChoicesOf(chat);
+  setDraft(draftOf(id));
+  show();
+}
+
+const draftOf = (id) => tab.get(`draft.${id}`) ?? "";
+
+function setDraft(text, id = chat.id) {
+  tab.set(`draft.${id}`, text);
+  if (id !== chat.id) return;
+  const box = $("prompt");
+  if (box.value !== text) box.value = text;
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight + 2}px`;
+}
+
+// `takeBack` is called if nothing of the reply came.
+async function start(run, maxTokens, takeBack) {
+  errors.delete(run.chatId);
+  isLeaving = false; // a download or a cancelled navigation looks like leaving too
+  const showProgress = () => {
+    if (runs.get(chat.id) !== run) return;
+    log.showProgress(run);
+    showPanel();
+    showError();
+  };
+  const received = run.receive({ model: $("model").value || undefined, max_tokens: maxTokens }, $("key").value, () => {
+    if (run.chatId !== chat.id) return;
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(showProgress);
+  });
+  show();
+  log.reveal(run);
+  await received.catch((error) => fail(error, run.chatId));
+  if (isLeaving) return;
+  if (run.isEmpty) takeBack?.();
+  show();
+}
+
+const newReply = (speculate) => ({ speculate, reasoning: [], content: [] });
+const turnOf = (id) => chat.turns.find((turn) => turn.id === id);
+
+function returnToBox(text, id) {
+  setDraft([text, id === chat.id ? $("prompt").value : draftOf(id)].filter(Boolean).join("\n"), id);
+}
+
+function send(text) {
+  const choices = checked(chosen);
+  if (!choices) return;
+  const [{ id }, turn, reply] = [chat, { id: randomId(), text, ...choices, replies: [] }, newReply($("speculate").checked)];
+  changeChat(id, (stored) => Object.assign(stored, { turns: [...stored.turns, turn], changed: Date.now() }));
+  setDraft("");
+  $("prompt").focus();
+  start(new Run(id, { ...turn, replies: [reply] }, reply), null, () => {
+    if (id !== chat.id) return; // it stays in its chat, where it can be retried
+    changeChat(id, (stored) => (stored.turns = stored.turns.filter((one) => one.id !== turn.id)));
+    returnToBox(text, id);
+  });
   $("log").scrollTop = $("log").scrollHeight;
-  showPanel();
-  showControls();
 }
 
-function save() {
-  const stored = loadChat(chat.id);
-  if (stored && stored.changed !== chat.changed) tab.set("chat", (chat.id = randomId())); // another tab went on with it
-  chat.changed = Date.now();
-  if (!chat.turns.length) deleteChat(chat.id);
-  else if (!saveChat(chat)) showError("This chat could not be saved, and a reload will lose it. Delete older chats, or allow this site to store data.");
+// Returns whether it was sent.
+function resend(turnId, text) {
+  const [{ id }, old, choices] = [chat, turnOf(turnId), checked(chosen)];
+  const later = chat.turns.slice(chat.turns.indexOf(old) + 1).map((turn) => turn.id);
+  if (!choices || (later.length && !confirm("The turns after this one will be deleted. Go on?"))) return false;
+  const reply = newReply($("speculate").checked);
+  const run = new Run(id, { id: turnId, text, ...choices, replies: [reply] }, reply, later);
+  start(run, null, () => text !== old.text && returnToBox(text, id));
+  return true;
 }
 
-// A reply of which nothing came is taken back, and so is its question.
-function stop() {
-  if (!running) return;
-  const { turn, reply, controller } = running;
-  controller.abort();
-  running = null;
-  if (!reply.finish && !wholeText(reply)) {
-    views.get(turn.replies.pop()).box.remove();
-  }
-  if (turn.replies.length) {
-    showTurn(turn);
-  } else {
-    views.get(chat.turns.pop()).box.remove();
-    setDraft([turn.text, $("prompt").value].filter(Boolean).join("\n"));
-  }
-  save();
-  showPanel();
-  showControls();
+function compare(turnId) {
+  const [first] = turnOf(turnId).replies;
+  const reply = newReply(!first.speculate);
+  start(new Run(chat.id, { ...turnOf(turnId), replies: [first, reply] }, reply), first.finish === "stop" ? null : tokensOf(first));
 }
 
-async function run(turn, speculate, maxTokens) {
-  const messages = chat.turns.slice(0, chat.turns.indexOf(turn)).flatMap((one) => [
-    { role: "user", content: one.text },
-    { role: "assistant", content: textOf(one.replies[0].content) },
-  ]);
-  messages.push({ role: "user", content: turn.text });
-  const reply = { speculate, reasoning: [], content: [] };
-  const own = (running = { turn, reply, controller: new AbortController() });
-  turn.replies.push(reply);
-  showError("");
-  showTurn(turn);
-  showControls();
-  const request = { messages, ...turn.settings, speculate, max_tokens: maxTokens, cache_salt: salt };
-  let frame = 0;
+function remove(turnId) {
+  if (!confirm("Delete this message and its reply?")) return;
+  changeChat(chat.id, (stored) => (stored.turns = stored.turns.filter((turn) => turn.id !== turnId)));
+  show();
+}
+
+async function findModels() {
+  errors.delete(chat.id);
   try {
-    for await (const event of chatEvents(request, $("key").value, own.controller.signal)) {
-      if (running !== own) return;
-      take(reply, event);
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => running === own && (showTurn(turn), showPanel()));
-    }
-  } catch (error) {
-    showFailure(error);
-  }
-  reply.isReplayed = isDraftedFromEarlierReply(reply, messages.map((one) => one.content).join("\n"));
-  if (running === own) stop();
-}
-
-function take(reply, event) {
-  reply.finish = event.choices[0].finish_reason;
-  reply.stats = event.stats?.[0] ?? reply.stats;
-  if (event.drafts?.tree.length) reply.tree = event.drafts.tree;
-  for (const { field, text, source } of event.drafts?.pieces ?? []) {
-    const last = reply[field].at(-1);
-    if (last?.[1] === source) last[0] += text;
-    else reply[field].push([text, source]);
-  }
-}
-
-function runAgain(turn) {
-  const [first] = turn.replies;
-  for (const reply of turn.replies.splice(1)) views.get(reply).box.remove();
-  run(turn, !first.speculate, first.finish === "stop" ? null : tokensOf(first));
-}
-
-function setDraft(text) {
-  tab.set("draft", ($("prompt").value = text));
-}
-
-async function showModel() {
-  showError("");
-  try {
-    $("model").textContent = await modelName($("key").value);
+    showModels(await modelNames($("key").value));
     $("unlock").hidden = true;
     tab.set("key", $("key").value);
   } catch (error) {
-    showFailure(error);
-    if (error.status === 401 && !$("key").value) showError("");
+    fail(error);
+    if (error.status === 401 && !$("key").value) errors.delete(chat.id);
   }
+  showError();
 }
 
-function applySettings() {
-  browser.set("settings", Object.fromEntries(Object.entries(SETTINGS).map(([id, field]) => [id, $(id)[field]])));
-  $("log").classList.toggle("coloured", $("colour").checked);
+function leave() {
+  isLeaving = true;
+  runs.forEach((run) => run.stop());
 }
 
 $("ask").onsubmit = (event) => {
   event.preventDefault();
-  const text = $("prompt").value;
-  if (running || !text.trim()) return;
-  // With a seed of its own, a sampled reply can be run again too.
-  const settings = {
-    seed: crypto.getRandomValues(new Uint32Array(1))[0],
-    temperature: $("temperature").value === "" ? null : Number($("temperature").value),
-    reasoning_effort: $("think").checked ? null : "none",
-  };
-  chat.turns.push({ text, settings, replies: [] });
-  setDraft("");
-  $("prompt").focus();
-  run(chat.turns.at(-1), $("speculate").checked, null);
-  $("log").scrollTop = $("log").scrollHeight;
+  if (!runs.has(chat.id) && $("prompt").value.trim()) send($("prompt").value);
 };
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("ask").requestSubmit();
 };
-$("prompt").oninput = () => tab.set("draft", $("prompt").value);
-$("stop").onclick = stop;
+$("prompt").oninput = () => setDraft($("prompt").value);
+$("stop").onclick = () => runs.get(chat.id)?.stop();
 $("new").onclick = () => (open(randomId()), $("prompt").focus());
 $("chats").onchange = () => open($("chats").value);
 $("delete").onclick = () => {
   if (!confirm("Delete this chat from this browser?")) return;
-  stop();
+  runs.get(chat.id)?.stop();
   deleteChat(chat.id);
   open(randomId());
 };
-$("log").onclick = (event) => event.target.matches(".copy") && copyCode(event.target);
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
-  showModel();
+  findModels();
 };
-addEventListener("beforeunload", stop); // before the browser breaks the stream off, which would look like a failure
-addEventListener("pagehide", stop);
+addEventListener("storage", ({ key }) => (key === "forerun.settings" ? showSettings() : show())); // another tab's doing
+addEventListener("beforeunload", leave); // before the browser breaks the stream off, which would look like a failure
+addEventListener("pagehide", leave);
+addEventListener("pageshow", ({ persisted }) => persisted && show());
 
-browser.set("salt", salt);
-for (const [id, field] of Object.entries(SETTINGS)) {
-  $(id)[field] = browser.get("settings")?.[id] ?? $(id)[field];
-  $(id).onchange = applySettings;
-}
-applySettings();
+showSettings();
+watchSettings(checked);
 $("key").value = tab.get("key") ?? "";
-$("prompt").value = tab.get("draft") ?? "";
 open(tab.get("chat") ?? allChats()[0]?.id ?? randomId());
-showModel();
+findModels();

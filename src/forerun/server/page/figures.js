@@ -34,20 +34,24 @@ export function isDraftedFromEarlierReply(reply, earlier) {
   return copied > SHARE_WORTH_A_NOTE * wholeText(reply).length;
 }
 
-export function figuresOf(reply, isRunning) {
+// `first` is the first reply of its turn.
+export function figuresOf(reply, first, isRunning) {
   const { stats } = reply;
   if (!stats) return isRunning ? "Reading the chat\u2026" : "";
   const sentences = [`${tokensOf(reply)} tokens, the first after ${stats.prefill_seconds.toFixed(2)} s.`];
   if (stats.target_passes) {
     sentences.push(`Then ${stats.tokens_per_second.toFixed(1)} a second, and ${stats.tokens_per_pass.toFixed(2)} a pass.`);
   }
+  if (stats.dropped_messages) sentences.push(`The chat has outgrown the model's context, so its first ${stats.dropped_messages} messages were left out.`);
   if (isRunning) return sentences.join(" ");
+  if (reply.isOpen) return `${sentences.join(" ")} Another tab is receiving it, or was closed while it did.`;
   if (!reply.speculate) sentences.push("Speculation was off.");
   else if (stats.drafter === "none") sentences.push("This server has no drafter, so nothing was guessed.");
   else if (!stats.drafted) sentences.push("No guess seemed likely enough to be worth checking.");
   else if (!stats.accepted) sentences.push("All the guesses were wrong.");
   if (reply.isReplayed) sentences.push("Much of it was drafted from an earlier reply, so it is faster than a new one would be.");
-  if (reply.finish === "length") sentences.push("It reached the length limit.");
+  if (reply.finish === "length" && !first.finish) sentences.push("It ends where the first one was stopped.");
+  else if (reply.finish === "length") sentences.push("It reached the length limit.");
   else if (!reply.finish) sentences.push("It was stopped before its end.");
   return sentences.join(" ");
 }
@@ -71,7 +75,7 @@ export function showLegend(list, stats) {
   for (const [source, drafted] of Object.entries(stats?.drafted_by_source ?? {})) {
     const meaning = DRAFTERS[source.split(":")[0]] ?? USUAL_DRAFTER;
     const right = `${stats.accepted_by_source[source] ?? 0} of its ${drafted} guesses were right.`;
-    list.appendChild(element("li")).append(guess(source, source), ` ${meaning}. In the latest reply, ${right}`);
+    list.appendChild(element("li")).append(guess(source, source), ` ${meaning}. In the latest turn, ${right}`);
   }
 }
 

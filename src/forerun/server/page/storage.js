@@ -30,16 +30,35 @@ export const browser = entries("localStorage");
 export const tab = entries("sessionStorage"); // gone when the tab closes, as a key should be
 
 export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
-export const loadChat = (id) => read("localStorage", CHAT + id);
-export const saveChat = (chat) => write("localStorage", CHAT + chat.id, chat);
 
-export function deleteChat(id) {
-  if (loadChat(id)) localStorage.removeItem(CHAT + id);
+const unsaved = new Map(); // chats that the browser would not store, by their ids
+export const isUnsaved = (id) => unsaved.has(id);
+
+// A turn that was stored without an id goes by its place, until the chat is next saved.
+export function loadChat(id) {
+  const chat = unsaved.get(id) ?? read("localStorage", CHAT + id) ?? { id, turns: [] };
+  return { ...chat, turns: chat.turns.map((turn, at) => ({ id: String(at), ...turn })) };
 }
 
-// Newest first.
+// The change is made to the chat as it is stored now, so it undoes nothing of another tab's. Returns its result.
+export function changeChat(id, change) {
+  const chat = loadChat(id);
+  const result = change(chat);
+  if (result === false) return false;
+  if (!chat.turns.length) deleteChat(id);
+  else if (write("localStorage", CHAT + id, chat)) unsaved.delete(id);
+  else unsaved.set(id, chat);
+  return result;
+}
+
+export function deleteChat(id) {
+  unsaved.delete(id);
+  if (read("localStorage", CHAT + id)) localStorage.removeItem(CHAT + id);
+}
+
+// The one that was last written to comes first.
 export function allChats() {
   const names = browser.get("salt") ? Object.keys(localStorage).filter((name) => name.startsWith(CHAT)) : [];
-  const chats = names.map((name) => read("localStorage", name)).filter((chat) => chat?.turns?.length);
-  return chats.sort((a, b) => b.changed - a.changed);
+  const stored = names.map((name) => read("localStorage", name)).filter((chat) => chat?.turns?.length);
+  return [...stored.filter((chat) => !unsaved.has(chat.id)), ...unsaved.values()].sort((a, b) => b.changed - a.changed);
 }

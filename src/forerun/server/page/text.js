@@ -10,6 +10,17 @@ const markdown = markdownit({ html: false, breaks: true }).disable("image");
 markdown.renderer.rules.th_open = () => "<th>";
 markdown.renderer.rules.td_open = () => "<td>";
 
+// Models write 2*3*4 and __init__ far more often as they stand than for emphasis.
+markdown.inline.ruler.before("emphasis", "literal", (state, isSilent) => {
+  const literal = /(?<=\d)\*+(?=\d)|(?<!\w)__[a-z][a-z\d_]*__(?!\w)/y;
+  literal.lastIndex = state.pos;
+  const [text] = literal.exec(state.src) ?? [];
+  if (!text || state.pos + text.length > state.posMax) return false;
+  if (!isSilent) state.pending += text;
+  state.pos += text.length;
+  return true;
+});
+
 export function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
@@ -82,15 +93,15 @@ function showBlocks(target, blocks) {
   while (target.childNodes.length > blocks.length) target.lastChild.remove();
 }
 
-// The clipboard is open only to secure pages. Elsewhere the code is selected, for the user to copy.
-export async function copyCode(button) {
-  const code = button.nextElementSibling;
+// The clipboard is open only to secure pages. Elsewhere what is `shown` is selected, for the user to copy.
+export async function copy(button, text, shown) {
+  button.dataset.label ??= button.textContent;
   try {
-    await navigator.clipboard.writeText(code.textContent);
+    await navigator.clipboard.writeText(text);
     button.textContent = "Copied";
   } catch {
-    getSelection().selectAllChildren(code);
+    getSelection().selectAllChildren(shown);
     button.textContent = "Selected. Copy it with your keyboard";
   }
-  setTimeout(() => (button.textContent = "Copy"), 3000);
+  setTimeout(() => (button.textContent = button.dataset.label), 3000);
 }
