@@ -14,7 +14,7 @@ PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients kernel-bench setup clean
+.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs kernel-bench setup clean
 
 run: $(RUN_VENV)/.built
 	"$(RUN_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
@@ -26,7 +26,7 @@ test: setup
 test-all: setup
 	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
-test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients
+test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs
 
 lint: setup
 	"$(BIN)/ruff" check .
@@ -129,6 +129,11 @@ test-clients: setup
 	build/clients/bin/python -m pip install --quiet openai anthropic ollama "pydantic-ai-slim[openai]" openai-agents \
 	  langchain langchain-openai litellm
 	"$(BIN)/pytest" -s tests/clients/check_clients.py $(ARGS)
+
+# Other people's programs, with the manual's settings and a real Ollama upstream. They run with only loopback.
+test-programs: build/peers/llama.cpp
+	BIN="$(BIN)" tests/clients/setup.sh
+	unshare --map-root-user --net sh -c 'ip link set lo up && "$(BIN)/pytest" -s tests/clients/check_programs.py $(ARGS)'
 
 LLAMA_CPP_PYTHON := 0.3.38
 build/peers/llama.cpp: | $(VENV)/.built
