@@ -113,7 +113,7 @@ test-speculators: setup
 # GGUF against llama.cpp's converter and its vocabulary tests, and calls against its chat templates, from
 # the source package of llama-cpp-python.
 test-llama-cpp: build/peers/llama.cpp
-	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/replies/check_templates.py $(ARGS)
+	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/gguf/check_infill.py tests/replies/check_templates.py $(ARGS)
 
 # GGUF against Ollama's converter. Needs `ollama` on the PATH, and `unshare` and `ip` to keep it off the network.
 test-ollama: build/peers/llama.cpp

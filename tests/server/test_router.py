@@ -83,6 +83,7 @@ def test_each_model_is_loaded_when_it_is_named_and_gives_its_own_text(models, tm
         )
         shown = server.ask("/api/show", {"name": "mario"}).json
         assert (shown["system"], shown["capabilities"]) == ("Be Mario.", ["completion"])
+        assert shown["model_info"]["general.parameter_count"] == LLM(models / "a.gguf").session.target.spec.parameters
         assert {"temperature 0.8", "seed 3", "num_predict 12"} <= set(shown["parameters"].splitlines())
         assert (server.loaded(), server.workers()) == ([], [])
 

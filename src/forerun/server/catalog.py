@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from forerun.frontend.chat import ChatPreparer
 from forerun.frontend.defaults import ModelDefaults
 from forerun.loader import Checkpoint
+from forerun.loader.spec import ModelSpec
 from forerun.ops import WeightFormat
 from forerun.replies.dialect import reasoning_form_of
 from forerun.sampling import SamplingParams
@@ -65,17 +66,18 @@ class Catalog(Protocol):
     def loaded(self) -> list[LoadedModel]: ...
 
 
-def card_of(model: Checkpoint, weight_format: WeightFormat, max_length: int) -> ModelCard:
-    spec = model.spec
+def card_of(model: Checkpoint, spec: ModelSpec, weight_format: WeightFormat, max_length: int) -> ModelCard:
+    """A model that transformers has not yet built has no count of parameters, so its files' size gives one."""
+    size = sum(file.size for file in model.stored_files) or int(spec.parameters * weight_format.bytes_per_weight)
     return ModelCard(
         max((file.modified for file in model.stored_files), default=time.time()),
-        sum(file.size for file in model.stored_files) or int(spec.parameters * weight_format.bytes_per_weight),
+        size,
         hashlib.sha256(ascii(model.stamp() or model.name).encode()).hexdigest(),
         "gguf" if model.is_gguf else "safetensors",
         str(weight_format),
         str(model.config.get("model_type", "unknown")),
         model.original_name,
-        spec.parameters,
+        spec.parameters or int(size / (model.stored_format or weight_format).bytes_per_weight),
         spec.hidden,
         max_length,
     )

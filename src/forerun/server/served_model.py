@@ -38,7 +38,7 @@ class ServedModel:
         self.names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         self.session, self.name, self.checkpoint = session, self.names[0], session.checkpoint
         self.responses, self.infill, self._is_default = BlobCache(), Infill(self.checkpoint), is_default
-        self._card = card_of(self.checkpoint, session.target.weight_format, session.max_length)
+        self._card = card_of(self.checkpoint, session.target.spec, session.target.weight_format, session.max_length)
         session.chats.call_support()  # its probes would delay the first request with tools
         # Conversations take turns here, so at least one whole context is worth keeping.
         session.engine.scheduler.cache.keep_idle(session.max_length)

@@ -20,7 +20,7 @@ def describe(settings: ModelSettings, with_details: bool) -> dict[str, Any]:
     config = EngineConfig(args := settings.engine_args())
     try:
         with pinned_revisions(saves=False):
-            way_to_run(model := open_model(config, must_fit=False))
+            spec, _ = way_to_run(model := open_model(config, must_fit=False))
         stored_format = model.stored_format
     except HubUnreachableError:
         raise ModelError(f"{args.model} is not wholly downloaded; run `forerun pull {args.model}`") from None
@@ -28,7 +28,7 @@ def describe(settings: ModelSettings, with_details: bool) -> dict[str, Any]:
     longest = model.spec.stretched_positions if args.max_model_len else model.spec.max_positions
     max_length = min(args.max_model_len or model.preset.max_length or longest, longest)
     if not with_details:
-        return {"card": card_of(model, kind, max_length)}
+        return {"card": card_of(model, spec, kind, max_length)}
     (defaults := ModelDefaults(model)).apply(settings.preset())
     return {"details": details_of(model, defaults, ChatPreparer(model, defaults, args.tool_call_format, max_length))}
 
