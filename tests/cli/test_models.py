@@ -45,21 +45,27 @@ def test_pull_fetches_the_drafter_that_auto_chooses(forerun, online, target, tmp
     assert (status, "cannot be asked for a newer revision" in errors) == (1, True)
 
 
-def test_a_server_keeps_its_revision_until_it_is_pulled(forerun, online, target, tmp_path):
+@pytest.mark.parametrize("file", ["", ":tiny.gguf"])
+def test_a_server_keeps_its_revision_until_it_is_pulled(forerun, online, tmp_path, file):
+    def publish(seed):
+        folder = Path(tiny.save(tmp_path / str(seed), seed=seed))
+        gguf_files.save(folder / "tiny.gguf", folder)
+        return online.publish("someone/tiny", folder) + file
+
     def text(session):
         return session.complete(session.requests([[1, 2]], SamplingParams(max_tokens=9)))[0].token_ids
 
     def served():
-        with serving(ModelSettings("m", {"model": "someone/tiny"}), ServerArgs(), False) as service:
+        with serving(ModelSettings("m", {"model": name}), ServerArgs(), False) as service:
             return text(service.catalog.session)
 
-    online.publish("someone/tiny", target)
+    name = publish(0)
     old = served()
-    online.publish("someone/tiny", tiny.save(tmp_path / "new", seed=5))
-    assert served() == old != (new := text(LLM("someone/tiny").session))
+    publish(5)
+    assert served() == old != (new := text(LLM(name, revision="main").session))
     assert served() == old
     assert all(one.refs for one in next(iter(huggingface_hub.scan_cache_dir(tmp_path / "hub").repos)).revisions)
-    assert forerun("pull", "someone/tiny")[0] == 0
+    assert forerun("pull", name)[0] == 0
     assert served() == new
 
 
@@ -80,7 +86,7 @@ def test_rm_asks_and_deletes_only_that_model(forerun, online, target, tmp_path, 
         assert forerun("rm", "someone/both:f16", stdin=b"y\n")[0] == 0
     assert forerun("rm", "--yes", names[0])[0] == 0
     assert [one["name"] for one in listed(forerun)["models"]] == names[2:]
-    assert [path.stat().st_size for path in tmp_path.glob("hub/models--*/blobs/*")] == [
+    assert [path.stat().st_size for path in tmp_path.glob("hub/models--*/blobs/*") if path.stat().st_size > 1e5] == [
         (both / "tiny-F32.gguf").stat().st_size
     ]
     online.status = 503
@@ -101,6 +107,30 @@ def test_rm_never_touches_another_programs_files(forerun, target, tmp_path):
     ]:
         status, _, errors = forerun("rm", "--yes", name)
         assert (status, cause in errors, state(tmp_path)) == (1, True, before)
+
+
+def test_rm_takes_no_name_that_is_in_doubt_and_nothing_that_is_not_the_models(forerun, online, target, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    for name in ("a-F32.gguf", "b-F32.gguf"):
+        gguf_files.save(folder / name, target, keys={"general.name": name})
+        LLM(online.publish("someone/two", folder) + f":{name}", "none")
+    LLM(online.publish("someone/tiny", target), "none")
+    add(store := tmp_path / "ollama", f"{OLD}/../someone/tiny/latest", manifest(store, folder / name))
+    (studio := tmp_path / "home/.lmstudio/models/other/linked").mkdir(parents=True)
+    (studio / "a.gguf").symlink_to(next(tmp_path.glob("hub/*two/snapshots/*/a-F32.gguf")).resolve())
+    before = state(tmp_path)
+    for name, cause in [
+        ("ollama:someone/tiny:latest", "is Ollama's"),
+        ("Someone/Tiny", "name one of those"),
+        ("someone/two:F32", "name one of those"),
+        ("someone/two", "name one of those"),
+        ("someone/two:a-F32.gguf", "is a link to the files of"),
+    ]:
+        status, _, errors = forerun("rm", "--yes", name)
+        assert (status, cause in errors, state(tmp_path)) == (1, True, before), errors
+    (other := next(tmp_path.glob("hub/*tiny/snapshots/*")) / "model.onnx").write_text("another program's")
+    assert (forerun("rm", "--yes", "someone/tiny")[0], other.exists()) == (0, True)
+    assert [one.name for one in other.parent.glob("*.safetensors")] == []
 
 
 def test_our_own_caches_are_listed_and_can_be_deleted(forerun, tmp_path):
@@ -124,6 +154,7 @@ def test_generate_takes_a_model_and_files(forerun, target, plain, tmp_path):
     assert prompt("Why?", "-f", a) == "uno\nmás\n\nWhy?"
     assert prompt("Why?", "-f", a, "-f", b, stdin=b"piped") == "a.txt:\nuno\nmás\n\nb.txt:\ntwo\n\npiped\n\nWhy?"
     assert (prompt("", "-f", b), prompt("Why?", "-f", "-", stdin=b"piped")) == ("two", "piped\n\nWhy?")
+    assert prompt("-f", b) == prompt(stdin=b"two") == "two"
     assert "cannot be read" in forerun("generate", target, "Why?", "-f", tmp_path / "none")[2]
     assert "two models" in forerun("generate", target, "Why?", "-m", "other")[2]
 

@@ -13,7 +13,7 @@ from forerun.utils.durations import check_duration
 
 from support import gguf_files
 from support.scripted import results
-from support.servers import HELLO, alone, in_process
+from support.servers import HELLO, alone, in_process, in_thread
 from support.stores import OLD, add, manifest
 
 CONFIG = """\
@@ -115,6 +115,7 @@ def test_a_mistake_is_named(forerun, config, text, cause):
         (["--revision", "a"], "--revision is for one model"),
         (["a", "--keep-alive", "1m"], "--keep-alive is for several models"),
         (["a", "--default-model", "b"], "this server has only a"),
+        (["--quantize", "int5"], "int5"),
         (["--top-p", 3], "--top-p must be"),
     ],
 )
@@ -166,6 +167,19 @@ def test_a_modelfile_counts_over_ollamas_own_defaults(stored, notices):
     own = [{"role": "system", "content": "Other."}]
     assert llm.chat(own + HELLO)[0].prompt_token_ids == bare.chat(own + example + HELLO, params)[0].prompt_token_ids
     assert stored()[0].session.defaults.fill(SamplingParams()).temperature == 0.8
+
+
+def test_minus_one_counts_over_a_modelfile_and_its_messages_come_once(stored):
+    example = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Me."}]
+    with in_thread(stored(params={"num_predict": 5, "seed": 3, "repeat_penalty": 0}, messages=example)[0]) as server:
+
+        def ask(context=(), **options):
+            body = {"prompt": "a", "stream": False, "context": context, "options": options | {"ignore_eos": True}}
+            return server.ask("/api/generate", body).json
+
+        assert (ask()["eval_count"], ask(num_predict=-1)["eval_count"] > 400) == (5, True)
+        assert ask()["context"] == ask()["context"] != ask(seed=-1)["context"]
+        assert ask([1])["prompt_eval_count"] < ask()["prompt_eval_count"] - 10
 
 
 @pytest.mark.parametrize("layers", [{"params": b"{"}, {"params": {"top_p": 3}}, {"params": [1]}, {"messages": [1]}])

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -113,11 +114,18 @@ def test_retrieval(server, tmp_path, library):
     assert "7391" in run(tmp_path, PROGRAMS / "rag/bin/python", Path(__file__).with_name("retrieval.py"), library, OURS)
 
 
-def test_claude_code_makes_a_tool_round_trip(server, tmp_path):
-    (tmp_path / "door.txt").write_text("The code is 7391.\n")
-    asked = f"Use the Read tool on {tmp_path}/door.txt, and tell me the code."
+@pytest.fixture
+def project():
+    """With a short path, which a small model can copy."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "door.txt").write_text("The door opens with 7391.\n")
+        yield Path(folder)
+
+
+def test_claude_code_makes_a_tool_round_trip(server, project):
+    asked = f"Use the Read tool on {project}/door.txt, and tell me the number in it."
     command = [PROGRAMS / "npm/node_modules/.bin/claude", "-p", asked, "--output-format", "json", "--max-turns", 4]
-    result = json.loads(run(tmp_path, *command, settings=documented("Claude Code")))
+    result = json.loads(run(project, *command, settings=documented("Claude Code")))
     assert ("7391" in result["result"], result["num_turns"] > 1) == (True, True)
 
 
@@ -135,10 +143,16 @@ def test_aider_makes_an_edit(server, tmp_path):
     assert "return width * height" in file.read_text()
 
 
-def test_continue_answers(server, tmp_path):
-    (config := tmp_path / "config.yaml").write_text(documented("Continue"))
-    command = [PROGRAMS / "npm/node_modules/.bin/cn", "--config", config, "-p", "What is the capital of France?"]
-    assert "Paris" in run(tmp_path, *command, CONTINUE_TELEMETRY_ENABLED="0")
+def test_continue_makes_a_tool_round_trip(server, project):
+    (config := project / "config.yaml").write_text(documented("Continue"))
+    command = [
+        PROGRAMS / "npm/node_modules/.bin/cn",
+        "--config",
+        config,
+        "-p",
+        "Use the Read tool on door.txt, and tell me the number in it.",
+    ]
+    assert "7391" in run(project, *command, CONTINUE_TELEMETRY_ENABLED="0")
 
 
 def test_open_webui_lists_embeds_and_chats(server, tmp_path):

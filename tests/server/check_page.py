@@ -296,6 +296,7 @@ def test_two_tabs_follow_each_other(page, wordy):
         say(page, "One")
         (other := page.context.new_page()).goto(server.url)
         other.get_by_label("Speculate").uncheck()
+        other.get_by_label("System prompt").fill("Be brief.")
         say(other, "Two")
         expect(page.locator(".figures", has_text="60 tokens")).to_have_count(2)
         page.get_by_label("Let the model think").uncheck()
@@ -303,6 +304,7 @@ def test_two_tabs_follow_each_other(page, wordy):
         for one in (page, other):
             expect(one.locator(".user")).to_have_text(["One", "Two", "Three"])
             expect(one.get_by_label("Chats").locator("option")).to_have_text(["One"])
+            expect(one.get_by_label("System prompt")).to_have_value("Be brief.")
             expect(one.get_by_label("Speculate")).not_to_be_checked()
             expect(one.get_by_label("Let the model think")).not_to_be_checked()
         confirming(other)
@@ -349,6 +351,15 @@ def test_a_comparison_is_in_view_says_only_what_is_true_and_outlasts_a_failure(p
         gate.open()
         expect(page.locator(".figures").last).to_contain_text("It ends where the first one was stopped.")
         shown = page.locator("#log").inner_text()
+        piece = {
+            "choices": [{"finish_reason": None}],
+            "drafts": {"tree": [], "pieces": [{"field": "content", "text": "a", "source": None}]},
+        }
+        page.route("**/completions", lambda route: route.fulfill(body=f"data: {json.dumps(piece)}\n\n"), times=2)
+        for name in ("Run again without speculation", "Retry"):
+            button(page, name).click()
+            expect(page.get_by_role("alert")).to_contain_text("The connection was lost")
+            assert page.locator("#log").inner_text() == shown
     button(page, "Run again without speculation").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     assert (page.locator("#log").inner_text(), "The text is the same" in shown) == (shown, True)
@@ -396,6 +407,8 @@ def test_a_turn_can_be_edited_retried_and_deleted(page, wordy):
             say(page, text)
         confirming(page)
         button(page, "Delete turn").first.click()
+        button(page, "Run again without speculation").first.click()
+        expect(page.locator(".verdict").first).to_contain_text("the model saw other turns")
         button(page, "Retry").last.click()
         assert (sent(), asked[-1]["seed"] != asked[-2]["seed"]) == (["Be brief.", "Two", "Three", "Four"], True)
         button(page, "Edit").nth(1).click()
@@ -413,8 +426,16 @@ def test_a_turn_can_be_edited_retried_and_deleted(page, wordy):
     page.keyboard.type("?")
     confirming(page)
     button(page, "Save and send").click()
-    expect(page.get_by_label("Message")).to_have_value("Two?")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.get_by_label("Message").fill("half")
+    button(page, "New chat").click()
+    page.get_by_label("Message").fill("new")
+    page.get_by_label("Chats").select_option(label="Two")
+    expect(page.get_by_label("Your new words").first).to_have_value("Two?")
+    button(page, "Cancel").click()
     expect(page.locator(".user")).to_have_text(["Two", "Three!"])
+    button(page, "New chat").click()
+    expect(page.get_by_label("Message")).to_have_value("new")
 
 
 def test_each_chat_has_its_model_and_outgrows_its_context(page, wordy, target, tmp_path):

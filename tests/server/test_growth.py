@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -193,3 +194,21 @@ def test_health_is_answered_while_a_body_is_read_and_work_stops_with_its_client(
         may_go_on.set()
         assert has_ended.wait(60)
     assert (trials, server.runner._unfinished) == ([], 0)
+
+
+def test_the_first_request_with_tools_is_not_charged_for_the_models_vocabulary(roomy, monkeypatch):
+    from forerun.frontend import defaults
+
+    def slow(*arguments, build=defaults.Vocabulary):
+        spent.append(100)
+        return build(*arguments)
+
+    spent = []
+    monkeypatch.setattr(defaults, "Vocabulary", slow)
+    monkeypatch.setattr("time.thread_time", lambda real=time.thread_time: real() + sum(spent))
+    with in_thread(LLM(roomy[0], chat_template="chatml-tools")) as server:
+        assert (
+            server.chat(tools=[tool("f", a={"pattern": "^b+$"})], max_tokens=1).usage.completion_tokens
+            == len(spent)
+            == 1
+        )

@@ -131,6 +131,8 @@ def test_suffix_drafts_from_the_text_after_the_cursor(tmp_path):
 def test_refusals(server, plain):
     assert "one prompt" in server.ask(COMPLETE, {"prompt": ["a", "b"], "suffix": "c"}).text
     assert "cannot go with raw" in server.ask("/api/generate", {"prompt": "a", "suffix": "c", "raw": True}).text
+    assert "no sampler topk" in server.ask("/infill", AROUND | {"samplers": ["topk"]}).text
+    assert server.ask("/infill", AROUND | {"model": "", "prompt": "a" * 5000, "n_predict": 1}).json["truncated"]
     assert "input_suffix" in server.ask("/infill", {"input_prefix": "a"}).text
     assert "maximum context" in server.ask(COMPLETE, {"prompt": "a" * 5000, "suffix": "c"}).text
     with in_thread(plain.with_drafter("auto")) as other:

@@ -143,6 +143,24 @@ def test_keep_alive_ps_and_stop(models, tmp_path):
         wait_until(lambda: not server.workers())
 
 
+def test_a_model_whose_files_have_gone_or_whose_load_hangs_can_be_stopped(models, tmp_path):
+    file = add(store := tmp_path / "ollama", f"{OLD}/mario/latest", manifest(store, models / "a.gguf"))
+    with routed(models, tmp_path, "--default-model", "b") as server:
+        answer = server.ollama.chat("mario", HELLO, keep_alive=-1)
+        assert answer.total_duration > answer.load_duration > answer.eval_duration
+        file.unlink()
+        assert server.ollama.generate("mario", keep_alive=0).done_reason == "unload"
+        assert server.ollama.chat("other", HELLO).model == "b"
+        assert server.ask("/api/generate", {"model": "other", "keep_alive": 0}).status == 404
+        [first] = server.workers()
+        with closing(server.send(CHAT, {"model": "c", "messages": HELLO})):
+            [stuck] = wait_until(
+                lambda: [one for one in server.workers() if one != first and "worker" in one.cmdline()[-1]]
+            )
+            stuck.suspend()
+        assert (server.chat(model="a").model, server.loaded(), stuck.is_running()) == ("a", ["a", "b"], False)
+
+
 def test_room_is_made_by_the_idlest_and_never_by_one_that_answers(models, tmp_path):
     with routed(models, tmp_path, "--max-models", 2) as server, ThreadPoolExecutor() as pool:
         for name in "bab":
@@ -195,13 +213,18 @@ def test_a_default_answers_to_any_name_and_nothing_is_downloaded(models, tmp_pat
     with hub.running(tmp_path / "hub") as online:
         online.publish("someone/tiny", models / "c")
         LLM(online.publish("someone/here", models / "c"), "none")
+        (folder := tmp_path / "files").mkdir()
+        gguf_files.save(folder / "tiny-F32.gguf", models / "c")
+        LLM(online.publish("someone/file", folder), "none")
+        LLM(online.publish("someone/branch", models / "c", "v1"), "none", revision="v1")
         online.requests.clear()
         endpoint = f"http://127.0.0.1:{online.server_port}"
         with routed(models, tmp_path, "--default-model", "b", HF_ENDPOINT=endpoint, HF_HUB_OFFLINE="0") as server:
             assert server.client.models.list().data[0].id == "b"
             assert {server.chat(model=name).model for name in ("claude-opus", "someone/tiny", "../a")} == {"b"}
             assert server.ask(CHAT, {"messages": HELLO}).json["model"] == "b"
-            assert server.chat(model="someone/here").model == "someone/here"
+            for name in ("someone/here", "someone/branch", "someone/file"):
+                assert server.chat(model=name).model.startswith(name)
         assert online.requests == []
 
 
@@ -217,7 +240,9 @@ def test_a_model_that_cannot_load_says_why_and_the_others_go_on(models, tmp_path
         assert server.loaded() == ["b"]
 
 
-@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]])
+@pytest.mark.parametrize(
+    "signals", [[signal.SIGTERM], [signal.SIGHUP], [signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]]
+)
 def test_no_process_outlives_the_router(models, tmp_path, signals):
     with routed(models, tmp_path) as server:
         server.chat(model="b")

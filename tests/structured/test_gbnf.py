@@ -28,6 +28,10 @@ def admits(grammar, text):
         (r"root ::= [a&&~~\-\]/]+", "a&~-]/", "b"),
         (r'root ::= "\x22\x5c#\t" [#"]', '"\\#\t#', '"\\'),
         ('root ::= "a" (\r\n "b" | "c"\r\n){1,2}\r\n', "abc", "abcb"),
+        (r'root ::= "\[" [^^] "\]"', "[a]", "[^]"),
+        ('root ::= "a" "bc" root | "ab" "d" root | "."', "abcabd.", "ab."),
+        ('root ::= (sum "\\n")+\nsum ::= [0-9]+ gap | "(" sum ")"\ngap ::= [ \\n]*', "1\n(2 )\n", "1"),
+        ('root ::= "R1/" [R/"] root?', 'R1/RR1/"', "r1/R"),
         (NESTED, "((a}}))", "((a}})"),
     ],
 )
@@ -44,8 +48,10 @@ def test_it_means_what_it_means_to_llama_cpp(grammar, right, wrong):
         ("root ::= " + "(" * 5000, "not valid GBNF"),
         ('root ::= "a"\n' * 1001, "more than 1000 rules"),
         ("root ::= [z-a]", "cannot be enforced"),
+        (r"root ::= [\uD800]", "is not a character"),
+        (r'root ::= "\q"', "unknown escape"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_mistake_is_named(plain, grammar, cause):
     with pytest.raises(ForerunError, match=cause):

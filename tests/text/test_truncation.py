@@ -92,6 +92,12 @@ def test_a_pasted_document_stays_while_it_can_and_takes_no_later_turn_with_it(ll
     assert prompt_of(llm, [*messages, *later]).chat.messages == later
 
 
+def test_little_is_forgotten_to_gain_little(llm):
+    short = [user("I am Al."), {"role": "assistant", "content": "Hi."}, user("Who am I?")]
+    assert prompt_of(llm, [SYSTEM | {"content": "s" * 1550}, *short]).chat.dropped == 0
+    assert prompt_of(llm, [user("d" * 1500), *short[1:]]).chat.dropped == 0
+
+
 def test_a_chat_that_fits_is_whole_and_a_question_that_cannot_fit_is_refused(llm):
     assert prompt_of(llm, [SYSTEM, *turns(3), user("?")]).chat.dropped == 0
     assert prompt_of(llm, [*turns(3), user("?" * 1900)]).chat.dropped == 6
@@ -122,10 +128,13 @@ def test_each_protocol_has_its_default_and_says_what_it_dropped(llm, count):
 
 def test_the_context_of_generate_goes_on_too(llm):
     with in_thread(llm) as server:
-        body, lengths = {"prompt": "a" * 200, "stream": False, "options": {"num_predict": 50}, "context": []}, []
+        body, lengths = {"prompt": "中" * 100, "stream": False, "options": {"num_predict": 50}, "context": []}, []
         for _ in range(12):
-            body["context"] = server.ask("/api/generate", body).json["context"]
-            lengths.append(len(body["context"]))
+            answer = server.ask("/api/generate", body).json
+            kept = body["context"][answer["dropped_tokens"] :]
+            assert answer["context"][: len(kept)] == kept
+            lengths.append(len(answer["context"]))
+            body["context"] = answer["context"]
         assert lengths != sorted(lengths)
 
 

@@ -22,7 +22,7 @@ from forerun.cli.options import (
     with_flag_groups,
 )
 from forerun.cli.replies import ReplyPrinter, report, report_cut
-from forerun.cli.settings import ConfigPath, load, model_settings
+from forerun.cli.settings import ConfigPath, load, model_settings, names_a_model
 from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import OptionError, PromptError
 from forerun.outputs import Completion
@@ -62,6 +62,8 @@ def generate(
 ) -> None:
     """Answer a prompt."""
     name, prompt = (None, first) if second is None else (first, second)
+    if name is None and (file or is_piped()) and names_a_model(context, first):
+        name, prompt = first, ""
     settings = model_settings(context, name)
     if compare and sampling.seed is None and "seed" not in settings.values:
         sampling.seed = secrets.randbits(63)

@@ -1,6 +1,5 @@
 """`forerun models`, `forerun pull` and `forerun rm`."""
 
-import difflib
 import json
 import sys
 from typing import Annotated
@@ -17,7 +16,6 @@ from forerun.frontend.settings import read_settings
 from forerun.sampling import SamplingParams
 from forerun.utils.files import user_path
 from forerun.utils.log import notice
-from forerun.utils.names import plain_name
 
 _TITLES = ("Model", "Store", "Size", "Weights", "Runs", "Drafter")
 
@@ -85,19 +83,14 @@ def rm(
     Ollama's and LM Studio's files are never touched.
     """
     from forerun.loader.hub.removal import Removal
-    from forerun.loader.local_models import among, by_plain_name
 
     if not (names or caches):
         raise OptionError("name a model that `forerun models` lists, or give --caches")
-    local, chosen = by_plain_name(), {}
-    for name in names or ():
-        if (found := among(plain_name(name), local)) is None:
-            near = "".join(
-                f"did you mean {local[one].name}? " for one in difflib.get_close_matches(name.lower(), local, 1)
-            )
-            raise ModelError(f"there is no model {name} on this machine; {near}`forerun models` lists them")
-        chosen[local[found].name] = local[found]
-    lines = [f"{name}: {(one := Removal(model)).bytes / 1e9:.2f} GB in {one.folder}" for name, model in chosen.items()]
+    chosen = {one.name: one for one in map(Removal, names or ())}
+    lines = [
+        f"{name}: {one.bytes / 1e9:.2f} GB{f', of {one.revisions} revisions,' * (one.revisions > 1)} in {one.folder}"
+        for name, one in chosen.items()
+    ]
     own = own_caches() if caches else []
     lines += [f"{one.name}: {one.bytes / 1e9:.2f} GB in {one.folder}" for one in own]
     print(*lines, sep="\n", file=sys.stderr)
@@ -106,8 +99,8 @@ def rm(
     shared = " Other programs share the Hugging Face cache." * bool(chosen)
     if not (yes or typer.confirm(f"Delete?{shared}", err=True)):
         raise typer.Exit(1)
-    for model in chosen.values():
-        Removal(model).run()  # anew, since two may share a repository
+    for name in chosen:
+        Removal(name).run()  # anew, since two may share a repository
     for path in (path for one in own for path in one.files):
         path.unlink(missing_ok=True)
     notice("deleted")

@@ -99,19 +99,22 @@ def _serve_one(settings: ModelSettings, args: ServerArgs, listener: socket.socke
 
 
 def _serve_all(settings: Settings, args: ServerArgs, listener: socket.socket) -> None:
+    from forerun.frontend.config import EngineConfig
     from forerun.server import launch
     from forerun.server.errors import ApiError
     from forerun.server.router.service import Router
 
+    EngineConfig(ModelSettings("", settings.shared()).engine_args())  # or a mistake would hide every model
     with progress.reported(), progress.doing("looking at the models on this machine"):
         router = Router(settings, args)
-        count = len({card.digest for card in router.catalog.cards().values()})
+        router.catalog.refresh()
+        count = len(router.catalog.runnable())
     if settings.default_model:
         try:
             router.catalog.find(settings.default_model)
         except ApiError as error:
             raise OptionError(f"the default model cannot be used: {error.message}") from None
     if not count:
-        warn("there is no model on this machine yet; `forerun pull MODEL` downloads one, with no need for a restart")
+        warn("no model on this machine can run; `forerun pull MODEL` downloads one, with no need for a restart")
     offered = f"{count} model{'s' * (count != 1)}, up to {args.max_models} at once,"
     launch.run(router, args, listener, lambda: notice(f"serving {offered} at {launch.url_of(listener)}"))

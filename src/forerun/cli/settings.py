@@ -1,6 +1,7 @@
 """Joins the user's file, the variables and the flags. Each of those counts over the one before."""
 
 import dataclasses
+import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,11 +15,14 @@ from forerun.frontend.settings import MODEL_KEYS, SERVER_KEYS, ModelSettings, Se
 from forerun.sampling import SamplingParams
 from forerun.sampling.params import PRESET_FIELDS
 from forerun.utils import progress
+from forerun.utils.files import user_path
 from forerun.utils.log import notice
+from forerun.utils.names import plain_name
 
 if TYPE_CHECKING:
     from forerun.llm import LLM
 
+_LONGEST_NAME = 200
 _OF_A_REQUEST = (*PRESET_FIELDS, "system", "reasoning_effort")
 
 ConfigPath = Annotated[
@@ -50,6 +54,20 @@ def settings_of(context: Context, name: str | None) -> tuple[Settings, str | Non
 def model_settings(context: Context, name: str | None) -> ModelSettings:
     settings, name = settings_of(context, name)
     return settings.of((settings.default_model or DEFAULT_MODEL) if name is None else name)
+
+
+def names_a_model(context: Context, word: str) -> bool:
+    """Where a lone argument could be a prompt too."""
+    settings, named = settings_of(context, None)
+    if named is not None or word.split() != [word] or len(word) > _LONGEST_NAME:
+        return False
+    if word.startswith("ollama:") or word.endswith(".gguf") or re.fullmatch(r"\w[\w.-]*/[\w.:-]+", word):
+        return True
+
+    from forerun.loader.local_models import by_plain_name
+
+    is_known = settings.of(word).name in settings.models or plain_name(word) in by_plain_name()
+    return is_known or user_path(f"{word}/config.json").exists()
 
 
 def load(settings: ModelSettings, params: SamplingParams, logs_progress: bool = False) -> "LLM":

@@ -139,10 +139,14 @@ class ChatPreparer:
 
         if not (messages and isinstance(messages, list | tuple) and all(isinstance(one, Mapping) for one in messages)):
             return encode(messages)  # which says what is wrong
-        messages = self._defaults.conversation(list(messages))
+        messages = self._defaults.conversation(list(messages), is_whole=not job.context)
         if not job.truncates:
             return encode(messages)
-        return truncated(model.tokenizer, messages, str(tools), self._max_length, job.params.max_tokens, encode)
+        prompt, dropped = truncated(
+            model.tokenizer, messages, str(tools), self._max_length, job.params.max_tokens, encode
+        )
+        own = max(dropped - len(self._defaults.examples), 0)  # those are the first to go
+        return replace(prompt, chat=prompt.chat and prompt.chat._replace(dropped=own))
 
     def request(self, job: ChatJob, shared: SharedWork, limits: Limits | None = None) -> Request:
         """The jobs that share work differ only in their messages and their parameters."""
@@ -160,7 +164,12 @@ class ChatPreparer:
         elif job.tools:
             _check_can_do_without_form(job)
         _, budget = self._thinking(job)
-        if job.calls == "required" and given.max_tokens and reply_format.thought:
+        if (
+            job.calls == "required"
+            and given.max_tokens
+            and given.max_tokens < self._max_length
+            and reply_format.thought
+        ):
             half = given.max_tokens // 2  # or the thought could leave no room for the call
             budget = half if budget is None or budget < 0 else min(budget, half)
         params = shared.once(("params", id(given), budget), lambda: _completed(given, budget, support))

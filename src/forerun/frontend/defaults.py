@@ -11,6 +11,7 @@ from forerun.errors import ModelError, OptionError
 from forerun.loader import Checkpoint, Preset
 from forerun.sampling import SamplingParams
 from forerun.sampling.params import PRESET_FIELDS
+from forerun.structured.allowance import uncounted
 from forerun.structured.grammar import Vocabulary
 from forerun.text.repairs import INSTRUCTING
 from forerun.text.token_bytes import TokenBytes
@@ -61,7 +62,7 @@ class ModelDefaults:
             notice(f"the generation config of {model.name} sets {', '.join(unsupported)}, which Forerun does not apply")
         self.system: str | None = None
         self.reasoning_effort: str | None = None
-        self._messages: list[dict[str, Any]] = []
+        self.examples: list[dict[str, Any]] = []
         self.apply(model.preset)
 
     def apply(self, preset: Preset) -> None:
@@ -70,25 +71,27 @@ class ModelDefaults:
         self._samples |= "temperature" in preset.sampling or _has_filter(SamplingParams(**preset.sampling))
         self.system = self.system if preset.system is None else preset.system
         self.reasoning_effort = preset.reasoning_effort or self.reasoning_effort
-        self._messages += preset.messages
+        self.examples += preset.messages
 
     @property
     def thinking_token_budget(self) -> int | None:
         return self._params.thinking_token_budget
 
-    def conversation(self, messages: list[Any]) -> list[Any]:
-        """After the default system message, unless it begins with its own."""
+    def conversation(self, messages: list[Any], is_whole: bool) -> list[Any]:
+        """After the default system message, unless it begins with its own. Only a whole one gets the examples."""
         own = list(itertools.takewhile(lambda one: one.get("role") in INSTRUCTING, messages))
         system = own or ([{"role": "system", "content": self.system}] if self.system else [])
-        return [*system, *self._messages, *messages[len(own) :]]
+        return [*system, *(self.examples if is_whole else ()), *messages[len(own) :]]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._model.tokenizer, self._model.spec.vocabulary, self.end_tokens)
+        with uncounted():
+            return Vocabulary(self._model.tokenizer, self._model.spec.vocabulary, self.end_tokens)
 
     @cached_property
     def token_bytes(self) -> TokenBytes:
-        return TokenBytes(self._model)
+        with uncounted():
+            return TokenBytes(self._model)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """But for the thinking budget, which only a chat gets."""

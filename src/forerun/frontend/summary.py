@@ -4,7 +4,7 @@ from forerun.frontend.session import Session
 from forerun.sampling import SamplingParams
 
 _NEUTRAL: dict[str, tuple[int, ...]] = {"top_k": (0, -1), "top_p": (1,), "min_p": (0,), "seed": ()}
-_NEUTRAL |= {"repetition_penalty": (1,), "presence_penalty": (0,), "frequency_penalty": (0,)}
+_NEUTRAL |= {"repetition_penalty": (1,), "presence_penalty": (0,), "frequency_penalty": (0,), "repeat_last_n": (-1,)}
 _FOR_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 
 

@@ -11,7 +11,7 @@ from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.families import is_native
 from forerun.loader.gguf import stores
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
-from forerun.loader.gguf.names import beside, matching_file, model_files
+from forerun.loader.gguf.names import beside, chosen_file, model_files
 from forerun.loader.gguf.ollama_store import OLLAMA, files_in, ollama_manifests
 from forerun.loader.json_files import read_json
 from forerun.loader.purpose import check_writes_text
@@ -26,7 +26,7 @@ class LocalModel(NamedTuple):
     store: str
     paths: list[Path]  # of its weights
     open: Callable[[], Checkpoint]
-    settings: tuple[Path, ...] = ()  # other files whose change makes it another model
+    settings: tuple[Path, ...] = ()  # other files or folders whose change makes it another model
 
     @property
     def bytes(self) -> int:
@@ -53,9 +53,9 @@ def among(name: str, names: Collection[str]) -> str | None:
     """All are plain. A GGUF file also goes by its type, as in OWNER/MODEL:Q4_K_M."""
     if name in names:
         return name
-    repository, _, tag = name.removeprefix("hf.co/").rpartition(":")
+    repository, _, tag = name.removeprefix("hf.co/").partition(":")
     files = [one.partition(":")[2] for one in names if one.startswith(f"{repository}:") and one.endswith(".gguf")]
-    return f"{repository}:{file}" if tag and files and (file := matching_file(sorted(files), tag)) else None
+    return f"{repository}:{file}" if files and (file := chosen_file(repository, files, tag)) else None
 
 
 def _in_folder(store: str, repository: str, folder: Path) -> Iterator[LocalModel]:
@@ -65,7 +65,7 @@ def _in_folder(store: str, repository: str, folder: Path) -> Iterator[LocalModel
     weights = [path for path in stores.entries(folder) if path.match("model*.safetensors")]
     if weights and _is_language_model(folder):
         name = repository if store == "Hugging Face" else str(folder)
-        yield LocalModel(name, store, weights, functools.partial(_saved, name, folder))
+        yield LocalModel(name, store, weights, functools.partial(_saved, name, folder), (folder,))
 
 
 def _is_language_model(folder: Path) -> bool:

@@ -9,6 +9,7 @@ from forerun.loader.gguf.checkpoint import GgufCheckpoint
 from forerun.loader.gguf.names import copy_of, file_among, in_ollama, named_file
 from forerun.loader.hub.addresses import from_address
 from forerun.loader.hub.files import ModelFiles
+from forerun.loader.hub.pins import pinned_files
 from forerun.loader.purpose import check_writes_text
 from forerun.loader.saved import SavedCheckpoint
 from forerun.utils.files import user_path
@@ -44,7 +45,8 @@ def open_checkpoint(
         check_writes_text(name, found.folder)
         return SavedCheckpoint(found, trusts_code, lora=lora)
     _refuse_lora(name, lora)
-    checkpoint = GgufCheckpoint(name, file_among(found, must_fit=must_fit) if isinstance(found, ModelFiles) else found)
+    paths = file_among(found, must_fit=must_fit) if isinstance(found, ModelFiles) else found
+    checkpoint = GgufCheckpoint(name, paths if user_path(name).exists() else pinned_files(paths, revision))
     checkpoint.trusts_code = trusts_code  # for a draft model
     return checkpoint
 

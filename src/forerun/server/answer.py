@@ -24,6 +24,7 @@ class Writer(ABC):
 
     media_type = "text/event-stream; charset=utf-8"
     ending = b""  # of a stream
+    waited = 0.0  # seconds, in the router, for the model to be loaded
     is_slow = False  # whether an update may take so long to write that it needs a thread
 
     def __init__(self, choices: list[RequestState], streams: bool) -> None:

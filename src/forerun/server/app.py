@@ -1,7 +1,9 @@
 """The web application: each protocol's routes, and the server's own. A `Service` does the work behind them."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, Protocol
 
@@ -28,6 +30,7 @@ from forerun.server.request_log import RequestLog
 from forerun.server.upstream import ONLY_UPSTREAM, Upstream
 
 _SCHEMAS = "#/components/schemas/{model}"
+_DESCRIBING_THREADS = 2  # they may wait for a child process, and must leave threads for replies
 _PATHS = list(dict.fromkeys([*(route.path.replace(":path", "") for route in ROUTES), "/health", "/metrics", "/"]))
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -82,7 +85,7 @@ def build_app(service: Service, args: ServerArgs) -> FastAPI:
     app.add_middleware(RequestLog, paths=[*_PATHS, *(path for _, path in ONLY_UPSTREAM), *FILES])
     for kind in (ApiError, ForerunError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
-    _add_routes(app, lambda route: _endpoint(service, upstream, route))
+    _add_routes(app, functools.partial(_endpoint, service, upstream, asyncio.Semaphore(_DESCRIBING_THREADS)))
     for (method, path), reason in ONLY_UPSTREAM.items():
         app.add_route(path, _only_upstream(upstream, reason), [method], include_in_schema=False)
 
@@ -126,7 +129,7 @@ def _add_routes(app: FastAPI, endpoint: Callable[[Route], Endpoint]) -> None:
     app.openapi = with_bodies  # type: ignore[method-assign]
 
 
-def _endpoint(service: Service, upstream: Upstream | None, route: Route) -> Endpoint:
+def _endpoint(service: Service, upstream: Upstream | None, describing: asyncio.Semaphore, route: Route) -> Endpoint:
     def describe(request: Request, body: bytes) -> Any:
         given = [read_request(route.body, body)] if route.body else request.path_params.values()
         return route.handle(service.catalog, *given)
@@ -134,7 +137,8 @@ def _endpoint(service: Service, upstream: Upstream | None, route: Route) -> Endp
     async def own(request: Request) -> Response:
         if route.needs_model:
             return await service.answer(route, request)
-        fields = await asyncio.to_thread(describe, request, await request.body())
+        async with describing:
+            fields = await asyncio.to_thread(describe, request, await request.body())
         return Json(await upstream.joined(fields, route.lists, request) if upstream and route.lists else fields)
 
     async def own_or_upstream(request: Request) -> Response:
@@ -145,13 +149,15 @@ def _endpoint(service: Service, upstream: Upstream | None, route: Route) -> Endp
             return await own(request)
         if (is_theirs := await upstream.has(name, request)) is True:
             return upstream.relay(request, await request.body())
-        if isinstance(is_theirs, ApiError):
-            try:
-                await asyncio.to_thread(service.catalog.card, name)
-            except ApiError:
-                message = f"Forerun does not serve {name:.80}, and {is_theirs.message}"
-                raise ApiError(message, is_theirs.status, code=is_theirs.code) from None
+        if isinstance(is_theirs, ApiError) and not (upstream.has_listed and await asyncio.to_thread(has_default, name)):
+            message = f"Forerun does not serve {name:.80}, and {is_theirs.message}"
+            raise ApiError(message, is_theirs.status, code=is_theirs.code)
         return await own(request)
+
+    def has_default(name: str) -> bool:
+        with suppress(ApiError):
+            return bool(service.catalog.card(name))
+        return False
 
     return own_or_upstream if upstream else own
 

@@ -14,6 +14,7 @@ from forerun.server import limits
 from forerun.server.misspellings import meant_by
 from forerun.utils.log import notice_once
 
+UNLIMITED = 2**31 - 1  # as max_tokens, which so counts over a model's default
 _MOST_EXAMINED = 200  # of one request's unknown fields
 
 
@@ -161,8 +162,8 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
             fields |= {kind if kind in cls.UNSUPPORTED else f"guided_{kind}": value for kind, value in asked.items()}
         for theirs, ours in _ALIASES.items():
             rename(fields, theirs, ours)
-        if fields.get("max_tokens") in (-1, -2):  # no limit
-            del fields["max_tokens"]
+        if fields.get("max_tokens") in (-1, -2):
+            fields["max_tokens"] = UNLIMITED
         if fields.get("top_p") == 0:  # which leaves only the likeliest token
             fields |= {"top_p": 1, "top_k": 1}
         if fields.get("grammar") == "":  # llama.cpp's clients send that for none
@@ -173,7 +174,7 @@ class Sampling(_Sampling, Body):  # type: ignore[misc]
         """`schema` is the one that the protocol's own field asks for. The `own` that are None change nothing."""
         fields = {field.name: getattr(self, field.name) for field in _SHARED}
         for name, value in own.items():
-            if value is not None and fields.get(name) not in (None, value):
+            if value is not None and fields.get(name) not in (None, value, UNLIMITED):
                 raise OptionError(f"{name} is given twice, by two names and with two values; give one")
         if schema is not None:
             if any(fields[name] is not None for name in STRUCTURES):

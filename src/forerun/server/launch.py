@@ -122,6 +122,8 @@ def run(service: Service, args: ServerArgs, listener: socket.socket, announce: C
     gc.freeze()  # or a collection would walk all that was loaded, while no request is answered
     server = WebServer(service, args)
     signal.signal(signal.SIGTERM, server.handle_exit)  # from before the announcement, which a supervisor may act on
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, server.handle_exit)
     announce()
     server.run([listener])
 

@@ -25,3 +25,4 @@ MAX_SALT_CHARACTERS = 1000
 MAX_STORED_BYTES = 64_000_000  # of all the responses that are kept for `previous_response_id`, as JSON
 UPSTREAM_LISTING_SECONDS = 3  # after which a list of models has only our own
 UPSTREAM_SILENT_SECONDS = 600  # it may first load a model, and then send nothing until a reply is whole
+MAX_LOADING_SECONDS = 900  # in the router, since other models wait for their turn

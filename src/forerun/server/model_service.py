@@ -13,7 +13,7 @@ from forerun.server.errors import ApiError, Json
 from forerun.server.protocols import protocol_of
 from forerun.server.protocols.base import Route
 from forerun.server.reading import read_request
-from forerun.server.request_log import entry_of
+from forerun.server.request_log import WAITED, entry_of
 from forerun.server.runner import Runner
 from forerun.server.served_model import ServedModel
 from forerun.structured.allowance import Allowance, Cancelled, check_cancelled, slowness
@@ -25,7 +25,8 @@ class ModelService:
         self._scale = slowness()  # or a slow machine would refuse an ordinary agent's tools
 
     async def answer(self, route: Route, request: Request) -> Response:
-        entry_of(request.scope).model = self.catalog.name
+        (entry := entry_of(request.scope)).model = self.catalog.name
+        entry.waited = float(request.headers.get(WAITED, 0)) if self._is_routed else 0.0
         allowance = Allowance(self._scale * limits.MAX_PREPARING_SECONDS, self._scale * limits.MIN_COMPILING_SECONDS)
         with self._runner.idle.paused():
             work = asyncio.ensure_future(asyncio.to_thread(self._prepare, route, await request.body(), allowance))
@@ -38,6 +39,7 @@ class ModelService:
                 leaving.cancel()
             result = work.result() if is_done else Response(status_code=499)  # which nobody hears
             if isinstance(result, Writer):
+                result.waited = entry.waited
                 return Answer(self._runner, result, protocol_of(route.path).error_body)
             return result
 

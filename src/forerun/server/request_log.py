@@ -12,6 +12,7 @@ from forerun.sequence import Sequence
 from forerun.server.page import FILES
 
 _logger = logging.getLogger("forerun.requests")
+WAITED = "x-forerun-waited"  # the header in which the router says how many seconds a request has waited there
 _POLLED = {"/health", "/metrics", *FILES}
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
@@ -22,6 +23,7 @@ class Entry:
 
     model: str = ""
     seqs: Several[Sequence] = ()
+    waited: float = 0.0
     has_failed: bool = False  # after its status was sent
     is_logged: bool = False  # by the model's own process
 
@@ -53,9 +55,8 @@ class RequestLog:
         finally:
             if not (entry.is_logged or (status in (200, 304) and scope["path"] in _POLLED)):
                 outcome = " but failed" if entry.has_failed else "" if is_whole else " but the client left"
-                _logger.info(
-                    self._line(scope, entry, f"{status}{outcome}" if status else "499", time.monotonic() - began)
-                )
+                seconds = entry.waited + time.monotonic() - began
+                _logger.info(self._line(scope, entry, f"{status}{outcome}" if status else "499", seconds))
 
     def _line(self, scope: Scope, entry: Entry, status: str, seconds: float) -> str:
         path = str(getattr(scope.get("route"), "path", scope["path"])).replace(":path", "")

@@ -71,7 +71,7 @@ class ServedModel:
         return asked if asked in self.names else next(fitting, self.name)
 
     def check_name(self, asked: str | None) -> None:
-        if not (asked is None or self._is_default or self.has(asked)):
+        if asked and not (self._is_default or self.has(asked)):
             message = f"this server has the model {' or '.join(self.names)}, and not {asked}"
             remedy = "ask for that, or add the name with --served-model-name"
             raise ApiError(f"{message}; {remedy}", 404, param="model", code="model_not_found")

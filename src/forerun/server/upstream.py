@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -40,6 +41,7 @@ class Upstream:
         self.url, self._key = url, key
         self._mark = f"1.1 forerun-{secrets.token_hex(8)}"  # in the header Via, by which it knows its own requests
         self._names: set[str] = set()  # that it last listed
+        self.has_listed = False
         self._failure: ApiError | None = None  # of the last attempt to list them
 
     def check_loop(self, headers: Headers) -> None:
@@ -68,13 +70,13 @@ class Upstream:
             failure = self._unreachable(error, limits.UPSTREAM_LISTING_SECONDS)
         except ApiError as error:
             failure = error
-        if failure and not (self._failure and self._failure.message == failure.message):
+        if failure and not (self._failure and self._failure.status == failure.status):
             warn(failure.message)
         elif self._failure and not failure:
             notice(f"the upstream {self.url} answers again")
         self._failure = failure
         if field == "data" and not failure:
-            self._names = {plain_name(_name_of(one)) for one in found}
+            self._names, self.has_listed = {plain_name(_name_of(one)) for one in found}, True
         return found
 
     def relay(self, request: Request, body: bytes) -> Relay:
@@ -115,7 +117,10 @@ class Upstream:
         if status == 508:
             problem = "leads back to this server; give Ollama or llama-server another port, and name that"
         elif status == 401:
-            problem = "wants a key, or another one; set FORERUN_UPSTREAM_KEY"
+            said = ""
+            with suppress(httpx.TransportError):
+                said = (await response.aread())[:200].decode("ascii", "replace").strip()
+            problem = f"refuses the request ({said!r}); if it has a key, set FORERUN_UPSTREAM_KEY"
         elif 300 <= status < 400:
             problem = "redirects to another address; name that one"
         else:

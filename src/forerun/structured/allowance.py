@@ -45,6 +45,10 @@ class Allowance:
         """What this thread has done since it last spent any was other work."""
         self._left = max(self._left - self._elapsed(), min(self._left, self._least))
 
+    def forgive(self, seconds: float) -> None:
+        """Of this thread's time, which went to something that all requests share."""
+        self._mark += seconds
+
     def _elapsed(self) -> float:
         before, self._mark = self._mark, time.thread_time()
         return self._mark - before
@@ -60,6 +64,17 @@ def slowness() -> float:
         return time.thread_time() - began
 
     return max(round(min(sample() for _ in range(5)) / _USUAL_SECONDS, 1), 1.0)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For work that is done once for a model, and only happens to fall in a request."""
+    began = time.thread_time()
+    try:
+        yield
+    finally:
+        if allowance := _shared.get():
+            allowance.forgive(time.thread_time() - began)
 
 
 def shared_allowance() -> Allowance | None:

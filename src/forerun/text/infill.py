@@ -55,10 +55,11 @@ class Infill:
         extra, before, own, after = self._extra(files), *map(self._encode, (prefix, line, suffix))
         kept_before = before[max(len(before) - 3 * (window // 4), 0) :]
         kept_after = after[: max(window // 4 - 2 - len(own), 0)]
-        middle = self._around_cursor(kept_before + own, kept_after)
+        kept_before = (kept_before + own)[-window:]
+        middle = self._around_cursor(kept_before, kept_after)
         reply = min(max_tokens or max_length, max_length // 8)
         kept_extra = extra[max(len(extra) - min(max_length - window + 2, max_length - len(middle) - reply), 0) :]
-        return InfillPrompt(kept_extra + middle, (kept_before, kept_after, kept_extra) != (before, after, extra))
+        return InfillPrompt(kept_extra + middle, (kept_before, kept_after, kept_extra) != (before + own, after, extra))
 
     def _around_cursor(self, before: list[int], after: list[int]) -> list[int]:
         if not self.is_supported:

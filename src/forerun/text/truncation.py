@@ -6,7 +6,7 @@ the same chat are cut at the same place and reuse the cached prefix, although no
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
 
 from forerun.errors import PromptLengthError
 from forerun.loader import Tokenizer
@@ -28,47 +28,46 @@ def truncated(
     max_length: int,
     max_tokens: int | None,
     encode: Callable[[list[Message]], Prompt],
-) -> Prompt:
-    """The longest that leaves room for a reply, or else the shortest.
+) -> tuple[Prompt, int]:
+    """The longest that leaves room for a reply, or else the shortest, and how many messages it lacks.
 
     System messages and the last question always stay, and a call goes only with its results.
     """
-    usual_room = min(max_length // _REPLY_SHARE, _LONG_REPLY)
-    most = max_length - min(usual_room, max_tokens or usual_room)
-    result: Prompt | PromptLengthError
-    for kept in _candidates(tokenizer, messages, tools, max_length, max_length - usual_room):
+    fixed = sum(_estimate(tokenizer, text) for text in (tools, *map(_text_of, itertools.takewhile(_stays, messages))))
+    free = max(max_length - fixed, max_length // 8)
+    usual_room = min(free // _REPLY_SHARE, _LONG_REPLY)
+    room, starts = min(usual_room, max_tokens or usual_room), _starts(messages)
+    tight = None  # it leaves half of that room, which is better than to forget everything
+    for cut in _cuts(tokenizer, messages, starts, max_length, step=(free - usual_room) // 2):
         check_cancelled()
-        try:
-            prompt = encode(kept)
-        except PromptLengthError as error:
-            result = error
-            continue
-        result = replace(prompt, chat=prompt.chat and prompt.chat._replace(dropped=len(messages) - len(kept)))
-        if len(result.tokens) <= most:
-            break
-    if isinstance(result, PromptLengthError):
-        raise result
-    return result
+        kept, is_last = _from(messages, cut), cut == max(starts, default=0)
+        if is_last:
+            return tight or (encode(kept), len(messages) - len(kept))
+        with suppress(PromptLengthError):
+            result = encode(kept), len(messages) - len(kept)
+            if len(result[0].tokens) <= max_length - room:
+                return result
+            tight = tight or (result if len(result[0].tokens) <= max_length - room // 2 else None)
+    raise AssertionError("the last start is always a cut")
 
 
-def _candidates(
-    tokenizer: Tokenizer, messages: Sequence[Message], tools: str, max_length: int, room: int
-) -> Iterator[list[Message]]:
-    texts = [f"{one.get('content') or ''}{one.get('tool_calls') or ''}" for one in messages]
-    starts = _starts(messages)
+def _cuts(
+    tokenizer: Tokenizer, messages: Sequence[Message], starts: list[int], max_length: int, step: int
+) -> Iterator[int]:
+    """Of the `starts`, those that lie about `step` tokens apart, and the last. 0 cuts nothing."""
+    texts = ["" if _stays(one) else _text_of(one) for one in messages]
     if not starts or sum(map(len, texts)) <= _HOPELESS_CHARACTERS * max_length:
-        yield list(messages)
-    if not starts:
-        return
-    sizes = [_estimate(tokenizer, text) for text in texts]
-    fixed = _estimate(tokenizer, tools) + sum(sizes[at] for at in range(starts[0]) if _stays(messages[at]))
-    before = [0, *itertools.accumulate(0 if _stays(one) else size for one, size in zip(messages, sizes, strict=True))]
-    step, cut = max((room - fixed) // 2, room // 8), 0
+        yield 0
+    before, cut = [0, *itertools.accumulate(_estimate(tokenizer, text) for text in texts)], 0
     for start, end in itertools.pairwise([*starts, len(messages)]):
         if before[end] - before[cut] > step or start == starts[-1]:
             cut = start
             if before[-1] - before[cut] <= _HOPELESS_TOKENS * max_length or start == starts[-1]:
-                yield _from(messages, cut)
+                yield cut
+
+
+def _text_of(message: Message) -> str:
+    return f"{message.get('content') or ''}{message.get('tool_calls') or ''}"
 
 
 def _starts(messages: Sequence[Message]) -> list[int]:

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from forerun.utils.log import notice_once
+
 _SHORTEST_TURN, _LONGEST_TURN = 0.1, 3.0  # seconds
 _REPAID = 0.75  # of a wait, so that one who decodes keeps up with another's long passes, and turns then shorten again
 
@@ -36,10 +38,13 @@ class CoreLock:
         if _folder is None or (began := time.monotonic()) < self._until:
             return
         self.release()
-        _folder.mkdir(0o700, exist_ok=True)  # old temporary files get cleared away
-        with (_folder / "next").open("a") as queue:  # without which the last holder would win every time
-            fcntl.flock(queue, fcntl.LOCK_EX)
-            fcntl.flock(self._held.enter_context((_folder / "cores").open("a")), fcntl.LOCK_EX)
+        try:
+            _folder.mkdir(0o700, exist_ok=True)  # old temporary files get cleared away
+            with (_folder / "next").open("a") as queue:  # without which the last holder would win every time
+                fcntl.flock(queue, fcntl.LOCK_EX)
+                fcntl.flock(self._held.enter_context((_folder / "cores").open("a")), fcntl.LOCK_EX)
+        except OSError as error:
+            notice_once(f"models that answer together will be slow, since {_folder} cannot be used: {error.strerror}")
         now = time.monotonic()
         self._until = now + min(max(_REPAID * (now - began), _SHORTEST_TURN), _LONGEST_TURN)
 

@@ -24,6 +24,7 @@ def read_modelfile(name: str) -> Preset:
         context = check_integer("num_ctx", given.pop("num_ctx"), 2) if "num_ctx" in given else None
         if given.get("top_p") == 0:  # which leaves only the likeliest token
             given |= {"top_p": 1, "top_k": 1}
+        given["repeat_penalty"] = given.get("repeat_penalty") or 1
         sampling = {ours: given.pop(theirs) for theirs, ours in _NAMES.items() if theirs in given}
         SamplingParams(**sampling)
         turns = json.loads(layers.get("messages", "[]")) or ()

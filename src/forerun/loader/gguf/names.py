@@ -76,7 +76,7 @@ def in_ollama(name: str) -> str | None:
 def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True) -> list[Path]:
     """Of a folder or a repository. Only that file is downloaded."""
     every = stores.gguf_files(files.folder) if files.listing is None else files.listing
-    if (chosen := _chosen(files.name, every, tag)) is None:
+    if (chosen := chosen_file(files.name, every, tag)) is None:
         if not (names := model_files(every)):
             raise ModelError(f"{files.name} has no GGUF file of a model; for its safetensors, give its name alone")
         problem = f"no GGUF file that matches {tag!r}" if tag else "several GGUF files"
@@ -122,7 +122,7 @@ def copy_of(repository: str, tag: str, revision: str | None) -> list[Path] | Non
         whole = [name for name, path in stores.gguf_files(folder).items() if all(map(stores.is_there, beside(path)))]
         if not (tag.lower().endswith(".gguf") or _MAY_BE_DRAFTER.search(repository)):
             whole = [name for name in whole if not _is_drafter(folder / name)]  # its model may not be here yet
-        if chosen := _chosen(repository, whole, tag):
+        if chosen := chosen_file(repository, whole, tag):
             if folder.is_relative_to(constants.HF_HUB_CACHE):
                 keep_gguf_files(folder.parents[1])
             return beside(folder / chosen)
@@ -142,22 +142,22 @@ def _is_drafter(path: Path) -> bool:
     )
 
 
-def _chosen(place: str, every: Collection[str], tag: str) -> str | None:
+def chosen_file(place: str, every: Collection[str], tag: str) -> str | None:
     """A file that goes with a model is chosen only by its own name."""
     if tag.lower().endswith(".gguf"):
-        return matching_file(_first_parts(every), tag)
+        return _matching(_first_parts(every), tag)
     names = model_files(every)
     plain = [name for name in names if not _MAY_BE_DRAFTER.search(name)]
     if tag:
-        return matching_file(plain, tag) or matching_file(names, tag)
+        return _matching(plain, tag) or _matching(names, tag)
     names = plain or names
-    usual = next(filter(None, (matching_file(names, one) for one in _USUAL_TYPES)), None)
+    usual = next(filter(None, (_matching(names, one) for one in _USUAL_TYPES)), None)
     if chosen := usual or (min(names) if len(names) == 1 else None):
         notice_once(f"using {chosen} of {place}; a type or a file's name after a colon chooses another")
     return chosen
 
 
-def matching_file(names: Collection[str], tag: str) -> str | None:
+def _matching(names: Collection[str], tag: str) -> str | None:
     """A file's name, or a type, which stands between dots or dashes. So F16 is not BF16, and Q4_K is not Q4_K_M."""
     if tag.lower().endswith(".gguf"):
         wanted = SPLIT_NAME.sub("", tag).lower()

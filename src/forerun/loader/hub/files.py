@@ -109,8 +109,8 @@ class ModelFiles:
                     if with_configs
                     else self._place_in_cache()
                 )
-            if with_configs and not revision:
-                note_opened(self.folder)
+            if with_configs:
+                note_opened(self.folder, revision)
 
     @property
     def is_offline(self) -> bool:

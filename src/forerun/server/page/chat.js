@@ -3,14 +3,14 @@
 import { Failure, modelNames } from "./api.js";
 import { showLegend, showTree, tokensOf } from "./figures.js";
 import { Run, chatOf, runs } from "./runs.js";
-import { chosen, showChoicesOf, showModels, showSettings, watchSettings } from "./settings.js";
-import { allChats, changeChat, deleteChat, isUnsaved, randomId, tab } from "./storage.js";
+import { chosen, ownChoices, showChoicesOf, showModels, showSettings, watchSettings } from "./settings.js";
+import { allChats, browser, changeChat, deleteChat, isUnsaved, randomId, tab } from "./storage.js";
 import { Log } from "./turns.js";
 
 const $ = (id) => document.getElementById(id);
 const UNSAVED = "This chat could not be saved, and a reload will lose it. Delete older chats, or allow this site to store data.";
 const errors = new Map(); // by the id of their chat
-const log = new Log($("log"), { compare, resend, remove });
+const log = new Log($("log"), { compare, edit, resend, remove });
 let chat;
 let frame = 0;
 let isLeaving = false;
@@ -76,11 +76,12 @@ function open(id) {
   show();
 }
 
-const draftOf = (id) => tab.get(`draft.${id}`) ?? "";
+// All new chats have one draft, so that "New chat" leads back to it.
+const draftName = (id) => `draft.${chatOf(id).turns.length ? id : "new"}`;
+const draftOf = (id) => tab.get(draftName(id)) ?? "";
 
-function setDraft(text, id = chat.id) {
-  tab.set(`draft.${id}`, text);
-  if (id !== chat.id) return;
+function setDraft(text) {
+  tab.set(draftName(chat.id), text);
   const box = $("prompt");
   if (box.value !== text) box.value = text;
   box.style.height = "auto";
@@ -113,40 +114,42 @@ async function start(run, maxTokens, takeBack) {
 const newReply = (speculate) => ({ speculate, reasoning: [], content: [] });
 const turnOf = (id) => chat.turns.find((turn) => turn.id === id);
 
-function returnToBox(text, id) {
-  setDraft([text, id === chat.id ? $("prompt").value : draftOf(id)].filter(Boolean).join("\n"), id);
-}
+
 
 function send(text) {
   const choices = checked(chosen);
   if (!choices) return;
   const [{ id }, turn, reply] = [chat, { id: randomId(), text, ...choices, replies: [] }, newReply($("speculate").checked)];
-  changeChat(id, (stored) => Object.assign(stored, { turns: [...stored.turns, turn], changed: Date.now() }));
   setDraft("");
+  changeChat(id, (stored) => Object.assign(stored, { turns: [...stored.turns, turn], changed: Date.now(), choices: ownChoices() }));
+  setDraft(""); // a first message gives the chat a draft of its own
   $("prompt").focus();
   start(new Run(id, { ...turn, replies: [reply] }, reply), null, () => {
     if (id !== chat.id) return; // it stays in its chat, where it can be retried
     changeChat(id, (stored) => (stored.turns = stored.turns.filter((one) => one.id !== turn.id)));
-    returnToBox(text, id);
+    setDraft([text, $("prompt").value].filter(Boolean).join("\n"));
   });
   $("log").scrollTop = $("log").scrollHeight;
 }
 
-// Returns whether it was sent.
+function edit(turnId, text) {
+  changeChat(chat.id, (stored) => stored.turns.forEach((turn) => turn.id === turnId && (turn.edit = text)));
+  show();
+}
+
 function resend(turnId, text) {
-  const [{ id }, old, choices] = [chat, turnOf(turnId), checked(chosen)];
-  const later = chat.turns.slice(chat.turns.indexOf(old) + 1).map((turn) => turn.id);
-  if (!choices || (later.length && !confirm("The turns after this one will be deleted. Go on?"))) return false;
-  const reply = newReply($("speculate").checked);
-  const run = new Run(id, { id: turnId, text, ...choices, replies: [reply] }, reply, later);
-  start(run, null, () => text !== old.text && returnToBox(text, id));
-  return true;
+  const [old, choices] = [turnOf(turnId), checked(chosen)];
+  const replaced = chat.turns.slice(chat.turns.indexOf(old) + 1).map((turn) => turn.id);
+  if (!choices || (replaced.length && !confirm("The turns after this one will be deleted. Go on?"))) return;
+  const [reply, overwrites] = [newReply($("speculate").checked), old.replies.length + replaced.length > 0];
+  start(new Run(chat.id, { id: turnId, text, ...choices, replies: [reply] }, reply, { replaced, overwrites }), null);
 }
 
 function compare(turnId) {
-  const [first] = turnOf(turnId).replies;
+  const [first, second] = turnOf(turnId).replies;
   const reply = newReply(!first.speculate);
-  start(new Run(chat.id, { ...turnOf(turnId), replies: [first, reply] }, reply), first.finish === "stop" ? null : tokensOf(first));
+  const run = new Run(chat.id, { ...turnOf(turnId), replies: [first, reply] }, reply, { overwrites: Boolean(second) });
+  start(run, first.finish === "stop" ? null : tokensOf(first));
 }
 
 function remove(turnId) {
@@ -183,7 +186,11 @@ $("prompt").onkeydown = (event) => {
   $("ask").requestSubmit();
 };
 $("prompt").oninput = () => setDraft($("prompt").value);
-$("stop").onclick = () => runs.get(chat.id)?.stop();
+$("stop").onclick = () => {
+  const run = runs.get(chat.id);
+  if (run?.turn.replies.length === 1) run.overwrites = false; // what has come of a new reply is wanted
+  run?.stop();
+};
 $("new").onclick = () => (open(randomId()), $("prompt").focus());
 $("chats").onchange = () => open($("chats").value);
 $("delete").onclick = () => {
@@ -196,13 +203,21 @@ $("unlock").onsubmit = (event) => {
   event.preventDefault();
   findModels();
 };
-addEventListener("storage", ({ key }) => (key === "forerun.settings" ? showSettings() : show())); // another tab's doing
+addEventListener("storage", () => {
+  // Another tab has changed something.
+  showSettings();
+  show();
+  showChoicesOf(chat);
+});
 addEventListener("beforeunload", leave); // before the browser breaks the stream off, which would look like a failure
 addEventListener("pagehide", leave);
 addEventListener("pageshow", ({ persisted }) => persisted && show());
 
 showSettings();
-watchSettings(checked);
+watchSettings(checked, (choices) => {
+  if (chat.turns.length) changeChat(chat.id, (stored) => (stored.choices = choices));
+  else browser.set("choices", choices);
+});
 $("key").value = tab.get("key") ?? "";
 open(tab.get("chat") ?? allChats()[0]?.id ?? randomId());
 findModels();

@@ -38,7 +38,7 @@ export function isDraftedFromEarlierReply(reply, earlier) {
 export function figuresOf(reply, first, isRunning) {
   const { stats } = reply;
   if (!stats) return isRunning ? "Reading the chat\u2026" : "";
-  const sentences = [`${tokensOf(reply)} tokens, the first after ${stats.prefill_seconds.toFixed(2)} s.`];
+  const sentences = [`${tokensOf(reply)} tokens${reply.model ? ` by ${reply.model}` : ""}, the first after ${stats.prefill_seconds.toFixed(2)} s.`];
   if (stats.target_passes) {
     sentences.push(`Then ${stats.tokens_per_second.toFixed(1)} a second, and ${stats.tokens_per_pass.toFixed(2)} a pass.`);
   }
@@ -60,6 +60,8 @@ export function verdictOf(first, second) {
   if (!second?.finish) return "";
   const [ours, plain] = first.speculate ? [first, second] : [second, first];
   const isSame = first.finish ? wholeText(first) === wholeText(second) : wholeText(second).startsWith(wholeText(first));
+  const [before, now] = [first, second].map((reply) => [reply.asked ?? second.asked, reply.stats.dropped_messages ?? 0].join());
+  if (!isSame && before !== now) return "The texts differ, because the model saw other turns before this one the first time.";
   if (!isSame) {
     return ours.stats.exact
       ? "The texts differ. The server's model, or the date in its prompt, has changed since the first run."

@@ -19,14 +19,16 @@ export function chatOf(id) {
   return chat;
 }
 
+const checksum = (text) => [...text].reduce((sum, character) => (Math.imul(sum, 31) + character.codePointAt(0)) | 0, 0);
+
 export class Run {
   #controller = new AbortController();
   #savedAt = 0;
 
   // `turn` is how that turn will be, with `reply` among its replies. The turns in `replaced` will go.
-  // None of that is stored until some of the reply has come, so a failure costs nothing.
-  constructor(chatId, turn, reply, replaced = []) {
-    Object.assign(this, { chatId, turn, reply, replaced });
+  // If it `overwrites` a reply, nothing is stored until it is finished or the user accepts it, so a failure costs nothing.
+  constructor(chatId, turn, reply, { replaced = [], overwrites = false } = {}) {
+    Object.assign(this, { chatId, turn, reply, replaced, overwrites });
   }
 
   // Returns whether its turn is still there. Another tab may have deleted it.
@@ -46,6 +48,7 @@ export class Run {
     runs.set(this.chatId, this);
     this.reply.isOpen = true;
     const messages = this.#messages();
+    this.reply.asked = checksum(JSON.stringify(messages));
     const own = { messages, speculate: this.reply.speculate, truncation: "auto", cache_salt: salt };
     try {
       onProgress();
@@ -70,7 +73,7 @@ export class Run {
   }
 
   #save() {
-    if (this.isEmpty) return true;
+    if (this.isEmpty || (this.overwrites && !this.reply.finish)) return true;
     this.#savedAt = Date.now();
     return changeChat(this.chatId, (chat) => this.putInto(chat));
   }
@@ -87,6 +90,7 @@ export class Run {
 
   #take(event) {
     const { reply } = this;
+    reply.model = event.model;
     reply.finish = event.choices[0].finish_reason;
     reply.stats = event.stats?.[0] ?? reply.stats;
     if (event.drafts?.tree.length) reply.tree = event.drafts.tree;

@@ -7,27 +7,34 @@ const $ = (id) => document.getElementById(id);
 const SHARED = { speculate: "checked", colour: "checked", think: "checked", temperature: "value" };
 const HOTTEST = 2;
 let wantedModel;
+let offered = [];
 
 export function showSettings() {
-  for (const [id, field] of Object.entries(SHARED)) $(id)[field] = browser.get("settings")?.[id] ?? $(id)[field];
+  for (const [id, field] of Object.entries(SHARED)) {
+    const isBeingTyped = field === "value" && $(id) === document.activeElement;
+    if (!isBeingTyped) $(id)[field] = browser.get("settings")?.[id] ?? $(id)[field];
+  }
   $("log").classList.toggle("coloured", $("colour").checked);
 }
 
-// A new chat starts with the last choices.
+export const ownChoices = () => ({ model: $("model").value || wantedModel, system: $("system").value });
+
+// A new chat starts with those that were last made for one.
 export function showChoicesOf(chat) {
-  const last = chat.turns.at(-1);
-  $("system").value = (last ? last.system : browser.get("choices")?.system) ?? "";
-  wantedModel = last?.settings.model ?? browser.get("choices")?.model;
-  selectModel();
+  const { model, system = "" } = (chat.turns.length ? chat.choices : browser.get("choices")) ?? {};
+  if ($("system").value !== system) $("system").value = system;
+  wantedModel = model;
+  showModels(offered);
 }
 
+// No other model silently takes the place of one that has gone.
 export function showModels(names) {
-  $("model").replaceChildren(...names.map((name) => new Option(name)));
-  selectModel();
-}
-
-function selectModel() {
-  if ([...$("model").options].some((option) => option.value === wantedModel)) $("model").value = wantedModel;
+  offered = names;
+  const options = names.map((name) => new Option(name, name));
+  if (names.length && wantedModel && !names.includes(wantedModel)) options.push(new Option(`${wantedModel} (gone)`, wantedModel));
+  const old = $("model").options;
+  if (old.length !== options.length || options.some((one, at) => !one.isEqualNode(old[at]))) $("model").replaceChildren(...options);
+  $("model").value = wantedModel ?? names[0];
 }
 
 function temperature() {
@@ -45,7 +52,7 @@ export function chosen() {
   return { settings, system: $("system").value.trim() };
 }
 
-export function watchSettings(onChecked) {
+export function watchSettings(onChecked, onChoice) {
   for (const [id, field] of Object.entries(SHARED)) {
     $(id).onchange = () => {
       browser.set("settings", { ...browser.get("settings"), [id]: $(id)[field] });
@@ -53,6 +60,8 @@ export function watchSettings(onChecked) {
       if (id === "temperature") onChecked(temperature);
     };
   }
-  $("system").oninput = () => browser.set("choices", { ...browser.get("choices"), system: $("system").value });
-  $("model").onchange = () => browser.set("choices", { ...browser.get("choices"), model: (wantedModel = $("model").value) });
+  $("system").oninput = $("model").onchange = () => {
+    wantedModel = ownChoices().model;
+    onChoice(ownChoices());
+  };
 }

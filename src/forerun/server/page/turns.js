@@ -52,12 +52,15 @@ class TurnView {
   constructor(id, actions) {
     this.box = element("section");
     this.question = element("div", "user");
-    this.editor = this.#editor((text) => actions.resend(id, text));
+    this.editor = this.#editor((text) => actions.resend(id, text), (text) => actions.edit(id, text));
     this.list = element("div", "replies");
     this.verdict = element("p", "verdict");
     this.again = button("", "again", () => actions.compare(id));
     this.buttons = [
-      button("Edit", "", () => this.#edit(true)),
+      button("Edit", "", () => {
+        actions.edit(id, this.question.textContent);
+        this.editor.elements.text.focus();
+      }),
       button("Retry", "", () => actions.resend(id, this.question.textContent)),
       button("Delete turn", "", () => actions.remove(id)),
       this.again,
@@ -69,6 +72,11 @@ class TurnView {
 
   show(turn, run) {
     if (this.question.textContent !== turn.text) this.question.textContent = turn.text;
+    const [{ text }, isEditing] = [this.editor.elements, turn.edit !== undefined];
+    const hadFocus = this.editor.contains(document.activeElement);
+    [this.editor.hidden, this.question.hidden] = [!isEditing, isEditing];
+    if (isEditing && text.value !== turn.edit) text.value = turn.edit;
+    if (hadFocus && !isEditing) (run ? document.getElementById("prompt") : this.buttons[0]).focus();
     for (const view of this.replies.splice(turn.replies.length)) view.box.remove();
     turn.replies.forEach((reply, at) => {
       const isRunning = run?.reply === reply;
@@ -82,31 +90,26 @@ class TurnView {
     for (const one of [...this.buttons, this.editor.elements.send]) one.disabled = Boolean(run);
   }
 
-  #editor(send) {
+  // Its text is stored with the turn as it is typed, and until the new reply has replaced the old.
+  #editor(send, edit) {
     const form = Object.assign(element("form", "editor"), { hidden: true });
     const text = Object.assign(element("textarea"), { name: "text", rows: 4, ariaLabel: "Your new words" });
     form.append(text, Object.assign(element("button", "", "Save and send"), { name: "send" }));
-    form.append(button("Cancel", "", () => this.#edit(false)));
+    form.append(button("Cancel", "", () => edit(undefined)));
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (text.value.trim() && send(text.value)) this.#edit(false);
+      if (text.value.trim()) send(text.value);
     };
-    text.addEventListener("keydown", (event) => event.key === "Escape" && this.#edit(false));
+    text.addEventListener("input", () => edit(text.value));
+    text.addEventListener("keydown", (event) => event.key === "Escape" && edit(undefined));
     return form;
-  }
-
-  #edit(isOpen) {
-    const { text } = this.editor.elements;
-    [this.editor.hidden, this.question.hidden] = [!isOpen, isOpen];
-    if (isOpen) text.value = this.question.textContent;
-    (isOpen ? text : this.buttons[0].disabled ? document.getElementById("prompt") : this.buttons[0]).focus();
   }
 }
 
 export class Log {
   #views = new Map(); // by the id of their turn
 
-  // Each of the `actions` is given a turn's id: compare, remove, and resend, which also gets a text.
+  // Each of the `actions` is given a turn's id: compare and remove, and edit and resend, which also get a text.
   constructor(box, actions) {
     Object.assign(this, { box, actions });
     box.addEventListener("click", ({ target }) => {

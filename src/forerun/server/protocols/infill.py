@@ -27,6 +27,7 @@ _LEFT_OUT: dict[str, dict[str, Any]] = {
     "min_p": {"min_p": 0},
     "penalties": {"repeat_last_n": 0},
 }
+_OTHER_SAMPLERS = ("temperature", "infill", "dry", "xtc", "typ_p", "top_n_sigma")  # the last four are idle unless set
 
 
 class Extra(Body):
@@ -53,6 +54,8 @@ def _infill(served: ServedModel, request: InfillRequest) -> "InfillWriter":
     only_warms = request.max_tokens == 0  # the prompt's pass still gives a token, which is dropped
     params = (request.model_copy(update={"max_tokens": 1}) if only_warms else request).params()
     if (samplers := request.samplers) is not None:
+        if unknown := set(samplers) - {*_LEFT_OUT, *_OTHER_SAMPLERS}:
+            raise ApiError(f"there is no sampler {min(unknown)}", param="samplers")
         for name in _LEFT_OUT.keys() - set(samplers):
             params = replace(params, **_LEFT_OUT[name])
         if "infill" in samplers and not ("temperature" in samplers and request.temperature):

@@ -20,9 +20,10 @@ from forerun.server.blobs import BlobCache
 from forerun.server.catalog import LoadedModel, ModelCard, ModelDetails
 from forerun.server.errors import ApiError
 from forerun.server.router import child
-from forerun.utils.log import warn
+from forerun.utils.log import notice, warn
 from forerun.utils.names import plain_name
 
+_UNFINISHED = "the process that opened its files did not finish; see the server's log"
 _DESCRIBING_SECONDS = 120  # for each model
 
 
@@ -46,7 +47,7 @@ class Offers:
     def __init__(self, settings: Settings, loaded: Callable[[], list[LoadedModel]]) -> None:
         self._settings, self.loaded, self.responses = settings, loaded, BlobCache()
         self._offers: dict[str, Offer] = {}  # by each of their plain names
-        self._refreshing = threading.Lock()
+        self._refreshing, self._detailing = threading.Lock(), threading.Lock()
 
     def refresh(self) -> None:
         """Only the models that are new or changed are opened."""
@@ -54,7 +55,11 @@ class Offers:
             offers: dict[str, Offer] = {}
             for settings, paths in self._on_the_machine():
                 offer, old = Offer(settings, paths, _stamp_of(paths)), self._offers.get(plain_name(settings.name))
-                is_same = old and (old.settings, old.paths, old.stamp) == (settings, paths, offer.stamp)
+                is_same = (
+                    old
+                    and old.reason != _UNFINISHED
+                    and (old.settings, old.paths, old.stamp) == (settings, paths, offer.stamp)
+                )
                 for name in settings.names:
                     offers.setdefault(plain_name(name), old if old and is_same else offer)
             new = [one for one in dict.fromkeys(offers.values()) if not (one.card or one.reason)]
@@ -62,6 +67,8 @@ class Offers:
                 offer.card, offer.reason = answer.get("card") and ModelCard(*answer["card"]), answer.get("error", "")
                 if offer.reason and offer.settings.name in self._settings.models:
                     warn(f"{offer.settings.name} is not offered: {offer.reason}")
+                elif offer.reason:
+                    notice(f"{offer.settings.name!r} is not offered: {offer.reason}")
             self._offers = offers
 
     def at_hand(self, name: str | None) -> Offer | None:
@@ -69,12 +76,12 @@ class Offers:
         offer = self._offers.get(plain_name(name or self._settings.default_model or ""))
         return offer if offer and offer.card and offer.is_current else None
 
-    def find(self, name: str | None) -> Offer:
-        default = self._settings.default_model
+    def find(self, name: str | None, or_default: bool = True) -> Offer:
+        default = self._settings.default_model if or_default or not name else None
         offer = self._named(name) if name else None
         if not offer and default:
             offer = self._named(name := default)
-        if not (offer or name) and len(runnable := self._runnable()) == 1:
+        if not (offer or name) and len(runnable := self.runnable()) == 1:
             return runnable[0]
         if not offer:
             raise self._missing(name)
@@ -86,7 +93,7 @@ class Offers:
         """The default comes first, since clients start with that one."""
         self.refresh()
         default = self.at_hand(None)
-        offers = sorted(self._runnable(), key=lambda offer: offer is not default)
+        offers = sorted(self.runnable(), key=lambda offer: offer is not default)
         return {name: one.card for one in offers for name in one.settings.names if one.card}
 
     def has(self, name: str | None) -> bool:
@@ -100,7 +107,7 @@ class Offers:
 
     def details(self, name: str | None) -> ModelDetails:
         offer = self.find(name)
-        with self._refreshing:
+        with self._detailing:
             if offer.details is None:
                 [answer] = _described([offer], with_details=True)
                 if "error" in answer:
@@ -108,7 +115,7 @@ class Offers:
                 offer.details = ModelDetails(*answer["details"])
         return offer.details
 
-    def _runnable(self) -> list[Offer]:
+    def runnable(self) -> list[Offer]:
         return [offer for offer in dict.fromkeys(self._offers.values()) if offer.card]
 
     def _named(self, name: str) -> Offer | None:
@@ -120,7 +127,7 @@ class Offers:
     def _missing(self, name: str | None) -> ApiError:
         if not name:
             return ApiError("the request names no model; name one, or set default_model", param="model")
-        names = {plain_name(one): one for offer in self._runnable() for one in offer.settings.names}
+        names = {plain_name(one): one for offer in self.runnable() for one in offer.settings.names}
         near = "".join(
             f"did you mean {names[one]}? " for one in difflib.get_close_matches(plain_name(name[:200]), names, 1)
         )
@@ -135,9 +142,12 @@ class Offers:
         for settings in map(self._settings.of, self._settings.models):
             source = settings.values["model"]
             if model := local.get(among(plain_name(source), local) or ""):
-                yield replace(settings, values=settings.values | {"model": model.name}), [*model.paths, *model.settings]
+                values, listed = settings.values | {"model": model.name}, model.name.removeprefix(OLLAMA)
+                if source == settings.name and plain_name(source) != plain_name(listed):  # it is that model's table
+                    values["aliases"] = [*values.get("aliases", ()), listed]
+                yield replace(settings, values=values), [*model.paths, *model.settings]
             else:
-                yield settings, sorted(Path(source).glob("*.safetensors")) or [Path(source)]
+                yield settings, [Path(source), *sorted(Path(source).glob("*.*"))]
         for model in local.values():
             settings = ModelSettings(model.name.removeprefix(OLLAMA), self._settings.shared() | {"model": model.name})
             yield settings, [*model.paths, *model.settings]
@@ -169,5 +179,5 @@ def _described(offers: list[Offer], with_details: bool) -> list[dict[str, Any]]:
             output = error.stdout or b""
         answers += map(json.loads, output.split(b"\n")[:-1])
         if len(answers) < len(offers):
-            answers.append({"error": "the process that opened its files did not finish; see the server's log"})
+            answers.append({"error": _UNFINISHED})
     return answers

@@ -9,6 +9,7 @@ from typing import Any
 from forerun.errors import one_line
 from forerun.frontend.settings import ServerArgs
 from forerun.ops import WeightFormat
+from forerun.server import limits
 from forerun.server.catalog import LoadedModel
 from forerun.server.errors import ApiError
 from forerun.server.router.offers import Offer
@@ -95,7 +96,7 @@ class Pool:
                 if not worker.users or self._failure:  # its clients have given up
                     return
                 self._resident.append(worker)
-                await worker.load(self._shared)
+                await self._load(worker)
             worker.idle_since = time.monotonic()
             self._announce()
             await self._keep(worker)
@@ -110,6 +111,27 @@ class Pool:
             with suppress(ValueError):
                 self._resident.remove(worker)
             self._announce()
+
+    async def _load(self, worker: Worker) -> None:
+        """With no client left it goes on for their next try, unless it is stopped or holds up another model."""
+
+        def is_unwanted() -> bool:
+            others = (one for one in self._workers.values() if one is not worker and one.users and not one.url)
+            return not worker.users and (worker.keep_alive == 0 or any(others))
+
+        loading = asyncio.create_task(worker.load(self._shared))
+        loading.add_done_callback(lambda _: self._announce())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limits.MAX_LOADING_SECONDS):
+                await self._until(lambda: loading.done() or is_unwanted())
+        if not loading.done():
+            loading.cancel()
+            worker.kill()
+            reason = (
+                f"it took more than {limits.MAX_LOADING_SECONDS} seconds" if worker.users else "no request waits for it"
+            )
+            raise ApiError(f"{worker.name} is not loaded, since {reason}", 503, code="model_not_loaded")
+        loading.result()
 
     async def _keep(self, worker: Worker) -> None:
         """Until it has been idle for long enough, is made to give way, or dies."""
@@ -145,6 +167,7 @@ class Pool:
         """The system counts mapped weights as free memory, and they are not."""
         weights = new.card.parameters * WeightFormat(new.card.weight_format).bytes_per_weight
         free = hardware.available_memory() - sum(worker.memory()[1] for worker in self._resident)
+        free = min([free, *(one.free_on_gpu for one in self._resident if one.free_on_gpu is not None)])
         return len(self._resident) < self._args.max_models and _BEYOND_WEIGHTS * weights + _SPARE_BYTES <= free
 
     def _withdraw(self, worker: Worker) -> None:

@@ -30,7 +30,7 @@ class Worker:
         self.failure: ApiError | None = None  # why it did not load
         self.is_draining = False  # new requests wait, since its place is wanted
         self._process: asyncio.subprocess.Process | None = None
-        self._is_on_gpu = False
+        self.free_on_gpu: int | None = None  # bytes, after it was loaded there
 
     @property
     def seconds_left(self) -> float:
@@ -41,7 +41,9 @@ class Worker:
         return bool(self._process and self._process.returncode is None)
 
     def loaded(self) -> LoadedModel:
-        return LoadedModel(self.name, self.card, self.memory()[0], self._is_on_gpu, max(self.seconds_left, 0))
+        return LoadedModel(
+            self.name, self.card, self.memory()[0], self.free_on_gpu is not None, max(self.seconds_left, 0)
+        )
 
     def memory(self) -> tuple[int, int]:
         """What is resident, and the part of that which maps files."""
@@ -67,7 +69,8 @@ class Worker:
         answer: dict[str, Any] = json.loads(line) if line else {"error": f"its process {await self.ending()}"}
         if "error" in answer:
             raise ApiError(f"{self.name} could not be loaded: {answer['error']}", 500, code="model_not_loaded")
-        self.card, self._is_on_gpu = ModelCard(*answer["card"]), answer["is_on_gpu"]
+        self.card = self.offer.card = ModelCard(*answer["card"])  # its context may be shorter than was known
+        self.free_on_gpu = answer["free_on_gpu"]
         self.url = f"http://127.0.0.1:{answer['port']}"
 
     async def ending(self) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.managers import BaseManager
@@ -22,11 +23,12 @@ from forerun.server.protocols.base import Route
 from forerun.server.protocols.ollama.writer import without_reply
 from forerun.server.reading import envelope_of
 from forerun.server.relay import Relay, call, pass_back, passed_headers
-from forerun.server.request_log import entry_of
+from forerun.server.request_log import WAITED, entry_of
 from forerun.server.router.offers import Offer, Offers
 from forerun.server.router.pool import Pool
 from forerun.server.router.process import Worker
 from forerun.utils.durations import check_duration
+from forerun.utils.names import plain_name
 
 _METRICS_SECONDS = 5
 
@@ -49,49 +51,59 @@ class Router:
         )
         self._failure: ApiError | None = None
 
-    def _share_responses(self, key: str) -> str:
-        """They are kept here, so that they outlast a model's process. Returns the address for the workers."""
+    def _share_responses(self, key: str) -> int:
+        """They are kept here, so that they outlast a model's process. Returns the port for the workers."""
 
         class Manager(BaseManager):
             pass
 
         Manager.register("responses", lambda: self.catalog.responses)
-        server = Manager(authkey=key.encode()).get_server()
+        server = Manager(("127.0.0.1", 0), key.encode()).get_server()
         threading.Thread(target=server.serve_forever, name="forerun-responses", daemon=True).start()
-        return str(server.address)
+        assert isinstance(server.address, tuple)
+        return server.address[1]
 
     async def answer(self, route: Route, request: Request) -> Response:
         envelope, entry = await envelope_of(request), entry_of(request.scope)
         keep_alive = None if envelope.keep_alive is None else check_duration("keep_alive", envelope.keep_alive)
-        offer = self.catalog.at_hand(envelope.model) or await asyncio.to_thread(self.catalog.find, envelope.model)
-        entry.model = name = offer.settings.name
         if keep_alive == 0 and envelope.is_empty and route.path in ("/api/chat", "/api/generate"):
-            await self._pool.unload(name)
-            return Json(without_reply(envelope.model or name, route.path == "/api/chat", "unload"))
-        body = await request.body()
+            entry.model = name = await self._unload(envelope.model)
+            return Json(without_reply(name, route.path == "/api/chat", "unload"))
+        offer = self.catalog.at_hand(envelope.model) or await asyncio.to_thread(self.catalog.find, envelope.model)
+        entry.model, body = offer.settings.name, await request.body()
         return Relay(lambda send: self._relay(request, body, offer, keep_alive, send))
 
+    async def _unload(self, asked: str | None) -> str:
+        """Even one whose files have gone. The default model does not stand in for another name."""
+        loaded = (
+            one for one in self._pool.ready if plain_name(asked or "") in map(plain_name, one.offer.settings.names)
+        )
+        worker = next(loaded, None)
+        name = worker.name if worker else (await asyncio.to_thread(self.catalog.find, asked, False)).settings.name
+        await self._pool.unload(name)
+        return name
+
     async def _relay(self, request: Request, body: bytes, offer: Offer, keep_alive: float | None, send: Send) -> None:
-        path, entry = request.scope["path"], entry_of(request.scope)
+        path, entry, began = request.scope["path"], entry_of(request.scope), time.monotonic()
 
         def failure(_: Exception) -> ApiError:
-            entry.is_logged, entry.has_failed = False, entry.is_logged
+            entry.is_logged = False
             message = f"the process of {offer.settings.name} ended during the reply; the next request loads it again"
             return self._failure or ApiError(message, 500, code="model_crashed")
 
         for is_last in (False, True):
             async with self._pool.using(offer, keep_alive) as worker:
+                headers = passed_headers(request) | self._authorization | {WAITED: str(time.monotonic() - began)}
                 try:
-                    response = await call(
-                        "POST", worker.url + path, passed_headers(request) | self._authorization, body
-                    )
+                    entry.is_logged = True
+                    response = await call("POST", worker.url + path, headers, body)
                 except httpx.TransportError as error:
                     if is_last or not _was_refused(error):
                         raise failure(error) from None
+                    entry.is_logged = False
                     await self._pool.wait_for_end(worker)  # it died before this request, which so loses nothing
                     continue
-                entry.is_logged = True
-                await pass_back(response, path, send, failure)
+                entry.has_failed = bool(await pass_back(response, path, send, failure))
                 return
 
     def check_alive(self) -> None:

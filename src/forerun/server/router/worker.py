@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 
@@ -21,13 +22,20 @@ def _stop_with_the_router() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """With a thread gone it could answer nothing, and the router replaces only a process that has ended."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.excepthook = _die
     asked, answer = connect()
     threading.Thread(target=_stop_with_the_router, daemon=True).start()
     share_cores(Path(asked["folder"]))
     settings, args = ModelSettings(asked["name"], asked["values"]), ServerArgs(**asked["server"])
     BaseManager.register("responses")
-    (shared := BaseManager(asked["responses"], asked["server"]["api_key"][0].encode())).connect()
+    (shared := BaseManager(("127.0.0.1", asked["responses"]), asked["server"]["api_key"][0].encode())).connect()
     try:
         with (
             take_address("127.0.0.1", 0) as listener,
@@ -36,7 +44,11 @@ def main() -> None:
             served = service.catalog
             served.responses = shared.responses()  # type: ignore[attr-defined]
             [loaded] = served.loaded()
-            ready = {"port": listener.getsockname()[1], "card": loaded.card, "is_on_gpu": loaded.is_on_gpu}
+            ready = {
+                "port": listener.getsockname()[1],
+                "card": loaded.card,
+                "free_on_gpu": served.session.target.backend.free_memory() if loaded.is_on_gpu else None,
+            }
             run(service, args, listener, lambda: answer(ready))
     except (ForerunError, MemoryError) as error:
         answer({"error": reason_for(error)})

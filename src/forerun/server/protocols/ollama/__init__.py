@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from forerun.frontend.request import RequestOptions
-from forerun.server.chat import prepare_chat
+from forerun.server.chat import chat_prompt, prepare_chat
 from forerun.server.errors import ApiError
 from forerun.server.protocols.base import Protocol, Route
 from forerun.server.protocols.ollama.models import API_VERSION, listing, running, show
@@ -13,7 +14,8 @@ from forerun.server.protocols.ollama.writer import LineWriter, error_body, witho
 from forerun.server.reply import Fields, Reply
 from forerun.server.served_model import ServedModel
 from forerun.text import encode_prompt
-from forerun.utils.log import notice, notice_once
+from forerun.utils.log import notice as notice
+from forerun.utils.log import notice_once
 
 # Tokens that start a turn. A model that has one was probably trained to be asked through a template.
 _TURN_MARKER = re.compile(
@@ -22,41 +24,45 @@ _TURN_MARKER = re.compile(
 
 
 def _chat(served: ServedModel, request: OllamaChatRequest) -> LineWriter | Fields:
-    name = request.model or served.name
+    name = _name_for(served, request.model)
     if not request.messages:
         return without_reply(name, is_chat=True)
     return LineWriter(prepare_chat(served, request.job())[0], name, request.stream, is_chat=True)
 
 
 def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter | Fields:
-    name = request.model or served.name
+    name = _name_for(served, request.model)
     if not (request.prompt or request.suffix):
         return without_reply(name, is_chat=False)
     job = request.job()
+    options = RequestOptions(job.is_strict)
     if request.suffix:
-        tokens = served.infill_prompt(request.prompt, request.suffix)
-        [choice] = served.infill_choices([tokens], job.params, RequestOptions(job.is_strict))
-        return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
-    if request.truncate:
-        job.context = _latest(served, job.context, len(request.prompt) + len(request.system))
-    if not request.raw and (request.system or served.checkpoint.has_chat_template):
+        [choice] = served.infill_choices([served.infill_prompt(request.prompt, request.suffix)], job.params, options)
+        reply = Reply(served, choice)
+    elif not request.raw and (request.system or served.checkpoint.has_chat_template):
         job.may_go_on = False  # its client sends back tokens, which are cached as they are
-        return LineWriter(prepare_chat(served, job)[0], name, request.stream, is_chat=False)
-    if not request.raw:
-        _check_needs_no_template(served)
-    prompt = [*job.context, *encode_prompt(served.checkpoint, served.check_length(request.prompt))]
-    [choice] = served.choices([encode_prompt(served.checkpoint, prompt)], job.params, RequestOptions(job.is_strict))
-    return LineWriter(Reply(served, choice), name, request.stream, is_chat=False)
+        if job.context and job.truncates:
+            job.context = _latest(served, job.context, len(chat_prompt(served, replace(job, context=())).tokens))
+        [reply] = prepare_chat(served, job)
+    else:
+        if not request.raw:
+            _check_needs_no_template(served)
+        own = encode_prompt(served.checkpoint, served.check_length(request.prompt))
+        job.context = _latest(served, job.context, len(own)) if job.truncates else job.context
+        [choice] = served.choices([encode_prompt(served.checkpoint, [*job.context, *own])], job.params, options)
+        reply = Reply(served, choice)
+    return LineWriter(reply, name, request.stream, is_chat=False, dropped=len(request.context) - len(job.context))
 
 
-def _latest(served: ServedModel, context: Sequence[int], characters: int) -> Sequence[int]:
+def _name_for(served: ServedModel, asked: str | None) -> str:
+    """As it was spelt, unless the default model answers in its place."""
+    return asked if asked and served.has(asked) else served.name
+
+
+def _latest(served: ServedModel, context: Sequence[int], new_tokens: int) -> Sequence[int]:
     """Its client sends back what it gets, so after one large step the prefix stays the same for many turns."""
-    room = served.session.max_length * 3 // 4 - characters // 2
-    if len(context) <= max(room, 0):
-        return context
-    kept = context[len(context) - max(room // 2, 0) :]
-    notice(f"the oldest {len(context) - len(kept)} tokens of a request's context are dropped, so that it fits")
-    return kept
+    room = max(served.session.max_length * 3 // 4 - new_tokens, 0)
+    return context if len(context) <= room else context[len(context) - room // 2 :]
 
 
 def _check_needs_no_template(served: ServedModel) -> None:

@@ -1,5 +1,6 @@
 """The bodies of Ollama's requests, and the jobs that they stand for."""
 
+import secrets
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -43,8 +44,8 @@ class Options(Sampling):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.get("seed") == -1:  # any
-            del fields["seed"]
+        if fields.get("seed") == -1:  # any, even if the model has a default
+            fields["seed"] = secrets.randbits(63)
         return super().normalise(fields)
 
 

@@ -22,8 +22,10 @@ def without_reply(model: str, is_chat: bool, reason: str = "load") -> Fields:
 class LineWriter(Writer):
     media_type = "application/x-ndjson"
 
-    def __init__(self, reply: Reply, model: str, streams: bool, is_chat: bool) -> None:
+    def __init__(self, reply: Reply, model: str, streams: bool, is_chat: bool, dropped: int = 0) -> None:
+        """`dropped` tokens of the request's context did not fit."""
         super().__init__([reply.choice], streams)
+        self._dropped = dropped
         self._reply, self._model, self._is_chat, self._began = reply, model, is_chat, time.monotonic()
 
     def write(self, update: Update) -> list[Fields]:
@@ -69,9 +71,9 @@ class LineWriter(Writer):
         return {
             "done": True,
             "done_reason": seq.finish_reason,
-            **({} if self._is_chat else {"context": seq.tokens}),
-            "total_duration": int(1e9 * (time.monotonic() - self._began)),
-            "load_duration": 0,
+            **({} if self._is_chat else {"context": seq.tokens, "dropped_tokens": self._dropped}),
+            "total_duration": int(1e9 * (self.waited + time.monotonic() - self._began)),
+            "load_duration": int(1e9 * self.waited),
             "prompt_eval_count": seq.prompt_length,
             "prompt_eval_duration": int(1e9 * seq.stats.prefill_seconds),
             "eval_count": seq.generated,

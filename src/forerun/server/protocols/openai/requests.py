@@ -8,6 +8,7 @@ from forerun.frontend.chat import ChatJob, Function, call_message
 from forerun.sampling import SamplingParams
 from forerun.server import limits
 from forerun.server.bodies import (
+    UNLIMITED,
     Body,
     FailFast,
     FewMessages,
@@ -241,7 +242,7 @@ class ChatRequest(Conversation, Generation):
     def whole_job(self) -> ChatJob:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        if len({self.max_completion_tokens, self.max_tokens} - {None}) > 1:
+        if len({self.max_completion_tokens, self.max_tokens} - {None, UNLIMITED}) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ; give one", param="max_tokens")
         if self.functions and self.tools:
             raise ApiError("give tools or functions, and not both", param="functions")
