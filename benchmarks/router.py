@@ -70,11 +70,15 @@ def speed(model: str, texts: list[str], max_tokens: int) -> None:
         ratios = []
         for number, text in enumerate(["Hello.", *texts]):
             replies = {}
+            if number == 1:
+                before = sum(routed.process.cpu_times()[:2])
             for server in (routed, single)[:: -1 if number % 2 else 1]:
                 replies[server is routed] = streamed(server, "target", text, max_tokens)
             assert replies[True][0] == replies[False][0], "the tokens differ"
             ratios.append(replies[True][1] / replies[False][1])
         print(f"Through the router, over one model's server, with the same tokens: {spread(ratios[1:])}")
+        each = (sum(routed.process.cpu_times()[:2]) - before) / len(texts) / max_tokens
+        print(f"The router's processor time: {1000 * each:.2f} ms a token")
         for name in ("target", *SMALL_MODELS):
             routed.client.post("/api/show", json={"model": name})
             routed.client.post("/api/generate", json={"model": name, "keep_alive": 0})

@@ -95,7 +95,7 @@ def test_ollamas_own_command(server, tmp_path):
 
     assert {"smol", "mario:latest", "all-minilm:latest"} <= set(ollama("list").split())
     shown = " ".join(ollama("show", "mario").split())
-    for fact in ("architecture llama", "parameters 134.52M", "context length 3000", "temperature 0", "is Mario."):
+    for fact in ("architecture llama", "parameters 134.5M", "context length 3000", "temperature 0", "is Mario."):
         assert fact in shown
     assert "embedding" in ollama("show", "all-minilm")
     assert "Mario" in ollama("run", "mario", "What is your name?")

@@ -1,6 +1,6 @@
 """Drops the oldest turns of a conversation that has outgrown the context.
 
-The places where it may be cut depend only on what precedes them, and lie half a context apart. So the next requests of
+The places where it may be cut depend only on what precedes them, and lie far apart. So the next requests of
 the same chat are cut at the same place and reuse the cached prefix, although nothing is remembered between them.
 """
 
@@ -16,6 +16,7 @@ from forerun.text.probes import Message
 from forerun.text.repairs import INSTRUCTING
 
 _REPLY_SHARE, _LONG_REPLY = 4, 8192  # a reply is left a quarter of the context, or this many tokens
+_STEP = 0.6  # of the room for turns, the share that is dropped at once
 _MARKUP_TOKENS = 6  # that a template adds to a message, roughly
 _SAMPLE = 1000  # characters of a message from which its tokens are estimated
 _HOPELESS_CHARACTERS, _HOPELESS_TOKENS = 16, 2  # times the context. Such a text is not even written out
@@ -38,7 +39,7 @@ def truncated(
     usual_room = min(free // _REPLY_SHARE, _LONG_REPLY)
     room, starts = min(usual_room, max_tokens or usual_room), _starts(messages)
     tight = None  # it leaves half of that room, which is better than to forget everything
-    for cut in _cuts(tokenizer, messages, starts, max_length, step=(free - usual_room) // 2):
+    for cut in _cuts(tokenizer, messages, starts, max_length, step=int(_STEP * (free - usual_room))):
         check_cancelled()
         kept, is_last = _from(messages, cut), cut == max(starts, default=0)
         if is_last:

@@ -66,6 +66,6 @@ def _details(card: ModelCard) -> Fields:
         "format": card.file_format,
         "family": card.family,
         "families": [card.family],
-        "parameter_size": f"{card.parameters / 1e9:.1f}B" if is_large else f"{card.parameters / 1e6:.2f}M",
+        "parameter_size": f"{card.parameters / 1e9:.1f}B" if is_large else f"{card.parameters / 1e6:.1f}M",
         "quantization_level": card.weight_format.upper(),
     }
