@@ -56,6 +56,7 @@ void bind_operators(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("gelu", Activation::gelu)
       .value("sigmoid", Activation::sigmoid)
       .value("swiglu_oai", Activation::swiglu_oai);
 

@@ -9,7 +9,9 @@ namespace {
 
 using Rows = nb::ndarray<float, nb::device::cpu>;
 using MaybeRows = std::optional<Rows>;
-using SpanFields = std::tuple<Ids, int, Ids, Ids, int, std::optional<std::shared_ptr<RecurrentState>>>;
+using ImageFields = std::tuple<int, nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>, int>;
+using SpanFields = std::tuple<Ids, int, Ids, Ids, int, std::optional<std::shared_ptr<RecurrentState>>, int, Ids,
+                              std::vector<ImageFields>>;
 using ShapeFields = std::tuple<int, int, int, int, int, int, int, bool>;
 using RoutingFields = std::tuple<int, int, bool, bool, int, int, float, float>;
 
@@ -26,6 +28,19 @@ Buffer buffer(const Rows& array, size_t dimensions = 2) {
 
 std::optional<Buffer> buffer(const MaybeRows& array, size_t dimensions) {
   return array ? std::optional(buffer(*array, dimensions)) : std::nullopt;
+}
+
+// It points into the fields' arrays.
+Span span_of(SpanFields& fields) {
+  auto& [tokens, start, pages, parents, outputs, state, delta, positions, images] = fields;
+  Span span{std::move(tokens),       start, std::move(pages),    std::move(parents), outputs,
+            state.value_or(nullptr), delta, std::move(positions)};
+  for (const auto& [first, rows, attention] : images) {
+    require(is_dimension(rows.shape(0)) && is_dimension(rows.shape(1)) && is_aligned(rows.data()),
+            "a picture's array is empty, too large or not aligned");
+    span.images.push_back({first, int(rows.shape(0)), rows.data(), int(rows.shape(1)), attention});
+  }
+  return span;
 }
 
 void bind_state(nb::module_& module) {
@@ -68,6 +83,9 @@ void bind_program(nb::module_& module) {
           },
           "table"_a, out, "scale"_a = 1.f)
       .def(
+          "embed_images", [](Program& self, Rows out, int part) { self.embed_images(buffer(out), part); }, out,
+          "part"_a)
+      .def(
           "embed_positions",
           [](Program& self, std::shared_ptr<Matrix> table, Rows out) { self.embed_positions(table, buffer(out)); },
           "table"_a, out)
@@ -101,10 +119,10 @@ void bind_program(nb::module_& module) {
           "weights"_a.noconvert(), "eps"_a)
       .def(
           "rotations",
-          [](Program& self, Rows frequencies, float scale, Rows out, int offset) {
-            self.rotations(buffer(frequencies, 1), scale, offset, buffer(out));
+          [](Program& self, Rows frequencies, float scale, Rows out, int offset, Ids axes) {
+            self.rotations(buffer(frequencies, 1), scale, offset, std::move(axes), buffer(out));
           },
-          "frequencies"_a.noconvert(), "scale"_a, out, "offset"_a = 0)
+          "frequencies"_a.noconvert(), "scale"_a, out, "offset"_a = 0, "axes"_a = Ids())
       .def(
           "scale_by_position",
           [](Program& self, Rows x, float beta, int period) { self.scale_by_position(buffer(x), beta, period); }, x,
@@ -175,6 +193,10 @@ void bind_program(nb::module_& module) {
       .def(
           "soft_cap", [](Program& self, Rows x, float cap) { self.soft_cap(buffer(x), cap); }, x, "cap"_a)
       .def(
+          "clamp",
+          [](Program& self, Rows x, float low, float high, Rows out) { self.clamp(buffer(x), low, high, buffer(out)); },
+          x, "low"_a, "high"_a, out)
+      .def(
           "add", [](Program& self, Rows x, Rows out, float scale) { self.add(buffer(x), buffer(out), scale); }, x, out,
           "scale"_a = 1.f)
       .def(
@@ -192,9 +214,7 @@ void bind_program(nb::module_& module) {
           "run",
           [](Program& self, std::vector<SpanFields> fields, nb::handle at_pause) {
             std::vector<Span> spans;
-            for (auto& [tokens, start, pages, parents, outputs, state] : fields)
-              spans.push_back(
-                  {std::move(tokens), start, std::move(pages), std::move(parents), outputs, state.value_or(nullptr)});
+            for (SpanFields& one : fields) spans.push_back(span_of(one));
             const Batch batch(std::move(spans));
             for (int segment = 0; segment <= self.pauses(); ++segment) {
               if (segment > 0) at_pause(segment - 1);

@@ -17,7 +17,8 @@ extern const Kernels kernels = {
     attention,
     matmul_kernels<>,
     delta_gates, delta_read, delta_write,
-    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, scale, multiply, add_product, add_weighted, soft_cap,
+    rms_norm, layer_norm, rope_head, gated_activation, add_scaled, scale, multiply, add_product, add_weighted,
+    clamp, soft_cap,
     row_max, exp_and_sum, find_threshold, mask_below, add_gumbel_noise, top_k,
 };
 // clang-format on

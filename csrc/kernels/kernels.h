@@ -12,7 +12,7 @@
 
 namespace forerun {
 
-enum class Activation { silu, gelu_tanh, sigmoid, swiglu_oai };
+enum class Activation { silu, gelu_tanh, sigmoid, swiglu_oai, gelu };
 
 constexpr int kQuantGroup = 32;    // quantised weights and activations share a scale within a group
 constexpr int kStateColumns = 32;  // a head's recurrent state is kept as tiles [key dim, kStateColumns]
@@ -105,6 +105,7 @@ struct Kernels {
   void (*multiply)(const float* x, int width, float* out);
   void (*add_product)(const float* x, const float* weights, int width, float* out);
   void (*add_weighted)(const float* x, const float* weights, const float* shifts, int group, int width, float* out);
+  void (*clamp)(const float* x, float low, float high, int width, float* out);
   void (*soft_cap)(float* x, int n, float scale, float cap);
 
   float (*row_max)(const float* x, int n);  // the maximum, or NaN if there is one

@@ -39,6 +39,7 @@ inline void rope_head(float* head, const float* cosines, const float* sines, int
 
 FORERUN_INLINE Vec activated(Activation activation, Vec x) {
   if (activation == Activation::sigmoid) return sigmoid(x);
+  if (activation == Activation::gelu) return x * normal_cdf(x);
   Vec f = x;  // the others are x * sigmoid(f)
   if (activation == Activation::gelu_tanh) f = (x + x * x * x * 0.044715f) * 1.5957691216f;
   if (activation == Activation::swiglu_oai) {
@@ -56,6 +57,11 @@ inline void gated_activation(Activation activation, const float* gates, const fl
     if (activation == Activation::swiglu_oai) x = min(splat(kSwigluLimit), max(splat(-kSwigluLimit), x)) + 1.f;
     store(out + i, gate * x, count);
   });
+}
+
+inline void clamp(const float* x, float low, float high, int width, float* out) {
+  for_vectors(width,
+              [&](int i, int count) { store(out + i, min(splat(high), max(splat(low), load(x + i, count))), count); });
 }
 
 inline void add_scaled(const float* x, float scale, int width, float* out) {

@@ -24,6 +24,16 @@ FORERUN_INLINE Vec exp(Vec x) {
 
 FORERUN_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
+// The standard normal distribution, within 2e-7, by Abramowitz and Stegun's formula 7.1.26.
+FORERUN_INLINE Vec normal_cdf(Vec x) {
+  const Vec z = max(x, -x) * 0.70710678f, t = 1.f / madd(z, splat(0.3275911f), splat(1));
+  constexpr float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Vec series = splat(1.061405429f);
+  FORERUN_UNROLLED_FOR (float coefficient : terms) series = madd(series, t, splat(coefficient));
+  const Vec tail = series * t * exp(-z * z) * 0.5f;
+  return x < 0.f ? tail : 1.f - tail;
+}
+
 // log((1 + s) / (1 - s)) for |s| < 0.18.
 FORERUN_INLINE Vec log_ratio(Vec s) {
   constexpr float taylor[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};

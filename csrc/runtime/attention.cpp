@@ -186,8 +186,8 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
   use_cache(*store, layer);
   if (qkv.width > out.width) cache_kv(qkv, store, layer);
   record({&qkv, &out}, [=, on_outputs = selected_](const Batch& batch, int) {
-    const std::vector<MaskRow> whole_spans = causal ? std::vector<MaskRow>() : batch.non_causal_rows();
-    const MaskRow* mask_rows = causal ? batch.mask_rows.data() : whole_spans.data();
+    const std::vector<MaskRow> wider = causal ? batch.rows_with_images(params.window > 0) : batch.non_causal_rows();
+    const MaskRow* mask_rows = wider.empty() ? batch.mask_rows.data() : wider.data();
     const Queries queries{batch, *store, layer, params, mask_rows, on_outputs, qkv, out, sinks};
     if (store->format == KVFormat::float32) attend_in_float32(*device_, queries);
     else attend_in_integers(*device_, queries);

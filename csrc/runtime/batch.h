@@ -11,6 +11,14 @@ namespace forerun {
 
 class RecurrentState;
 
+// `forerun.ops.ImageRows` and `forerun.ops.ImageAttention` describe these.
+enum ImageAttention { kCausal, kWholeInWindows, kWholeInAllLayers };
+struct ImageRows {
+  int start, count;
+  const float* embeddings;  // [count, width]
+  int width, attention;
+};
+
 // One sequence's rows in a pass; `forerun.ops.Span` describes the fields.
 struct Span {
   std::vector<int32_t> tokens;
@@ -19,6 +27,11 @@ struct Span {
   std::vector<int32_t> parents;
   int outputs;
   std::shared_ptr<RecurrentState> state = nullptr;
+  int position_delta = 0;
+  std::vector<int32_t> positions = {};  // [rows, kAxes]
+  std::vector<ImageRows> images = {};
+
+  static constexpr int kAxes = 3;
 
   int end() const { return start + int(tokens.size()); }
   int trunk() const { return end() - int(parents.size()); }  // the slots before the tree
@@ -55,6 +68,9 @@ class Batch {
             {span.pages.data(), nullptr, std::min(slot + 1, prefix_length), int(paths_.size() - offset), slot});
         path_offsets.push_back(offset);
       }
+      require(span.positions.size() % Span::kAxes == 0 && span.positions.size() / Span::kAxes <= span.tokens.size(),
+              "a span's positions do not fit its rows");
+      for (const ImageRows& image : span.images) add_image(span, image);
       tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
       max_length = std::max(max_length, end);
     }
@@ -63,6 +79,19 @@ class Batch {
   Batch(const Batch&) = delete;
 
   int position(int row) const { return mask_rows[row].prefix_length + mask_rows[row].path_length - 1; }
+
+  // Empty if they are the usual ones. A row of a picture that is seen whole sees to the picture's end.
+  std::vector<MaskRow> rows_with_images(bool has_window) const {
+    std::vector<MaskRow> rows;
+    for (size_t row = 0; row < image_rows.size(); ++row) {
+      const ImageRows* image = image_rows[row];
+      if (!image || image->attention < (has_window ? kWholeInWindows : kWholeInAllLayers)) continue;
+      if (rows.empty()) rows = mask_rows;
+      const int end = image->start + image->count;
+      rows[row] = {rows[row].page_table, nullptr, end, 0, end - 1, end - 1 - rows[row].slot};
+    }
+    return rows;
+  }
 
   // Each row sees all of its span.
   std::vector<MaskRow> non_causal_rows() const {
@@ -79,11 +108,21 @@ class Batch {
   const std::vector<Span> spans;
   std::vector<int32_t> tokens;
   std::vector<MaskRow> mask_rows;
-  std::vector<int> outputs;  // the rows that `select_outputs` keeps
-  int max_length = 0;        // slots
+  std::vector<const ImageRows*> image_rows;  // the picture of each row, or null. It ends with the last such row
+  std::vector<int> outputs;                  // the rows that `select_outputs` keeps
+  int max_length = 0;                        // slots
   int32_t last_page = 0;
 
  private:
+  void add_image(const Span& span, const ImageRows& image) {
+    require(image.count > 0 && image.start >= span.start && image.start <= span.trunk() - image.count,
+            "a picture's rows are outside their span");
+    const size_t first = tokens.size() + (image.start - span.start);
+    require(first >= image_rows.size(), "a span's pictures overlap, or are out of order");
+    image_rows.resize(first);
+    image_rows.resize(first + image.count, &image);
+  }
+
   std::vector<int32_t> paths_;
 };
 

@@ -43,6 +43,24 @@ void Program::embed(std::shared_ptr<Matrix> table, Buffer out, float scale) {
   });
 }
 
+void Program::embed_images(Buffer out, int part) {
+  require(part >= 0, "embed_images: the part is negative");
+  record({&out}, [out, part, on_outputs = selected_](const Batch& batch, int rows) {
+    for (int index = 0; index < rows; ++index) {
+      const size_t row = on_outputs ? batch.outputs[index] : index;
+      if (row >= batch.image_rows.size()) return;
+      const ImageRows* image = batch.image_rows[row];
+      if (!image) continue;
+      require(image->width % out.width == 0, "embed_images: a picture's rows do not fit the buffer");
+      if (part >= image->width / out.width) continue;
+      const float* x = image->embeddings + size_t(batch.mask_rows[row].slot - image->start) * image->width;
+      x += part * out.width;
+      if (part == 0) std::copy_n(x, out.width, out.row(index));
+      else std::transform(x, x + out.width, out.row(index), out.row(index), std::plus<>());
+    }
+  });
+}
+
 void Program::embed_positions(std::shared_ptr<Matrix> table, Buffer out) {
   require(table->device == device_, "the matrix belongs to another device");
   require(!selected_, "embed_positions needs every row of the batch");
@@ -115,17 +133,24 @@ void Program::norm_heads(Buffer x, Buffer weights, float eps) {
   });
 }
 
-void Program::rotations(Buffer frequencies, float scale, int offset, Buffer out) {
+void Program::rotations(Buffer frequencies, float scale, int offset, std::vector<int32_t> axes, Buffer out) {
   require(!selected_, "rotations needs every row of the batch");
   require(out.width == 2 * frequencies.width, "rotations: the output needs two numbers for each frequency");
   require(offset >= 0 && offset <= kMaxDimension, "rotations: the offset is out of range");
-  record({&out}, [frequencies, scale, offset, out](const Batch& batch, int rows) {
-    for (int row = 0; row < rows; ++row)
-      for (int d = 0; d < frequencies.width; ++d) {
-        const double angle =
-            float(batch.position(row) + offset) * frequencies.data[d];  // rounded to float, as in training
-        out.row(row)[d] = float(std::cos(angle)) * scale;
-        out.row(row)[frequencies.width + d] = float(std::sin(angle)) * scale;
+  require(axes.empty() || int(axes.size()) == frequencies.width, "rotations: each frequency needs an axis");
+  for (int32_t axis : axes) require(axis >= 0 && axis < Span::kAxes, "rotations: there is no such axis");
+  axes.resize(frequencies.width);
+  record({&out}, [frequencies, scale, offset, axes, out](const Batch& batch, int) {
+    int row = 0;
+    for (const Span& span : batch.spans)
+      for (size_t at = 0; at < span.tokens.size() * Span::kAxes; at += Span::kAxes, ++row) {
+        const int64_t usual = int64_t(batch.position(row)) + span.position_delta;
+        for (int d = 0; d < frequencies.width; ++d) {
+          const int64_t position = at < span.positions.size() ? span.positions[at + axes[d]] : usual;
+          const double angle = float(position + offset) * frequencies.data[d];  // rounded to float, as in training
+          out.row(row)[d] = float(std::cos(angle)) * scale;
+          out.row(row)[frequencies.width + d] = float(std::sin(angle)) * scale;
+        }
       }
   });
 }
@@ -188,6 +213,14 @@ void Program::soft_cap(Buffer x, float cap) {
   require(cap > 0, "soft_cap: the cap must be positive");
   record({&x}, [this, x, cap](const Batch&, int rows) {
     device_->for_rows(rows, x.width, [&](int row) { device_->kernels.soft_cap(x.row(row), x.width, 1, cap); });
+  });
+}
+
+void Program::clamp(Buffer x, float low, float high, Buffer out) {
+  require(x.width == out.width, "clamp: the widths differ");
+  record({&x, &out}, [this, x, low, high, out](const Batch&, int rows) {
+    device_->for_rows(rows, x.width,
+                      [&](int row) { device_->kernels.clamp(x.row(row), low, high, x.width, out.row(row)); });
   });
 }
 

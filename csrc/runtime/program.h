@@ -43,13 +43,14 @@ class Program {
   explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)), products_(*device_) {}
 
   void embed(std::shared_ptr<Matrix> table, Buffer out, float scale);
+  void embed_images(Buffer out, int part);
   void embed_positions(std::shared_ptr<Matrix> table, Buffer out);
   void linear(Buffer x, MatrixStack weights, Buffer out, std::optional<Buffer> bias, bool accumulate);
   void linear_heads(Buffer x, std::vector<MatrixStack> weights, Buffer out);
   void rms_norm(Buffer x, Buffer weight, float eps, Buffer out);
   void layer_norm(Buffer x, Buffer weight, Buffer bias, float eps, Buffer out);
   void norm_heads(Buffer x, Buffer weights, float eps);
-  void rotations(Buffer frequencies, float scale, int offset, Buffer out);
+  void rotations(Buffer frequencies, float scale, int offset, std::vector<int32_t> axes, Buffer out);
   void scale_by_position(Buffer x, float beta, int period);
   void rope(Buffer x, Buffer rotations, int heads, int dim);
   void attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, AttentionParams params, bool causal,
@@ -62,6 +63,7 @@ class Program {
   void activate(Buffer x, Activation activation, Buffer out);
   void mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffer out);
   void soft_cap(Buffer x, float cap);
+  void clamp(Buffer x, float low, float high, Buffer out);
   void add(Buffer x, Buffer out, float scale);
   void scale(Buffer x, float factor);
   void multiply(Buffer x, Buffer out);

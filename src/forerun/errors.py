@@ -37,6 +37,10 @@ class PromptLengthError(PromptError):
     """A prompt leaves no room for a reply."""
 
 
+class ImageError(PromptError):
+    """A picture cannot be read, or the model cannot see it."""
+
+
 class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 

@@ -51,6 +51,8 @@ class LLM:
         compress_weights: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         tool_call_format: str = "auto",
+        mmproj: str | os.PathLike[str] | None = None,
+        image_max_tokens: int | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self._session: Session | None = load_session(EngineArgs(**given))
@@ -186,4 +188,5 @@ def _chat_settings(
         "reasoning_effort": effort,
         "truncates": check_choice("truncation", truncation, ("auto", "disabled")) == "auto",
         "gets_text": True,
+        "opens_paths": True,
     }

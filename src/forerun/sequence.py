@@ -8,6 +8,7 @@ from forerun.errors import DrafterError
 from forerun.sampling import Sampler, SamplingParams
 from forerun.sampling.thinking import ThinkingBudget
 from forerun.structured.grammar import Grammar
+from forerun.vision.placeholders import Placeholders, cache_keys, without_images
 
 
 @dataclass
@@ -61,7 +62,7 @@ def stats_as_json(stats: Stats) -> dict[str, Any]:
 class Chat(NamedTuple):
     """The conversation that a prompt was made from."""
 
-    messages: list[dict[str, Any]]  # the content of each is text
+    messages: list[dict[str, Any]]  # the content of each is text, in which a marker stands for each picture
     template_kwargs: Mapping[str, Any]
     preamble: str  # what any chat with the same system messages, tools and arguments has before the user's words
     has_tools: bool  # or documents
@@ -78,6 +79,11 @@ class Chat(NamedTuple):
 class Prompt:
     tokens: list[int]
     chat: Chat | None = None
+    images: Placeholders = ()
+
+    @property
+    def keys(self) -> list[int]:
+        return cache_keys(self.tokens, self.images) if self.images else self.tokens
 
 
 class _Tokens(list[int]):
@@ -116,7 +122,11 @@ class Sequence:
     ) -> None:
         """`should_stop` is called once for each generated token other than an end token."""
         self.tokens: list[int] = _Tokens(prompt.tokens)  # then the generated ones
-        self.prompt_length = len(prompt.tokens)
+        self.prompt_length, self.images = len(prompt.tokens), prompt.images
+        # What caches know it by, and what a model that cannot see reads. Without pictures, both are the tokens.
+        self.keys = _Tokens(prompt.keys) if self.images else self.tokens
+        self.text_tokens = _Tokens(without_images(prompt.tokens, self.images)) if self.images else self.tokens
+        self.position_delta = self.images[-1].position_delta if self.images else 0  # of the reply
         self.params, self.chat = params, prompt.chat
         self.generates = generates  # if not, it is no request, and only fills the caches; see `Engine.prefill`
         self.shared_length = shared_length  # of the prompt's start that other chats have too: system prompt and tools
@@ -159,6 +169,9 @@ class Sequence:
 
     def append(self, token: int) -> None:
         list.append(self.tokens, token)
+        if self.images:
+            list.append(self.keys, token)
+            list.append(self.text_tokens, token)
         self.sampler.commit(token)
         if token in self.end_tokens or (self._should_stop and self._should_stop(token)):
             self.finish_reason = "stop"
@@ -168,6 +181,9 @@ class Sequence:
     def replace_last(self, token: int) -> None:
         """Between steps. No cache has that token yet, and a drafter that has read it only drafts less well."""
         self.sampler.retract(list.pop(self.tokens))
+        if self.images:
+            list.pop(self.keys)
+            list.pop(self.text_tokens)
         self.append(token)
 
     def fail(self, error: Exception) -> None:

@@ -296,7 +296,7 @@ REFUSED = [
     (RESPONSES, {"input": "a", "n": 2}, "n: "),
     (RESPONSES, {"input": [{"type": "computer_call"}]}, "computer_call"),
     (RESPONSES, {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "start a new one"),
-    (MESSAGES, {"messages": [{"role": "user", "content": [PDF]}]}, "no image, sound or other file"),
+    (MESSAGES, {"messages": [{"role": "user", "content": [PDF]}]}, "no sound, video or other file"),
     (RESPONSES, {}, "one or more messages"),
     (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE]}]}, "Could not process image"),
     (MESSAGES, {"messages": HELLO, "tools": [{"type": "bash_20250124", "name": "bash"}]}, "built-in tools"),

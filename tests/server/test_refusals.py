@@ -24,7 +24,7 @@ REFUSED = [
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "nicode"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-        "messages.0.content.0.type: Could not process image: Forerun reads only text",
+        "Could not process image: ",
     ),
     ({"temperature": -1}, "temperature"),
     ({"temperature": float("nan")}, "temperature"),

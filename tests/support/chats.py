@@ -129,7 +129,7 @@ def own_template_of(name):
 def model_with(template):
     tokenizer = replies.words("special")
     tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
-    return SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False)
+    return SimpleNamespace(name="it", tokenizer=tokenizer, vision=None, parse_special=False)
 
 
 def chat_prompt(model, messages, template_kwargs, tools=None):

@@ -111,6 +111,7 @@ BESIDE_A_TOWER = {
     "gemma3": (MIXED, TOWER | {"image_size": 28, "patch_size": 14}),
     "gemma4": (CASES["gemma4_text"] | {"pad_token_id": 0}, None),
     "gemma4_unified": (CASES["gemma4_unified_text"] | {"pad_token_id": 0}, None),
+    "idefics3": ({}, TOWER | {"image_size": 28, "patch_size": 14}),
     "mistral3": (CASES["ministral3"], TOWER | {"head_dim": 8}),
     "qwen3_5": (CASES["qwen3_5_text"], QWEN_TOWER),
     "qwen3_5_moe": (CASES["qwen3_5_moe_text"], QWEN_TOWER),

@@ -134,7 +134,7 @@ def _fields(schema, definitions, path=""):
     for name, part in schema.get("properties", {}).items():
         yield f"{path}.{name}"
         yield from _fields(part, definitions, f"{path}.{name}")
-    for part in [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]:
+    for part in [*schema.get("anyOf", ()), *schema.get("oneOf", ()), *filter(None, [schema.get("items")])]:
         yield from _fields(part, definitions, path)
 
 

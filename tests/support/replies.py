@@ -133,7 +133,7 @@ def round_trips(template, marking):
     """Returns the names of the template's forms, and whether it wrote reasoning. Each reply must read back the same."""
     tokenizer = words(marking)
     tokenizer.chat_template, tokenizer.bos_token = template, "<end>"
-    model = SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False, is_gguf=False)
+    model = SimpleNamespace(name="it", tokenizer=tokenizer, vision=None, parse_special=False, is_gguf=False)
     form, reasoning, has_thought = call_form_of(model), reasoning_form_of(model), False
     if form is None:
         return None, None

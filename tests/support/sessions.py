@@ -72,7 +72,7 @@ def model_with(template):
     tokenizer = NativeTokenizer(
         tiny.tokenizer(extra=["<end>"]).backend_tokenizer, {"bos_token": "<s>", "eos_token": "<end>"}, template
     )
-    return SimpleNamespace(name="it", tokenizer=tokenizer, parse_special=False, is_gguf=False)
+    return SimpleNamespace(name="it", tokenizer=tokenizer, vision=None, parse_special=False, is_gguf=False)
 
 
 def conversation(shape, thinks=False):

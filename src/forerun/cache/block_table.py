@@ -25,5 +25,7 @@ class BlockTable:
     def in_pool(self, slot: int) -> int:
         return self.pages[slot // PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS
 
-    def span(self, tokens: Sequence[int], start: int, parents: Sequence[int] = (), outputs: int = 0) -> Span:
-        return Span(tokens, start, self.pages, parents, outputs, self.state)
+    def span(
+        self, tokens: Sequence[int], start: int, parents: Sequence[int] = (), outputs: int = 0, position_delta: int = 0
+    ) -> Span:
+        return Span(tokens, start, self.pages, parents, outputs, self.state, position_delta)

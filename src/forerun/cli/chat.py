@@ -4,11 +4,12 @@ import functools
 import os
 import re
 import select
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
@@ -28,10 +29,15 @@ from forerun.cli.spelling import with_flags
 from forerun.cli.standard_input import is_piped, read_input
 from forerun.errors import PromptError
 from forerun.outputs import Chunk, Completion
+from forerun.utils.files import expanded_path
 from forerun.utils.log import notice
+
+if TYPE_CHECKING:
+    from forerun.vision.images import Image
 
 _HELP = """\
 Enter sends. For another line, press Alt-Enter or end the line with \\. A paste stays one message.
+/image FILE adds a picture to your next message.
 Ctrl-C stops a reply. /clear starts again, /help shows this, and /exit or Ctrl-D leaves."""
 _SWITCHES = ("/think", "/no_think", "/nothink")  # some models read these in a message
 
@@ -50,13 +56,16 @@ def chat(
     config: ConfigPath = None,
 ) -> None:
     """Talk to a model in the terminal."""
+    from forerun.text.image_parts import user_message
+
     params = sampling.params()
     llm = load(model_settings(context, name), params)
     stream = functools.partial(llm.stream, params=params, reasoning_effort=reasoning_effort, truncation="auto")
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     stream([*opening, {"role": "user", "content": "Hi"}])  # it checks them, and runs only when read
     messages, palette = opening, Palette() if show_drafts else None
     has_failed, dropped = False, 0
+    images: list[Image] = []  # for the next message
 
     def on_end(completion: Completion) -> None:
         nonlocal dropped
@@ -70,7 +79,13 @@ def chat(
         if line in ("/exit", "/quit", "/bye"):
             break
         if line == "/clear":
-            messages = opening
+            messages, images = opening, []
+        elif text.lower().split(maxsplit=1)[:1] == ["/image"] and text.startswith("/"):
+            try:
+                images.append(_image_at(text[len("/image") :].strip(), llm.session.chats.no_images))
+            except PromptError as error:
+                print(f"forerun: error: {with_flags(str(error))}", file=sys.stderr)
+                has_failed = True
         elif line in ("/help", "/?"):
             print(_HELP, file=sys.stderr)
         elif _is_meant_as_command(text):
@@ -78,15 +93,31 @@ def chat(
             print(f"forerun: error: there is no command {line.splitlines()[0]:.40}; {remedy}", file=sys.stderr)
             has_failed = True
         elif line:
-            asked = [*messages, {"role": "user", "content": text}]
+            asked = [*messages, user_message(text, images)]
             try:
                 if reply := _reply(stream(asked), palette, on_end):
-                    messages = [*asked, reply]
+                    messages, images = [*asked, reply], []
             except PromptError as error:
                 print(f"forerun: error: {with_flags(str(error))}", file=sys.stderr)
                 has_failed = True
+    if images:
+        notice("no message followed the last picture, so the model has not seen it")
     if has_failed and is_piped():
         raise Exit(1)
+
+
+def _image_at(name: str, refusal: str | None) -> "Image":
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    from forerun.text.image_parts import read_image
+
+    if refusal or not name:
+        raise PromptError(refusal or "/image needs the name of a file")
+    with suppress(ValueError):
+        if not expanded_path(name).exists() and len(words := shlex.split(name)) == 1:
+            name = words[0]
+    (image := read_image(name)).check()
+    print(f"{name} goes with your next message.", file=sys.stderr)
+    return image
 
 
 def _is_meant_as_command(text: str) -> bool:

@@ -5,7 +5,7 @@ import json
 import secrets
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -45,6 +45,7 @@ def generate(
     file: Annotated[
         list[Path] | None, Option("--file", "-f", help="A text file to put before the prompt. Repeatable.")
     ] = None,
+    image: Annotated[list[Path] | None, Option(help="A picture to show the model. Repeatable.")] = None,
     model: ModelFlags,
     drafter: Annotated[str, Option(help=DRAFTER_HELP)] = "auto",
     sampling: SamplingFlags,
@@ -61,8 +62,10 @@ def generate(
     config: ConfigPath = None,
 ) -> None:
     """Answer a prompt."""
+    from forerun.text.image_parts import read_image, user_message
+
     name, prompt = (None, first) if second is None else (first, second)
-    if name is None and (file or is_piped()) and names_a_model(context, first):
+    if name is None and (file or image or is_piped()) and names_a_model(context, first):
         name, prompt = first, ""
     settings = model_settings(context, name)
     if compare and sampling.seed is None and "seed" not in settings.values:
@@ -75,6 +78,8 @@ def generate(
         prediction=read_text(prediction_file) if prediction_file else prediction,
     )
     for_chat = {"--chat-template": model.chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
+    if raw and image:
+        raise OptionError("--raw applies no chat template, which a picture needs; leave it out")
     if raw and (given := [flag for flag, value in for_chat.items() if value is not None]):
         raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
     if logprobs is not None and not as_json:
@@ -86,11 +91,12 @@ def generate(
     if "-" not in files and (prompt == "-" or (is_piped() and not files & {"/dev/stdin", "/dev/fd/0"})):
         texts.append(read_input())
     prompt = _joined(texts, "" if prompt == "-" else prompt, raw)
-    if not (prompt if raw else prompt.strip()):
+    images = [read_image(path) for path in image or ()]  # before the model takes its time to load
+    if not (prompt if raw else prompt.strip() or images):
         raise PromptError("the prompt is empty; give some text")
     llm = load(settings, params)
-    conversation = [] if system is None else [{"role": "system", "content": system}]
-    conversation.append({"role": "user", "content": prompt})
+    conversation: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+    conversation.append(user_message(prompt, images))
 
     def complete(llm: "LLM", params: SamplingParams = params) -> list[Completion]:
         return (

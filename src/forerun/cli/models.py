@@ -63,6 +63,8 @@ def pull(
 
     It then loads them once, to check them and to prepare the caches for a quick start.
     """
+    from forerun.loader.gguf.checkpoint import GgufCheckpoint
+    from forerun.loader.gguf.names import pull_mmproj
     from forerun.loader.hub.pins import pinned_revisions
 
     settings = model_settings(context, name)
@@ -70,6 +72,13 @@ def pull(
         session = llm.session
         if (files := session.checkpoint.files) and files.is_offline:
             raise ModelError(f"{name} is on this machine, but the Hub cannot be asked for a newer revision")
+        if (
+            isinstance(model := session.checkpoint, GgufCheckpoint)
+            and model.may_have_tower
+            and not model.vision
+            and session.args.mmproj is None
+        ):
+            pull_mmproj(model.name, session.args.revision)
         print(f"{name} is ready, with the drafter {session.drafter_name}.")
 
 

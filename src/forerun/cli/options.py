@@ -77,6 +77,7 @@ _EngineFlags = _flags_for(
     without=["drafter", "tool_call_format"],  # bench takes several drafters, and few commands have tools
     model=Flag(str, default=DEFAULT_MODEL, short="-m", settings={"show_default": False}),
     lora=Flag(str | None, "PATH_OR_ID"),
+    mmproj=Flag(str | None, "PATH"),
     tree=Flag(str),
     drafter_options=Flag(list[str] | None, "METHOD.NAME=VALUE", name="drafter_option"),
     corpus=Flag(str | None, "PATH"),

@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, Advance, BaseDrafter, Step
+from forerun.draft import MAX_SEQUENCES, Advance, BaseDrafter, Step
 from forerun.engine.fair_lock import FairLock
 from forerun.engine.model_runner import ModelRunner
 from forerun.engine.proposals import add_drafts, load_of
-from forerun.engine.scheduler import PROMPT_ROWS, ScheduledSequence, Scheduler
+from forerun.engine.scheduler import MAX_PASS_ROWS, ScheduledSequence, Scheduler
 from forerun.engine.verify import pick_ahead, score_prompt, verify
 from forerun.errors import ForerunError
 from forerun.models import Model, Pass
@@ -21,7 +21,7 @@ from forerun.planner import Planner
 from forerun.sequence import Sequence
 from forerun.utils import forks
 
-MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
+_LEAST_ENCODING_SECONDS = 0.03
 CLOSED = "this LLM is closed; make another"
 
 
@@ -58,6 +58,7 @@ class Engine:
         self._planner = planner
         self._clock = clock
         self._seconds = self._drafting = 0.0  # of all steps
+        self._last_seconds = 0.0
         self._tickets: WeakKeyDictionary[Sequence, _Ticket] = WeakKeyDictionary()
         self._has_lost_a_step = self._is_closed = False
         forks.watch(self)
@@ -102,6 +103,8 @@ class Engine:
             self.scheduler.drop_prefill()
             self.scheduler.retire_finished()
             self.scheduler.cache.forget_idle()
+            if self.scheduler.encoder:
+                self.scheduler.encoder.forget()
             if self.drafter:
                 self.drafter.forget()
 
@@ -138,6 +141,7 @@ class Engine:
                 self.scheduler.drop_prefill()
                 self.scheduler.retire_finished()
                 self._step(self._clock(), self.scheduler.schedule())
+                self._encode()
                 self.scheduler.retire_finished()
             except BaseException:
                 self.scheduler.restart()
@@ -164,6 +168,13 @@ class Engine:
                 self.scheduler.abandon(seq, in_a_pass=bool(work))
                 raise
 
+    def _encode(self) -> None:
+        """The tower gets as much time as the last pass took, so that neither it nor the replies under way stall."""
+        if encoder := self.scheduler.encoder:
+            began = self._clock()
+            encoder.work(self.scheduler.running, max(self._last_seconds, _LEAST_ENCODING_SECONDS))
+            self._seconds, self._last_seconds = self._seconds + self._clock() - began, 0.0
+
     def _step(self, began: float, work: list[ScheduledSequence]) -> None:
         if not work:
             return
@@ -175,7 +186,7 @@ class Engine:
             self._add_drafts(self.drafter, work, len(generated) + len(self.scheduler.waiting))
         proposed = self._clock()
 
-        spans, load = [item.span(self._wants_prompt_logits) for item in work], load_of(work)
+        spans, load = [item.span(self._wants_prompt_logits, self.scheduler.encoder) for item in work], load_of(work)
         logits, tapped, share, experts_read = self._runner.run(work, spans)
         picks = self._pick_ahead(work, spans, logits) if self._target.backend.verifies_on_device else {}
         self._target.backend.wait()
@@ -193,7 +204,7 @@ class Engine:
             self.drafter.observe(step._replace(advances=[one for one in advances if one.seq.speculates]))
         ended = self._clock()
 
-        self._seconds += ended - began
+        self._seconds, self._last_seconds = self._seconds + ended - began, ended - began
         self._drafting += (proposed - scheduled) + (ended - committed)
         for seq, before in generated.items():
             ticket = self._tickets[seq]
@@ -235,7 +246,7 @@ class Engine:
         elif not seq.generates and item.end == len(seq.tokens) - 1:
             seq.finish_reason = seq.finish_reason or "length"
         self.scheduler.cache.commit(item.slots, item.end, path, owed=len(seq.tokens))
-        self.scheduler.cache.share(item.slots, seq.tokens)
+        self.scheduler.cache.share(item.slots, seq.keys)
         tree_row = first_row + item.end - start
         kept = [*range(first_row, tree_row), *(tree_row + node for node in path)]
         return Advance(seq, start, kept, item.draft, path, logits, prompt_logits, probe_logits)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from forerun.cache import KVCache
 from forerun.draft import MAX_TREE_ROWS, BaseDrafter
-from forerun.engine.scheduler import ScheduledSequence
+from forerun.engine.scheduler import MAX_PASS_ROWS, ScheduledSequence
 from forerun.ops import PAGE_SLOTS
 from forerun.planner import Load, Planner
 from forerun.planner.pruning import prune
@@ -27,9 +27,9 @@ def add_drafts(
     shared = planner.budget([item.end for item in decoding], load)
     # Every limit is set before a token is drawn: cutting a sampled tree afterwards could bias it.
     spare_slots = cache.pages_to_grow // len(decoding) * PAGE_SLOTS
-    budgets = {}
+    budgets, tree_rows = {}, min(MAX_TREE_ROWS, MAX_PASS_ROWS - load.rows)  # fewer beside a whole picture
     for item in decoding:
-        most = min(MAX_TREE_ROWS // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots)
+        most = min(tree_rows // len(decoding), 1 + len(item.slots.pages) * PAGE_SLOTS - item.end + spare_slots)
         rows = min(shared.rows, most)
         depth, sampled = min(shared.depth, item.seq.room - 1), item.seq.sampler.rng is not None
         probe_rows = min(shared.probe_rows, most - rows)

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 from forerun.cache import BlockTable, KVCache
 from forerun.draft import MAX_SEQUENCES, MAX_TREE_ROWS, BaseDrafter, Draft
+from forerun.engine.encoder_cache import EncoderCache
 from forerun.engine.wait_queue import WaitQueue
 from forerun.ops import PAGE_SLOTS, Backend, Span
 from forerun.sequence import Sequence
+from forerun.vision.placeholders import Placeholder, after, positions
 
 PROMPT_ROWS = 256  # in one pass; a GPU also gives them the rows of the trees, when there are none
+MAX_PASS_ROWS = PROMPT_ROWS + MAX_SEQUENCES + MAX_TREE_ROWS
 _ROWS_FOR_A_THREAD = 16  # the same while replies are under way: enough to keep it busy, and no more
 _IDLE_ROWS, _IDLE_ROWS_FOR_A_THREAD = 64, 4  # in a pass that a request may have to wait for: about a draft tree's
 
@@ -35,12 +38,18 @@ class ScheduledSequence:
     def sampled_rows(self) -> int:
         return 1 + self.draft.rows if self.samples else 0
 
-    def span(self, all_logits: bool) -> Span:
+    def span(self, all_logits: bool, encoder: EncoderCache | None = None) -> Span:
         drafted, parents = self.draft.with_probe()
         tokens = self.seq.tokens[self.slots.length : self.end] + drafted
         all_logits = (all_logits and self.seq.speculates) or self.seq.first_unscored_row is not None
         outputs = len(tokens) if all_logits else self.sampled_rows
-        return self.slots.span(tokens, self.slots.length, parents, outputs)
+        span = self.slots.span(tokens, self.slots.length, parents, outputs)
+        if not (self.seq.images and encoder):
+            return span
+        delta, listed = positions(self.seq.images, span.start, self.end)
+        return span._replace(
+            position_delta=delta, positions=listed, images=encoder.rows(self.seq, span.start, self.end)
+        )
 
 
 class Scheduler:
@@ -50,9 +59,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KVCache, running: dict[Sequence, BlockTable], drafter: BaseDrafter | None, backend: Backend
+        self,
+        cache: KVCache,
+        running: dict[Sequence, BlockTable],
+        drafter: BaseDrafter | None,
+        backend: Backend,
+        encoder: EncoderCache | None = None,
     ) -> None:
-        self.cache = cache
+        self.cache, self.encoder = cache, encoder
         self.waiting = WaitQueue()
         self.cancelled: deque[Sequence] = deque()  # any thread may append, so that no step need search the queue
         self.running = running  # oldest first; drafters may read it
@@ -72,11 +86,12 @@ class Scheduler:
             while seq in self.running and not self.cache.reserve(self.running[seq], len(seq.tokens)):
                 self._preempt(self._places())
         self._admit()
-        owed = {seq: len(seq.tokens) - slots.length for seq, slots in self.running.items()}
+        owed = {seq: count for seq, slots in self.running.items() if (count := self._ready_until(seq) - slots.length)}
         rows = dict.fromkeys(owed, 1) | self._share_prompt_rows(owed)
-        return [
-            ScheduledSequence(seq, slots, slots.length + rows[seq]) for seq, slots in self.running.items() if rows[seq]
-        ]
+        work = [ScheduledSequence(seq, self.running[seq], self.running[seq].length + rows[seq]) for seq in owed]
+        if self.encoder:
+            _keep_images_whole(work)
+        return [item for item in work if item.end > item.slots.length]
 
     def schedule_alone(self, seq: Sequence) -> list[ScheduledSequence]:
         """A few rows of a sequence that generates nothing, if nothing else is to be done. Its last token never runs."""
@@ -86,7 +101,10 @@ class Scheduler:
             self._start(seq, opened)
         if (slots := self.running.get(seq)) is None or seq.finish_reason or slots.length == len(seq.tokens) - 1:
             return []
-        return [ScheduledSequence(seq, slots, min(slots.length + self._idle_rows, len(seq.tokens) - 1))]
+        end = min(slots.length + self._idle_rows, len(seq.tokens) - 1, self._ready_until(seq))
+        if cut := _whole_image_at(seq, end):
+            end = cut.start
+        return [ScheduledSequence(seq, slots, end)] if end > slots.length else []
 
     def drop_prefill(self) -> None:
         """Ends any sequence that generates nothing. What it has computed stays cached."""
@@ -119,6 +137,12 @@ class Scheduler:
         for seq in interrupted:
             if self._drafter and seq.speculates:
                 self._drafter.release(seq)
+
+    def _ready_until(self, seq: Sequence) -> int:
+        """Rows of a picture wait for the tower."""
+        return (
+            self.encoder.ready_until(seq, self.running[seq].length) if seq.images and self.encoder else len(seq.tokens)
+        )
 
     def _share_prompt_rows(self, owed: dict[Sequence, int]) -> dict[Sequence, int]:
         """The oldest prompt gets at least half, so that it cannot starve. The shortest come next."""
@@ -166,11 +190,12 @@ class Scheduler:
         """The last token must run, for its logits, and so must any whose scores or states are wanted."""
         if len(self.running) == MAX_SEQUENCES:
             return None
-        tokens, salt = seq.tokens[:-1], seq.params.cache_salt
+        tokens, salt = seq.keys[:-1], seq.params.cache_salt
         most = seq.first_unscored_row
         if seq.speculates and self._drafter:
             most = self._drafter.most_cached(seq, self.cache.known(tokens[:most], salt))
-        return self.cache.open(tokens, len(seq.tokens), salt, most, seq.shared_length)
+        shared = seq.images[-1].end if seq.images else seq.shared_length  # other questions may follow a picture
+        return self.cache.open(tokens, len(seq.tokens), salt, most, shared)
 
     def _places(self) -> Counter[int]:
         """Of each request."""
@@ -183,8 +208,8 @@ class Scheduler:
             if (
                 end < len(seq.tokens)
                 and other.params.cache_salt == seq.params.cache_salt
-                and other.tokens[end - PAGE_SLOTS : end] == seq.tokens[end - PAGE_SLOTS : end]
-                and other.tokens[:end] == seq.tokens[:end]
+                and other.keys[end - PAGE_SLOTS : end] == seq.keys[end - PAGE_SLOTS : end]
+                and other.keys[:end] == seq.keys[:end]
             ):
                 return seq.first_unscored_row is None
         return False
@@ -197,9 +222,30 @@ class Scheduler:
         self._release(seq)
 
     def _release(self, seq: Sequence) -> None:
-        self.cache.release(self.running.pop(seq), seq.tokens)
+        self.cache.release(self.running.pop(seq), seq.keys)
         if self._drafter and seq.speculates:
             self._drafter.release(seq)
+
+
+def _whole_image_at(seq: Sequence, end: int) -> Placeholder | None:
+    """The picture that a pass may not end within, if this end would cut it."""
+    return next((one for one in after(seq.images, end)[:1] if one.is_whole and one.start < end), None)
+
+
+def _keep_images_whole(work: list[ScheduledSequence]) -> None:
+    """A pass ends before such a picture. One that begins with it takes all of it, and then no other prompt's rows."""
+    for item in work:
+        if cut := _whole_image_at(item.seq, item.end):
+            item.end = max(cut.start, item.slots.length)
+            if item.end == item.slots.length and _is_oldest_prompt(item, work):
+                for other in work:
+                    other.end = other.end if other.is_decoding else other.slots.length
+                item.end = cut.end
+                return
+
+
+def _is_oldest_prompt(item: ScheduledSequence, work: list[ScheduledSequence]) -> bool:
+    return item is next(one for one in work if not one.is_decoding)
 
 
 def _is_owed_a_place(seq: Sequence, places: Counter[int]) -> bool:

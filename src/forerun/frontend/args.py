@@ -20,6 +20,10 @@ class EngineArgs:
     model: PathOrName = option("", "A Hugging Face id, a folder, or GGUF: a file, ID:Q4_K_M or ollama:NAME.")
     revision: str | None = option(None, "A branch, a tag or a commit of the model on the Hub.")
     lora: PathOrName | None = option(None, "A PEFT LoRA adapter to merge into the model.")
+    mmproj: PathOrName | None = option(None, "The file with a GGUF model's vision tower. none turns pictures off.")
+    image_max_tokens: int | None = option(
+        None, "The most tokens for a picture. Fewer are faster, and show less.", check_integer, least=1, most=2**16
+    )
     drafter: Any = option("auto", "What drafts the tokens.")
     tree: PathOrName = option("auto", "auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")
     verify: str = option("match", "match, rejection or rejection-replacement.", check_choice, choices=VERIFY_RULES)

@@ -9,6 +9,7 @@ from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.draft import Budget, DrafterContext
 from forerun.drafters.merge.merged import MergedDrafter, taps_of
 from forerun.engine import MAX_PASS_ROWS, Engine, Scheduler
+from forerun.engine.encoder_cache import EncoderCache
 from forerun.errors import ModelError, OptionError
 from forerun.frontend.args import EngineArgs
 from forerun.frontend.config import EngineConfig
@@ -71,7 +72,8 @@ def assemble(
     if target.speculation == "chains":
         planner = ChainPlanner(planner)
     drafter = MergedDrafter(sources, target.spec.vocabulary, policy, context.clock) if sources else None
-    scheduler = Scheduler(cache, running, drafter, target.backend)
+    encoder = EncoderCache(target.tower, options.kv_dtype, clock) if target.tower else None
+    scheduler = Scheduler(cache, running, drafter, target.backend, encoder)
     return Assembly(Engine(target, forward, scheduler, drafter, planner, clock), name, max_length, costs)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from forerun.errors import ToolError, one_line
+from forerun.frontend.checked_images import CheckedImages
 from forerun.frontend.defaults import ModelDefaults
 from forerun.frontend.request import (
     Request,
@@ -27,6 +28,8 @@ from forerun.sequence import Prompt
 from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text import encode_chat, render_conversation
+from forerun.text.image_parts import MARKER, ImageParts
+from forerun.text.image_tokens import count_tokens
 from forerun.text.probes import ChatTemplate
 from forerun.text.truncation import truncated
 from forerun.utils.log import notice_once
@@ -84,6 +87,7 @@ class ChatJob:
     # The caller gets the reply's whole text, as the library's does. So calls in an unknown form can be left in that
     # text, and a reply to a schema alone has a thought only if one is asked for.
     gets_text: bool = False
+    opens_paths: bool = False  # a picture may be a file of this machine
 
 
 def call_message(call_id: str | None, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -108,9 +112,18 @@ class CallSupport(NamedTuple):
 
 
 class ChatPreparer:
-    def __init__(self, model: Checkpoint, defaults: ModelDefaults, tool_call_format: str, max_length: int) -> None:
+    def __init__(
+        self,
+        model: Checkpoint,
+        defaults: ModelDefaults,
+        tool_call_format: str,
+        max_length: int,
+        no_images: str | None = None,
+    ) -> None:
+        """`no_images` says why pictures are refused, if the model itself could see them."""
         self._model, self._defaults, self._format_name = model, defaults, tool_call_format
-        self._max_length = max_length
+        self._max_length, self.no_images = max_length, no_images or (None if model.vision else model.without_vision)
+        self._sound_images = CheckedImages()
 
     def call_support(self) -> CallSupport | None:
         """Under the chat template as it now is. None if that shows no known form."""
@@ -129,24 +142,35 @@ class ChatPreparer:
         kwargs, _ = self._thinking(job)
         may_think = kwargs.get("enable_thinking") is not False
         tools = [tool.for_template() for tool in job.tools if tool.name not in job.deferred]
+        parts = ImageParts(self.no_images, job.opens_paths)
+
+        def image_tokens(text: str) -> int:
+            return sum(count_tokens(model, parts.images[digest]) for digest in MARKER.findall(text))
 
         def encode(messages: Any) -> Prompt:
             written = for_template(model, messages, support.form if support else None, may_think)
             chat = render_conversation(model, written, kwargs, tools)
             if limits:
                 limits.check_length(chat.text)
-            return encode_chat(model, chat, job.context)
+            return encode_chat(model, chat, job.context, parts.images)
+
+        def fitted(messages: list[Any]) -> Prompt:
+            if not job.truncates:
+                return encode(messages)
+            sizes = self._max_length, job.params.max_tokens
+            prompt, dropped = truncated(model.tokenizer, image_tokens, messages, str(tools), *sizes, encode)
+            own = max(dropped - len(self._defaults.examples), 0)  # those are the first to go
+            return replace(prompt, chat=prompt.chat and prompt.chat._replace(dropped=own))
 
         if not (messages and isinstance(messages, list | tuple) and all(isinstance(one, Mapping) for one in messages)):
             return encode(messages)  # which says what is wrong
-        messages = self._defaults.conversation(list(messages), is_whole=not job.context)
-        if not job.truncates:
-            return encode(messages)
-        prompt, dropped = truncated(
-            model.tokenizer, messages, str(tools), self._max_length, job.params.max_tokens, encode
-        )
-        own = max(dropped - len(self._defaults.examples), 0)  # those are the first to go
-        return replace(prompt, chat=prompt.chat and prompt.chat._replace(dropped=own))
+        messages = [parts.extracted(number, message) for number, message in enumerate(messages, 1)]
+        prompt = fitted(messages := self._defaults.conversation(messages, is_whole=not job.context))
+        # Files are decoded last, and only for a prompt that fits.
+        shown = [one.image for one in prompt.images if len(prompt.tokens) < self._max_length]
+        if damaged := self._sound_images.damaged_among(shown, job.params.cache_salt):
+            return fitted([parts.without(damaged, message) for message in messages])
+        return prompt
 
     def request(self, job: ChatJob, shared: SharedWork, limits: Limits | None = None) -> Request:
         """The jobs that share work differ only in their messages and their parameters."""

@@ -17,6 +17,10 @@ def model_identity(session: Session) -> dict[str, str]:
         identity = {"weights": _digest(file.data() for file in model.stored_files)}
     identity |= {name: _digest(path.read_bytes() for path in paths) for name, paths in model.settings_files.items()}
     identity["chat template"] = _digest([template_source(model).encode()])
+    if model.vision and session.target.tower:
+        own = [file for file in model.vision.files if file not in model.stored_files]
+        if own or session.args.image_max_tokens:
+            identity["vision tower"] = _digest([*(file.data() for file in own), b"%d" % (model.image_max_tokens or 0)])
     if any(model.preset):
         identity["Modelfile"] = _digest([ascii(tuple(model.preset)).encode()])
     identity["kv_dtype"] = f"{8 * session.target.backend.kv_format(session.args.kv_dtype).bytes} bits"

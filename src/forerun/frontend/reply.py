@@ -101,7 +101,7 @@ class ReplyReader:
 
     @cached_property
     def _prompt_digest(self) -> bytes:
-        return hashlib.blake2b(repr(self.seq.tokens[: self.seq.prompt_length]).encode()).digest()
+        return hashlib.blake2b(repr(self.seq.keys[: self.seq.prompt_length]).encode()).digest()
 
 
 def completion_of(choice: RequestState) -> Completion:

@@ -54,10 +54,14 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
 
 def open_model(config: EngineConfig, must_fit: bool) -> Checkpoint:
     args = config.args
-    checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit)
+    checkpoint = open_checkpoint(args.model, args.trust_remote_code, args.revision, args.lora, must_fit, args.mmproj)
     if config.chat_template:
         checkpoint.tokenizer.chat_template = config.chat_template
-    checkpoint.parse_special = args.parse_special
+    checkpoint.parse_special, checkpoint.image_max_tokens = args.parse_special, args.image_max_tokens
+    if args.mmproj == "none":
+        checkpoint.vision = None
+    if args.image_max_tokens and not checkpoint.vision:
+        notice(f"image_max_tokens is ignored, since {checkpoint.without_vision.partition(';')[0]}")
     return checkpoint
 
 
@@ -79,6 +83,8 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
             raise UnfitForGpuError("only the CPU's kernels have kv_dtype=int8")
         if may_move and (kind := checkpoint.quantization) and kind.is_gguf and not backend.multiplies_gguf:
             raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
+        if may_move and checkpoint.vision and backend.has_own_memory:
+            raise UnfitForGpuError("only the CPU's kernels read pictures, and mmproj=none turns those off")
         return load(backend)
     except UnfitForGpuError as error:
         if not may_move:
@@ -111,7 +117,20 @@ class Session:
 
     @cached_property
     def chats(self) -> ChatPreparer:
-        return ChatPreparer(self.checkpoint, self.defaults, self.args.tool_call_format, self.max_length)
+        return ChatPreparer(
+            self.checkpoint, self.defaults, self.args.tool_call_format, self.max_length, self._no_images
+        )
+
+    @property
+    def _no_images(self) -> str | None:
+        target, name = self.target, self.checkpoint.name
+        if self.args.mmproj == "none":
+            return f"{name} reads only text, since mmproj is none"
+        if not self.checkpoint.vision:
+            return self.checkpoint.without_vision
+        if not target.decoder:
+            return f"{name} runs on transformers' code, where Forerun reads no pictures; leave model_impl as auto"
+        return None if target.tower else f"Forerun reads no pictures on {target.backend.name}; use device=cpu"
 
     def close(self) -> None:
         """Fails the replies under way and any later ones, and saves the corpus."""

@@ -91,12 +91,12 @@ class ServerArgs:
 SERVER_KEYS = [one.name for one in dataclasses.fields(ServerArgs)]
 _ENGINE_KEYS = [one.name for one in dataclasses.fields(EngineArgs)]
 MODEL_KEYS = [*_ENGINE_KEYS, *PRESET_FIELDS, "system", "reasoning_effort", "keep_alive", "aliases"]
-OF_ONE_MODEL = ("model", "aliases", "revision", "lora", "corpus", "chat_template")
+OF_ONE_MODEL = ("model", "aliases", "revision", "lora", "mmproj", "corpus", "chat_template")
 _TEXT_KEYS = (
-    *("model", "revision", "lora", "drafter", "tree", "quantize", "device", "corpus", "prompt_cache"),
+    *("model", "revision", "lora", "mmproj", "drafter", "tree", "quantize", "device", "corpus", "prompt_cache"),
     *("chat_template", "tool_call_format", "system", "reasoning_effort"),
 )
-_PATH_KEYS, _MAYBE_PATH_KEYS = ("corpus", "prompt_cache"), ("model", "lora", "tree", "chat_template")
+_PATH_KEYS, _MAYBE_PATH_KEYS = ("corpus", "prompt_cache"), ("model", "lora", "mmproj", "tree", "chat_template")
 _OTHERS_NAMES = {
     "num_ctx": "max_model_len",
     "num_predict": "max_tokens",

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from forerun.loader.tokenizer.native import Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
 from forerun.utils import hardware
+
+if TYPE_CHECKING:
+    from forerun.loader.vision.spec import VisionCheckpoint
 
 
 class Preset(NamedTuple):
@@ -70,6 +73,15 @@ class Checkpoint(Tensors):
     expert_format: WeightFormat | None = None  # if its config says that the experts alone are quantised
     infill_tokens: Mapping[str, int] = {}  # that its files name, by llama.cpp's keys: pre, suf, mid, pad, rep and sep
     parse_special = False  # whether a special token that a message spells out is that token, and not text
+    image_max_tokens: int | None = None  # if the user has set a limit
+    vision: "VisionCheckpoint | None" = None  # its tower
+
+    @property
+    def without_vision(self) -> str:
+        """What to tell someone who sends a picture, if it has no tower."""
+        if self.config.get("vision_config") is not None:
+            return f"Forerun does not run the vision tower of {self.name}, so it reads only text; choose another model"
+        return f"{self.name} reads only text; choose a model that sees pictures"
 
     @property
     @abstractmethod

@@ -61,7 +61,7 @@ def among(name: str, names: Collection[str]) -> str | None:
 def _in_folder(store: str, repository: str, folder: Path) -> Iterator[LocalModel]:
     for file in model_files(files := stores.gguf_files(folder)):
         name, paths = f"{repository}:{file}", beside(files.get(file, folder / file))
-        yield LocalModel(name, store, paths, functools.partial(GgufCheckpoint, name, paths))
+        yield LocalModel(name, store, paths, functools.partial(_gguf, name, paths))
     weights = [path for path in stores.entries(folder) if path.match("model*.safetensors")]
     if weights and _is_language_model(folder):
         name = repository if store == "Hugging Face" else str(folder)
@@ -77,6 +77,11 @@ def _is_language_model(folder: Path) -> bool:
         return True
 
 
+def _gguf(name: str, paths: list[Path]) -> Checkpoint:
+    (checkpoint := GgufCheckpoint(name, paths)).open_tower()
+    return checkpoint
+
+
 def _saved(name: str, folder: Path) -> Checkpoint:
     check_writes_text(name, folder)
     checkpoint = SavedCheckpoint(folder)
@@ -88,4 +93,4 @@ def _of_ollama(name: str, manifest: Path) -> LocalModel:
     paths, whole = [], OLLAMA + name
     with suppress(ModelError, MemoryError):  # opening it gives the reason
         paths = files_in(name, manifest)
-    return LocalModel(whole, "Ollama", paths, lambda: GgufCheckpoint(whole, files_in(name, manifest)), (manifest,))
+    return LocalModel(whole, "Ollama", paths, lambda: _gguf(whole, files_in(name, manifest)), (manifest,))

@@ -22,8 +22,12 @@ def open_checkpoint(
     revision: str | None = None,
     lora: str | os.PathLike[str] | None = None,
     must_fit: bool = True,
+    mmproj: str | os.PathLike[str] | None = "none",
 ) -> Checkpoint:
-    """If it `must_fit`, a GGUF file that is larger than memory is refused before its download."""
+    """If it `must_fit`, a GGUF file that is larger than memory is refused before its download.
+
+    `mmproj` is the file with a GGUF model's vision tower. With None, it is looked for, and downloaded with the model.
+    """
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"a model is a Hugging Face id, a folder or a GGUF file, not {model!r}")
     name, revision = from_address(os.fspath(model), revision)
@@ -35,19 +39,23 @@ def open_checkpoint(
     if ":" in name and not user_path(name).is_dir():  # before a download
         _refuse_lora(name, lora)
     try:
-        found = named_file(name, revision, must_fit) or _files_or_copy(name, trusts_code, revision)
+        found = named_file(name, revision, must_fit, mmproj is None) or _files_or_copy(name, trusts_code, revision)
     except ModelError as error:
         if revision or not is_hub_id or not (stored := in_ollama(name)):
             raise
         notice(f"using {stored}, since {str(error).partition(';')[0]}")
-        return open_checkpoint(stored, trusts_code, lora=lora)
+        return open_checkpoint(stored, trusts_code, lora=lora, mmproj=mmproj)
     if isinstance(found, ModelFiles) and not found.has_only_gguf():
         check_writes_text(name, found.folder)
+        if mmproj not in (None, "none"):
+            raise OptionError(f"{name} is not GGUF, so any vision tower is among its own weights; leave mmproj out")
         return SavedCheckpoint(found, trusts_code, lora=lora)
     _refuse_lora(name, lora)
-    paths = file_among(found, must_fit=must_fit) if isinstance(found, ModelFiles) else found
+    paths = file_among(found, "", must_fit, mmproj is None) if isinstance(found, ModelFiles) else found
     checkpoint = GgufCheckpoint(name, paths if user_path(name).exists() else pinned_files(paths, revision))
     checkpoint.trusts_code = trusts_code  # for a draft model
+    if mmproj != "none":
+        checkpoint.open_tower(None if mmproj is None else user_path(mmproj))
     return checkpoint
 
 

@@ -20,6 +20,8 @@ from forerun.loader.tensors.open_file import FolderListing, OpenFile
 from forerun.loader.tensors.shards import ModelShards
 from forerun.loader.tokenizer.files import are_identical, has_tokenizer, read_tokenizer, saved_template
 from forerun.loader.tokenizer.native import NativeTokenizer, Tokenizer
+from forerun.loader.vision.families import has_tower
+from forerun.loader.vision.saved import SavedVision
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import Weight, WeightFormat
 from forerun.utils.imports import require
@@ -84,6 +86,8 @@ class SavedCheckpoint(Checkpoint):
             )
         self.config = fields
         self.spec = self._read_spec()
+        if has_tower(fields):
+            self.vision = SavedVision(self, self._sources, lambda: self._shards)
         # Without a file of their own, the generation defaults are in the config, as in transformers.
         defaults = (read_json(files.folder / "generation_config.json") for files in self._sources)
         self.generation_config = next(filter(None, defaults), fields)

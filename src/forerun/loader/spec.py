@@ -90,6 +90,7 @@ class TensorNames(NamedTuple):
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # for the first 2 * len() dimensions of a head
     scale: float
+    axes: tuple[int, ...] = ()  # with M-RoPE, the position that each frequency takes: time, height or width
 
 
 class MixtureSpec(NamedTuple):

@@ -13,6 +13,7 @@ from forerun.ops.arrays import Array
 
 if TYPE_CHECKING:
     from forerun.models.decoder import Decoder
+    from forerun.models.vision import VisionTower
 
 Speculation = Literal["trees", "chains", "none"]
 
@@ -68,6 +69,7 @@ class Model(Protocol):
     exact: bool  # whether a row's bits are independent of the other rows
     speculation: Speculation  # the drafts that it can check
     heads: int  # of queries
+    tower: "VisionTower | None"  # if it sees pictures on this backend
 
     @property
     def spec(self) -> ModelSpec: ...

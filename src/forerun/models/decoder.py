@@ -12,6 +12,7 @@ from forerun.models.base import OUTPUT_STATES, Embeddings, Speculation, Tap, che
 from forerun.models.layers import cache_layout
 from forerun.models.placement import Offload
 from forerun.models.recorder import Recorder
+from forerun.models.vision import VisionTower
 from forerun.models.weight_plan import WeightPlan
 from forerun.models.weights import load_weights
 from forerun.ops import Span
@@ -28,6 +29,7 @@ class Decoder:
         self.weights = load_weights(checkpoint, spec, plan, offload)
         self.weight_format, self.offloaded_layers = self.weights.format, len(self.weights.streamer or ())
         self.exact, self.heads = plan.backend.exact, spec.heads
+        self.tower = VisionTower(checkpoint.vision, plan) if checkpoint.vision and plan.backend.reads_images else None
 
     @property
     def decoder(self) -> "Decoder":
@@ -84,14 +86,19 @@ class DecoderPass:
             if Tap(number, normed=True) in self.taps:
                 recorder.norm(x, weights.final_norm, self.taps[Tap(number, normed=True)])
 
+        def embed(out: Array) -> None:
+            program.embed(weights.embedding, out, spec.embedding_scale)
+            if decoder.tower:
+                program.embed_images(out)
+
         if not self._needs_states:
-            program.embed(weights.embedding, x, spec.embedding_scale)
+            embed(x)
             if weights.positions is not None:
                 program.embed_positions(weights.positions, normed)
                 program.add(normed, x)
         if self._per_layer:
             if self._needs_states:
-                program.embed(weights.embedding, normed, spec.embedding_scale)
+                embed(normed)
             self._per_layer_rows = self._per_layer.record(recorder, normed if self._needs_states else x)
         # A row that wants no logits stops at the last mixer that adds to the cache, unless more is tapped.
         writers = (number for number in layers if spec.each_layer[number].kv_source is None)
@@ -106,6 +113,8 @@ class DecoderPass:
             if number == last and not recorder.has_selected:
                 recorder.select_outputs(range(number + 1, layers.stop))
             weights.layers[number].record_mlp(recorder)
+            if decoder.tower:
+                program.embed_images(x, part=number + 1)  # Qwen3-VL's deepstack
         record_taps(layers.stop)
         if last == layers.stop:
             recorder.select_outputs()
@@ -125,7 +134,7 @@ class DecoderPass:
         if states is not None:
             self._states[: sum(len(span.tokens) for span in spans)] = states
         if self._per_layer:
-            rows = self._per_layer.rows([token for span in spans for token in span.tokens])
+            rows = self._per_layer.rows([token for span in spans for token in self._padded(span)])
             self._checkpoint.check_unwritten()
             self._per_layer_rows[: len(rows)] = self._backend.asarray(rows)
         self._program.run(spans)
@@ -134,3 +143,14 @@ class DecoderPass:
             outputs = [row for span, end in ends for row in range(end - span.outputs, end)]
             self.taps[OUTPUT_STATES][outputs] = self._normed[: len(outputs)]
         return self._logits[: sum(span.outputs for span in spans)]
+
+    def _padded(self, span: Span) -> Sequence[int]:
+        """Its tokens, with the pad token in a picture's rows."""
+        if not (span.images and (vision := self._checkpoint.vision)):
+            return span.tokens
+        tokens = list(span.tokens)
+        for start, embeddings, _ in span.images:
+            tokens[start - span.start : start - span.start + len(embeddings)] = [vision.spec.pad_token] * len(
+                embeddings
+            )
+        return tokens

@@ -61,7 +61,8 @@ class Recorder:
         """Computed once in a pass, before the first layer that needs them."""
         if rope not in self._rotations:
             self._rotations[rope] = out = self.program.buffer(self._max_rows, 2 * len(rope.frequencies))
-            self.program.rotations(np.array(rope.frequencies, np.float32), rope.scale, out, self._position_offset)
+            frequencies = np.array(rope.frequencies, np.float32)
+            self.program.rotations(frequencies, rope.scale, out, self._position_offset, rope.axes)
         return self._rotations[rope]
 
     def select_outputs(self, later_layers: range = range(0)) -> None:

@@ -4,6 +4,7 @@ Except for the Triton kernels, an operator may also be given a range of a buffer
 """
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from forerun.ops.arrays import Array, HostArray, spread
@@ -18,8 +19,24 @@ if TYPE_CHECKING:
 PAGE_SLOTS = 32
 
 # gpt-oss has the last: it clamps the gate and the up projection to 7, and adds 1 to the latter.
-Activation = Literal["silu", "gelu_tanh", "sigmoid", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "swiglu_oai"]
 Matrix = Any  # whatever a backend makes of a weight matrix; only that backend reads it
+
+
+class ImageAttention(IntEnum):
+    """Where the rows of a picture also see its later rows."""
+
+    CAUSAL = 0
+    WHOLE_IN_WINDOWS = 1  # in the layers that have a sliding window
+    WHOLE_IN_ALL_LAYERS = 2
+
+
+class ImageRows(NamedTuple):
+    """Rows of a span that stand for a picture. Unless they are causal, they must reach to its end."""
+
+    start: int  # slot
+    embeddings: HostArray  # [rows, parts * hidden]
+    attention: ImageAttention = ImageAttention.CAUSAL
 
 
 class Span(NamedTuple):
@@ -35,6 +52,10 @@ class Span(NamedTuple):
     parents: Sequence[int] = ()  # the tree, which ends with this span's last row
     outputs: int = 0  # how many of the last rows want logits
     state: "RecurrentState | None" = None  # if the model has recurrent layers
+    # With M-RoPE a picture takes fewer positions than slots. Only the rotations go by these two.
+    position_delta: int = 0
+    positions: Sequence[int] = ()  # time, height and width for each of the first rows, which then take no delta
+    images: Sequence[ImageRows] = ()
 
 
 class KVShape(NamedTuple):
@@ -165,6 +186,9 @@ class Program(Protocol):
     def embed(self, table: Matrix, out: Array, scale: float = 1.0) -> None:
         """out = table[tokens] * scale."""
 
+    def embed_images(self, out: Array, part: int = 0) -> None:
+        """In the rows of pictures, part 0 of their embeddings replaces out. A later part is added, if they have it."""
+
     def embed_positions(self, table: Matrix, out: Array) -> None:
         """out = table[positions]. Its last row stands for any beyond it, which only a draft model reaches."""
 
@@ -186,8 +210,10 @@ class Program(Protocol):
     def norm_heads(self, x: Array, weights: HostArray, eps: float) -> None:
         """RMS-normalise each of the first heads of x in place. `weights` is [heads, dim]."""
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Array, offset: int = 0) -> None:
-        """out = scale * [cos, sin]((position + offset) * frequencies)."""
+    def rotations(
+        self, frequencies: HostArray, scale: float, out: Array, offset: int = 0, axes: Sequence[int] = ()
+    ) -> None:
+        """out = scale * [cos, sin]((position + offset) * frequencies). Each takes its axis of a span's `positions`."""
 
     def scale_by_position(self, x: Array, beta: float, period: int) -> None:
         """x *= 1 + beta * ln(1 + position // period)."""
@@ -246,6 +272,8 @@ class Program(Protocol):
     def soft_cap(self, x: Array, cap: float) -> None:
         """x = cap * tanh(x / cap)."""
 
+    def clamp(self, x: Array, low: float, high: float, out: Array) -> None: ...
+
     def add(self, x: Array, out: Array, scale: float = 1.0) -> None:
         """out += x * scale."""
 
@@ -285,6 +313,7 @@ class Backend(Protocol):
     exposes_bytes: bool = False  # of its pages and its matrices, so that they can be kept in files
     can_compress: bool = False  # it has `compressed_matrix`
     can_offload: bool = False
+    reads_images: bool = False
     has_every_operator: bool = True
     gathers_repeatedly: bool = True  # a program may call `select_outputs` for several buffers
     has_own_memory: bool = False  # which the host cannot read, so transformers' code does not run on it

@@ -61,6 +61,9 @@ class CpuProgram(Program):
     def embed(self, table: Matrix, out: Array, scale: float = 1.0) -> None:
         self._program.embed(table, out, scale)
 
+    def embed_images(self, out: Array, part: int = 0) -> None:
+        self._program.embed_images(out, part)
+
     def embed_positions(self, table: Matrix, out: Array) -> None:
         self._program.embed_positions(table, out)
 
@@ -81,8 +84,10 @@ class CpuProgram(Program):
     def norm_heads(self, x: Array, weights: HostArray, eps: float) -> None:
         self._program.norm_heads(x, weights, eps)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Array, offset: int = 0) -> None:
-        self._program.rotations(frequencies, scale, out, offset)
+    def rotations(
+        self, frequencies: HostArray, scale: float, out: Array, offset: int = 0, axes: Sequence[int] = ()
+    ) -> None:
+        self._program.rotations(frequencies, scale, out, offset, axes)
 
     def scale_by_position(self, x: Array, beta: float, period: int) -> None:
         self._program.scale_by_position(x, beta, period)
@@ -133,6 +138,9 @@ class CpuProgram(Program):
     def soft_cap(self, x: Array, cap: float) -> None:
         self._program.soft_cap(x, cap)
 
+    def clamp(self, x: Array, low: float, high: float, out: Array) -> None:
+        self._program.clamp(x, low, high, out)
+
     def add(self, x: Array, out: Array, scale: float = 1.0) -> None:
         self._program.add(x, out, scale)
 
@@ -161,7 +169,7 @@ class CpuProgram(Program):
 
 
 class CpuBackend(Backend):
-    exact = discards = has_integer_kv = multiplies_gguf = exposes_bytes = can_offload = True
+    exact = discards = has_integer_kv = multiplies_gguf = exposes_bytes = can_offload = reads_images = True
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"

@@ -23,6 +23,7 @@ from forerun.ops.base import (
     Activation,
     Backend,
     Experts,
+    ImageAttention,
     KVShape,
     KVStore,
     Matrix,
@@ -70,7 +71,9 @@ def _activated(x: Tensor, activation: Activation) -> Tensor:
         return x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid()
     if activation == "sigmoid":
         return x.sigmoid()
-    return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+    if activation == "silu":
+        return functional.silu(x)
+    return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
 
 
 def _gated(gate_and_up: Tensor, activation: Activation) -> Tensor:
@@ -89,6 +92,16 @@ def _route(logits: Tensor, routing: Routing, choice_bias: Tensor) -> tuple[Tenso
     if routing.normalise:
         weights = weights / (weights.sum(1, keepdim=True) + routing.eps)
     return weights * routing.scale, choices
+
+
+def _with_whole_images(span: Span, visible: Tensor, has_window: bool) -> Tensor:
+    """`visible` is [the last rows of the span, slots]."""
+    least = ImageAttention.WHOLE_IN_WINDOWS if has_window else ImageAttention.WHOLE_IN_ALL_LAYERS
+    for start, embeddings, attention in span.images:
+        slots = torch.arange(visible.shape[1])
+        is_within = (slots >= start) & (slots < start + len(embeddings)) & (attention >= least)
+        visible = visible | (is_within[-len(visible) :, None] & is_within)
+    return visible
 
 
 class _Batch:
@@ -118,6 +131,16 @@ class _Batch:
             first_row = rows.stop
         self.positions = upload(torch.cat(positions), device)
         self.outputs = upload(torch.tensor(outputs, dtype=torch.long), device)
+
+    def rope_positions(self, axes: Sequence[int]) -> Tensor:
+        """[rows, frequencies], or one column for all."""
+        if not any(span.position_delta or span.positions for span in self.spans):
+            return self.positions[:, None]
+        positions = self.positions[:, None].repeat(1, 3)
+        for span, (rows, *_) in zip(self.spans, self.masks, strict=True):
+            positions[rows] += span.position_delta
+            positions[rows][: len(span.positions) // 3] = torch.tensor(span.positions).view(-1, 3)
+        return positions[:, list(axes) or [0]]
 
     def output_masks(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         end = 0
@@ -150,6 +173,22 @@ class TorchProgram(Program):
 
     def embed(self, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         self._record(out, lambda batch, _: table.dense(batch.tokens).float() * scale)
+
+    def embed_images(self, out: Tensor, part: int = 0) -> None:
+        on_outputs, width = self._selected, out.shape[1]
+
+        def compute(batch: _Batch, count: int) -> Tensor:
+            kept = batch.outputs if on_outputs else slice(None)
+            every = out.new_zeros(len(batch.tokens), width)
+            every[kept] = out[:count]
+            for span, (rows, *_) in zip(batch.spans, batch.masks, strict=True):
+                for start, embeddings, _ in span.images:
+                    if (given := self._constant(embeddings[:, part * width : (part + 1) * width])).numel():
+                        own = every[rows][start - span.start :][: len(given)]
+                        own[:] = own + given if part else given
+            return every[kept]
+
+        self._record(out, compute)
 
     def embed_positions(self, table: Matrix, out: Tensor) -> None:
         self._record(out, lambda batch, _: table.dense(batch.positions.clamp(max=table.outputs - 1)))
@@ -188,11 +227,13 @@ class TorchProgram(Program):
         heads = torch.unflatten(x[:, : scales.numel()], 1, scales.shape)
         self._record(heads, lambda _, rows: functional.rms_norm(heads[:rows], [weights.shape[1]], None, eps) * scales)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0) -> None:
+    def rotations(
+        self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0, axes: Sequence[int] = ()
+    ) -> None:
         turns = self._constant(frequencies)
 
         def compute(batch: _Batch, _: int) -> Tensor:
-            angles = (batch.positions[:, None] + offset).float() * turns
+            angles = (batch.rope_positions(axes) + offset).float() * turns
             return torch.cat([angles.cos(), angles.sin()], 1) * scale
 
         self._record(out, compute)
@@ -227,13 +268,13 @@ class TorchProgram(Program):
         sink_scores = None if sinks is None else self._constant(sinks).view(heads, -1, 1, 1)
         on_outputs = self._selected
 
-        def attend(rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
+        def attend(span: Span, rows: slice, pages: Tensor, places: Tensor, visible: Tensor) -> Tensor:
             keys, values = store.data[:, layer][pages, :, :, places].float().permute(1, 2, 0, 3)  # [head, slot, dim]
             queries = qkv[rows, :width].reshape(len(visible), heads, -1, dim)
             scores = torch.einsum("rhgd,hsd->hgrs", queries, keys) * scale
             if soft_cap:
                 scores = (scores / soft_cap).tanh() * soft_cap
-            seen = visible if causal else torch.ones_like(visible)
+            seen = _with_whole_images(span, visible, bool(window)) if causal else torch.ones_like(visible)
             if window:
                 seen = seen & (visible.flip(1).cumsum(1).flip(1) <= window)
             scores = scores.masked_fill(~seen, -math.inf)
@@ -243,7 +284,9 @@ class TorchProgram(Program):
             return torch.einsum("hgrs,hsd->rhgd", weights, values).flatten(1)
 
         def compute(batch: _Batch, _: int) -> Tensor:
-            return torch.cat([attend(*mask) for mask in (batch.output_masks() if on_outputs else batch.masks)])
+            spans = [span for span in batch.spans if span.outputs or not on_outputs]
+            masks = batch.output_masks() if on_outputs else batch.masks
+            return torch.cat([attend(span, *mask) for span, mask in zip(spans, masks, strict=True)])
 
         if qkv.shape[1] > width:
             self.cache_kv(qkv, store, layer)
@@ -321,6 +364,9 @@ class TorchProgram(Program):
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self._record(x, lambda _, rows: (x[:rows] / cap).tanh() * cap)
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        self._record(out, lambda _, rows: x[:rows].clamp(low, high))
 
     def add(self, x: Tensor, out: Tensor, scale: float = 1.0) -> None:
         self._record(out, lambda _, rows: out[:rows] + x[:rows] * scale)

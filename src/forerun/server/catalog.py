@@ -85,6 +85,7 @@ def card_of(model: Checkpoint, spec: ModelSpec, weight_format: WeightFormat, max
 
 def details_of(model: Checkpoint, defaults: ModelDefaults, chats: ChatPreparer) -> ModelDetails:
     has = {"tools": chats.call_support(), "thinking": reasoning_form_of(model), "insert": Infill(model).is_supported}
+    has["vision"] = not chats.no_images
     filled = vars(defaults.fill(SamplingParams()))
     sampling = {name: filled[name] for name in PRESET_FIELDS if filled[name] is not None}
     return ModelDetails(template_source(model), ["completion", *filter(has.get, has)], defaults.system, sampling)

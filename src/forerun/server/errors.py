@@ -7,7 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from forerun.errors import ForerunError, OptionError, PromptError, PromptLengthError, ToolError
+from forerun.errors import ForerunError, ImageError, OptionError, PromptError, PromptLengthError, ToolError
 from forerun.utils.log import warn
 
 _LONGEST_MESSAGE = 500  # it may quote a huge value
@@ -60,6 +60,8 @@ def api_error(error: Exception) -> ApiError:
         return ApiError(error.detail, error.status_code, headers=error.headers)
     if isinstance(error, ToolError):
         return ApiError(str(error), param=error.param)
+    if isinstance(error, ImageError):  # at these words, Claude Code takes the picture out of its history
+        return ApiError(f"Could not process image: {error}", code="invalid_image")
     if isinstance(error, OptionError | PromptError):
         return ApiError(str(error), code="context_length_exceeded" if isinstance(error, PromptLengthError) else None)
     warn("a request failed", error)

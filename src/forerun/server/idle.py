@@ -89,7 +89,7 @@ class IdlePrefill:
             next_prompt, is_whole = _expected.pop(choice, None), choice.seq.finish_reason in ("stop", "length")
             if not self._is_stopped:
                 pending = (choice, next_prompt) if next_prompt and is_whole else None
-                self._recent_turns.appendleft(_Turn(choice.seq.tokens, choice.seq.params.cache_salt, pending))
+                self._recent_turns.appendleft(_Turn(choice.seq.keys, choice.seq.params.cache_salt, pending))
             self._add_busy(-1)
 
     def stop(self) -> None:
@@ -139,7 +139,7 @@ class IdlePrefill:
             prompt = next_prompt(choice)
         except (ApiError, ForerunError):  # the client will hear of that if it does go on
             return
-        last, tokens = choice.seq, prompt.tokens
+        last, tokens = choice.seq, prompt.keys
         if not (1 < len(tokens) < self._session.max_length and self._fits(tokens, last.params.cache_salt, recent)):
             return
         seq = Sequence(

@@ -1,6 +1,7 @@
 """What one request may ask for. The limits on schemas are the library's, in `forerun.structured.checks`."""
 
-MAX_BODY_BYTES = 8_000_000
+MAX_BODY_BYTES = 100_000_000
+MAX_TEXT_BYTES = 8_000_000  # of a body, less its pictures
 MAX_CONTAINERS = 60_000  # JSON objects and arrays in a body
 MAX_STRINGS = 400_000  # keys among them
 MAX_VALUES = 1_000_000  # enough for as many token ids as the longest context has
@@ -22,7 +23,7 @@ MAX_TOOLS = 256  # that the model may call
 MAX_TOOL_VALUES = 25_000  # in their schemas together
 MAX_DEFERRED_TOOLS = 10_000  # that it may search among
 MAX_SALT_CHARACTERS = 1000
-MAX_STORED_BYTES = 64_000_000  # of all the responses that are kept for `previous_response_id`, as JSON
+MAX_STORED_BYTES = 256_000_000  # of all the responses that are kept for `previous_response_id`, as JSON
 UPSTREAM_LISTING_SECONDS = 3  # after which a list of models has only our own
 UPSTREAM_SILENT_SECONDS = 600  # it may first load a model, and then send nothing until a reply is whole
 MAX_LOADING_SECONDS = 900  # in the router, since other models wait for their turn

@@ -32,7 +32,9 @@ def next_prompt(
         sends = _sends_reasoning(served, messages, bool(reply.calls))
         turns = [with_thought, said] if sends is None else [with_thought] if sends else [said]
     first, *others = [encode([*messages, turn, *_answers(reply, words)]) for turn in turns for words in _ANY_WORDS]
-    return Prompt(first.tokens[: min(common_length(first.tokens, other.tokens) for other in others)], first.chat)
+    length = min(common_length(first.keys, other.keys) for other in others)
+    length = next((one.start for one in first.images if one.start < length < one.end), length)
+    return Prompt(first.tokens[:length], first.chat, [one for one in first.images if one.end <= length])
 
 
 def _answers(reply: ReplyReader, words: str) -> list[Fields]:

@@ -1,15 +1,16 @@
-"""The parts of a message, as text.
+"""The parts of a message: text and pictures.
 
-A user's own picture is refused. One that a tool returned is left out with a note, since an agent sends it again with
-every later turn, and its user cannot take it back.
+A user's own sound or file is refused. One that a tool returned is left out with a note, since an agent sends it again
+with every later turn, and its user cannot take it back.
 """
 
 import base64
 import json
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Discriminator, Tag
 from pydantic_core import PydanticCustomError
 
 from forerun.server.bodies import Body, FailFast, refusal, rename
@@ -17,20 +18,18 @@ from forerun.utils.log import notice_once
 
 _TEXT_KINDS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _TEXT_DATA = re.compile(r"data:(text/[\w.+-]+|application/json)(;charset=(utf-8|us-ascii))?;base64,", re.IGNORECASE)
-_PICTURE = re.compile("image|screenshot")
+_IMAGE_KINDS = ("image", "image_url", "input_image", "computer_screenshot")
 
 
-def not_text(kind: object, field: str) -> PydanticCustomError:
-    """Claude Code takes a picture out of its history if the error has these first words."""
-    start = "Could not process image: " if _PICTURE.search(str(kind)) else ""
-    return refusal(f"{start}Forerun reads only text, and no image, sound or other file", field)
+def not_text(field: str) -> PydanticCustomError:
+    return refusal("Forerun reads text and pictures, and no sound, video or other file", field)
 
 
 def left_out(kind: object) -> str:
     """The note that stands in its place."""
-    what = "an image" if _PICTURE.search(name := str(kind)) else "a sound" if "audio" in name else "a file"
+    what = "a sound" if "audio" in str(kind) else "a file"
     notice_once(f"{what} in a tool's result is left out, and the model is told so")
-    return f"[The result has {what} here. It was left out, since you can read only text.]"
+    return f"[The result has {what} here. It was left out, since you cannot read it.]"
 
 
 def decoded(data: str) -> str:
@@ -58,18 +57,60 @@ class TextPart(Body):
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if (kind := fields.get("type", "text")) not in _TEXT_KINDS:
+            if kind in _IMAGE_KINDS:
+                raise refusal("only text can stand here; put the picture in a user's message", "type")
             if (text := _file_text(fields)) is None:
-                raise not_text(kind, "type")
+                raise not_text("type")
             return {"type": "text", "text": text}
         rename(fields, "refusal", "text")
         return fields | {"type": "text"}
+
+
+class ImagePart(Body):
+    """In any protocol's form. Whatever `url` holds, only a data URL is ever read."""
+
+    type: Literal["image"]
+    url: str
+
+    OTHER_NAMES = ("image_url", "source")
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        given = next(
+            (fields.pop(name) for name in ("image_url", "source", "file_id", "image", "url") if name in fields), None
+        )
+        if isinstance(given, dict):
+            fields |= {"detail": given["detail"]} if "detail" in given else {}
+            is_data = given.get("type") == "base64" and isinstance(given.get("data"), str)
+            given = as_data_url(given["data"]) if is_data else given.get("url", given.get("file_id"))
+        if fields.get("detail") == "auto":
+            del fields["detail"]
+        return fields | {"type": "image", "url": given if isinstance(given, str) else ""}
+
+
+def as_data_url(data: str) -> str:
+    """A file's own first bytes tell its type."""
+    return data if data.startswith("data:") else f"data:;base64,{data}"
+
+
+def _kind_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "[image]" if kind in _IMAGE_KINDS else "[text]"  # an error leaves a step in brackets out of its path
+
+
+def image_bytes(value: object) -> int:
+    """That the pictures within a body take in its JSON."""
+    if isinstance(value, ImagePart):
+        return len(value.url)
+    inner = vars(value).values() if isinstance(value, Body) else value if isinstance(value, list) else ()
+    return sum(map(image_bytes, inner))
 
 
 def without_media(content: Any) -> Any:
     """For a tool's result, before it is checked."""
 
     def kept(part: Any) -> Any:
-        if isinstance(part, dict) and (kind := part.get("type") or "text") not in _TEXT_KINDS:
+        if isinstance(part, dict) and (kind := part.get("type") or "text") not in _TEXT_KINDS + _IMAGE_KINDS:
             return {"text": _file_text(part) or left_out(kind)}
         return part
 
@@ -77,11 +118,21 @@ def without_media(content: Any) -> Any:
 
 
 Text = str | Annotated[list[TextPart], FailFast]
-ResultText = Annotated[Text, BeforeValidator(without_media)]
+Part = Annotated[Annotated[TextPart, Tag("[text]")] | Annotated[ImagePart, Tag("[image]")], Discriminator(_kind_of)]
+Content = str | Annotated[list[Part], FailFast]
+ResultContent = Annotated[Content, BeforeValidator(without_media)]
 
 
 def joined(text: Text | None) -> str:
     return text if isinstance(text, str) else "\n".join(part.text for part in text or ())
+
+
+def for_template(parts: str | Iterable[str | TextPart | ImagePart]) -> str | list[dict[str, str]]:
+    """A message's content. Without a picture it is plain text."""
+    pieces = [one.text if isinstance(one, TextPart) else one for one in ([parts] if isinstance(parts, str) else parts)]
+    if len(texts := [one for one in pieces if isinstance(one, str)]) == len(pieces):
+        return "\n".join(texts)
+    return [{"type": "text", "text": one} if isinstance(one, str) else one.model_dump() for one in pieces if one]
 
 
 def record_of(fields: dict[str, Any]) -> str:

@@ -8,8 +8,10 @@ from pydantic import ValidationError
 from starlette.requests import Request as HttpRequest
 
 from forerun.errors import one_line
+from forerun.server import limits
 from forerun.server.bodies import Request
 from forerun.server.errors import ApiError, invalid_body
+from forerun.server.parts import image_bytes
 from forerun.server.sizes import check_body
 from forerun.structured.allowance import check_cancelled
 
@@ -34,7 +36,7 @@ async def envelope_of(request: HttpRequest) -> Envelope:
         name = fields.get("model") or (fields.get("name") if request.scope["path"] == "/api/show" else None)
         if not isinstance(name, str | None):
             raise ApiError("model: Input should be a valid string", param="model")
-        is_empty = not any(map(fields.get, ("prompt", "suffix", "messages")))
+        is_empty = not any(map(fields.get, ("prompt", "suffix", "images", "messages")))
         request.scope["forerun.envelope"] = Envelope(name, fields.get("keep_alive"), is_empty)
     envelope: Envelope = request.scope["forerun.envelope"]
     return envelope
@@ -56,8 +58,12 @@ def read_request(kind: type[AnyRequest], body: bytes) -> AnyRequest:
     fields = _parsed(body)
     check_cancelled()
     try:
-        return kind.model_validate(fields, context={})  # where its parts keep the unknown fields
+        request = kind.model_validate(fields, context={})  # where its parts keep the unknown fields
     except ValidationError as error:
         raise invalid_body(error.errors(include_url=False, include_input=False)) from None
     except RecursionError:
         raise ApiError("the body is nested too deeply") from None
+    if len(body) > limits.MAX_TEXT_BYTES and len(body) - image_bytes(request) > limits.MAX_TEXT_BYTES:
+        message = f"the body is over the limit of {limits.MAX_TEXT_BYTES} bytes, not counting its pictures"
+        raise ApiError(message, 413, code="request_too_large")
+    return request

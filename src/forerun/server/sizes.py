@@ -1,13 +1,10 @@
 """Refuses what has too many pieces, before any work is done for each."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from forerun.server import limits
 from forerun.server.errors import ApiError
-
-_STRING = re.compile(rb'"[^"]*+"')  # once its escapes are gone
 
 
 def check_body(body: bytes) -> None:
@@ -15,7 +12,7 @@ def check_body(body: bytes) -> None:
     if len(body) > limits.MAX_CONTAINERS:
         unescaped = _without_escapes(body)
         _check("the body", unescaped.count(b'"') // 2, limits.MAX_STRINGS, "strings")
-        structure = _STRING.sub(b"", unescaped)
+        structure = _without_strings(unescaped)
         _check("the body", structure.count(b"{") + structure.count(b"["), limits.MAX_CONTAINERS, "objects and arrays")
         _check("the body", structure.count(b",") + 1, limits.MAX_VALUES, "values")
 
@@ -46,11 +43,15 @@ def _values_in(text: bytes, most: int) -> int:
     unescaped = _without_escapes(text)
     if (strings := unescaped.count(b'"') // 2) > 2 * most:  # a key and its value
         return strings
-    return sum(map(_STRING.sub(b"", unescaped).count, (b",", b"{", b"[")))
+    return sum(map(_without_strings(unescaped).count, (b",", b"{", b"[")))
+
+
+def _without_strings(unescaped: bytes) -> bytes:
+    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _without_escapes(text: bytes) -> bytes:
-    return text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
 
 
 def _check(what: str, count: int, most: int, pieces: str) -> None:

@@ -5,7 +5,6 @@ guesses would tell whether the next token of their text is the next of someone e
 """
 
 import hashlib
-from array import array
 from collections import OrderedDict
 from typing import Any
 
@@ -41,11 +40,11 @@ class CachedPages:
     def tokens_of(self, seq: Sequence) -> int:
         """Call it once, when the prompt has been computed."""
         pages = seq.stats.cached_tokens // PAGE_SLOTS
-        data = memoryview(array("I", seq.tokens[: min((pages + 1) * PAGE_SLOTS, seq.prompt_length)]))
+        keys = seq.keys[: min((pages + 1) * PAGE_SLOTS, seq.prompt_length)]
         running = hashlib.blake2b(digest_size=16)
         digests = [running.digest()]  # of no page, of one, and so on
-        for end in range(PAGE_SLOTS, len(data) + 1, PAGE_SLOTS):
-            running.update(data[end - PAGE_SLOTS : end])
+        for end in range(PAGE_SLOTS, len(keys) + 1, PAGE_SLOTS):
+            running.update(repr(keys[end - PAGE_SLOTS : end]).encode())
             digests.append(running.digest())
         if len(digests) > pages + 1:
             before, missed = digests[pages:]

@@ -12,6 +12,7 @@ from forerun.loader import Checkpoint
 from forerun.loader.tokenizer.chat_template import tool_schema
 from forerun.sequence import Chat
 from forerun.text.dropped import dropped_by
+from forerun.text.image_parts import MARKER
 from forerun.text.probes import QUESTION, ChatTemplate, Message, TemplateOverrunError
 from forerun.text.repairs import INSTRUCTING, Arrangement, arrangements
 from forerun.text.special_tokens import HIDDEN, MARK, as_text, message_as_text
@@ -82,7 +83,7 @@ def _preamble(template: ChatTemplate, messages: list[Message], arguments: dict[s
     opening = next(arrangements(template, [*systems, QUESTION | {"content": _USERS_WORDS}], is_open=True))
     usual = {"add_generation_prompt": True, "continue_final_message": False}
     text = template.attempt([message for _, message in opening.numbered], **arguments | usual) or ""
-    return text.rpartition(_USERS_WORDS)[0].replace(HIDDEN, "")
+    return MARKER.split(text.rpartition(_USERS_WORDS)[0])[0].replace(HIDDEN, "")
 
 
 def _whole(template: ChatTemplate, given: list[Message], arguments: dict[str, Any]) -> tuple[Arrangement, str]:
@@ -145,7 +146,9 @@ def _checked_message(number: int, message: object) -> Message:
         checked["tool_calls"] = [with_parsed_arguments(call) for call in calls]
     checked["content"] = content = text_of(checked.get("content", "" if message["role"] == "assistant" else None))
     if isinstance(content, list):
-        raise PromptError(f"the content of message {number} must be text; Forerun reads no image, sound or file")
+        raise PromptError(
+            f"the content of message {number} must be text and pictures; Forerun reads no sound, video or other file"
+        )
     if not isinstance(content, str):
         raise PromptError(f"the content of message {number} must be text, not {type(content).__name__}")
     return checked

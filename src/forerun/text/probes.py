@@ -4,6 +4,7 @@ A repair follows from a probe, and not from the conversation at hand. So each tu
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -13,6 +14,7 @@ from forerun.loader import Checkpoint, Tokenizer
 from forerun.loader.tokenizer.native import NativeTokenizer
 from forerun.loader.tokenizer.template_work import TemplateLimitError
 from forerun.structured.allowance import check_cancelled
+from forerun.text.image_parts import MARKER, as_parts, marker_of
 from forerun.text.templates import template_source
 from forerun.tree import common_length
 
@@ -51,6 +53,7 @@ class ChatTemplate:
     def __init__(self, model: Checkpoint, asked: Any = None, has_tools: bool = False) -> None:
         """`asked` is a template in place of the model's own, or the name of one of several."""
         self.name, self._tokenizer = f"the chat template of {model.name}", model.tokenizer
+        self._vision = model.vision
         own, every = model.tokenizer.chat_template, template_source(model)
         self.source = str(own[asked] if isinstance(own, Mapping) and asked in own else asked or every)
         self._usual: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False}
@@ -65,6 +68,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Any], **arguments: Any) -> str:
         check_cancelled()
+        if self._vision:
+            messages = list(map(self._with_parts, messages))
         try:
             return apply_template(self._tokenizer, messages, **arguments)
         except TemplateLimitError as error:
@@ -122,6 +127,28 @@ class ChatTemplate:
             return ending if is_closed and self.opener not in ending else ""
 
         return str(self.remembered(("ending", has_calls), find))
+
+    def _with_parts(self, message: Message) -> Message:
+        """A template writes a user's picture itself, if it can. Otherwise the marker alone keeps its place."""
+        if not (self._vision and isinstance(text := message.get("content"), str)):
+            return message
+        marker = marker_of("0" * 64)
+        if message["role"] == "user" and MARKER.search(text):
+            written = self._vision.spec.processor.placeholder + marker
+            if self._writes("a picture", as_parts(marker), written):
+                return message | {"content": as_parts(text)}
+        as_list = [{"type": "text", "text": _tag(0)}]
+        if not self._writes("a string", _tag(0), _tag(0)) and self._writes("a list", as_list, _tag(0)):
+            return message | {"content": [{"type": "text", "text": text}]}  # as SmolVLM's first template needs it
+        return message
+
+    def _writes(self, name: str, content: Any, expected: str) -> bool:
+        def find() -> bool:
+            with suppress(Exception):  # a template may raise anything
+                return expected in apply_template(self._tokenizer, [QUESTION | {"content": content}], **self._usual)
+            return False
+
+        return bool(self.remembered(("writes", name), find))
 
     def _text(self, shape: str, is_open: bool = True) -> Any:
         shape = shape if self.writes_calls else shape.translate(dict.fromkeys(map(ord, "CWRXM"), "A"))

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from forerun.errors import OptionError, PromptError, check_integer
 from forerun.loader import Checkpoint
 from forerun.sequence import Chat, Prompt
+from forerun.text.image_tokens import encode_with_images, moved
 from forerun.text.special_tokens import MARK, encode_marked
 from forerun.tree import common_length
 from forerun.utils.log import notice_once
+from forerun.vision.images import Image
 
 
 def shared_length(model: Checkpoint, prompt: Prompt) -> int:
@@ -33,10 +35,17 @@ def encode_prompt(model: Checkpoint, prompt: object) -> list[int]:
         raise PromptError(str(error)) from None
 
 
-def encode_chat(model: Checkpoint, chat: Chat, context: Sequence[int] = ()) -> Prompt:
-    """`context` are tokens that come before the conversation."""
-    tokens = _checked(model, encode_marked(model.tokenizer, check_unicode(chat.text)))
-    return Prompt(encode_prompt(model, context) + tokens if context else with_start_token(model, tokens), chat)
+def encode_chat(
+    model: Checkpoint, chat: Chat, context: Sequence[int] = (), images: Mapping[str, Image] | None = None
+) -> Prompt:
+    """`context` are tokens that come before the conversation. `images` are those that its markers stand for."""
+    text = check_unicode(chat.text)
+    tokens, placeholders = (
+        encode_with_images(model, text, images) if images else (encode_marked(model.tokenizer, text), [])
+    )
+    _checked(model, tokens)
+    whole = encode_prompt(model, context) + tokens if context else with_start_token(model, tokens)
+    return Prompt(whole, chat, tuple(moved(placeholders, len(whole) - len(tokens))))
 
 
 def with_start_token(model: Checkpoint, tokens: list[int]) -> list[int]:

@@ -12,6 +12,7 @@ from forerun.errors import PromptLengthError
 from forerun.loader import Tokenizer
 from forerun.sequence import Prompt
 from forerun.structured.allowance import check_cancelled
+from forerun.text.image_parts import without_markers
 from forerun.text.probes import Message
 from forerun.text.repairs import INSTRUCTING
 
@@ -24,6 +25,7 @@ _HOPELESS_CHARACTERS, _HOPELESS_TOKENS = 16, 2  # times the context. Such a text
 
 def truncated(
     tokenizer: Tokenizer,
+    image_tokens: Callable[[str], int],
     messages: Sequence[Message],
     tools: str,
     max_length: int,
@@ -32,14 +34,19 @@ def truncated(
 ) -> tuple[Prompt, int]:
     """The longest that leaves room for a reply, or else the shortest, and how many messages it lacks.
 
-    System messages and the last question always stay, and a call goes only with its results.
+    System messages and the last question always stay, and a call goes only with its results. `image_tokens` counts
+    those of the pictures in a text.
     """
-    fixed = sum(_estimate(tokenizer, text) for text in (tools, *map(_text_of, itertools.takewhile(_stays, messages))))
+
+    def estimate(text: str) -> int:
+        return _estimate(tokenizer, without_markers(text)) + image_tokens(text)
+
+    fixed = sum(estimate(text) for text in (tools, *map(_text_of, itertools.takewhile(_stays, messages))))
     free = max(max_length - fixed, max_length // 8)
     usual_room = min(free // _REPLY_SHARE, _LONG_REPLY)
     room, starts = min(usual_room, max_tokens or usual_room), _starts(messages)
     tight = None  # it leaves half of that room, which is better than to forget everything
-    for cut in _cuts(tokenizer, messages, starts, max_length, step=int(_STEP * (free - usual_room))):
+    for cut in _cuts(estimate, messages, starts, max_length, step=int(_STEP * (free - usual_room))):
         check_cancelled()
         kept, is_last = _from(messages, cut), cut == max(starts, default=0)
         if is_last:
@@ -53,13 +60,13 @@ def truncated(
 
 
 def _cuts(
-    tokenizer: Tokenizer, messages: Sequence[Message], starts: list[int], max_length: int, step: int
+    estimate: Callable[[str], int], messages: Sequence[Message], starts: list[int], max_length: int, step: int
 ) -> Iterator[int]:
     """Of the `starts`, those that lie about `step` tokens apart, and the last. 0 cuts nothing."""
     texts = ["" if _stays(one) else _text_of(one) for one in messages]
     if not starts or sum(map(len, texts)) <= _HOPELESS_CHARACTERS * max_length:
         yield 0
-    before, cut = [0, *itertools.accumulate(_estimate(tokenizer, text) for text in texts)], 0
+    before, cut = [0, *itertools.accumulate(map(estimate, texts))], 0
     for start, end in itertools.pairwise([*starts, len(messages)]):
         if before[end] - before[cut] > step or start == starts[-1]:
             cut = start

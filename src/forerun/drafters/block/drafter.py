@@ -82,7 +82,7 @@ class BlockDrafter(FeatureDrafter):
                 self._first_rows[seq] = len(rows)
                 rows += range(block * len(spans) + first, block * len(spans) + first + depth)
                 tokens = seq.tokens[-1:] + [self._layout.mask_token] * (block - 1)
-                spans.append(Span(tokens, slots.length, slots.pages, outputs=block))
+                spans.append(slots.span(tokens, slots.length, (), block, seq.position_delta))
                 searches[seq] = self._new_search(seq, replace(budgets[seq], depth=depth), len(budgets))
         if spans:
             self._states = self._backbone.run_blocks(spans)[rows]

@@ -8,6 +8,7 @@ from forerun.drafters.heads.base import Head
 from forerun.ops import PAGE_SLOTS, Span
 from forerun.ops.arrays import Array, concatenate, copy, split
 from forerun.utils.log import notice
+from forerun.vision.placeholders import positions
 
 _MOST_ROWS_AGAIN = 64  # that the target computes again, though it has them cached, so that the head sees their states
 
@@ -44,7 +45,7 @@ class HeadCache:
         cached = min(cached, len(seq.tokens) - 1 - (seq.generated > 0))  # a resumed reply needs a state for its root
         known = self._known(seq, cached)
         if self._targets.layout.state or self._targets.stores.window:  # it cannot go on from just anywhere
-            known = self._targets.known(seq.tokens[:known], seq.params.cache_salt)
+            known = self._targets.known(seq.keys[:known], seq.params.cache_salt)
         return known if cached - known <= _MOST_ROWS_AGAIN else cached
 
     def open(self, seq: Sequence, cached: int) -> None:
@@ -88,7 +89,11 @@ class HeadCache:
             text = self._states[seq]
             slots, start = text.slots[number], text.first + text.slots[number].length + self._lag(number)
             tokens = seq.tokens[start : start + len(states)]
-            spans.append(Span(tokens, slots.length, slots.pages, outputs=len(states) if feeds_another else 1))
+            span = Span(tokens, slots.length, slots.pages, outputs=len(states) if feeds_another else 1)
+            if seq.images:  # each feature has the position that it had in the target, counted from the first
+                delta, listed = positions(seq.images, text.first + span.start, text.first + span.start + len(states))
+                span = span._replace(position_delta=delta, positions=[one - text.first for one in listed])
+            spans.append(span)
         outputs = split(copy(stage.run(spans, concatenate(list(inputs.values())))), [one.outputs for one in spans])
         for seq, span, states in zip(inputs, spans, outputs, strict=True):
             text = self._states[seq]
@@ -141,4 +146,4 @@ class HeadCache:
         lag = self._lag(number)
         if len(seq.tokens) <= lag:
             return []
-        return [sum(token << 32 * place for place, token in enumerate(seq.tokens[: lag + 1])), *seq.tokens[lag + 1 :]]
+        return [sum(token << 32 * place for place, token in enumerate(seq.keys[: lag + 1])), *seq.keys[lag + 1 :]]

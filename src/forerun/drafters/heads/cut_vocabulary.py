@@ -40,6 +40,6 @@ class CutVocabularyDrafter(HeadDrafter):
         self._is_rare[self._tokens] = False
 
     def propose(self, seqs: list[Sequence], budgets: list[Budget]) -> list[Draft]:
-        missed = self._is_rare[[token for seq in seqs for token in seq.tokens[-_RECENT:]]].mean()
+        missed = self._is_rare[[token for seq in seqs for token in seq.text_tokens[-_RECENT:]]].mean()
         self._head, self._tokens = (self._whole_head, None) if missed > _MOST_MISSED else (self._cut, self._cut_tokens)
         return super().propose(seqs, budgets)

@@ -9,7 +9,6 @@ from forerun.drafters.heads.base import Head
 from forerun.drafters.heads.cache import HeadCache
 from forerun.drafters.search.base import TreeDrafter, TreeSearch
 from forerun.drafters.search.calibration import HEAD
-from forerun.ops import Span
 from forerun.ops.arrays import (
     Array,
     concatenate,
@@ -135,7 +134,7 @@ class HeadDrafter(FeatureDrafter):
         spans = []
         for seq, new in tokens.items():
             slots, parents = self._cache[seq].slots[number], self._nodes[seq][number].parents
-            spans.append(Span(new, slots.length + len(parents) - len(new), slots.pages, parents, len(new)))
+            spans.append(slots.span(new, slots.length + len(parents) - len(new), parents, len(new), seq.position_delta))
         if not spans:
             return None
         outputs = copy(self._head.stages[number].run(spans, stack(inputs)))

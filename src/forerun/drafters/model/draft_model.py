@@ -96,8 +96,8 @@ class ModelDrafter(TreeDrafter):
                 self._keep_accepted(state)
 
     def _text_of(self, seq: Sequence) -> list[int]:
-        """A list that grows with the sequence."""
-        return seq.tokens
+        """A list that grows with the sequence. A draft needs no eyes, so pictures are left out."""
+        return seq.text_tokens
 
     def _start_trees(self, budgets: dict[Sequence, Budget]) -> dict[Sequence, TreeSearch]:
         ready = [seq for seq in budgets if self._make_room(self._states[seq])]

@@ -46,5 +46,5 @@ class OwnCopyDrafter(TreeDrafter):
             fork, expanded = self._forks[seq]
             tokens = (seq.tokens[-1:] if ROOT in nodes else []) + expanded.add(self._searches[seq].tree, nodes)
             start = len(seq.tokens) + len(expanded.tokens) - len(tokens)
-            spans.append(fork.span(tokens, start, expanded.parents, len(nodes)))
+            spans.append(fork.span(tokens, start, expanded.parents, len(nodes), seq.position_delta))
         return self._forward.run(spans)

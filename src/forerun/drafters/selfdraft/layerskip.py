@@ -11,7 +11,6 @@ from forerun.drafters.search.calibration import HEAD
 from forerun.drafters.selfdraft.early_exit import agreements, likely_speedup
 from forerun.errors import DrafterError, OptionError
 from forerun.models import Decoder
-from forerun.ops import Span
 from forerun.ops.arrays import Array, copy, stack
 from forerun.tree import ROOT
 from forerun.utils.log import notice
@@ -99,7 +98,7 @@ class LayerSkipDrafter(TreeDrafter):
             growing, slots = self._searches[seq].tree, self._slots[seq]
             self._chains[seq] = tree.branch(growing.tokens, growing.parents, node)
             token = seq.tokens[-1] if node == ROOT else growing.tokens[node]
-            spans.append(Span([token], slots.length + len(self._chains[seq]), slots.pages, outputs=1))
+            spans.append(slots.span([token], slots.length + len(self._chains[seq]), (), 1, seq.position_delta))
         logits = self._forward.run(spans)
         for seq, state in zip(frontiers, self._forward.taps[self._exit], strict=False):
             self._exit_states[seq].append(copy(state))

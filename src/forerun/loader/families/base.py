@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from forerun.loader.families.config import Config, model_spec
 from forerun.loader.families.rope import read_rope, rope_parameters
-from forerun.loader.spec import DecoderSpec, LayerSpec, MixerName, TensorNames, Unsupported
+from forerun.loader.spec import DecoderSpec, LayerSpec, MixerName, Rope, TensorNames, Unsupported
 from forerun.ops import Activation, StateShape
 
 Fields = dict[str, Any]
@@ -60,7 +60,7 @@ class Family(NamedTuple):
 
 
 class Multimodal(NamedTuple):
-    """A checkpoint that holds a text model beside towers for pictures or sound, which text does not need."""
+    """A checkpoint that holds a text model beside towers for pictures or sound."""
 
     families: tuple[str, ...]  # that its text_config may have, the usual one first
     ties_embeddings: bool  # unless its config says
@@ -91,6 +91,16 @@ def read_activation(config: Config, option: str) -> Activation:
     if (name := getattr(config, option)) not in _ACTIVATIONS:
         raise Unsupported(f"the decoder does not implement {option}={name!r}")
     return _ACTIVATIONS[name]
+
+
+def with_mrope(spec: DecoderSpec, config: Config, usual: tuple[int, ...]) -> DecoderSpec:
+    """A token of a picture has three positions. The frequencies take them in turn, until the sections are used up."""
+    _, *sections = config.rope_parameters.get("mrope_section", usual)
+
+    def axes(rope: Rope) -> tuple[int, ...]:
+        return tuple(at % 3 if at % 3 and at < 3 * sections[at % 3 - 1] else 0 for at in range(len(rope.frequencies)))
+
+    return with_layers(spec, rope=[one.rope and one.rope._replace(axes=axes(one.rope)) for one in spec.each_layer])
 
 
 def with_names(spec: DecoderSpec, **names: Any) -> DecoderSpec:

@@ -1,4 +1,4 @@
-"""Llama and SmolLM3."""
+"""Llama, SmolLM3, and the text model of SmolVLM."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ from forerun.loader.families.base import (
     SILU,
     Family,
     Fields,
+    Multimodal,
     plain_spec,
     set_layer_types,
     with_attention_bias,
@@ -42,3 +43,4 @@ def _smollm3(config: Config, length: int) -> DecoderSpec:
 
 
 FAMILIES = {"llama": Family(_llama, LLAMA), "smollm3": Family(_smollm3, _SMOLLM3, _derive_smollm3, rope_theta=2e6)}
+MULTIMODAL = {"idefics3": Multimodal(("llama", "smollm3"), False, ("model.text_model.",))}

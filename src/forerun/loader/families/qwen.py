@@ -12,6 +12,7 @@ from forerun.loader.families.base import (
     set_layer_types,
     with_attention_bias,
     with_layers,
+    with_mrope,
     with_names,
     with_one_window,
     with_windows_by_type,
@@ -65,7 +66,6 @@ def _qwen2(config: Config, length: int) -> DecoderSpec:
 
 
 def _with_head_norms(config: Config, length: int) -> DecoderSpec:
-    """Qwen3-VL gives each token three positions. For text they are equal, so its RoPE is the usual one."""
     return with_names(with_attention_bias(plain_spec(config, length), config), head_norms=HEAD_NORMS)
 
 
@@ -84,8 +84,12 @@ def _qwen3_moe(config: Config, length: int) -> DecoderSpec:
     return _with_experts(with_one_window(_with_head_norms(config, length), config), config, config.norm_topk_prob)
 
 
+def _qwen3_vl(config: Config, length: int) -> DecoderSpec:
+    return with_mrope(_with_head_norms(config, length), config, (24, 20, 20))
+
+
 def _qwen3_vl_moe(config: Config, length: int) -> DecoderSpec:
-    spec = with_names(_with_head_norms(config, length), stacked_experts=(StackedExperts(transposed=True),))
+    spec = with_names(_qwen3_vl(config, length), stacked_experts=(StackedExperts(transposed=True),))
     return _with_experts(spec, config, normalise=True)
 
 
@@ -93,7 +97,7 @@ FAMILIES = {
     "qwen2": Family(_qwen2, _DENSE_QWEN, _derive_layer_types),
     "qwen3": Family(_qwen3, _DENSE_QWEN | {"head_dim": 128, "attention_bias": False}, _derive_layer_types),
     "qwen3_moe": Family(_qwen3_moe, _QWEN3_MOE, _derive_window, aliases=_ALIASES),
-    "qwen3_vl_text": Family(_with_head_norms, _QWEN3_VL, rope_theta=5e5),
+    "qwen3_vl_text": Family(_qwen3_vl, _QWEN3_VL, rope_theta=5e5),
     "qwen3_vl_moe_text": Family(_qwen3_vl_moe, _QWEN3_VL_MOE, rope_theta=5e5, aliases=_ALIASES),
 }
 MULTIMODAL = {

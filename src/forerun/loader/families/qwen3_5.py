@@ -11,6 +11,7 @@ from forerun.loader.families.base import (
     plain_spec,
     set_layer_types,
     with_layers,
+    with_mrope,
     with_names,
     with_recurrent_layers,
 )
@@ -42,7 +43,9 @@ def _derive(config: Config, fields: Fields) -> None:
 
 def _qwen3_5(config: Config, length: int) -> DecoderSpec:
     spec = plain_spec(config, length, turned_share=config.rope_parameters["partial_rotary_factor"])
-    spec = with_names(spec, roots=("model.", "model.language_model."), head_norms=HEAD_NORMS)
+    spec = with_names(
+        with_mrope(spec, config, (11, 11, 10)), roots=("model.", "model.language_model."), head_norms=HEAD_NORMS
+    )
     heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
     key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
     channels, taps = 2 * key_heads * key_dim + heads * value_dim, config.linear_conv_kernel_dim

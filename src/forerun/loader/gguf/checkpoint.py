@@ -21,9 +21,12 @@ from forerun.loader.gguf.vocabulary import GgufVocabulary
 from forerun.loader.spec import Unsupported
 from forerun.loader.tensors.open_file import OpenFile
 from forerun.loader.tokenizer.native import NativeTokenizer, Tokenizer
+from forerun.loader.vision.gguf import PROJECTORS
+from forerun.loader.vision.mmproj import mmproj_files, named_tower, own_tower, tower_among
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
 from forerun.utils.log import notice_once
+from forerun.vision.processors import Idefics3Processor
 
 # transformers' name for each of general.sampling's settings, and its type.
 _SAMPLING = {
@@ -58,11 +61,37 @@ class GgufCheckpoint(Checkpoint):
         self._has_chat_template = bool(self._vocabulary.chat_template)
         self.infill_tokens = self._vocabulary.infill_tokens
         general = Keys(name, file.metadata, "general.")
+        self._marks_images = Idefics3Processor.markup_tokens[0] in file.metadata["tokenizer.ggml.tokens"]
         self._title = general.get("name", str, "")
         self.generation_config = _sampling(general) | {"eos_token_id": self._vocabulary.end_tokens}
         self.generation_config["suppress_tokens"] = self._vocabulary.suppressed_tokens
         self._unapplied = [key for key in _UNAPPLIED if str(file.metadata.get(key, 0)) not in ("0", "0.0")]
         self.quantization = self.stored_format if self.stored_format.is_gguf else None
+        self.vision, self._mmproj_problem = own_tower(name, file, self.config), ""
+
+    def open_tower(self, mmproj: Path | None = None) -> None:
+        """From that file, or else one that goes with it. Text needs none, so a fault in those waits for a picture."""
+        if mmproj:
+            self.vision = named_tower(self.name, mmproj, self.config)
+        elif not self.vision and self.may_have_tower and (paths := mmproj_files(self.name, self._paths[0])):
+            try:
+                self.vision = tower_among(self.name, paths, self.config, self._title, self._paths[0].name)
+            except ModelError as error:
+                self._mmproj_problem = str(error)
+
+    @property
+    def may_have_tower(self) -> bool:
+        family = self.config["model_type"]
+        return family in PROJECTORS and (family != "llama" or self._marks_images)
+
+    @property
+    def without_vision(self) -> str:
+        if self._mmproj_problem:
+            return f"{self.name} cannot see pictures: {self._mmproj_problem}"
+        if not self.may_have_tower:
+            return super().without_vision
+        remedy = "put it beside the model, name it with mmproj, or fetch it with `forerun pull`"
+        return f"{self.name} reads only text without an mmproj file; if it has one, {remedy}"
 
     @property
     def original_name(self) -> str:

@@ -26,10 +26,11 @@ _MAY_BE_DRAFTER = re.compile(rf"(?<![a-z])({_DRAFTERS}|draft|assistant)(?![a-z])
 _COMPANION_ARCHITECTURES = re.compile(r"clip|eagle3|dflash|.*assistant")
 _EMBEDDING_ARCHITECTURES = re.compile(r".*(bert|embed|encoder).*")
 _LEAST_SHARE_LOADED: dict[str | None, float] = {"gemma4": 0.4}  # its per-layer embeddings stay in the file
+_MAY_SEE = (None, "clip", "llama", "gemma3", "gemma4", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
-def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[Path] | None:
+def named_file(name: str, revision: str | None, must_fit: bool = True, with_mmproj: bool = False) -> list[Path] | None:
     """Its parts, if the name and this machine show it to be GGUF. A copy on the machine needs no network."""
     path, (place, _, tag) = user_path(name), name.rpartition(":")
     if path.is_dir():
@@ -55,7 +56,7 @@ def named_file(name: str, revision: str | None, must_fit: bool = True) -> list[P
         return None
     if copy := copy_of(repository, tag, revision):
         return copy
-    return file_among(ModelFiles(repository, revision=revision, with_configs=False), tag, must_fit)
+    return file_among(ModelFiles(repository, revision=revision, with_configs=False), tag, must_fit, with_mmproj)
 
 
 def in_ollama(name: str) -> str | None:
@@ -73,8 +74,8 @@ def in_ollama(name: str) -> str | None:
     return None if has_copy else OLLAMA + stored
 
 
-def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True) -> list[Path]:
-    """Of a folder or a repository. Only that file is downloaded."""
+def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True, with_mmproj: bool = False) -> list[Path]:
+    """Of a folder or a repository. Only that file is downloaded, and perhaps its vision tower."""
     every = stores.gguf_files(files.folder) if files.listing is None else files.listing
     if (chosen := chosen_file(files.name, every, tag)) is None:
         if not (names := model_files(every)):
@@ -85,10 +86,36 @@ def file_among(files: ModelFiles, tag: str = "", must_fit: bool = True) -> list[
         return copy
     _check_before_download(files, chosen, must_fit)
     try:
+        if with_mmproj:  # first, since a model that is here is not looked up again
+            _fetch_mmproj(files, chosen)
         return [files.fetch(part) or files.folder / part for part in parts_of(chosen)]
     finally:  # a download that fails may have brought some parts
         if not files.is_local:
             point_ref(files.folder, files.revision)
+
+
+def pull_mmproj(name: str, revision: str | None) -> None:
+    """For a model of the Hub that was downloaded without it."""
+    place, _, tag = name.partition(":")
+    if not user_path(place).exists() and (found := _REPOSITORY.fullmatch(place)):
+        files = ModelFiles(found[1], revision=revision, with_configs=False)
+        if chosen := chosen_file(files.name, files.listing or (), "" if tag.lower() == "latest" else tag):
+            _fetch_mmproj(files, chosen)
+
+
+def _fetch_mmproj(files: ModelFiles, chosen: str) -> None:
+    if files.gguf_architecture in _MAY_SEE and (names := by_type(files.listing or (), chosen)):
+        files.fetch(names[0])
+
+
+def by_type(names: Iterable[str], model: str) -> list[str]:
+    """The mmproj files among them. Q8_0 comes first for a quantised model: it is twice as fast as 16 bits."""
+    order = [*["Q8_0"] * bool(re.search(r"(?i)[-.]I?Q\d", model)), "F16", "BF16", "Q8_0", "F32"]
+
+    def rank(name: str) -> int:
+        return next((at for at, kind in enumerate(order) if _matching([Path(name).name], kind)), len(order))
+
+    return sorted((one for one in names if re.search(r"(?i)mmproj[^/]*\.gguf$", one)), key=rank)
 
 
 def _check_before_download(files: ModelFiles, chosen: str, must_fit: bool) -> None:

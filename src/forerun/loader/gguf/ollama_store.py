@@ -50,6 +50,13 @@ def ollama_files(name: str) -> list[Path]:
     return files_in(*_manifest_of(name))
 
 
+def ollama_projectors(name: str) -> list[Path]:
+    """Its mmproj files, if its tower is not in its own."""
+    manifest = _manifest_of(name)[1]
+    layers = [layer for layer in _objects(_runnable(name, manifest).get("layers")) if _kind(layer) == "projector"]
+    return [path for layer in layers if (path := _blob(manifest.parents[4] / "blobs", layer))]
+
+
 def _manifest_of(name: str) -> tuple[str, Path]:
     manifests = ollama_manifests()
     if (stored := stored_name(name)) not in manifests:

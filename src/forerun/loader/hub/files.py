@@ -39,6 +39,8 @@ _SMALL_FILES = [
     "merges.txt",
     "model.safetensors.index.json",
     "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer*",
     "vocab.json",
 ]

@@ -14,7 +14,7 @@ from forerun.loader.local_models import LocalModel, local_models
 from forerun.utils.names import plain_name
 
 # Files that are of no use once a repository's last model has gone.
-_COMPANION = re.compile(r".*\.(json|jinja|py|model|tiktoken)|merges\.txt|README\.md|\.gitattributes|mmproj.*\.gguf")
+_COMPANION = re.compile(r".*\.(json|jinja|py|model|tiktoken)|merges\.txt|README\.md|\.gitattributes|.*mmproj.*\.gguf")
 
 
 class Removal:

@@ -77,6 +77,8 @@ def render(source: str, conversation: Sequence[Any], continued: bool | str = Fal
     if variables.get("add_generation_prompt"):
         raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
     field, last = continued if isinstance(continued, str) else "content", messages[-1]
+    if isinstance(parts := last.get(field), list) and parts and isinstance(parts[-1], dict):
+        field, last = "text", parts[-1]
     if not isinstance(begun := last.get(field), str):
         raise ValueError(f"continue_final_message is set, and the last message has no {field} as a string")
     if not any(name in source for name in (_REASONING if field in _REASONING else [field])):

@@ -18,6 +18,7 @@ from forerun.models.transformers_backend.calls import Caller
 from forerun.models.transformers_backend.chains import ChainPass, TransformersCache
 from forerun.models.transformers_backend.packed import packed_copy
 from forerun.models.transformers_backend.self_test import SelfTest
+from forerun.models.vision import VisionTower
 from forerun.models.weight_plan import WeightPlan
 from forerun.ops.formats import KVFormat
 from forerun.utils.log import notice
@@ -38,6 +39,7 @@ _WAYS: tuple[tuple[Speculation, bool, str], ...] = (
 class TransformersModel:
     exact = False  # PyTorch's norms and activations round differently as the batch changes
     offloaded_layers = 0
+    tower: VisionTower | None = None
     decoder = None
 
     def __init__(self, checkpoint: Checkpoint, plan: WeightPlan, length: int) -> None:

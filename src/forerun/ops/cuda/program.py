@@ -63,7 +63,10 @@ class CudaProgram(Program):
     def norm_heads(self, x: Tensor, weights: HostArray, eps: float) -> None:
         self._norm(x, weights, None, eps, x)
 
-    def rotations(self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0) -> None:
+    def rotations(
+        self, frequencies: HostArray, scale: float, out: Tensor, offset: int = 0, axes: Sequence[int] = ()
+    ) -> None:
+        """No picture gets here, and text has one position on all axes."""
         if offset:
             _refuse("RoPE at another position")
         self._admit(out, fit=out.shape[1] == 2 * len(frequencies))
@@ -181,6 +184,12 @@ class CudaProgram(Program):
 
     def linear_heads(self, x: Tensor, weights: Sequence[Matrix], out: Tensor) -> None:
         _refuse("linear_heads")
+
+    def embed_images(self, out: Tensor, part: int = 0) -> None:
+        _refuse("embed_images")
+
+    def clamp(self, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        _refuse("clamp")
 
     def short_conv(self, x: Tensor, weights: HostArray, shape: StateShape, layer: int, out: Tensor) -> None:
         _refuse("short_conv")

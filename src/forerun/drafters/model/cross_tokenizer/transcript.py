@@ -9,6 +9,7 @@ from typing import Any
 from forerun.drafters.model.cross_tokenizer.mapping import TokenMapping
 from forerun.loader import Checkpoint
 from forerun.sequence import Chat, Sequence
+from forerun.text.image_parts import without_markers
 from forerun.text.probes import apply_template
 from forerun.text.prompts import with_start_token
 from forerun.text.special_tokens import MARK, encode_marked, message_as_text
@@ -24,10 +25,10 @@ class Transcript:
         self._seq, self._mapping, self._target = seq, mapping, target
         self._is_at_start = True
         if seq.chat and (prompt := _in_own_template(seq.chat, target, draft)):
-            self.tokens, self._read = prompt, seq.prompt_length
+            self.tokens, self._read = prompt, len(seq.text_tokens) - seq.generated
             self.settled = len(prompt)  # these are never split again
             if seq.chat.is_continued:
-                self._add_text(seq.chat.messages[-1]["content"].encode(), has_added_space=False)
+                self._add_text(without_markers(seq.chat.messages[-1]["content"]).encode(), has_added_space=False)
         else:  # raw text, or the prompt as the target's template wrote it
             self.tokens, self._read = _start_tokens(draft), len(_start_tokens(target, seq.tokens))
             self.settled = len(self.tokens)
@@ -35,7 +36,7 @@ class Transcript:
 
     def update(self) -> int:
         """Takes in the sequence's new tokens. Returns how many of its own are as they were."""
-        new, self._read = self._seq.tokens[self._read :], len(self._seq.tokens)
+        new, self._read = self._seq.text_tokens[self._read :], len(self._seq.text_tokens)
         kept, mapping = len(self.tokens), self._mapping
         for is_text, run in itertools.groupby(new, lambda token: bool(mapping.target.pieces[token])):
             if is_text:
@@ -90,7 +91,9 @@ def _in_own_template(chat: Chat, target: Checkpoint, draft: Checkpoint) -> list[
 def _plain_turns(chat: Chat, target: Checkpoint) -> list[tuple[str, str]]:
     """Few small models know tools, and none need call them as the target does. So they get the target's wording."""
     messages = chat.messages[: len(chat.messages) - chat.is_continued]
-    turns = [(_ROLES.get(one["role"], "user"), one["content"] + _calls_as_text(one)) for one in messages]
+    turns = [
+        (_ROLES.get(one["role"], "user"), without_markers(one["content"]) + _calls_as_text(one)) for one in messages
+    ]
     if not (chat.has_tools and chat.preamble):
         return turns
     return [

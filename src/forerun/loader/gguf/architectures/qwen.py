@@ -1,3 +1,5 @@
+import numpy as np
+
 from forerun.loader.gguf.architectures.base import (
     Architecture,
     Fields,
@@ -18,10 +20,22 @@ def _qwen3_moe(keys: Keys, tensors: GgufTensors) -> Fields:
     }
 
 
+def _with_sections(keys: Keys, fields: Fields) -> Fields:
+    """Of M-RoPE. Ollama has names of its own for them."""
+    for key in ("rope.dimension_sections", "rope.mrope_section", "mrope_sections"):
+        if len(sections := keys.get(key, (np.ndarray, list), [])) >= 3:
+            fields["rope_parameters"]["mrope_section"] = list(map(int, sections[:3]))
+    return fields
+
+
+def _qwen3_vl(keys: Keys, tensors: GgufTensors) -> Fields:
+    return _with_sections(keys, plain_config(keys, tensors))
+
+
 def _qwen3_vl_moe(keys: Keys, tensors: GgufTensors) -> Fields:
     """It always normalises its scores. Ollama writes that it does not, for a config that is silent."""
     keys.assume("norm_top_k_prob", True)
-    return _qwen3_moe(keys, tensors)
+    return _with_sections(keys, _qwen3_moe(keys, tensors))
 
 
 def _qwen3_5(keys: Keys, tensors: GgufTensors) -> Fields:
@@ -30,7 +44,7 @@ def _qwen3_5(keys: Keys, tensors: GgufTensors) -> Fields:
     if "attention.recurrent_layers" in keys:
         recurs = keys.each("attention.recurrent_layers", keys.count("block_count"))[:layers]
         fields["layer_types"] = ["linear_attention" if one else "full_attention" for one in recurs]
-    return fields | {
+    return _with_sections(keys, fields) | {
         "partial_rotary_factor": turned_share(keys, fields["head_dim"]),
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
@@ -56,7 +70,7 @@ ARCHITECTURES = {
     "qwen2": Architecture("qwen2", plain_config),
     "qwen3": Architecture("qwen3", plain_config),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
-    "qwen3vl": Architecture("qwen3_vl_text", plain_config),
+    "qwen3vl": Architecture("qwen3_vl_text", _qwen3_vl),
     "qwen3vlmoe": Architecture("qwen3_vl_moe_text", _qwen3_vl_moe),
     "qwen35": Architecture("qwen3_5_text", _qwen3_5),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe),

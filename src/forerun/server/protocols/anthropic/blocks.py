@@ -7,11 +7,22 @@ from pydantic import BeforeValidator, Field
 
 from forerun.frontend.chat import Function, call_message
 from forerun.server.bodies import Body, FailFast, ToolName, lower_role, refusal
-from forerun.server.parts import ResultText, Text, TextPart, decoded, joined, left_out, not_text, record_of
+from forerun.server.parts import (
+    ImagePart,
+    ResultContent,
+    Text,
+    TextPart,
+    decoded,
+    for_template,
+    joined,
+    left_out,
+    not_text,
+    record_of,
+)
 from forerun.server.reply import Fields
 from forerun.server.tool_search import ToolSet
 
-_TEXT_IN_RESULTS = ("text", "document", "search_result", "tool_reference")
+_IN_RESULTS = ("text", "image", "document", "search_result", "tool_reference")
 
 
 class ClientTool(Body):
@@ -44,12 +55,12 @@ class Source(Body):
     type: Literal["text", "content"]
     media_type: str | None = None
     data: str = ""
-    content: ResultText = ""
+    content: ResultContent = ""
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if not _is_text(fields):
-            raise not_text("document", "type")
+            raise not_text("type")
         if fields.get("type") == "base64":
             return fields | {"type": "text", "data": decoded(str(fields.get("data", "")))}
         return fields
@@ -67,8 +78,9 @@ class Document(Body):
     context: str | None = None
 
     @property
-    def text(self) -> str:
-        return "\n".join(filter(None, [self.title, self.context, self.source.data, joined(self.source.content)]))
+    def parts(self) -> list[str | TextPart | ImagePart]:
+        content = [self.source.content] if isinstance(self.source.content, str) else self.source.content
+        return [part for part in (self.title, self.context, self.source.data, *content) if part] or [""]
 
 
 class SearchResult(Body):
@@ -124,13 +136,15 @@ def _in_a_result(block: Any) -> Any:
         return block
     if (kind := block.get("type") or "text") == "browser_state":
         return {"type": "text", "text": record_of(block)}
-    if kind not in _TEXT_IN_RESULTS or _is_binary_document(block):
+    if kind not in _IN_RESULTS or _is_binary_document(block):
         return {"type": "text", "text": left_out(kind)}
     return block | {"type": kind}
 
 
 ResultBlock = Annotated[
-    TextPart | Document | SearchResult | ToolReference, Field(discriminator="type"), BeforeValidator(_in_a_result)
+    TextPart | ImagePart | Document | SearchResult | ToolReference,
+    Field(discriminator="type"),
+    BeforeValidator(_in_a_result),
 ]
 
 
@@ -143,8 +157,6 @@ class ToolResult(Body):
 
 def _in_a_turn(block: Any) -> Any:
     kind = str(block.get("type")) if isinstance(block, dict) else ""
-    if kind == "image":
-        raise not_text(kind, "type")
     if kind == "compaction":  # a summary of what came before
         return {"type": "text", "text": block.get("content") or ""}
     if kind.endswith(("_tool_use", "_tool_result")):
@@ -153,16 +165,29 @@ def _in_a_turn(block: Any) -> Any:
 
 
 ContentBlock = Annotated[
-    TextPart | Thought | ToolUse | ToolResult | Document | SearchResult | ToolReference | ToolAddition | ToolRemoval,
+    TextPart
+    | ImagePart
+    | Thought
+    | ToolUse
+    | ToolResult
+    | Document
+    | SearchResult
+    | ToolReference
+    | ToolAddition
+    | ToolRemoval,
     Field(discriminator="type"),
     BeforeValidator(_in_a_turn),
 ]
 
 
-def _text_of(blocks: str | Iterable[Body], tools: ToolSet) -> str:
-    def texts() -> Iterator[str]:
+def _content_of(blocks: str | Iterable[Body], tools: ToolSet) -> str | list[dict[str, str]]:
+    def parts() -> Iterator[str | TextPart | ImagePart]:
         for block in blocks:
-            if isinstance(block, TextPart | Document | SearchResult):
+            if isinstance(block, TextPart | ImagePart):
+                yield block
+            elif isinstance(block, Document):
+                yield from block.parts
+            elif isinstance(block, SearchResult):
                 yield block.text
             elif isinstance(block, ToolReference):
                 yield tools.load(block.tool_name)
@@ -172,7 +197,7 @@ def _text_of(blocks: str | Iterable[Body], tools: ToolSet) -> str:
             elif isinstance(block, ToolRemoval):
                 yield tools.remove(block.tool.name)
 
-    return blocks if isinstance(blocks, str) else "\n".join(texts())
+    return for_template(blocks if isinstance(blocks, str) else parts())
 
 
 class Turn(Body):
@@ -194,13 +219,17 @@ class Turn(Body):
             return
         results = [block for block in self.content if isinstance(block, ToolResult)]
         for result in results:
-            text = ("Error: " if result.is_error else "") + _text_of(result.content, tools)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+            content = _content_of(result.content, tools)
+            if result.is_error:
+                content = (
+                    f"Error: {content}" if isinstance(content, str) else [{"type": "text", "text": "Error:"}, *content]
+                )
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if len(results) < len(self.content) or not results:
             calls = [call_message(one.id, one.name, one.input) for one in self.content if isinstance(one, ToolUse)]
             yield {
                 "role": self.role,
-                "content": _text_of(self.content, tools),
+                "content": _content_of(self.content, tools),
                 "reasoning": "\n".join(one.thinking for one in self.content if isinstance(one, Thought)) or None,
                 "tool_calls": calls or None,
             }

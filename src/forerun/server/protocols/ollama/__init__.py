@@ -32,14 +32,14 @@ def _chat(served: ServedModel, request: OllamaChatRequest) -> LineWriter | Field
 
 def _generate(served: ServedModel, request: OllamaGenerateRequest) -> LineWriter | Fields:
     name = _name_for(served, request.model)
-    if not (request.prompt or request.suffix):
+    if not request.replies:
         return without_reply(name, is_chat=False)
     job = request.job()
     options = RequestOptions(job.is_strict)
     if request.suffix:
         [choice] = served.infill_choices([served.infill_prompt(request.prompt, request.suffix)], job.params, options)
         reply = Reply(served, choice)
-    elif not request.raw and (request.system or served.checkpoint.has_chat_template):
+    elif not request.raw and (request.system or request.images or served.checkpoint.has_chat_template):
         job.may_go_on = False  # its client sends back tokens, which are cached as they are
         if job.context and job.truncates:
             job.context = _latest(served, job.context, len(chat_prompt(served, replace(job, context=())).tokens))

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import BeforeValidator
+
 from forerun.frontend.chat import ChatJob, call_message
 from forerun.server.bodies import (
     Body,
@@ -19,7 +21,7 @@ from forerun.server.bodies import (
     rename,
 )
 from forerun.server.errors import ApiError
-from forerun.server.parts import left_out, not_text
+from forerun.server.parts import ImagePart, as_data_url, for_template
 from forerun.server.protocols.openai.requests import Tool, ToolCall
 from forerun.server.reply import Fields
 from forerun.structured.checks import MAX_SCHEMA_DEPTH
@@ -49,17 +51,17 @@ class Options(Sampling):
         return super().normalise(fields)
 
 
-class WithoutImages(Body):
-    @classmethod
-    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if fields.pop("images", None):
-            raise not_text("image", "images")
-        return fields
+def _as_part(image: Any) -> Any:
+    return {"type": "image", "url": as_data_url(image)} if isinstance(image, str) else image
 
 
-class OllamaMessage(WithoutImages):
+Images = Annotated[list[Annotated[ImagePart, BeforeValidator(_as_part)]], FailFast]
+
+
+class OllamaMessage(Body):
     role: Literal["system", "developer", "user", "thinking", "assistant", "tool"]
     content: str = ""
+    images: Images = []
     thinking: str | None = None
     tool_calls: Annotated[list[ToolCall], FailFast] = []
     tool_name: str | None = None
@@ -67,14 +69,7 @@ class OllamaMessage(WithoutImages):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = lower_role(fields)
-        if (
-            fields.get("role") == "tool"
-            and isinstance(text := fields.get("content", ""), str)
-            and fields.pop("images", 0)
-        ):
-            fields["content"] = "\n".join(filter(None, [text, left_out("image")]))
-        return super().normalise(fields)
+        return lower_role(fields)
 
 
 class _Calls:
@@ -102,7 +97,7 @@ class _Calls:
         return given
 
 
-def _for_template(messages: list[OllamaMessage]) -> Iterator[Fields]:
+def _conversation(messages: list[OllamaMessage]) -> Iterator[Fields]:
     """Continue keeps a thought as a message of its own, before the reply that it led to."""
     calls, thoughts = _Calls(0, []), list[str]()
     for number, one in enumerate(messages):
@@ -113,7 +108,11 @@ def _for_template(messages: list[OllamaMessage]) -> Iterator[Fields]:
                 thoughts = []
             continue
         reasoning, thoughts = "\n".join(filter(None, [*thoughts, one.thinking])), []
-        message: Fields = {"role": one.role, "content": one.content, "reasoning": reasoning or None}
+        message: Fields = {
+            "role": one.role,
+            "content": for_template([*one.images, one.content]),
+            "reasoning": reasoning or None,
+        }
         if one.tool_calls:
             calls = _Calls(number, one.tool_calls)
             message["tool_calls"] = calls.messages
@@ -122,7 +121,7 @@ def _for_template(messages: list[OllamaMessage]) -> Iterator[Fields]:
         yield message
 
 
-class OllamaRequest(Request, WithoutImages):
+class OllamaRequest(Request):
     stream: bool = True
     format: Literal["", "json"] | dict[str, Any] = ""
     options: Options = Options()
@@ -148,7 +147,7 @@ class OllamaChatRequest(OllamaRequest):
         return int(bool(self.messages))
 
     def job(self) -> ChatJob:
-        job = self._job(list(_for_template(self.messages)))
+        job = self._job(list(_conversation(self.messages)))
         functions = (tool.function.function() for tool in self.tools)
         job.tools = [one._replace(parameters=_standard(one.parameters)) for one in functions]
         if (last := self.messages[-1]).role == "assistant" and last.content and not last.tool_calls:
@@ -158,6 +157,7 @@ class OllamaChatRequest(OllamaRequest):
 
 class OllamaGenerateRequest(OllamaRequest):
     prompt: str = ""
+    images: Images = []
     suffix: str = ""
     system: str = ""
     raw: bool = False
@@ -167,15 +167,17 @@ class OllamaGenerateRequest(OllamaRequest):
 
     @property
     def replies(self) -> int:
-        return int(bool(self.prompt or self.suffix))
+        return int(bool(self.prompt or self.suffix or self.images))
 
     def job(self) -> ChatJob:
         if self.suffix and (self.raw or self.system or self.context):
             raise ApiError("a suffix cannot go with raw, system or context; leave those out", param="suffix")
+        if self.images and (self.raw or self.suffix):
+            raise ApiError("a picture needs the chat template; leave out raw and suffix", param="images")
         if self.raw and self.system:
             raise ApiError("a raw prompt has no system message; put it in the prompt", param="system")
         system = [{"role": "system", "content": self.system}] if self.system else []
-        job = self._job([*system, {"role": "user", "content": self.prompt}])
+        job = self._job([*system, {"role": "user", "content": for_template([*self.images, self.prompt])}])
         job.context = self.context
         return job
 

@@ -71,7 +71,7 @@ class LineWriter(Writer):
         return {
             "done": True,
             "done_reason": seq.finish_reason,
-            **({} if self._is_chat else {"context": seq.tokens, "dropped_tokens": self._dropped}),
+            **({} if self._is_chat else {"context": seq.text_tokens, "dropped_tokens": self._dropped}),
             "total_duration": int(1e9 * (self.waited + time.monotonic() - self._began)),
             "load_duration": int(1e9 * self.waited),
             "prompt_eval_count": seq.prompt_length,

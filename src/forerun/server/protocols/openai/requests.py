@@ -25,7 +25,7 @@ from forerun.server.bodies import (
     rename,
 )
 from forerun.server.errors import ApiError
-from forerun.server.parts import Text, without_media
+from forerun.server.parts import Content, Text, for_template, without_media
 
 Prompt = str | list[int]
 
@@ -47,7 +47,7 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")  # they go to the template; clients send back all that they got
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Text | None = None
+    content: Content | None = None
     tool_calls: Annotated[list[ToolCall], FailFast] | None = None
     function_call: CalledFunction | None = None
     audio: None = None
@@ -61,7 +61,9 @@ class Message(Body):
         return fields
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude={"function_call"})
+        message = self.model_dump(exclude_none=True, exclude={"function_call", "content"})
+        if self.content is not None:
+            message["content"] = for_template(self.content)
         if self.function_call:
             name, arguments = self.function_call.name, self.function_call.arguments
             message["tool_calls"] = [call_message(name, name, arguments)]

@@ -14,6 +14,7 @@ from forerun.server import limits
 from forerun.server.answer import Writer
 from forerun.server.chat import prepare_chat
 from forerun.server.errors import ApiError, encode
+from forerun.server.parts import image_bytes
 from forerun.server.protocols.openai.responses_items import ITEMS, FoundTools, Item, Reference, messages_of
 from forerun.server.protocols.openai.responses_request import ResponseRequest
 from forerun.server.protocols.openai.responses_tools import (
@@ -88,11 +89,16 @@ def _conversation(store: ResponseStore, request: ResponseRequest) -> list[Item]:
     found = dict(zip(counts, ITEMS.validate_python([*map(store.item, counts)]), strict=True))
     size = sum(count * len(encode(found[name].model_dump())) for name, count in counts.items())
     size, length = size + len(earlier), len(given) + len(stored := json.loads(earlier))
-    if size > limits.MAX_BODY_BYTES or length > limits.MAX_MESSAGES:
+    before = ITEMS.validate_python(stored) if length <= limits.MAX_MESSAGES else []
+    if (
+        size - image_bytes(before) > limits.MAX_TEXT_BYTES
+        or size > limits.MAX_BODY_BYTES
+        or length > limits.MAX_MESSAGES
+    ):
         message = f"the conversation has {length} items, and refers to {size} stored bytes"
-        most = f"the limits are {limits.MAX_MESSAGES} and {limits.MAX_BODY_BYTES}"
+        most = f"the limits are {limits.MAX_MESSAGES} and {limits.MAX_TEXT_BYTES}"
+        most += f", or {limits.MAX_BODY_BYTES} with pictures"
         raise ApiError(f"{message}; {most}", param="input", code="context_length_exceeded")
-    before = ITEMS.validate_python(stored)
     return [*before, *(found[item.id] if isinstance(item, Reference) else item for item in given)]
 
 

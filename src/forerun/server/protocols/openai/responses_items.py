@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from forerun.frontend.chat import call_message
 from forerun.server.bodies import Body, lower_role, refusal
-from forerun.server.parts import ResultText, Text, joined, record_of
+from forerun.server.parts import Content, ImagePart, ResultContent, Text, TextPart, for_template, joined, record_of
 from forerun.server.protocols.openai.responses_tools import FREE_INPUT, SEARCH, Tools, callable_tools, qualified
 from forerun.server.reply import Fields
 from forerun.server.tool_search import ToolSet
@@ -20,7 +20,13 @@ _HOSTED = (
     *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
 )
 
-Joined = Annotated[Text, AfterValidator(joined)]  # so that a stored conversation holds no parts
+
+def _compact(content: Content) -> Content:
+    """So that a stored conversation holds parts only where it has pictures."""
+    return text if isinstance(text := for_template(content), str) else content
+
+
+Joined = Annotated[Text, AfterValidator(joined)]
 
 
 class Item(Body):
@@ -31,7 +37,7 @@ class Item(Body):
 class MessageItem(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Joined
+    content: Annotated[Content, AfterValidator(_compact)]
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class OutputItem(Item):
         "computer_call_output",
     ]
     call_id: str
-    output: Annotated[ResultText, AfterValidator(joined)] = ""
+    output: Annotated[ResultContent, AfterValidator(_compact)] = ""
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -138,9 +144,9 @@ def messages_of(items: Iterable[Item], tools: ToolSet) -> Iterator[Fields]:
             continue
         for item in run:
             if isinstance(item, MessageItem):
-                yield {"role": item.role, "content": item.content}
+                yield {"role": item.role, "content": for_template(item.content)}
             elif isinstance(item, OutputItem):
-                yield {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
+                yield {"role": "tool", "tool_call_id": item.call_id, "content": for_template(item.output)}
             elif isinstance(item, FoundTools):
                 found = (tool.function(qualified(space, tool.name)) for space, tool in callable_tools(item.tools))
                 speaker = {"role": "tool", "tool_call_id": item.call_id} if item.call_id else {"role": "developer"}
@@ -153,10 +159,11 @@ def _is_the_models(item: Item) -> bool:
 
 
 def _reply_of(items: list[Item]) -> Fields:
-    texts, thoughts, calls = [], [], []
+    parts: list[str | TextPart | ImagePart] = []
+    thoughts, calls = [], []
     for item in items:
         if isinstance(item, MessageItem):
-            texts.append(joined(item.content))
+            parts += [item.content] if isinstance(item.content, str) else item.content
         elif isinstance(item, ReasoningItem):
             thoughts.append(joined(item.content or item.summary))
         elif isinstance(item, CallItem):
@@ -166,5 +173,5 @@ def _reply_of(items: list[Item]) -> Fields:
             arguments = item.arguments if isinstance(item.arguments, str | dict) else {}
             calls.append(call_message(item.call_id, item.type.removesuffix("_call"), arguments))
     more = {"reasoning": "".join(thoughts), "tool_calls": calls}
-    content = "\n".join(filter(None, texts))
+    content = for_template(filter(None, parts))
     return {"role": "assistant", "content": content} | {name: value for name, value in more.items() if value}

@@ -1,0 +1,1 @@
+"""Pictures in a prompt: their files, their pixels, and their place among the tokens."""
