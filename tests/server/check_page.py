@@ -1,8 +1,10 @@
 """The chat page in headless Chromium: `make test-browser`."""
 
 import json
+import os
 import shutil
 from contextlib import contextmanager
+from hashlib import sha256
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -10,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from forerun import LLM, SamplingParams
 from forerun.loader import Preset
 
-from support import tiny
+from support import tiny, vision
 from support.releases import PAGE_CHATS, PAGE_REPLY, RELEASES
 from support.servers import Gate, alone, in_process, in_thread, wait_until
 
@@ -58,7 +60,7 @@ def saying(page, llm, text):
         page.goto(server.url)
         expect(page.locator("#model")).to_have_text("tiny")
         yield server
-        assert all(url.startswith(server.url) for url in page.urls)
+        assert all(url.removeprefix("blob:").startswith(server.url) for url in page.urls)
 
 
 def say(page, text, waits=True):
@@ -453,3 +455,227 @@ def test_each_chat_has_its_model_and_outgrows_its_context(page, wordy, target, t
         page.get_by_label("Chats").select_option(label="First")
         say(page, "More")
         assert [one["model"] for one in asked] == ["wordy", *["short"] * 3, "wordy"]
+
+
+PICTURES = {
+    name: vision.encoded(vision.picture(seed=seed), name.rpartition(".")[2])
+    for seed, name in enumerate(["a.png", "b.jpeg", "c.webp", "d.gif"])
+}
+PICTURES[MARKUP] = vision.encoded(vision.picture(200, 20))
+GIVE = """(target, [kind, files, text]) => {
+  const data = new DataTransfer();
+  for (const [name, bytes] of files) data.items.add(new File([new Uint8Array(bytes)], name));
+  if (text) data.setData("text/plain", text);
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  const events = kind === "paste" ? [[ClipboardEvent, kind]] : [[DragEvent, "dragover"], [DragEvent, kind]];
+  return events.every(([Kind, name]) => !target.dispatchEvent(new Kind(name, options)));
+}"""
+COUNT_STORED = """() => new Promise(resolve => indexedDB.open("forerun").onsuccess = ({ target: { result: base } }) => {
+  const request = base.transaction("pictures").objectStore("pictures").count();
+  request.transaction.oncomplete = () => (base.close(), resolve(request.result));
+})"""
+
+
+@pytest.fixture
+def seeing():
+    llm = LLM(vision.saved("qwen3_vl"))
+    llm.session.defaults.apply(Preset(sampling={"max_tokens": 5, "min_tokens": 5}))
+    return llm
+
+
+def give(target, kind, *names, text=""):
+    """Pastes or drops files. Returns whether the page kept the browser from acting on them."""
+    return target.evaluate(GIVE, [kind, [[name, list(PICTURES[name])] for name in names], text])
+
+
+def pick(page, *names):
+    page.locator("#files").set_input_files([{"name": one, "mimeType": "", "buffer": PICTURES[one]} for one in names])
+    expect(page.locator("#unsent").get_by_alt_text(names[-1])).to_be_visible()
+
+
+def shows(page, where, *names):
+    images = page.locator(f"{where} img")
+    expect(images).to_have_count(len(names))
+    for image, name in zip(images.all(), names, strict=True):
+        expect(image).to_have_attribute("alt", name)
+        expect(image).not_to_have_js_property("naturalWidth", 0)
+
+
+def stores(page, count):
+    wait_until(lambda: page.evaluate(COUNT_STORED) == count)
+
+
+def parts_in(page, asked):
+    """Of each of the user's messages in the last request. A picture whose bytes are unchanged goes by its name."""
+    expect(button(page, "Send")).to_be_enabled()
+    names = {vision.in_base64(data): name for name, data in PICTURES.items()}
+    contents = [one["content"] for one in asked[-1]["messages"] if one["role"] == "user"]
+    return [
+        one if isinstance(one, str) else [p.get("text") or names[p["image_url"]["url"].split(",")[1]] for p in one]
+        for one in contents
+    ]
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_pictures_are_pasted_dropped_and_picked_and_the_model_gets_them(page, seeing, width, monkeypatch):
+    page.set_viewport_size({"width": width, "height": 700})
+    asked, prompts, prompt = asked_by(page), [], seeing.session.chats.prompt
+    monkeypatch.setattr(seeing.session.chats, "prompt", lambda *args: prompts.append(prompt(*args)) or prompts[-1])
+    with saying(page, seeing, None):
+        assert give(page.get_by_label("Message"), "paste", "a.png")
+        assert give(page.locator("aside"), "drop", "b.jpeg", "c.webp", MARKUP)
+        with page.expect_file_chooser() as chooser:
+            button(page, "Attach").click()
+        chooser.value.set_files({"name": "d.gif", "mimeType": "image/gif", "buffer": PICTURES["d.gif"]})
+        shows(page, "#unsent", "a.png", "b.jpeg", "c.webp", MARKUP, "d.gif")
+        button(page, "Remove a.png").click()
+        stores(page, 4)
+        say(page, "What?")
+        names = ["b.jpeg", "c.webp", MARKUP, "d.gif"]
+        assert parts_in(page, asked) == [[*names, "What?"]]
+        assert asked[0]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/jpeg;base64,")
+        assert [one.image.digest for one in prompts[-1].images] == [sha256(PICTURES[one]).hexdigest() for one in names]
+        expect(page.locator(".figures")).to_contain_text("5 tokens")
+        shows(page, "#log", *names)
+        expect(page.locator(".figures")).to_be_in_viewport()
+        shows(page, "#unsent")
+        assert page.evaluate("[document.documentElement, log].map(one => one.scrollWidth - one.clientWidth)") == [0, 0]
+
+
+def test_the_clipboards_picture_is_pasted_unless_it_only_renders_its_text(page, seeing):
+    copy = """([bytes, text]) => navigator.clipboard.write([new ClipboardItem({
+      "image/png": new Blob([new Uint8Array(bytes)], { type: "image/png" }), ...(text && { "text/plain": text }),
+    })])"""
+    asked = asked_by(page)
+    with saying(page, seeing, None):
+        for text in ("1\t2", ""):
+            page.evaluate(copy, [list(PICTURES["a.png"]), text])
+            page.get_by_label("Message").press("ControlOrMeta+V")
+        page.keyboard.press("Enter")  # with no wait for the thumbnail
+        expect(page.locator(".figures")).to_contain_text("5 tokens")
+        assert [one.get("text") for one in asked[0]["messages"][0]["content"]] == [None, "1\t2"]
+        assert give(page.get_by_label("Message"), "paste", "a.png", text="/photos/a.png")
+        shows(page, "#unsent", "a.png")
+
+
+def test_pictures_stay_with_their_turn_and_go_with_it(page, seeing):
+    asked = asked_by(page)
+    with saying(page, seeing, None):
+        pick(page, "a.png", "b.jpeg")
+        say(page, "")
+        expect(page.get_by_label("Chats").locator("option")).to_have_text(["a.png"])
+        page.reload()
+        shows(page, "#log", "a.png", "b.jpeg")
+        for name in ("Retry", "Run again without speculation"):
+            button(page, name).click()
+            assert parts_in(page, asked) == [["a.png", "b.jpeg"]]
+        expect(page.locator(".verdict")).to_contain_text("The text is the same")
+        pick(page, "c.webp")
+        say(page, "Two")
+        assert parts_in(page, asked) == [["a.png", "b.jpeg"], ["c.webp", "Two"]]
+
+        for last in ("Cancel", "Save and send"):
+            stores(page, 3)
+            shows(page, "#log", "a.png", "b.jpeg", "c.webp")
+            button(page, "Edit").first.click()
+            page.keyboard.type("One")
+            button(page, "Remove a.png").click()
+            give(page.get_by_label("Your new words").first, "paste", "d.gif")
+            shows(page, ".editor", "b.jpeg", "d.gif")
+            if last != "Cancel":
+                confirming(page)
+            button(page, last).click()
+        assert parts_in(page, asked) == [["b.jpeg", "d.gif", "One"]]
+        stores(page, 2)
+        say(page, "More")
+        confirming(page)
+        button(page, "Delete turn").first.click()
+        stores(page, 0)
+        pick(page, "a.png")
+        say(page, "Again")
+        pick(page, "b.jpeg")
+        confirming(page)
+        button(page, "Delete").click()
+        stores(page, 0)
+        shows(page, "main")
+
+
+def test_unsent_pictures_keep_to_their_draft_and_come_back_when_refused(page, wordy):
+    with saying(page, LLM(wordy), None) as server:
+        say(page, "One")
+        pick(page, "a.png")
+        button(page, "New chat").click()
+        shows(page, "#unsent")
+        pick(page, "b.jpeg", "c.webp")
+        say(page, "What?")
+        expect(page.get_by_role("alert")).to_contain_text("reads only text; choose a model that sees pictures.")
+        page.reload()
+        expect(page.get_by_label("Message")).to_have_value("What?")
+        shows(page, "main", "b.jpeg", "c.webp")
+        page.get_by_label("Chats").select_option(label="One")
+        shows(page, "#unsent", "a.png")
+        page.route("**/completions", lambda route: route.fulfill(status=413))
+        say(page, "Two")
+        expect(page.get_by_role("alert")).to_contain_text("fewer or smaller pictures")
+        shows(page, "#unsent", "a.png")
+        confirming(page)
+        button(page, "Delete turn").click()
+        shows(page, "#unsent", "b.jpeg", "c.webp", "a.png")
+        (other := page.context.new_page()).goto(server.url)
+        pick(other, "d.gif")
+        stores(page, 4)
+
+
+def test_the_pictures_that_a_closed_tab_never_sent_go_after_a_week(page, seeing):
+    with saying(page, seeing, None) as server:
+        pick(page, "a.png")
+        say(page, "One")
+        pick(page, "b.jpeg")
+        (other := page.context.new_page()).goto(server.url)
+        pick(other, "c.webp")
+        other.close()
+        stores(page, 3)
+        page.add_init_script("const now = Date.now; Date.now = () => now() + 8 * 24 * 3600 * 1000")
+        page.reload()
+        stores(page, 2)
+        page.reload()
+        shows(page, "main", "a.png", "b.jpeg")
+
+
+def test_a_file_that_is_no_picture_or_too_large_is_named(page, seeing, tmp_path):
+    files = {"<b>.png": b"<svg/>", "empty.png": b"", "cut.png": PICTURES["a.png"][:20], "huge.png": PICTURES["a.png"]}
+    for name, data in (files := files | {"a.png": PICTURES["a.png"]}).items():
+        (tmp_path / name).write_bytes(data)
+    os.truncate(tmp_path / "huge.png", 64_000_001)
+    asked = asked_by(page)
+    with saying(page, seeing, None):
+        page.locator("#files").set_input_files([tmp_path / name for name in files])
+        for words in ('"<b>.png" is not a JPEG', '"empty.png" is not', '"cut.png" is a damaged', '"huge.png" is over'):
+            expect(page.get_by_role("alert")).to_contain_text(words)
+        shows(page, "#unsent", "a.png")
+        os.truncate(tmp_path / "huge.png", 38_000_000)
+        page.locator("#files").set_input_files([tmp_path / "huge.png"] * 2)
+        shows(page, "#unsent", "a.png", "huge.png", "huge.png")
+        say(page, "What?")
+        expect(page.get_by_role("alert")).to_contain_text("fewer or smaller pictures")
+        assert asked == []
+
+
+@pytest.mark.parametrize("broken", ["IDBFactory.prototype.open", "IDBObjectStore.prototype.put"])
+def test_a_picture_that_is_not_stored_works_in_its_tab_and_is_then_missed(page, seeing, broken):
+    page.add_init_script(f"{broken} = () => {{ throw new DOMException('No room', 'QuotaExceededError') }}")
+    asked = asked_by(page)
+    with saying(page, seeing, None):
+        pick(page, "a.png")
+        for text in ("One", "Two"):
+            expect(page.get_by_role("alert")).to_contain_text('"a.png" could not be saved, and a reload will lose it')
+            say(page, text)
+        assert parts_in(page, asked) == [["a.png", "One"], "Two"]
+        page.reload()
+        expect(page.locator(".missing")).to_contain_text("Missing picture: a.png")
+        say(page, "Three")
+        expect(page.get_by_role("alert")).to_contain_text('"a.png" is no longer in this browser, so nothing was sent')
+        assert len(asked) == 2
+        button(page, "Remove a.png").click()
+        button(page, "Send").click()
+        assert parts_in(page, asked) == ["One", "Two", "Three"]

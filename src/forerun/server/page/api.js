@@ -1,6 +1,7 @@
 // The server's routes, and what to tell a person when one fails.
 
 const UNREACHABLE = "The server cannot be reached. Check that forerun serve is still running, and then try again.";
+export const TOO_LARGE = "The message is too large to send. Shorten it, or send fewer or smaller pictures. Those of earlier turns count too.";
 
 export class Failure extends Error {
   constructor(message, status = 0) {
@@ -15,9 +16,10 @@ function failureOf(error, status, key) {
   }
   if (error?.code === "context_length_exceeded") {
     const [, size, limit] = /has ((?:about )?\d+) tokens.* is (\d+) tokens/.exec(error.message) ?? [];
-    if (size) return new Failure(`Your message and the system prompt have ${size} tokens, and the model can read ${limit}. Shorten them.`);
+    if (size) return new Failure(`Your message and the system prompt have ${size} tokens, and the model can read ${limit}. Shorten them, or remove any pictures.`);
   }
-  if (status === 413) return new Failure("The message is too large to send. Shorten it.");
+  if (error?.code === "invalid_image") return new Failure(`A picture was refused: ${error.message.replace("Could not process image: ", "")}.`);
+  if (status === 413) return new Failure(TOO_LARGE);
   if (status === 429) return new Failure("The server is busy with other replies. Try again in a moment.");
   const cause = error?.message ?? `it answered with status ${status}`;
   return new Failure(status < 500 ? `The server refused the message: ${cause}.` : `The server failed: ${cause}. Try again.`);

@@ -1,19 +1,23 @@
-// A chat is a list of turns. Each has the user's text, its settings, and a reply, or two to compare.
+// A chat is a list of turns. Each has the user's text and pictures, its settings, and a reply, or two to compare.
 
 import { Failure, modelNames } from "./api.js";
 import { showLegend, showTree, tokensOf } from "./figures.js";
+import { readPicture, watchFiles } from "./files.js";
+import { isPictureUnsaved, keepPicture, picturesIn, releaseOldPictures, releasePictures } from "./pictures.js";
 import { Run, chatOf, runs } from "./runs.js";
 import { chosen, ownChoices, showChoicesOf, showModels, showSettings, watchSettings } from "./settings.js";
-import { allChats, browser, changeChat, deleteChat, isUnsaved, randomId, tab } from "./storage.js";
+import { allChats, browser, changeChat, deleteChat, isUnsaved, loadChat, randomId, tab, unsent } from "./storage.js";
+import { showThumbnails } from "./thumbnails.js";
 import { Log } from "./turns.js";
 
 const $ = (id) => document.getElementById(id);
-const UNSAVED = "This chat could not be saved, and a reload will lose it. Delete older chats, or allow this site to store data.";
+const UNSAVED = "could not be saved, and a reload will lose it. Delete older chats, or allow this site to store data.";
 const errors = new Map(); // by the id of their chat
-const log = new Log($("log"), { compare, edit, resend, remove });
+const log = new Log($("log"), { compare, detach, edit, resend, remove });
 let chat;
 let frame = 0;
 let isLeaving = false;
+let attaching = null; // while files are being read, a promise of whether all were taken
 
 function fail(error, id = chat.id) {
   if (error.name === "AbortError") return;
@@ -34,7 +38,9 @@ function checked(action) {
 }
 
 function showError() {
-  $("error").textContent = errors.get(chat.id) ?? (isUnsaved(chat.id) ? UNSAVED : "");
+  const picture = [...picturesIn(chat), ...unsent.get(draftNameOf(chat))].find(isPictureUnsaved);
+  const lost = isUnsaved(chat.id) ? "This chat" : picture && `The picture "${picture.name}"`;
+  $("error").textContent = errors.get(chat.id) ?? (lost ? `${lost} ${UNSAVED}` : "");
   $("error").hidden = !$("error").textContent;
 }
 
@@ -48,7 +54,8 @@ function showPanel() {
 function showChats() {
   const stored = allChats();
   const listed = stored.some((one) => one.id === chat.id) ? stored : [chat, ...stored];
-  const options = listed.map((one) => new Option(one.turns[0]?.text.trim().slice(0, 60) ?? "A new chat", one.id));
+  const titleOf = ([first]) => first?.text.trim() || first?.pictures?.[0]?.name || "A new chat";
+  const options = listed.map((one) => new Option(titleOf(one.turns).slice(0, 60), one.id));
   const old = $("chats").options;
   if (old.length !== options.length || options.some((one, at) => !one.isEqualNode(old[at]))) $("chats").replaceChildren(...options);
   $("chats").value = chat.id;
@@ -57,6 +64,7 @@ function showChats() {
 function show() {
   const [focused, run] = [document.activeElement, runs.get(chat.id)];
   chat = chatOf(chat.id);
+  showUnsent();
   log.show(chat.turns, run);
   $("send").disabled = Boolean(run);
   $("stop").disabled = !run;
@@ -77,7 +85,8 @@ function open(id) {
 }
 
 // All new chats have one draft, so that "New chat" leads back to it.
-const draftName = (id) => `draft.${chatOf(id).turns.length ? id : "new"}`;
+const draftNameOf = ({ id, turns }) => `draft.${turns.length ? id : "new"}`;
+const draftName = (id) => draftNameOf(chatOf(id));
 const draftOf = (id) => tab.get(draftName(id)) ?? "";
 
 function setDraft(text) {
@@ -88,10 +97,54 @@ function setDraft(text) {
   box.style.height = `${box.scrollHeight + 2}px`;
 }
 
+function showUnsent() {
+  const [name, own] = [draftNameOf(chat), `draft.${chat.id}`];
+  if (name !== own && unsent.get(own).length) {
+    // The chat has lost its last turn, and so is a new one again.
+    unsent.set(name, [...unsent.get(name), ...unsent.get(own)]);
+    unsent.set(own, []);
+  }
+  showThumbnails($("unsent"), unsent.get(name), (picture) => detach(null, null, picture));
+}
+
+// Changes the pictures in that field of a turn, or else those of the chat's draft.
+function changePictures(id, turnId, field, change) {
+  const isInTurn = changeChat(id, ({ turns }) => {
+    const turn = turns.find((one) => one.id === turnId && one[field]);
+    return Boolean(turn && (turn[field] = change(turn[field])));
+  });
+  if (!isInTurn) unsent.set(draftName(id), change(unsent.get(draftName(id))));
+}
+
+// Files that arrive at a turn's editor go to that turn.
+function attach(files, target) {
+  const [{ id }, turnId, refusals] = [chat, runs.has(chat.id) ? null : target.closest(".editor")?.dataset.turn, []];
+  errors.delete(id);
+  const done = Promise.resolve(attaching).then(async (wereTaken) => {
+    for (const file of files) {
+      const picture = await readPicture(file).then(keepPicture, (error) => void refusals.push(error.message));
+      if (picture) changePictures(id, turnId, "editPictures", (old) => [...old, picture]);
+    }
+    if (refusals.length) fail(new Failure(refusals.join(" ")), id);
+    if (attaching === done) attaching = null;
+    show();
+    return wereTaken !== false && !refusals.length;
+  });
+  attaching = done;
+}
+
+function detach(turnId, field, picture) {
+  errors.delete(chat.id);
+  changePictures(chat.id, turnId, field, (old) => old.filter((one) => one.id !== picture.id));
+  releasePictures([picture]);
+  show();
+}
+
 // `takeBack` is called if nothing of the reply came.
 async function start(run, maxTokens, takeBack) {
   errors.delete(run.chatId);
   isLeaving = false; // a download or a cancelled navigation looks like leaving too
+  const pictures = picturesIn(loadChat(run.chatId));
   const showProgress = () => {
     if (runs.get(chat.id) !== run) return;
     log.showProgress(run);
@@ -108,19 +161,19 @@ async function start(run, maxTokens, takeBack) {
   await received.catch((error) => fail(error, run.chatId));
   if (isLeaving) return;
   if (run.isEmpty) takeBack?.();
+  releasePictures(pictures); // those of the turns that it replaced
   show();
 }
 
 const newReply = (speculate) => ({ speculate, reasoning: [], content: [] });
 const turnOf = (id) => chat.turns.find((turn) => turn.id === id);
 
-
-
-function send(text) {
+function send(text, pictures) {
   const choices = checked(chosen);
   if (!choices) return;
-  const [{ id }, turn, reply] = [chat, { id: randomId(), text, ...choices, replies: [] }, newReply($("speculate").checked)];
+  const [{ id }, turn, reply] = [chat, { id: randomId(), text, pictures, ...choices, replies: [] }, newReply($("speculate").checked)];
   setDraft("");
+  unsent.set(draftName(id), []);
   changeChat(id, (stored) => Object.assign(stored, { turns: [...stored.turns, turn], changed: Date.now(), choices: ownChoices() }));
   setDraft(""); // a first message gives the chat a draft of its own
   $("prompt").focus();
@@ -128,21 +181,34 @@ function send(text) {
     if (id !== chat.id) return; // it stays in its chat, where it can be retried
     changeChat(id, (stored) => (stored.turns = stored.turns.filter((one) => one.id !== turn.id)));
     setDraft([text, $("prompt").value].filter(Boolean).join("\n"));
+    unsent.set(draftName(id), [...pictures, ...unsent.get(draftName(id))]);
   });
   $("log").scrollTop = $("log").scrollHeight;
 }
 
+// With no text, the editor closes.
 function edit(turnId, text) {
-  changeChat(chat.id, (stored) => stored.turns.forEach((turn) => turn.id === turnId && (turn.edit = text)));
+  const { pictures = [], editPictures = pictures } = turnOf(turnId);
+  const fields = text === undefined ? { edit: undefined, editPictures: undefined } : { edit: text, editPictures };
+  changeChat(chat.id, (stored) => stored.turns.forEach((turn) => turn.id === turnId && Object.assign(turn, fields)));
+  if (text === undefined) releasePictures(editPictures);
   show();
 }
 
-function resend(turnId, text) {
+// A picture that was pasted a moment ago belongs to the message. Gives whether that may then be sent.
+async function isAttached() {
+  const { id } = chat;
+  return (await attaching) !== false && id === chat.id && !runs.has(id);
+}
+
+async function resend(turnId, text, isEdited = false) {
+  if (attaching && !(await isAttached())) return;
   const [old, choices] = [turnOf(turnId), checked(chosen)];
   const replaced = chat.turns.slice(chat.turns.indexOf(old) + 1).map((turn) => turn.id);
   if (!choices || (replaced.length && !confirm("The turns after this one will be deleted. Go on?"))) return;
   const [reply, overwrites] = [newReply($("speculate").checked), old.replies.length + replaced.length > 0];
-  start(new Run(chat.id, { id: turnId, text, ...choices, replies: [reply] }, reply, { replaced, overwrites }), null);
+  const pictures = isEdited ? old.editPictures : old.pictures;
+  start(new Run(chat.id, { id: turnId, text, pictures, ...choices, replies: [reply] }, reply, { replaced, overwrites }), null);
 }
 
 function compare(turnId) {
@@ -155,6 +221,7 @@ function compare(turnId) {
 function remove(turnId) {
   if (!confirm("Delete this message and its reply?")) return;
   changeChat(chat.id, (stored) => (stored.turns = stored.turns.filter((turn) => turn.id !== turnId)));
+  releasePictures(picturesIn(chat));
   show();
 }
 
@@ -176,9 +243,11 @@ function leave() {
   runs.forEach((run) => run.stop());
 }
 
-$("ask").onsubmit = (event) => {
+$("ask").onsubmit = async (event) => {
   event.preventDefault();
-  if (!runs.has(chat.id) && $("prompt").value.trim()) send($("prompt").value);
+  if (attaching && !(await isAttached())) return;
+  const [text, pictures] = [$("prompt").value, unsent.get(draftName(chat.id))];
+  if (!runs.has(chat.id) && (text.trim() || pictures.length)) send(text, pictures);
 };
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -196,7 +265,10 @@ $("chats").onchange = () => open($("chats").value);
 $("delete").onclick = () => {
   if (!confirm("Delete this chat from this browser?")) return;
   runs.get(chat.id)?.stop();
+  const pictures = [...picturesIn(loadChat(chat.id)), ...unsent.get(draftName(chat.id))];
+  unsent.set(draftName(chat.id), []);
   deleteChat(chat.id);
+  releasePictures(pictures);
   open(randomId());
 };
 $("unlock").onsubmit = (event) => {
@@ -218,6 +290,8 @@ watchSettings(checked, (choices) => {
   if (chat.turns.length) changeChat(chat.id, (stored) => (stored.choices = choices));
   else browser.set("choices", choices);
 });
+watchFiles(attach);
 $("key").value = tab.get("key") ?? "";
 open(tab.get("chat") ?? allChats()[0]?.id ?? randomId());
 findModels();
+releaseOldPictures();

@@ -2,6 +2,7 @@
 
 import { chatEvents } from "./api.js";
 import { isDraftedFromEarlierReply, wholeText } from "./figures.js";
+import { withParts } from "./parts.js";
 import { browser, changeChat, loadChat, randomId } from "./storage.js";
 import { textOf } from "./text.js";
 
@@ -49,9 +50,10 @@ export class Run {
     this.reply.isOpen = true;
     const messages = this.#messages();
     this.reply.asked = checksum(JSON.stringify(messages));
-    const own = { messages, speculate: this.reply.speculate, truncation: "auto", cache_salt: salt };
+    const own = { speculate: this.reply.speculate, truncation: "auto", cache_salt: salt };
     try {
       onProgress();
+      own.messages = await withParts(messages);
       for await (const event of chatEvents({ ...request, ...this.turn.settings, ...own }, key, this.#controller.signal)) {
         if (!this.reply.isOpen) break;
         this.#take(event);
@@ -81,7 +83,7 @@ export class Run {
   #messages() {
     const messages = this.turn.system ? [{ role: "system", content: this.turn.system }] : [];
     for (const one of chatOf(this.chatId).turns) {
-      messages.push({ role: "user", content: one.text });
+      messages.push({ role: "user", content: one.text, ...(one.pictures?.length && { pictures: one.pictures }) });
       if (one === this.turn) break;
       if (one.replies.length) messages.push({ role: "assistant", content: textOf(one.replies[0].content) });
     }

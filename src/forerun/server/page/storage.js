@@ -34,6 +34,23 @@ export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-
 const unsaved = new Map(); // chats that the browser would not store, by their ids
 export const isUnsaved = (id) => unsaved.has(id);
 
+// The pictures of this tab's drafts, by the draft's name. They stay here too, in case the browser allows no storage.
+const drafted = new Map();
+export const unsent = {
+  get: (name) => drafted.get(name) ?? tab.get(`${name}.pictures`) ?? [],
+  set: (name, pictures) => (drafted.set(name, pictures), tab.set(`${name}.pictures`, pictures)),
+};
+
+// Entries are searched as text, so one that another version wrote keeps its pictures too.
+export function isMentioned(id) {
+  if (JSON.stringify([...unsaved.values(), ...drafted.values()]).includes(id)) return true;
+  try {
+    return [localStorage, sessionStorage].some((place) => Object.values(place).some((entry) => entry.includes(id)));
+  } catch {
+    return false; // the browser allows no storage
+  }
+}
+
 // A turn that was stored without an id goes by its place, until the chat is next saved.
 export function loadChat(id) {
   const chat = unsaved.get(id) ?? read("localStorage", CHAT + id) ?? { id, turns: [] };

@@ -2,6 +2,7 @@
 
 import { figuresOf, verdictOf } from "./figures.js";
 import { copy, element, showMarkdown, showPlain, textOf } from "./text.js";
+import { showThumbnails } from "./thumbnails.js";
 
 const NEAR = 40; // pixels
 
@@ -52,7 +53,11 @@ class TurnView {
   constructor(id, actions) {
     this.box = element("section");
     this.question = element("div", "user");
-    this.editor = this.#editor((text) => actions.resend(id, text), (text) => actions.edit(id, text));
+    this.pictures = element("ul", "pictures sent");
+    this.editPictures = element("ul", "pictures");
+    this.detach = (field) => (picture) => actions.detach(id, field, picture);
+    this.editor = this.#editor((text) => actions.resend(id, text, true), (text) => actions.edit(id, text));
+    this.editor.dataset.turn = id;
     this.list = element("div", "replies");
     this.verdict = element("p", "verdict");
     this.again = button("", "again", () => actions.compare(id));
@@ -67,14 +72,16 @@ class TurnView {
     ];
     const footer = element("footer");
     footer.append(...this.buttons, this.verdict);
-    this.box.append(this.question, this.editor, this.list, footer);
+    this.box.append(this.pictures, this.question, this.editor, this.list, footer);
   }
 
   show(turn, run) {
     if (this.question.textContent !== turn.text) this.question.textContent = turn.text;
     const [{ text }, isEditing] = [this.editor.elements, turn.edit !== undefined];
     const hadFocus = this.editor.contains(document.activeElement);
-    [this.editor.hidden, this.question.hidden] = [!isEditing, isEditing];
+    [this.editor.hidden, this.question.hidden] = [!isEditing, isEditing || !turn.text.trim()];
+    showThumbnails(this.pictures, isEditing ? [] : (turn.pictures ?? []), this.detach("pictures"));
+    showThumbnails(this.editPictures, turn.editPictures ?? [], this.detach("editPictures"));
     if (isEditing && text.value !== turn.edit) text.value = turn.edit;
     if (hadFocus && !isEditing) (run ? document.getElementById("prompt") : this.buttons[0]).focus();
     for (const view of this.replies.splice(turn.replies.length)) view.box.remove();
@@ -87,18 +94,19 @@ class TurnView {
     this.again.textContent = `Run again ${first?.speculate ? "without" : "with"} speculation`;
     this.again.hidden = !first?.stats;
     this.verdict.textContent = first ? verdictOf(...turn.replies) : "There is no reply yet.";
-    for (const one of [...this.buttons, this.editor.elements.send]) one.disabled = Boolean(run);
+    const crosses = [this.pictures, this.editPictures].flatMap((list) => [...list.querySelectorAll("button")]);
+    for (const one of [...this.buttons, ...crosses, this.editor.elements.send]) one.disabled = Boolean(run);
   }
 
-  // Its text is stored with the turn as it is typed, and until the new reply has replaced the old.
+  // Its text and pictures are stored with the turn as they change, and until the new reply has replaced the old.
   #editor(send, edit) {
     const form = Object.assign(element("form", "editor"), { hidden: true });
     const text = Object.assign(element("textarea"), { name: "text", rows: 4, ariaLabel: "Your new words" });
-    form.append(text, Object.assign(element("button", "", "Save and send"), { name: "send" }));
+    form.append(this.editPictures, text, Object.assign(element("button", "", "Save and send"), { name: "send" }));
     form.append(button("Cancel", "", () => edit(undefined)));
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (text.value.trim()) send(text.value);
+      if (text.value.trim() || this.editPictures.children.length) send(text.value);
     };
     text.addEventListener("input", () => edit(text.value));
     text.addEventListener("keydown", (event) => event.key === "Escape" && edit(undefined));
@@ -109,7 +117,7 @@ class TurnView {
 export class Log {
   #views = new Map(); // by the id of their turn
 
-  // Each of the `actions` is given a turn's id: compare and remove, and edit and resend, which also get a text.
+  // Each of the `actions` is given a turn's id: compare, remove and detach, and edit and resend, which also get a text.
   constructor(box, actions) {
     Object.assign(this, { box, actions });
     box.addEventListener("click", ({ target }) => {
