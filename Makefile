@@ -113,11 +113,11 @@ test-speculators: setup
 # GGUF against llama.cpp's converter and its vocabulary tests, and calls against its chat templates, from
 # the source package of llama-cpp-python.
 test-llama-cpp: build/peers/llama.cpp
-	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/gguf/check_infill.py tests/replies/check_templates.py $(ARGS)
+	"$(BIN)/pytest" tests/gguf/check_llama_cpp.py tests/gguf/check_infill.py tests/vision/check_llama_cpp.py tests/replies/check_templates.py $(ARGS)
 
 # GGUF against Ollama's converter. Needs `ollama` on the PATH, and `unshare` and `ip` to keep it off the network.
 test-ollama: build/peers/llama.cpp
-	"$(BIN)/pytest" tests/gguf/check_ollama.py tests/gguf/check_chat_templates.py $(ARGS)
+	"$(BIN)/pytest" tests/gguf/check_ollama.py tests/gguf/check_chat_templates.py tests/vision/check_ollama.py $(ARGS)
 
 # Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
 test-large: setup

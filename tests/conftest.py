@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.workers import take_share_of_cores
 
 take_share_of_cores()
+pytest.register_assert_rewrite("support.vision")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,6 +1,7 @@
 """Runs llama.cpp's converter on folders: convert.py LLAMA_CPP TYPE FOLDER... It writes TYPE.gguf in each.
 
-A folder without the toy tokenizer is converted as it is. A model's MTP modules are also written, to mtp.gguf.
+A folder without the toy tokenizer is converted as it is. A model's MTP modules are also written, to mtp.gguf, and
+the vision tower of one that has a processor to mmproj-TYPE.gguf.
 """
 
 import sys
@@ -26,6 +27,12 @@ TextModel.prepare_metadata = prepare_with_bpe
 for folder in folders:
     sys.argv[1:] = [folder, "--outtype", kind.lower(), "--outfile", f"{folder}/{kind}.gguf"]
     convert_hf_to_gguf.main()
+    if (
+        Path(folder, "preprocessor_config.json").is_file()
+        and "image_mean" in Path(folder, "preprocessor_config.json").read_text()
+    ):
+        sys.argv[1:] = [folder, "--outtype", kind.lower(), "--mmproj", "--outfile", f"{folder}/mmproj-{kind}.gguf"]
+        convert_hf_to_gguf.main()
 for folder in folders:  # last, since the converter remembers this flag
     config = Path(folder, "config.json").read_text()
     if "mtp_num_hidden_layers" in config or "module" in folder:

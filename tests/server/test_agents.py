@@ -96,7 +96,7 @@ WITH_MEDIA = [
 @pytest.mark.parametrize(("path", "body", "what"), WITH_MEDIA, ids=[f"{one[0]} {one[2]}" for one in WITH_MEDIA])
 def test_the_model_is_told_what_was_left_out_of_a_result(server, notices, path, body, what):
     assert re.search(f"SEEN.*{what} here. It was left out", server.prompt(path, body), re.DOTALL)
-    assert f"{what} in a tool's result is left out, and the model is told so" in notices
+    assert any(one.startswith(f"{what} in a tool's result is left out, and the model is told so") for one in notices)
 
 
 NOTES = base64.b64encode("The code is é4.".encode()).decode()

@@ -26,7 +26,7 @@ class Original(NamedTuple):
     by_llama_cpp: bool = False  # its converter knows only real vocabularies
 
 
-def _with_old_rope(config, tensors):
+def with_old_rope(config, tensors):
     """As before transformers 5."""
     text = config.get("text_config", config)
     rope = text.pop("rope_parameters")
@@ -40,7 +40,7 @@ def _with_old_rope(config, tensors):
 
 
 def _as_gpt_oss(config, tensors):
-    _with_old_rope(config, tensors)
+    with_old_rope(config, tensors)
     config |= {"experts_per_token": config["num_experts_per_tok"], "initial_context_length": 16}
 
 
@@ -53,16 +53,20 @@ def _as_gpt_oss_in_mxfp4(config, tensors):
         tensors[f"{name}_scales"] = torch.randint(122, 126, (experts, outputs, inputs // 32), dtype=torch.uint8)
 
 
-def _as_gemma4(config, tensors):
+def with_global_sizes(config):
     text = config["text_config"]
     full = text.pop("per_layer_config").popitem()[1]
     text |= {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full.get("num_key_value_heads")}
+
+
+def _as_gemma4(config, tensors):
+    with_global_sizes(config)
     for tower in ("vision_tower.encoder.layers.0.mlp.up_proj", "audio_tower.output_proj", "vision_tower.unheard_of"):
         tensors[f"model.{tower}.weight"] = torch.ones(8, 8)
 
 
-def _as_qwen3_vl(config, tensors):
-    _with_old_rope(config, tensors)
+def as_qwen3_vl(config, tensors):
+    with_old_rope(config, tensors)
     if "num_local_experts" in (text := config["text_config"]):
         text["num_experts"] = text.pop("num_local_experts")
     hidden = text["hidden_size"]
@@ -71,7 +75,7 @@ def _as_qwen3_vl(config, tensors):
             tensors[name] = tensor.mT
 
 
-def _with_module(config, tensors):
+def with_module(config, tensors):
     """Its experts are published one by one."""
     text = config["text_config"]
     model = tiny.model(**CASES[text["model_type"]]).to(torch.float32)
@@ -89,7 +93,7 @@ def _with_module(config, tensors):
 
 
 def _as_deepseek(config, tensors):
-    _with_old_rope(config, tensors)
+    with_old_rope(config, tensors)
     config |= {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
 
 
@@ -101,8 +105,8 @@ _TRAINED = {"original_max_position_embeddings": 64}
 _LLAMA3 = _rope(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_TRAINED)
 _LONG = _rope(rope_type="longrope", long_factor=[1.5 + n for n in range(7)], short_factor=[1.25] * 7, **_TRAINED)
 _GEMMA = {"sliding_window": 8, "query_pre_attn_scalar": 18}
-_GEMMA3 = _GEMMA | {"num_hidden_layers": 7, "max_position_embeddings": 131072}
-_GEMMA3["rope_parameters"] = families.GEMMA3_ROPE | {"sliding_attention": _rope(rope_theta=1e4)["rope_parameters"]}
+GEMMA3 = _GEMMA | {"num_hidden_layers": 7, "max_position_embeddings": 131072}
+GEMMA3["rope_parameters"] = families.GEMMA3_ROPE | {"sliding_attention": _rope(rope_theta=1e4)["rope_parameters"]}
 _GPT_OSS = CASES["gpt_oss"] | {"hidden_size": 96, "intermediate_size": 64}
 _ONE_GROUP = {"n_group": 1, "topk_group": 1}  # Ollama's converter does not record groups
 _PLAIN, _NO_DEFAULT = {"takes_tools": False}, {"needs_system": True}  # that template has a system message of its own
@@ -110,7 +114,7 @@ _LLAMA31, _QWEN, _GEMMA2 = "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen2.5-7B-
 _PHI, _GEMMA4, _OSS = "microsoft-Phi-3.5-mini-instruct", "google-gemma-4-31B-it", "openai-gpt-oss-120b"
 _MINISTRAL, _SMALL = "mistralai-Ministral-3-14B-Reasoning-2512", "Mistral-Small-3.2-24B-Instruct-2506"
 _INST = "{{ bos_token }}{% for m in messages %}{{ '[INST] ' ~ m.content ~ ' [/INST]' ~ eos_token }}{% endfor %}"
-_OLD, _BOTH = {"edit": _with_old_rope}, {"edit": _with_old_rope, "by_llama_cpp": True}
+_OLD, _BOTH = {"edit": with_old_rope}, {"edit": with_old_rope, "by_llama_cpp": True}
 _ONLY_LLAMA_CPP = {"by_ollama": False, "by_llama_cpp": True}
 ORIGINALS = {
     "llama3": Original("llama", vocabularies.llama3, families.NO_HEAD_DIM | _LLAMA3, _LLAMA31, **_BOTH),
@@ -141,20 +145,20 @@ ORIGINALS = {
     "qwen2": Original("qwen2", vocabularies.qwen, families.NO_HEAD_DIM, _QWEN, chats=_NO_DEFAULT, **_BOTH),
     "qwen3": Original("qwen3", vocabularies.qwen, {}, "Qwen-Qwen3-0.6B", **_ONLY_LLAMA_CPP),
     "qwen3-vl": Original(
-        "qwen3_vl_text", vocabularies.qwen, {}, _QWEN, "qwen3_vl", _as_qwen3_vl, _NO_DEFAULT, "qwen3-vl-instruct"
+        "qwen3_vl_text", vocabularies.qwen, {}, _QWEN, "qwen3_vl", as_qwen3_vl, _NO_DEFAULT, "qwen3-vl-instruct"
     ),
     "qwen3-vl-moe": Original(
-        "qwen3_vl_moe_text", vocabularies.qwen, families.EXPERTS, _QWEN, "qwen3_vl_moe", _as_qwen3_vl, _NO_DEFAULT
+        "qwen3_vl_moe_text", vocabularies.qwen, families.EXPERTS, _QWEN, "qwen3_vl_moe", as_qwen3_vl, _NO_DEFAULT
     ),
     "qwen3.5": Original(
-        "qwen3_5_text", vocabularies.qwen3_5, CASES["qwen3_5_text"], "Qwen3.5-4B", "qwen3_5", _with_module
+        "qwen3_5_text", vocabularies.qwen3_5, CASES["qwen3_5_text"], "Qwen3.5-4B", "qwen3_5", with_module
     ),
     "qwen3.5-moe": Original(
-        "qwen3_5_moe_text", vocabularies.qwen3_5, CASES["qwen3_5_moe_text"], "Qwen3.5-4B", "qwen3_5_moe", _with_module
+        "qwen3_5_moe_text", vocabularies.qwen3_5, CASES["qwen3_5_moe_text"], "Qwen3.5-4B", "qwen3_5_moe", with_module
     ),
     "gemma2": Original("gemma2", vocabularies.gemma2, _GEMMA, _GEMMA2, chats=_PLAIN, **_BOTH),
-    "gemma3-text": Original("gemma3_text", vocabularies.gemma3, _GEMMA3, _GEMMA2, chats=_PLAIN, **_BOTH),
-    "gemma3": Original("gemma3_text", vocabularies.gemma3, _GEMMA3, _GEMMA2, "gemma3", chats=_PLAIN, **_OLD),
+    "gemma3-text": Original("gemma3_text", vocabularies.gemma3, GEMMA3, _GEMMA2, chats=_PLAIN, **_BOTH),
+    "gemma3": Original("gemma3_text", vocabularies.gemma3, GEMMA3, _GEMMA2, "gemma3", chats=_PLAIN, **_OLD),
     "gemma4-e2b": Original(
         "gemma4_text", vocabularies.gemma4, CASES["gemma4_text"], _GEMMA4, "gemma4", _as_gemma4, renderer="gemma4-large"
     ),

@@ -12,11 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
+import pytest
+import tokenizers
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support import families, tiny
+from forerun import LLM, SamplingParams
+
+from support import families, heads, originals, tiny, vocabularies
 from support.families import CASES
 
 _scratch = tempfile.TemporaryDirectory()
@@ -206,15 +210,17 @@ def _merged(given):
     return given | {"pixel_values": pixels, "image_position_ids": places.long()}
 
 
+def with_reply(given, tokens):
+    extra, names = (
+        torch.tensor([tokens], dtype=torch.long),
+        [key for key in given if key.endswith(("input_ids", "type_ids"))],
+    )
+    return given | {key: torch.cat([given[key], extra * (key == "input_ids")], 1) for key in names}
+
+
 def logits_after(model, given, tokens):
     """transformers', for the prompt's last token and for each of these."""
-    extra = torch.tensor([tokens], dtype=torch.long)
-    longer = {
-        key: torch.cat([given[key], extra * (key == "input_ids")], 1)
-        for key in given
-        if key.endswith(("input_ids", "type_ids"))
-    }
-    return model(**given | longer, use_cache=False).logits[0, -len(tokens) - 1 :]
+    return model(**with_reply(given, tokens), use_cache=False).logits[0, -len(tokens) - 1 :]
 
 
 def picture(width=61, height=45, seed=0):
@@ -248,3 +254,58 @@ def asking(*parts, role="user"):
 def edit_settings(folder, **changes):
     path = Path(folder, "preprocessor_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_as_published(name, folder):
+    """With what the converters look for, and with the processor's settings that they do not record."""
+    words, one = tokenizer(name), FAMILIES[name]
+    words.unk_token = words.pad_token = words.eos_token  # or Qwen's tokenizer would add its own
+    words.backend_tokenizer.model = tokenizers.models.BPE(tiny.tokenizer().get_vocab(), [("a", "b")])
+    text = {"pad_token_id": 0} if name.startswith("gemma") else {}
+    if name == "gemma3":  # no converter records any other pattern of layers
+        text |= originals.GEMMA3 | {"layer_types": None}
+    if name.startswith("gemma4"):  # Ollama's takes any vocabulary to be Gemma's
+        Path(folder).mkdir()
+        vocabularies.gemma4(folder)
+        words = transformers.AutoTokenizer.from_pretrained(folder)
+        words.chat_template = "{{ bos_token }}" + one.template
+    save(name, folder, words=words, **text)
+    config, tensors = heads.load(folder)
+    if one.processor == "Qwen2VL":
+        edit_settings(folder, size={"shortest_edge": 256**2, "longest_edge": 4096**2})
+    if name.startswith("qwen3_5"):
+        originals.with_module(config, tensors)
+    if name == "gemma3":
+        originals.with_old_rope(config, tensors)
+    if name.startswith("qwen3_vl"):
+        originals.as_qwen3_vl(config, tensors)
+    if name.startswith("gemma4"):
+        originals.with_global_sizes(config)
+    if name == "idefics3":
+        config["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
+    if name == "gemma4-12b":
+        config["audio_config"] = {"audio_embed_dim": 8}
+    if name == "gemma3":
+        tensors = {
+            key.replace("vision_tower.", "vision_tower.vision_model.").replace(
+                "vision_model.vision_model", "vision_model"
+            ): tensor
+            for key, tensor in tensors.items()
+        }
+    heads.save(folder, config, tensors)
+    tiny.edit_json(Path(folder, "tokenizer_config.json"), chat_template=words.chat_template)
+    return folder
+
+
+def assert_same_replies(converted, original):
+    """Up to rounding, since a converter may reorder a sum."""
+    conversation = asking("First ", picture(37, 91, 1), " and then", picture(200, 33, 2), "Why?")
+    params, options = (
+        SamplingParams(max_tokens=8, ignore_eos=True, logprobs=10, temperature=0, repetition_penalty=1),
+        {"kv_dtype": "float32", "image_max_tokens": 60},
+    )
+    [ours], [theirs] = (LLM(one, **options).chat(conversation, params) for one in (converted, original))
+    assert ours.prompt_token_ids == theirs.prompt_token_ids
+    assert ours.token_ids == theirs.token_ids
+    for top, expected in zip(ours.top_logprobs, theirs.top_logprobs, strict=True):
+        assert top == pytest.approx(expected, abs=3e-4)

@@ -137,7 +137,7 @@ def read_image(name: str | os.PathLike[str]) -> Image:
 def _left_out(error: ImageError) -> str:
     """It is no error: an agent sends a tool's result again at every turn, and its user cannot take it back."""
     cause = re.sub(r"a picture in message \d+", "it", str(error).partition(";")[0])
-    notice_once(f"a picture in a tool's result is left out, and the model is told so: {cause}")
+    notice_once(f"an image in a tool's result is left out, and the model is told so: {cause}")
     return " [The result has an image here. It was left out, since it cannot be shown to you.] "
 
 
@@ -151,4 +151,6 @@ def _decoded(text: str, name: str) -> bytes:
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except ValueError:
-        raise ImageError(f"{name} is not valid base64") from None
+        raise ImageError(
+            f"{name} is not valid base64; send its bytes, since Forerun fetches no URL and opens no path"
+        ) from None

@@ -108,9 +108,10 @@ def _conversation(messages: list[OllamaMessage]) -> Iterator[Fields]:
                 thoughts = []
             continue
         reasoning, thoughts = "\n".join(filter(None, [*thoughts, one.thinking])), []
+        content = for_template([one.content, *one.images] if one.role == "tool" else [*one.images, one.content])
         message: Fields = {
             "role": one.role,
-            "content": for_template([*one.images, one.content]),
+            "content": content,
             "reasoning": reasoning or None,
         }
         if one.tool_calls:
