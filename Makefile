@@ -119,9 +119,9 @@ test-llama-cpp: build/peers/llama.cpp
 test-ollama: build/peers/llama.cpp
 	"$(BIN)/pytest" tests/gguf/check_ollama.py tests/gguf/check_chat_templates.py tests/vision/check_ollama.py $(ARGS)
 
-# Granite's mixture of experts and SmolLM3, with their real weights, against transformers. It needs 20 GB of memory.
+# Granite's mixture of experts, SmolLM3 and SmolVLM, with their real weights, against transformers. It needs 20 GB of memory.
 test-large: setup
-	"$(BIN)/pytest" tests/models/check_real.py $(ARGS)
+	"$(BIN)/pytest" tests/models/check_real.py tests/vision/check_real.py $(ARGS)
 
 # A tool round trip with SmolLM3-3B by each popular client. They get an environment of their own.
 test-clients: setup

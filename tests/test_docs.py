@@ -7,14 +7,16 @@ import pytest
 
 from forerun import LLM, SamplingParams
 
-from support import tiny
+from support import tiny, vision
 
 ROOT = Path(__file__).parent.parent
 
 
 def run_examples(page, target=None, **names):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    exec(code.replace('"HuggingFaceTB/SmolLM2-1.7B-Instruct"', repr(target)).replace('"cuda"', '"cpu"'), names)
+    exec(
+        re.sub('"HuggingFaceTB/Smol(LM2-1.7B|VLM-256M)-Instruct"', repr(target), code).replace('"cuda"', '"cpu"'), names
+    )
     return names
 
 
@@ -30,6 +32,12 @@ def test_the_drop_in_example(target, capsys):
     output = capsys.readouterr()
     assert "Once upon a time" in output.out
     assert "falls back" not in output.err
+
+
+def test_the_example_of_a_picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vision.picture().save("photo.jpg")
+    assert len(run_examples("docs/vision.md", vision.saved("idefics3"))["answer"].prompt_token_ids) > 50
 
 
 def test_the_index_examples():

@@ -109,7 +109,7 @@ def _fetch_mmproj(files: ModelFiles, chosen: str) -> None:
 
 
 def by_type(names: Iterable[str], model: str) -> list[str]:
-    """The mmproj files among them. Q8_0 comes first for a quantised model: it is twice as fast as 16 bits."""
+    """The mmproj files among them. Q8_0 is faster than 16 bits, so it comes first for a quantised model."""
     order = [*["Q8_0"] * bool(re.search(r"(?i)[-.]I?Q\d", model)), "F16", "BF16", "Q8_0", "F32"]
 
     def rank(name: str) -> int:
