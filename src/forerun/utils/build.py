@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun import _native
 
-_PACKAGES = ("cache", "loader", "models", "ops")  # all the Python that the bits of a matrix or of a page depend on
+_PACKAGES = ("cache", "loader", "models", "ops", "vision")  # the Python that a matrix's or a page's bits depend on
 
 
 def _files() -> list[Path]:
