@@ -220,7 +220,11 @@ def with_reply(given, tokens):
 
 def logits_after(model, given, tokens):
     """transformers', for the prompt's last token and for each of these."""
-    return model(**with_reply(given, tokens), use_cache=False).logits[0, -len(tokens) - 1 :]
+    given = with_reply(given, tokens)
+    if model.config.model_type == "gemma4_unified":  # its `forward` would make other masks than it documents
+        embeds, kinds = torch.empty(*given["input_ids"].shape, 0), given["mm_token_type_ids"]
+        given["attention_mask"] = model.create_masks_for_generate(model.config, embeds, None, None, None, kinds)
+    return model(**given, use_cache=False).logits[0, -len(tokens) - 1 :]
 
 
 def picture(width=61, height=45, seed=0):

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import PIL.Image
 import pytest
-from PIL import ImageCms, ImageOps
+from PIL import ImageCms, ImageOps, PngImagePlugin
 
 from forerun import LLM, SamplingParams
 from forerun.errors import ImageError
@@ -84,6 +84,23 @@ def test_ink_on_nothing_shows(mode, kind, ink, paper):
     assert (pixels[2, 1].tolist(), pixels[5, 5].tolist()) == ([ink] * 3, [paper] * 3)
 
 
+def test_light_ink_shows_beside_a_faint_dark_speck():
+    bitmap = PIL.Image.new("RGBA", (8, 8))
+    bitmap.putpixel((1, 2), (220, 220, 220, 255))
+    bitmap.putpixel((3, 3), (0, 0, 0, 1))
+    assert seen(encoded(bitmap))[5, 5].tolist() == [0] * 3
+
+
+def test_bytes_in_32_bits_stay_bytes():
+    assert_looks_like(GREY.convert("I"), GREY)
+
+
+def test_a_long_packed_note_is_passed_over():
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "history " * 300_000, zip=True)
+    notes.add_text("Comment", "more " * 300_000, zip=True)
+    assert_looks_like(encoded(SMOOTH, pnginfo=notes), SMOOTH)
+
+
 def test_a_bitmap_may_change_after_it_was_given():
     bitmap = SMOOTH.copy()
     image = Image(bitmap)
@@ -118,8 +135,10 @@ def claiming(width, height, kind):
         (claiming(9000, 9000, "PNG"), "9000 by 9000 pixels"),
         (claiming(60000, 60000, "GIF"), "60000 by 60000 pixels"),
         (claiming(17000, 17000, "JPEG"), "17000 by 17000 pixels"),
+        (claiming(40_000_000, 2, "PNG"), "along a side"),
+        (b"\0\0\0\x18ftypisom" + bytes(20), "picture is not JPEG"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_is_refused_by_its_header(data, cause, monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("it was decoded"))

@@ -54,10 +54,12 @@ class EncoderCache:
         if not wanted:
             self._tiles = None
             return
-        is_idle = all(self.ready_until(seq, start) == start for seq, start in starts.items())
-        if not (self._job or self._make_room(starts) or is_idle):
+        stalled = [_key(seq, one) for seq, one in lacking.items() if one.start <= starts[seq]]
+        is_idle = len(stalled) == len(starts)
+        # Without room it encodes nothing ahead, but only what will be read at once.
+        if not (keys := [self._job[0]] if self._job else list(wanted) if self._make_room(starts) else stalled):
             return
-        key = self._job[0] if self._job else next(iter(wanted))
+        key = keys[0]
         try:
             with memory_errors():
                 self._advance(key, wanted[key], seconds, is_idle)

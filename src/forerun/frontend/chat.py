@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from forerun.errors import ToolError, one_line
@@ -29,7 +30,7 @@ from forerun.structured.checks import check_schema
 from forerun.structured.sandbox import Sandbox
 from forerun.text import encode_chat, render_conversation
 from forerun.text.image_parts import MARKER, ImageParts
-from forerun.text.image_tokens import count_tokens
+from forerun.text.image_tokens import count_tokens, why_blind
 from forerun.text.probes import ChatTemplate
 from forerun.text.truncation import truncated
 from forerun.utils.log import notice_once
@@ -122,8 +123,11 @@ class ChatPreparer:
     ) -> None:
         """`no_images` says why pictures are refused, if the model itself could see them."""
         self._model, self._defaults, self._format_name = model, defaults, tool_call_format
-        self._max_length, self.no_images = max_length, no_images or (None if model.vision else model.without_vision)
-        self._sound_images = CheckedImages()
+        self._max_length, self._no_images, self._sound_images = max_length, no_images, CheckedImages()
+
+    @cached_property
+    def no_images(self) -> str | None:
+        return self._no_images or why_blind(self._model)
 
     def call_support(self) -> CallSupport | None:
         """Under the chat template as it now is. None if that shows no known form."""
@@ -142,7 +146,7 @@ class ChatPreparer:
         kwargs, _ = self._thinking(job)
         may_think = kwargs.get("enable_thinking") is not False
         tools = [tool.for_template() for tool in job.tools if tool.name not in job.deferred]
-        parts = ImageParts(self.no_images, job.opens_paths)
+        parts = ImageParts(lambda: self.no_images, job.opens_paths)
 
         def image_tokens(text: str) -> int:
             return sum(count_tokens(model, parts.images[digest]) for digest in MARKER.findall(text))
@@ -164,7 +168,7 @@ class ChatPreparer:
 
         if not (messages and isinstance(messages, list | tuple) and all(isinstance(one, Mapping) for one in messages)):
             return encode(messages)  # which says what is wrong
-        messages = [parts.extracted(number, message) for number, message in enumerate(messages, 1)]
+        messages = parts.extracted(messages, job.truncates)
         prompt = fitted(messages := self._defaults.conversation(messages, is_whole=not job.context))
         # Files are decoded last, and only for a prompt that fits.
         shown = [one.image for one in prompt.images if len(prompt.tokens) < self._max_length]

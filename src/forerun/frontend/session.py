@@ -83,7 +83,7 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
             raise UnfitForGpuError("only the CPU's kernels have kv_dtype=int8")
         if may_move and (kind := checkpoint.quantization) and kind.is_gguf and not backend.multiplies_gguf:
             raise UnfitForGpuError(f"only the CPU's kernels multiply {kind}")
-        if may_move and checkpoint.vision and backend.has_own_memory:
+        if may_move and backend.has_own_memory and checkpoint.vision and not checkpoint.vision.problem:
             raise UnfitForGpuError("only the CPU's kernels read pictures, and mmproj=none turns those off")
         return load(backend)
     except UnfitForGpuError as error:

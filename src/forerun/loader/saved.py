@@ -156,7 +156,8 @@ class SavedCheckpoint(Checkpoint):
 
     def check_tensors(self) -> None:
         for adapter in self._adapters:
-            adapter.check_fits(self.files.name, [*self._shards.homes, *(TABLES if self._shared_table else ())])
+            names = [*self._shards.homes, *(TABLES if self._shared_table else ())]
+            adapter.check_fits(self.files.name, names, sees=bool(self.vision and not self.vision.problem))
 
     def check_in_place(self) -> None:
         self._config_files.check()

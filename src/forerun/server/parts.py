@@ -22,7 +22,7 @@ _IMAGE_KINDS = ("image", "image_url", "input_image", "computer_screenshot")
 
 
 def not_text(field: str) -> PydanticCustomError:
-    return refusal("Forerun reads text and pictures, and no sound, video or other file", field)
+    return refusal("Forerun reads text, and pictures in image parts, and no sound, video or other file", field)
 
 
 def left_out(kind: object) -> str:
@@ -79,6 +79,9 @@ class ImagePart(Body):
         given = next(
             (fields.pop(name) for name in ("image_url", "source", "file_id", "image", "url") if name in fields), None
         )
+        if given is None and isinstance(fields.get("data"), str):  # as MCP's tools give it
+            given = as_data_url(fields.pop("data"))
+            fields.pop("mimeType", None)
         if isinstance(given, dict):
             fields |= {"detail": given["detail"]} if "detail" in given else {}
             is_data = given.get("type") == "base64" and isinstance(given.get("data"), str)

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from forerun.errors import ImageError, OptionError
@@ -20,7 +20,6 @@ MAX_IMAGES = 500  # in a conversation
 _SECRET = str(10**24 + secrets.randbelow(10**24))  # so that no text can spell a marker
 MARKER = re.compile(rf"{_SECRET}([0-9a-f]{{64}})")
 _KINDS = ("image", "image_url", "input_image")
-_SOURCES = ("image", "image_url", "url", "path", "base64")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
@@ -50,13 +49,24 @@ def is_image(part: object) -> bool:
 class ImageParts:
     """Those of one conversation."""
 
-    def __init__(self, refusal: str | None, opens_paths: bool) -> None:
+    def __init__(self, refusal: Callable[[], str | None], opens_paths: bool) -> None:
         """`refusal` says why the model can see no picture."""
-        self._refusal, self._opens_paths, self._count = refusal, opens_paths, 0
+        self._refusal, self._opens_paths = refusal, opens_paths
+        self._surplus, self._drops_surplus = 0, False
         self.images: dict[str, Image] = {}  # by digest
 
-    def extracted(self, number: int, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    def extracted(self, messages: Sequence[Mapping[str, Any]], truncates: bool) -> list[Mapping[str, Any]]:
+        """Of too many pictures the oldest are left out, many at a time so that the prefix stays cached."""
+        contents = (message.get("content") for message in messages)
+        count = sum(sum(map(is_image, parts)) for parts in contents if isinstance(parts, list | tuple))
+        surplus = max(count - MAX_IMAGES, 0)
+        self._surplus, self._drops_surplus = surplus + -surplus % max(MAX_IMAGES // 5, 1), truncates
+        return [self._extracted(number, message) for number, message in enumerate(messages, 1)]
+
+    def _extracted(self, number: int, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """Content with any other kind of part is left for its check."""
+        if message.get("images"):
+            raise ImageError(f"message {number} has `images`, which is Ollama's form; make each a part of its content")
         parts = message.get("content")
         if not (isinstance(parts, list | tuple) and any(map(is_image, parts))):
             return message
@@ -86,13 +96,16 @@ class ImageParts:
 
     def _marker(self, part: Mapping[str, Any], name: str, is_result: bool) -> str:
         try:
-            if self._refusal:
-                raise ImageError(self._refusal)
-            self._count += 1
-            if self._count > MAX_IMAGES:
+            if refusal := self._refusal():
+                raise ImageError(refusal)
+            if self._surplus:
+                self._surplus -= 1
+                if self._drops_surplus:
+                    notice_once(f"a conversation has more than {MAX_IMAGES} pictures, so the oldest are left out")
+                    return " [An earlier image was left out here.] "
                 raise ImageError(f"the conversation has more than {MAX_IMAGES} pictures; leave out the oldest")
             with uncounted():
-                image = self._read(next((part[key] for key in _SOURCES if part.get(key) is not None), None), name)
+                image = self._read(_source_of(part), name)
         except ImageError as error:
             if not is_result:
                 raise
@@ -100,7 +113,6 @@ class ImageParts:
         return marker_of(self.images.setdefault(image.digest, image).digest)
 
     def _read(self, source: Any, name: str) -> Image:
-        source = source.get("url") if isinstance(source, Mapping) else source
         if isinstance(source, Image):
             return source
         if isinstance(source, bytes | bytearray | memoryview):
@@ -109,12 +121,14 @@ class ImageParts:
             return Image(source, name)
         if isinstance(source, str) and (start := _DATA_URL.match(source)):
             return Image(_decoded(source[start.end() :], name), name)
+        if isinstance(source, str) and source.startswith("data:"):
+            raise ImageError(f"{name} is a data URL without base64; send it as in data:image/png;base64,...")
         if not self._opens_paths:
             raise ImageError(
                 f"{name} is not in the request itself, and Forerun fetches no URL and opens no path; "
                 "send its bytes in base64, as in data:image/png;base64,..."
             )
-        if isinstance(source, str) and re.match(r"\w+://|data:", source):
+        if isinstance(source, str) and re.match(r"\w+://", source):
             raise ImageError(f"{name} is a URL, and Forerun fetches none; give a path, bytes or a data URL in base64")
         if not isinstance(source, str | os.PathLike):
             raise ImageError(f"{name} must be a path, bytes or a PIL image, not {type(source).__name__}")
@@ -132,6 +146,15 @@ def read_image(name: str | os.PathLike[str]) -> Image:
             return Image(file.read(MAX_IMAGE_BYTES + 1), os.fspath(name))
     except (OSError, OptionError) as error:
         raise ImageError(f"the picture {name!s:.200} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def _source_of(part: Mapping[str, Any]) -> Any:
+    """In the form of transformers, OpenAI, Anthropic or MCP."""
+    for key in ("image", "image_url", "url", "path", "source"):
+        if (source := part.get(key)) is not None:
+            return _source_of(source) if isinstance(source, Mapping) and "source" not in source else source
+    data = part.get("base64", part.get("data"))
+    return f"data:;base64,{data}" if isinstance(data, str) and not data.startswith("data:") else data
 
 
 def _left_out(error: ImageError) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping
 
-from forerun.errors import ImageError, ModelError
+from forerun.errors import ImageError
 from forerun.loader import Checkpoint
 from forerun.loader.vision.spec import VisionCheckpoint
 from forerun.text.image_parts import MARKER
@@ -13,6 +13,15 @@ from forerun.utils.log import notice_once
 from forerun.vision.images import Image
 from forerun.vision.placeholders import Placeholder
 from forerun.vision.processors import Layout
+
+
+def why_blind(model: Checkpoint) -> str | None:
+    if not model.vision or model.vision.problem:
+        return model.vision.problem if model.vision else model.without_vision
+    added = model.tokenizer.get_added_vocab()
+    if lacking := [name for name in model.vision.spec.processor.markup_tokens if name not in added]:
+        return f"the tokenizer of {model.name} lacks {lacking[0]}, so it cannot mark a picture"
+    return None
 
 
 def count_tokens(model: Checkpoint, image: Image) -> int:
@@ -25,8 +34,6 @@ def encode_with_images(
 ) -> tuple[list[int], list[Placeholder]]:
     vision, tokenizer = _vision(model), model.tokenizer
     spec, added = vision.spec, tokenizer.get_added_vocab()
-    if lacking := [name for name in spec.processor.markup_tokens if name not in added]:
-        raise ModelError(f"the tokenizer of {model.name} lacks {lacking[0]}, so it cannot mark a picture")
     # Gemma 3's is beyond the embedding in some files. Any id will do, since the tower's output replaces it.
     token = token if (token := added.get(spec.processor.image_token, 0)) < model.spec.vocabulary else 0
     tokens: list[int] = []

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 MAX_IMAGE_BYTES = 64_000_000
 MAX_JPEG_PIXELS = 256_000_000  # phones have up to 200 million
 MAX_PIXELS = 80_000_000  # that are ever in memory. A larger JPEG is decoded at half its size
+MAX_SIDE = 200_000  # resizing takes memory for each column and row
 
 _FORMATS = ("Jpeg", "Png", "WebP", "Gif")
 _ORIENTATION = 0x0112
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from EXIF's orientation to Pillow's `Transpose`
-_NEARLY_WHITE = 230
+_LIGHT = 200  # a shade that hardly shows on white
+_HEIF_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avi")
 
 _decoding = forks.Guard()  # one at a time, which bounds the memory
 
@@ -36,7 +38,7 @@ class Image:
         with self._errors():
             bitmap = self._open()
             self._transpose, (width, height) = _transpose_of(bitmap), bitmap.size
-            if not 0 < width * height <= MAX_PIXELS:
+            if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
                 raise self._too_large(bitmap) if width * height else ImageError(f"{name} is empty")
             self.size = (height, width) if self._transpose in (2, 4, 5, 6) else (width, height)
             if not isinstance(source, bytes):  # its owner may change it
@@ -68,20 +70,21 @@ class Image:
             importlib.import_module(f"PIL.{name}ImagePlugin")
             factory, accepts = PIL.Image.OPEN[name.upper()]
             if accepts and accepts(data[:16]) is True:
-                bitmap = factory(io.BytesIO(data), "")
+                bitmap = factory(io.BytesIO(_without_packed_text(data) if name == "Png" else data), "")
                 if (pixels := bitmap.width * bitmap.height) > MAX_JPEG_PIXELS:
                     raise self._too_large(bitmap)
                 if is_rough or pixels > MAX_PIXELS:  # only JPEG heeds this
                     shrink = 8 if is_rough else 2
                     bitmap.draft(None, (max(bitmap.width // shrink, 1), max(bitmap.height // shrink, 1)))
                 return bitmap
-        kind = "is empty, and " if not data else "is HEIC or AVIF, and " if data[4:8] == b"ftyp" else ""
+        is_heif = data[4:8] == b"ftyp" and data[8:11] in _HEIF_BRANDS
+        kind = "is empty, and " if not data else "is HEIC or AVIF, and " if is_heif else ""
         raise ImageError(f"{self.name} {kind}is not JPEG, PNG, WebP or GIF; save it as one of those")
 
     def _too_large(self, bitmap: "Bitmap") -> ImageError:
         return ImageError(
             f"{self.name} has {bitmap.width} by {bitmap.height} pixels, and the limit is {MAX_PIXELS // 10**6} "
-            f"million, or {MAX_JPEG_PIXELS // 10**6} million in a JPEG file; make it smaller"
+            f"million, or {MAX_JPEG_PIXELS // 10**6} million in a JPEG file, and {MAX_SIDE:,} along a side; make it smaller"
         )
 
     @contextmanager
@@ -97,6 +100,17 @@ class Image:
 def check_bytes(count: int, name: str) -> None:
     if count > MAX_IMAGE_BYTES:
         raise ImageError(f"{name} is over the limit of {MAX_IMAGE_BYTES // 10**6} MB; make it smaller")
+
+
+def _without_packed_text(png: bytes) -> bytes:
+    """Pillow refuses a file for a note that unpacks to over a megabyte, as an editor's history may."""
+    if b"zTXt" not in png and b"iTXt" not in png:
+        return png
+    kept, at = bytearray(png[:8]), 8
+    while chunk := png[at : (at := at + 12 + int.from_bytes(png[at : at + 4]))]:
+        if not (chunk[4:8] == b"zTXt" or (chunk[4:8] == b"iTXt" and chunk[8:].partition(b"\0")[2][:1] == b"\1")):
+            kept += chunk
+    return bytes(kept)
 
 
 def _transpose_of(bitmap: "Bitmap") -> Any:
@@ -116,22 +130,26 @@ def _as_rgb(bitmap: "Bitmap") -> "Bitmap":
         values = np.asarray(bitmap)
         if (clear := bitmap.info.get("transparency")) is not None:
             alpha = PIL.Image.fromarray((values != clear) * np.uint8(255))
-        bitmap = PIL.Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
+        shift = 8 if bitmap.mode != "I" or values.max() > 255 else 0
+        bitmap = PIL.Image.fromarray((values.clip(0, 65535) >> shift).astype(np.uint8))
     elif bitmap.has_transparency_data:
+        is_grey = bitmap.mode in ("L", "LA")
         alpha = (bitmap := bitmap.convert("RGBA")).getchannel("A")
+        bitmap = bitmap.convert("L") if is_grey else bitmap
     bitmap = _in_srgb(bitmap, profile)
     if alpha is None:
         return bitmap
-    # On white, unless nothing would show there.
-    shades = bitmap.convert("L").histogram(alpha)
-    colour = "black" if any(shades) and not any(shades[:_NEARLY_WHITE]) else "white"
+    # On white, unless next to nothing would show there.
+    is_dark = bitmap.convert("L").point(lambda shade: 255 * (shade < _LIGHT))
+    dark_ink, ink = (np.dot(alpha.histogram(mask), np.arange(256)) for mask in (is_dark, None))
+    colour = "black" if dark_ink < ink / 20 else "white"
     bitmap.putalpha(alpha)
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", bitmap.size, colour), bitmap).convert("RGB")
 
 
 def _in_srgb(bitmap: "Bitmap", profile: bytes | None) -> "Bitmap":
     bitmap.load()
-    if bitmap.mode not in ("RGB", "CMYK"):
+    if bitmap.mode not in ("RGB", "CMYK", "L"):
         bitmap = bitmap.convert("RGB")
     if profile:
         from PIL import ImageCms

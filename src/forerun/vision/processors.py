@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.utils import forks
 from forerun.vision.images import Image
 
 Size = tuple[int, int]  # the width and the height
@@ -17,6 +18,8 @@ _USUAL_MAX_TOKENS = 4096  # as in llama.cpp. Qwen's own limit would give a phone
 # A picture that is higher than this, and this many times its width, is a page to scroll through.
 _LONG_HEIGHT, _LONG_RATIO = 4096, 3
 _SCREEN_RATIO, _MOST_SCREENS, _OVERLAP = 2, 8, 0.03
+
+_resizing = forks.Guard()  # one at a time, even if their requests were cancelled
 
 
 class Layout(NamedTuple):
@@ -56,11 +59,12 @@ class Processor(ABC):
         return [self.layout((width, each), max_tokens)._replace(rows=(top, top + each)) for top in tops]
 
     def tiles(self, image: Image, layout: Layout) -> list[Tile]:
-        bitmap = image.decode()
-        if layout.rows:
-            bitmap = bitmap.crop((0, layout.rows[0], bitmap.width, layout.rows[1]))
-        for size in layout.sizes:
-            bitmap = bitmap.resize(size, self.resample)
+        with _resizing.lock:
+            bitmap = image.decode()
+            if layout.rows:
+                bitmap = bitmap.crop((0, layout.rows[0], bitmap.width, layout.rows[1]))
+            for size in layout.sizes:
+                bitmap = bitmap.resize(size, self.resample)
         pixels, (width, height) = np.asarray(bitmap), layout.tile
         corners = ((top, left) for top in range(0, bitmap.height, height) for left in range(0, bitmap.width, width))
         tiles = [pixels[top : top + height, left : left + width] for top, left in corners]

@@ -50,11 +50,11 @@ _PARTS = {
 }
 # A file and a loaded model may put different wrappers before the same module's name.
 _ROOTS = re.compile(r"^((model|transformer|language_model)\.)+")
-_NOT_FOR_TEXT = ("vision_tower.", "visual.", "multi_modal_projector.", "audio_tower.")
+_TOWERS = ("vision_tower.", "visual.", "multi_modal_projector.")
 
 
 def plain_name(name: str) -> str:
-    return _ROOTS.sub("", name)
+    return _ROOTS.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def base_and_adapters(named: ModelFiles, lora: object) -> tuple[ModelFiles, list["Lora"]]:
@@ -131,9 +131,11 @@ class Lora:
         tables = (self._changes[name]["whole"][1] for name in filter(self.replaces, TABLES))
         return next((len(table) for table in tables if table.ndim == 2), None)
 
-    def check_fits(self, model: str, names: Iterable[str]) -> None:
+    def check_fits(self, model: str, names: Iterable[str], sees: bool = False) -> None:
+        """It may change parts that are never run."""
+        unused = ("audio_tower.", *(() if sees else _TOWERS))
         strays = self._changes.keys() - set(map(plain_name, names))
-        if strays := {name for name in strays if not name.startswith(_NOT_FOR_TEXT)}:
+        if strays := {name for name in strays if not name.startswith(unused)}:
             raise ModelError(
                 f"the adapter {self.name} changes {min(strays)}, which {model} lacks; give the model that it was "
                 f"trained on, or {_REMEDY}"

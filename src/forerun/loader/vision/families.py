@@ -167,8 +167,9 @@ def _qwen(config: Config, fields: Fields, settings: Fields, outputs: int) -> Vis
     )
 
 
-def _of_gemma4(config: Config, fields: Fields, settings: Fields, whole: ImageAttention, usual: str | None) -> Fields:
-    """With a tower or without."""
+def _of_gemma4(config: Config, fields: Fields, settings: Fields, usual: str | None) -> Fields:
+    """With a tower or without. The global layers stay causal, as in llama.cpp and in transformers' static cache."""
+    whole = ImageAttention.WHOLE_IN_WINDOWS
     text, side = fields.get("text_config") or {}, config.patch_size * config.pooling_kernel_size
     pixels = _pixels(settings, _BICUBIC, 0, 1, normalizes=False)
     return {
@@ -181,7 +182,7 @@ def _of_gemma4(config: Config, fields: Fields, settings: Fields, whole: ImageAtt
 
 
 def _gemma4(config: Config, fields: Fields, settings: Fields, outputs: int) -> VisionSpec:
-    common = _of_gemma4(config, fields, settings, ImageAttention.WHOLE_IN_WINDOWS, None)
+    common = _of_gemma4(config, fields, settings, None)
     own = common.pop("processor")  # the tower goes on to take its values from 0..1 to -1..1
     mean = tuple(mean + std / 2 for mean, std in zip(own.mean, own.std, strict=True))
     layers = _layers(config, config.num_hidden_layers, config.num_attention_heads, "hidden_activation")
@@ -211,7 +212,7 @@ def _gemma4_unified(config: Config, fields: Fields, settings: Fields, outputs: i
         outputs=outputs,
         table_side=config.mm_posemb_size,
         patch_norms=True,
-        **_of_gemma4(config, fields, settings, ImageAttention.WHOLE_IN_ALL_LAYERS, "vision"),
+        **_of_gemma4(config, fields, settings, "vision"),
     )
 
 

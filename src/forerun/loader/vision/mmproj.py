@@ -10,6 +10,7 @@ from forerun.loader.gguf.names import by_type
 from forerun.loader.gguf.ollama_store import OLLAMA, ollama_projectors
 from forerun.loader.vision.gguf import PROJECTORS, GgufVision, projector_of
 from forerun.tree import common_length
+from forerun.utils.log import notice_once
 
 
 def own_tower(model: str, file: GgufFile, text: Fields) -> GgufVision | None:
@@ -63,6 +64,8 @@ def tower_among(model: str, paths: list[Path], text: Fields, title: str, filenam
     if others and likeness(others[0]) == likeness(best):
         raise ModelError(f"both {fitting[best][0].name} and {fitting[others[0]][0].name} fit it; set mmproj to one")
     path, file = fitting[best]
+    if best != title and not likeness(best)[1]:
+        notice_once(f"{path.name} is taken as the vision tower of {model}, since it alone fits; mmproj names another")
     return GgufVision(str(path), file, text)
 
 
@@ -73,6 +76,7 @@ def _misfit(file: GgufFile, text: Fields) -> str | None:
         return f"Forerun has no projector {projector!r:.40} for a {text['model_type']} model"
     if str(width := file.metadata.get("clip.vision.projection_dim")) not in ("None", str(text["hidden_size"])):
         return f"it is for a model of width {width!s:.20}, and not {text['hidden_size']}"
-    if text["model_type"].startswith("qwen3_5") and any(name.startswith("v.deepstack.") for name in file.tensors):
-        return "it is for Qwen3-VL"
+    has_deepstack = any(name.startswith("v.deepstack.") for name in file.tensors)
+    if has_deepstack != text["model_type"].startswith("qwen3_vl"):
+        return f"it is for {'Qwen3-VL' if has_deepstack else 'Qwen3.5'}"
     return None

@@ -71,6 +71,16 @@ class VisionCheckpoint(ABC):
             raise ModelError(f"the vision tower of {self.name} cannot be run: {one_line(error)}") from error
 
     @cached_property
+    def problem(self) -> str | None:
+        """Why it cannot run, as when a fine-tune for text has kept the tower's config and dropped its tensors."""
+        try:
+            if not (self.spec and self.has("v.patch_embd.weight")):
+                return f"{self.name} lacks the tensors of its vision tower; use the whole checkpoint"
+        except ModelError as error:
+            return str(error)
+        return None
+
+    @cached_property
     def stamp(self) -> bytes:
         """It tells this tower's output from any other's, in the prompt cache too."""
         import PIL

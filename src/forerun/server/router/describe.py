@@ -30,7 +30,9 @@ def describe(settings: ModelSettings, with_details: bool) -> dict[str, Any]:
     if not with_details:
         return {"card": card_of(model, spec, kind, max_length)}
     (defaults := ModelDefaults(model)).apply(settings.preset())
-    return {"details": details_of(model, defaults, ChatPreparer(model, defaults, args.tool_call_format, max_length))}
+    no_images = "it runs on transformers' code" if args.model_impl == "transformers" else None
+    chats = ChatPreparer(model, defaults, args.tool_call_format, max_length, no_images)
+    return {"details": details_of(model, defaults, chats)}
 
 
 def main() -> None:

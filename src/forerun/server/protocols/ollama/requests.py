@@ -18,6 +18,7 @@ from forerun.server.bodies import (
     Sampling,
     Tokens,
     lower_role,
+    refusal,
     rename,
 )
 from forerun.server.errors import ApiError
@@ -69,7 +70,9 @@ class OllamaMessage(Body):
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return lower_role(fields)
+        if (fields := lower_role(fields)).get("role") == "thinking" and fields.get("images"):
+            raise refusal("a thought cannot hold a picture; put it in a user's message", "images")
+        return fields
 
 
 class _Calls:
@@ -142,6 +145,12 @@ class OllamaRequest(Request):
 class OllamaChatRequest(OllamaRequest):
     messages: Annotated[list[OllamaMessage], FewMessages] = []
     tools: Annotated[list[Tool], FewTools] = []
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.pop("images", None):
+            raise refusal("in a chat, pictures belong in a message's `images`", "images")
+        return super().normalise(fields)
 
     @property
     def replies(self) -> int:
