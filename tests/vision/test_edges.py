@@ -48,7 +48,8 @@ def test_a_tower_that_cannot_run_leaves_a_model_for_text(tmp_path, lacking):
         heads.save(tmp_path, config, {name: one.clone() for name, one in tensors.items() if "visual" not in name})
     else:
         (tmp_path / lacking).unlink()
-    assert shown(llm := LLM(tmp_path), in_results(picture())) == []
+    llm = LLM(tmp_path)
+    assert shown(llm, in_results(picture())) == []
     with pytest.raises(ImageError, match=lacking):
         llm.chat(asking(picture()))
     with servers.in_thread(llm) as server:

@@ -84,7 +84,8 @@ class Image:
     def _too_large(self, bitmap: "Bitmap") -> ImageError:
         return ImageError(
             f"{self.name} has {bitmap.width} by {bitmap.height} pixels, and the limit is {MAX_PIXELS // 10**6} "
-            f"million, or {MAX_JPEG_PIXELS // 10**6} million in a JPEG file, and {MAX_SIDE:,} along a side; make it smaller"
+            f"million, or {MAX_JPEG_PIXELS // 10**6} million in a JPEG file, and {MAX_SIDE:,} along a side; "
+            "make it smaller"
         )
 
     @contextmanager
