@@ -13,6 +13,12 @@ find_package(Threads REQUIRED)
 
 # Left alone, the compiler fuses a multiply and an add in one copy of a loop and not in another,
 # and a row's bits would depend on its tile. The kernels fuse by hand.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag("-Werror -ffp-contract=off" HAS_FP_CONTRACT)
+if(MSVC OR NOT HAS_FP_CONTRACT)
+  message(FATAL_ERROR "Forerun is exact only with -ffp-contract=off, which ${CMAKE_CXX_COMPILER} does not take. "
+    "Use GCC or Clang, or install a wheel.")
+endif()
 add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
 set(WARNINGS -Wall -Wextra -Wno-psabi)
 if(FORERUN_SANITIZE)
@@ -22,9 +28,10 @@ endif()
 
 add_library(runtime STATIC
   csrc/runtime/attention.cpp csrc/runtime/compression.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp
-  csrc/runtime/mapped_file.cpp csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
+  csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
   csrc/runtime/recurrent_state.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp csrc/suffix/speculate.cpp
   csrc/suffix/tree.cpp)
+target_sources(runtime PRIVATE csrc/system/$<IF:$<BOOL:${WIN32}>,windows,posix>.cpp)
 target_compile_options(runtime PRIVATE ${WARNINGS})
 target_include_directories(runtime PUBLIC csrc)
 target_link_libraries(runtime PUBLIC Threads::Threads)
@@ -44,7 +51,9 @@ endfunction()
 
 add_kernels(portable)
 set(PROCESSOR ${CMAKE_SYSTEM_PROCESSOR})
-if(CMAKE_OSX_ARCHITECTURES)
+if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+  message(FATAL_ERROR "Forerun's kernels are built for one architecture at a time. Set ARCHFLAGS to \"-arch arm64\".")
+elseif(CMAKE_OSX_ARCHITECTURES)
   set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
 endif()
 if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
@@ -68,23 +77,28 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   endif()
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
-  add_kernels(neon_dot -march=armv8.2-a+dotprod)
-  include(CheckCXXCompilerFlag)
-  check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm HAS_NEON_I8MM)
-  if(HAS_NEON_I8MM AND NOT APPLE)  # on Apple's cores, it is no faster than the dot product
-    add_kernels(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+  if(APPLE)  # all of its cores have the dot product, and their i8mm is no faster
+    add_kernels(neon_dot)
+  else()
+    add_kernels(neon_dot -march=armv8.2-a+dotprod)
+    check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm HAS_NEON_I8MM)
+    if(HAS_NEON_I8MM)
+      add_kernels(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+    endif()
   endif()
 endif()
 
+set(BINDINGS csrc/bindings/files.cpp csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/program.cpp
+  csrc/bindings/search.cpp csrc/bindings/suffix.cpp)
 if(SKBUILD)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_STATIC NOMINSIZE
-    csrc/bindings/files.cpp csrc/bindings/module.cpp csrc/bindings/operators.cpp csrc/bindings/program.cpp
-    csrc/bindings/search.cpp csrc/bindings/suffix.cpp)
+  nanobind_add_module(_native NB_STATIC NOMINSIZE STABLE_ABI ${BINDINGS})
   target_link_libraries(_native PRIVATE runtime)
   include(csrc/suffix/cuda.cmake)
   install(TARGETS _native LIBRARY DESTINATION forerun)
+elseif(PYTHON_INCLUDE)
+  include(wheels/module.cmake)
 else()
   # Without Python, as when cross-compiling: programs that check each instruction set.
   foreach(check cross_check attention_check)

@@ -12,9 +12,10 @@ BUILD := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation
 # Each process takes about 2 GB.
 PARALLEL ?= --numprocesses logical --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
+MACOS_OBJECTS := $(patsubst %.cpp,build/macos/%.o,$(filter-out %/windows.cpp,$(filter %.cpp,$(NATIVE_SOURCES))))
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs kernel-bench setup clean
+.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install wheels test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs kernel-bench setup clean
 
 run: $(RUN_VENV)/.built
 	"$(RUN_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
@@ -26,14 +27,25 @@ test: setup
 test-all: setup
 	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
-test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs
+test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs
 
 lint: setup
+	$(PIP) ziglang
+	$(MAKE) --jobs 4 $(MACOS_OBJECTS)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/mypy" --platform win32 src/forerun/system/__init__.py
+	"$(BIN)/mypy" --platform darwin src/forerun/system/__init__.py
 	"$(BIN)/lint-imports"
 	"$(BIN)/clang-format" --dry-run -Werror $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+# Nothing here runs macOS, so every source is at least compiled for it. The headers of this Python stand in for its own.
+build/macos/%.o: %.cpp $(filter %.h,$(NATIVE_SOURCES))
+	@mkdir -p $(@D)
+	@"$(BIN)/python" -m ziglang c++ -target aarch64-macos.14.0 -mcpu=apple_m1 -std=c++17 -O0 -g0 -Wall -Wextra -Werror -Icsrc \
+	  -DFORERUN_ISA=neon_dot -DFORERUN_NEON_DOT -DFORERUN_HAS_NEON_DOT -isystem "$$("$(BIN)/python" -m nanobind --include_dir)" \
+	  -idirafter "$$("$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" -c $< -o $@
 
 OPERATOR_TESTS := $(addprefix tests/ops/test_,attention.py products.py ranking.py rowwise.py)
 GPU_TESTS := $(OPERATOR_TESTS) tests/test_contract.py tests/cuda/check_engine.py
@@ -69,7 +81,7 @@ test-soak: setup
 # The thread pool under ThreadSanitizer, which needs fixed addresses on recent kernels. Then the native tests on a second
 # build, under AddressSanitizer and UndefinedBehaviorSanitizer. Linux with GCC.
 sanitize: setup
-	$(CXX) -std=c++17 -O1 -g -fsanitize=thread -pthread -Icsrc tests/native/thread_pool_check.cpp csrc/runtime/thread_pool.cpp -o build/thread_pool_check
+	$(CXX) -std=c++17 -O1 -g -fsanitize=thread -pthread -Icsrc tests/native/thread_pool_check.cpp csrc/runtime/thread_pool.cpp csrc/system/posix.cpp -o build/thread_pool_check
 	setarch -R build/thread_pool_check
 	$(BUILD) --no-deps --upgrade --target build/sanitized -Cbuild-dir=build/sanitize -Ccmake.define.FORERUN_SANITIZE=ON -Ccmake.define.FORERUN_CUDA=OFF .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -88,6 +100,23 @@ test-neon: setup
 test-install: setup
 	$(PIP) pipx uv
 	"$(BIN)/python" tests/check_install.py $(ARGS)
+
+# Into dist/, for Linux on x86-64 and Arm and for Windows. It needs x86-64 Linux and micromamba.
+wheels: $(VENV)/.tools
+	$(PIP) auditwheel patchelf wheel ziglang
+	PATH="$(BIN):$$PATH" python wheels/build.py $(WHEELS)
+
+# Each runs a real model in a new environment, and gives the bits of this build. It needs wine and qemu-user.
+test-wheels: setup wheels
+	$(PIP) uv
+	"$(BIN)/python" wheels/test.py $(WHEELS) $(ARGS)
+
+# Under wine: the tests of `make test`, and every case of the contract for a text drafter and a draft model.
+test-windows: setup
+	$(MAKE) wheels WHEELS="--target windows --python 3.12"
+	$(PIP) uv
+	"$(BIN)/python" wheels/test.py --suite $(PARALLEL) --quick $(ARGS)
+	"$(BIN)/python" wheels/test.py --suite $(PARALLEL) tests/test_contract.py $(ARGS)
 
 # The same tests on the oldest transformers that Forerun admits.
 test-oldest:

@@ -26,7 +26,7 @@ from forerun.bench.runs import Contender, Messages
 from forerun.hf import accelerate
 from forerun.loader import open_checkpoint
 from forerun.sequence import Stats
-from forerun.utils.hardware import usable_cores
+from forerun.system import usable_cores
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,7 +14,7 @@ from forerun.cache import BlockTable, KVBudget
 from forerun.loader import open_checkpoint
 from forerun.models import load_model
 from forerun.ops import Span, WeightFormat, devices, open_backend
-from forerun.utils.hardware import usable_cores
+from forerun.system import usable_cores
 
 CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
 KINDS = "int8", "int4"

@@ -24,7 +24,7 @@ from forerun.cache import KVCache
 from forerun.models import Decoder
 from forerun.ops import PAGE_SLOTS, Program, Span
 from forerun.ops.cpu import CpuProgram, parts_of
-from forerun.utils.hardware import usable_cores
+from forerun.system import usable_cores
 
 
 @functools.cache

@@ -18,9 +18,9 @@ from chat_servers import Program, Reply, Server, ServerError, program_of
 from documents import document
 from ratios import spread
 
+from forerun import system
 from forerun.bench.runs import Messages, is_looping
 from forerun.loader import open_checkpoint
-from forerun.utils import hardware
 
 QUESTIONS = (
     "Summarize the first of these articles in about 150 words.",
@@ -196,7 +196,7 @@ def main() -> None:
     parser.add_argument("--pause", type=float, default=0.0, help="seconds between turns, as for a tool; not counted")
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=5, help="each has a document of other articles")
-    parser.add_argument("--threads", type=int, default=hardware.usable_cores())
+    parser.add_argument("--threads", type=int, default=system.usable_cores())
     parser.add_argument(
         "--sweep",
         nargs="?",
@@ -224,7 +224,7 @@ def main() -> None:
     def run(program: Program, work: Work) -> Run:
         return run_once(program, work, tokenizer, options)
 
-    print(f"{hardware.processor()}, {options.threads} threads, pauses of {options.pause:g} s", flush=True)
+    print(f"{system.processor()}, {options.threads} threads, pauses of {options.pause:g} s", flush=True)
     try:
         if options.sweep:
             for program in programs:

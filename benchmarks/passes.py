@@ -16,7 +16,7 @@ from forerun.cache import BlockTable, KVBudget
 from forerun.loader import open_checkpoint
 from forerun.models import load_model
 from forerun.ops import Span, WeightFormat, open_backend
-from forerun.utils.hardware import usable_cores
+from forerun.system import usable_cores
 
 CONTEXT = 128
 PREFILL = 256

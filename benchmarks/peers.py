@@ -8,10 +8,10 @@ from pathlib import Path
 from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, label_of, open_contender
 from ratios import spread
 
+from forerun import system
 from forerun.bench.prompts import read_prompts
 from forerun.bench.runs import Record, run_interleaved, summarise
 from forerun.bench.tables import print_report
-from forerun.utils import hardware
 
 
 def print_prefill(records: list[Record], names: list[str]) -> None:
@@ -47,7 +47,7 @@ def main() -> None:
         records = run_interleaved(contenders, prompts)
     if arguments.save:
         arguments.save.write_text(json.dumps(records))
-    where = {"processor": hardware.processor(), "threads": hardware.usable_cores()}
+    where = {"processor": system.processor(), "threads": system.usable_cores()}
     print_report({"summary": summarise(records), "machine": where, "peak_memory_bytes": {}})
     lengths = [record["prompt_tokens"] for record in records]
     print(f"The prompts have {min(lengths)} to {max(lengths)} tokens.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from chat_servers import Program, Reply, Server, ServerError, program_of
 from ratios import spread
 
-from forerun.utils import hardware
+from forerun import system
 
 QUESTIONS = (
     "Describe this picture in detail.",
@@ -55,10 +55,10 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128, help="with 1, decoding is not timed")
     parser.add_argument("--context", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=hardware.usable_cores())
+    parser.add_argument("--threads", type=int, default=system.usable_cores())
     options = parser.parse_args()
     programs = list(map(program_of, options.contenders))
-    print(f"{hardware.processor()}, {options.threads} threads", flush=True)
+    print(f"{system.processor()}, {options.threads} threads", flush=True)
     try:
         rounds = [
             {one.label: run_once(one, number, options) for one in programs[:: -1 if number % 2 else 1]}

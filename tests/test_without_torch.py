@@ -87,7 +87,7 @@ def ask():
             break
         except OSError:
             time.sleep(0.1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
 
 threading.Thread(target=ask).start()
 assert run("serve", "--model", sys.argv[1], "--port", port) == 0

@@ -51,7 +51,7 @@ std::vector<Token> last_tokens(nb::handle tokens, size_t max_tokens = SIZE_MAX) 
 
 // The arrays are given by address, since they may be on a GPU. `forerun.suffix.device` has checked them.
 void extend_automata(std::array<uintptr_t, 6> arrays, int requests, int draft_width, int accepted_width, int gpu,
-                     uintptr_t stream) {
+                     [[maybe_unused]] uintptr_t stream) {
   auto ints = [&](int index) { return reinterpret_cast<int32_t*>(arrays[index]); };
   const ExtendArgs args{reinterpret_cast<Automaton**>(arrays[0]),
                         ints(1),

@@ -149,6 +149,12 @@ void attend_in_integers(Device& device, const Queries& queries) {
   }
 }
 
+// The pages of a span's slots from `first` on.
+void commit_pages(KVStore& store, const Span& span, int first) {
+  for (int page = std::max(first, 0) / kPageSlots; page * kPageSlots < span.end(); ++page)
+    store.commit(span.pages[page]);
+}
+
 }  // namespace
 
 void Program::use_cache(const KVStore& store, int layer) {
@@ -163,6 +169,7 @@ void Program::cache_kv(Buffer x, std::shared_ptr<KVStore> store, int layer) {
   require(x.width >= 2LL * store->heads * store->dim, "attention: the buffers do not fit the cache");
   record({&x}, [this, x, store, layer](const Batch& batch, int rows) {
     const int dim = store->dim, heads = store->heads;
+    for (const Span& span : batch.spans) commit_pages(*store, span, span.start);
     // A key is stored across its page, so each of its numbers costs a cache line.
     device_->pool.parallel_for(heads, size_t(rows) * heads * dim * 64, [&](int head, int) {
       for (int row = 0; row < rows; ++row) {
@@ -186,6 +193,8 @@ void Program::attention(Buffer qkv, std::shared_ptr<KVStore> store, int layer, A
   use_cache(*store, layer);
   if (qkv.width > out.width) cache_kv(qkv, store, layer);
   record({&qkv, &out}, [=, on_outputs = selected_](const Batch& batch, int) {
+    for (const Span& span : batch.spans)
+      commit_pages(*store, span, params.window ? std::min(span.start, span.trunk()) + 1 - params.window : 0);
     const std::vector<MaskRow> wider = causal ? batch.rows_with_images(params.window > 0) : batch.non_causal_rows();
     const MaskRow* mask_rows = wider.empty() ? batch.mask_rows.data() : wider.data();
     const Queries queries{batch, *store, layer, params, mask_rows, on_outputs, qkv, out, sinks};

@@ -46,7 +46,7 @@ std::shared_ptr<Matrix> Matrix::compress(std::shared_ptr<Device> owner, const st
     }
   });
   if (bytes > most_bytes) {
-    discard_memory(memory.get(), most_bytes);
+    sys::decommit(memory.get(), most_bytes);
     return nullptr;
   }
 

@@ -2,11 +2,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
-
-#include <pthread.h>
 
 #include <set>
 
@@ -26,42 +22,53 @@ namespace portable { extern const Kernels kernels; }
 
 namespace {
 
+#if defined(__x86_64__)
+// With some compilers __builtin_cpu_supports finds nothing, so the processor is asked.
+struct X86Features {
+  X86Features() {
+    unsigned basic = 0, extended = 0, more = 0, latest = 0, saved = 0, unused;
+    __get_cpuid(1, &unused, &unused, &basic, &unused);
+    __get_cpuid_count(7, 0, &unused, &extended, &more, &unused);
+    __get_cpuid_count(7, 1, &latest, &unused, &unused, &unused);
+    if (basic & bit_OSXSAVE) asm("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));  // the registers that the system keeps
+    const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+    avx2 = all(saved, 0x06) && all(basic, bit_FMA | bit_F16C) && all(extended, bit_AVX2);
+    avx512 = avx2 && all(saved, 0xe0) && all(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    avx512_vnni = avx512 && all(more, 1 << 11);
+    avx_vnni = avx2 && all(latest, 1 << 4);
+    avx512_bf16 = avx512_vnni && all(latest, 1 << 5);
+  }
+
+  bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16;
+};
+#endif
+
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #if defined(__x86_64__)
-  // Every processor with AVX2 and FMA has F16C too.
-  [[maybe_unused]] const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  [[maybe_unused]] const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  unsigned features = 0, unused;
-  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  [[maybe_unused]] const X86Features has;
 #if defined(FORERUN_HAS_AVX512)
-  if (has_vnni) usable.push_back(&avx512::kernels);
+  if (has.avx512_vnni) usable.push_back(&avx512::kernels);
 #endif
 #if defined(FORERUN_HAS_AVX512_BF16)
-  if (has_vnni && features & 1 << 5) usable.push_back(&avx512_bf16::kernels);  // never first, since it rounds more
+  if (has.avx512_bf16) usable.push_back(&avx512_bf16::kernels);  // never first, since it rounds more
 #endif
 #if defined(FORERUN_HAS_AVX512_BW)
-  if (has_avx512) usable.push_back(&avx512_bw::kernels);
+  if (has.avx512) usable.push_back(&avx512_bw::kernels);
 #endif
 #if defined(FORERUN_HAS_AVX_VNNI)
-  if (has_avx2 && features & 1 << 4) usable.push_back(&avx_vnni::kernels);
+  if (has.avx_vnni) usable.push_back(&avx_vnni::kernels);
 #endif
 #if defined(FORERUN_HAS_AVX2)
-  if (has_avx2) usable.push_back(&avx2::kernels);
+  if (has.avx2) usable.push_back(&avx2::kernels);
 #endif
 #elif defined(__aarch64__)
-#if defined(__APPLE__) && defined(FORERUN_HAS_NEON_DOT)
-  usable.push_back(&neon_dot::kernels);
-#elif defined(__linux__)
+  [[maybe_unused]] const sys::ArmFeatures has = sys::arm_features();
 #if defined(FORERUN_HAS_NEON_I8MM)
-  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
-  if (getauxval(AT_HWCAP2) & kI8mm) usable.push_back(&neon_i8mm::kernels);
+  if (has.i8mm) usable.push_back(&neon_i8mm::kernels);
 #endif
 #if defined(FORERUN_HAS_NEON_DOT)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dot::kernels);
-#endif
+  if (has.dot_product) usable.push_back(&neon_dot::kernels);
 #endif
 #if defined(FORERUN_HAS_NEON)
   usable.push_back(&neon::kernels);
@@ -84,7 +91,7 @@ int checked_threads(int threads) {
 
 // A fork takes every device's lock first. The child would otherwise inherit a lock that no thread will release.
 struct Devices {
-  Devices() { pthread_atfork(lock_all, unlock_all, unlock_all); }
+  Devices() { sys::at_fork(lock_all, unlock_all); }
 
   static Devices& get() {
     static Devices& devices = *new Devices;  // never destroyed, since a device may outlive the statics

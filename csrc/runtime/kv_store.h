@@ -23,7 +23,8 @@ class KVStore {
         layout_(format, dim) {
     require(is_dimension(pages), "the cache's sizes are out of range");
     require(page_bytes_ <= (size_t(1) << 46) / pages, "the cache is too large");
-    memory_ = map_memory(pages * page_bytes_);
+    memory_ = sys::reserve(pages * page_bytes_);
+    is_committed_.resize(sys::kMustCommit ? pages : 0);
     channel_scales_.assign(size_t(layers) * heads * 2 * padded_dim(dim), 1);
   }
 
@@ -42,9 +43,20 @@ class KVStore {
             channel_scales_.data() + block * 2 * padded_dim(dim)};
   }
 
-  std::pair<std::byte*, size_t> page(int number) const {
+  std::pair<std::byte*, size_t> page(int number) {
     require(number >= 0 && number < pages, "a page is outside the cache");
+    if (sys::kMustCommit) {
+      const DeviceLock lock(*device);
+      commit(number);
+    }
     return {memory_.get() + number * page_bytes_, size_t(layers) * heads * layout_.bytes()};
+  }
+
+  // Before a page is read or written, with the device locked.
+  void commit(int page) {
+    if (!sys::kMustCommit || is_committed_[page]) return;
+    sys::commit(memory_.get() + page * page_bytes_, page_bytes_);
+    is_committed_[page] = true;
   }
 
   // `scales` is [keys or values, head, dim]. Whatever the layer has cached is void afterwards.
@@ -64,6 +76,8 @@ class KVStore {
     for (const auto* slots : {&sources, &targets})
       for (int slot : *slots) require(slot >= 0 && slot / kPageSlots < pages, "a slot is outside the cache");
     const DeviceLock lock(*device);
+    for (const auto* slots : {&sources, &targets})
+      for (int slot : *slots) commit(slot / kPageSlots);
     device->pool.parallel_for(layers * heads, [&](int block, int) {
       std::byte* data = memory_.get() + size_t(block) * layout_.bytes();
       for (size_t i = 0; i < sources.size(); ++i)
@@ -76,7 +90,10 @@ class KVStore {
   void discard(const std::vector<int>& numbers) {
     for (int page : numbers) require(page >= 0 && page < pages, "a page is outside the cache");
     const DeviceLock lock(*device);
-    for (int page : numbers) discard_memory(memory_.get() + page * page_bytes_, page_bytes_);
+    for (int page : numbers) {
+      sys::decommit(memory_.get() + page * page_bytes_, page_bytes_);
+      if (sys::kMustCommit) is_committed_[page] = false;
+    }
   }
 
   const std::shared_ptr<Device> device;
@@ -113,6 +130,7 @@ class KVStore {
   HeadLayout layout_;
   std::vector<float> channel_scales_;  // [layer, head, keys or values, padded dim]
   std::shared_ptr<std::byte> memory_;
+  std::vector<bool> is_committed_;
 };
 
 }  // namespace forerun

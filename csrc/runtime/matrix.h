@@ -112,7 +112,7 @@ struct Matrix {
     require(size == bytes && reinterpret_cast<uintptr_t>(other.get()) % 4 == 0,
             "the packed bytes do not fit the matrix");
     const DeviceLock lock(*device);
-    if (std::exchange(is_in_arena_, false)) discard_memory(memory.get(), bytes);
+    if (std::exchange(is_in_arena_, false)) sys::decommit(memory.get(), bytes);
     memory.swap(other);
     packed.data = memory.get();
   }

@@ -1,34 +1,19 @@
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <new>
+
+#include "../system/system.h"
 
 namespace forerun {
 
 // Zeroed memory that takes no room until it is written, in huge pages where the system has them.
-inline std::shared_ptr<std::byte> map_memory(size_t bytes) {
-  constexpr size_t kHugePage = 2 << 20;
-  const size_t length = bytes + kHugePage;
-  void* mapping = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapping == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  madvise(mapping, length, MADV_HUGEPAGE);
-#endif
-  std::byte* aligned = static_cast<std::byte*>(mapping) + -reinterpret_cast<uintptr_t>(mapping) % kHugePage;
-  return {aligned, [mapping, length](std::byte*) { munmap(mapping, length); }};
-}
-
-// Gives the system back those of its pages that lie wholly within a range of such memory. What they held is lost.
-inline void discard_memory(std::byte* start, size_t bytes) {
-  static const size_t page = sysconf(_SC_PAGESIZE);
-  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % page;
-  if (bytes >= skipped + page) madvise(start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
+inline std::shared_ptr<std::byte> map_memory(size_t bytes, bool huge_pages = true) {
+  std::shared_ptr<std::byte> memory = sys::reserve(bytes, huge_pages);
+  sys::commit(memory.get(), bytes);
+  return memory;
 }
 
 // For small blocks, and under the sanitizer, which sees the edges of heap blocks only.
@@ -49,10 +34,11 @@ class Arena {
     std::shared_ptr<std::byte> mapping = current_.lock();
     if (!mapping || bytes > size_ - used_) {
       const size_t size = std::max(bytes, kMappingBytes);
-      current_ = mapping = map_memory(size);
+      current_ = mapping = sys::reserve(size);
       size_ = size;
       used_ = 0;
     }
+    sys::commit(mapping.get() + used_, bytes);
     used_ += bytes;
     return {mapping, mapping.get() + used_ - bytes};
   }
@@ -63,7 +49,7 @@ class Arena {
   }
 
  private:
-  static size_t aligned(size_t bytes) { return (bytes + 63) / 64 * 64; }
+  static size_t aligned(size_t bytes) { return (bytes + sys::kCacheLine - 1) / sys::kCacheLine * sys::kCacheLine; }
 
   std::weak_ptr<std::byte> current_;
   size_t size_ = 0, used_ = 0;

@@ -1,7 +1,8 @@
 #include "program.h"
 
-#include <cmath>
 #include <cstring>
+
+#include "elementary.h"
 
 namespace forerun {
 
@@ -148,8 +149,9 @@ void Program::rotations(Buffer frequencies, float scale, int offset, std::vector
         for (int d = 0; d < frequencies.width; ++d) {
           const int64_t position = at < span.positions.size() ? span.positions[at + axes[d]] : usual;
           const double angle = float(position + offset) * frequencies.data[d];  // rounded to float, as in training
-          out.row(row)[d] = float(std::cos(angle)) * scale;
-          out.row(row)[frequencies.width + d] = float(std::sin(angle)) * scale;
+          const auto [cos, sin] = elementary::cos_sin(angle);
+          out.row(row)[d] = float(cos) * scale;
+          out.row(row)[frequencies.width + d] = float(sin) * scale;
         }
       }
   });
@@ -161,7 +163,7 @@ void Program::scale_by_position(Buffer x, float beta, int period) {
   record({&x}, [this, x, beta, period](const Batch& batch, int rows) {
     for (int row = 0; row < rows; ++row)
       if (const int periods = batch.position(row) / period)
-        device_->kernels.scale(1 + beta * float(std::log(1. + periods)), x.width, x.row(row));
+        device_->kernels.scale(1 + beta * float(elementary::log(1. + periods)), x.width, x.row(row));
   });
 }
 

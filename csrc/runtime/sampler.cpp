@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "elementary.h"
 #include "require.h"
 
 namespace forerun {
@@ -64,7 +65,8 @@ void apply_filters(const Kernels& kernels, float* scores, float* weights, int vo
     kernels.mask_below(scores, vocabulary,
                        kernels.find_threshold(scores, weights, vocabulary, max_logit, rule.top_p * total));
   }
-  if (rule.min_p > 0) kernels.mask_below(scores, vocabulary, max_logit + rule.temperature * std::log(rule.min_p));
+  if (rule.min_p > 0)
+    kernels.mask_below(scores, vocabulary, max_logit + rule.temperature * float(elementary::log(rule.min_p)));
 }
 
 // Returns the highest of the tokens, or 0 if the row is whole.
@@ -142,8 +144,8 @@ std::pair<float, Ranking> log_probabilities(Device& device, const float* logits,
   const DeviceLock lock(device);
   const Kernels& kernels = device.kernels;
   const float max_logit = kernels.row_max(logits, vocabulary);
-  const float log_total =
-      std::log(kernels.exp_and_sum(logits, vocabulary, max_logit, 1, device.scratch.reserve<float>(vocabulary)));
+  const float log_total = float(elementary::log(
+      kernels.exp_and_sum(logits, vocabulary, max_logit, 1, device.scratch.reserve<float>(vocabulary))));
   Ranking best = top_k(kernels, logits, vocabulary, count);
   for (float& value : best.second) value = value - max_logit - log_total;
   return {logits[token] - max_logit - log_total, std::move(best)};

@@ -1,9 +1,9 @@
 #include "thread_pool.h"
 
-#include <unistd.h>
-
 #include <cfenv>
 #include <chrono>
+
+#include "../system/system.h"
 
 namespace forerun {
 namespace {
@@ -19,7 +19,8 @@ constexpr int kNeighbours = 8;  // queues that a worker looks at; all looking at
 template <class Done> bool ThreadPool::spin(int thread, Done done) {
   for (IdleReads& reads = idle_[thread]; reads.next < reads.end;) {
     if (done()) return true;
-    for (int line = 0; line < 8; ++line, reads.next += 64) __builtin_prefetch(reinterpret_cast<void*>(reads.next));
+    for (int line = 0; line < 8; ++line, reads.next += sys::kCacheLine)
+      __builtin_prefetch(reinterpret_cast<void*>(reads.next));
   }
   for (int spins = 0; spins < kSpinsBeforeYield; ++spins) {
     if (done()) return true;
@@ -34,7 +35,7 @@ template <class Done> bool ThreadPool::spin(int thread, Done done) {
 }
 
 ThreadPool::ThreadPool(int threads)
-    : queues_(threads), idle_(threads), workers_(std::make_unique<Workers>()), owner_pid_(getpid()) {
+    : queues_(threads), idle_(threads), workers_(std::make_unique<Workers>()), owner_pid_(sys::process_id()) {
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_->threads.emplace_back([this, thread] { worker_loop(thread); });
@@ -45,7 +46,7 @@ ThreadPool::ThreadPool(int threads)
 }
 
 ThreadPool::~ThreadPool() {
-  if (getpid() == owner_pid_) stop();
+  if (sys::process_id() == owner_pid_) stop();
   else static_cast<void>(workers_.release());  // a forked child has no threads to join
 }
 
@@ -69,7 +70,7 @@ void ThreadPool::dispatch(int count, int used, const void* task, Invoke invoke) 
     queues_[thread].range.store(first | end << 32, std::memory_order_release);
   }
   ++generation_;
-  if (sleepers_ > 0 && getpid() == owner_pid_) {
+  if (sleepers_ > 0 && sys::process_id() == owner_pid_) {
     const std::lock_guard lock(workers_->mutex);
     workers_->wake.notify_all();
   }
@@ -99,6 +100,7 @@ void ThreadPool::run_tasks(int thread) {
 
 void ThreadPool::worker_loop(int thread) {
   std::fesetenv(FE_DFL_ENV);
+  sys::prefer_fast_cores();
   for (uint64_t seen = 0;;) {
     auto has_work = [&] { return generation_ != seen; };
     if (!spin(thread, has_work)) {

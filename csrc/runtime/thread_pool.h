@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -81,7 +79,7 @@ class ThreadPool {
   std::vector<TaskQueue> queues_;
   std::vector<IdleReads> idle_;
   std::unique_ptr<Workers> workers_;
-  pid_t owner_pid_;
+  long owner_pid_;
   alignas(128) std::atomic<uint64_t> generation_{0};
   std::atomic<int> used_{1};  // threads with a queue in this loop
   const void* task_ = nullptr;

@@ -14,6 +14,7 @@ from forerun.server.runner import Runner
 
 from support import gguf_files, tiny
 from support.servers import CHAT, COMPLETE, HELLO
+from support.systems import posix_only
 
 
 def request(name, url=CHAT, **body):
@@ -131,6 +132,7 @@ def test_nor_with_another_gguf_file_of_the_same_name(batch, target, sibling, tmp
 
 
 @pytest.mark.slow
+@posix_only("/dev/fd")
 def test_the_results_can_go_to_standard_output_or_another_descriptor(target, tmp_path):
     (source := tmp_path / "in.jsonl").write_text("\n".join([request("a", messages=HELLO, max_tokens=50), request("b")]))
     command = f"{sys.executable} -m forerun batch {source}"

@@ -1,5 +1,4 @@
 import os
-import pty
 import select
 import signal
 import subprocess
@@ -55,7 +54,7 @@ def test_other_text_that_starts_with_a_slash_is_a_message(forerun, target, plain
 @contextmanager
 def terminal(*flags):
     """Yields the process, a way to type, and a way to read up to some text."""
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", reason="needs a pseudo-terminal", exc_type=ImportError).openpty()
     command = [sys.executable, "-m", "forerun", "chat", *map(str, flags)]
     settings = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=settings)

@@ -69,7 +69,7 @@ def test_a_notice_waits_until_the_reply_has_ended(forerun, target, monkeypatch):
 
 
 def test_advice_is_spelt_as_flags_and_only_on_the_command_line(forerun, target, monkeypatch):
-    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 1000)
+    monkeypatch.setattr("forerun.system.available_memory", lambda: 1000)
     assert "a smaller model or --quantize int8; or set --offload," in forerun("generate", "Hi", "--model", target)[2]
     with pytest.raises(ForerunError, match="or quantize='int8'; or set offload=True,"):
         LLM(target)

@@ -17,11 +17,12 @@ from forerun.server.launch import serving
 
 from support import gguf_files, hub, tiny
 from support.stores import OLD, add, manifest, state
+from support.systems import HOME, symlink
 
 
 @pytest.fixture(autouse=True)
 def online(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(HOME, str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "own"))
     with hub.running(tmp_path / "hub") as server:
@@ -117,7 +118,7 @@ def test_rm_takes_no_name_that_is_in_doubt_and_nothing_that_is_not_the_models(fo
     LLM(online.publish("someone/tiny", target), "none")
     add(store := tmp_path / "ollama", f"{OLD}/../someone/tiny/latest", manifest(store, folder / name))
     (studio := tmp_path / "home/.lmstudio/models/other/linked").mkdir(parents=True)
-    (studio / "a.gguf").symlink_to(next(tmp_path.glob("hub/*two/snapshots/*/a-F32.gguf")).resolve())
+    symlink(studio / "a.gguf", next(tmp_path.glob("hub/*two/snapshots/*/a-F32.gguf")).resolve())
     before = state(tmp_path)
     for name, cause in [
         ("ollama:someone/tiny:latest", "is Ollama's"),
@@ -168,7 +169,7 @@ def test_help_has_the_everyday_flags_first(forerun, command):
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 def test_the_unit_passes_systemds_check(tmp_path):
     (tmp_path / "home/.local/bin").mkdir(parents=True)
-    (tmp_path / "home/.local/bin/forerun").symlink_to(Path(sys.executable).with_name("forerun"))
+    symlink(tmp_path / "home/.local/bin/forerun", Path(sys.executable).with_name("forerun"))
     (runtime := tmp_path / "run").mkdir()
     unit = Path(__file__).parents[2] / "docs/forerun.service"
     command = ["env", f"XDG_RUNTIME_DIR={runtime}", "systemd-analyze", "--user", "verify", unit]

@@ -22,6 +22,7 @@ from forerun.train.tasks import task_about
 from forerun.train.vocabulary import SAMPLED_TOKENS, DraftVocabulary
 
 from support import heads, tiny
+from support.systems import is_private
 
 CPU = torch.device("cpu")
 
@@ -81,7 +82,7 @@ def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, metho
 
 
 def test_only_their_owner_can_read_samples(data):
-    assert {path.stat().st_mode & 0o077 for path in Path(data).rglob("*.safetensors")} == {0}
+    assert set(map(is_private, Path(data).rglob("*.safetensors"))) == {True}
 
 
 def test_samples_hold_the_states_that_transformers_gives(target, tmp_path):

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from forerun import LLM, SamplingParams
-from forerun.ops import KVFormat, KVShape, Span, Walk, _tested_gpu_or, open_backend, warmup
-from forerun.ops.cuda import self_test
+from forerun.ops import KVFormat, KVShape, Span, Walk, _tested_gpu_or, open_backend, self_test, warmup
 from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.gpu import without_collection
 from forerun.sampling import SamplingRule
@@ -84,7 +83,7 @@ def with_another_scale_alone(program, spans, run=CudaProgram.run):
 
 @pytest.mark.parametrize(
     ("method", "fault", "reason"),
-    [("rotations", with_a_wrong_rope, "far from the CPU's"), ("run", with_another_scale_alone, "other rows")],
+    [("rotations", with_a_wrong_rope, "far from the reference"), ("run", with_another_scale_alone, "other rows")],
 )
 def test_auto_takes_the_cpu_and_remembers_why_if_they_fail(auto, monkeypatch, notices, method, fault, reason):
     with monkeypatch.context() as patch:

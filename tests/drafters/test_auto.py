@@ -20,6 +20,7 @@ from forerun.ops import WeightFormat, open_backend
 from support import gguf_files, heads, stores, tiny
 from support import hub as hubs
 from support.scripted import result
+from support.systems import HOME
 
 PROMPT = [list(range(40))]
 GREEDY = SamplingParams(max_tokens=61, ignore_eos=True, logprobs=0)
@@ -47,7 +48,7 @@ def hub(tmp_path):
 
 @pytest.fixture(autouse=True)
 def empty_stores(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(HOME, str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.delenv("LLAMA_CACHE", raising=False)
 

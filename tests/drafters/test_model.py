@@ -1,5 +1,6 @@
 import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_the_targets_own_copy_has_four_bits_unless_a_folder_has_that_name(plain,
 
     assert (draft().checkpoint, draft().weight_format) == (plain.session.target.checkpoint, "int4")
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "self").symlink_to(sibling)
+    shutil.copytree(sibling, tmp_path / "self")
     assert (draft().checkpoint.name, draft().weight_format) == ("self", "int8")
 
 

@@ -9,6 +9,7 @@ from forerun.suffix.corpus import Corpus
 
 from support import tiny
 from support.scripted import Oracle, result
+from support.systems import HOME
 
 PROMPT = "hello there"
 FRESH = SamplingParams(max_tokens=81, ignore_eos=True, temperature=3, seed=1)  # a reply that does not repeat itself
@@ -146,7 +147,7 @@ class TestCorpus:
 
     def test_nothing_is_written_unless_asked(self, target, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv(HOME, str(tmp_path))
         LLM(target).generate(PROMPT, FRESH)
         assert not list(tmp_path.iterdir())
 

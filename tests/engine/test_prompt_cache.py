@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -155,9 +154,9 @@ def test_a_killed_process_leaves_what_it_had_read(target, plain, tmp_path):
     program = f"""if True:
         import os, signal, forerun
         llm = forerun.LLM({target!r}, "none", prompt_cache={str(tmp_path)!r})
-        llm.session.engine.listeners.append(lambda step: os.kill(os.getpid(), signal.SIGKILL))
+        llm.session.engine.listeners.append(lambda step: os._exit(9))
         llm.generate([{text(400)}])"""
-    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 9
     got = run(target, tmp_path, text(400))
     assert (result(got), got.stats.cached_tokens) == (result(plain.generate([text(400)], PARAMS)[0]), 256)
 

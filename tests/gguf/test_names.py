@@ -207,7 +207,7 @@ def test_what_cannot_run_or_fit_is_refused_before_the_download(server, tmp_path,
     with pytest.raises(ForerunError, match="has the architecture 'mamba'"):
         open_checkpoint(f"{REPOSITORY}:F16")
     server.gguf = {"architecture": "clip"}
-    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 1000)
+    monkeypatch.setattr("forerun.system.available_memory", lambda: 1000)
     with pytest.raises(ForerunError, match="GB of memory"):
         open_checkpoint(f"{REPOSITORY}:F16")
     assert downloads(tmp_path) == []

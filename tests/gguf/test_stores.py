@@ -16,6 +16,7 @@ from support import gguf_files, hub, tiny
 from support.loaded import Loaded
 from support.operators import same_bits
 from support.stores import NEW, OLD, add, blob, manifest, manifest_list, path_of, state
+from support.systems import symlink
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +182,7 @@ def test_damaged_files_and_links_hide_no_other_model(store, files, target, tmp_p
     cached(tmp_path, "good", target)
     for name, link in {"dangling": "gone", "looping": "model.safetensors", "folder": "."}.items():
         (weights := cached(tmp_path, name, target) / "model.safetensors").unlink()
-        weights.symlink_to(link)
+        symlink(weights, link)
     (cached(tmp_path, "nested", target) / "config.json").write_text("[" * 100_000)
     (cached(tmp_path, "header", target) / "model.safetensors").write_bytes(b"\xff" * 64)
     (tmp_path / "counts").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 2**62, 2**62))

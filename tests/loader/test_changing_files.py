@@ -19,6 +19,7 @@ from forerun.models import weights
 
 from support import families, gguf_files, heads, tiny
 from support.scripted import result
+from support.systems import posix_only
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=1)
 PROMPT = list(range(100))
@@ -137,6 +138,7 @@ def test_lost_pages_are_noticed_though_the_file_looks_as_it_did(tmp_path):
         file.check()
 
 
+@posix_only("SIGBUS")
 def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
     (path := tmp_path / "file").write_bytes(bytes(10_000))
     program = f"""if True:

@@ -23,7 +23,7 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_no_weights_are_fetched_for_a_model_that_is_refused(tmp_path, monkeypatch, case):
     config, cause = REFUSED[case]
-    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr("forerun.system.available_memory", lambda: 16 * 10**9)
     tiny.save(folder := tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(config))
     with hub.running(tmp_path / "cache") as server, pytest.raises(ForerunError, match=cause):

@@ -6,8 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from forerun import LLM, ForerunError, SamplingParams
-from forerun.utils import hardware
+from forerun import LLM, ForerunError, SamplingParams, system
 
 from support import tiny
 
@@ -90,7 +89,7 @@ def test_unusable_weights(copy, change, cause):
 
 
 def test_a_model_too_big_for_memory(target, monkeypatch):
-    monkeypatch.setattr(hardware, "available_memory", lambda: 300_000)
+    monkeypatch.setattr(system, "available_memory", lambda: 300_000)
     assert "free some memory, or choose a smaller model or quantize='int8'" in refusal(target)
     assert LLM(target, quantize="int8").generate("a", SamplingParams(max_tokens=2))[0].token_ids
 

@@ -134,7 +134,7 @@ def test_an_interrupt_before_a_read_starts_loses_nothing(deep, monkeypatch):
 
 
 def test_a_model_that_does_not_fit_names_offloading_and_then_runs(deep, monkeypatch, notices):
-    monkeypatch.setattr("forerun.utils.hardware.available_memory", lambda: 700_000)
+    monkeypatch.setattr("forerun.system.available_memory", lambda: 700_000)
     with pytest.raises(ForerunError, match="set offload=True"):
         LLM(deep, "none", device="cpu")
     llm = LLM(deep, "none", device="cpu", offload=True, max_model_len=32)

@@ -11,6 +11,7 @@ from forerun.ops import PAGE_SLOTS, KVFormat, KVShape, Span, WeightFormat
 
 from support.devices import exact_devices
 from support.operators import apply, flat, opened, randn, same_bits
+from support.systems import posix_only
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -97,6 +98,7 @@ def test_helpers_sleep_when_idle_and_end_with_their_backend():
 
 @linux
 @pytest.mark.filterwarnings("ignore:.*fork.*")
+@posix_only("fork")
 def test_a_forked_child_works_without_the_helpers():
     run = bound_product(opened(threads=3))
     expected = run()

@@ -17,6 +17,7 @@ from forerun.suffix.corpus import Corpus
 from support import tiny
 from support.scripted import Scripted, assert_idle
 from support.servers import CHAT, COMPLETE, HELLO, Gate, in_process, in_thread, wait_until
+from support.systems import interrupt
 
 ENDLESS = {"prompt": "hello", "ignore_eos": True}
 KINDS = [{}, {"temperature": 1.2, "top_p": 0.9}, {"regex": "[a-f ]{70}"}, {"speculate": False}, {"echo": True}]
@@ -164,7 +165,7 @@ def test_sigterm_drains_and_saves_the_corpus(target, tmp_path):
         server.chat(max_tokens=3, extra_body={"cache_salt": "not saved"})
         stream = server.complete("a", n=16, temperature=1, max_tokens=400, stream=True, extra_body={"ignore_eos": True})
         next(stream)
-        server.process.send_signal(signal.SIGTERM)
+        interrupt(server.process, signal.SIGTERM)
         assert [chunk.choices[0].finish_reason for chunk in stream if chunk.choices[0].finish_reason] == ["length"] * 16
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log()
@@ -175,8 +176,8 @@ def test_a_second_signal_stops_it_at_once(tmp_path):
     folder = tiny.save(tmp_path, max_position_embeddings=100_000)
     with in_process(folder, "--drafter", "none") as server, closing(server.send(COMPLETE, ENDLESS)):
         wait_until(lambda: server.metric("forerun_running_replies"))
-        server.process.send_signal(signal.SIGINT)
-        server.process.send_signal(signal.SIGTERM)
+        interrupt(server.process, signal.SIGINT)
+        interrupt(server.process, signal.SIGTERM)
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log()
 

@@ -15,11 +15,12 @@ import openai
 import psutil
 import pytest
 
-from forerun import LLM, SamplingParams
+from forerun import LLM, SamplingParams, system
 
 from support import gguf_files, hub, tiny
 from support.servers import CHAT, HELLO, alone, in_process, wait_until
 from support.stores import OLD, add, manifest
+from support.systems import interrupt
 
 pytestmark = pytest.mark.slow
 LETTERS = dict.fromkeys(map(str, range(64, 90)), 100)
@@ -241,20 +242,20 @@ def test_a_model_that_cannot_load_says_why_and_the_others_go_on(models, tmp_path
 
 
 @pytest.mark.parametrize(
-    "signals", [[signal.SIGTERM], [signal.SIGHUP], [signal.SIGKILL], [signal.SIGINT, signal.SIGTERM]]
+    "signals", [["kill"], *([one] for one in system.stop_signals()), [signal.SIGINT, signal.SIGTERM]]
 )
 def test_no_process_outlives_the_router(models, tmp_path, signals):
     with routed(models, tmp_path) as server:
         server.chat(model="b")
         with answering(server, "c") as reply:
             workers = server.workers()
-            server.process.send_signal(signals[0])
+            server.process.kill() if signals == ["kill"] else interrupt(server.process, signals[0])
             for number in signals[1:]:
                 wait_until(lambda: "a second signal" in server.log())
                 assert all(reply.readline() for _ in range(200))
-                server.process.send_signal(number)
+                interrupt(server.process, number)
                 server.process.wait(60)
-        assert server.process.wait(60) == (-9 if signals == [signal.SIGKILL] else 0)
+        assert bool(server.process.wait(60)) == (signals == ["kill"])
         wait_until(lambda: all(not one.is_running() or one.status() == "zombie" for one in workers))
 
 

@@ -1,6 +1,5 @@
 """No schema or pattern can end the process, or keep it busy."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -68,8 +67,8 @@ def test_a_result_is_remembered_within_its_salt(monkeypatch):
 def test_a_child_that_died_while_idle_is_no_fault_of_the_next_grammar():
     assert Sandbox().fault_of_rule('"before"') == ""
     for child in sandbox._idle:
-        child.kill()
-        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        child._process.kill()
+        servers.wait_until(lambda child=child: child.status is not None)
     assert Sandbox().fault_of_rule('"after"') == ""
 
 

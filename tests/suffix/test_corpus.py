@@ -15,6 +15,8 @@ from forerun.suffix import SuffixDecodingCache
 from forerun.suffix.corpus import Corpus, _checksum, fingerprint
 from forerun.suffix.logs import read_replies
 
+from support.systems import is_private, symlink
+
 WORDS = {"a": 0, "b": 1}
 TEXTS = [[1, 2, 3], [70_000], [4, 4]]
 
@@ -50,9 +52,9 @@ def test_adding_keeps_order_and_moves_a_repeat_to_the_end(corpus):
 
 
 def test_a_new_corpus_is_private_and_an_old_one_keeps_its_mode_and_links(corpus, tmp_path):
-    assert corpus.path.stat().st_mode & 0o777 == 0o600
+    assert is_private(corpus.path)
     corpus.path.chmod(0o640)
-    (link := tmp_path / "link").symlink_to(corpus.path)
+    symlink(link := tmp_path / "link", corpus.path)
     Corpus(link, WORDS).add([[8]])
     assert link.is_symlink()
     assert (corpus.path.stat().st_mode & 511, len(corpus.read())) == (416, 4)

@@ -3,7 +3,6 @@
 import collections
 import json
 import random
-import resource
 import signal
 import time
 from contextlib import contextmanager
@@ -162,8 +161,8 @@ def fuzz(model, seeds, largest):
     (path := model / "short.jinja").write_text(template)
     with servers.in_process(model, "--chat-template", path, "--tree", "rows:4", "--threads", 1) as server:
         process = psutil.Process(server.process.pid)
-        if hasattr(resource, "prlimit"):
-            resource.prlimit(process.pid, resource.RLIMIT_AS, [process.memory_info().vms + MEMORY_TO_SPARE] * 2)
+        if hasattr(process, "rlimit"):
+            process.rlimit(psutil.RLIMIT_AS, [process.memory_info().vms + MEMORY_TO_SPARE] * 2)
         for seed in seeds:
             body, schema = Generator(seed, largest).request()
             began = time.monotonic()

@@ -15,6 +15,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from forerun import system
 from forerun.frontend.settings import ServerArgs
 from forerun.server.launch import WebServer, take_address
 from forerun.server.model_service import ModelService
@@ -90,8 +91,8 @@ def in_process(model, *flags, key=None, environment=None, seconds=120):
     """With no model, it is the router."""
     command = [sys.executable, "-m", "forerun", "serve", "--port", 0]
     command += ["--model", model, "--served-model-name", "tiny"] if model else []
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(list(map(str, [*command, *flags])), stderr=log, env=environment)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Path(folder, "log").open("wb") as log:
+        process = subprocess.Popen(list(map(str, [*command, *flags])), stderr=log, env=environment, **system.DETACHED)
         read_log = Path(log.name).read_text
         try:
             wait_until(lambda: re.search(r"serving .*\n", read_log()) or process.poll() is not None, seconds)
@@ -106,7 +107,13 @@ def in_process(model, *flags, key=None, environment=None, seconds=120):
 
 def alone(folder):
     """An environment in which the only models and defaults are those under the folder."""
-    own = {"HOME": "home", "HF_HUB_CACHE": "hub", "OLLAMA_MODELS": "ollama", "XDG_CONFIG_HOME": "config"}
+    own = {
+        "HOME": "home",
+        "USERPROFILE": "home",
+        "HF_HUB_CACHE": "hub",
+        "OLLAMA_MODELS": "ollama",
+        "XDG_CONFIG_HOME": "config",
+    }
     return os.environ | {name: str(folder / place) for name, place in own.items()} | {"FORERUN_THREADS": "1"}
 
 

@@ -1,5 +1,3 @@
-import os
-import signal
 import subprocess
 import sys
 
@@ -51,7 +49,7 @@ def test_a_save_removes_what_a_killed_save_left_and_spares_one_under_way(tmp_pat
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         if is_killed:
-            os.kill(process.pid, signal.SIGKILL)
+            process.kill()
             process.wait()
         assert len(list(tmp_path.iterdir())) == 3  # with the partial file and its lock
         (tmp_path / f".forerun-{'0' * 16}.lock").touch()

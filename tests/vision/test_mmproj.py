@@ -8,6 +8,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.loader.vision.tensor_names import tower_tensors
 
 from support import gguf_files, heads, hub, stores, tiny, vision
+from support.systems import HOME
 from support.vision import asking, picture
 
 CHAT, PARAMS = asking(picture(), "Why?"), SamplingParams(max_tokens=6, logprobs=0, temperature=0, repetition_penalty=1)
@@ -17,7 +18,7 @@ KEYS |= {"projector.scale_factor": 4, "preproc_image_size": 80, "attention.layer
 
 @pytest.fixture(autouse=True)
 def empty_stores(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(HOME, str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
 
 

@@ -2,12 +2,10 @@
 
 import logging
 import multiprocessing
-import re
-import resource
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
+from forerun import system
 from forerun.errors import ModelError
 from forerun.llm import LLM
 from forerun.sampling import SamplingParams
@@ -25,8 +23,4 @@ def peak_memory(arguments: dict[str, Any], prompt_tokens: list[int], params: Sam
 def _measure(arguments: dict[str, Any], prompt_tokens: list[int], params: SamplingParams) -> int:
     logging.getLogger("forerun").setLevel(logging.WARNING)  # the timed run gave the same notices
     LLM(**arguments).generate([prompt_tokens], params)
-    # On Linux, getrusage would include the peak of the process that started this one.
-    status = Path("/proc/self/status")
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return int(peak[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes
+    return system.peak_memory()

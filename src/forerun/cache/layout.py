@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+from forerun import system
 from forerun.cache.budget import KVBudget, Role
 from forerun.cache.prompt_cache import Bytes
 from forerun.ops import Backend, KVShape, KVStore, StateShape
 from forerun.ops.arrays import HostArray
-from forerun.utils import hardware
 
 # The windows' store maps a page for each page of the cache, though few are in memory at once. A page is charged at
 # least this share of that, which bounds the address space.
@@ -42,7 +42,7 @@ class KVStores:
 
     def __init__(self, backend: Backend, layout: CacheLayout, budget: KVBudget, role: Role) -> None:
         """It has only their sizes until `open`. Only the target's drops keys behind a window: a drafter may rewind."""
-        has_addresses = hardware.address_space() > 2 * budget.cap_bytes / _LEAST_SHARE_OF_WINDOWS
+        has_addresses = system.address_space() > 2 * budget.cap_bytes / _LEAST_SHARE_OF_WINDOWS
         slides = role == "target" and backend.discards and not layout.state and has_addresses
         self._kinds = [layer._replace(window=0) if layer and not slides else layer for layer in layout.layers]
         counts = Counter(filter(None, self._kinds))

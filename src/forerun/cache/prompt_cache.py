@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import system
 from forerun.errors import OptionError
 from forerun.ops import PAGE_SLOTS
 from forerun.utils.log import notice_once
@@ -69,7 +70,7 @@ class PromptFolder:
                 if size > self._room:
                     return
                 self._room -= size
-                with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                with open(path, "wb", opener=system.open_private) as file:
                     file.writelines([_header(name, parts), *(part.data for part in parts)])
             os.utime(path, ns=(stamp, stamp))
         except OSError as error:
@@ -88,7 +89,7 @@ class PromptFolder:
         for _, own, name in sorted(files) if free < size <= self.limit else ():
             if free >= wanted:
                 break
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # another process may be at it
                 (self._path / name).unlink()
             free += own
         self._room = min(free, wanted)  # other processes may write too

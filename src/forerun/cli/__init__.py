@@ -8,11 +8,13 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from forerun import system
 from forerun.cli.batch import batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.check import check
 from forerun.cli.corpus import corpus
+from forerun.cli.doctor import doctor
 from forerun.cli.generate import generate
 from forerun.cli.help import GroupedCommand
 from forerun.cli.image import image
@@ -24,7 +26,7 @@ from forerun.cli.tune import tune
 from forerun.errors import ConfigError, ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate, chat, serve, models, pull, rm, batch, bench, check, tune, train, image, corpus):
+for command in (generate, chat, serve, models, pull, rm, batch, bench, check, tune, train, image, corpus, doctor):
     # Those that read the user's file of defaults also take each flag from a variable, such as FORERUN_THREADS.
     variables = {"auto_envvar_prefix": "FORERUN"} if command in (generate, chat, serve, pull) else {}
     app.command(cls=GroupedCommand, context_settings=variables)(command)
@@ -41,6 +43,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    system.prepare_console()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character still shows the rest
     try:

@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from forerun.cli.options import DRAFTER_HELP, ModelFlags, ToolCallFormat, with_flag_groups
 from forerun.errors import OptionError
-from forerun.utils.files import user_path
+from forerun.utils.files import STANDARD_OUTPUT, user_path
 from forerun.utils.log import notice
 
 _REPORT_SECONDS = 5
@@ -35,7 +35,7 @@ def batch(
     from forerun.server.runner import Runner
     from forerun.server.served_model import ServedModel
 
-    source, target = user_path(requests), Path("/dev/stdout") if str(results) == "-" else user_path(results)
+    source, target = user_path(requests), STANDARD_OUTPUT if str(results) == "-" else user_path(results)
     if target.is_file() and source.exists() and target.samefile(source):
         raise OptionError(f"the results would replace the requests in {source}; name another file")
     # The ids of stored results follow from this tuple, so it cannot change.

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import select
 import shlex
 import signal
 import sys
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 
+from forerun import system
 from forerun.cli.colours import Palette
 from forerun.cli.options import (
     DRAFTER_HELP,
@@ -146,7 +146,7 @@ def _typed_messages() -> Iterator[str]:
 
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
-        buffer, is_unread = event.current_buffer, select.select([sys.stdin], [], [], 0)[0]
+        buffer, is_unread = event.current_buffer, system.has_unread_input()
         if buffer.text.endswith("\\"):
             buffer.cursor_position = len(buffer.text)
             buffer.delete_before_cursor()

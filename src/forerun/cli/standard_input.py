@@ -4,6 +4,7 @@ import errno
 import sys
 import threading
 
+from forerun import system
 from forerun.errors import PromptError
 from forerun.utils.files import decode_text
 from forerun.utils.log import notice
@@ -17,7 +18,7 @@ def is_piped() -> bool:
 
 def read_input() -> str:
     """To its end. A slow writer cannot be told from a pipe that nobody will write to, so a long wait is announced."""
-    waiting = "waiting for standard input to end; if there is none to read, run the command with </dev/null"
+    waiting = f"waiting for standard input to end; if there is none to read, run the command with {system.NO_INPUT}"
     reminder = threading.Timer(_SILENT_SECONDS, notice, [waiting])
     if is_piped():
         reminder.start()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from forerun import system
 from forerun.cache import BlockTable, KVBudget, KVCache
 from forerun.draft import Budget, DrafterContext
 from forerun.drafters.merge.merged import MergedDrafter, taps_of
@@ -19,7 +20,6 @@ from forerun.models import Model
 from forerun.ops import warmup
 from forerun.planner import AutoPlanner, ChainPlanner, DraftPolicy, FixedPlanner, PassCosts, Planner, pass_costs
 from forerun.suffix.corpus import TokenArray
-from forerun.utils import hardware
 from forerun.utils.core_lock import CoreLock
 from forerun.utils.log import notice
 from forerun.utils.progress import doing
@@ -52,7 +52,7 @@ def assemble(
     )
     # If it can check no drafts, loading it gave the reason.
     name, sources = ("none", {}) if target.speculation == "none" else config.drafter.build(context)
-    hardware.release_freed_memory()
+    system.release_freed_memory()
     if not kv.has_room_for_drafters:
         raise OptionError(
             f"a KV cache of {cap / 1e9:.3g} GB leaves none for {name}; raise kv_cache_gb or lower max_model_len"
@@ -80,7 +80,7 @@ def assemble(
 def _default_cache_bytes(target: Model) -> int:
     """Half of the memory that the target left. On the host, each cache maps its most at once, and so do the buffers."""
     half = target.backend.free_memory() // 2
-    return half if target.backend.has_own_memory else int(min(half, hardware.address_space() / 4))
+    return half if target.backend.has_own_memory else int(min(half, system.address_space() / 4))
 
 
 def _max_length(model: Checkpoint, options: EngineArgs, kv: KVBudget, cache: KVCache) -> int:

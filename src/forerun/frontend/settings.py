@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from forerun import system
 from forerun.errors import (
     ConfigError,
     ForerunError,
@@ -167,7 +168,7 @@ class Settings:
 
 
 def usual_config_path() -> Path:
-    return user_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "forerun/config.toml"
+    return user_path(system.user_folder("config") / "config.toml")
 
 
 def read_settings(given: str | os.PathLike[str] | None) -> Settings:

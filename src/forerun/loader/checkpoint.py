@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from forerun import system
 from forerun.errors import ModelError
 from forerun.loader.hub.files import ModelFiles
 from forerun.loader.spec import ModelSpec
@@ -15,7 +16,6 @@ from forerun.loader.tensors.open_file import OpenFile
 from forerun.loader.tokenizer.native import Tokenizer
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import BlockTensor, Weight, WeightFormat
-from forerun.utils import hardware
 
 if TYPE_CHECKING:
     from forerun.loader.vision.spec import VisionCheckpoint
@@ -160,7 +160,7 @@ class Checkpoint(Tensors):
 def check_memory(
     name: str, parameters: int, bytes_per_weight: float, may_quantize: bool = True, may_offload: bool = False
 ) -> None:
-    needed, available = parameters * bytes_per_weight, hardware.available_memory()
+    needed, available = parameters * bytes_per_weight, system.available_memory()
     if needed > available:
         remedy = "free some memory, or choose a smaller model"
         if may_quantize and bytes_per_weight > 1:

@@ -6,7 +6,7 @@ from pathlib import Path
 from forerun.errors import ModelError, OptionError, check_flag
 from forerun.loader.checkpoint import Checkpoint
 from forerun.loader.gguf.checkpoint import GgufCheckpoint
-from forerun.loader.gguf.names import copy_of, file_among, in_ollama, named_file
+from forerun.loader.gguf.names import copy_of, file_among, has_tag, in_ollama, named_file
 from forerun.loader.hub.addresses import from_address
 from forerun.loader.hub.files import ModelFiles
 from forerun.loader.hub.pins import pinned_files
@@ -36,7 +36,7 @@ def open_checkpoint(
     if not (revision or is_hub_id) and (stored := in_ollama(name)):
         notice(f"using {stored}")
         name = stored
-    if ":" in name and not user_path(name).is_dir():  # before a download
+    if has_tag(name) and not user_path(name).is_dir():  # before a download
         _refuse_lora(name, lora)
     try:
         found = named_file(name, revision, must_fit, mmproj is None) or _files_or_copy(name, trusts_code, revision)

@@ -29,7 +29,7 @@ from forerun.ops.base import (
 )
 from forerun.ops.cpu import CpuBackend
 from forerun.ops.formats import KVFormat, QuantizedTensor, WeightFormat
-from forerun.utils.hardware import usable_cores
+from forerun.system import GPU_DRIVER, usable_cores
 from forerun.utils.imports import how_to_add, is_installed, lacking, require
 from forerun.utils.log import notice, notice_once
 
@@ -107,7 +107,7 @@ def gpu_count() -> int:
 def _may_have_a_gpu() -> bool:
     """Importing PyTorch takes seconds, so it is not asked where there is no NVIDIA driver."""
     try:
-        return bool(sys.modules.get("torch") or CDLL("libcuda.so.1"))
+        return bool(sys.modules.get("torch") or CDLL(GPU_DRIVER))
     except OSError:
         return False
 
@@ -125,7 +125,7 @@ def _tested_gpu_or(host: CpuBackend) -> Backend:
         notice_once(f"running on the CPU, since exact output on a GPU needs Triton; {how_to_add('cuda')}")
         return host
     try:
-        from forerun.ops.cuda import self_test
+        from forerun.ops import self_test
         from forerun.ops.cuda.backend import CudaBackend
 
         if not (fault := self_test.verdict(backend := CudaBackend(host, _gpu(0), uses_cublas=False), host)):

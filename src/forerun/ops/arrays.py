@@ -4,12 +4,13 @@ The engine only slices and indexes them, which both do alike. The few other thin
 """
 
 import itertools
-import mmap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from forerun import _native
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,14 +20,14 @@ HostArray: TypeAlias = NDArray[Any]
 
 BFLOAT16 = np.dtype("V2")  # NumPy has none. As raw bytes, it cannot be used in arithmetic by mistake.
 
-_CACHE_LINE, _MAPPED_BYTES = 64, 2**22
+_CACHE_LINE, _MAPPED_BYTES = 128, 2**22
 
 
 def aligned_empty(rows: int, width: int) -> NDArray[np.float32]:
     """It starts a cache line, so that no vector straddles two. Its pages take memory once they are written."""
     size = rows * width * 4
     if size >= _MAPPED_BYTES:  # NumPy would ask for huge pages, and a buffer's first rows would take 2 MB
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.float32).reshape(rows, width)
+        return _native.map_memory(size, huge_pages=False).view(np.float32).reshape(rows, width)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(np.float32).reshape(rows, width)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
+from forerun import system
 from forerun.ops.arrays import Array, HostArray, spread
 from forerun.ops.formats import KVFormat, Weight, WeightFormat
 from forerun.sampling import SamplingRule
 from forerun.sampling.rng import Distribution
-from forerun.utils import hardware
 
 if TYPE_CHECKING:
     from forerun.ops.gpu import Gpu
@@ -322,10 +322,10 @@ class Backend(Protocol):
 
     @property
     def hardware(self) -> str:
-        return self.gpu.name if self.gpu else hardware.processor()
+        return self.gpu.name if self.gpu else system.processor()
 
     def free_memory(self) -> int:
-        return self.gpu.free_memory() if self.gpu else hardware.available_memory()
+        return self.gpu.free_memory() if self.gpu else system.available_memory()
 
     def wait(self) -> None:
         """For all work that is queued."""

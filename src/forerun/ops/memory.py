@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from forerun import system
 from forerun.errors import ModelError, OutOfMemoryError
-from forerun.utils import hardware
 
 
 def out_of_gpu_memory() -> ModelError:
@@ -30,6 +30,6 @@ def memory_errors() -> Iterator[None]:
 def release_memory() -> None:
     """Gives the system and the GPU back whatever nothing refers to any more."""
     gc.collect()
-    hardware.release_freed_memory()
+    system.release_freed_memory()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()

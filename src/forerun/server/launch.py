@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from types import FrameType
 
 import uvicorn
 
+from forerun import system
 from forerun.errors import OptionError, one_line
 from forerun.frontend.session import load_session
 from forerun.frontend.settings import ModelSettings, ServerArgs
@@ -28,7 +28,6 @@ from forerun.utils import progress
 from forerun.utils.log import notice
 
 _LAST_EVENTS_SECONDS = 2  # for clients to hear that their replies were stopped
-_MOST_DESCRIPTORS = 10_240  # as many as macOS allows
 
 
 class WebServer(uvicorn.Server):
@@ -77,7 +76,7 @@ def take_address(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        system.prepare_listener(listener)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _unusable(host, port, error) from None
@@ -113,17 +112,10 @@ def run(service: Service, args: ServerArgs, listener: socket.socket, announce: C
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise _unusable(host, port, error) from None
-    # Each connection takes a descriptor, and the usual soft limit is no more than the queue is long.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _MOST_DESCRIPTORS:
-        most = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
     gc.freeze()  # or a collection would walk all that was loaded, while no request is answered
     server = WebServer(service, args)
-    signal.signal(signal.SIGTERM, server.handle_exit)  # from before the announcement, which a supervisor may act on
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, server.handle_exit)
+    for number in system.stop_signals():  # from before the announcement, which a supervisor may act on
+        signal.signal(number, server.handle_exit)
     announce()
     server.run([listener])
 

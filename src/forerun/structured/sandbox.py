@@ -8,19 +8,15 @@ import atexit
 import contextlib
 import hashlib
 import json
-import os
 import re
-import resource
-import signal
-import subprocess
-import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
 
+from forerun import system
 from forerun.errors import ForerunError, one_line
 from forerun.structured.allowance import Allowance, shared_allowance
+from forerun.system.children import ConfinedChild
 
 PARSER_LIMITS = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "verbose_errors": False}
 MAX_SECONDS = 5.0  # of processor time, for all the trials of one request. A server allows less
@@ -42,7 +38,7 @@ _REASONS = {
 }
 _QUOTED = re.compile(r"[ \d]*\||\s*\^+$|\s+while processing|<non-verbose")
 
-_idle: list["subprocess.Popen[bytes]"] = []
+_idle: list[ConfinedChild] = []
 _trials: dict[bytes, tuple[str, float]] = {}  # the fault and the seconds, by a digest of the salt and the grammar
 
 
@@ -97,77 +93,46 @@ def llguidance() -> Any:
 def _ask(lark: str, samples_replies: bool, seconds: float) -> tuple[str, float]:
     """The fault, and the processor time that finding it took."""
     child, began, answer = _take_child(), time.monotonic(), b""
-    assert child.stdin
-    assert child.stdout
     try:
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(json.dumps([lark, samples_replies, seconds]).encode() + b"\n")
-            child.stdin.flush()
-        if answer := child.stdout.readline():
+        if answer := child.ask(json.dumps([lark, samples_replies]).encode(), seconds):
             fault, seconds = json.loads(answer)
             return fault and reason_for(fault), seconds
-        if child.wait() == -signal.SIGPROF:
+        if child.exceeded == "time":
             return "", float("inf")
-        if child.returncode == -signal.SIGABRT:  # as Rust does when it gets no more memory
+        if child.exceeded == "memory":
             return f"it needs more than {_MAX_MEMORY >> 30} GB to compile", time.monotonic() - began
-        if child.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
+        if child.exceeded == "stack":  # it has less than any thread here, so what it can compile, they can
             return "it is nested too deeply, or has too many properties or parts in a row", time.monotonic() - began
-        raise ForerunError(f"the process that tries schemas and patterns ended with status {child.returncode}")
+        raise ForerunError(f"the process that tries schemas and patterns ended with status {child.status}")
     finally:
         if answer and len(_idle) < _IDLE_CHILDREN:
             _idle.append(child)
         else:
-            _end(child)
+            child.end()
 
 
-def _take_child() -> "subprocess.Popen[bytes]":
+def _take_child() -> ConfinedChild:
     with contextlib.suppress(IndexError):
-        while (child := _idle.pop()).poll() is not None:
-            _end(child)
+        while (child := _idle.pop()).status is not None:
+            child.end()
         return child
-    # It has less stack than any thread here, so what it can compile, they can. Without a limit, glibc gives 2 MB.
-    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    stack = min(2**21 if limit == resource.RLIM_INFINITY else limit, 2**23)
-    if own := threading.stack_size():
-        threading.stack_size(own)  # reading it resets it
-        stack = min(stack, own)
-    settings = {"limits": PARSER_LIMITS, "memory": _MAX_MEMORY, "most_forced": _MAX_FORCED_BYTES}
-    settings["stack"] = (stack * 7 // 8) >> 14 << 14
-    program = Path(__file__).with_name("sandbox_child.py")
+    settings = json.dumps({"limits": PARSER_LIMITS, "most_forced": _MAX_FORCED_BYTES})
+    variables = {"PYTHONPATH": str(Path(llguidance().__file__).parent.parent), "RUST_BACKTRACE": "0"}
     try:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-S", program, json.dumps(settings)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": str(Path(llguidance().__file__).parent.parent), "RUST_BACKTRACE": "0"},
-            start_new_session=True,  # Ctrl-C is not for it; it ends with its input
-        )
+        return ConfinedChild(Path(__file__).with_name("sandbox_child.py"), settings, _MAX_MEMORY, variables)
     except OSError as error:
         raise ForerunError(f"structured output needs a child process, and {one_line(error)}") from error
-    if not (child.stdout and child.stdout.readline()):
-        _end(child)
-        raise ForerunError(f"structured output needs a child process, and {sys.executable} could not run {program}")
-    return child
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    with contextlib.suppress(OSError), child:  # closes its pipes, and waits
-        pass
 
 
 def _disown() -> None:
-    """After a fork, they are the parent's."""
     while _idle:
-        _idle[-1].returncode = 0
-        _end(_idle.pop())
+        _idle.pop().disown()
 
 
 @atexit.register
 def _end_all() -> None:
     while _idle:
-        _end(_idle.pop())
+        _idle.pop().end()
 
 
-os.register_at_fork(after_in_child=_disown)
+system.after_fork(_disown)

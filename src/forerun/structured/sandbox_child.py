@@ -1,18 +1,17 @@
 """The program that `sandbox` runs. It imports nothing of Forerun's, and reads a grammar from each line of its input."""
 
-import contextlib
+import faulthandler
 import json
+import os
 import random
-import resource
-import signal
 import sys
-import threading
 import time
 from typing import Any
 
 import llguidance
 
 _WALKS, _CHOICES = 4, 48  # random replies, and the bytes that are chosen in each
+_ORPHAN_SECONDS = 120  # the parent ends a trial long before, unless it was killed itself
 _PUNCTUATION = b'",]}'  # taken often, so that a walk gets out of strings and numbers
 
 
@@ -40,21 +39,15 @@ def fault_of(lark: str, samples_replies: bool, most_forced: int, limits: Any) ->
 
 def serve(settings: dict[str, Any]) -> None:
     limits = llguidance.LLParserLimits(**settings["limits"])
+    print(os.getpid(), flush=True)
     for line in sys.stdin:
-        lark, samples_replies, seconds = json.loads(line)
+        lark, samples_replies = json.loads(line)
         began = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even within native code
+        faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)  # which works even within native code
         fault = fault_of(lark, samples_replies, settings["most_forced"], limits)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps([fault, time.process_time() - began]), flush=True)
 
 
 if __name__ == "__main__":
-    given = json.loads(sys.argv[1])
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # there is a lower limit already, or this is macOS, which has none
-        resource.setrlimit(resource.RLIMIT_AS, (given["memory"], given["memory"]))
-    threading.stack_size(given["stack"])
-    print(flush=True)  # ready
-    (thread := threading.Thread(target=serve, args=[given])).start()
-    thread.join()
+    serve(json.loads(sys.argv[1]))

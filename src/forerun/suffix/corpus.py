@@ -79,7 +79,7 @@ class Corpus:
         lengths = np.array([len(text) for text in texts], np.int32)
         metadata = {"format": _FORMAT, "version": _VERSION, "tokenizer": self._tokenizer}
         metadata["sha256"] = _checksum(self._tokenizer, tokens, lengths)
-        write_atomically(self.path, save({"tokens": tokens, "lengths": lengths}, metadata), mode=0o600)
+        write_atomically(self.path, save({"tokens": tokens, "lengths": lengths}, metadata), is_private=True)
 
     def _check_header(self, metadata: Mapping[str, str]) -> None:
         if metadata.get("format") != _FORMAT:

@@ -81,7 +81,7 @@ class RunFolder:
         for path in self._result.iterdir():
             if path.is_file():
                 shutil.copymode(self._checkpoint, path)  # safetensors makes its files private
-                with path.open("rb") as file:
+                with path.open("rb+") as file:
                     os.fsync(file.fileno())
         self.save({"result": result})
 

@@ -79,7 +79,7 @@ class Samples:
                 number = 1 + max((int(path.stem[-6:]) for path in self._paths(part)), default=0)
                 path = self.folder / f"{part}-{number:06}.safetensors"
                 data = save(joined(texts)._asdict(), {"forerun_samples": json.dumps(about)})
-                write_atomically(path, data, mode=0o600)  # it may hold the user's prompts
+                write_atomically(path, data, is_private=True)  # it may hold the user's prompts
                 self.shards[part].append(self._read(path))
                 texts.clear()
 

@@ -1,11 +1,11 @@
 """Lets the models of one server take turns on the cores. Two thread pools at once would each wait for the other's."""
 
-import fcntl
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from forerun import system
 from forerun.utils.log import notice_once
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.1, 3.0  # seconds
@@ -41,8 +41,8 @@ class CoreLock:
         try:
             _folder.mkdir(0o700, exist_ok=True)  # old temporary files get cleared away
             with (_folder / "next").open("a") as queue:  # without which the last holder would win every time
-                fcntl.flock(queue, fcntl.LOCK_EX)
-                fcntl.flock(self._held.enter_context((_folder / "cores").open("a")), fcntl.LOCK_EX)
+                system.lock(queue.fileno())
+                system.lock(self._held.enter_context((_folder / "cores").open("a")).fileno())
         except OSError as error:
             notice_once(f"models that answer together will be slow, since {_folder} cannot be used: {error.strerror}")
         now = time.monotonic()

@@ -4,15 +4,16 @@ import json
 import os
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from forerun import system
 from forerun.errors import OptionError, PromptError
 
+STANDARD_OUTPUT = Path("/dev/stdout")  # which `open_stream` takes on any system
 _PARTIAL = ".forerun-"  # starts the name of a file that is being written
 _MOMENT = 60  # seconds
 
@@ -31,11 +32,16 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return path
 
 
+def is_path(name: str) -> bool:
+    """By its form, so that it cannot be a model's name."""
+    return name.startswith((".", "~")) or bool(Path(name).root)
+
+
 def cache_folder() -> Path:
     """For what is safe to delete."""
     if folder := os.environ.get("FORERUN_CACHE_DIR"):
         return Path(folder)
-    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "forerun"
+    return user_path(system.user_folder("cache"))
 
 
 def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
@@ -61,18 +67,22 @@ def read_text(path: Path, errors: str = "strict") -> str:
 
 def open_stream(path: Path) -> BinaryIO | None:
     """For writing, if the path is a pipe, a device or one of the process's descriptors. Those must not be replaced."""
+    if path == STANDARD_OUTPUT:
+        return os.fdopen(os.dup(1), "wb")
     if not path.exists() or path.is_dir():
         return None
     for descriptor in (1, 2):  # by whatever name, and wherever the shell has sent it
         with suppress(OSError):
-            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+            if (stat := path.stat()).st_ino and os.path.samestat(stat, os.fstat(descriptor)):
                 return os.fdopen(os.dup(descriptor), "wb")
     is_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
     return path.open("ab") if is_descriptor or not path.is_file() else None
 
 
-def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], mode: int = 0o666) -> None:
-    """A file that is replaced keeps its own mode, and any link to it."""
+def write_atomically(
+    path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], is_private: bool = False
+) -> None:
+    """A file that is replaced keeps its own permissions, and any link to it."""
     pieces = [data] if isinstance(data, bytes | memoryview) else data
     if stream := open_stream(path):
         with stream:
@@ -82,15 +92,16 @@ def write_atomically(path: Path, data: bytes | memoryview | Iterable[bytes | mem
     remove_partial_files(path.parent)
     partial = path.with_name(_PARTIAL + secrets.token_hex(8))
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file, ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):  # where there are no locks, nothing is removed either
-                stack.enter_context(_locked(partial, wait=True))
-            if path.exists():
-                shutil.copymode(path, partial)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(path)
+        with ExitStack() as stack:
+            with open(partial, "xb", opener=system.open_private if is_private else None) as file:
+                with suppress(OSError, NotImplementedError):  # where there are no locks, nothing is removed either
+                    stack.enter_context(_locked(partial, wait=True))
+                if path.exists():
+                    system.copy_permissions(path, partial)
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            system.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -116,4 +127,5 @@ def _locked(partial: Path, wait: bool) -> Iterator[None]:
         try:
             yield
         finally:
-            path.unlink(missing_ok=True)
+            with suppress(OSError):  # where an open file cannot be removed, filelock removes it
+                path.unlink()

@@ -1,9 +1,10 @@
 """A forked child has only the thread that forked. Whatever the others were holding must be set right there."""
 
-import os
 import threading
 from typing import Protocol
 from weakref import WeakSet
+
+from forerun import system
 
 
 class Shared(Protocol):
@@ -34,4 +35,4 @@ def _in_child() -> None:
         shared.after_fork()
 
 
-os.register_at_fork(after_in_child=_in_child)
+system.after_fork(_in_child)

@@ -15,7 +15,7 @@ from forerun.loader.gguf.ollama_store import OLLAMA, ollama_files, stored_name
 from forerun.loader.hub.files import ModelFiles
 from forerun.loader.hub.refs import keep_gguf_files, point_ref
 from forerun.loader.purpose import refuse
-from forerun.utils.files import user_path
+from forerun.utils.files import is_path, user_path
 from forerun.utils.log import notice_once
 
 _REPOSITORY = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
@@ -30,9 +30,14 @@ _MAY_SEE = (None, "clip", "llama", "gemma3", "gemma4", "qwen3vl", "qwen3vlmoe", 
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 
+def has_tag(name: str) -> bool:
+    """The colon of a drive does not count."""
+    return ":" in name[len(Path(name).anchor) if is_path(name) else 0 :]
+
+
 def named_file(name: str, revision: str | None, must_fit: bool = True, with_mmproj: bool = False) -> list[Path] | None:
     """Its parts, if the name and this machine show it to be GGUF. A copy on the machine needs no network."""
-    path, (place, _, tag) = user_path(name), name.rpartition(":")
+    path, (place, _, tag) = user_path(name), name.rpartition(":") if has_tag(name) else ("", "", name)
     if path.is_dir():
         return None
     if path.is_file() or name.startswith(OLLAMA) or (place and user_path(place).is_dir()):
@@ -62,7 +67,7 @@ def named_file(name: str, revision: str | None, must_fit: bool = True, with_mmpr
 def in_ollama(name: str) -> str | None:
     """The full name of a model in Ollama's store, if the name can mean no other file on this machine."""
     place, colon, tag = name.partition(":")
-    if name.startswith((OLLAMA, "/", ".", "~")) or not place or any(user_path(one).exists() for one in (name, place)):
+    if name.startswith(OLLAMA) or is_path(name) or not place or any(user_path(one).exists() for one in (name, place)):
         return None
     found = _REPOSITORY.fullmatch(place)
     if not (stored := stored_name(name) or (found and colon and stored_name(f"hf.co/{found[1]}:{tag}"))):

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import os
 import shutil
 import tempfile
 import weakref
@@ -13,11 +14,12 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from forerun import system
 from forerun.errors import HubUnreachableError, ModelError, OptionError, one_line
 from forerun.loader.hub.addresses import from_address
 from forerun.loader.hub.pins import note_opened, pinned_commit
 from forerun.loader.hub.refs import keep_gguf_files, repository_folder
-from forerun.utils.files import user_path
+from forerun.utils.files import is_path, user_path
 from forerun.utils.log import notice_once
 from forerun.utils.progress import doing
 
@@ -95,13 +97,12 @@ class ModelFiles:
         if self.is_local:
             self.folder = path
         elif with_configs and (
-            (":" in name and not name.startswith(("/", ".", "~")))
-            or (name.lower().endswith(".gguf") and path.is_file())
+            (":" in name and not is_path(name)) or (name.lower().endswith(".gguf") and path.is_file())
         ):
             raise ModelError(f"{name} names a GGUF file, which only a target or a draft model can be; use safetensors")
         elif path.is_file():
             raise ModelError(f"{name} is a file; give the folder that holds config.json and the safetensors weights")
-        elif name.startswith(("/", ".", "~")):
+        elif is_path(name):
             raise ModelError(f"there is no folder {name}; give a model's folder or its id on the Hugging Face Hub")
         else:
             self._wanted = revision or (pinned_commit(name) if with_configs else None)
@@ -154,8 +155,8 @@ class ModelFiles:
         if not (adapter := self.folder / "adapter_config.json").exists():
             return self.folder
         for path in set(self.folder.iterdir()) - {adapter}:  # each time, since weights come later
-            if not (self._copy / path.name).is_symlink():
-                (self._copy / path.name).symlink_to(path.absolute())
+            if not os.path.lexists(self._copy / path.name):
+                system.link(self._copy / path.name, path)
         return self._copy
 
     @cached_property

@@ -16,6 +16,7 @@ from forerun.loader.hub.files import ModelFiles
 from forerun.loader.json_files import read_json
 from forerun.loader.tensors.files import TensorFile, open_tensors
 from forerun.loader.tensors.shards import has_weights
+from forerun.ops import PAGE_SLOTS, Span, open_backend
 from forerun.ops.arrays import HostArray, round_to, to_float32
 from forerun.utils.files import user_path
 
@@ -55,6 +56,15 @@ _TOWERS = ("vision_tower.", "visual.", "multi_modal_projector.")
 
 def plain_name(name: str) -> str:
     return _ROOTS.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
+
+
+def _multiplied(up: HostArray, down: HostArray) -> HostArray:
+    """On our own kernels, since the bits of NumPy's product depend on the system's BLAS."""
+    backend, rows = open_backend("cpu", 1), len(up)
+    program, out = backend.program(), np.empty((rows, down.shape[1]), np.float32)
+    program.linear(np.ascontiguousarray(up), backend.matrix([np.ascontiguousarray(down.T)]), out)
+    program.run([Span([0] * rows, 0, [0] * (rows // PAGE_SLOTS + 1))])
+    return out
 
 
 def base_and_adapters(named: ModelFiles, lora: object) -> tuple[ModelFiles, list["Lora"]]:
@@ -221,4 +231,4 @@ class Lora:
     def _product(self, module: str, up: HostArray | None, down: HostArray | None, rank: int) -> HostArray:
         if up is None or down is None or up.shape[1:] != (rank,) or down.shape[:-1] != (rank,):
             raise ModelError(f"the adapter {self.name} lacks the two matrices of rank {rank} that {module} needs")
-        return np.asarray(to_float32(up) @ to_float32(down))
+        return _multiplied(to_float32(up), to_float32(down))

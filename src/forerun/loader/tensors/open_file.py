@@ -7,14 +7,14 @@ A file that is written in place cannot stay so, and whoever has read it asks `ch
 import math
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from forerun import _native
+from forerun import _native, system
 from forerun.errors import ModelError
 from forerun.ops.arrays import HostArray
 
@@ -35,29 +35,32 @@ class OpenFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._descriptor = system.open_shared(path)
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from None
         weakref.finalize(self, os.close, self._descriptor)
         stat = os.fstat(self._descriptor)
         self.size, self.modified = stat.st_size, stat.st_mtime
-        self._version, self._mapper = Version.of(stat), _native.MappedFile(self._descriptor)
-        # A program can set the time of modification back, but not the time of the last change of status.
-        self.stamp = (*self._version, stat.st_ctime_ns)
+        self._version, self._mapper = Version.of(stat), _native.MappedFile(system.native_handle(self._descriptor))
+        self.stamp = (*self._version, system.changed_ns(self._descriptor))
 
     def array(self, offset: int, dtype: np.dtype[Any], shape: Sequence[int]) -> HostArray:
         """It takes memory only as it is read, and leaves it again when it is dropped."""
         if not (count := math.prod(shape)):
             return np.empty(shape, dtype)
-        self.check()
-        try:
-            tensor = self._mapper.map(offset, count * dtype.itemsize).view(dtype).reshape(shape)
-        except RuntimeError as error:
-            raise ModelError(f"{self.path} cannot be read: {error}") from None
+        tensor = self._mapped(self._mapper.map, offset, count * dtype.itemsize).view(dtype).reshape(shape)
         return tensor.copy() if offset % dtype.itemsize else tensor  # old writers did not align them
 
     def data(self) -> memoryview:
-        return self.array(0, np.dtype(np.uint8), [self.size]).data
+        """It cannot be written, so no system sets memory aside for it."""
+        return self._mapped(self._mapper.view, self.size).data if self.size else memoryview(b"")
+
+    def _mapped(self, method: Callable[..., HostArray], *place: int) -> HostArray:
+        self.check()
+        try:
+            return method(*place)
+        except RuntimeError as error:
+            raise ModelError(f"{self.path} cannot be read: {error}") from None
 
     def check(self) -> None:
         """That all that has been read so far is what the file held when it was opened."""

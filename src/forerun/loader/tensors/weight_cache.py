@@ -82,7 +82,7 @@ class WeightCache:
                 raise OSError(0, "its disk is nearly full")
             if size >= _WORTH_A_NOTICE:
                 notice(f"keeping {size / 1e9:.1f} GB of packed weights for the next start, in {self._path}")
-            write_atomically(self._path, self._pieces(), 0o600)
+            write_atomically(self._path, self._pieces(), is_private=True)
         except OSError as error:
             notice(
                 f"the weights will be quantised at each start: {self._path.parent} cannot be written "

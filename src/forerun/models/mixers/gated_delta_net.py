@@ -1,4 +1,5 @@
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.loader.spec import LayerSpec
 from forerun.models.mixers.base import convolution_weights, state_layer
@@ -20,9 +21,7 @@ class GatedDeltaNet:
         # Never quantised: it is small, and an error in a decay grows with every token.
         self._gates = Linear(own.backend.matrix([own.weight(f"in_proj_{one}", shape.heads, inputs) for one in "ba"]))
         self._taps = convolution_weights(own, "conv1d", shape.channels, shape.taps)
-        rates = (
-            own.vector("A", shape.heads) if own.has("A") else -np.exp(own.vector("A_log", shape.heads))
-        )  # GGUF has A
+        rates = own.vector("A", shape.heads) if own.has("A") else -_exp(own.vector("A_log", shape.heads))  # GGUF has A
         self._constants = np.stack([rates, own.vector("dt_bias", shape.heads)])
         # As RMS norms, these give each key a length of 1, and each query a length of key_dim ** -0.5.
         lengths = np.repeat(np.array([1 / shape.key_dim, shape.key_dim**-0.5], np.float32), shape.key_heads)
@@ -44,3 +43,8 @@ class GatedDeltaNet:
         program.activate(z := first[:, shape.channels :], "silu", z)
         program.multiply(z, out)
         return out
+
+
+def _exp(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    """NumPy's last bit in float32 depends on the system."""
+    return np.exp(x, dtype=np.float64).astype(np.float32)

@@ -1,25 +1,20 @@
 """Keeps a CPU's offloaded layers in a file, packed as the kernels want them.
 
-The file has no name, so it goes with the process. It bypasses the system's cache: a pass reads more than memory holds,
+The file goes with the process. It bypasses the system's cache: a pass reads more than memory holds,
 so nothing would be found there, and everything else would be pushed out.
 """
 
 import contextlib
-import fcntl
 import itertools
-import mmap
 import os
-import pathlib
 import shutil
-import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from forerun import _native
+from forerun import _native, system
 from forerun.errors import ModelError
 from forerun.ops.arrays import HostArray
 from forerun.ops.base import Matrix
@@ -40,13 +35,8 @@ class DiskStore:
             cache_folder().mkdir(parents=True, exist_ok=True)
             if (free := shutil.disk_usage(cache_folder()).free) < expected_bytes:
                 raise OSError(0, f"they need {expected_bytes / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free")
-            self._file, path = tempfile.mkstemp(dir=cache_folder())
+            self._file = system.open_uncached(cache_folder())
             weakref.finalize(self, os.close, self._file)
-            pathlib.Path(path).unlink()
-            if sys.platform == "darwin":
-                fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
-            else:
-                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
 
     def keep(self, matrices: Sequence[Matrix]) -> int:
         size = _aligned(sum(_sizes(matrices)))
@@ -54,17 +44,13 @@ class DiskStore:
             self._staging = self.buffer(size)
         self.point_into(self._staging, matrices, copies=True)
         with _disk_errors():
-            _transfer(os.pwritev, self._file, self._staging[:size], self._starts[-1])
+            _transfer(system.write_at, self._file, self._staging[:size], self._starts[-1])
         self._starts.append(self._starts[-1] + size)
         return size
 
     def buffer(self, size: int) -> HostArray:
         self._staging = np.empty(0, np.uint8)  # the matrices hold it for as long as they point into it
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # a kernel may lack huge pages
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(memory, np.uint8)
+        return _native.map_memory(size, huge_pages=True)
 
     def point_into(self, buffer: HostArray, matrices: Sequence[Matrix], copies: bool = False) -> None:
         for part, start in zip(_parts(matrices), itertools.accumulate(_sizes(matrices), initial=0), strict=False):
@@ -77,7 +63,9 @@ class DiskStore:
         start, end = self._starts[layer : layer + 2]
         if earlier := self._reads.get(id(buffer)):  # a pass that ended early may have left it running
             earlier.cancel()
-        self._reads[id(buffer)] = read = _Read(lambda: _transfer(os.preadv, self._file, buffer[: end - start], start))
+        self._reads[id(buffer)] = read = _Read(
+            lambda: _transfer(system.read_at, self._file, buffer[: end - start], start)
+        )
         threading.Thread(target=read.try_ahead, name="forerun-offload", daemon=True).start()
         return read.finish
 
@@ -114,10 +102,10 @@ def _disk_errors() -> Iterator[None]:
         ) from error
 
 
-def _transfer(call: Callable[[int, list[memoryview], int], int], file: int, data: HostArray, start: int) -> None:
+def _transfer(call: Callable[[int, memoryview, int], int], file: int, data: HostArray, start: int) -> None:
     done = 0
     while done < len(data):
-        if not (count := call(file, [data[done : done + _MOST_AT_ONCE].data], start + done)):
+        if not (count := call(file, data[done : done + _MOST_AT_ONCE].data, start + done)):
             raise OSError(0, "their file ends early")
         done += count
 

@@ -18,11 +18,14 @@ def environment() -> dict[str, str]:
     return os.environ | {"HF_HUB_OFFLINE": "1"}
 
 
-def connect() -> tuple[Any, Callable[[Any], None]]:
-    """In the child: what it is asked, and how it answers. Whatever else is printed goes to the log."""
-    answers = os.fdopen(os.dup(1), "w")
+def connect() -> tuple[Any, Callable[[Any], None], int]:
+    """In the child: what it is asked, how it answers, and the rest of its input. What it prints goes to the log."""
+    questions, answers = os.dup(0), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, no library loads while a thread waits for this one
     os.dup2(2, 1)
-    return json.loads(sys.stdin.readline()), lambda answer: print(json.dumps(answer), file=answers, flush=True)
+    with os.fdopen(questions, "rb", buffering=0, closefd=False) as file:
+        asked = json.loads(file.readline())
+    return asked, lambda answer: print(json.dumps(answer), file=answers, flush=True), questions
 
 
 def reason_for(error: Exception) -> str:

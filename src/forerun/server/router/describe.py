@@ -36,7 +36,7 @@ def describe(settings: ModelSettings, with_details: bool) -> dict[str, Any]:
 
 
 def main() -> None:
-    asked, answer = connect()
+    asked, answer, _ = connect()
     logging.getLogger("forerun").setLevel(logging.ERROR)  # loading gives the notices
     for name, values in asked["models"]:
         try:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from forerun import system
 from forerun.errors import one_line
 from forerun.frontend.settings import ServerArgs
 from forerun.ops import WeightFormat
@@ -14,7 +15,6 @@ from forerun.server.catalog import LoadedModel
 from forerun.server.errors import ApiError
 from forerun.server.router.offers import Offer
 from forerun.server.router.process import Worker
-from forerun.utils import hardware
 from forerun.utils.log import notice, warn
 
 _BEYOND_WEIGHTS, _SPARE_BYTES = 1.25, 500_000_000  # for a drafter, the caches and the process itself
@@ -166,7 +166,7 @@ class Pool:
     def _fits(self, new: Worker) -> bool:
         """The system counts mapped weights as free memory, and they are not."""
         weights = new.card.parameters * WeightFormat(new.card.weight_format).bytes_per_weight
-        free = hardware.available_memory() - sum(worker.memory()[1] for worker in self._resident)
+        free = system.available_memory() - sum(worker.memory()[1] for worker in self._resident)
         free = min([free, *(one.free_on_gpu for one in self._resident if one.free_on_gpu is not None)])
         return len(self._resident) < self._args.max_models and _BEYOND_WEIGHTS * weights + _SPARE_BYTES <= free
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from forerun import system
 from forerun.server.catalog import LoadedModel, ModelCard
 from forerun.server.errors import ApiError
 from forerun.server.router import child
@@ -30,6 +31,7 @@ class Worker:
         self.failure: ApiError | None = None  # why it did not load
         self.is_draining = False  # new requests wait, since its place is wanted
         self._process: asyncio.subprocess.Process | None = None
+        self._pid, self._is_stopping = 0, False
         self.free_on_gpu: int | None = None  # bytes, after it was loaded there
 
     @property
@@ -49,8 +51,7 @@ class Worker:
         """What is resident, and the part of that which maps files."""
         with suppress(psutil.Error):
             if self._process and self.is_alive:
-                info = psutil.Process(self._process.pid).memory_info()
-                return info.rss, getattr(info, "shared", 0)
+                return system.resident_memory(self._pid or self._process.pid)
         return 0, 0
 
     async def load(self, shared: dict[str, Any]) -> None:
@@ -59,9 +60,9 @@ class Worker:
         if "max_model_len" in values:  # one limit for all models may be more than this one has
             values = values | {"max_model_len": self.card.max_length}
         pipe = asyncio.subprocess.PIPE
-        # In a session of its own, it does not get the terminal's Ctrl-C, and so can finish its replies.
+        # It does not get the terminal's Ctrl-C, and so can finish its replies.
         self._process = process = await asyncio.create_subprocess_exec(
-            *child.command("worker"), stdin=pipe, stdout=pipe, env=child.environment(), start_new_session=True
+            *child.command("worker"), stdin=pipe, stdout=pipe, env=child.environment(), **system.DETACHED
         )
         assert process.stdin and process.stdout  # noqa: PT018
         process.stdin.write(json.dumps(shared | {"name": self.name, "values": values}).encode() + b"\n")
@@ -70,21 +71,20 @@ class Worker:
         if "error" in answer:
             raise ApiError(f"{self.name} could not be loaded: {answer['error']}", 500, code="model_not_loaded")
         self.card = self.offer.card = ModelCard(*answer["card"])  # its context may be shorter than was known
-        self.free_on_gpu = answer["free_on_gpu"]
+        self.free_on_gpu, self._pid = answer["free_on_gpu"], answer["pid"]
         self.url = f"http://127.0.0.1:{answer['port']}"
 
     async def ending(self) -> str:
         """Waits for it, and says how it went."""
         assert self._process
         status = await self._process.wait()
-        if status == -signal.SIGKILL:
+        if system.cause_of_death(status) == "killed":
             return "was killed, perhaps for lack of memory"
         return f"ended with {f'signal {-status}' if status < 0 else f'status {status}'}; see the server's log"
 
     async def stop(self) -> None:
         if process := self._process:
-            assert process.stdin
-            process.stdin.close()
+            self._ask_to_stop()
             try:
                 await asyncio.wait_for(process.wait(), _STOPPING_SECONDS)
             except TimeoutError:
@@ -92,15 +92,20 @@ class Worker:
                 await process.wait()
 
     def end_replies(self) -> None:
-        """Beside the signal that `stop` causes, this one makes it stop at once. It still saves its corpus."""
+        """A second signal makes it stop at once. It still saves its corpus."""
+        self._ask_to_stop()
         self._signal(signal.SIGINT)
-        if self._process and self._process.stdin:
-            self._process.stdin.close()
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
-
-    def _signal(self, number: int) -> None:
         if self._process:
             with suppress(ProcessLookupError):
-                self._process.send_signal(number)
+                self._process.kill()
+
+    def _ask_to_stop(self) -> None:
+        if self._process and not self._is_stopping:
+            self._is_stopping = True
+            self._signal(signal.SIGTERM)
+
+    def _signal(self, number: int) -> None:
+        if self._process and (pipe := self._process.stdin) and not pipe.is_closing():
+            pipe.write(bytes([number]))

@@ -15,11 +15,11 @@ from forerun.server.router.child import connect, reason_for
 from forerun.utils.core_lock import share_cores
 
 
-def _stop_with_the_router() -> None:
-    """Its end of the pipe closes, whether it unloads the model or is killed."""
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+def _stop_with_the_router(pipe: int) -> None:
+    """It writes the numbers of signals, since not every system can send one. If it is killed, the pipe ends."""
+    while number := os.read(pipe, 1):
+        signal.raise_signal(number[0])
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _die(failure: threading.ExceptHookArgs) -> None:
@@ -30,8 +30,8 @@ def _die(failure: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     threading.excepthook = _die
-    asked, answer = connect()
-    threading.Thread(target=_stop_with_the_router, daemon=True).start()
+    asked, answer, pipe = connect()
+    threading.Thread(target=_stop_with_the_router, args=[pipe], daemon=True).start()
     share_cores(Path(asked["folder"]))
     settings, args = ModelSettings(asked["name"], asked["values"]), ServerArgs(**asked["server"])
     BaseManager.register("responses")
@@ -45,6 +45,7 @@ def main() -> None:
             served.responses = shared.responses()  # type: ignore[attr-defined]
             [loaded] = served.loaded()
             ready = {
+                "pid": os.getpid(),  # on Windows, the router's own child may only have started this process
                 "port": listener.getsockname()[1],
                 "card": loaded.card,
                 "free_on_gpu": served.session.target.backend.free_memory() if loaded.is_on_gpu else None,

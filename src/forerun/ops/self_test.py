@@ -1,7 +1,7 @@
-"""Tries the Triton kernels on this GPU, before `auto` trusts them with a model.
+"""Tries a backend's kernels on this machine: before `auto` trusts a GPU with a model, and for `forerun doctor`.
 
-One small layer runs a prompt and a tree. Its logits must be near the CPU's, and have the same bits in one pass as they
-have one row at a time.
+One small layer runs a prompt and a tree. Its logits must be near the host's, and have the same bits in one pass as they
+have one row at a time. On a CPU, so must a product in each format of weights, against NumPy's.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ from importlib.metadata import version
 
 import numpy as np
 
-from forerun.ops.arrays import BFLOAT16, HostArray, round_to, to_host
+from forerun.ops.arrays import BFLOAT16, HostArray, round_to, to_float32, to_host
 from forerun.ops.base import PAGE_SLOTS, Backend, Experts, KVShape, Matrix, Routing, Span, Walk
-from forerun.ops.formats import WeightFormat
+from forerun.ops.formats import GROUP, BlockTensor, QuantizedTensor, Weight, WeightFormat, as_floats
 from forerun.sampling import SamplingRule
 from forerun.utils.build import build_digest
 from forerun.utils.files import cache_folder, write_atomically
@@ -24,6 +24,7 @@ _WIDTH, _HEADS, _KV_HEADS, _DIM, _VOCABULARY, _EXPERTS = 128, 2, 1, 64, 200, 2
 _TRUNK = 66  # tokens: more than two pages, and than one block of keys
 _PARENTS, _BRANCH = [-1, -1, 1], [1, 2]  # a tree, and the nodes that lead to its last
 _PAGES, _OTHER_PAGES = [2, 0, 1], [2, 0, 3]
+_ROWS, _INPUTS = 20, 512  # of a product: more rows than any tile has
 _MOST_ERROR = 0.05  # of the logits' norm. Rounding activations to bfloat16 gives about 0.01
 
 
@@ -49,7 +50,7 @@ def find_fault(backend: Backend, host: Backend) -> str | None:
     layer, expected = _Layer(backend), _Layer(host).logits(whole)
     together = layer.logits(whole)
     if not np.linalg.norm(together - expected) < _MOST_ERROR * np.linalg.norm(expected):
-        return "their logits are far from the CPU's"
+        return "their logits are far from the reference"
     last_page = _TRUNK // PAGE_SLOTS * PAGE_SLOTS
     layer.logits(Span(tokens[last_page : _TRUNK - 1], last_page, _OTHER_PAGES))
     for depth, node in enumerate([-1, *_BRANCH]):
@@ -58,10 +59,50 @@ def find_fault(backend: Backend, host: Backend) -> str | None:
             return "a row's bits depend on the other rows of its pass"
     for rule in (SamplingRule(), SamplingRule(0.8, top_k=20, top_p=0.9, key=1, position=3)):
         [pick] = host.rank(expected[0], rule, 1).tokens
-        walk = Walk(0, [pick], [-1], [rule, SamplingRule()], None)
-        if [one.token for one in backend.walk(backend.asarray(expected), [walk])[0]] != [pick, expected[1].argmax()]:
-            return "they pick other tokens than the CPU does from the same logits"
+        if backend.gpu:
+            walk = Walk(0, [pick], [-1], [rule, SamplingRule()], None)
+            picked = [one.token for one in backend.walk(backend.asarray(expected), [walk])[0]]
+        else:
+            picked = [*backend.rank(expected[0], rule, 1).tokens, *backend.rank(expected[1], SamplingRule(), 1).tokens]
+        if picked != [pick, expected[1].argmax()]:
+            return "they pick other tokens than the reference does from the same logits"
+    kinds = () if backend.gpu else WeightFormat
+    return next(filter(None, (_product_fault(backend, kind) for kind in kinds)), None)
+
+
+def _product_fault(backend: Backend, kind: WeightFormat) -> str | None:
+    random = np.random.default_rng(2)
+    x = random.standard_normal((_ROWS, _INPUTS), np.float32)
+    weights = _random_weights(kind, random)
+    out, program = np.empty((_ROWS, _VOCABULARY), np.float32), backend.program()
+    program.linear(x, backend.matrix([weights]), out)
+    expected = x @ to_float32(as_floats(weights)).T
+    program.run([Span([0] * _ROWS, 0, [0])])
+    if not np.linalg.norm((together := out.copy()) - expected) < _MOST_ERROR * np.linalg.norm(expected):
+        return f"a product with {kind} weights is far from NumPy's"
+    for rows in range(1, _ROWS):
+        out[:] = 0
+        program.run([Span([0] * rows, 0, [0])])
+        if out[:rows].tobytes() != together[:rows].tobytes():
+            return f"with {kind} weights, a row's bits depend on the other rows of its pass"
     return None
+
+
+def _random_weights(kind: WeightFormat, random: np.random.Generator) -> Weight:
+    if not kind.is_gguf:
+        floats = random.standard_normal((_VOCABULARY, _INPUTS), np.float32)
+        if kind.is_quantized:
+            codes = random.integers(0, 256 if kind == WeightFormat.INT8 else 16, floats.shape, np.uint8)
+            scales = 2 ** random.integers(-4, 0, (_VOCABULARY, _INPUTS // GROUP)).astype(np.float32)
+            zeros = np.full(scales.shape, 128 if kind == WeightFormat.INT8 else 7, np.uint8)
+            return QuantizedTensor(kind, _INPUTS, np.maximum(codes, 1), scales, zeros)
+        return round_to(floats, BFLOAT16 if kind == WeightFormat.BFLOAT16 else np.dtype(kind.value))
+    blocks = random.integers(0, 256, (2000, kind.block.file_bytes), np.uint8)
+    sizes = np.abs(BlockTensor(kind, blocks)[:]).max(1)
+    moderate = blocks[(sizes > 0.01) & (sizes < 100)]  # random bytes make scales of any size
+    return BlockTensor(
+        kind, random.choice(moderate, (_VOCABULARY, _INPUTS // kind.block.weights)).reshape(_VOCABULARY, -1)
+    )
 
 
 class _Layer:

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which in a container are not the machine's."""
+"""The cores and memory that this process may use on Linux, which in a container are not the machine's."""
 
 import ctypes
 import math
@@ -6,13 +6,14 @@ import os
 import platform
 import re
 import resource
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_ENOUGH_FAST_CORES = 4
+from forerun.system.cores import worth_using
+
+GPU_DRIVER = "libcuda.so.1"
 _LITTLE_CAPACITY = 0.6  # of the fastest core's
 
 
@@ -29,19 +30,13 @@ def processor() -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and the cgroup quota. A core's second thread adds nothing.
-
-    Each loop ends with its slowest thread, so efficiency cores are left out where there are enough of the others.
-    """
-    if hasattr(os, "sched_getaffinity"):
-        topology, allowed = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", os.sched_getaffinity(0)
-        cores, fast = (
-            len({_read(root / topology.format(cpu)) or str(cpu) for cpu in cpus})
-            for cpus in (allowed, allowed - _efficiency_cpus(root, allowed))
-        )
-    else:
-        cores, fast = psutil.cpu_count(logical=False) or 1, _apple_performance_cores()
-    cores = fast if fast >= _ENOUGH_FAST_CORES else cores
+    """Physical cores within the affinity mask and the cgroup quota. A core's second thread adds nothing."""
+    topology, allowed = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", os.sched_getaffinity(0)
+    cores, fast = (
+        len({_read(root / topology.format(cpu)) or str(cpu) for cpu in cpus})
+        for cpus in (allowed, allowed - _efficiency_cpus(root, allowed))
+    )
+    cores = worth_using(cores, fast)
     for group in _cgroups(root, "cpu"):
         quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
         if len(quota) == 2 and all(part.isdigit() and int(part) > 0 for part in quota):
@@ -56,11 +51,6 @@ def _efficiency_cpus(root: Path, allowed: set[int]) -> set[int]:
     listed = {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
     capacities = {cpu: int(_read(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity") or 0) for cpu in allowed}
     return listed | {cpu for cpu in allowed if capacities[cpu] < _LITTLE_CAPACITY * max(capacities.values())}
-
-
-def _apple_performance_cores() -> int:
-    command = "/usr/sbin/sysctl", "-in", "hw.perflevel0.physicalcpu"
-    return int(subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or 0)
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -79,7 +69,7 @@ def available_memory(root: Path = Path("/")) -> int:
 def address_space(root: Path = Path("/")) -> float:
     """Bytes that can still be mapped, used or not: under `ulimit -v` and `-d`, and where Linux does not overcommit."""
     taken, left = psutil.Process().memory_info(), math.inf
-    for kind, used in ((resource.RLIMIT_AS, taken.vms), (resource.RLIMIT_DATA, getattr(taken, "data", 0))):
+    for kind, used in ((resource.RLIMIT_AS, taken.vms), (resource.RLIMIT_DATA, taken.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             left = min(left, limit - used)
     if _read(root / "proc/sys/vm/overcommit_memory") == "2":
@@ -92,6 +82,17 @@ def release_freed_memory() -> None:
     """glibc keeps freed memory that lies between live blocks, such as tens of megabytes from building a tokenizer."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def resident_memory(pid: int) -> tuple[int, int]:
+    """A process's bytes, and the part of them that maps files."""
+    info = psutil.Process(pid).memory_info()
+    return info.rss, info.shared
+
+
+def peak_memory() -> int:
+    """This process's own. getrusage would include the peak of the process that started it."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

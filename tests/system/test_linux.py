@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from forerun.utils import hardware
+linux = pytest.importorskip("forerun.system.linux", reason="Linux only", exc_type=ImportError)
 
 
 def system(root, files):
@@ -41,7 +41,7 @@ TWINS = {
 )
 def test_cores_follow_affinity_topology_and_quota(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
-    assert hardware.usable_cores(system(tmp_path, files)) == cores
+    assert linux.usable_cores(system(tmp_path, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -53,10 +53,10 @@ def test_cores_follow_affinity_topology_and_quota(tmp_path, monkeypatch, files, 
     ],
 )
 def test_memory_follows_the_cgroups_limit(tmp_path, files):
-    assert hardware.available_memory(system(tmp_path, files)) == 4000
+    assert linux.available_memory(system(tmp_path, files)) == 4000
 
 
 def test_memory_follows_the_commit_limit_where_linux_does_not_overcommit(tmp_path):
     files = {"proc/meminfo": "CommitLimit:     900 kB\nCommitted_AS:    400 kB\n", "proc/sys/vm/overcommit_memory": "2"}
-    assert hardware.available_memory(system(tmp_path, files)) == 500 * 1024
-    assert hardware.available_memory(system(tmp_path, {"proc/sys/vm/overcommit_memory": "0"})) > 10**8
+    assert linux.available_memory(system(tmp_path, files)) == 500 * 1024
+    assert linux.available_memory(system(tmp_path, {"proc/sys/vm/overcommit_memory": "0"})) > 10**8
