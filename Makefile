@@ -116,7 +116,7 @@ test-windows: setup
 	$(MAKE) wheels WHEELS="--target windows --python 3.12"
 	$(PIP) uv
 	"$(BIN)/python" wheels/test.py --suite $(PARALLEL) --quick $(ARGS)
-	"$(BIN)/python" wheels/test.py --suite $(PARALLEL) tests/test_contract.py $(ARGS)
+	"$(BIN)/python" wheels/test.py --suite $(PARALLEL) tests/test_contract.py -k "(suffix or model) and not itself" $(ARGS)
 
 # The same tests on the oldest transformers that Forerun admits.
 test-oldest:

@@ -1,8 +1,10 @@
 """Builds the wheels for Linux and Windows into dist/, on x86-64 Linux. `make wheels` runs it."""
 
 import argparse
+import json
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from importlib.metadata import files
@@ -60,9 +62,15 @@ def build(target: Linux | Windows, version: str, pure: Path) -> None:
         if isinstance(target, Linux):
             run("patchelf", "--remove-rpath", module)  # conda's compiler adds its own folder
         run(sys.executable, "-m", "wheel", "pack", "--dest-dir", ROOT / "dist", folder)
-    if isinstance(target, Linux):  # it fails if the module needs a newer system than its tag says
-        wheel = ROOT / f"dist/{info.stem}-{PYTHONS[version]}-{target.tag}.whl"
-        run("auditwheel", "repair", "--plat", target.tag, "--only-plat", "--wheel-dir", WORK / "audited", wheel)
+    if isinstance(target, Linux):
+        audit(ROOT / f"dist/{info.stem}-{PYTHONS[version]}-{target.tag}.whl")
+
+
+def audit(wheel: Path) -> None:
+    needed = json.loads(subprocess.check_output(["auditwheel", "show", "--json", wheel]))["overall_tag"]
+    if not (found := re.match(r"manylinux_2_(\d+)", needed)) or int(found[1]) > 28:
+        wheel.unlink()
+        raise SystemExit(f"{wheel.name} would need {needed}")
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ class Environment:
             *clean,
             *self.python,
             *arguments,
-            **{"cwd": home} | options,
+            **{"cwd": home, "start_new_session": True} | options,  # wine sends a Ctrl-C to the whole process group
         )
 
 
@@ -98,12 +98,13 @@ def _under_wine(target: Windows, version: str, folder: Path) -> Environment:
         "WINEPREFIX": str(WORK / "home/wine"),
         "WINEPATH": f"Z:{base};Z:{base}/Library/bin",
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=",  # wine's own C library lacks what NumPy needs
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # wine's C library lacks what NumPy needs
         "HF_HUB_CACHE": f"Z:{constants.HF_HUB_CACHE}",
         "KMP_AFFINITY": "disabled",  # PyTorch's OpenMP asks about NUMA nodes, which wine does not implement
         "OMP_NUM_THREADS": "1",
     }
     (base / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # wine aborts in it, and Python does without
+    (base / "Lib/sitecustomize.py").write_text("import _winapi\nvars(_winapi).pop('CopyFile2', None)\n")  # likewise
     if not (library := base / "bcryptprimitives.dll").exists():
         (source := WORK / "prng.c").write_text(_PROCESS_PRNG)
         run(target.zig("cc"), "-O3", "-s", "-shared", source, "-ladvapi32", "-o", library)

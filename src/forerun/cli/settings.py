@@ -27,7 +27,7 @@ _OF_A_REQUEST = (*PRESET_FIELDS, "system", "reasoning_effort")
 
 ConfigPath = Annotated[
     Path | None,
-    Option(envvar="FORERUN_CONFIG", help="Your file of defaults. Usually ~/.config/forerun/config.toml."),
+    Option(envvar="FORERUN_CONFIG", help="Your file of defaults. `forerun doctor` shows the usual one."),
 ]
 
 

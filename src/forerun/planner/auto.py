@@ -98,7 +98,7 @@ class AutoPlanner:
 
     def observe(self, load: Load, pass_seconds: float, tokens: float, step_seconds: float) -> None:
         self.costs.correct(load, pass_seconds)
-        # Both are in units of a plain ignore the same sequences.
+        # Both are in units of a plain pass over the same sequences.
         plain = self.costs(Load(load.sequences, load.cached, load.cached, load.sequences))
         self._plain_seconds = _MEMORY * self._plain_seconds + tokens / load.sequences
         self._seconds = _MEMORY * self._seconds + min(step_seconds / plain, 10)
