@@ -59,17 +59,19 @@ def main():
     assert best != "cpu:portable", "no vector kernels were found"
     subprocess.run([sys.executable, "-m", "forerun", "doctor"], check=True)
     found = {f"{best} {Path(model).name}": of_real_model(model, options.tokens) for model in options.models}
+    expected = json.loads(options.same_as.read_text()) if options.same_as else {}
     for folder in sorted(options.tiny.iterdir()) if options.tiny else ():
-        found |= {f"{device} {folder.name}": of_tiny_model(folder, device) for device in devices()[:-1]}
+        for device in devices()[:-1]:
+            if (key := f"{device} {folder.name}") in expected or not expected:
+                found[key] = of_tiny_model(folder, device)
     if options.save:
         options.save.write_text(json.dumps(found))
     if options.same_as:
-        expected = json.loads(options.same_as.read_text())
         shared = found.keys() & expected.keys()
         different = sorted(key for key in shared if found[key] != expected[key])
         assert shared, "the two have no instruction set in common"
         assert not different, different
-        print(f"{platform.system()} gives the same tokens and logprobs in {len(shared)} cases")
+        print(f"{platform.system()} on {platform.machine()} gives the same tokens and logprobs in {len(shared)} cases")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from targets import PYTHONS, ROOT, TARGETS, WORK, Linux, Windows, run, script
+from targets import PYTHONS, ROOT, TARGETS, WORK, Linux, Windows, conda, run, script
 
 _ONLY_LOOPBACK = "unshare", "--map-root-user", "--net", "sh", "-c"
 # Rust's standard library asks for this one function, and wine 8 lacks its library.
@@ -84,7 +84,8 @@ def _on_linux(target: Linux, version: str, folder: Path) -> Environment:
     if target.processor == "x86_64":
         run(python, "-m", "venv", "--without-pip", folder)
     else:  # a script stands for Python, so that its children are emulated too
-        libraries = target.toolchain() / f"{target.processor}-conda-linux-gnu/sysroot"
+        glibc = conda(f"glibc-{target.processor}", "linux-64", f"sysroot_{target.conda_platform}=2.34")  # for llguidance
+        libraries = glibc / f"{target.processor}-conda-linux-gnu/sysroot"
         qemu = shutil.which(f"qemu-{target.processor}"), "-cpu", "max", "-L", libraries
         script(folder / "bin/python", *qemu, "-0", folder / "bin/python", python)
         (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\ninclude-system-site-packages = false\n")

@@ -28,7 +28,7 @@ def conda(name: str, platform: str, *packages: str) -> Path:
             "--prefix",
             made.parent,
             *packages,
-            env=os.environ | {"CONDA_OVERRIDE_GLIBC": "2.28"},
+            env=os.environ | {"CONDA_OVERRIDE_GLIBC": "2.34"},
         )
         made.touch()
     return made.parent

@@ -15,19 +15,20 @@ CHECK = ROOT / "tests/check_wheel.py"
 
 
 def check_wheels(targets: list[str], versions: list[str], more_models: list[Path]) -> None:
-    """On x86-64, each must give the bits of the build from source, for a real model and a tiny one of each family."""
+    """Each must give the bits of the build from source, for a real model and a tiny one of each family.
+
+    Arm has only the portable kernels in common with it, and qemu takes seconds for a real model's token.
+    """
     real = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
         run(sys.executable, "-m", "support.every_family", tiny := Path(folder, "tiny"), cwd=ROOT / "tests")
-        models, expected = [real, *(path.absolute() for path in more_models), "--tiny", tiny], Path(folder, "bits.json")
-        run(sys.executable, CHECK, *models, "--save", expected)
+        models, expected = [real, *(path.absolute() for path in more_models)], Path(folder, "bits.json")
+        run(sys.executable, CHECK, *models, "--tiny", tiny, "--save", expected)
         for name in targets:
             for version in versions:
                 print(f"\n{name}, Python {version}", flush=True)
-                # qemu takes seconds for a token.
-                installed(name, version).run(
-                    CHECK, *([real, "--tokens", 4] if name == "aarch64" else [*models, "--same-as", expected])
-                )
+                own = [real, "--tokens", 4] if name == "aarch64" else models
+                installed(name, version).run(CHECK, *own, "--tiny", tiny, "--same-as", expected)
 
 
 def run_suite_under_wine(arguments: list[str]) -> None:
