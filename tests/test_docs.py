@@ -13,9 +13,12 @@ ROOT = Path(__file__).parent.parent
 
 
 def run_examples(page, target=None, **names):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
     exec(
-        re.sub('"HuggingFaceTB/Smol(LM2-1.7B|VLM-256M)-Instruct"', repr(target), code).replace('"cuda"', '"cpu"'), names
+        re.sub('"HuggingFaceTB/Smol(LM2-1.7B|VLM-256M)-Instruct"', lambda _: repr(target), code).replace(
+            '"cuda"', '"cpu"'
+        ),
+        names,
     )
     return names
 
@@ -57,14 +60,14 @@ def test_the_example_of_tools(tmp_path):
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
 def test_every_link_has_its_page_and_its_heading():
     broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text("utf-8")):
             linked = page.parent / path if path else page
             if not linked.exists() or (anchor and anchor not in anchors(linked)):
                 broken.append(f"{page.name}: {path}#{anchor}")
@@ -72,5 +75,5 @@ def test_every_link_has_its_page_and_its_heading():
 
 
 def test_the_manual_lists_every_page():
-    listed = set(re.findall(r"\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text()))
+    listed = set(re.findall(r"\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text("utf-8")))
     assert listed == {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}

@@ -28,7 +28,9 @@ def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm)
     [completion] = llm.chat(CONVERSATIONS[0], SamplingParams(max_tokens=40))
     tokens = completion.prompt_token_ids + completion.token_ids
     with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+        expected = AutoModelForCausalLM.from_pretrained(smollm2, local_files_only=True, dtype=torch.float32)(
+            torch.tensor([tokens])
+        ).logits[0]
     assert expected[len(completion.prompt_token_ids) - 1 : -1].argmax(1).tolist() == completion.token_ids
     for kv_dtype, tolerance in (("float32", 1e-3), ("auto", 0.1)):
         cache, slots = llm.session.target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()

@@ -19,6 +19,12 @@ _PROCESS_PRNG = """
 unsigned char SystemFunction036(void*, unsigned long);
 __declspec(dllexport) int ProcessPrng(void* data, unsigned long long size) { return SystemFunction036(data, size); }
 """
+_HIDE_WHAT_WINE_LACKS = """
+import _socket, _winapi
+vars(_winapi).pop("CopyFile2", None)
+for name in ("TCP_KEEPCNT", "TCP_KEEPIDLE", "TCP_KEEPINTVL"):
+    vars(_socket).pop(name, None)
+"""
 
 
 @dataclass
@@ -35,15 +41,8 @@ class Environment:
         # Wine cannot write to a file that it inherits, and its server must not outlive the network that it has.
         stop = "; HOME=$0 WINEPREFIX=$0/wine wineserver -k" if "WINEPREFIX" in self.variables else ""
         steps = 'ip link set lo up; mkfifo $0/$$; cat $0/$$ & "$@" </dev/null >$0/$$ 2>&1; status=$?; rm $0/$$'
-        run(
-            *_ONLY_LOOPBACK,
-            f"{steps}{stop}; wait; exit $status",
-            home,
-            *clean,
-            *self.python,
-            *arguments,
-            **{"cwd": home, "start_new_session": True} | options,  # wine sends a Ctrl-C to the whole process group
-        )
+        command = *_ONLY_LOOPBACK, f"{steps}{stop}; wait; exit $status", home, *clean, *self.python, *arguments
+        run(*command, **{"cwd": home, "start_new_session": True} | options)  # wine sends a Ctrl-C to its whole group
 
 
 def installed(name: str, version: str, for_suite: bool = False) -> Environment:
@@ -84,7 +83,9 @@ def _on_linux(target: Linux, version: str, folder: Path) -> Environment:
     if target.processor == "x86_64":
         run(python, "-m", "venv", "--without-pip", folder)
     else:  # a script stands for Python, so that its children are emulated too
-        glibc = conda(f"glibc-{target.processor}", "linux-64", f"sysroot_{target.conda_platform}=2.34")  # for llguidance
+        glibc = conda(
+            f"glibc-{target.processor}", "linux-64", f"sysroot_{target.conda_platform}=2.34"
+        )  # for llguidance
         libraries = glibc / f"{target.processor}-conda-linux-gnu/sysroot"
         qemu = shutil.which(f"qemu-{target.processor}"), "-cpu", "max", "-L", libraries
         script(folder / "bin/python", *qemu, "-0", folder / "bin/python", python)
@@ -101,11 +102,12 @@ def _under_wine(target: Windows, version: str, folder: Path) -> Environment:
         "WINEDEBUG": "-all",
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",  # wine's C library lacks what NumPy needs
         "HF_HUB_CACHE": f"Z:{constants.HF_HUB_CACHE}",
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # wine only pretends to make them
         "KMP_AFFINITY": "disabled",  # PyTorch's OpenMP asks about NUMA nodes, which wine does not implement
         "OMP_NUM_THREADS": "1",
     }
     (base / "DLLs/_wmi.pyd").unlink(missing_ok=True)  # wine aborts in it, and Python does without
-    (base / "Lib/sitecustomize.py").write_text("import _winapi\nvars(_winapi).pop('CopyFile2', None)\n")  # likewise
+    (base / "Lib/sitecustomize.py").write_text(_HIDE_WHAT_WINE_LACKS)
     if not (library := base / "bcryptprimitives.dll").exists():
         (source := WORK / "prng.c").write_text(_PROCESS_PRNG)
         run(target.zig("cc"), "-O3", "-s", "-shared", source, "-ladvapi32", "-o", library)

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cfenv>
 #include <mutex>
 #include <string>
 #include <vector>
 
 #include "../kernels/kernels.h"
+#include "float_mode.h"
 #include "memory.h"
 #include "thread_pool.h"
 
@@ -38,19 +38,14 @@ struct Device {
   std::mutex mutex;
 };
 
-// Locks a device. It also sets the floating-point mode that the workers have, since another
-// library may have told the calling thread to flush subnormals, and bits would then depend on the thread.
+// Locks a device, and gives the calling thread the floating-point mode that the workers have.
 class DeviceLock {
  public:
-  explicit DeviceLock(Device& device) : lock_(device.mutex) {
-    std::fegetenv(&callers_mode_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DeviceLock() { std::fesetenv(&callers_mode_); }
+  explicit DeviceLock(Device& device) : lock_(device.mutex) {}
 
  private:
   std::lock_guard<std::mutex> lock_;
-  std::fenv_t callers_mode_;
+  DefaultFloatMode mode_;
 };
 
 }  // namespace forerun

@@ -1,9 +1,9 @@
 #include "thread_pool.h"
 
-#include <cfenv>
 #include <chrono>
 
 #include "../system/system.h"
+#include "float_mode.h"
 
 namespace forerun {
 namespace {
@@ -99,7 +99,7 @@ void ThreadPool::run_tasks(int thread) {
 }
 
 void ThreadPool::worker_loop(int thread) {
-  std::fesetenv(FE_DFL_ENV);
+  DefaultFloatMode mode;
   sys::prefer_fast_cores();
   for (uint64_t seen = 0;;) {
     auto has_work = [&] { return generation_ != seen; };

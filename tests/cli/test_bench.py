@@ -59,7 +59,7 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(forerun, target, 
     (path := tmp_path / "prompts.jsonl").write_text(json.dumps({"category": category, "turns": ["one"]}))
     flags = ["--drafter", f"suffix+model:{sibling}", "--tree", "2x1", "--max-tokens", 30, "--ignore-eos", "--no-memory"]
     assert forerun("bench", "--model", target, "--prompts", path, "--report", tmp_path / "new/report", *flags)[0] == 0
-    page = (tmp_path / "new/report/report.html").read_text()
+    page = (tmp_path / "new/report/report.html").read_text("utf-8")
     assert html.escape(category) in page
     assert "<script" not in page
     assert "http:" not in page

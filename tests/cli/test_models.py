@@ -150,7 +150,7 @@ def test_generate_takes_a_model_and_files(forerun, target, plain, tmp_path):
             plain.tokenizer.decode(json.loads(output)["prompt_token_ids"]).removeprefix("user: ").partition("<end>")[0]
         )
 
-    (a := tmp_path / "a.txt").write_text("uno\r\nmás\r\n", "utf-16")
+    (a := tmp_path / "a.txt").write_text("uno\nmás\n", "utf-16", newline="\r\n")
     (b := tmp_path / "b.txt").write_text("two")
     assert prompt("Why?", "-f", a) == "uno\nmás\n\nWhy?"
     assert prompt("Why?", "-f", a, "-f", b, stdin=b"piped") == "a.txt:\nuno\nmás\n\nb.txt:\ntwo\n\npiped\n\nWhy?"

@@ -36,7 +36,7 @@ SYSTEM = [{"role": "system", "content": "Sé breve."}]
 def config(tmp_path, target, monkeypatch):
     shutil.copytree(target, tmp_path / "config/forerun/model")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    (path := tmp_path / "config/forerun/config.toml").write_text(CONFIG)
+    (path := tmp_path / "config/forerun/config.toml").write_text(CONFIG, "utf-8")
     return path
 
 

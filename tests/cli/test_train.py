@@ -76,7 +76,7 @@ def test_each_head_learns_to_be_accepted(train, learnable, data, tmp_path, metho
         "config.json",
         "model.safetensors",
     ]
-    assert f"{last['loss']:.3f}" in (tmp_path / "out/README.md").read_text()
+    assert f"{last['loss']:.3f}" in (tmp_path / "out/README.md").read_text("utf-8")
     replies = LLM(learnable, result["drafter"], "rows:8").generate(list("abcdef"), SamplingParams(max_tokens=40))
     assert sum(len(one.token_ids) - 1 for one in replies) >= floor * sum(one.stats.target_passes for one in replies)
 

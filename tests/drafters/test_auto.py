@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,7 @@ GENERAL = "model:HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture
 def table(monkeypatch):
     monkeypatch.setattr(
-        known, "try_to_load_from_cache", lambda name, file: name if name[0] == "/" else in_cache(name, file)
+        known, "try_to_load_from_cache", lambda name, file: name if Path(name).is_absolute() else in_cache(name, file)
     )
     entries = {"head": [], "sibling": [], "general": []}
     monkeypatch.setattr(known, "table", lambda: entries)

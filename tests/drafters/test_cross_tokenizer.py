@@ -60,7 +60,7 @@ def sentencepiece():
 def folders(tmp_path_factory, smollm2, smollm3_words, gpt2):
     """Minute models with real tokenizers."""
     words = {"smollm2": smollm2, "smollm3": smollm3_words.name, "gpt2": gpt2}
-    words = {name: AutoTokenizer.from_pretrained(one) for name, one in words.items()} | {
+    words = {name: AutoTokenizer.from_pretrained(one, local_files_only=True) for name, one in words.items()} | {
         "sentencepiece": sentencepiece()
     }
     sizes = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 2048}

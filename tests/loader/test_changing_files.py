@@ -19,7 +19,7 @@ from forerun.models import weights
 
 from support import families, gguf_files, heads, tiny
 from support.scripted import result
-from support.systems import posix_only
+from support.systems import changes_a_file_in_use, posix_only
 
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=1)
 PROMPT = list(range(100))
@@ -96,6 +96,7 @@ def test_other_files_may_come_and_go(target, plain, tmp_path):
     assert reply(load_while((folder / "log.txt").touch, folder)) == reply(plain)
 
 
+@changes_a_file_in_use
 def test_a_model_that_is_moved_or_deleted_goes_on_as_it_was(tmp_path):
     llm = LLM(tiny.save(tmp_path / "model", **families.CASES["gemma4_text"]))
     before = reply(llm), llm.session.checkpoint.stamp()
@@ -105,6 +106,7 @@ def test_a_model_that_is_moved_or_deleted_goes_on_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])
+@changes_a_file_in_use
 def test_a_table_that_stays_in_its_file_notices_a_write(tmp_path, how):
     folder, new = (tiny.save(tmp_path / str(n), seed=n, **families.CASES["gemma4_text"]) for n in range(2))
     os.utime(path := Path(folder, "model.safetensors"), (0, 0))
@@ -126,6 +128,7 @@ def test_a_head_drafts_as_before_after_its_file_is_truncated(tmp_path):
     heads.assert_same(*guesses)
 
 
+@changes_a_file_in_use
 def test_lost_pages_are_noticed_though_the_file_looks_as_it_did(tmp_path):
     (path := tmp_path / "file").write_bytes(b"\1" * 100_000)
     file, before = OpenFile(path), path.stat()

@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from forerun import LLM, ForerunError, SamplingParams, system
 
 from support import tiny
+from support.systems import load_file
 
 
 def refusal(*args, **kwargs):

@@ -6,13 +6,14 @@ import shutil
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from forerun import LLM, ForerunError, SamplingParams
 
 from support import hub as hubs
 from support import tiny
+from support.systems import load_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's advice on training
 

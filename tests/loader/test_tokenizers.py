@@ -45,7 +45,11 @@ REAL = [
 
 
 def assert_agrees(model):
-    ours, theirs, chance = SavedCheckpoint(model).tokenizer, AutoTokenizer.from_pretrained(model), random.Random(0)
+    ours, theirs, chance = (
+        SavedCheckpoint(model).tokenizer,
+        AutoTokenizer.from_pretrained(model, local_files_only=True),
+        random.Random(0),
+    )
     assert isinstance(ours, NativeTokenizer)
     assert ours.get_vocab() == theirs.get_vocab()
     assert repr(sorted(ours.added_tokens_decoder.items())) == repr(sorted(theirs.added_tokens_decoder.items()))

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from forerun import ForerunError
@@ -11,6 +11,7 @@ from forerun.ops import devices
 from support import tiny
 from support.loaded import TOKENS, Loaded, assert_matches_transformers, reference
 from support.operators import same_bits
+from support.systems import load_file
 
 ROUNDING = "cpu:avx512_bf16"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}

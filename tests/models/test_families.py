@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forerun import LLM, ForerunError, SamplingParams
@@ -18,6 +18,7 @@ from support.families import CASES, PHI3, multimodal
 from support.loaded import GREEDY, PROMPTS, TOKENS, Loaded, assert_matches_transformers, reference
 from support.operators import same_bits
 from support.scripted import Thicket, results
+from support.systems import load_file
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -2,22 +2,21 @@
 
 import errno
 import gc
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
-from forerun import LLM, ForerunError, SamplingParams
+from forerun import LLM, ForerunError, SamplingParams, system
 from forerun.models import placement, weights
 from forerun.utils.files import cache_folder
 
 from support import gguf_files, tiny
 from support.families import CASES
 from support.scripted import Thicket, results
+from support.systems import count_open_files
 
 PROMPTS = [[1, 2, 3], list(range(40))]
 PARAMS = SamplingParams(max_tokens=10, logprobs=2, ignore_eos=True)
@@ -86,18 +85,18 @@ def test_nor_from_gguf_with_several_types_in_a_layer(all_on_disk, tmp_path):
 
 def test_each_pass_reads_each_layer_once_and_the_file_goes_with_the_model(deep, monkeypatch):
     collect()
-    open_files, llm = psutil.Process().num_fds(), offloaded(deep)
-    streamer, read, preadv = llm.session.target.weights.streamer, [], os.preadv
+    open_files, llm = count_open_files(), offloaded(deep)
+    streamer, read, read_at = llm.session.target.weights.streamer, [], system.read_at
     llm.generate([[1]], SamplingParams(max_tokens=1))
     streamer._held[0][1]()
-    monkeypatch.setattr(os, "preadv", lambda *arguments: read.append(count := preadv(*arguments)) or count)
+    monkeypatch.setattr(system, "read_at", lambda *arguments: read.append(count := read_at(*arguments)) or count)
     llm.generate([[2]], SamplingParams(max_tokens=3, ignore_eos=True))
     streamer._held[0][1]()
     assert sum(read) == 3 * sum(streamer.sizes)
     assert not list(cache_folder().glob("tmp*"))
     del llm, streamer
     collect()
-    assert psutil.Process().num_fds() <= open_files
+    assert count_open_files() <= open_files
 
 
 def test_a_failed_read_is_an_error_and_never_another_layers_weights(deep, monkeypatch):
@@ -107,7 +106,7 @@ def test_a_failed_read_is_an_error_and_never_another_layers_weights(deep, monkey
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "preadv", fail)
+        patch.setattr(system, "read_at", fail)
         with pytest.raises(ForerunError, match=r"cannot be kept in .*Input/output error"):
             llm.generate(PROMPTS, PARAMS)
     assert results(llm.generate(PROMPTS, PARAMS)) == results(expected)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.ops import devices
@@ -17,6 +17,7 @@ from forerun.ops.cpu import CpuBackend
 from support import tiny
 from support.operators import opened, randn
 from support.scripted import Thicket, results
+from support.systems import changes_a_file_in_use, load_file
 
 PARAMS = SamplingParams(max_tokens=20, logprobs=2, ignore_eos=True)
 PROMPTS = [[1, 2, 3], list(range(40))]
@@ -199,6 +200,7 @@ class TestTheCache:
         path.write_bytes(damage(path.read_bytes()))
         assert [self.start(), self.start()] == [(expected, True), (expected, False)]
 
+    @changes_a_file_in_use
     def test_new_weights_replace_the_file_and_a_running_model_keeps_its_own(self):
         old, _ = self.start()
         running = LLM(self.model, "none", quantize="int4")

@@ -15,6 +15,7 @@ from forerun.text.templates import read_template
 
 from support import tiny
 from support.servers import CHAT, HELLO, TOOLS, in_thread
+from support.systems import changes_a_file_in_use
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 WEATHER, CLOCK = (one["function"] for one in TOOLS)
@@ -251,6 +252,7 @@ def test_each_name_of_the_model_is_served(server):
     assert "tiny or haiku, and not opus" in server.ask(CHAT, {"model": "opus", "messages": HELLO}).text
 
 
+@changes_a_file_in_use
 def test_the_model_is_described_after_its_files_have_gone(tmp_path):
     with in_thread(LLM(folder := tiny.save(tmp_path / "model"))) as server:
         before = server.ask("/api/tags").json

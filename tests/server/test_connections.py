@@ -54,13 +54,14 @@ def test_a_connection_that_never_finishes_a_request_is_closed(plain, impatient, 
         with suppress(BlockingIOError):
             try:
                 client.sendall(drip)
-                return client.recv(10_000, socket.MSG_DONTWAIT) == b""
+                return client.recv(10_000) == b""
             except ConnectionError:
                 return True
 
     with in_thread(plain.with_drafter("none")) as server, closing(socket.socket()) as client:
         client.connect(("127.0.0.1", server.port))
         client.sendall(start)
+        client.setblocking(False)
         wait_until(is_closed, 20)
 
 

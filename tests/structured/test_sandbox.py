@@ -10,6 +10,7 @@ from forerun.structured.sandbox import Sandbox
 
 from support import fuzzing, servers, tiny
 from support.scripted import assert_idle
+from support.systems import WINE
 
 
 def chain(count, link):
@@ -37,6 +38,8 @@ def doubled(ref):
     ],
 )
 def test_what_would_crash_or_hang_is_refused_before_anything_starts(plain, monkeypatch, form, cause):
+    if WINE and ("nested" in cause or "a?" in form.get("regex", "")):
+        pytest.skip("wine ends only the thread whose stack overflows")
     monkeypatch.setattr(plain.session.engine, "step", None)
     with pytest.raises(ForerunError, match=f"^prompt 20: .*({cause})"):
         plain.generate(["a"] * 20, [SamplingParams()] * 19 + [SamplingParams(**form)])

@@ -78,7 +78,7 @@ def write(path, keys, tensors, **splitting):
 def llama(folder, types="F32"):
     """The keys and tensors of a Llama that `tiny` saved. `types` is that of all matrices, or a function of a name."""
     config = json.loads((Path(folder) / "config.json").read_text())
-    vocabulary = json.loads((Path(folder) / "tokenizer.json").read_text())["model"]["vocab"]
+    vocabulary = json.loads((Path(folder) / "tokenizer.json").read_text("utf-8"))["model"]["vocab"]
     dim, names = config["head_dim"], gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     keys = {
         "general.architecture": "llama",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from forerun import LLM, SamplingParams
 from forerun.cli import main
@@ -21,6 +21,7 @@ from forerun.train.samples import Rows, taps_for
 from forerun.train.vocabulary import DraftVocabulary
 
 from support import tiny
+from support.systems import load_file
 from support.workers import made_once
 
 # With so few tokens to choose from, even a random head is accepted at some depths and rejected at others.

@@ -5,6 +5,8 @@ import json
 import os
 from pathlib import Path
 
+from support.systems import symlink
+
 OLD, NEW = "manifests/registry.ollama.ai/library", "manifests-v2/ollama.com/library"
 
 
@@ -47,7 +49,7 @@ def add(store, place, content):
     """In the new layout, a tag is a link to a blob."""
     (path := store / place).parent.mkdir(parents=True, exist_ok=True)
     if place.startswith("manifests-v2"):
-        path.symlink_to(os.path.relpath(path_of(store, blob(store, content)), path.parent))
+        symlink(path, os.path.relpath(path_of(store, blob(store, content)), path.parent))
     else:
         path.write_text(json.dumps(content))
     return path

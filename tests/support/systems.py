@@ -5,10 +5,13 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 HOME = "USERPROFILE" if WINDOWS else "HOME"
 
 
@@ -16,8 +19,13 @@ def posix_only(what):
     return pytest.mark.skipif(WINDOWS, reason=f"Windows has no {what}")
 
 
+changes_a_file_in_use = posix_only("way to change a file that is in use")
+
+
 def interrupt(process, number):
     """Windows has one signal that can be sent to a process, and it must have been started as `system.DETACHED`."""
+    if WINE:
+        pytest.skip("wine cannot send a Ctrl-Break to a group of processes")
     process.send_signal(signal.CTRL_BREAK_EVENT if WINDOWS else number)
 
 
@@ -36,3 +44,14 @@ def is_private(path):
     assert security.ConvertSecurityDescriptorToStringSecurityDescriptorW(descriptor, 1, 4, ctypes.byref(text), None)
     others = [sid for sid in re.findall(r";;;([\w-]+)\)", text.value) if sid not in ("SY", "BA")]
     return len(others) <= 1 and all(sid.startswith("S-1-5-21-") or sid == "LA" for sid in others)
+
+
+def count_open_files():
+    return psutil.Process().num_handles() if WINDOWS else psutil.Process().num_fds()
+
+
+def load_file(path):
+    """safetensors' own maps the file, which Windows then lets no one replace."""
+    import safetensors.torch
+
+    return safetensors.torch.load(Path(path).read_bytes())

@@ -94,4 +94,4 @@ def imagegpt(folder):
 
 
 def edit_json(path, **changes):
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text("utf-8")) | changes))

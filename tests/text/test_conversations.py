@@ -50,7 +50,7 @@ def chatml(smollm2):
 
 @pytest.fixture(scope="module")
 def theirs(smollm2):
-    return AutoTokenizer.from_pretrained(smollm2, chat_template=read_template("chatml-tools"))
+    return AutoTokenizer.from_pretrained(smollm2, local_files_only=True, chat_template=read_template("chatml-tools"))
 
 
 @pytest.mark.real

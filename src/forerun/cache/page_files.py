@@ -15,6 +15,7 @@ from forerun.cache.prompt_cache import PromptFolder, first_key, keys_of, next_ke
 from forerun.ops import PAGE_SLOTS
 
 _SHARE_OF_ONE_TEXT = 0.5  # of the folder. Beyond that, a text's end could push out its own start
+_TICK = 100  # nanoseconds, the least by which times differ on Windows
 
 
 class PageFiles:
@@ -58,11 +59,11 @@ class PageFiles:
         keys, now = self._keys(pages, slots.salt), time.time_ns()
         for at in range(first, len(pages)):  # a text's end is older than its start, so that it goes first
             self._folder.keep(
-                f"{keys[at]}.kv", self._stores.page_parts(pages[at].number, of_windows=False), now - at, afresh
+                f"{keys[at]}.kv", self._stores.page_parts(pages[at].number, of_windows=False), now - at * _TICK, afresh
             )
         for at in {at for end in ends if 0 < end <= len(pages) for at in self._manager.needed_for(end)}:
             if (parts := self._manager.state_of(pages[at])) is not None:
-                self._folder.keep(f"{keys[at]}.state", parts, now - at, afresh)
+                self._folder.keep(f"{keys[at]}.state", parts, now - at * _TICK, afresh)
 
     def _keys(self, pages: Sequence[SharedPage], salt: str | None) -> list[str]:
         keys = [first_key(self._identity, salt)]

@@ -124,7 +124,7 @@ class ExitLearner(Learner):
         with quiet_transformers():
             self._model.to("cpu", self._stored_type).save_pretrained(folder)
             self._tokenizer.save_pretrained(folder)
-        (folder / "generation_config.json").write_text(settings)
+        (folder / "generation_config.json").write_text(settings, "utf-8")
         write_exits_card(folder, result, self.acceptance_by)
 
     def _after_layer(self, rate: float, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def locked(folder: Path) -> Iterator[None]:
                     path.unlink()
             yield
         finally:
-            (folder / _LOCK).unlink(missing_ok=True)
+            with suppress(OSError):  # where an open file cannot be removed, filelock removes it
+                (folder / _LOCK).unlink()
 
 
 def check_holds_only(folder: Path, *patterns: str) -> None:
