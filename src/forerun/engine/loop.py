@@ -20,6 +20,7 @@ from forerun.ops.arrays import Array
 from forerun.planner import Planner
 from forerun.sequence import Sequence
 from forerun.utils import forks
+from forerun.utils.log import warn
 
 _LEAST_ENCODING_SECONDS = 0.03
 CLOSED = "this LLM is closed; make another"
@@ -117,14 +118,6 @@ class Engine:
                     seq.fail(ForerunError(CLOSED))
         self.cancel(seqs)
 
-    def stop_drafting(self) -> bool:
-        """For the sequences that a broken step left waiting. Returns whether any of them had a drafter."""
-        with self.lock:
-            seqs = [seq for seq in self.scheduler.waiting if seq.speculates and self.drafter]
-            for seq in seqs:
-                seq.speculates, seq.stats.drafter = False, "none"
-            return bool(seqs)
-
     def after_fork(self) -> None:
         """Other threads' requests go on in the parent alone. So do all that a step of theirs was working on."""
         self._has_lost_a_step |= (was_held := self.lock.drop_other_threads())
@@ -146,6 +139,20 @@ class Engine:
             except BaseException:
                 self.scheduler.restart()
                 raise
+
+    def step_or_fail(self) -> None:
+        """For a caller that must go on. A fault in one reply's own processing fails that reply alone anyway."""
+        try:
+            self.step()
+        except Exception as error:
+            with self.lock:
+                seqs = [seq for seq in self.scheduler.waiting if not seq.finish_reason]  # the step left them all there
+                if drafted := [seq for seq in seqs if seq.speculates and self.drafter]:
+                    warn("a step failed, so the replies under way go on without drafts", error)
+                for seq in drafted:
+                    seq.speculates, seq.stats.drafter = False, "none"
+                for seq in () if drafted else seqs:
+                    seq.fail(error)
 
     def prefill(self, seq: Sequence) -> bool:
         """One small pass for a sequence that generates nothing: the target's, or once that has it all, a drafter's.

@@ -81,6 +81,10 @@ class Scheduler:
             _IDLE_ROWS if backend.is_launch_bound else min(_IDLE_ROWS_FOR_A_THREAD * backend.threads, _IDLE_ROWS)
         )
 
+    def favour_throughput(self) -> None:
+        """Nobody watches the replies, so they may wait while prompts take whole passes."""
+        self._rows_beside_replies = self._prompt_rows
+
     def schedule(self) -> list[ScheduledSequence]:
         for seq in list(self.running):
             while seq in self.running and not self.cache.reserve(self.running[seq], len(seq.tokens)):

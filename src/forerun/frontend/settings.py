@@ -93,7 +93,7 @@ SERVER_KEYS = [one.name for one in dataclasses.fields(ServerArgs)]
 _ENGINE_KEYS = [one.name for one in dataclasses.fields(EngineArgs)]
 MODEL_KEYS = [*_ENGINE_KEYS, *PRESET_FIELDS, "system", "reasoning_effort", "keep_alive", "aliases"]
 OF_ONE_MODEL = ("model", "aliases", "revision", "lora", "mmproj", "corpus", "chat_template")
-_TEXT_KEYS = (
+TEXT_KEYS = (
     *("model", "revision", "lora", "mmproj", "drafter", "tree", "quantize", "device", "corpus", "prompt_cache"),
     *("chat_template", "tool_call_format", "system", "reasoning_effort"),
 )
@@ -130,7 +130,7 @@ class ModelSettings:
 
     def check(self) -> None:
         """All that can be checked without the model."""
-        for key, value in self._among(_TEXT_KEYS).items():
+        for key, value in self._among(TEXT_KEYS).items():
             _check_text(key, value)
         if "threads" in self.values:
             check_integer("threads", self.values["threads"], 1)

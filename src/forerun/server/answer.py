@@ -40,6 +40,13 @@ class Writer(ABC):
     @abstractmethod
     def write(self, update: Update) -> Iterable[Fields]: ...
 
+    def take(self, update: Update | None) -> list[Fields]:
+        """Its events. None is for the end."""
+        if update is None:
+            return list(self.closing())
+        self.stats[update.number] = update.stats
+        return list(self.write(update))
+
     def heartbeat(self) -> bytes:
         """What keeps a silent stream open. This is a comment, which readers of server-sent events ignore."""
         return b": keep-alive\n\n"
@@ -80,11 +87,6 @@ class Answer(Response):
             for task in tasks:
                 task.cancel()
 
-    async def whole(self) -> Fields:
-        async for _ in self._events():
-            pass
-        return self._writer.whole()
-
     async def _events(self) -> AsyncIterator[Fields | None]:
         """None stands for a while without one. Updates alone do not end that: a call may be held until it is whole."""
         writer = self._writer
@@ -102,19 +104,13 @@ class Answer(Response):
                 continue
             if isinstance(update, Exception):
                 raise update
-            events = await asyncio.to_thread(self._write, update) if writer.is_slow else self._write(update)
+            events = await asyncio.to_thread(writer.take, update) if writer.is_slow else writer.take(update)
             for event in events:
                 yield event
             if update is None:
                 return
             if events and writer.streams:
                 last = time.monotonic()
-
-    def _write(self, update: Update | None) -> list[Fields]:
-        if update is None:
-            return list(self._writer.closing())
-        self._writer.stats[update.number] = update.stats
-        return list(self._writer.write(update))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         """After a long wait it starts with white space, which JSON allows."""

@@ -7,7 +7,8 @@ from forerun.server import limits
 
 
 class BlobCache:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int | None = None) -> None:
+        self._most_bytes = most_bytes
         self._blobs: OrderedDict[str, tuple[bytes, ...]] = OrderedDict()
         self._size, self._lock = 0, threading.Lock()
 
@@ -16,7 +17,7 @@ class BlobCache:
         with self._lock:
             self._blobs[key] = parts
             self._size += sum(map(len, parts))
-            while self._size > limits.MAX_STORED_BYTES:
+            while self._size > (limits.MAX_STORED_BYTES if self._most_bytes is None else self._most_bytes):
                 self._size -= sum(map(len, self._blobs.popitem(last=False)[1]))
 
     def get(self, key: str, part: int) -> bytes | None:

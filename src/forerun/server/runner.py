@@ -17,7 +17,6 @@ from forerun.server.idle import IdlePrefill
 from forerun.server.metrics import Metrics
 from forerun.server.stats import CachedPages, reported
 from forerun.utils.core_lock import CoreLock
-from forerun.utils.log import warn
 
 
 class Update(NamedTuple):
@@ -113,22 +112,12 @@ class Runner:
                 self._engine.add(choice.seq for choice in job.choices)
             if jobs := [job for job in jobs + new if self._report(job)]:
                 cores.take()
-                self._step(jobs)
+                self._step()
                 jobs = [job for job in jobs if self._report(job)]
 
-    def _step(self, jobs: list[Job]) -> None:
-        """A fault in one reply's own processing never gets here: the verifier fails that reply alone."""
+    def _step(self) -> None:
         preemptions = self._engine.scheduler.preemptions
-        try:
-            self._engine.step()
-        except Exception as error:
-            if self._engine.stop_drafting():
-                warn("a step failed, so the replies under way go on without drafts", error)
-            else:
-                for job in jobs:
-                    for choice in job.choices:
-                        if not choice.seq.finish_reason:
-                            choice.seq.fail(error)
+        self._engine.step_or_fail()
         self.metrics.preemptions.inc(self._engine.scheduler.preemptions - preemptions)
 
     def _keep_trees(self, step: Step) -> None:

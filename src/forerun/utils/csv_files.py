@@ -4,7 +4,8 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from forerun.errors import PromptError
@@ -13,42 +14,81 @@ from forerun.utils.log import notice
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
 _DECLARED = re.compile(r'\s*"?sep=(.)', re.IGNORECASE)  # Excel's first line
 _MOST_TITLE_LINES = 20
+_LONGEST_CELL = 2**24  # characters. It bounds what a stray quote can swallow
 
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in _SEPARATORS
 
 
+class CsvReader:
+    """Its header is the first line that names one of the `columns`. `lines` gives the file from its start."""
+
+    def __init__(self, lines: Callable[[], Iterable[str]], name: str, columns: Collection[str]) -> None:
+        csv.field_size_limit(max(_LONGEST_CELL, csv.field_size_limit()))
+        self._lines, columns = lines, list(map(header_key, columns))
+        head = list(itertools.islice(lines(), _MOST_TITLE_LINES))
+        self._is_fenced = "".join(head).lstrip().startswith("```")  # from Markdown. The first fence is read as a title
+        self._start, self.separator = _find_header(head, name, columns)
+        number, header, fault = next(self._records())
+        self.header = [one.lstrip("\ufeff") for one in header]
+        self.names = list(map(header_key, header))
+        if twice := next((one for one in columns if self.names.count(one) > 1), None):
+            fault = f"two columns are named {twice}; rename one"
+        if fault:
+            raise PromptError(f"{name}, line {number}: {fault}")
+
+    def rows(self) -> Iterator[tuple[int, list[str], str]]:
+        """Each that is not empty: its line's number, a cell for each column, and any fault."""
+        width = len(self.names)
+        for number, row, fault in itertools.islice(self._records(), 1, None):
+            if "".join(row[width:]).strip():
+                fault = fault or f"it has more cells than the header; put quotes around text with a {self.separator!r}"
+                row[width - 1 :] = [self.separator.join(row[width - 1 :])]
+            is_header = list(map(header_key, row)) == self.names  # joined files repeat it
+            if (fault or "".join(row).strip()) and not (is_header or (self._is_fenced and row == ["```"])):
+                yield number, (row + [""] * width)[:width], fault
+
+    def _records(self) -> Iterator[tuple[int, list[str], str]]:
+        """After a fault, such as a quote that is never closed, it goes on with the record's second line."""
+        rest, number = itertools.islice(self._lines(), self._start, None), self._start + 1
+        again, taken = deque[str](), list[str]()
+
+        def feed() -> Iterator[str]:
+            while (line := again.popleft() if again else next(rest, None)) is not None:
+                taken.append(line)
+                yield line
+
+        while True:
+            try:
+                for row in csv.reader(feed(), delimiter=self.separator, strict=True):
+                    yield number, row, ""
+                    number += len(taken)
+                    taken.clear()
+                return
+            except csv.Error as error:
+                yield number, taken[0].removesuffix("\n").split(self.separator), str(error)
+                again.extendleft(reversed(taken[1:]))
+                number += 1
+                taken.clear()
+
+
 def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row that is not empty, by the header's names in lower case, with its place."""
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    if text.lstrip().startswith("```"):  # it was copied from Markdown, and the first fence is read as a title
-        text = text.rstrip().removesuffix("```")
     if not text.strip():
         return
-    lines = list(io.StringIO(text))
-    start, separator = _find_header(lines, path, columns)
-    reader, line = csv.reader(lines[start:], delimiter=separator, strict=True), start + 1
-    try:
-        names = list(map(_plain, next(reader)))
-        if twice := next((name for name in columns if names.count(name) > 1), None):
-            raise csv.Error(f"two columns are named {twice}; rename one")
-        line = start + reader.line_num + 1
-        for row in reader:
-            if "".join(row[len(names) :]).strip():
-                raise csv.Error(f"it has more cells than the header; put quotes around text with a {separator!r}")
-            if "".join(row).strip() and list(map(_plain, row)) != names:  # joined files repeat their header
-                yield f"line {line}", dict(zip(names, map(str.strip, row + [""] * len(names)), strict=False))
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise PromptError(f"{path}, line {line}: {error}") from None
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    reader = CsvReader(lambda: io.StringIO(text), str(path), columns)
+    for number, cells, fault in reader.rows():
+        if fault:
+            raise PromptError(f"{path}, line {number}: {fault}")
+        yield f"line {number}", dict(zip(reader.names, map(str.strip, cells), strict=True))
 
 
-def _find_header(lines: list[str], path: Path, columns: Collection[str]) -> tuple[int, str]:
+def _find_header(head: list[str], path: str, columns: Collection[str]) -> tuple[int, str]:
     """The first line that names one of the columns, and the separator with which it does."""
-    declared = _DECLARED.match("".join(lines[:_MOST_TITLE_LINES]))
-    separators = declared[1] if declared else _SEPARATORS[path.suffix.lower()]
-    head = lines[:_MOST_TITLE_LINES]
+    declared = _DECLARED.match("".join(head))
+    separators = declared[1] if declared else _SEPARATORS[Path(path).suffix.lower()]
     filled = [number for number, line in enumerate(head) if line.strip(f"{separators} \t\n")][bool(declared) :]
     for (count, start), separator in itertools.product(enumerate(filled), separators):
         if not _is_header(head[start], [head[one] for one in filled[:count]], separator, columns):
@@ -79,8 +119,8 @@ def _is_header(line: str, above: list[str], separator: str, columns: Collection[
 
 
 def _filled_cells(line: str, separator: str) -> list[str]:
-    return [*filter(None, map(_plain, next(csv.reader([line], delimiter=separator), [])))]
+    return [*filter(None, map(header_key, next(csv.reader([line], delimiter=separator), [])))]
 
 
-def _plain(name: str) -> str:
+def header_key(name: str) -> str:
     return name.lstrip("\ufeff").strip().lower()

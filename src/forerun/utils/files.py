@@ -67,16 +67,29 @@ def read_text(path: Path, errors: str = "strict") -> str:
 
 def open_stream(path: Path) -> BinaryIO | None:
     """For writing, if the path is a pipe, a device or one of the process's descriptors. Those must not be replaced."""
+    if (descriptor := _descriptor_of(path)) is not None:
+        return os.fdopen(os.dup(descriptor), "wb")
+    return path.open("ab") if is_stream(path) else None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `open_stream` would open it. Opening a named pipe would wait for its reader."""
+    return _descriptor_of(path) is not None or (path.exists() and not path.is_dir() and _is_special(path))
+
+
+def _descriptor_of(path: Path) -> int | None:
+    """By whatever name, and wherever the shell has sent it."""
     if path == STANDARD_OUTPUT:
-        return os.fdopen(os.dup(1), "wb")
-    if not path.exists() or path.is_dir():
-        return None
-    for descriptor in (1, 2):  # by whatever name, and wherever the shell has sent it
+        return 1
+    for descriptor in (1, 2):
         with suppress(OSError):
             if (stat := path.stat()).st_ino and os.path.samestat(stat, os.fstat(descriptor)):
-                return os.fdopen(os.dup(descriptor), "wb")
-    is_descriptor = path.parent.resolve() == Path("/dev/fd").resolve()
-    return path.open("ab") if is_descriptor or not path.is_file() else None
+                return descriptor
+    return None
+
+
+def _is_special(path: Path) -> bool:
+    return path.parent.resolve() == Path("/dev/fd").resolve() or not path.is_file()
 
 
 def write_atomically(

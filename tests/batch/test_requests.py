@@ -1,5 +1,6 @@
-"""`forerun batch`."""
+"""`forerun batch`, on requests in OpenAI's format."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from forerun import SamplingParams
-from forerun.server.runner import Runner
+from forerun.engine import Engine
 
 from support import gguf_files, tiny
 from support.servers import CHAT, COMPLETE, HELLO
@@ -74,8 +75,8 @@ def test_a_run_resumes_with_what_is_missing_or_failed(batch, tmp_path, monkeypat
     lines = [request(name) for name in "abcd"]
     _, first = batch([*lines[:3], "{"])
     (tmp_path / "out.jsonl").write_text("\n".join([first[1], first[3], first[0], first[2][:50]]))
-    jobs, submit = [], Runner.submit
-    monkeypatch.setattr(Runner, "submit", lambda runner, job: jobs.append(job) or submit(runner, job))
+    jobs, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda engine, seqs: jobs.append(seqs) or add(engine, seqs))
     (status, _, log), second = batch(lines)
     assert (status, len(jobs), second[:2], "2 of 4 requests have their results" in log) == (0, 2, first[:2], True)
     assert [json.loads(one)["custom_id"] for one in second] == list("abcd")
@@ -100,6 +101,7 @@ def test_a_run_does_not_resume_with_a_model_that_has_changed(batch, target, sibl
     (template := tmp_path / "mine.jinja").write_text(tiny.TEMPLATE)
     flags = ["-m", folder, "--chat-template", template]
     _, first = batch([request("a")], *flags)
+    gc.collect()  # Windows keeps the files of a model that is loaded
     shutil.rmtree(folder)
     shutil.copytree(sibling if change == "weights" else target, folder, copy_function=shutil.copy)
     if change == "config":
