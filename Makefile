@@ -15,7 +15,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find csrc -type f)
 MACOS_OBJECTS := $(patsubst %.cpp,build/macos/%.o,$(filter-out %/windows.cpp,$(filter %.cpp,$(NATIVE_SOURCES))))
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forerun needs Python 3.11 or later: try make PYTHON=python3.11")'
 
-.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install wheels test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs kernel-bench setup clean
+.PHONY: run test test-all test-triton gpu-check test-full test-browser test-fuzz test-soak lint sanitize test-neon test-install wheels test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs test-ray kernel-bench setup clean
 
 run: $(RUN_VENV)/.built
 	"$(RUN_VENV)/bin/forerun" generate --model "$(MODEL)" --max-tokens 200 --compare "$(PROMPT)" </dev/null
@@ -27,7 +27,7 @@ test: setup
 test-all: setup
 	"$(BIN)/pytest" $(PARALLEL) $(ARGS)
 
-test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs
+test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-neon test-install test-wheels test-windows test-oldest test-sweep test-vllm test-speculators test-llama-cpp test-ollama test-large test-clients test-programs test-ray
 
 lint: setup
 	$(PIP) ziglang
@@ -158,6 +158,11 @@ test-clients: setup
 	build/clients/bin/python -m pip install --quiet openai anthropic ollama "pydantic-ai-slim[openai]" openai-agents \
 	  langchain langchain-openai litellm
 	"$(BIN)/pytest" -s tests/clients/check_clients.py $(ARGS)
+
+# On a cluster of two nodes, with only loopback.
+test-ray: setup
+	$(PIP) "ray[data,serve]"
+	unshare --map-root-user --net sh -c 'ip link set lo up && "$(BIN)/pytest" tests/ray_cluster/check_ray.py --disable-warnings $(ARGS)'
 
 # Other people's programs, with the manual's settings and a real Ollama upstream. They run with only loopback.
 test-programs: build/peers/llama.cpp

@@ -1,7 +1,6 @@
 """How a job feeds the engine."""
 
 import itertools
-import re
 
 from forerun import LLM, SamplingParams
 from forerun.batch import job
@@ -54,4 +53,4 @@ def test_progress_has_the_rate_and_the_time_left(forerun, tmp_path, monkeypatch)
     seconds = itertools.count(step=5)
     monkeypatch.setattr(job, "time", type("Clock", (), {"monotonic": lambda: next(seconds)}))
     log = forerun("batch", source, tmp_path / "out.csv", "-m", tiny.save(tmp_path / "m"), "--max-tokens", 1)[2]
-    assert re.search(r"\b2 of 50 requests are done, at 12.0 a minute; about 4 min left", log)
+    assert "10 of 50 requests are done, at 12.0 a minute; about 3 min left" in log

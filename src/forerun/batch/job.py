@@ -22,6 +22,7 @@ from forerun.utils.jsonl import is_json
 from forerun.utils.log import notice
 
 _REPORT_SECONDS = 5
+_ENOUGH_FOR_A_RATE = 8  # results
 _FAILURES_KEPT = 10
 
 
@@ -107,7 +108,7 @@ class _Progress:
         return self._count()
 
     def report(self, done: int) -> None:
-        if (now := time.monotonic()) - self._reported >= _REPORT_SECONDS:
+        if (now := time.monotonic()) - self._reported >= _REPORT_SECONDS and done - self._resumed >= _ENOUGH_FOR_A_RATE:
             self._reported, rate = now, (done - self._resumed) / (now - self._began)
             pace = f"{rate:.1f} a second" if rate >= 1 else f"{60 * rate:.1f} a minute"
             notice(

@@ -16,7 +16,7 @@ from forerun.batch.job import Job
 from forerun.batch.outputs import UNFINISHED, Output, open_output
 from forerun.errors import OptionError, one_line
 
-_UPLOAD_SECONDS = 10  # so much work is lost with this process
+_UPLOAD_SECONDS = 10  # at least, between two objects of results
 
 
 @contextmanager
