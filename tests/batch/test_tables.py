@@ -16,6 +16,7 @@ import pytest
 from forerun import SamplingParams
 from forerun.batch.worker import Worker
 from forerun.engine import Engine
+from forerun.suffix.logs import read_replies
 
 PARAMS = SamplingParams(max_tokens=9)
 SCHEMA = {
@@ -200,7 +201,7 @@ def test_no_table_of_the_users_is_written_over(batch, tmp_path):
     ("name", "content", "flags", "cause"),
     [
         ("in.jsonl", '{"a": 1, "b": 2}', (), "has the columns a, b; name the prompt's with --column"),
-        ("in.csv", "a,b\n1,2", (), "names no column prompt"),
+        ("in.csv", "a,b\n1,2", (), "it begins 'a,b'; name one of its columns with --column"),
         ("in.csv", "a,b\n1,2", ("--template", "{a} {c}"), "has the columns a, b, and not c"),
         ("in.csv", "a,b\n1,2", ("--template", "Say hi"), "has no {COLUMN}"),
         ("in.csv", "a,b\n1,2", ("--template", "{a}", "--column", "b"), "not both"),
@@ -211,9 +212,58 @@ def test_no_table_of_the_users_is_written_over(batch, tmp_path):
         ("in.xlsx", b"PK\3\4\0\0", (), "is binary"),
         ("in.parquet", "a", (), "cannot be read as Parquet"),
         ("in.jsonl", '{"custom_id": "a", "url": "/", "body": {}}', (), "--max-tokens is for a table"),
-        ("s3://bucket/in.csv", None, (), "give --ray"),
+        ("s3://key:se/cret@bucket/in.csv", None, (), " s3://bucket/in.csv is no file"),
+        ("in.json", '["a", "b"]', (), "is a JSON array"),
     ],
 )
 def test_a_mistake_in_the_command_is_one_error_and_writes_nothing(batch, tmp_path, name, content, flags, cause):
     status, _, log = batch(name, content, "out.csv", *flags)
     assert (status, cause in log, log.count("error:"), list(tmp_path.glob("out*"))) == (1, True, 1, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "prompts"),
+    [
+        ("in.csv", '"Customer\nID",text\n1,a\n', (), ["a"]),
+        ("in.csv", "text\nText\ntext\n", (), ["Text"]),
+        ("in.csv", '\ufeff"text","id"\na,1', ("--encoding", "utf-8"), ["a"]),
+        ("in.csv", "Q1: why's that,n\na,1", ("--template", "<{Q1: why's that}>"), ["<a>"]),
+        ("in.csv", 'messages\n"[{""role"": ""user"", ""content"": ""a""}]"', (), ["a"]),
+        ("in.tsv", 'n\ttext\n1\t"Great" phone\n2\t"Never\n3\tb\n4\t5"\n', (), ['"Great" phone', None, "b", '5"']),
+        ("in.jsonl", '{"instruction": "a"}\n' * 21 + '{"instruction": "a", "input": "b"}', (), ["a"] * 21 + ["a\n\nb"]),
+        ("in.jsonl", '{"messages": []}', ("--system", "S"), [None]),
+    ],
+    ids=["wrapped", "header's word", "mark", "survey", "conversation", "quotes", "late input", "no messages"],
+)
+def test_odd_tables_give_the_right_prompts(batch, plain, tmp_path, name, content, flags, prompts):
+    assert "Traceback" not in batch(name, content, "out.jsonl", *flags)[2]
+    assert [row["answer"] for row in records(tmp_path / "out.jsonl")] == [one and said(plain, one) for one in prompts]
+
+
+def test_times_that_python_cannot_hold_become_text(batch, tmp_path):
+    own = {"text": ["a"], "when": pyarrow.array([1], pyarrow.timestamp("ns")), "data": [b"\xff"]}
+    pyarrow.parquet.write_table(pyarrow.table(own), tmp_path / "in.parquet")
+    batch("in.parquet", None, "out.jsonl")
+    assert [*records(tmp_path / "out.jsonl")[0].values()][1:3] == ["1970-01-01 00:00:00.000000001", "/w=="]
+
+
+@pytest.mark.parametrize("name", ["in.txt", "out.csv"])
+def test_a_file_that_is_saved_during_the_run_stops_it_and_no_answer_is_lost(batch, tmp_path, monkeypatch, name):
+    start = Worker._start
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "_start", lambda *both: (tmp_path / name).write_text("Mine " * 99) and start(*both))
+        status, _, log = batch("in.txt", "a\nb", "out.csv")
+    assert (status, "during the run" in log) == (1, True)
+    assert len(records(tmp_path / "out.csv.unfinished")) == 2 * (name == "out.csv")
+
+
+def test_failed_rows_may_be_deleted_and_a_corpus_takes_only_the_answers(batch, plain, tmp_path):
+    assert batch("in.jsonl", '""\n"a"\n"a"', "out.jsonl")[0] == 1
+    assert read_replies(tmp_path / "out.jsonl") == [said(plain, "a")] * 2
+    status, _, log = batch("in.jsonl", '"b"\n"a"\n"a"\n"a"', "out.jsonl")
+    assert (status, "2 of 4 requests have their results" in log) == (0, True)
+
+
+def test_a_stop_string_within_the_json_is_an_error(batch, tmp_path):
+    assert batch("in.txt", "a", "out.jsonl", "--json-schema", json.dumps(SCHEMA), "--stop", ",")[0] == 1
+    assert "cut off" in records(tmp_path / "out.jsonl")[0]["error"]

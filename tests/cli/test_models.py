@@ -87,9 +87,8 @@ def test_rm_asks_and_deletes_only_that_model(forerun, online, target, tmp_path, 
         assert forerun("rm", "someone/both:f16", stdin=b"y\n")[0] == 0
     assert forerun("rm", "--yes", names[0])[0] == 0
     assert [one["name"] for one in listed(forerun)["models"]] == names[2:]
-    assert [path.stat().st_size for path in tmp_path.glob("hub/models--*/blobs/*") if path.stat().st_size > 1e5] == [
-        (both / "tiny-F32.gguf").stat().st_size
-    ]
+    kept = [path.lstat().st_size for path in tmp_path.glob("hub/models--*/**/*")]  # Windows may have no links to blobs
+    assert [size for size in kept if size > 1e5] == [(both / "tiny-F32.gguf").stat().st_size]
     online.status = 503
     assert LLM(names[2]).generate("a", SamplingParams(max_tokens=1))
     assert (forerun("rm", "--yes", names[2])[0], list(tmp_path.glob("hub/models--*"))) == (0, [])

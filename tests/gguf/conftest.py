@@ -1,6 +1,7 @@
 import pytest
 
 from support import gguf_files, tiny
+from support.systems import HOME
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +13,6 @@ def wide(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def empty_stores(tmp_path, monkeypatch):
     """No test sees the models of whoever runs it."""
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(HOME, str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.delenv("LLAMA_CACHE", raising=False)

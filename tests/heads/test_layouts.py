@@ -111,8 +111,8 @@ def test_eagle3_reads_the_same_in_each_layout(deep, embeddings, tmp_path):
         (flat | {"rope_theta": 50.0}, midlayer),
         (flat | {"rope_scaling": {"type": "linear", "factor": 4.0}}, midlayer),
     ]
-    for files in different:
-        assert_differ(drafts(deep, "eagle", tmp_path / "different", *files), expected)
+    for number, files in enumerate(different):
+        assert_differ(drafts(deep, "eagle", tmp_path / f"different-{number}", *files), expected)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_every_tensor_is_missed_by_name(deep, tmp_path, method):
 )
 def test_a_head_for_another_target_is_refused(tmp_path, method, other, cause):
     drafter = heads.trained(method, *["--depth", 2] * (method == "mtp"))
-    with pytest.raises(ForerunError, match=f"was made for .*target, and not for {tmp_path}: .*{cause}"):
+    with pytest.raises(ForerunError, match=f"was made for .*target, and not for {re.escape(str(tmp_path))}: .*{cause}"):
         LLM(tiny.save(tmp_path, **other), drafter)
 
 

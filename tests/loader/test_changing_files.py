@@ -53,6 +53,7 @@ def load_while(change, name, **options):
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@changes_a_file_in_use
 def test_a_file_that_is_replaced_during_the_load_gives_the_old_model_and_spoils_no_cache(models, tmp_path, quantize):
     (name, path), (new_name, new_path) = models
     old, new = (reply(LLM(one, quantize=quantize)) for one in (name, new_name))
@@ -62,6 +63,7 @@ def test_a_file_that_is_replaced_during_the_load_gives_the_old_model_and_spoils_
     assert reply(LLM(name, **options)) == new
 
 
+@changes_a_file_in_use
 def test_a_file_that_is_replaced_before_with_drafter_is_not_read(models, tmp_path):
     (name, path), (new_name, new_path) = models
     llm, new = LLM(name, prompt_cache=tmp_path / "cache"), reply(LLM(new_name))
@@ -76,6 +78,7 @@ def test_a_file_that_is_replaced_before_with_drafter_is_not_read(models, tmp_pat
 
 
 @pytest.mark.parametrize("how", ["overwritten", "truncated"])
+@changes_a_file_in_use
 def test_a_file_that_is_written_during_the_load_is_refused(models, how):
     (name, path), (_, new_path) = models
     os.utime(path, (0, 0))

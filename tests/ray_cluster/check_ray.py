@@ -1,6 +1,7 @@
 """Forerun on a Ray cluster of two nodes. `make test-ray` runs it."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -12,6 +13,9 @@ import httpx
 import pytest
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.batch.input_file import opened
+from forerun.batch.job import TableFlags, job_of
+from forerun.batch.prompts import RowSettings
 
 from support import tiny
 from support.cluster import add_node, cluster_of, keep_ray_at_home
@@ -24,6 +28,7 @@ from ray import serve  # noqa: E402
 
 from forerun.ray import Processor, build_app  # noqa: E402
 from forerun.ray.fleet import Fleet, Node  # noqa: E402
+from forerun.ray.storage import open_remote_output  # noqa: E402
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}
 
@@ -112,6 +117,24 @@ def test_a_table_in_other_storage_resumes_after_the_driver_is_killed(cluster, ta
     assert "of 600 requests have their results already" in again.stderr
     assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "alone.csv").read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["alone.csv", "in.csv", "ray.csv"]
+
+
+def test_a_table_in_other_storage_that_was_edited_is_left_alone(tmp_path):
+    (tmp_path / "in.txt").write_text("a")
+    with opened(str(tmp_path / "in.txt"), None) as file:
+        job = job_of(file, TableFlags(None, None, RowSettings(SamplingParams())), "", ".csv")
+
+        def fail_once():
+            with open_remote_output((tmp_path / "out.csv").as_uri(), job) as output:
+                output.start({})
+                output.add(0, next(job.source.lines()).failed("server_error", "No luck"))
+                output.finish()
+
+        fail_once(), fail_once()
+        assert "No luck" in (tmp_path / "out.csv").read_text()
+        os.utime(tmp_path / "out.csv", (2**33, 2**33))
+        with pytest.raises(ForerunError, match="was saved after the last run"):
+            fail_once()
 
 
 def test_a_conversation_returns_to_its_replica(cluster, target, plain):

@@ -69,7 +69,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         commit, folder = hub.commits.get((asked["name"], unquote(asked["revision"] or "main")), (None, None))
         if commit is None:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
-        files = {str(one.relative_to(folder)): one.read_bytes() for one in folder.rglob("*") if one.is_file()}
+        files = {one.relative_to(folder).as_posix(): one.read_bytes() for one in folder.rglob("*") if one.is_file()}
         if asked["verb"] == "resolve":
             if (data := files.get(unquote(asked["file"]))) is None:
                 return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

@@ -187,7 +187,9 @@ def inputs(name, conversation, words=None, **settings):
     text = words.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
     first, *others = text.split(one.tokens["boi" if name == "gemma3" else "image"])
     replace = vars(theirs)["replace_image_token"]
-    text = first + "".join(replace(own, given, at) + rest for at, rest in enumerate(others))
+    # They multiply text by a tensor, for which PyTorch throws and catches in C++. Under wine that damages the heap.
+    arrays = {key: value.numpy() if torch.is_tensor(value) else value for key, value in given.items()}
+    text = first + "".join(replace(own, arrays, at) + rest for at, rest in enumerate(others))
     ids = torch.tensor([words.encode(text, add_special_tokens=False)])
     result = {key: value for key, value in given.items() if key.startswith(("pixel", "image"))} | {"input_ids": ids}
     if name != "idefics3":

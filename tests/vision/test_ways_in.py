@@ -13,6 +13,7 @@ from forerun.text import image_parts
 
 from support import servers, tiny, vision
 from support.pretend_gpu import PretendGpu
+from support.systems import WINDOWS
 from support.vision import asking, data_url, encoded, in_base64, picture
 
 BITMAP = picture()
@@ -190,7 +191,7 @@ def test_the_commands(forerun, folder, tmp_path):
     assert "--raw" in forerun("generate", *model, "--image", file, "--raw", "a")[2]
 
     more = reply_to(llm, [*chat, {"role": "assistant", "content": expected}, {"role": "user", "content": "More"}])
-    for name in (file, f"'{file}'", str(file).replace(" ", "\\ ")):
+    for name in (file, f"'{file}'", f'"{file}"' if WINDOWS else str(file).replace(" ", "\\ ")):
         status, out, _ = forerun("chat", *model, stdin=f"/image {name}\nWhy?\nMore\n".encode())
         assert (status, out.split()) == (0, [expected, more])
     assert forerun("chat", *model, stdin=b"/image nowhere.png\n")[0] == 1

@@ -58,6 +58,8 @@ def job_of(file: InputFile, flags: TableFlags, settings: str, output_suffix: str
         raise OptionError(
             f"{flag} is for a table of prompts, and {file.name} has whole requests; put it in their bodies"
         )
+    if output_suffix in (".csv", ".tsv", ".parquet"):
+        raise OptionError(f"{file.name} has whole requests, whose results are JSONL; end the results' name in .jsonl")
     return Job(Requests(file, settings))
 
 

@@ -81,7 +81,7 @@ class TableFile(OrderedOutput):
     """It is written anew from its log in each run. The log goes once every row has its answer."""
 
     def __init__(self, path: Path, name: str, source: Source, make_writer: MakeWriter) -> None:
-        self._path, self._log_path = path, Path(f"{path}{UNFINISHED}")
+        self._path, self._name, self._log_path = path, name, Path(f"{path}{UNFINISHED}")
         self._has_started = self._has_failures = self._is_whole = False
         if path.exists() and path.stat().st_size:
             if not self._log_path.exists():
@@ -100,6 +100,11 @@ class TableFile(OrderedOutput):
         self._has_failures |= not result["response"]
 
     def finish(self) -> None:
+        own = os.fstat(self._stream.fileno())
+        if not (
+            self._path.exists() and os.path.samestat(own, self._path.stat()) and own.st_size == self._stream.tell()
+        ):
+            raise OptionError(f"{self._name} was saved during the run; rename it, and this command writes it anew")
         self._is_whole = not self._has_failures
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Makes a request of each row of a table."""
 
+import base64
 import dataclasses
 import hashlib
 import json
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.batch.disk_map import DiskMap
+from forerun.batch.input_file import parsed
 from forerun.batch.lines import Line
 from forerun.batch.table_readers import Row, Table
 from forerun.errors import OptionError, PromptError
@@ -16,9 +19,7 @@ from forerun.utils.csv_files import header_key
 
 USUAL_COLUMNS = ("prompt", "messages", "question", "instruction", "text")
 # Braces around anything else, such as an example in JSON, are text.
-_PLACEHOLDER = re.compile(
-    r"""\\(?P<escaped>\{)|(?P<twice>\{)?\{ *(?P<name>[^\s{}"':\\][^\n{}":\\]*?) *\}(?(twice)\})"""
-)
+_PLACEHOLDER = re.compile(r"""\\(?P<escaped>\{)|(?P<twice>\{)?\{ *(?P<name>[^\s{}"'\\][^\n{}"\\]*?) *\}(?(twice)\})""")
 
 
 @dataclass(frozen=True)
@@ -63,25 +64,30 @@ class Prompts:
             remedy = "; write \\{ for a brace that is text" * (template is not None)
             raise OptionError(f"{has}, and not {unknown[0]}{remedy}")
         # Data for instruction tuning has the text to work on in a column of its own.
-        self._input = _find("input", columns) if column is None and template is None else None
+        self._input = (_find("input", columns) or "input") if column is None and template is None else None
 
     def count(self) -> int:
         return self._table.count()
 
     def lines(self) -> Iterator[Line]:
+        """An id follows from the prompt and how often it came before, so rows may be moved or added between runs."""
+        seen = DiskMap()
         for position, row in enumerate(self._table.rows()):
-            line = Line(position, row.number, f"batch_req_line_{row.number}", position, fault=row.fault)
+            line = Line(position, row.number, f"batch_req_line_{row.number}")
             try:
-                yield line if row.fault else self._with_prompt(line, self._prompt_of(row))
+                prompt = self._prompt_of(row)
             except PromptError as error:
                 yield line._replace(fault=str(error))
-
-    def _with_prompt(self, line: Line, prompt: Any) -> Line:
-        (digest := self._digest.copy()).update(json.dumps([line.position, prompt], default=str).encode())
-        return line._replace(id=f"batch_req_{digest.hexdigest()[:32]}", body=prompt)
+                continue
+            (digest := self._digest.copy()).update(json.dumps(prompt, default=str).encode())
+            key = digest.digest()[:16]
+            seen[key] = count = (seen.get(key) or 0) + 1
+            yield line._replace(id=f"batch_req_{key.hex()}_{count}", body=prompt)
 
     def _prompt_of(self, row: Row) -> Any:
         """Text, or a conversation."""
+        if row.fault:
+            raise PromptError(row.fault)
         if missing := [key for key in self._columns.values() if key not in row.cells]:
             raise PromptError(f"the row has no {missing[0]}")
         values = {name: row.cells[key] for name, key in self._columns.items()}
@@ -89,12 +95,16 @@ class Prompts:
             raise PromptError(f"the row's {' and '.join(self._columns.values())} is empty")
         if self._template is not None:  # in one pass, so that braces in a cell stay text
             return _PLACEHOLDER.sub(lambda found: found["escaped"] or as_text(values[found["name"]]), self._template)
-        [value] = values.values()
+        [(name, value)] = values.items()
+        if header_key(name) == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
+            value = parsed(value)[0] or value  # in CSV, a conversation can only be JSON text
         if (
             isinstance(value, list)
             and not self._is_raw
             and all(isinstance(one, dict) and "role" in one for one in value)
         ):
+            if not value:
+                raise PromptError(f"the row's {name} is empty")
             return value
         more = as_text(row.cells.get(self._input)) if self._input else ""
         return f"{as_text(value)}\n\n{more}" if more.strip() else as_text(value)
@@ -104,7 +114,10 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
     return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
 
 

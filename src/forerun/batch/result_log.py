@@ -119,4 +119,6 @@ class ResultLog:
 
     def _foreign(self, number: int) -> OptionError:
         cause = "is no result of these requests with this model and these flags"
-        return OptionError(f"{self._name}, line {number}, {cause}; name another file, or remove that line")
+        return OptionError(
+            f"{self._name}, line {number}, {cause}; restore those, name another file, or remove that line"
+        )

@@ -69,7 +69,8 @@ class CsvTable(Table):
     def __init__(self, file: InputFile, wanted: Collection[str]) -> None:
         """Its header is the first line that names one of the `wanted` columns."""
         super().__init__(file)
-        self.reader = CsvReader(file.text_lines, file.name, wanted)
+        remedy = f"it begins {file.head()[0][:200]!r}; name one of its columns with --column or in --template"
+        self.reader = CsvReader(file.text_lines, file.name, wanted, remedy)
         self._keys: list[str] = []
         for name in self.reader.header:  # a spreadsheet may have two of one name, or of none
             self._keys.append(unused_name(name, self._keys))
@@ -89,7 +90,7 @@ class ParquetTable(Table):
     def __init__(self, file: InputFile) -> None:
         super().__init__(file)
         require("a Parquet file", "pyarrow", extra="parquet")
-        with self._opened() as parquet:
+        with self._opened() as (_, parquet):
             self.schema, self._count = parquet.schema_arrow, int(parquet.metadata.num_rows)
         if not self._count:
             raise PromptError(f"{file.name} has no rows")
@@ -101,23 +102,41 @@ class ParquetTable(Table):
         return self._count
 
     def batches(self) -> Iterator[Any]:
-        with self._opened() as parquet:
-            yield from parquet.iter_batches(1024, use_threads=False)
+        with self._opened() as (file, parquet):
+            for batch in parquet.iter_batches(1024, use_threads=False):
+                self.file.check_unchanged(file)
+                yield batch
 
     def rows(self) -> Iterator[Row]:
-        records = (record for batch in self.batches() for record in batch.to_pylist())
+        records = (record for batch in self.batches() for record in self._records(batch))
         return (Row(number, record) for number, record in enumerate(records, 1))
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _records(self, batch: Any) -> Iterator[dict[str, Any]]:
+        """Times become text, since Python's own cannot hold them all."""
         import pyarrow
+
+        with self._errors():
+            cast = (one.cast("string") if pyarrow.types.is_temporal(one.type) else one for one in batch.columns)
+            columns = [one.to_pylist() for one in cast]
+        return (dict(zip(self.schema.names, cells, strict=True)) for cells in zip(*columns, strict=True))
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
         import pyarrow.parquet
 
-        try:
+        with self._errors(), self.file.open("rb") as file:
             # With a buffer, it does not hold a whole group of rows.
-            with pyarrow.parquet.ParquetFile(self.file.path, buffer_size=2**20, pre_buffer=False) as parquet:
-                yield parquet
-        except (pyarrow.ArrowException, OSError) as error:
+            yield file, pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        import pyarrow
+
+        try:
+            yield
+        except PromptError:
+            raise
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise PromptError(f"{self.file.name} cannot be read as Parquet: {one_line(error)}") from None
 
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from forerun.batch.input_file import parsed
 from forerun.batch.lines import Line, Result
 from forerun.batch.pipeline import Pipeline, Started
 from forerun.batch.prompts import RowSettings
@@ -81,7 +82,7 @@ class Worker:
     def _row_answer(self, completions: list[Completion]) -> dict[str, Any]:
         assert self._rows
         [done] = completions
-        if done.finish_reason == "length" and self._rows.params.json_schema is not None:
+        if self._rows.params.json_schema is not None and (done.finish_reason == "length" or parsed(done.content)[1]):
             raise PromptError(f"the JSON was cut off after {len(done.token_ids)} tokens: {done.content}")
         return {"answer": done.content, "reasoning": done.reasoning, "finish_reason": done.finish_reason}
 

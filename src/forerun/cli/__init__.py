@@ -56,11 +56,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _fail("out of memory; free some, lower --kv-cache-gb or choose a smaller model")
     except (KeyboardInterrupt, typer.Abort):
         status = 130
-    except BrokenPipeError:
+    except OSError as error:
+        if not system.is_broken_pipe(error):  # such as a full disk under standard output
+            _fail(f"{error.filename or 'the output'}: {error.strerror or error}")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         status = 141
-    except OSError as error:  # such as a full disk under standard output
-        _fail(f"{error.filename or 'the output'}: {error.strerror or error}")
     except Exception as error:
         # A usage error. Its class is click's or typer's own, depending on typer's version.
         if not hasattr(error, "format_message"):

@@ -69,20 +69,21 @@ def batch(
         model.chat_template,
         tool_call_format,
     )
+    source_name, target_name = map(input_file.without_secrets, (requests, results))
     if ray is not None:
         require("--ray", "ray", "pyarrow", extra="ray")
         from forerun.ray import cluster, storage
-    elif remote := [name for name in (requests, results) if "://" in name]:
+    elif remote := [name for name in (source_name, target_name) if "://" in name]:
         raise OptionError(f"{remote[0]} is no file of this machine; copy it here, or give --ray")
     target = STANDARD_OUTPUT if results == "-" else user_path(results)
     if requests == results != "-" or (
         target.is_file() and user_path(requests).exists() and target.samefile(user_path(requests))
     ):
-        raise OptionError(f"the results would replace the requests in {requests}; name another file")
+        raise OptionError(f"the results would replace the requests in {source_name}; name another file")
 
     with ExitStack() as stack:
         file = stack.enter_context((storage if "://" in requests else input_file).opened(requests, encoding))
-        job = job_of(file, flags, repr(settings), None if is_stream(target) else Path(results).suffix.lower())
+        job = job_of(file, flags, repr(settings), None if is_stream(target) else Path(target_name).suffix.lower())
         output = stack.enter_context(
             storage.open_remote_output(results, job)
             if "://" in results
@@ -97,7 +98,7 @@ def batch(
             answerer = stack.enter_context(cluster.connected(ray, arguments, job.rows))
         total, failed, failures = run(job.source, output, answerer)
     for number, message in failures:
-        print(f"forerun: error: {requests}, line {number}: {message}", file=sys.stderr)
-    notice(f"{total - failed} of {total} requests succeeded; the results and errors are in {results}")
+        print(f"forerun: error: {source_name}, line {number}: {message}", file=sys.stderr)
+    notice(f"{total - failed} of {total} requests succeeded; the results and errors are in {target_name}")
     if failed:
         raise Exit(1)

@@ -1,5 +1,6 @@
 """A job's files in any storage that Ray reads, such as s3:// or gs://. The job itself works on local copies."""
 
+import os
 import secrets
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import pyarrow
 from pyarrow import fs
 
-from forerun.batch.input_file import InputFile, copied
+from forerun.batch.input_file import InputFile, copied, without_secrets
 from forerun.batch.job import Job
 from forerun.batch.outputs import UNFINISHED, Output, open_output
 from forerun.errors import OptionError, one_line
@@ -24,7 +25,7 @@ def opened(uri: str, encoding: str | None) -> Iterator[InputFile]:
     with _errors_of(uri):
         store, path = fs.FileSystem.from_uri(uri)
         source = store.open_input_stream(path, compression=None)
-    with source, copied(source, _without_secrets(uri), encoding) as file:
+    with source, copied(source, without_secrets(uri), encoding) as file:
         yield file
 
 
@@ -37,7 +38,7 @@ def open_remote_output(uri: str, job: Job) -> Iterator[Output]:
         with _errors_of(uri):
             remote.fetch(local, log)
         try:
-            with open_output(local, _without_secrets(uri), job.source, job.make_writer) as output:
+            with open_output(local, without_secrets(uri), job.source, job.make_writer) as output:
                 output.log.listeners.append(remote.add)
                 yield output
         finally:
@@ -54,11 +55,15 @@ class _Remote:
         self._waiting, self._uploaded = list[bytes](), 0.0
 
     def fetch(self, local: Path, log: Path) -> None:
-        if self._store.get_file_info(self._path).is_file:
+        """With their times, which tell whether someone has saved the table since."""
+        if (whole := self._store.get_file_info(self._path)).is_file:
             self._append(self._path, local)
-        for part in self._store.get_file_info(fs.FileSelector(self._parts, allow_not_found=True)):
-            if part.extension == "jsonl":
+            os.utime(local, ns=(whole.mtime_ns or 0,) * 2)
+        parts = self._store.get_file_info(fs.FileSelector(self._parts, allow_not_found=True))
+        if parts := [part for part in parts if part.extension == "jsonl"]:
+            for part in parts:
                 self._append(part.path, log)
+            os.utime(log, ns=(max(part.mtime_ns or 0 for part in parts),) * 2)
 
     def add(self, line: bytes) -> None:
         self._waiting.append(line)
@@ -76,7 +81,10 @@ class _Remote:
     def publish(self, local: Path, keeps_parts: bool) -> None:
         with local.open("rb") as source, self._new(self._path) as target:
             shutil.copyfileobj(source, target)
-        if not keeps_parts:
+        if keeps_parts:
+            with self._new(f"{self._parts}/published.jsonl"):  # for its time
+                pass
+        else:
             with suppress(FileNotFoundError):
                 self._store.delete_dir(self._parts)
 
@@ -92,17 +100,10 @@ class _Remote:
         self._store.move(partial, path)
 
 
-def _without_secrets(uri: str) -> str:
-    """A URI may have keys before its host, and options after its path."""
-    scheme, _, rest = uri.partition("?")[0].partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-
-
 @contextmanager
 def _errors_of(uri: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
-        name = _without_secrets(uri)
+        name = without_secrets(uri)
         raise OptionError(f"{name} cannot be used: {one_line(error).replace(uri, name)}") from None

@@ -83,6 +83,8 @@ def _has_failed(record: Any) -> bool:
 
 def _without_envelope(record: Any) -> Any:
     """What the model wrote in a line of a batch: the earlier turns of a request, or the answer in a result."""
+    if isinstance(record, dict) and {"answer", "finish_reason", "error"} <= record.keys():  # a row of a batch's table
+        return record[[key for key in record if re.fullmatch(r"answer(_\d+)?", key)][-1]]
     if is_batch_line(record, "body"):
         turns = [*_as_list((record["body"] or {}).get("messages")), *_as_list((record["body"] or {}).get("input"))]
         return {"messages": [turn for turn in turns if isinstance(turn, dict)]}

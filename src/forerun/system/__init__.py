@@ -45,6 +45,7 @@ cause_of_death = _os.cause_of_death
 prepare_listener = _os.prepare_listener
 prepare_console = _os.prepare_console
 has_unread_input = _os.has_unread_input
+is_broken_pipe = _os.is_broken_pipe
 NO_INPUT = _os.NO_INPUT
 
 

@@ -106,3 +106,8 @@ def prepare_console() -> None:
 
 def has_unread_input() -> bool:
     return bool(select.select([sys.stdin], [], [], 0)[0])
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because its reader has gone."""
+    return isinstance(error, BrokenPipeError)

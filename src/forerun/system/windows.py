@@ -1,6 +1,7 @@
 """What `linux` and `posix` have, and describe, for Windows."""
 
 import ctypes
+import errno
 import functools
 import io
 import math
@@ -215,3 +216,9 @@ def prepare_console() -> None:
 
 def has_unread_input() -> bool:
     return bool(msvcrt.kbhit())
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (
+        error.errno == errno.EINVAL and not (error.filename or error.winerror)
+    )

@@ -14,6 +14,8 @@ from forerun.utils.log import notice
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
 _DECLARED = re.compile(r'\s*"?sep=(.)', re.IGNORECASE)  # Excel's first line
 _MOST_TITLE_LINES = 20
+_ADD_HEADER = "add such a header, or name the file .txt if it is plain text"
+_OPEN_QUOTE = re.compile(r'(?:^\ufeff?|[,;\t|])"[^"]*$')
 _LONGEST_CELL = 2**24  # characters. It bounds what a stray quote can swallow
 
 
@@ -24,12 +26,18 @@ def is_table(path: Path) -> bool:
 class CsvReader:
     """Its header is the first line that names one of the `columns`. `lines` gives the file from its start."""
 
-    def __init__(self, lines: Callable[[], Iterable[str]], name: str, columns: Collection[str]) -> None:
+    def __init__(
+        self, lines: Callable[[], Iterable[str]], name: str, columns: Collection[str], remedy: str = _ADD_HEADER
+    ) -> None:
         csv.field_size_limit(max(_LONGEST_CELL, csv.field_size_limit()))
         self._lines, columns = lines, list(map(header_key, columns))
         head = list(itertools.islice(lines(), _MOST_TITLE_LINES))
         self._is_fenced = "".join(head).lstrip().startswith("```")  # from Markdown. The first fence is read as a title
-        self._start, self.separator = _find_header(head, name, columns)
+        head = _with_wrapped_cells(head)
+        if not (found := _find_header(head, name, columns)):
+            raise PromptError(f"{name} is a table whose header names no column {' or '.join(columns)}; {remedy}")
+        self._start, self.separator = "".join(head[: found[0]]).count("\n"), found[1]
+        self.names: list[str] = []
         number, header, fault = next(self._records())
         self.header = [one.lstrip("\ufeff") for one in header]
         self.names = list(map(header_key, header))
@@ -45,7 +53,10 @@ class CsvReader:
             if "".join(row[width:]).strip():
                 fault = fault or f"it has more cells than the header; put quotes around text with a {self.separator!r}"
                 row[width - 1 :] = [self.separator.join(row[width - 1 :])]
-            is_header = list(map(header_key, row)) == self.names  # joined files repeat it
+            # Joined files repeat it. In a single column, only the very same word counts.
+            is_header = list(map(header_key, row)) == self.names and (
+                width > 1 or row[0].lstrip("\ufeff") in self.header
+            )
             if (fault or "".join(row).strip()) and not (is_header or (self._is_fenced and row == ["```"])):
                 yield number, (row + [""] * width)[:width], fault
 
@@ -62,15 +73,24 @@ class CsvReader:
         while True:
             try:
                 for row in csv.reader(feed(), delimiter=self.separator, strict=True):
+                    if len(taken) > 1 and all(map(self._is_plain_tsv, taken)):
+                        raise csv.Error(
+                            "its quote is closed only in a later row; double it, and put the cell in quotes"
+                        )
                     yield number, row, ""
                     number += len(taken)
                     taken.clear()
                 return
             except csv.Error as error:
-                yield number, taken[0].removesuffix("\n").split(self.separator), str(error)
+                fault = "" if len(taken) == 1 and self._is_plain_tsv(taken[0]) else str(error)
+                yield number, taken[0].removesuffix("\n").split(self.separator), fault
                 again.extendleft(reversed(taken[1:]))
                 number += 1
                 taken.clear()
+
+    def _is_plain_tsv(self, line: str) -> bool:
+        """Many programs write TSV with no quoting, so that a quotation mark is only text."""
+        return self.separator == "\t" and line.count("\t") + 1 == len(self.names) > 1
 
 
 def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
@@ -85,7 +105,7 @@ def table_records(text: str, path: Path, columns: Collection[str]) -> Iterator[t
         yield f"line {number}", dict(zip(reader.names, map(str.strip, cells), strict=True))
 
 
-def _find_header(head: list[str], path: str, columns: Collection[str]) -> tuple[int, str]:
+def _find_header(head: list[str], path: str, columns: Collection[str]) -> tuple[int, str] | None:
     """The first line that names one of the columns, and the separator with which it does."""
     declared = _DECLARED.match("".join(head))
     separators = declared[1] if declared else _SEPARATORS[Path(path).suffix.lower()]
@@ -103,10 +123,18 @@ def _find_header(head: list[str], path: str, columns: Collection[str]) -> tuple[
         if count:
             notice(f"the header of {path} is on line {start + 1}, and the lines above it are ignored")
         return start, separator
-    raise PromptError(
-        f"{path} is a table whose header names no column {' or '.join(columns)}; "
-        "add such a header, or name the file .txt if it is plain text"
-    )
+    return None
+
+
+def _with_wrapped_cells(lines: list[str]) -> list[str]:
+    """A header's cell may have several lines, which are then joined."""
+    joined: list[str] = []
+    for line in lines:
+        if joined and joined[-1].count('"') % 2 and _OPEN_QUOTE.search(joined[-1]):
+            joined[-1] += line
+        else:
+            joined.append(line)
+    return lines if joined and joined[-1].count('"') % 2 else joined
 
 
 def _is_header(line: str, above: list[str], separator: str, columns: Collection[str]) -> bool:

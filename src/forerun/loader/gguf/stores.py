@@ -73,6 +73,7 @@ def entries(folder: Path, depth: int = 1) -> list[Path]:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return []
     except OSError as error:
-        notice_once(f"{folder} is not searched for models: {error.strerror}")
+        if not os.path.isfile(folder):  # noqa: PTH113 (pathlib's may raise)
+            notice_once(f"{folder} is not searched for models: {error.strerror}")
         return []
     return found if depth == 1 else [path for one in found for path in entries(one, depth - 1)]

@@ -10,7 +10,9 @@ _POLICY = "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 
 _HEADERS = {"Content-Security-Policy": f"{_POLICY}; frame-ancestors 'none'", "Cache-Control": "no-cache"}
 
 FILES = {"/": _FOLDER / "chat.html"} | {
-    f"/page/{file.relative_to(_FOLDER)}": file for file in _FOLDER.rglob("*") if file.suffix in (".css", ".js")
+    f"/page/{file.relative_to(_FOLDER).as_posix()}": file
+    for file in _FOLDER.rglob("*")
+    if file.suffix in (".css", ".js")
 }
 
 
