@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ def run(*command: object, **options: object) -> None:
 def conda(name: str, platform: str, *packages: str) -> Path:
     """An environment, made on first use."""
     if not (made := WORK / name / ".made").exists():
+        shutil.rmtree(made.parent, ignore_errors=True)  # what a failed attempt left
         command = "micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"
         # The solver cannot see another system's C library.
         run(
