@@ -54,3 +54,14 @@ def test_progress_has_the_rate_and_the_time_left(forerun, tmp_path, monkeypatch)
     monkeypatch.setattr(job, "time", type("Clock", (), {"monotonic": lambda: next(seconds)}))
     log = forerun("batch", source, tmp_path / "out.csv", "-m", tiny.save(tmp_path / "m"), "--max-tokens", 1)[2]
     assert "10 of 50 requests are done, at 12.0 a minute; about 3 min left" in log
+
+
+def test_the_cache_does_not_grow_with_the_job(target):
+    session = LLM(target).session
+    worker = Worker(session, "tiny", RowSettings(SamplingParams(max_tokens=1)))
+    worker._pipeline.at_once, pages = 4, set()
+    session.engine.listeners.append(
+        lambda _: pages.update(*(one.pages for one in session.engine.scheduler.running.values()))
+    )
+    assert len(list(worker.answer(Line(number, number, "id", body=f"{number} " * 20) for number in range(200)))) == 200
+    assert 4 < len(pages) < 60

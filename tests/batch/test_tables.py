@@ -225,6 +225,7 @@ def test_a_mistake_in_the_command_is_one_error_and_writes_nothing(batch, tmp_pat
     ("name", "content", "flags", "prompts"),
     [
         ("in.csv", '"Customer\nID",text\n1,a\n', (), ["a"]),
+        ("in.csv", "n, text\n1, a ", (), ["a"]),
         ("in.csv", "text\nText\ntext\n", (), ["Text"]),
         ("in.csv", '\ufeff"text","id"\na,1', ("--encoding", "utf-8"), ["a"]),
         ("in.csv", "Q1: why's that,n\na,1", ("--template", "<{Q1: why's that}>"), ["<a>"]),
@@ -233,7 +234,7 @@ def test_a_mistake_in_the_command_is_one_error_and_writes_nothing(batch, tmp_pat
         ("in.jsonl", '{"instruction": "a"}\n' * 21 + '{"instruction": "a", "input": "b"}', (), ["a"] * 21 + ["a\n\nb"]),
         ("in.jsonl", '{"messages": []}', ("--system", "S"), [None]),
     ],
-    ids=["wrapped", "header's word", "mark", "survey", "conversation", "quotes", "late input", "no messages"],
+    ids=["wrapped", "spaces", "header's word", "mark", "survey", "conversation", "quotes", "late input", "no messages"],
 )
 def test_odd_tables_give_the_right_prompts(batch, plain, tmp_path, name, content, flags, prompts):
     assert "Traceback" not in batch(name, content, "out.jsonl", *flags)[2]

@@ -13,6 +13,7 @@ from forerun.planner.base import Load
 _Item = TypeVar("_Item")
 _Reply = TypeVar("_Reply")
 _NEAR_BEST = 1.02
+_IDLE_TOKENS = 1024  # of finished text. No request comes back, and a shared preamble is always in use
 
 
 class Started(NamedTuple, Generic[_Reply]):
@@ -30,6 +31,8 @@ class Pipeline:
     def __init__(self, session: Session) -> None:
         self._session, self.at_once = session, sequences_at_once(session.costs())
         session.engine.scheduler.favour_throughput()
+        if session.args.kv_cache_gb is None:
+            session.engine.scheduler.cache.limit_idle(_IDLE_TOKENS)
 
     def run(
         self, items: Iterable[_Item], start: Callable[[_Item], Started[_Reply]]

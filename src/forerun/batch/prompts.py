@@ -12,7 +12,7 @@ from typing import Any
 from forerun.batch.disk_map import DiskMap
 from forerun.batch.input_file import parsed
 from forerun.batch.lines import Line
-from forerun.batch.table_readers import Row, Table
+from forerun.batch.table_readers import CsvTable, Row, Table
 from forerun.errors import OptionError, PromptError
 from forerun.sampling import SamplingParams
 from forerun.utils.csv_files import header_key
@@ -91,6 +91,8 @@ class Prompts:
         if missing := [key for key in self._columns.values() if key not in row.cells]:
             raise PromptError(f"the row has no {missing[0]}")
         values = {name: row.cells[key] for name, key in self._columns.items()}
+        if isinstance(self._table, CsvTable) and not self._is_raw:  # people put spaces after their commas
+            values = {name: value.strip() for name, value in values.items()}
         if not any(as_text(value).strip() for value in values.values()):
             raise PromptError(f"the row's {' and '.join(self._columns.values())} is empty")
         if self._template is not None:  # in one pass, so that braces in a cell stay text

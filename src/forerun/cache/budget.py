@@ -85,6 +85,10 @@ class KVBudget:
         """Lets each cache grow to keep at least so many pages of finished text."""
         self._idle_bytes = max(self._idle_bytes, pages * self._bytes_of_a_page_in_each())
 
+    def limit_idle(self, pages: int) -> None:
+        """Lets no cache grow by more than so many pages of finished text."""
+        self._idle_bytes = min(self._idle_bytes, pages * self._bytes_of_a_page_in_each())
+
     def pages(self, share: Share) -> int:
         target, cap = self._shares[0], self._cap_bytes
         of_drafters = self._bytes_of_a_page_in_each() - target.page_bytes

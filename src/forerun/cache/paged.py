@@ -174,6 +174,9 @@ class KVCache:
         """Let the caches grow to keep at least this much finished text."""
         self._budget.keep_idle(pages_for(tokens))
 
+    def limit_idle(self, tokens: int) -> None:
+        self._budget.limit_idle(pages_for(tokens))
+
     def require(self, slots: int) -> None:
         """Room for one sequence of this length."""
         self._budget.require(self._share, self.pages_needed(slots))
