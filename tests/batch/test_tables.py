@@ -256,6 +256,8 @@ def test_a_file_that_is_saved_during_the_run_stops_it_and_no_answer_is_lost(batc
         status, _, log = batch("in.txt", "a\nb", "out.csv")
     assert (status, "during the run" in log) == (1, True)
     assert len(records(tmp_path / "out.csv.unfinished")) == 2 * (name == "out.csv")
+    batch("in.txt", None, "out.csv")
+    assert "Mine" in (tmp_path / name).read_text("utf-8")
 
 
 def test_failed_rows_may_be_deleted_and_a_corpus_takes_only_the_answers(batch, plain, tmp_path):

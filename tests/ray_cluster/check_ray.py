@@ -26,7 +26,7 @@ HOME = keep_ray_at_home()
 import ray  # noqa: E402
 from ray import serve  # noqa: E402
 
-from forerun.ray import Processor, build_app  # noqa: E402
+from forerun.ray import Processor  # noqa: E402
 from forerun.ray.fleet import Fleet, Node  # noqa: E402
 from forerun.ray.storage import open_remote_output  # noqa: E402
 
@@ -138,10 +138,11 @@ def test_a_table_in_other_storage_that_was_edited_is_left_alone(tmp_path):
 
 
 def test_a_conversation_returns_to_its_replica(cluster, target, plain):
-    serve.start(http_options={"port": 8123})
-    serve.run(build_app({"model": target, "aliases": "tiny", "full_stats": "true", "api_key": "1234"}))
+    arguments = f"model={target}", "aliases=tiny", "full_stats=true", "api_key=1234"
+    start = Path(sys.executable).with_name("serve"), "run", "--non-blocking", "forerun.ray:build_app", *arguments
+    subprocess.run(start, check=True, env=os.environ | {"RAY_ADDRESS": cluster.address})
     try:
-        client = httpx.Client(base_url="http://127.0.0.1:8123", headers={"x-api-key": "1234"}, timeout=60)
+        client = httpx.Client(base_url="http://127.0.0.1:8000", headers={"x-api-key": "1234"}, timeout=60)
 
         def ask(path, **body):
             return client.post(path, json={"model": "tiny"} | body).raise_for_status().json()

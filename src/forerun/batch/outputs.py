@@ -101,9 +101,10 @@ class TableFile(OrderedOutput):
 
     def finish(self) -> None:
         own = os.fstat(self._stream.fileno())
-        if not (
-            self._path.exists() and os.path.samestat(own, self._path.stat()) and own.st_size == self._stream.tell()
-        ):
+        is_own = self._path.exists() and os.path.samestat(own, self._path.stat())
+        if not is_own or own.st_size != self._stream.tell():
+            self._has_started = False
+            os.utime(self._log_path, (0, 0))  # so that the next run leaves the table alone too
             raise OptionError(f"{self._name} was saved during the run; rename it, and this command writes it anew")
         self._is_whole = not self._has_failures
 

@@ -36,6 +36,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     if "model" not in values:
         raise OptionError("the application needs a model, as in model=HuggingFaceTB/SmolLM3-3B")
     server = ServerArgs(**{key: values.pop(key) for key in _SERVER_KEYS if key in values})
+    if not ray.is_initialized():  # `serve run` connects only after this call
+        ray.init(namespace="serve")
     replicas = values.pop("replicas", None) or len(working_nodes())
     (settings := ModelSettings(str(values["model"]), with_absolute_paths(values))).check()
     servers = serve.deployment(
