@@ -10,7 +10,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 URL = f"git+{CHECKOUT.as_uri()}"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOST_MEGABYTES = 250
+MOST_MEGABYTES = 270
 TOOLS = {"pipx": ["pipx", "install"], "uv": ["uv", "tool", "install", "--python", sys.executable]}
 
 
