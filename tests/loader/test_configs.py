@@ -40,6 +40,10 @@ def test_the_defaults_are_transformers(family):
     assert_config_agrees(json.loads(AutoConfig.for_model(family, **given).to_json_string(use_diff=False)))
 
 
+def test_a_text_config_that_leaves_an_option_out_gets_transformers_default():
+    assert_config_agrees({"model_type": "idefics3", "text_config": {"model_type": "llama", "vocab_size": 99}})
+
+
 @pytest.mark.parametrize("head_dim", [18, 64, 80, 96, 128, 256])
 @pytest.mark.parametrize("theta", [10000, 100000.0, 130000, 500000.0, 1e6, 5e6])
 def test_rope_has_transformers_frequencies(theta, head_dim):

@@ -59,7 +59,8 @@ def _text_model(fields: Fields) -> tuple[str, Fields]:
     """Its family and its config."""
     if (family := fields.get("model_type", "")) not in tuple(MULTIMODAL):
         return family, fields
-    families, text = MULTIMODAL[family].families, fields.get("text_config") or {}
+    families, text = MULTIMODAL[family].families, fields.get("text_config")
+    text = (MULTIMODAL[family].usual_text_config if text is None else text) or {}
     inner = text.get("model_type", families[0]) if families[1:] and isinstance(text, dict) else families[0]
     return inner if inner in families else f"{family} with {inner}", text
 

@@ -66,6 +66,7 @@ class Multimodal(NamedTuple):
     ties_embeddings: bool  # unless its config says
     roots: tuple[str, ...] = ("model.language_model.",)
     heads: tuple[str, ...] = ("lm_head",)
+    usual_text_config: Fields | None = None  # for a config that has none
 
 
 def plain_spec(config: Config, length: int, activation: str = "hidden_act", turned_share: float = 1.0) -> DecoderSpec:

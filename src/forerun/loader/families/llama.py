@@ -43,4 +43,8 @@ def _smollm3(config: Config, length: int) -> DecoderSpec:
 
 
 FAMILIES = {"llama": Family(_llama, LLAMA), "smollm3": Family(_smollm3, _SMOLLM3, _derive_smollm3, rope_theta=2e6)}
-MULTIMODAL = {"idefics3": Multimodal(("llama", "smollm3"), False, ("model.text_model.",))}
+MULTIMODAL = {
+    "idefics3": Multimodal(
+        ("llama", "smollm3"), False, ("model.text_model.",), usual_text_config={"rms_norm_eps": 1e-5}
+    )
+}
