@@ -24,7 +24,8 @@ class Started(NamedTuple, Generic[_Reply]):
 def sequences_at_once(costs: PassCosts) -> int:
     """The fewest whose tokens cost about as little as any number's. More take memory, and an interrupt loses them."""
     each = {count: costs(Load(count, 0, 0, count)) / count for count in range(1, MAX_SEQUENCES + 1)}
-    return next(count for count, seconds in each.items() if seconds <= _NEAR_BEST * min(each.values()))
+    least = min(each.values())
+    return next(count for count, seconds in each.items() if seconds <= _NEAR_BEST * least)
 
 
 class Pipeline:

@@ -14,6 +14,7 @@ from forerun.cli.options import (
     SamplingFlags,
     System,
     ToolCallFormat,
+    refuse_chat_flags,
     with_flag_groups,
 )
 from forerun.errors import OptionError
@@ -51,9 +52,8 @@ def batch(
 
     if column is not None and template is not None:
         raise OptionError("give --column or --template, not both")
-    for_chat = {"--chat-template": model.chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
-    if raw and (given := [flag for flag, value in for_chat.items() if value is not None]):
-        raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
+    if raw:
+        refuse_chat_flags(model, system, reasoning_effort)
     if template is not None and not placeholders(template) and user_path(template).is_file():
         template = read_text(user_path(template)).removesuffix("\n")
     if template is not None and not placeholders(template):

@@ -19,6 +19,7 @@ from forerun.cli.options import (
     SamplingFlags,
     ShowDrafts,
     System,
+    refuse_chat_flags,
     with_flag_groups,
 )
 from forerun.cli.replies import ReplyPrinter, report, report_cut
@@ -77,11 +78,10 @@ def generate(
         logprobs=logprobs,
         prediction=read_text(prediction_file) if prediction_file else prediction,
     )
-    for_chat = {"--chat-template": model.chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
     if raw and image:
         raise OptionError("--raw applies no chat template, which a picture needs; leave it out")
-    if raw and (given := [flag for flag, value in for_chat.items() if value is not None]):
-        raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
+    if raw:
+        refuse_chat_flags(model, system, reasoning_effort)
     if logprobs is not None and not as_json:
         raise OptionError("--logprobs are printed only with --json; add it")
     if show_drafts and (as_json or n > 1):

@@ -170,6 +170,13 @@ class SamplingFlags(_SamplingFlags):  # type: ignore[misc, valid-type]
         return self.params(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
+def refuse_chat_flags(model: ModelFlags, system: str | None, reasoning_effort: str | None) -> None:
+    """Beside --raw."""
+    for_chat = {"--chat-template": model.chat_template, "--system": system, "--reasoning-effort": reasoning_effort}
+    if given := [flag for flag, value in for_chat.items() if value is not None]:
+        raise OptionError(f"--raw applies no chat template; leave out {given[0]}")
+
+
 def parse_drafter_options(items: list[str] | None) -> dict[str, dict[str, Any]]:
     options: dict[str, dict[str, Any]] = {}
     for item in items or ():

@@ -97,7 +97,7 @@ TEXT_KEYS = (
     *("model", "revision", "lora", "mmproj", "drafter", "tree", "quantize", "device", "corpus", "prompt_cache"),
     *("chat_template", "tool_call_format", "system", "reasoning_effort"),
 )
-_PATH_KEYS, _MAYBE_PATH_KEYS = ("corpus", "prompt_cache"), ("model", "lora", "mmproj", "tree", "chat_template")
+PATH_KEYS, MAYBE_PATH_KEYS = ("corpus", "prompt_cache"), ("model", "lora", "mmproj", "tree", "chat_template")
 _OTHERS_NAMES = {
     "num_ctx": "max_model_len",
     "num_predict": "max_tokens",
@@ -210,9 +210,9 @@ def _model_table(place: str, given: object, keys: Collection[str], folder: Path)
         ModelSettings("", table).check()
     except OptionError as error:
         raise OptionError(f"in {place}, {error}") from None
-    for key in table.keys() & {*_PATH_KEYS, *_MAYBE_PATH_KEYS}:  # a path starts at the file's own folder
+    for key in table.keys() & {*PATH_KEYS, *MAYBE_PATH_KEYS}:  # a path starts at the file's own folder
         path = user_path(folder / user_path(table[key]))
-        if key in _PATH_KEYS or table[key].startswith(".") or (table[key] and path.exists()):
+        if key in PATH_KEYS or table[key].startswith(".") or (table[key] and path.exists()):
             table[key] = str(path)
     return table
 

@@ -18,13 +18,12 @@ from forerun.frontend.args import EngineArgs
 from forerun.frontend.config import EngineConfig
 from forerun.frontend.identity import model_identity
 from forerun.frontend.session import Session, load_session
+from forerun.frontend.settings import MAYBE_PATH_KEYS, PATH_KEYS
 from forerun.ops import devices
 from forerun.sampling import SamplingParams
 from forerun.utils.files import is_path, user_path
 
 _NODE_ID = "ray.io/node-id"
-_MAY_BE_PATHS = ("model", "lora", "mmproj", "tree", "chat_template")
-_PATHS = ("corpus", "prompt_cache")
 # A second batch keeps an engine full while the first one's longest replies end.
 _BATCHES_AT_ONCE = 2
 
@@ -67,7 +66,7 @@ class Fleet:
         """`arguments` are those of `LLM`. `check` runs on each node, and may raise."""
         EngineConfig(EngineArgs(**arguments))
         self.arguments, self.nodes = with_absolute_paths(arguments), working_nodes()
-        plain = self.arguments | {"drafter": "none", "drafter_options": None, "tree": "auto"} | dict.fromkeys(_PATHS)
+        plain = self.arguments | {"drafter": "none", "drafter_options": None, "tree": "auto"} | dict.fromkeys(PATH_KEYS)
         survey = ray.remote(num_cpus=0, max_calls=1)(_survey)
         reports = [survey.options(label_selector={_NODE_ID: node}).remote(plain, check) for node in self.nodes]
         found = []
@@ -134,8 +133,8 @@ def threads_here() -> int:
 
 def with_absolute_paths(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A node's process has another working folder."""
-    given = {name: str(arguments[name]) for name in (*_MAY_BE_PATHS, *_PATHS) if arguments.get(name)}
-    paths = {name: text for name, text in given.items() if name in _PATHS or is_path(text) or Path(text).exists()}
+    given = {name: str(arguments[name]) for name in (*MAYBE_PATH_KEYS, *PATH_KEYS) if arguments.get(name)}
+    paths = {name: text for name, text in given.items() if name in PATH_KEYS or is_path(text) or Path(text).exists()}
     return {**arguments, **{name: str(user_path(text).absolute()) for name, text in paths.items()}}
 
 
