@@ -135,7 +135,7 @@ void prefer_fast_cores() {
 
 ArmFeatures arm_features() {
 #if defined(__aarch64__) && defined(__APPLE__)
-  return {true, false};  // on Apple's cores, i8mm is no faster than the dot product
+  return {true, false};  // every core of Apple's has the dot product, and the M1 lacks i8mm
 #elif defined(__aarch64__)
   constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
   return {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, (getauxval(AT_HWCAP2) & kI8mm) != 0};
