@@ -1,4 +1,5 @@
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import io
 import logging
@@ -39,6 +40,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if importlib.metadata.version("transformers").startswith("5.17."):
+        for item in (item for item in items if "lfm3" in item.name):
+            item.add_marker(pytest.mark.skip("this transformers lacks the family"))
     if config.getoption("quick"):
         firsts = {}
         for item in items:

@@ -31,9 +31,10 @@ template <int kBits> struct CodeBits {
 template <Format format> struct QuantTraits {
   static constexpr BlockLayout kLayout = layout_of(format);
   static constexpr int kBits = kLayout.bits, kGroups = kLayout.block / kQuantGroup;
-  static constexpr int kParts = kQuantGroup / kLayout.group;  // of a group of activations, each with its own scale
-  static constexpr int kSteps = kLayout.group / 4;            // in a part
-  static constexpr bool kHasTable = bool(kLayout.table), kHasFactors = kGroups > 1;
+  // Of a group of activations, each with its own scale.
+  static constexpr int kParts = (kQuantGroup + kLayout.group - 1) / kLayout.group;
+  static constexpr int kSteps = kQuantGroup / kParts / 4;  // in a part
+  static constexpr bool kHasTable = bool(kLayout.table), kHasFactors = kLayout.group < kLayout.block;
   static constexpr bool kFactorsShareByte = format == Format::q2_k;  // or it would take a fifth more than its file
 
   static constexpr int level(int code) { return kHasTable ? kLayout.table.of[code] : code - kLayout.zero_point; }
@@ -125,7 +126,7 @@ template <Format format> struct QuantTraits {
   }
 
   static FORERUN_INLINE Vec factor_of(const Weights& weights, int g, int part, int v) {
-    return load_factors<kIsNarrow, kFactorsShareByte>(factors_at(weights, g, part, v));
+    return load_factors<kIsNarrow, kFactorsShareByte>(kHasFactors ? factors_at(weights, g, part, v) : kOnes);
   }
 
   static FORERUN_INLINE Vec offset_of(const Weights& weights, int g, int part, int v) {
@@ -134,6 +135,7 @@ template <Format format> struct QuantTraits {
   }
 
  private:
+  static constexpr uint8_t kOnes[16] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
   static constexpr uint32_t kStoredFlips = kBits == 8 ? 0x80808080u ^ kWeightBias : 0;  // as dot_word wants them
 
   // The levels as the dot product wants them. A bias that is the same in every byte is already applied.

@@ -12,7 +12,7 @@ namespace forerun {
 enum class Format {
   bfloat16, bfloat16_compressed, float16, float32, int8, int4,
   q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
-  iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s,
+  iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, q2_0, q1_0,
 };
 // clang-format on
 
@@ -37,6 +37,7 @@ struct BlockLayout {
 
 inline constexpr Levels kIq4Levels = {{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
 inline constexpr Levels kFp4Levels = {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+inline constexpr Levels kSigns = {{-1, 1}};
 // In these, a code is the rank of a codebook's magnitude, with a sign in its top bit.
 inline constexpr Levels kIq3SLevels = {{1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}};
 inline constexpr Levels kIq3XxsLevels = {{4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62}};
@@ -79,6 +80,8 @@ inline constexpr FormatInfo kFormats[] = {
     {"IQ2_XXS", 1, true, {256, 32, 3, 0, false, kIq2Levels, 0.125f}},
     {"IQ1_M",   1, true, {256, 16, 3, 0, false, kIq1Levels, 0.125f}},
     {"IQ1_S",   1, true, {256, 32, 3, 0, false, kIq1Levels, 0.125f}},
+    {"Q2_0",    1, true, { 64, 64, 2, 1}},
+    {"Q1_0",    1, true, {128, 128, 1, 0, false, kSigns}},
 };
 // clang-format on
 constexpr int kFormatCount = sizeof kFormats / sizeof *kFormats;

@@ -51,6 +51,12 @@ template <int kBits, bool kHasMin> void nibbles(Bytes from, Bytes, QuantBlock& o
   for (int i = 0; i < 4 * (kBits == 5); ++i) set_bits(from[2 + i], 4, out.codes + 8 * i);
 }
 
+// Q2_0 and Q1_0.
+template <int kBits> void in_order(Bytes from, Bytes, QuantBlock& out) {
+  out.d = read<uint16_t>(from);
+  unpack<128 / kBits, kBits, 1>(from + 2, out.codes);
+}
+
 void mxfp4(Bytes from, Bytes, QuantBlock& out) {
   out.d = from[0];
   unpack<32, 4, 16>(from + 1, out.codes);
@@ -201,7 +207,7 @@ constexpr BlockDecoder kDecoders[] = {
     {18, nibbles<4, false>}, {136, iq4_xs}, {17, mxfp4},
     {110, iq3_s, 512 * 4}, {98, iq3_xxs, 256 * 4},
     {82, iq2_s, 1024 * 8}, {74, iq2_xs, 512 * 8}, {66, iq2_xxs, 256 * 8},
-    {56, iq1_m, 2048 * 8}, {50, iq1_s, 2048 * 8},
+    {56, iq1_m, 2048 * 8}, {50, iq1_s, 2048 * 8}, {18, in_order<2>}, {18, in_order<1>},
 };
 // clang-format on
 static_assert(int(Format::q8_0) + sizeof kDecoders / sizeof *kDecoders == kFormatCount);

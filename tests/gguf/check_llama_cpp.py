@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Regex, models, pre_tokenizers
@@ -14,8 +15,9 @@ from forerun.loader import open_checkpoint
 from forerun.loader.families import FAMILIES
 from forerun.loader.gguf.pre_tokenizers import BY_LINES, PRE_TOKENIZERS
 from forerun.loader.gguf.vocabulary import GgufVocabulary
+from forerun.ops.formats import BlockTensor, WeightFormat
 
-from support import families, heads, originals, own_drafters, tiny, vocabularies
+from support import families, gguf_files, heads, originals, own_drafters, tiny, vocabularies
 from support.loaded import TOKENS, Loaded, reference
 from support.operators import same_bits
 from support.vocabularies import LLAMA_CPP
@@ -65,7 +67,7 @@ CASES = {
         **dict.fromkeys(["head_dim", "intermediate_size", "num_key_value_heads"], tiny.UNSET),
     },
     **{name: families.CASES[name] for name in ("granite", "granitemoe", "ministral3", "gpt_oss", "lfm2", "lfm2_moe")},
-    **{name: case for name, case in families.CASES.items() if name.startswith("gemma4")},
+    **{name: case for name, case in families.CASES.items() if name.startswith(("gemma4", "lfm3"))},
     "deepseek_v3": families.CASES["deepseek_v3"],
     "glm4_moe_lite": families.CASES["glm4_moe_lite"] | {"first_k_dense_replace": 1},  # as it is published
     "ministral3, unscaled": {
@@ -109,6 +111,17 @@ def converted(tmp_path_factory):
     tiny.edit_json(root / "gemma4_unified_text/config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
     convert(*folders)
     return root
+
+
+@pytest.mark.parametrize("kind", ["Q1_0", "Q2_0"])
+def test_the_types_that_ggufs_release_lacks_have_the_values_of_llama_cpps_copy(tmp_path, kind):
+    np.save(file := tmp_path / "blocks.npy", blocks := gguf_files.random_blocks(kind, 9, 512))
+    values = f"gguf.dequantize(np.load('{file.name}'), gguf.GGMLQuantizationType.{kind})"
+    script = f"import gguf, numpy as np; np.save('values', {values})"
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=tmp_path, env={"PYTHONPATH": str(LLAMA_CPP / "gguf-py")}
+    )
+    assert same_bits(BlockTensor(WeightFormat(kind), blocks)[:], np.load(tmp_path / "values.npy"))
 
 
 def test_every_family_has_a_case():

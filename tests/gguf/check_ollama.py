@@ -22,7 +22,17 @@ from support.originals import ORIGINALS
 from support.scripted import results
 
 # It has no converter for their architectures, and the text model of a Mistral is one only beside its tower.
-NOT_CONVERTED = {"ministral", "qwen3", "qwen3_moe", "smollm3", "gpt2", "granite", "granitemoe", "gemma4_unified_text"}
+NOT_CONVERTED = {
+    "ministral",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "gpt2",
+    "granite",
+    "granitemoe",
+    "gemma4_unified_text",
+    "lfm3",
+}
 CASES = [name for name, one in ORIGINALS.items() if one.by_ollama]
 # The converter rounds a scalar to float32 before it is used, or reorders a sum.
 UP_TO_ROUNDING = ("llama3", "qwen3.5", "deepseek", "phi4-mini")

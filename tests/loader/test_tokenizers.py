@@ -107,7 +107,7 @@ CLASSES = {
     **dict.fromkeys(("gemma2", "gemma3_text"), "GemmaTokenizerFast"),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "GemmaTokenizer"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("smollm3", "gpt_oss", "lfm2", "lfm2_moe", "glm4_moe_lite"), "PreTrainedTokenizerFast"),
+    **dict.fromkeys(("smollm3", "gpt_oss", "lfm2", "lfm2_moe", "lfm3", "glm4_moe_lite"), "PreTrainedTokenizerFast"),
     **dict.fromkeys(("granite", "granitemoe"), "GPT2Tokenizer"),
     **dict.fromkeys(("ministral3", "mistral3", "deepseek_v3"), "LlamaTokenizerFast"),
     "gpt2": "GPT2Tokenizer",

@@ -45,12 +45,15 @@ def test_trees_batches_and_threads_change_no_bit(folder, quantize):
     assert all(one.stats.exact and one.stats.drafted > one.stats.accepted > 5 for one in got)
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe"])
-def test_experts_may_be_saved_stacked(tmp_path, case):
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe", "lfm3"])
+def test_tensors_may_be_saved_as_transformers_holds_them(tmp_path, case):
+    """It stacks experts as it loads them, and renames LFM3's gates."""
     model = tiny.model(**CASES[case]).bfloat16()
     expected = Loaded(tiny.save(tmp_path, model)).logits()
-    assert not any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert not any(
+        name.endswith(("gate_up_proj", "g_proj.weight")) for name in load_file(tmp_path / "model.safetensors")
+    )
+    save_file({name: one.clone() for name, one in model.state_dict().items()}, tmp_path / "model.safetensors")
     assert same_bits(Loaded(tmp_path).logits(), expected)
 
 

@@ -41,6 +41,7 @@ GEMMA4 = {
 }
 ONE_PROJECTION = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SCALARS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.4, "logits_scaling": 1.7}
+LFM3 = {"family": "lfm3", "num_hidden_layers": 7, "sliding_window": 8, "head_dim": 20}
 LFM2 = {"layer_types": ["conv", "full_attention", "conv"], **NO_HEAD_DIM}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
 LATENT = {
@@ -97,6 +98,8 @@ CASES = {
     },
     "lfm2": {"family": "lfm2", "block_multiple_of": 7, "block_ffn_dim_multiplier": 1.3, **LFM2},
     "lfm2_moe": {"family": "lfm2_moe", "num_dense_layers": 1, **LFM2, **EXPERTS},
+    "lfm3": LFM3,
+    "lfm3, without gates or more norms": LFM3 | {"use_attention_gate": False, "use_sandwich_norm": False},
     "deepseek_v3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}, "n_shared_experts": 2},
     "deepseek_v3, direct queries": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     "glm4_moe_lite": {"family": "glm4_moe_lite", **LATENT},

@@ -1,17 +1,21 @@
 """GGUF files, written by the gguf package: random blocks of any type, and tiny Llamas."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from forerun.loader.gguf.tensor_names import sources_of
 from forerun.ops import WeightFormat
 
+# The package's release lacks Q2_0, and cannot decode Q1_0. check_llama_cpp.py compares both with llama.cpp's own code.
+NUMBERS = {"Q2_0": 42} | dict(gguf.GGMLQuantizationType.__members__)
+gguf.GGML_QUANT_SIZES.setdefault(NUMBERS["Q2_0"], (64, 18))
+_LEVELS = {"Q1_0": np.float32([-1, 1]), "Q2_0": np.float32([-1, 0, 1, 2])}
 TYPES = [kind for kind in WeightFormat if kind.is_gguf]
 # Every width is a whole number of the largest blocks.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64, "num_hidden_layers": 2}
@@ -29,7 +33,7 @@ _SCALES = {
 
 def random_blocks(kind, outputs, inputs, scales=None, seed=0):
     """`scales` makes float16s from a generator and a count. By default they are any finite ones."""
-    random, (weights, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[Type[kind]]
+    random, (weights, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[NUMBERS[kind]]
     blocks = random.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
     for place in _SCALES.get(kind, (0,)):
         halves = random.integers(0, 0x7C00, len(blocks), np.uint16) | random.choice(np.uint16([0, 0x8000]), len(blocks))
@@ -44,19 +48,23 @@ def random_blocks(kind, outputs, inputs, scales=None, seed=0):
 
 
 def values_of(kind, blocks):
+    if kind in _LEVELS:
+        each, bits = blocks.reshape(-1, 18), len(_LEVELS[kind]) // 2
+        codes = each[:, 2:, None] >> np.arange(0, 8, bits) & 2**bits - 1
+        return (_LEVELS[kind][codes] * each[:, :2, None].mT.copy().view(np.float16)).reshape(len(blocks), -1)
     with np.errstate(over="ignore"):
-        return gguf.dequantize(blocks, Type[kind])
+        return gguf.dequantize(blocks, NUMBERS[kind])
 
 
 def encoded(kind, weights):
     """The package cannot quantise to every type. The others get random weights of about the same size."""
-    try:
-        return gguf.quantize(weights, Type[kind])
-    except NotImplementedError:
-        unit = weights.std() / values_of(kind, random_blocks(kind, 8, 256, lambda _, count: np.ones(count))).std()
-        return random_blocks(
-            kind, *weights.shape, lambda r, count: unit * r.choice([-1, 1], count), int(weights.view(np.uint32).sum())
-        )
+    if kind not in _LEVELS:
+        with contextlib.suppress(NotImplementedError):
+            return gguf.quantize(weights, NUMBERS[kind])
+    unit = weights.std() / values_of(kind, random_blocks(kind, 8, 256, lambda _, count: np.ones(count))).std()
+    return random_blocks(
+        kind, *weights.shape, lambda r, count: unit * r.choice([-1, 1], count), int(weights.view(np.uint32).sum())
+    )
 
 
 def write(path, keys, tensors, **splitting):
@@ -67,7 +75,7 @@ def write(path, keys, tensors, **splitting):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         kind, data = tensor if isinstance(tensor, tuple) else (None, tensor)
-        writer.add_tensor(name, data, raw_dtype=kind and Type[kind])
+        writer.add_tensor(name, data, raw_dtype=kind and NUMBERS[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

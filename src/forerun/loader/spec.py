@@ -69,6 +69,7 @@ class TensorNames(NamedTuple):
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     head_norms: tuple[str, ...] = ()  # of queries and of keys
+    head_gates: tuple[str, ...] = ()  # one for each head's output, under any one of these names
     sinks: str = ""  # a whole tensor's name
     attention_out: str = "self_attn.o_proj"
     after_attention_norm: str = ""
@@ -161,6 +162,11 @@ class DecoderSpec(ModelSpec):
         sizes: dict[str, Any] = dict(self.each_layer[number].sizes)
         return replace(self, **sizes) if sizes else self
 
+    @property
+    def gate_width(self) -> int:
+        """Of the gates on attention's output."""
+        return self.heads * (self.head_dim if self.attention_gate else bool(self.names.head_gates))
+
     def share_of_a_pass(self, layers: int, with_head: bool) -> float:
         """Of the weights that a pass reads, which is what sets its time."""
         head = self.vocabulary * self.hidden
@@ -202,7 +208,7 @@ class DecoderSpec(ModelSpec):
             up = rank * queries + latent.kv_rank * self.heads * (latent.nope_dim + latent.value_dim)
             return up + self.hidden * ((rank or queries) + self.head_dim + self.heads * latent.value_dim)
         own = 0 if layer.kv_source is not None else 2 - layer.keys_are_values
-        return self.hidden * self.head_dim * ((2 + self.attention_gate) * self.heads + own * self.kv_heads)
+        return self.hidden * (self.head_dim * (2 * self.heads + own * self.kv_heads) + self.gate_width)
 
 
 def module_spec(spec: DecoderSpec) -> DecoderSpec:

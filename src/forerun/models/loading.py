@@ -75,7 +75,7 @@ def _without_gpu_kernels(spec: DecoderSpec) -> str:
     parts = {
         "recurrent layers": spec.state,
         "latent attention": spec.latent,
-        "gated attention": spec.attention_gate,
+        "gated attention": spec.gate_width,
         "attention sinks": spec.names.sinks,
         "queries that are scaled by position": spec.query_scaling,
         "per-layer embeddings": spec.per_layer_width,

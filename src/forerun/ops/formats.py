@@ -50,6 +50,8 @@ class WeightFormat(enum.StrEnum):
     IQ2_XXS = "IQ2_XXS"
     IQ1_M = "IQ1_M"
     IQ1_S = "IQ1_S"
+    Q2_0 = "Q2_0"
+    Q1_0 = "Q1_0"
 
     @staticmethod
     def of(weights: "Weight") -> "WeightFormat":

@@ -73,11 +73,12 @@ def plain_spec(config: Config, length: int, activation: str = "hidden_act", turn
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     # Without a rope_type of its own, the parameters are listed by type of layer.
     kinds = [None] * config.num_hidden_layers if "rope_type" in config.rope_parameters else config.layer_types
-    ropes = {kind: read_rope(config, head_dim, int(head_dim * turned_share), length, kind) for kind in set(kinds)}
+    turned = int(head_dim * turned_share)
+    ropes = {kind: read_rope(config, head_dim, turned, length, kind) for kind in set(kinds) - {"conv"}}
     return DecoderSpec(
         **dataclasses.asdict(model_spec(config.model_type, config)),
         names=TensorNames(),
-        each_layer=tuple(LayerSpec(ropes[kind], head_dim**-0.5) for kind in kinds),
+        each_layer=tuple(LayerSpec(ropes.get(kind), head_dim**-0.5) for kind in kinds),
         intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
@@ -132,9 +133,9 @@ def with_windows_by_type(spec: DecoderSpec, config: Config) -> DecoderSpec:
 
 
 def with_recurrent_layers(
-    spec: DecoderSpec, config: Config, layer_type: str, mixer: MixerName, shape: StateShape
+    spec: DecoderSpec, config: Config, layer_type: str, mixer: MixerName, shape: StateShape, *other_types: str
 ) -> DecoderSpec:
-    if unknown := set(config.layer_types) - {"full_attention", layer_type}:
+    if unknown := set(config.layer_types) - {"full_attention", layer_type, *other_types}:
         raise Unsupported(f"the decoder does not implement the layer type {min(unknown)}")
     recurrent, count = LayerSpec(None, 1.0, mixer=mixer), config.layer_types.count(layer_type)
     pairs = zip(config.layer_types, spec.each_layer, strict=True)

@@ -161,6 +161,8 @@ def _attention(block: _Names, layer: LayerSpec, interleaved_dim: int) -> Sources
     yield from block.fusable("attn_qkv", parts, spec.qkv_bias, interleaved_dim)
     for module, name in norms:
         yield from block.norm(module, name, spec.head_dim)
+    if names.head_gates:
+        yield from block.linear(names.head_gates[0], "attn_gate", spec.heads, spec.hidden)
     yield from block.tensor(names.sinks, "attn_sinks.weight", spec.heads)
     yield from block.linear(names.attention_out, "attn_output", spec.hidden, queries, spec.attention_out_bias)
 

@@ -82,7 +82,7 @@ _IMPOSED = {
 _USUAL = {
     "gpt2": "GPT2Tokenizer",
     "qwen3_5_text": "Qwen3_5Tokenizer",
-    **dict.fromkeys(("llama", "idefics3", "smollm3", "gpt_oss", "lfm2", "lfm2_moe", "deepseek_v3"), _AS_SAVED),
+    **dict.fromkeys(("llama", "idefics3", "smollm3", "gpt_oss", "lfm2", "lfm2_moe", "lfm3", "deepseek_v3"), _AS_SAVED),
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), _AS_SAVED),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),

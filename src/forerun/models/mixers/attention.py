@@ -17,10 +17,14 @@ class Attention:
         self._kv_heads = spec.kv_heads * (layer.kv_source is None)
         queries, keys = spec.heads * spec.head_dim, self._kv_heads * spec.head_dim
         sizes = [queries, keys, keys][: 1 if not keys else 2 if layer.keys_are_values else 3]
+        modules = names.qkv[: len(sizes)]
+        if names.head_gates:
+            gates = next((name for name in names.head_gates if loader.has(f"{name}.weight")), names.head_gates[0])
+            modules, sizes = (*modules, gates), [*sizes, spec.heads]
         self._qkv = (
             Linear(loader.matrix(names.qkv[0], lambda: _with_gates_last(loader, inputs)))
             if spec.attention_gate
-            else loader.linear(names.qkv[: len(sizes)], sizes, inputs, spec.qkv_bias)
+            else loader.linear(modules, sizes, inputs, spec.qkv_bias)
         )
         self.head_norms = self._head_norms(loader) if names.head_norms else None  # [heads of any kind, dim]
         self._sinks = loader.vector(names.sinks, spec.heads) if names.sinks else None
@@ -33,14 +37,13 @@ class Attention:
         if not (heads and loader.backend.has_integer_kv):
             return None
         program, count = loader.backend.program(), spec.heads + heads * (1 if layer.keys_are_values else 2)
-        out = program.buffer(PROBES, (count + spec.heads * spec.attention_gate) * spec.head_dim)
+        out = program.buffer(PROBES, count * spec.head_dim + spec.gate_width)
         program.linear(probes(spec.hidden, norm), self._qkv.matrix, out, self._qkv.bias)
         if self.head_norms is not None:
             program.norm_heads(out, self.head_norms[:count], spec.norm_eps)
         program.run([Span([0] * PROBES, 0, [0])])
-        queries, keys, values, _ = np.split(
-            out.reshape(PROBES, -1, spec.head_dim), [spec.heads, spec.heads + heads, count], 1
-        )
+        vectors = out[:, : count * spec.head_dim].reshape(PROBES, count, spec.head_dim)
+        queries, keys, values = np.split(vectors, [spec.heads, spec.heads + heads], 1)
         queries = queries.reshape(PROBES, heads, -1, spec.head_dim).swapaxes(1, 2).reshape(-1, heads, spec.head_dim)
         turned = 2 * len(layer.rope.frequencies) if layer.rope else 0
         return channel_scales(queries, keys, np.ones_like(keys) if layer.keys_are_values else values, turned)
@@ -48,13 +51,13 @@ class Attention:
     def record(self, recorder: Recorder, number: int, x: Array) -> Array:
         program, spec, layer = recorder.program, recorder.spec.of_layer(number), recorder.spec.each_layer[number]
         queries, keys = spec.heads * spec.head_dim, self._kv_heads * spec.head_dim
-        qkv = whole = recorder.buffer("qkv", queries + 2 * keys + queries * spec.attention_gate)
+        qkv = whole = recorder.buffer("qkv", queries + 2 * keys + spec.gate_width)
         projected = whole[:, : queries + keys] if layer.keys_are_values else whole
         program.linear(x, self._qkv.matrix, projected, self._qkv.bias)
         if layer.keys_are_values and keys:
             program.copy(whole, whole[:, -keys:], queries)
-        if spec.attention_gate:
-            qkv = whole[:, :-queries]
+        if spec.gate_width:
+            qkv = whole[:, : -spec.gate_width]
         if self.head_norms is not None:
             program.norm_heads(qkv, self.head_norms, spec.norm_eps)
         if layer.rope:
@@ -70,9 +73,13 @@ class Attention:
             qkv = whole[:, :queries]
         out, options = recorder.buffer("attended", queries), (layer.window, spec.attention_cap, layer.causal)
         program.attention(qkv, store, index, layer.attention_scale, out, *options, self._sinks)
-        if spec.attention_gate:
-            program.activate(gates := whole[:, -queries:], "sigmoid", gates)
-            program.multiply(gates, out)
+        if spec.gate_width:
+            program.activate(gates := whole[:, -spec.gate_width :], "sigmoid", gates)
+            if spec.attention_gate:
+                program.multiply(gates, out)
+            else:
+                for head, first in enumerate(range(0, queries, spec.head_dim)):
+                    program.multiply(gates[:, head : head + 1], out[:, first : first + spec.head_dim])
         return out
 
     def _head_norms(self, loader: WeightLoader) -> HostArray:

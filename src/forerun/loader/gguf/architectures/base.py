@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from forerun.errors import ModelError
 from forerun.loader.gguf.metadata import Keys
 from forerun.loader.gguf.tensors import GgufTensors
 
@@ -116,6 +117,20 @@ def _rope(keys: Keys, tensors: GgufTensors, theta: float) -> Fields:
     if kind not in ("linear", "none"):
         raise keys.invalid("rope.scaling.type", "Forerun does not implement that")
     return rope | {"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else rope
+
+
+def proportional_rope(keys: Keys, fields: Fields, family: str) -> Fields:
+    """By type of layer. The full ones turn only their first pairs, and the file gives the others a huge divisor."""
+    full, dim = dict(fields["rope_parameters"]), fields["head_dim"]
+    divisors = full.pop("divisors", [1] * (dim // 2))
+    turning = divisors.count(1)
+    if len(divisors) != dim // 2 or min(divisors[turning:], default=1e20) < 1e20 or full["rope_type"] != "default":
+        raise ModelError(f"in {keys.model}, rope_freqs.weight is not that of {family}; convert the model again")
+    share = min((2 * turning + 0.5) / dim, 1)
+    return {
+        "full_attention": full | {"rope_type": "proportional", "partial_rotary_factor": share},
+        "sliding_attention": {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)},
+    }
 
 
 def expert_width(tensors: GgufTensors) -> int | None:

@@ -1,10 +1,10 @@
-from forerun.errors import ModelError
 from forerun.loader.gguf.architectures.base import (
     Architecture,
     Fields,
     experts_config,
     layer_types,
     plain_config,
+    proportional_rope,
     sizes_config,
 )
 from forerun.loader.gguf.metadata import Keys
@@ -50,11 +50,7 @@ def _gemma4(keys: Keys, tensors: GgufTensors) -> Fields:
     fields, local_dim = plain_config(keys, tensors, 1e6, eps=1e-6), keys.count("attention.key_length_swa")
     keys.expect("attention.value_length_swa", local_dim)
     keys.expect("rope.dimension_count_swa", local_dim)
-    full, dim = fields["rope_parameters"], fields["head_dim"]
-    divisors = full.pop("divisors", [1] * (dim // 2))  # a pair that never turns has a huge one
-    turning = divisors.count(1)
-    if len(divisors) != dim // 2 or min(divisors[turning:], default=1e20) < 1e20 or full["rope_type"] != "default":
-        raise ModelError(f"in {keys.model}, rope_freqs.weight is not that of Gemma 4; convert the model again")
+    dim = fields["head_dim"]
     if local_dim > dim:
         raise keys.invalid("attention.key_length_swa", "the full layers' heads are narrower than that")
     if keys.get("expert_count", int, 0):
@@ -72,11 +68,7 @@ def _gemma4(keys: Keys, tensors: GgufTensors) -> Fields:
         },
         "layer_types": ["sliding_attention" if one else "full_attention" for one in slides],
         "sliding_window": keys.count("attention.sliding_window"),
-        "rope_parameters": {
-            "full_attention": full
-            | {"rope_type": "proportional", "partial_rotary_factor": min((2 * turning + 0.5) / dim, 1)},
-            "sliding_attention": {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 1e4)},
-        },
+        "rope_parameters": proportional_rope(keys, fields, "Gemma 4"),
         "num_kv_shared_layers": shared,
         "use_double_wide_mlp": inner[-1] > inner[0],
         "attention_k_eq_v": f"blk.{first_full}.attn_v.weight" not in tensors,

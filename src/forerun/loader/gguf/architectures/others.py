@@ -4,6 +4,7 @@ from forerun.loader.gguf.architectures.base import (
     experts_config,
     layer_types,
     plain_config,
+    proportional_rope,
     sizes_config,
     turned_share,
 )
@@ -62,6 +63,19 @@ def _lfm2(keys: Keys, tensors: GgufTensors) -> Fields:
     }
 
 
+def _lfm3(keys: Keys, tensors: GgufTensors) -> Fields:
+    fields = _lfm2(keys, tensors)
+    slides = keys.each("attention.sliding_window_pattern", fields["num_hidden_layers"])
+    kinds = zip(fields["layer_types"], slides, strict=True)
+    return fields | {
+        "layer_types": ["sliding_attention" if one and kind != "conv" else kind for kind, one in kinds],
+        "sliding_window": keys.count("attention.sliding_window"),
+        "rope_parameters": proportional_rope(keys, fields, "LFM3"),
+        "use_sandwich_norm": "blk.0.post_attention_norm.weight" in tensors,
+        "use_attention_gate": any(name.endswith("attn_gate.weight") for name in tensors),
+    }
+
+
 def _sigmoid_experts(keys: Keys, tensors: GgufTensors) -> Fields:
     scale = keys.get("expert_weights_scale", float, 0) or 1
     return experts_config(keys, tensors, _SIGMOID) | {"routed_scaling_factor": scale}
@@ -110,5 +124,6 @@ ARCHITECTURES = {
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "lfm2": Architecture("lfm2", _lfm2),
     "lfm2moe": Architecture("lfm2_moe", _lfm2_moe),
+    "lfm3": Architecture("lfm3", _lfm3),
     "deepseek2": Architecture("deepseek_v3", _deepseek),
 }
