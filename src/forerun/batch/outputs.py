@@ -4,17 +4,15 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
-
-from filelock import FileLock, Timeout
 
 from forerun.batch.lines import Result, Source
 from forerun.batch.result_log import ResultLog
 from forerun.batch.table_writers import TableWriter
 from forerun.errors import OptionError
-from forerun.utils.files import open_stream
+from forerun.utils.files import holding, open_stream
 
 UNFINISHED = ".unfinished"  # added to a table's name, for its log
 _SAME_MOMENT = 3  # seconds
@@ -142,11 +140,7 @@ def _only_writer(path: Path) -> Iterator[None]:
         raise OptionError(f"the results cannot be written to {path}; name a file in a folder that exists")
     with ExitStack() as stack:
         try:
-            stack.enter_context(lock := FileLock(f"{path.resolve()}.lock", timeout=0))
-        except Timeout:
+            stack.enter_context(holding(Path(f"{path.resolve()}.lock")))
+        except TimeoutError:
             raise OptionError(f"another run is writing {path}; wait for it, or name another file") from None
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
+        yield

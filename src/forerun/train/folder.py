@@ -4,15 +4,14 @@ import io
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from forerun.errors import OptionError, check_version, one_line
-from forerun.utils.files import write_atomically
+from forerun.utils.files import holding, write_atomically
 
 _VERSION = 1
 _LOCK = ".forerun.lock"
@@ -25,19 +24,15 @@ def locked(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"--out {folder} is a file; give a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise OptionError(f"another run is writing to {folder}; wait for it, or give another folder") from None
-    with lock:
+    with ExitStack() as stack:
         try:
-            for pattern in (_PARTIAL, f"unfinished/{_PARTIAL}", f"unfinished/samples/{_PARTIAL}"):
-                for path in folder.glob(pattern):
-                    path.unlink()
-            yield
-        finally:
-            with suppress(OSError):  # where an open file cannot be removed, filelock removes it
-                (folder / _LOCK).unlink()
+            stack.enter_context(holding(folder / _LOCK))
+        except TimeoutError:
+            raise OptionError(f"another run is writing to {folder}; wait for it, or give another folder") from None
+        for pattern in (_PARTIAL, f"unfinished/{_PARTIAL}", f"unfinished/samples/{_PARTIAL}"):
+            for path in folder.glob(pattern):
+                path.unlink()
+        yield
 
 
 def check_holds_only(folder: Path, *patterns: str) -> None:

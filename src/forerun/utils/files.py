@@ -44,10 +44,10 @@ def cache_folder() -> Path:
     return user_path(system.user_folder("cache"))
 
 
-def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
+def decode_text(data: bytes, source: str) -> str:
     """UTF-8, UTF-16 or UTF-32, with every kind of line end read as a newline."""
     try:
-        text = data.decode(json.detect_encoding(data), errors)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = len(re.split(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
         raise PromptError(
@@ -58,9 +58,9 @@ def decode_text(data: bytes, source: str, errors: str = "strict") -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
+def read_text(path: Path) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path), errors)
+        return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise PromptError(f"{path} cannot be read: {error.strerror}") from None
 
@@ -108,7 +108,7 @@ def write_atomically(
         with ExitStack() as stack:
             with open(partial, "xb", opener=system.open_private if is_private else None) as file:
                 with suppress(OSError, NotImplementedError):  # where there are no locks, nothing is removed either
-                    stack.enter_context(_locked(partial, wait=True))
+                    stack.enter_context(holding(Path(f"{partial}.lock"), wait=True))
                 if path.exists():
                     system.copy_permissions(path, partial)
                 file.writelines(pieces)
@@ -124,7 +124,7 @@ def remove_partial_files(folder: Path) -> None:
     for path in folder.glob(_PARTIAL + "[0-9a-f]" * 16):
         with suppress(OSError, NotImplementedError):
             if (stat := path.stat()).st_size or time.time() - stat.st_mtime > _MOMENT:
-                with _locked(path, wait=False):
+                with holding(Path(f"{path}.lock")):
                     path.unlink()
     for lock in folder.glob(_PARTIAL + "[0-9a-f]" * 16 + ".lock"):  # killed just after its file was renamed
         with suppress(OSError):
@@ -133,10 +133,11 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(partial: Path, wait: bool) -> Iterator[None]:
+def holding(path: Path, wait: bool = False) -> Iterator[None]:
+    """A lock file, which is removed afterwards. Raises `TimeoutError` if another process has it."""
     from filelock import FileLock  # it is slow to import, and the command's help needs none
 
-    with FileLock(path := Path(f"{partial}.lock"), timeout=-1 if wait else 0):
+    with FileLock(path, timeout=-1 if wait else 0):
         try:
             yield
         finally:
