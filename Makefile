@@ -32,6 +32,7 @@ test-full: test-all test-triton test-browser test-fuzz test-soak sanitize test-n
 lint: setup
 	$(PIP) ziglang
 	$(MAKE) --jobs 4 $(MACOS_OBJECTS)
+	$(CXX) -std=c++17 -fsyntax-only -Icsrc tests/native/*.cpp benchmarks/kernels.cpp
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"

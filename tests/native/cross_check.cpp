@@ -87,7 +87,7 @@ std::vector<float> logits(const std::shared_ptr<Device>& device, Format format, 
   program.embed(random_matrix(device, format, kVocabulary, kHidden), x, 2);
   program.layer_norm(x, buffer(1, kHidden, 1.5f), buffer(1, kHidden, 0.1f), 1e-5f, x);
   program.linear(x, random_matrix(device, format, qkv.width, kHidden), qkv, buffer(1, qkv.width, 0.1f), false);
-  program.rotations(buffer(1, kDim / 2, 0.3f), 1, 0, rotations);
+  program.rotations(buffer(1, kDim / 2, 0.3f), 1, 0, {}, rotations);
   program.rope(qkv, rotations, kHeads + kKVHeads, kDim);
   const KVFormat cached = format == Format::float16 ? KVFormat::int16
                           : format == Format::int8  ? KVFormat::int8
