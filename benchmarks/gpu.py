@@ -1,4 +1,4 @@
-"""A model of Llama 3 8B's shape with random weights, on a GPU, beside transformers with a compiled static cache."""
+"""Times a model of Llama 3 8B's shape with random weights on a GPU, and transformers beside it."""
 
 import argparse
 import random
@@ -20,7 +20,7 @@ from forerun.frontend.config import EngineConfig
 from forerun.hf._checkpoint import LoadedCheckpoint
 from forerun.loader.via_transformers import spec_of
 from forerun.models import Model, load_model
-from forerun.ops import Backend, Span, open_backend
+from forerun.ops import Backend, Span, WeightFormat, open_backend
 from forerun.ops.arrays import HostArray, to_numpy
 from forerun.sequence import Prompt, Sequence
 from forerun.suffix.device import DeviceAutomata
@@ -39,6 +39,7 @@ SIZES = (
 )
 ACCEPTANCE, DEPTH = 0.8, 7  # of the replaying drafter: each token's chance given its parent, and its chain's length
 NEVER = 2**31
+TREE_ROWS, PROMPT_ROWS = (8, 32, 64, 128), 1024
 
 
 class RandomCheckpoint(LoadedCheckpoint):
@@ -105,17 +106,17 @@ class Writer:
         self._params = SamplingParams(max_tokens=tokens, **{"temperature": 0} | sampling)
         tree = "auto" if drafter == "none" else f"chain:{DEPTH}"
         config = EngineConfig(EngineArgs(drafter=drafter, drafter_options=options, tree=tree, kv_cache_gb=2.0))
-        self._engine, self._prompt, self._tokens = assemble(target, config, []).engine, prompt, tokens
+        self.engine, self._prompt, self._tokens = assemble(target, config, []).engine, prompt, tokens
 
     def __call__(self) -> float:
         """Tokens a second."""
         self.last = seq = Sequence(Prompt(self._prompt), self._params, max_length=NEVER)
-        self._engine.add([seq])
+        self.engine.add([seq])
         while not seq.generated:
-            self._engine.step()
+            self.engine.step()
         began = time.perf_counter()
         while not seq.finish_reason:
-            self._engine.step()
+            self.engine.step()
         if seq.error:
             raise seq.error
         return (self._tokens - 1) / (time.perf_counter() - began)
@@ -131,21 +132,37 @@ def transformers_speed(backend: Backend, model: Any, prompt: list[int], tokens: 
     return len(later) / (later[-1] - first)
 
 
-def time_rows(target: Model, context: int, rounds: int) -> None:
-    cache, slots = target.new_cache(KVBudget(2 * 10**9, "auto")), BlockTable()
-    cache.reserve(slots, context + 512)
-    forward = target.bind(cache, max(context, 512))
-    forward.run([Span(range(context), 0, slots.pages)])
+def time_rows(target: Model, contexts: list[int], rounds: int) -> None:
+    cache, slots = target.new_cache(KVBudget(4 * 10**9, "auto")), BlockTable()
+    cache.reserve(slots, max(contexts) + PROMPT_ROWS)
+    forward = target.bind(cache, PROMPT_ROWS)
+    tokens = random.Random(0).choices(range(target.spec.vocabulary), k=PROMPT_ROWS)
+    for start in range(0, max(contexts), PROMPT_ROWS):
+        forward.run([Span(tokens, start, slots.pages)])
 
-    def side(rows: int) -> Callable[[], float]:
+    def side(rows: int, context: int) -> Callable[[], float]:
         parents = [node // 3 - 1 for node in range(rows - 1)]  # three children for each node
-        spans = [Span([row % target.spec.vocabulary for row in range(rows)], context, slots.pages, parents, rows)]
+        spans = [Span(tokens[:rows], context, slots.pages, parents, rows)]
         return lambda: 1000 * timed(target.backend, lambda: forward.run(spans))
 
-    times = in_turn(4 * rounds, **{str(rows): side(rows) for rows in (1, 8, 64, 512)})
-    report("A pass of 1 row, ms", times["1"])
-    for rows, target_ratio in (("8", ""), ("64", "at most 1.25"), ("512", "")):
-        report(f"A pass of {rows} rows, over that", times[rows], times["1"], target_ratio)
+    for context in contexts:
+        times = in_turn(2 * rounds, **{str(rows): side(rows, context) for rows in (1, *TREE_ROWS)})
+        report(f"After {context} tokens, a pass of 1 row, ms", times["1"])
+        for rows in TREE_ROWS:
+            report(f"  a tree of {rows} rows, over that", times[str(rows)], times["1"])
+
+
+def time_prefill(target: Model, model: Any, prompt: list[int], rounds: int) -> None:
+    """transformers reads it in one pass, and ours keeps nothing of the last round."""
+    writer, ids = Writer(target, prompt, 1), torch.tensor([prompt], device=device_of(target.backend))
+
+    def ours() -> float:
+        writer.engine.forget()
+        return timed(target.backend, writer)
+
+    times = in_turn(rounds, ours=ours, theirs=lambda: timed(target.backend, lambda: model(ids, logits_to_keep=1)))
+    report(f"A prompt of {len(prompt)}, tokens a second", [len(prompt) / seconds for seconds in times["ours"]])
+    report("  over transformers", times["theirs"], times["ours"])
 
 
 def time_device_automaton(backend: Backend, prompt: list[int], rounds: int, step_seconds: float) -> None:
@@ -173,40 +190,54 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--long-context", type=int, default=8192)
+    parser.add_argument(
+        "--quantize",
+        nargs="*",
+        type=WeightFormat,
+        default=[WeightFormat.INT8, WeightFormat.INT4],
+        help="timed beside 16 bits",
+    )
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     backend, tokens, rounds = open_backend(arguments.device), arguments.tokens, arguments.rounds
-    config = LlamaConfig(**dict(zip(SIZES, SHAPES[arguments.shape], strict=True)), max_position_embeddings=8192)
+    config = LlamaConfig(**dict(zip(SIZES, SHAPES[arguments.shape], strict=True)), max_position_embeddings=2**17)
     torch.manual_seed(0)
     with device_of(backend):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     model.generation_config.pad_token_id = 0
     target = load_model(RandomCheckpoint(model), backend)
-    prompt = random.Random(0).choices(range(config.vocab_size), k=arguments.context)
+    document = random.Random(0).choices(range(config.vocab_size), k=arguments.long_context)
+    prompt = document[: arguments.context]
     read = 2 * (target.spec.parameters - config.vocab_size * config.hidden_size)  # all but the embedding
     peak = bandwidth(backend, min(read, 2**32))
     print(f"{backend.name} on {backend.hardware}, which moves {peak / 1e9:.0f} GB/s. A pass reads {read / 1e9:.1f} GB.")
-    time_rows(target, arguments.context, rounds)
+    time_rows(target, [len(prompt), len(document)], rounds)
+    time_prefill(target, model, document, rounds)
 
     plain = Writer(target, prompt, tokens)
     plain()
     text = plain.last.tokens
     off = Writer(target, prompt, tokens, Replay(text))
     on = Writer(target, prompt, tokens, [Replay(text), "automaton"], {"automaton": {"threshold": NEVER}})
-    sampled = Writer(target, prompt, tokens, temperature=0.7, top_p=0.9)
-    long = Writer(target, prompt * 16, tokens)
+    sampled = Writer(target, prompt, tokens, temperature=0.7, top_k=40, top_p=0.9)
+    long = Writer(target, document, tokens)
     speeds = in_turn(rounds, plain=plain, off=off, on=on, sampled=sampled, long=long)
     if backend.exact and not text == plain.last.tokens == off.last.tokens == on.last.tokens:
         raise SystemExit("speculation changed the text")
     report("Plain, tokens a second", speeds["plain"])
     report("Plain, share of the bandwidth", [speed * read / peak for speed in speeds["plain"]], target="at least 0.7")
-    report("Sampling with top-p, over plain", speeds["sampled"], speeds["plain"])
-    report(f"After {16 * len(prompt)} tokens, over plain", speeds["long"], speeds["plain"])
+    report("Sampling with top-k and top-p, over plain", speeds["sampled"], speeds["plain"])
+    report(f"After {len(document)} tokens, over plain", speeds["long"], speeds["plain"])
     replayed = f"{ACCEPTANCE:.0%} acceptance and {off.last.stats.tokens_per_pass:.2f} tokens a pass"
     report(f"Replaying at {replayed}, over plain", speeds["off"], speeds["plain"])
     report("The automaton on, with an infinite threshold, over off", speeds["on"], speeds["off"], "at least 0.99")
     time_device_automaton(backend, prompt, rounds, 1 / statistics.median(speeds["plain"]))
+    for kind in arguments.quantize:
+        narrow = Writer(load_model(RandomCheckpoint(model), backend, kind), prompt, tokens)
+        speeds = in_turn(rounds, plain=plain, narrow=narrow)
+        report(f"Plain in {kind}, over 16 bits", speeds["narrow"], speeds["plain"])
     speeds = in_turn(rounds, plain=plain, theirs=lambda: transformers_speed(backend, model, prompt, tokens))
     report("Plain, over transformers with a compiled static cache", speeds["plain"], speeds["theirs"], "at least 1")
 

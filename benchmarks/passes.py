@@ -1,4 +1,4 @@
-"""Times single passes: the target's by count of rows, or a prefill or a draft step beside llama.cpp's."""
+"""Times single passes: the target's by count of rows or of threads, or a prefill or a draft step beside llama.cpp's."""
 
 import argparse
 import itertools
@@ -25,8 +25,10 @@ ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
 class BoundPass:
-    def __init__(self, model: str, device: str, quantize: str | None, context: int = CONTEXT) -> None:
-        backend, kind = open_backend(device.removesuffix(COMPRESSED)), quantize and WeightFormat(quantize)
+    def __init__(
+        self, model: str, device: str, quantize: str | None, context: int = CONTEXT, threads: int | None = None
+    ) -> None:
+        backend, kind = open_backend(device.removesuffix(COMPRESSED), threads), quantize and WeightFormat(quantize)
         self.decoder = load_model(open_checkpoint(model), backend, kind, compress=device.endswith(COMPRESSED))
         cache, self._slots = self.decoder.new_cache(KVBudget(4 * 10**9, "auto")), BlockTable()
         cache.reserve(self._slots, context + CONTEXT)
@@ -47,6 +49,21 @@ def time_rows(model: str, devices: str, quantize: str | None, rounds: int) -> No
     for (device, rows), times in seconds.items():
         ratios = [ours / one for ours, one in zip(times, seconds[device, 1], strict=True)]
         print(f"{device}, {rows:2} rows: {statistics.median(times) * 1000:6.1f} ms, over one row {spread(ratios)}")
+
+
+def time_threads(model: str, device: str, quantize: str | None, rounds: int) -> None:
+    counts = sorted({min(2**power, usable_cores()) for power in range(1, 10)})
+    passes, sizes = {count: BoundPass(model, device, quantize, threads=count).run for count in counts}, (1, 8, CONTEXT)
+    seconds: dict[tuple[int, int], list[float]] = {(count, rows): [] for count in counts for rows in sizes}
+    for _, count in itertools.product(range(rounds), counts):
+        passes[count](1)  # wakes its threads, while the last pool's fall asleep
+        for rows in sizes:
+            began = time.perf_counter()
+            passes[count](rows)
+            seconds[count, rows].append(time.perf_counter() - began)
+    for (count, rows), times in seconds.items():
+        gains = [fewest / ours for fewest, ours in zip(seconds[counts[0], rows], times, strict=True)]
+        print(f"{count:3} threads, {rows:3} rows: {statistics.median(times) * 1000:6.1f} ms, a gain of {spread(gains)}")
 
 
 def llama_bench(model: str | Path, prompt: int, reply: int) -> float:
@@ -99,10 +116,10 @@ def time_first_token(model: str, device: str, quantize: str | None, rounds: int)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    of_any_model = {"rows": time_rows, "first-token": time_first_token}
+    of_any_model = {"rows": time_rows, "threads": time_threads, "first-token": time_first_token}
     beside_llama_cpp = {"prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
-    parser.add_argument("--model", default=TARGET, help="for rows and first-token")
+    parser.add_argument("--model", default=TARGET, help="for rows, threads and first-token")
     parser.add_argument("--device", default="cpu", help=f"for rows, several may take turns, as in cpu,cpu{COMPRESSED}")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,18 +17,18 @@ from triton.runtime.jit import JITFunction
 
 from forerun.ops import Experts, KVFormat, KVShape, Routing, Span, Walk, WeightFormat, open_backend
 from forerun.ops.arrays import to_numpy
-from forerun.ops.cuda.kernels import attention, product, routing, rowwise, sampling
+from forerun.ops.cuda.kernels import attention, product, rope, routing, rowwise, sampling
 from forerun.sampling import SamplingRule
 
 from support.pretend_gpu import PretendGpu
 
 # Processors, and the shared memory of a block. Cards of 8.6 and 8.9 have the least, and compile as sm_80 does.
 CHIPS = {80: (108, 101_376), 90: (132, 232_448)}
-HIDDEN, ROWS = 4096, 128
+HIDDEN, ROWS = 4096, 512
 
 
 def span(rows):
-    return Span([0] * rows, 0, range(4), outputs=rows)
+    return Span([0] * rows, 0, range(16), outputs=rows)
 
 
 def zeros(backend, shape, dtype=torch.float32, kind=None):
@@ -51,8 +52,9 @@ def launch_a_layer(backend, dtype, kind, heads, dim, kv_dtype, sizes):
     program.linear(normed, matrix(512, HIDDEN), wide)
     program.gate(wide, "silu", inner)
     program.linear(inner, matrix(HIDDEN, 256), x, accumulate=True)
+    program.linear(attended, matrix(HIDDEN, heads * dim), x, accumulate=True)
     program.rope(qkv, turns, heads + 8, dim)
-    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, KVFormat(kv_dtype)), 4), 1, 0.1, attended)
+    program.attention(qkv, backend.kv_store(KVShape(2, 8, dim, KVFormat(kv_dtype)), 16), 1, 0.1, attended)
     program.select_outputs(x, x)
     for rows in sizes:
         program.run([span(rows)])
@@ -87,7 +89,8 @@ def compiled(request):
     def compile_only(self, *, grid, warmup, **arguments):
         with torch._C.DisableTorchFunction():
             kernel = run(self, grid=grid, warmup=True, **arguments)
-        variants[self.__name__][kernel.hash] = kernel, arguments
+        if not warmup:
+            variants[self.__name__][kernel.hash] = kernel, arguments
 
     driver = SimpleNamespace(
         get_current_device=lambda: chip,
@@ -102,7 +105,7 @@ def compiled(request):
         patch.setattr(JITFunction, "run", compile_only)
         patch.setattr(triton.runtime.driver, "_active", driver)
         backend = open_backend("cuda")
-        launch_a_layer(backend, torch.bfloat16, None, 32, 128, "float16", (1, 32, 64, 128))
+        launch_a_layer(backend, torch.bfloat16, None, 32, 128, "float16", (1, 32, 64, 128, ROWS))
         for kind, dim in (("int8", 64), ("int4", 256)):
             launch_a_layer(backend, torch.bfloat16, kind, 16, dim, "float16", (1, 128))
         launch_a_layer(backend, torch.float32, None, 56, 96, "float32", (1,))
@@ -112,9 +115,9 @@ def compiled(request):
 
 def test_every_kernel_compiles_and_fits_in_shared_memory(compiled):
     chip, variants = compiled
-    modules = attention, product, routing, rowwise, sampling
+    modules = attention, product, rope, routing, rowwise, sampling
     own = [(name, one) for module in modules for name, one in vars(module).items() if isinstance(one, JITFunction)]
-    assert set(variants) == {name for name, one in own if name[0] != "_" and not one.fn.__module__.endswith("batch")}
+    assert set(variants) == {name for name, one in own if name[0] != "_" and sys.modules[one.fn.__module__] in modules}
     for name, each in variants.items():
         for kernel, _ in each:
             assert kernel.asm["cubin"]
@@ -136,10 +139,28 @@ def test_a_product_uses_one_matrix_instruction_at_every_height_and_reads_ahead(c
     assert heights >= {16, 32, 64}
 
 
-def test_sums_outside_products_have_one_compiled_form_whatever_the_batch(compiled):
+def test_sampling_has_one_compiled_form_whatever_the_batch(compiled):
     _, variants = compiled
     assert len(variants["choose"]) == 1
-    assert sum(arguments["dim"] == 128 for _, arguments in variants["attend"]) == 1
+
+
+def test_attention_has_one_height_and_adds_up_its_weights_only_by_matrix_products(compiled):
+    """A reduction's order would depend on the layout that the compiler chose."""
+    _, variants = compiled
+    for name in ("attend_to_bodies", "attend_to_tails"):
+        assert len({arguments["height"] for _, arguments in variants[name] if arguments["dim"] == 128}) == 1
+    for kernel, _ in [*variants["attend_to_bodies"], *variants["attend_to_tails"]]:
+        reductions = re.findall(r'"tt.reduce".*?tt.reduce.return', kernel.asm["ttir"], re.DOTALL)
+        assert reductions
+        assert not any("addf" in one for one in reductions)
+
+
+def test_every_kernel_of_a_pass_waits_for_the_one_before_if_it_starts_early(compiled):
+    chip, variants = compiled
+    for name, each in variants.items():
+        for kernel, _ in each:
+            starts_early = chip == 90 and name not in ("choose", "walk")
+            assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == starts_early
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -1,5 +1,6 @@
 """The engine on the Triton kernels: under the interpreter, or on a GPU."""
 
+import random
 import weakref
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.gpu import without_collection
 from forerun.sampling import SamplingRule
 
-from support import tiny
+from support import heads, tiny
 from support.devices import INTERPRETED
 from support.operators import randn, same_bits
 from support.scripted import Oracle, Thicket, results
@@ -20,6 +21,7 @@ from support.scripted import Oracle, Thicket, results
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7, 8, 9], [9, 8]]
 PARAMS = SamplingParams(max_tokens=4, logprobs=2, ignore_eos=True)
 pretended = pytest.mark.skipif(not INTERPRETED, reason="only the pretend GPU counts what it is asked")
+real = pytest.mark.skipif(INTERPRETED, reason="it would take the interpreter hours")
 FAMILIES = {
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "norm_topk_prob": True},
     "gemma2": {"sliding_window": 4, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
@@ -57,6 +59,33 @@ def test_sixteen_bits_are_near_the_cpu_and_only_our_products_claim_to_be_exact(t
     got = LLM(target, "none", device=device, quantize=quantize).generate(PROMPTS, PARAMS)
     assert_close(got, LLM(target, "none", device="cpu", quantize=quantize), 0.1)
     assert got[0].stats.exact == (device == "cuda")
+
+
+@real
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_kernels_that_fill_the_gpu_and_overlap_give_the_same_bits_every_time(tmp_path, quantize):
+    """A race needs launches that take a while, and would show as a bit that moves."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    sizes |= {"head_dim": 128, "num_hidden_layers": 2, "max_position_embeddings": 4096, "initializer_range": 0.02}
+    plain = LLM(folder := tiny.save(tmp_path, **sizes), "none", quantize=quantize)
+    prompts = [random.Random(length).choices(range(256), k=length) for length in (2500, 40, 300)]
+    params = replace(PARAMS, max_tokens=200, temperature=1, seed=1)
+    expected = [plain.generate([prompt], params)[0] for prompt in prompts]
+    assert_close(plain.generate(prompts[1:2], PARAMS), LLM(folder, "none", device="cpu", quantize=quantize), 0.1)
+    for rows in (8, 30, 100):
+        llm = plain.with_drafter(Thicket(expected, rows), f"rows:{rows}")
+        llm.reset()
+        assert results(got := llm.generate(prompts, params)) == results(expected)
+        assert all(one.stats.accepted for one in got)
+
+
+@real
+@pytest.mark.parametrize("method", ["medusa", "eagle3", "dspark", "mtp"])
+def test_a_head_that_learnt_on_the_gpu_drafts_there(plain, method):
+    params = replace(PARAMS, max_tokens=100)
+    got = plain.with_drafter(heads.trained(method, "--device", "cuda"), "rows:6").generate(PROMPTS, params)
+    assert results(got) == results(plain.generate(PROMPTS, params))
+    assert sum(one.stats.accepted for one in got) >= 20
 
 
 @pytest.fixture

@@ -38,7 +38,16 @@ def test_each_row_sees_the_slots_of_the_reference_in_order_of_position(batch):
 
 
 def test_a_chain_needs_no_branches():
-    assert len(tabulate([Span([0] * 1000, 0, range(32), range(-1, 998))]).numbers) == RECORD * 1001 + 32
+    first_tile = tabulate([Span([0] * 1000, 0, range(32), range(-1, 998))]).numbers[3]
+    assert first_tile == RECORD * 1001 + 32
+
+
+def test_a_tree_shares_its_body_and_only_a_prompt_its_tails():
+    batch = [Span([0] * 7, 99, range(4), [-1, -1, 0, 1, 1, 2]), Span([0] * 12, 90, range(4, 8))]
+    numbers = tabulate(batch, body_height=8, tail_height=4).numbers
+    bodies, tails = (numbers[at:][: count + 1] for count, at in (numbers[2:4], numbers[4:6]))
+    assert bodies == [0, 7, 15, 19]
+    assert tails == [*range(8), 11, 13, 17, 19]
 
 
 @pytest.mark.parametrize(

@@ -20,15 +20,15 @@ TOLERANCES = {KVFormat.FLOAT32: 1e-5, KVFormat.FLOAT16: 1e-5, KVFormat.INT16: 2.
 
 
 class Layer:
-    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype="auto", window=0, cap=0.0):
+    def __init__(self, backend, kv_heads=2, group=3, dim=18, dtype="auto", window=0, cap=0.0, pages=PAGES):
         if dtype == "int8" and not backend.name.startswith("cpu"):
             pytest.skip("only the CPU's kernels have it")
         self.window, self.cap, self.scale, dtype = window, cap, min(0.3, 3 / dim**0.5), backend.kv_format(dtype)
         self.backend, self.shape, self.width = backend, KVShape(2, kv_heads, dim, dtype), kv_heads * group * dim
-        self.store = backend.kv_store(self.shape, PAGES)
+        self.store = backend.kv_store(self.shape, pages)
         # Whatever an earlier sequence left in a page must never be read.
         self.attend(self.rows(1) * math.nan, [Span([0], 0, [0])])
-        self.store.move([0] * PAGES * PAGE_SLOTS, range(PAGES * PAGE_SLOTS))
+        self.store.move([0] * pages * PAGE_SLOTS, range(pages * PAGE_SLOTS))
 
     def rows(self, count, seed=0):
         return randn(count, self.width + 2 * self.shape.heads * self.shape.dim, seed=seed)
@@ -43,7 +43,10 @@ class Layer:
         return torch.cat([self.attend(row[None], [Span([0], start + at, pages)]) for at, row in enumerate(qkv)])
 
     def assert_close(self, got, history):
-        torch.testing.assert_close(got, self.in_float64(history), rtol=1e-4, atol=TOLERANCES[self.shape.dtype])
+        # The Triton kernels round queries and weights to the cache's type too.
+        is_rounded = self.backend.name.startswith("cuda") and self.shape.dtype == KVFormat.FLOAT16
+        tolerance = TOLERANCES[KVFormat.INT16 if is_rounded else self.shape.dtype]
+        torch.testing.assert_close(got, self.in_float64(history), rtol=1e-4, atol=tolerance)
 
     def in_float64(self, history, dtype=None):
         """For the last row."""
@@ -119,6 +122,35 @@ def test_a_long_trunk_is_shared_by_the_rows_of_a_tree(native, window, dtype):
     path = [trunk + node for node in ancestry(parents, 9)]
     assert same_bits(got[[row - trunk + 1 for row in path]], layer.one_by_one(qkv[path], pages, trunk))
     layer.assert_close(got[-1], qkv[[*range(trunk), *path]])
+
+
+@pytest.mark.parametrize("window", [0, 150])
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "dim"), few([(8, 4, 128), (16, 1, 64), (3, 3, 64), (4, 2, 256)], (1, 2, 64))
+)
+def test_a_long_prompt_and_a_deep_tree_have_the_bits_of_single_rows(native, kv_heads, group, dim, window):
+    """A GPU has other tiles for many rows, and deals out a long text in another way."""
+    trunk, depth = (330, 70) if INTERPRETED else (1300, 100)
+    layer, pages = Layer(native, kv_heads, group, dim, window=window, pages=50), list(range(50))[::-1]
+    parents = [ROOT, ROOT, *range(2 * depth - 2)]  # two chains, whose nodes alternate
+    qkv = layer.rows(trunk + len(parents))
+    prompt = layer.attend(qkv[:trunk], [Span([0] * trunk, 0, pages)])
+    for row, count in ((70, 1), (trunk // 2, 30), (trunk - 1, 1)):
+        assert same_bits(prompt[row:][:count], layer.attend(qkv[row:][:count], [Span([0] * count, row, pages)]))
+    layer.assert_close(prompt[-1], qkv[:trunk])
+    tree = layer.attend(qkv[trunk:], [Span([0] * len(parents), trunk, pages, parents)])
+    path = qkv[trunk + 1 :: 2].contiguous()
+    assert same_bits(tree[1::2], layer.attend(path, [Span([0] * depth, trunk, pages, range(ROOT, depth - 1))]))
+    assert same_bits(tree[-1:], layer.one_by_one(path[-1:], pages, trunk + depth - 1))
+
+
+@pytest.mark.parametrize("node", [3, 75])
+def test_a_draft_token_that_overflows_spoils_no_row_before_it(native, node):
+    layer, trunk, nodes = Layer(native, 1, 1), 20, 140
+    qkv, spans = layer.rows(trunk + nodes), [Span([0] * (trunk + nodes), 0, range(5), range(ROOT, nodes - 1))]
+    expected = layer.attend(qkv, spans)[: trunk + node]
+    qkv[trunk + node] = math.inf
+    assert same_bits(layer.attend(qkv, spans)[: trunk + node], expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,7 +6,7 @@ import torch
 
 from forerun.ops import QuantizedTensor, Span, WeightFormat
 
-from support.devices import rounded
+from support.devices import GPU, INTERPRETED, few, rounded
 from support.operators import apply, flat, opened, randn, same_bits
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -104,6 +104,17 @@ def test_so_has_a_row_of_a_long_product_in_a_large_batch(native, kind):
     together = product(native, x, matrix, 20)
     for rows in (1, 17, 40, 70):
         assert same_bits(product(native, x[-rows:], matrix, 20), together[-rows:]), rows
+
+
+@pytest.mark.skipif(not GPU, reason="only a GPU cuts a sum by its inputs")
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_and_where_so_many_rows_fill_a_gpu_that_it_takes_a_sums_parts_in_turn(native, kind):
+    rows, outputs = (300, 130) if INTERPRETED else (1100, 2100)
+    x, weights = randn(rows, 1030), randn(outputs, 1030, seed=1).bfloat16()
+    together = product(native, x, matrix := native.matrix([weights], kind), outputs)
+    assert (together - x @ weights.float().T).norm() < 0.15 * together.norm()
+    for count in few([1, 64, 200], 1):
+        assert same_bits(product(native, x[-count:], matrix, outputs), together[-count:]), count
 
 
 def test_bits_do_not_depend_on_the_callers_floating_point_mode(native):

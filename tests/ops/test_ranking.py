@@ -66,6 +66,19 @@ def test_filters_keep_what_transformers_keeps(backend, top_k, top_p, min_p, temp
         assert sorted(kept) == expected[0].isfinite().nonzero().flatten().tolist()
 
 
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(40, 0.9, 0), (0, 0.9, 0), (0, 1, 0.01), (5000, 1, 0), (0, 0.9, 0.1), (0, 1, 0)]
+)
+def test_a_real_vocabulary_is_ranked_as_by_the_reference(native, reference, top_k, top_p, min_p):
+    """A GPU first narrows such a row, lane by lane. Every 4096th token is in one lane."""
+    logits = (randn(9001 if INTERPRETED else 50_257) * 24).round() / 8
+    logits[5::4096] = logits.max()
+    rule = SamplingRule(0.8, top_k, top_p, min_p, key=3, position=5, repetition_penalty=1.5, repeated=range(0, 9000, 9))
+    assert native.rank(logits, rule, 9).tokens == reference.rank(logits, rule, 9).tokens
+    chances, expected = (torch.from_numpy(one.distribution(logits, rule)) for one in (native, reference))
+    torch.testing.assert_close(chances, expected, rtol=1e-4, atol=0)
+
+
 def test_the_distribution_is_the_softmax_of_what_the_filters_keep(backend):
     logits, rule = randn(301) * 2, SamplingRule(0.7, top_k=40, top_p=0.9)
     kept, expected = backend.rank(logits, rule, 301).tokens, torch.zeros(301, dtype=torch.float64)

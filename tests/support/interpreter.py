@@ -5,6 +5,9 @@ It computes wrongly with bfloat16, its matrix product has no fixed order, and it
 
 import functools
 import os
+import re
+import warnings
+from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
@@ -47,6 +50,26 @@ def _binary(self, left, right, operation):
     return Handle(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 
 
+def _assembly(self, text, constraints, arguments, *_):
+    """Each piece of PTX that the kernels have."""
+    if text.startswith("fma.rn.bf16x2"):
+        a, b, c = map(_floats, arguments)
+        exact = a.astype(np.float64) * b + c
+        assert np.array_equal(exact, exact.astype(np.float32), equal_nan=True), "it would be rounded twice here"
+        result = _cast(self, Handle(exact.astype(np.float32), tl.float32), tl.bfloat16)
+    elif found := re.fullmatch(r"shr.b32 \$0, \$1, (\d+); lop3.b32 \$0, \$0, (\d+), (\d+), 0x6A;", text):
+        shift, mask, flip = map(np.uint32, found.groups())
+        pairs = np.ascontiguousarray(arguments[0].data).view(np.uint32)
+        result = Handle((pairs >> shift & mask ^ flip).view(np.uint16), tl.bfloat16)
+    elif text.startswith("griddepcontrol"):  # kernels run one after another here
+        result = self.get_int32(0)
+    else:
+        assert text.startswith("cp.async.bulk.prefetch")
+        _check(arguments[0], arguments[1])
+        result = arguments[1]
+    return SimpleNamespace(get_result=lambda _: result)
+
+
 def _check(pointers, mask):
     if (addresses := pointers.data[mask.data.astype(bool, copy=False)]).size:
         low, high = int(addresses.min()), int(addresses.max())
@@ -66,11 +89,13 @@ def _store(self, pointers, values, mask, *more, store=Builder.create_masked_stor
 
 
 def _run(self, *args, run=interpreter.InterpretedFunction.run, **arguments):
+    if arguments["warmup"]:
+        return
     gpu = PretendGpu.active
     tensors = [one for one in (*args, *arguments.values()) if isinstance(one, torch.Tensor)]
 
     def work():
-        with torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
+        with torch._C.DisableTorchFunction(), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             reaches_far = arguments.get("others") is not None
             storages = list(gpu.storages.values()) if reaches_far else [one.untyped_storage() for one in tensors]
             _bounds[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
@@ -90,7 +115,8 @@ def _patch_once(function, patch=interpreter._patch_lang):
 
 
 Builder.cast_impl, Builder.create_dot, Builder.binary_op = _cast, _dot, _binary
-Builder.create_masked_load, Builder.create_masked_store = _load, _store
+Builder.create_masked_load, Builder.create_masked_store, Builder.create_inline_asm = _load, _store, _assembly
+Builder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
 interpreter.InterpretedFunction.run, interpreter._patch_lang = _run, _patch_once
 interpreter.GridExecutor._init_args_hst = lambda self, args, arguments: (args, arguments)
 interpreter.GridExecutor._restore_args_dev = lambda *_: None

@@ -19,9 +19,9 @@ from forerun.utils.build import build_digest
 from forerun.utils.files import cache_folder, write_atomically
 from forerun.utils.progress import doing
 
-_VERSION = 1
+_VERSION = 2
 _WIDTH, _HEADS, _KV_HEADS, _DIM, _VOCABULARY, _EXPERTS = 128, 2, 1, 64, 200, 2
-_TRUNK = 66  # tokens: more than two pages, and than one block of keys
+_TRUNK = 2 * PAGE_SLOTS + 2  # tokens. The two on its last page are also run alone
 _PARENTS, _BRANCH = [-1, -1, 1], [1, 2]  # a tree, and the nodes that lead to its last
 _PAGES, _OTHER_PAGES = [2, 0, 1], [2, 0, 3]
 _ROWS, _INPUTS = 20, 512  # of a product: more rows than any tile has
@@ -46,16 +46,14 @@ def verdict(backend: Backend, host: Backend) -> str | None:
 
 def find_fault(backend: Backend, host: Backend) -> str | None:
     tokens = np.random.default_rng(0).integers(_VOCABULARY, size=_TRUNK + len(_PARENTS)).tolist()
-    whole = Span(tokens, 0, _PAGES, _PARENTS, 1 + len(_PARENTS))
+    whole = Span(tokens, 0, _PAGES, _PARENTS, 2 + len(_PARENTS))
     layer, expected = _Layer(backend), _Layer(host).logits(whole)
     together = layer.logits(whole)
     if not np.linalg.norm(together - expected) < _MOST_ERROR * np.linalg.norm(expected):
         return "their logits are far from the reference"
-    last_page = _TRUNK // PAGE_SLOTS * PAGE_SLOTS
-    layer.logits(Span(tokens[last_page : _TRUNK - 1], last_page, _OTHER_PAGES))
-    for depth, node in enumerate([-1, *_BRANCH]):
-        alone = layer.logits(Span([tokens[_TRUNK + node]], _TRUNK - 1 + depth, _OTHER_PAGES, outputs=1))
-        if alone.tobytes() != together[1 + node].tobytes():
+    for slot, node in enumerate([-2, -1, *_BRANCH], _TRUNK - 2):
+        alone = layer.logits(Span([tokens[_TRUNK + node]], slot, _OTHER_PAGES, outputs=1))
+        if alone.tobytes() != together[2 + node].tobytes():
             return "a row's bits depend on the other rows of its pass"
     for rule in (SamplingRule(), SamplingRule(0.8, top_k=20, top_p=0.9, key=1, position=3)):
         [pick] = host.rank(expected[0], rule, 1).tokens

@@ -1,7 +1,9 @@
 """Weights and cached keys as plain tensors, for the PyTorch and the Triton operators alike."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -24,7 +26,8 @@ class TensorMatrix:
     outputs: int
     inputs: int
     kind: WeightFormat | None
-    # The weights [outputs, padded inputs], or the codes, scales and zeros. A byte holds two codes of int4, low first.
+    # The weights [outputs, padded inputs], or the codes, scales and zeros. Codes are packed in words of 16 bits: one
+    # has the same input of two neighbouring groups, or four for int4, the first in its low bits.
     tensors: list[Tensor]
 
     @staticmethod
@@ -40,14 +43,17 @@ class TensorMatrix:
         coded = [part for part in parts if isinstance(part, QuantizedTensor)]
         if not coded:
             return TensorMatrix(outputs, inputs, None, [join([to_torch(one) for one in parts], padded)])
-        kind, groups = coded[0].format, -(-padded // GROUP)
+        kind = coded[0].format
+        shifts = _shifts(kind)
+        groups = -(-padded // (GROUP * len(shifts))) * len(shifts)
         codes = join([to_torch(part.codes) for part in coded], groups * GROUP)
         scales = join(
             [to_torch(part.scales).to(torch.bfloat16 if kind == "int8" else torch.float16) for part in coded], groups
         )
         zeros = join([to_torch(part.zeros) for part in coded], groups)
-        codes = codes[:, ::2] | codes[:, 1::2] << 4 if kind == "int4" else codes
-        return TensorMatrix(outputs, inputs, kind, [codes.contiguous(), scales, zeros])
+        neighbours = codes.view(outputs, -1, len(shifts), GROUP).unbind(2)
+        words = functools.reduce(or_, (one.short() << shift for one, shift in zip(neighbours, shifts, strict=True)))
+        return TensorMatrix(outputs, inputs, kind, [words.flatten(1), scales, zeros])
 
     @property
     def input_type(self) -> torch.dtype:
@@ -56,14 +62,16 @@ class TensorMatrix:
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
         weights, *rest = (tensor[rows] for tensor in self.tensors)
-        if self.kind == "int4":
-            weights = torch.stack([weights & 15, weights >> 4], 2)
         if self.kind:
-            scales, zeros = rest
-            weights = ((weights.reshape(*scales.shape, GROUP).float() - zeros[..., None]) * scales[..., None]).flatten(
-                1
-            )
+            (scales, zeros), shifts = rest, _shifts(self.kind)
+            words = weights.view(len(weights), weights.shape[1] // GROUP, GROUP)
+            codes = torch.stack([words >> shift & 2**shifts.step - 1 for shift in shifts], 2).flatten(1, 2)
+            weights = ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)
         return weights[:, : self.inputs]
+
+
+def _shifts(kind: WeightFormat) -> range:
+    return range(0, 16, 4 if kind == "int4" else 8)
 
 
 class TensorStore:

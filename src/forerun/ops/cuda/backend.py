@@ -4,7 +4,7 @@ from torch import Tensor
 
 from forerun.ops.base import Pick, Program, Ranking, Walk
 from forerun.ops.cpu import CpuBackend
-from forerun.ops.cuda.kernels.product import TILE_INPUTS
+from forerun.ops.cuda.kernels.batch import TILE_INPUTS
 from forerun.ops.cuda.program import CudaProgram
 from forerun.ops.cuda.sampler import DeviceSampler
 from forerun.ops.gpu import Gpu

@@ -11,7 +11,7 @@ from forerun.errors import UnfitForGpuError
 from forerun.ops.arrays import HostArray, to_torch
 from forerun.ops.base import Activation, Experts, KVStore, Matrix, Program, Routing, Span, StateShape
 from forerun.ops.cuda import tiling
-from forerun.ops.cuda.kernels import attention, product, routing, rowwise
+from forerun.ops.cuda.kernels import attention, product, rope, routing, rowwise
 from forerun.ops.cuda.replay import Grid, Launch, Replayer
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix, TensorStore
@@ -23,6 +23,8 @@ class CudaProgram(Program):
         self._replayer = Replayer(gpu, uses_cublas)
         self._table = self._replayer.table.whole
         self._selected = False
+        has_pdl = gpu.capability >= (9, 0)
+        self._options = {"pdl": has_pdl, "launch_pdl": has_pdl}
         self._scratches: dict[tuple[Any, ...], Tensor] = {}
 
     def buffer(self, rows: int, width: int) -> Tensor:
@@ -49,10 +51,11 @@ class CudaProgram(Program):
         splits = tiling.product_splits(self._gpu, weights)
         arguments = {"bias": added, "accumulates": accumulate, "splits": splits, "count": self._count}
         if splits > 1:
-            tiles = cdiv(len(x), tiling.LEAST_ROWS) * cdiv(weights.outputs, tiling.LEAST_OUTPUTS)
-            arguments["partials"] = self._scratch("sums", len(x), splits * weights.outputs)
+            rows = min(len(x), tiling.most_rows_in_splits(self._gpu, weights))
+            tiles = cdiv(rows, tiling.LEAST_ROWS) * cdiv(weights.outputs, tiling.LEAST_OUTPUTS)
+            arguments["partials"] = self._scratch("sums", rows, splits * weights.outputs)
             arguments["arrivals"] = self._scratch("arrivals", 1, tiles, torch.int32)
-        self._multiply(staged, weights, out, splits, arguments)
+        self._multiply(staged, weights, out, tiling.product(self._gpu, weights, splits), arguments)
 
     def rms_norm(self, x: Tensor, weight: HostArray, eps: float, out: Tensor) -> None:
         self._norm(x, weight[None], None, eps, out)
@@ -71,7 +74,7 @@ class CudaProgram(Program):
             _refuse("RoPE at another position")
         self._admit(out, fit=out.shape[1] == 2 * len(frequencies))
         arguments = {"frequencies": self._constant(frequencies), "scale": float(scale), "half": len(frequencies)}
-        self._launch(attention.rotations, tiling.whole_rows(len(frequencies)), out=out, table=self._table, **arguments)
+        self._launch(rope.rotations, tiling.whole_rows(len(frequencies)), out=out, table=self._table, **arguments)
 
     def rope(self, x: Tensor, rotations: Tensor, heads: int, dim: int) -> None:
         self._admit(x, rotations, fit=rotations.shape[1] <= dim and heads * dim <= x.shape[1])
@@ -97,30 +100,25 @@ class CudaProgram(Program):
         self._admit(qkv, out, fit=qkv.shape[1] == (queries + 2 * heads) * dim and queries % heads == 0)
         self.cache_kv(qkv, store, layer)
 
-        splits = tiling.attention_splits(self._gpu, heads)
-        parts = {
-            "weighted": self._scratch("weighted", len(qkv), queries * splits * dim),
-            "softmaxes": self._scratch("softmaxes", len(qkv), queries * splits * 2),
-            "table": self._table,
-            "splits": splits,
-            "dim": dim,
-        }
-        parameters = {"scale": float(scale), "window": window, "cap": float(soft_cap), "causal": causal}
-        cache = _layer_of(store, layer)
-        shape = tiling.queries(heads, queries // heads, dim, splits)
-        self._launch(attention.attend, shape, qkv=qkv, group=queries // heads, **cache, **parts, **parameters)
-        self._launch(attention.combine, tiling.whole_rows(dim, queries, splits), out=out, heads=queries, **parts)
+        tiles = tiling.Attention(self._gpu, store.shape, queries // heads)
+        self._replayer.fit_tiles(tiles.body_height, tiles.tail_height)
+        parts = queries * max(len(qkv), tiles.splits * min(len(qkv), tiles.most_rows_in_splits))
+        arguments = _layer_of(store, layer) | {"qkv": qkv, "table": self._table, "group": queries // heads, "dim": dim}
+        arguments |= {"weighted": self._scratch("weighted", parts, dim), "softmaxes": self._scratch("peaks", parts, 2)}
+        arguments |= {"scale": float(scale), "window": window, "cap": float(soft_cap), "causal": causal}
+        self._launch(attention.attend_to_bodies, tiles.bodies, **arguments)
+        self._launch(attention.attend_to_tails, tiles.tails, out=out, **arguments)
 
     def cache_kv(self, x: Tensor, store: KVStore, layer: int) -> None:
         assert isinstance(store, TensorStore)
         layers, heads, dim, _ = store.shape
         self._admit(x, fit=x.shape[1] >= 2 * heads * dim and x.shape[1] % dim == 0 and 0 <= layer < layers)
         self._replayer.stores.add(store)
-        rope = self._last(attention.turn_and_cache, "x", x)
+        turning = self._last(rope.turn_and_cache, "x", x)
         fused = {}
-        if rope and rope.arguments["dim"] == dim and "cache" not in rope.arguments:
+        if turning and turning.arguments["dim"] == dim and "cache" not in turning.arguments:
             self._replayer.steps.pop()
-            fused = {name: rope.arguments[name] for name in ("turns", "half", "turned")}
+            fused = {name: turning.arguments[name] for name in ("turns", "half", "turned")}
         self._turn_and_cache(x, x.shape[1] // dim, dim, **_layer_of(store, layer), **fused)
 
     def convolve(self, x: Tensor, kernel: HostArray, shifts: Tensor, block: int, out: Tensor) -> None:
@@ -152,10 +150,11 @@ class CudaProgram(Program):
         inner = self._staging(len(both), second[0])
         results = self._scratch("results", len(both), out.shape[1])
         routes = {"count": loads, "visits": visits, "capacity": len(x)}
-        self._multiply(staged, first[0], both, len(first), routes | {"others": self._offsets(first), "share": chosen})
+        up, down = (tiling.product(self._gpu, one[0], experts=len(one)) for one in (first, second))
+        self._multiply(staged, first[0], both, up, routes | {"others": self._offsets(first), "share": chosen})
         gating = {"width": second[0].inputs, "each": chosen, "is_gated": True, "staged": inner}
         self._map(experts.activation, both, None, **gating)
-        self._multiply(inner, second[0], results, len(second), routes | {"others": self._offsets(second)})
+        self._multiply(inner, second[0], results, down, routes | {"others": self._offsets(second)})
         self._map("mix", results, out, shares=weights, chosen=chosen)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
@@ -231,7 +230,7 @@ class CudaProgram(Program):
         self._replayer.steps.append((step, self._selected))
 
     def _launch(self, kernel: Any, shape: Grid, **arguments: Any) -> None:
-        self._append(Launch(kernel, shape, arguments))
+        self._append(Launch(kernel, shape, arguments | self._options))
 
     def _last(self, kernel: Any, argument: str, buffer: Tensor) -> Launch | None:
         """The launch before this one, if it is of that kernel and on that buffer."""
@@ -256,7 +255,9 @@ class CudaProgram(Program):
     def _stage(self, x: Tensor, weights: TensorMatrix) -> Tensor:
         """x as a product reads it. If the kernel before wrote all of x, that writes this too."""
         staged = self._staging(len(x), weights)
-        writers = (self._last(kernel, "out", x) for kernel in (rowwise.norm, rowwise.map_rows, attention.combine))
+        writers = (
+            self._last(kernel, "out", x) for kernel in (rowwise.norm, rowwise.map_rows, attention.attend_to_tails)
+        )
         writer = next(filter(None, writers), None)
         if writer and "staged" not in writer.arguments and writer.arguments.get("width", x.shape[1]) == x.shape[1]:
             writer.arguments["staged"] = staged
@@ -285,12 +286,9 @@ class CudaProgram(Program):
 
     def _turn_and_cache(self, x: Tensor, heads: int, dim: int, **arguments: Any) -> None:
         sizes = {"stride": x.shape[1], "heads": heads, "dim": dim}
-        self._launch(
-            attention.turn_and_cache, tiling.whole_rows(dim, heads), x=x, table=self._table, **sizes, **arguments
-        )
+        self._launch(rope.turn_and_cache, tiling.whole_rows(dim, heads), x=x, table=self._table, **sizes, **arguments)
 
-    def _multiply(self, x: Tensor, weights: TensorMatrix, out: Tensor, parts: int, arguments: dict[str, Any]) -> None:
-        shape = tiling.product(self._gpu, weights, parts)
+    def _multiply(self, x: Tensor, weights: TensorMatrix, out: Tensor, shape: Grid, arguments: dict[str, Any]) -> None:
         self._launch(product.multiply, shape, x=x, out=out, **_described(weights), **arguments)
 
     def _route(self, logits: Tensor, chosen: int, normalise: bool, rows: int) -> tuple[Tensor, Tensor, Tensor]:

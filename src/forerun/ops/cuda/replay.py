@@ -1,18 +1,22 @@
 """Runs a list of launches as one CUDA graph for each bucket of rows."""
 
+import contextvars
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from forerun.ops import warmup
 from forerun.ops.base import Span
 from forerun.ops.cuda.table import tabulate
-from forerun.ops.gpu import Gpu, upload
+from forerun.ops.gpu import Gpu, upload, without_collection
 from forerun.ops.tensors import TensorStore
+from forerun.system import usable_cores
 
 _LEAST_TABLE = 16_384
 
@@ -26,7 +30,7 @@ def bucket(rows: int) -> int:
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     # Left alone, the compiler may fuse a multiply and an add for one height of tile and not for another.
-    kernel[grid](**arguments, enable_fp_fusion=False)
+    kernel.run(**{"warmup": False} | arguments, grid=grid, enable_fp_fusion=False)
 
 
 @dataclass
@@ -37,10 +41,10 @@ class Launch:
     shape: Grid
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, rows: int) -> None:
+    def __call__(self, rows: int, only_compiles: bool = False) -> None:
         grid, more = self.shape(rows)
         current = {name: value() if callable(value) else value for name, value in self.arguments.items()}
-        launch(self.kernel, grid, **current, **more)
+        launch(self.kernel, grid, **current, **more, warmup=only_compiles)
 
 
 @dataclass
@@ -64,11 +68,15 @@ class Replayer:
         self.stores: set[TensorStore] = set()
         self.may_capture = True
         self.most_rows = self.most_outputs = self.vocabulary = 2**31
+        self._tile_heights = 2**31, 2**31
         self._graphs: dict[tuple[int, int], Callable[[], None] | None] = {}
         self._captured: object = None
 
+    def fit_tiles(self, body_height: int, tail_height: int) -> None:
+        self._tile_heights = min(self._tile_heights[0], body_height), min(self._tile_heights[1], tail_height)
+
     def run(self, spans: Sequence[Span]) -> None:
-        table = tabulate(spans)
+        table = tabulate(spans, *self._tile_heights)
         if table.rows > self.most_rows or table.outputs > self.most_outputs:
             raise ValueError("the batch has more rows than the buffers")
         if table.last_token >= self.vocabulary:
@@ -89,10 +97,20 @@ class Replayer:
                 replay()
                 return
             with warmup.counted(buckets not in self._graphs):
-                self._launch(buckets)  # which compiles the kernels, as a capture may not
+                if buckets not in self._graphs:  # in a copy, since an error leaves Triton's mode set
+                    contextvars.copy_context().run(self._compile, buckets)
+                self._launch(buckets)  # which loads the kernels, as a capture may not
                 self._graphs[buckets] = None
                 if self.may_capture and table.rows:
                     self._graphs[buckets] = self._gpu.capture(lambda: self._launch(buckets), self._uses_cublas)
+
+    def _compile(self, buckets: tuple[int, int]) -> None:
+        """On all cores, since each kernel that is not in Triton's cache takes about a second."""
+        # Some versions of Python cannot parse in several threads if the collector runs meanwhile.
+        with without_collection(), ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
+            for step, on_outputs in self.steps:
+                if isinstance(step, Launch) and buckets[on_outputs]:
+                    step(buckets[on_outputs], only_compiles=True)
 
     def _launch(self, buckets: tuple[int, int]) -> None:
         for step, on_outputs in self.steps:

@@ -81,7 +81,7 @@ class DeviceSampler:
     def distribution(self, logits: Tensor, rule: SamplingRule) -> Distribution | None:
         with self._turn("choose", logits):
             _, _, weights, _ = self._choose(logits, [_Job(0, rule, weighs=True)])
-        chances = weights[0, : logits.shape[1]].cpu().numpy().astype(np.float64)
+        chances = weights[0, 0, : logits.shape[1]].cpu().numpy().astype(np.float64)
         return chances / chances.sum() if chances.any() else None
 
     def walk(self, logits: Tensor, trees: Sequence[Walk]) -> list[list[Pick]]:
@@ -135,7 +135,7 @@ class DeviceSampler:
         packed = _pack(jobs, vocabulary)
         table = upload(torch.from_numpy(np.concatenate([packed, np.array(more, np.int32)])), device)
         block = min(max(next_power_of_2(vocabulary), 512), _BLOCK)
-        scores = torch.empty(len(jobs), vocabulary + -vocabulary % block, dtype=torch.float32, device=device)
+        scores = torch.empty(len(jobs), 2, vocabulary + -vocabulary % block, dtype=torch.float32, device=device)
         records = torch.empty(len(jobs), layout.width, dtype=torch.int32, device=device)
         sizes = {"stride": logits.stride(0), "vocabulary": vocabulary, "block": block, "num_warps": block // 256}
         counts = {"most_ranked": layout.ranked, "most_likeliest": layout.likeliest}

@@ -1,7 +1,7 @@
 """All that changes from pass to pass, as one array of int32. Kernels read it, so a graph can replay any batch.
 
-It holds the counts of rows and of outputs, a record for each row, and then each span's pages and each node's branch.
-kernels/batch.py names the fields.
+It holds a head with the counts, a record for each row, each span's pages and each node's branch, and then the first row
+of each of attention's tiles. kernels/batch.py names the fields.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from forerun.ops.base import PAGE_SLOTS, Span
 from forerun.tree import ROOT
 
 RECORD = 8  # numbers in the head, and for each row
+TAIL_STEP = 32  # a row's tail starts at a multiple of this, and is longer
 
 
 class Table(NamedTuple):
@@ -21,13 +22,32 @@ class Table(NamedTuple):
     last_token: int
 
 
-def tabulate(spans: Sequence[Span]) -> Table:
-    """A kernel checks nothing, so a span that would lead one astray is refused here."""
+class _Tiles:
+    """Cuts the rows into runs of at most `height` that have the same key. A row whose key is None stands alone."""
+
+    def __init__(self, height: int) -> None:
+        self.starts: list[int] = []
+        self._height = height
+        self._key: object = None
+
+    def add(self, row: int, key: object) -> None:
+        if key is None or key != self._key or row - self.starts[-1] == self._height:
+            self.starts.append(row)
+            self._key = key
+
+
+def tabulate(spans: Sequence[Span], body_height: int = 1, tail_height: int = 1) -> Table:
+    """A kernel checks nothing, so a span that would lead one astray is refused here.
+
+    A tile weighs the keys that a row does not see by zero. Those may be a prompt's, and never a draft token's, whose
+    value could be infinite.
+    """
     rows = sum(len(span.tokens) for span in spans)
     records: list[int] = [0] * RECORD
     lists: list[int] = []
     outputs: list[int] = []
     first_list, last_page, last_token = RECORD * (1 + rows), 0, 0
+    bodies, tails, row = _Tiles(body_height), _Tiles(tail_height), 0
     for span in spans:
         end = span.start + len(span.tokens)
         pages = span.pages[: -(-end // PAGE_SLOTS)]
@@ -41,8 +61,16 @@ def tabulate(spans: Sequence[Span]) -> Table:
             position, branch_at = seen + len(branch) - 1, first_list + len(lists)
             records += (token, position, seen, _in_pool(pages, slot), pages_at, branch_at, 0, end)
             lists += branch
-        outputs += range(len(records) // RECORD - 1 - span.outputs, len(records) // RECORD - 1)
-    records[:2] = rows, len(outputs)
+            tail = (position // TAIL_STEP - 1) * TAIL_STEP
+            bodies.add(row, (pages_at, max(tail, trunk)) if tail <= seen else None)
+            tails.add(row, (pages_at, tail) if slot < trunk else None)
+            row += 1
+        outputs += range(row - span.outputs, row)
+    head = [rows, len(outputs)]
+    for tiles in (bodies, tails):
+        head += len(tiles.starts), first_list + len(lists)
+        lists += *tiles.starts, rows
+    records[: len(head)] = head
     records[RECORD + 6 : RECORD * (1 + len(outputs)) : RECORD] = outputs
     return Table(records + lists, rows, len(outputs), last_page, last_token)
 

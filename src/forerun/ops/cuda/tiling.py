@@ -5,8 +5,9 @@ Whatever sets the order of a sum depends on the operator's sizes and on the GPU,
 
 from triton import cdiv, next_power_of_2
 
-from forerun.ops.cuda.kernels.product import TILE_INPUTS
-from forerun.ops.cuda.replay import Grid
+from forerun.ops.base import KVShape
+from forerun.ops.cuda.kernels.batch import TILE_INPUTS
+from forerun.ops.cuda.replay import Grid, bucket
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix
 
@@ -17,7 +18,10 @@ _NUMBERS = 2048  # in a tile of a row-wise kernel, unless one row has more
 _MOST_SPLITS = 8
 _LEAST_STEPS = 4  # of a split's loop, or its pipeline would never fill
 _BUSY = 1.4  # programs for each processor, to keep enough reads in flight
+_FULL = 0.9  # the same, for tiles that fill a processor each
 _MOST_STAGES = 4
+_AHEAD = 512  # inputs of each output
+_MOST_SUMS = 8192  # in a tile of attention, which keeps them in registers
 
 
 def padded(inputs: int) -> int:
@@ -27,23 +31,34 @@ def padded(inputs: int) -> int:
 def product_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
     """A matrix with few outputs is also cut along its inputs, so that every processor has weights to read."""
     tiles, steps, splits = cdiv(matrix.outputs, LEAST_OUTPUTS), cdiv(matrix.inputs, TILE_INPUTS.value), 1
-    while tiles * splits < _BUSY * gpu.processors and 2 * splits <= min(_MOST_SPLITS, steps // _LEAST_STEPS):
+    busy = _BUSY * gpu.processors * (2 if matrix.kind else 1)
+    while tiles * splits < busy and 2 * splits <= min(_MOST_SPLITS, steps // _LEAST_STEPS):
         splits *= 2
     return splits
 
 
-def product(gpu: Gpu, matrix: TensorMatrix, parts: int) -> Grid:
-    """Tiles of rows vary fastest, so that those which share weights run together. `parts` are splits or experts."""
-    size = matrix.input_type.itemsize
-    is_roomy = gpu.capability[0] == 9 and not matrix.kind  # its matrix units read shared memory, and spare registers
+def most_rows_in_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
+    """More rows keep the GPU busy by themselves, so one program takes a tile's splits in turn."""
+    return 2 * _MANY_ROWS * bucket(cdiv(int(_FULL * gpu.processors), cdiv(matrix.outputs, 2 * LEAST_OUTPUTS))) // 2
+
+
+def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -> Grid:
+    """Tiles of rows vary fastest, so that those which share weights run together."""
+    size, most_in_splits = matrix.input_type.itemsize, most_rows_in_splits(gpu, matrix)
+    is_roomy = gpu.capability[0] == 9  # its matrix units read shared memory, and spare registers
+    share = TILE_INPUTS.value * (cdiv(matrix.inputs, TILE_INPUTS.value) // splits)
 
     def shape(rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         height = min(max(rows, LEAST_ROWS), _MANY_ROWS * (1 + is_roomy)) if size == 2 else LEAST_ROWS
         # Every tile reads all of its rows' inputs, so many rows want more outputs to share them.
-        breadth = LEAST_OUTPUTS * (1 + (is_roomy and height >= _MANY_ROWS))
-        stages = min(gpu.shared_bytes // ((breadth + height) * TILE_INPUTS.value * size), _MOST_STAGES)
-        grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), parts
-        return grid, {"height": height, "breadth": breadth, "num_stages": stages, "num_warps": breadth // 16}
+        breadth = LEAST_OUTPUTS * (1 + (is_roomy and height > _MANY_ROWS))
+        depth = TILE_INPUTS.value // (1 + (height > _MANY_ROWS and not matrix.kind))
+        stages = min(gpu.shared_bytes // ((breadth + height) * depth * size), _MOST_STAGES)
+        in_turn = splits > 1 and rows > most_in_splits
+        ahead = min(share, _AHEAD) if rows <= height and not (experts or matrix.kind) else 0
+        grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), experts or (1 if in_turn else splits)
+        sizes = {"height": height, "breadth": breadth, "depth": depth, "stages": stages, "num_warps": breadth // 16}
+        return grid, sizes | {"in_turn": in_turn, "ahead": ahead}
 
     return shape
 
@@ -52,10 +67,10 @@ def look_up(inputs: int) -> Grid:
     return lambda rows: ((cdiv(rows, LEAST_ROWS), cdiv(inputs, TILE_INPUTS.value)), {"height": LEAST_ROWS})
 
 
-def whole_rows(width: int, each: int = 1, depth: int = 1) -> Grid:
-    """For `each` vectors in a row, which must not be cut. Each is read `depth` times over."""
+def whole_rows(width: int, each: int = 1) -> Grid:
+    """For `each` vectors in a row, which must not be cut."""
     block = next_power_of_2(width)
-    height = max(_NUMBERS // (block * depth), 1)
+    height = max(_NUMBERS // block, 1)
     warps = min(max(block // 512, 4), 16)
     return lambda rows: ((cdiv(rows * each, height),), {"height": height, "block": block, "num_warps": warps})
 
@@ -66,14 +81,39 @@ def columns(width: int, each: int = 1) -> Grid:
     return lambda rows: ((cdiv(rows * each, height), cdiv(width, block)), {"height": height, "block": block})
 
 
-def attention_splits(gpu: Gpu, kv_heads: int) -> int:
-    """Blocks of positions are dealt out among this many programs, so that one long text keeps the GPU busy."""
-    return int(min(next_power_of_2(cdiv(gpu.processors, kv_heads)), 2 * _MOST_SPLITS))
-
-
-def queries(kv_heads: int, group: int, dim: int, splits: int) -> Grid:
+class Attention:
     """A tile has all the queries that share a key head, of a few rows."""
-    members, block = next_power_of_2(group), max(next_power_of_2(dim), LEAST_ROWS)
-    height = max(LEAST_ROWS // members, 1)
-    sizes = {"height": height, "members": members, "block": block, "keys": 64 if block <= 128 else 32, "num_stages": 1}
-    return lambda rows: ((cdiv(rows, height), kv_heads, splits), sizes)
+
+    def __init__(self, gpu: Gpu, shape: KVShape, group: int) -> None:
+        self._gpu, self._kv_heads = gpu, shape.heads
+        self._members, self._block = next_power_of_2(group), max(next_power_of_2(shape.dim), LEAST_ROWS)
+        self._keys = min(max(2 * _MOST_SUMS // (self._block * shape.dtype.bytes), LEAST_ROWS), _MANY_ROWS)
+        self._stage_bytes = 2 * self._keys * self._block * shape.dtype.bytes
+        # Blocks of positions are dealt out among this many programs, so that one long text keeps the GPU busy.
+        self.splits = int(min(next_power_of_2(cdiv(gpu.processors, shape.heads)), 2 * _MOST_SPLITS))
+        # Each kernel has one height for any count of rows, and so one matrix instruction.
+        most = LEAST_ROWS if shape.dtype.bytes > 2 else _MANY_ROWS
+        self.tail_height = max(LEAST_ROWS // self._members, 1)
+        self.body_height = max(min(_MOST_SUMS // self._block, most) // self._members, self.tail_height)
+        # More rows keep the GPU busy by themselves, so one program takes a tile's splits in turn.
+        self.most_rows_in_splits = self.body_height * bucket(cdiv(int(_FULL * gpu.processors), shape.heads)) // 2
+
+    def bodies(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
+        height, parts = self.body_height, self._parts(rows)
+        tiles = max(cdiv(rows, height) + 1, cdiv(2 * self._gpu.processors, self._kv_heads * parts))
+        # Two programs share a processor, and each keeps its queries and a little more beside the stages.
+        stages = min(max(self._gpu.shared_bytes // (2 * self._stage_bytes) - 1, 2), 3)
+        stages = stages if (stages + 1) * self._stage_bytes <= self._gpu.shared_bytes else 1
+        grid = min(tiles, rows), self._kv_heads, parts
+        return grid, self._sizes(rows) | {"height": height, "splits": self.splits, "stages": stages}
+
+    def tails(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
+        grid = min(rows, cdiv(8 * self._gpu.processors, self._kv_heads)), self._kv_heads
+        stages = _MOST_STAGES if self._block * self._members * self.tail_height <= _MOST_SUMS // 2 else 1
+        return grid, self._sizes(rows) | {"height": self.tail_height, "stages": stages}
+
+    def _parts(self, rows: int) -> int:
+        return self.splits if rows <= self.most_rows_in_splits else 1
+
+    def _sizes(self, rows: int) -> dict[str, int]:
+        return {"members": self._members, "block": self._block, "keys": self._keys, "parts": self._parts(rows)}

@@ -1,204 +1,253 @@
 """Tree attention over the paged cache.
 
-A row reads its keys in blocks of positions, wherever they are stored, and block b always goes to split b % splits.
-So a node gets the bits that it would get if its path were decoded one token at a time. The rows of a tile read a
-block once if it is in the trunk of all of them, and otherwise take turns at the same code.
+A row's keys are its tail, which is the last 33 to 64, and the body before that. The rows of a tree or a prompt have one
+body, or the start of one, so a tile of them reads it once. A node's tail holds its branch, and is read for it alone.
+
+The body is read in blocks of positions, wherever those are stored, and block b goes to split b % splits. The splits are
+merged in order, and then the tail. So a node gets the bits that it would get if its path were decoded token by token.
+Every sum over keys is a matrix product, whose order does not depend on a row's place in its tile.
 """
 
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import BRANCH, END, PAGE_SLOTS, PAGES, POSITION, SLOT, TRUNK, field, soft_cap, stage
+from forerun.ops.cuda import table as layout
+from forerun.ops.cuda.kernels.batch import (
+    BODY_TILES,
+    BRANCH,
+    END,
+    PAGE_SLOTS,
+    PAGES,
+    POSITION,
+    TAIL_TILES,
+    TRUNK,
+    field,
+    place_in_cache,
+    soft_cap,
+    stage,
+    wait_for_inputs,
+)
+
+_TAIL_STEP = tl.constexpr(layout.TAIL_STEP)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_LOWEST = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that merging nothing changes no bit
+_LEAST_COLUMNS = tl.constexpr(16)  # of a matrix product
 
 
 @triton.jit
-def rotations(
-    frequencies: tl.tensor,
-    out: tl.tensor,
+def _tile(
     table: tl.tensor,
+    tile: tl.tensor,
+    kv_head: tl.tensor,
+    window: tl.tensor,
+    causal: tl.constexpr,
+    group: tl.constexpr,
+    height: tl.constexpr,
+    members: tl.constexpr,
+) -> tl.tuple:
+    """For each query: whether it is real, its row and head, and where its keys, its tail and its future start."""
+    query = tl.arange(0, height * members)
+    row = tl.load(tile) + query // members
+    is_query = (row < tl.load(tile + 1)) & (query % members < group)
+    row = tl.minimum(row, tl.load(tile + 1) - 1)
+    length = field(table, row, POSITION) + 1
+    oldest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
+    if not causal:
+        length = field(table, row, END)
+    tail = tl.maximum((length - 1) // _TAIL_STEP - 1, 0) * _TAIL_STEP
+    return is_query, row, kv_head * group + tl.minimum(query % members, group - 1), oldest, tail, length
+
+
+@triton.jit
+def _view(table: tl.tensor, tile: tl.tensor, row: tl.tensor, causal: tl.constexpr) -> tl.tuple:
+    """Where a tile's keys are. Only a tile of one row reaches into a branch."""
+    first = tl.load(tile)
+    trunk = tl.max(field(table, row, TRUNK if causal else END), 0)
+    return field(table, first, PAGES), trunk, field(table, first, BRANCH)
+
+
+@triton.jit
+def _nothing(queries: tl.constexpr, block: tl.constexpr) -> tl.tuple:
+    """A softmax so far is its highest score, the sum of its weights, and its weighted values."""
+    zeros = tl.full((queries, block), 0, tl.float32)
+    return tl.full((queries,), _LOWEST, tl.float32), tl.full((queries,), 0, tl.float32), zeros
+
+
+@triton.jit
+def _merge(one: tl.tuple, other: tl.tuple) -> tl.tuple:
+    peak = tl.maximum(one[0], other[0])
+    first, second = tl.exp2(one[0] - peak), tl.exp2(other[0] - peak)
+    return peak, one[1] * first + other[1] * second, one[2] * first[:, None] + other[2] * second[:, None]
+
+
+@triton.jit
+def _pages(pages: tl.tensor, start: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tuple:
+    """The two of a block. One that nobody sees may hold anything, so the nearest that is seen stands in for it."""
+    first, last = tl.minimum(lowest, highest - 1) // PAGE_SLOTS, (highest - 1) // PAGE_SLOTS
+    page = start // PAGE_SLOTS
+    one, other = tl.minimum(tl.maximum(page, first), last), tl.minimum(tl.maximum(page + 1, first), last)
+    return tl.load(pages + one), tl.load(pages + other)
+
+
+@triton.jit
+def _softmax(
+    queries: tl.tensor,
+    cache: tl.tensor,  # at the keys of their head
+    table: tl.tensor,
+    view: tl.tuple,
+    begin: tl.tensor,
+    oldest: tl.tensor,  # for each query
+    end: tl.tensor,  # for each query
     scale: tl.tensor,
-    half: tl.constexpr,
-    height: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    rows = tl.load(table)
-    row = tl.program_id(0) * height + tl.arange(0, height)[:, None]
-    column = tl.arange(0, block)[None, :]
-    position = field(table, tl.minimum(row, rows - 1), POSITION)
-    angles = position.to(tl.float32) * tl.load(frequencies + column, column < half, 0.0)
-    mask = (row < rows) & (column < half)
-    tl.store(out + row * (2 * half) + column, tl.cos(angles) * scale, mask)
-    tl.store(out + row * (2 * half) + half + column, tl.sin(angles) * scale, mask)
-
-
-@triton.jit
-def _place(
-    slot: tl.tensor, head: tl.tensor, layers: tl.constexpr, kv_heads: tl.constexpr, dim: tl.constexpr
-) -> tl.tensor:
-    """Of a slot in one layer's part of the cache. Heads of values follow those of keys."""
-    return (((slot // PAGE_SLOTS).to(tl.int64) * (layers * 2 * kv_heads) + head) * PAGE_SLOTS + slot % PAGE_SLOTS) * dim
-
-
-@triton.jit
-def turn_and_cache(
-    x: tl.tensor,
-    table: tl.tensor,
-    stride: tl.constexpr,
-    heads: tl.constexpr,
+    cap: tl.constexpr,
+    layers: tl.constexpr,
+    kv_heads: tl.constexpr,
     dim: tl.constexpr,
-    height: tl.constexpr,
-    block: tl.constexpr,
-    turns: tl.tensor = None,  # [rows, 2 * half], for the first `turned` heads
-    half: tl.constexpr = 0,
-    turned: tl.constexpr = 0,
-    cache: tl.tensor = None,  # takes the last 2 * kv_heads heads
-    layers: tl.constexpr = 0,
-    kv_heads: tl.constexpr = 0,
-) -> None:
-    rows = tl.load(table)
-    if tl.program_id(0) * height >= rows * heads:
-        return
-    vector = tl.program_id(0) * height + tl.arange(0, height)[:, None]
-    row = tl.minimum(vector // heads, rows - 1)
-    head = vector % heads
-    column = tl.arange(0, block)[None, :]
-    mask = (vector < rows * heads) & (column < dim)
-    x += row * stride + head * dim + column
-    values = tl.load(x, mask)
-    if turns is not None:
-        turning = mask & (head < turned) & (column < 2 * half)
-        turns += row * (2 * half) + column % half
-        across = tl.load(x + tl.where(column < half, half, -half), turning) * tl.load(turns + half, turning)
-        along = values * tl.load(turns, turning)
-        values = tl.where(turning, tl.where(column < half, along - across, along + across), values)
-        tl.debug_barrier()  # another thread reads what this one is about to overwrite
-        tl.store(x, values, turning)
-    if cache is not None:
-        head -= heads - 2 * kv_heads
-        place = _place(field(table, row, SLOT), head, layers, kv_heads, dim)
-        tl.store(cache + place + column, values.to(cache.dtype.element_ty), mask & (head >= 0))
+    keys: tl.constexpr,
+    stride: tl.constexpr,
+    stages: tl.constexpr,
+    whole_pages: tl.constexpr,  # of the trunk, which take less work to find
+) -> tl.tuple:
+    """Over a block of keys from `begin` on, and one after each `stride`."""
+    tl.static_assert(keys <= 2 * PAGE_SLOTS)
+    pages, trunk, branch = view
+    lowest, highest = tl.min(oldest, 0), tl.max(end, 0)
+    all_from, all_until = tl.max(oldest, 0), tl.min(end, 0)
+    key_number, column = tl.arange(0, keys), tl.arange(0, queries.shape[1])[None, :]
+    peak, _, sums = _nothing(queries.shape[0], queries.shape[1])
+    totals = tl.full((queries.shape[0], _LEAST_COLUMNS), 0, tl.float32)
+    ones = tl.full((keys, _LEAST_COLUMNS), 1, queries.dtype)
+    if whole_pages:
+        page, next_page = _pages(table + pages, begin, lowest, highest)
+    for start in tl.range(begin, highest, stride, num_stages=stages):
+        position = start + key_number
+        if whole_pages:
+            first = place_in_cache((page - start // PAGE_SLOTS) * PAGE_SLOTS + start, 0, layers, kv_heads, dim)
+            second = place_in_cache(next_page * PAGE_SLOTS, 0, layers, kv_heads, dim) - PAGE_SLOTS * dim
+            place, mask = tl.where(key_number < PAGE_SLOTS, first, second) + key_number * dim, column < dim
+            page, next_page = _pages(table + pages, start + stride, lowest, highest)
+        else:
+            exists = (position >= lowest) & (position < highest)
+            entry = tl.where(position < trunk, pages + position // PAGE_SLOTS, branch + position - trunk)
+            entry = tl.load(table + entry, exists, 0)
+            slot = tl.where(position < trunk, entry * PAGE_SLOTS + position % PAGE_SLOTS, entry)
+            place, mask = place_in_cache(slot, 0, layers, kv_heads, dim), exists[:, None] & (column < dim)
+        key = tl.load(cache + place[:, None] + column, mask, 0.0)
+        value = tl.load(cache + place[:, None] + column + kv_heads * PAGE_SLOTS * dim, mask, 0.0)
 
-
-@triton.jit
-def _times(x: tl.tensor, cached: tl.tensor) -> tl.tensor:
-    """float32 by the cache's type. For float16 it takes x in two parts, which keeps 22 of its bits."""
-    high = x.to(cached.dtype)
-    result = tl.dot(high, cached, input_precision="ieee")
-    if cached.dtype == tl.float16:
-        rest = tl.dot((x - high.to(tl.float32)).to(tl.float16), cached)
-        result += tl.where(rest == rest, rest, 0.0)  # 0 * inf; a real fault shows in the first part
-    return result
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
+        scores = soft_cap(scores * scale, cap) * _LOG2_E if cap > 0 else scores * (scale * _LOG2_E)
+        if (start < all_from) | (start + keys > all_until):
+            is_seen = (position[None, :] >= oldest[:, None]) & (position[None, :] < end[:, None])
+            scores = tl.where(is_seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - higher[:, None]).to(queries.dtype)
+        fade = tl.exp2(peak - higher)[:, None]
+        totals = tl.dot(weights, ones, totals * fade, input_precision="ieee")
+        sums = tl.dot(weights, value, sums * fade, input_precision="ieee")
+        peak = higher
+    return peak, tl.max(totals, 1), sums
 
 
 @triton.jit(do_not_specialize=["window"])
-def attend(
+def attend_to_bodies(
     qkv: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
-    weighted: tl.tensor,  # [rows, heads, splits, dim]
-    softmaxes: tl.tensor,  # [rows, heads, splits, 2]: the highest score, and the sum of the weights
+    weighted: tl.tensor,  # [rows, heads, parts, dim]
+    softmaxes: tl.tensor,  # [rows, heads, parts, 2]: the highest score, and the sum of the weights
     scale: tl.tensor,
     window: tl.tensor,
-    cap: tl.tensor,
+    cap: tl.constexpr,
     causal: tl.constexpr,
     layers: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
     splits: tl.constexpr,
+    parts: tl.constexpr,  # one for each split, or 1 where a program takes them all in turn
     height: tl.constexpr,
     members: tl.constexpr,
     block: tl.constexpr,
     keys: tl.constexpr,
+    stages: tl.constexpr,
+    pdl: tl.constexpr,
 ) -> None:
-    rows = tl.load(table)
-    first_row = tl.program_id(0) * height
-    if first_row >= rows:
-        return
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    query = tl.arange(0, height * members)
-    is_query = (first_row + query // members < rows) & (query % members < group)
-    row = tl.minimum(first_row + query // members, rows - 1)
-    head = kv_head * group + tl.minimum(query % members, group - 1)
+    wait_for_inputs(pdl)
+    kv_head, part = tl.program_id(1), tl.program_id(2)
+    cache += kv_head * (PAGE_SLOTS * dim)
     column = tl.arange(0, block)[None, :]
-    length = field(table, row, POSITION) + 1
-    oldest = tl.where(window > 0, tl.maximum(length - window, 0), 0)
-    if not causal:
-        length = field(table, row, END)
-    texts = field(table, row, PAGES)
-    shared = tl.where(tl.min(texts, 0) == tl.max(texts, 0), tl.min(field(table, row, TRUNK), 0), 0)
-    queries = tl.load(qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column, column < dim, 0.0)
-
-    peak = tl.full((height * members,), float("-inf"), tl.float32)
-    total = tl.full((height * members,), 0, tl.float32)
-    sums = tl.full((height * members, block), 0, tl.float32)
-    begin = (tl.min(oldest, 0) // (keys * splits) * splits + split) * keys
-    for start in range(begin, tl.max(length, 0), keys * splits):
-        position = start + tl.arange(0, keys)
-        is_shared = start + keys <= shared
-        for reader in range(first_row, tl.where(is_shared, first_row + 1, tl.minimum(first_row + height, rows))):
-            last = field(table, reader, POSITION) if causal else field(table, reader, END) - 1
-            if start <= last:
-                trunk = field(table, reader, TRUNK if causal else END)
-                exists = position <= last
-                page = tl.load(table + field(table, reader, PAGES) + position // PAGE_SLOTS, position < trunk, 0)
-                node = tl.load(table + field(table, reader, BRANCH) + position - trunk, exists & (position >= trunk), 0)
-                slot = tl.where(position < trunk, page * PAGE_SLOTS + position % PAGE_SLOTS, node)
-                found = cache + _place(slot, kv_head, layers, kv_heads, dim)[:, None] + column
-                mask = exists[:, None] & (column < dim)
-                key = tl.load(found, mask, 0.0)
-                value = tl.load(found + kv_heads * PAGE_SLOTS * dim, mask, 0.0)
-
-                scores = _times(queries, tl.trans(key)) * scale
-                if cap > 0:
-                    scores = soft_cap(scores, cap)
-                scores = tl.where(exists[None, :] & (position[None, :] >= oldest[:, None]), scores, float("-inf"))
-                higher = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp(scores - higher[:, None])
-                fade = tl.exp(peak - higher)
-                reads = (is_shared | (row == reader)) & (start + keys > oldest)
-                peak = tl.where(reads, higher, peak)
-                total = tl.where(reads, total * fade + tl.sum(weights, 1), total)
-                sums = tl.where(reads[:, None], sums * fade[:, None] + _times(weights, value), sums)
-
-    part = (row.to(tl.int64) * (kv_heads * group) + head) * splits + split
-    tl.store(softmaxes + 2 * part, peak, is_query)
-    tl.store(softmaxes + 2 * part + 1, total, is_query)
-    tl.store(weighted + part[:, None] * dim + column, sums, (is_query & (total != 0))[:, None] & (column < dim))
+    for number in range(tl.program_id(0), tl.load(table + BODY_TILES), tl.num_programs(0)):
+        tile = table + tl.load(table + BODY_TILES + 1) + number
+        is_query, row, head, oldest, tail, _ = _tile(table, tile, kv_head, window, causal, group, height, members)
+        used = tl.minimum(tl.cdiv(tl.max(tail, 0), keys), splits)
+        if part < used:
+            view = _view(table, tile, row, causal)
+            found = qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column
+            queries = tl.load(found, column < dim, 0.0).to(cache.dtype.element_ty)
+            first_block = tl.min(oldest, 0) // keys
+            merged = _nothing(height * members, block)
+            for split in range(part, used if parts == 1 else part + 1):
+                begin = (tl.cdiv(first_block - split, splits) * splits + split) * keys
+                given = queries, cache, table, view, begin, oldest, tail, scale
+                if tl.max(tail, 0) <= view[1]:
+                    own = _softmax(*given, cap, layers, kv_heads, dim, keys, keys * splits, stages, True)
+                else:
+                    own = _softmax(*given, cap, layers, kv_heads, dim, keys, keys * splits, 1, False)
+                merged = _merge(merged, own) if parts == 1 else own
+            place = (row.to(tl.int64) * (kv_heads * group) + head) * parts + part
+            tl.store(softmaxes + 2 * place, merged[0], is_query)
+            tl.store(softmaxes + 2 * place + 1, merged[1], is_query)
+            tl.store(weighted + place[:, None] * dim + column, merged[2], is_query[:, None] & (column < dim))
 
 
-@triton.jit
-def combine(
+@triton.jit(do_not_specialize=["window"])
+def attend_to_tails(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
     weighted: tl.tensor,
     softmaxes: tl.tensor,
     out: tl.tensor,
-    table: tl.tensor,
-    heads: tl.constexpr,
+    scale: tl.tensor,
+    window: tl.tensor,
+    cap: tl.constexpr,
+    causal: tl.constexpr,
+    layers: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
     dim: tl.constexpr,
-    splits: tl.constexpr,
+    parts: tl.constexpr,
     height: tl.constexpr,
+    members: tl.constexpr,
     block: tl.constexpr,
+    keys: tl.constexpr,
+    stages: tl.constexpr,  # of the loop over parts
+    pdl: tl.constexpr,
     staged: tl.tensor = None,
 ) -> None:
-    vectors = tl.load(table) * heads
-    if tl.program_id(0) * height >= vectors:
-        return
-    vector = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
+    wait_for_inputs(pdl)
+    kv_head = tl.program_id(1)
+    cache += kv_head * (PAGE_SLOTS * dim)
     column = tl.arange(0, block)[None, :]
-    mask = (vector < vectors) & (column < dim)
-    first = tl.minimum(vector, vectors - 1) * splits
-    peak = tl.load(softmaxes + 2 * first)
-    for split in tl.static_range(1, splits):
-        peak = tl.maximum(peak, tl.load(softmaxes + 2 * (first + split)))
-    total = tl.full((height, 1), 0, tl.float32)
-    sums = tl.full((height, block), 0, tl.float32)
-    for split in tl.static_range(splits):
-        fade = tl.exp(tl.load(softmaxes + 2 * (first + split)) - peak)
-        share = tl.load(softmaxes + 2 * (first + split) + 1)
-        total += share * fade
-        sums += tl.load(weighted + (first + split) * dim + column, mask & (share != 0), 0.0) * fade
-    values = tl.div_rn(sums, tl.broadcast_to(total, (height, block)))
-    tl.store(out + vector * dim + column, values, mask)
-    if staged is not None:
-        stage(staged, vector // heads, vector % heads * dim + column, values, mask, heads * dim)
+    for number in range(tl.program_id(0), tl.load(table + TAIL_TILES), tl.num_programs(0)):
+        tile = table + tl.load(table + TAIL_TILES + 1) + number
+        is_query, row, head, oldest, tail, length = _tile(table, tile, kv_head, window, causal, group, height, members)
+        begin = tl.max(tail, 0)  # which all rows of the tile share
+        found = qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column
+        queries = tl.load(found, column < dim, 0.0).to(cache.dtype.element_ty)
+        given = queries, cache, table, _view(table, tile, row, causal), begin, oldest, length, scale
+        own = _softmax(*given, cap, layers, kv_heads, dim, keys, keys, 1, False)
+
+        mask = is_query[:, None] & (column < dim)
+        vector = row.to(tl.int64) * (kv_heads * group) + head
+        merged = _nothing(height * members, block)
+        for part in tl.range(tl.minimum(tl.cdiv(begin, keys), parts), num_stages=stages):
+            place = vector * parts + part
+            sums = tl.load(weighted + place[:, None] * dim + column, mask, 0.0)
+            merged = _merge(merged, (tl.load(softmaxes + 2 * place), tl.load(softmaxes + 2 * place + 1), sums))
+        _, total, sums = _merge(merged, own)
+        values = sums * tl.div_rn(1.0, total)[:, None]
+        tl.store(out + vector[:, None] * dim + column, values, mask)
+        if staged is not None:
+            stage(staged, row[:, None], head[:, None] * dim + column, values, mask, kv_heads * group * dim)

@@ -10,6 +10,9 @@ PAGE_SLOTS = tl.constexpr(base.PAGE_SLOTS)
 TILE_INPUTS = tl.constexpr(128)  # a product's inputs are padded to a multiple of this
 _RECORD = tl.constexpr(layout.RECORD)
 
+BODY_TILES = tl.constexpr(2)  # in the head: their count, and where in the table their first rows are
+TAIL_TILES = tl.constexpr(4)
+
 TOKEN = tl.constexpr(0)
 POSITION = tl.constexpr(1)
 TRUNK = tl.constexpr(2)  # the row sees this many slots from the first on, and then its branch
@@ -21,8 +24,29 @@ END = tl.constexpr(7)  # the slots up to the end of its span
 
 
 @triton.jit
+def launch_dependents() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def wait_for_inputs(pdl: tl.constexpr) -> None:
+    """Before any return too, since the next kernel waits only for this one."""
+    if pdl:
+        launch_dependents()
+        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def field(table: tl.tensor, row: tl.tensor, which: tl.constexpr) -> tl.tensor:
     return tl.load(table + _RECORD * (row + 1) + which)
+
+
+@triton.jit
+def place_in_cache(
+    slot: tl.tensor, head: tl.tensor, layers: tl.constexpr, kv_heads: tl.constexpr, dim: tl.constexpr
+) -> tl.tensor:
+    """Of a slot in one layer's part of the cache. Heads of values follow those of keys."""
+    return (((slot // PAGE_SLOTS).to(tl.int64) * (layers * 2 * kv_heads) + head) * PAGE_SLOTS + slot % PAGE_SLOTS) * dim
 
 
 @triton.jit

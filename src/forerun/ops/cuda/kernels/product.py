@@ -1,4 +1,4 @@
-"""Matrix products for few rows.
+"""Matrix products.
 
 The weights are the first factor, so the matrix units always see whole tiles of outputs, and the rows only set how wide
 the second factor is. One instruction then serves every count of rows, and adds up the inputs in one order.
@@ -7,37 +7,48 @@ the second factor is. One instruction then serves every count of rows, and adds 
 import triton
 import triton.language as tl
 
-from forerun.ops import formats
-from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field
-
-__all__ = ["TILE_INPUTS", "look_up", "multiply"]
-
-_GROUP = tl.constexpr(formats.GROUP)
+from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field, launch_dependents, wait_for_inputs
+from forerun.ops.cuda.kernels.quantized import GROUP, dequantize, dequantize_exactly
 
 
 @triton.jit
-def _read(
+def _prefetch(start: tl.tensor, size: tl.constexpr) -> None:
+    """Into the second cache, from each of these addresses."""
+    sizes = tl.full(start.shape, size, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [start, sizes], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def _sum(
+    x: tl.tensor,  # [1, height] addresses
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     output: tl.tensor,
-    step: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     steps: tl.constexpr,
     kind: tl.constexpr,
+    depth: tl.constexpr,
+    stages: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, TILE_INPUTS], in the weights' own type, or decoded to float32."""
-    tile = (output.to(tl.int64) * steps + step)[:, None]
-    if kind == "int4":
-        pairs = tl.load(weights + tile * (TILE_INPUTS // 2) + tl.arange(0, TILE_INPUTS // 2)[None, :])
-        values = tl.interleave(pairs & 15, pairs >> 4)
+    """[breadth, height], over the inputs of these steps."""
+    sums = tl.full((output.shape[0], x.shape[1]), 0, tl.float32)
+    tiles = output.to(tl.int64)[:, None] * steps
+    if kind is None:
+        weights += tiles * TILE_INPUTS + tl.arange(0, depth)[None, :]
+        x += tl.arange(0, depth)[:, None]
+        for start in tl.range(first * TILE_INPUTS, last * TILE_INPUTS, depth, num_stages=stages):
+            sums = tl.dot(tl.load(weights + start), tl.load(x + start), sums, input_precision="ieee")
     else:
-        values = tl.load(weights + tile * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :])
-    if kind is not None:
-        group = tile * (TILE_INPUTS // _GROUP) + tl.arange(0, TILE_INPUTS // _GROUP)[None, :]
-        levels = tl.reshape(values.to(tl.float32), (output.shape[0], TILE_INPUTS // _GROUP, _GROUP))
-        levels -= tl.load(zeros + group).to(tl.float32)[:, :, None]
-        values = tl.reshape(levels * tl.load(scales + group).to(tl.float32)[:, :, None], (output.shape[0], TILE_INPUTS))
-    return values
+        x += tl.arange(0, GROUP)[:, None]
+        for step in tl.range(first, last, num_stages=stages):
+            groups = dequantize(weights, scales, zeros, tiles + step, kind)
+            for group in tl.static_range(TILE_INPUTS // GROUP):
+                sums = tl.dot(groups[group], tl.load(x + step * TILE_INPUTS + group * GROUP), sums)
+    return sums
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -53,9 +64,14 @@ def multiply(
     kind: tl.constexpr,
     height: tl.constexpr,
     breadth: tl.constexpr,  # outputs in a tile
+    depth: tl.constexpr,  # inputs that it reads at a time
+    stages: tl.constexpr,
+    pdl: tl.constexpr,
+    ahead: tl.constexpr = 0,  # inputs whose weights it fetches while the kernel before still runs
     bias: tl.tensor = None,
     accumulates: tl.constexpr = False,
     splits: tl.constexpr = 1,
+    in_turn: tl.constexpr = False,  # one program takes all splits
     partials: tl.tensor = None,  # [rows, splits, outputs]
     arrivals: tl.tensor = None,  # for each tile; zero between launches
     others: tl.tensor = None,  # [experts, 3]: where each expert's tensors are, from the first one's
@@ -66,12 +82,22 @@ def multiply(
     steps: tl.constexpr = (inputs + TILE_INPUTS - 1) // TILE_INPUTS
     first_row = tl.program_id(0) * height
     part = tl.program_id(2)
-    first_step = 0
-    last_step = steps
+    first_step = part * steps // splits if others is None else 0
+    last_step = (part + 1) * steps // splits if others is None else steps
+    # Places beyond the edges repeat the last one, so that no load in the loop needs a mask.
+    output = tl.program_id(1) * breadth + tl.arange(0, breadth)
+    read = tl.minimum(output, outputs - 1)
+    if pdl and ahead:
+        launch_dependents()
+        bits: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
+        packed: tl.constexpr = 1 if kind is None else 4 if kind == "int4" else 2
+        starts = (read.to(tl.int64) * steps + first_step)[:, None] * TILE_INPUTS + tl.arange(0, 2)[None, :] * (
+            ahead // 2
+        )
+        _prefetch(weights + starts // packed, ahead // 2 // packed * bits // 8)
+    wait_for_inputs(pdl)
     if others is None:
         rows = tl.load(count)
-        first_step = part * steps // splits
-        last_step = (part + 1) * steps // splits
     else:
         rows = tl.load(count + part)
         weights += tl.multiple_of(tl.load(others + 3 * part), 16)
@@ -81,21 +107,19 @@ def multiply(
     if first_row >= rows:
         return
 
-    # Places beyond the edges repeat the last one, so that no load in the loop needs a mask.
     places = first_row + tl.arange(0, height)
     row = tl.minimum(places, rows - 1)
     if others is not None:
         row = tl.load(visits + part * capacity + row)
-    output = tl.program_id(1) * breadth + tl.arange(0, breadth)
-    read = tl.minimum(output, outputs - 1)
-    x += (row // share)[None, :] * (steps * TILE_INPUTS) + tl.arange(0, TILE_INPUTS)[:, None]
-    sums = tl.full((breadth, height), 0, tl.float32)
-    for step in range(first_step, last_step):
-        tile = _read(weights, scales, zeros, read, step, steps, kind).to(x.dtype.element_ty)
-        sums = tl.dot(tile, tl.load(x + step * TILE_INPUTS), sums, input_precision="ieee")
+    x += (row // share)[None, :] * (steps * TILE_INPUTS)
+    sums = _sum(x, weights, scales, zeros, read, first_step, last_step, steps, kind, depth, stages)
 
     mask = (output < outputs)[:, None] & (places < rows)[None, :]
-    if splits > 1:
+    if in_turn:
+        for split in range(1, splits):
+            first, last = split * steps // splits, (split + 1) * steps // splits
+            sums += _sum(x, weights, scales, zeros, read, first, last, steps, kind, depth, stages)
+    elif splits > 1:
         # Whichever split arrives last adds them all up, in the order of their numbers.
         partials += row[None, :] * (splits * outputs) + output[:, None]
         tl.store(partials + part * outputs, sums, mask)
@@ -129,12 +153,18 @@ def look_up(
     inputs: tl.constexpr,
     kind: tl.constexpr,
     height: tl.constexpr,
+    pdl: tl.constexpr,
 ) -> None:
+    wait_for_inputs(pdl)
     rows = tl.load(table)
     row = tl.program_id(0) * height + tl.arange(0, height)
     which: tl.constexpr = POSITION if by_position else TOKEN
     steps: tl.constexpr = (inputs + TILE_INPUTS - 1) // TILE_INPUTS
     entry = tl.minimum(field(table, tl.minimum(row, rows - 1), which), outputs - 1)
-    values = _read(weights, scales, zeros, entry, tl.program_id(1), steps, kind).to(tl.float32)
     column = tl.program_id(1) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
+    place = entry.to(tl.int64)[:, None] * (steps * TILE_INPUTS) + column
+    if kind is None:
+        values = tl.load(weights + place).to(tl.float32)
+    else:
+        values = dequantize_exactly(weights, scales, zeros, place, kind)
     tl.store(out + row[:, None] * inputs + column, values * scale, (row < rows)[:, None] & (column < inputs))

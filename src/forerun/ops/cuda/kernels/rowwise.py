@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import OUTPUT, field, soft_cap, stage
+from forerun.ops.cuda.kernels.batch import OUTPUT, field, soft_cap, stage, wait_for_inputs
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -19,8 +19,10 @@ def norm(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
+    pdl: tl.constexpr,
     staged: tl.tensor = None,
 ) -> None:
+    wait_for_inputs(pdl)
     vectors = tl.load(count) * heads
     if tl.program_id(0) * height >= vectors:
         return
@@ -51,6 +53,7 @@ def map_rows(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
+    pdl: tl.constexpr,
     staged: tl.tensor = None,
     each: tl.constexpr = 1,  # rows of x for each one that is counted
     first: tl.constexpr = 0,
@@ -61,6 +64,7 @@ def map_rows(
     shares: tl.tensor = None,  # [rows, chosen]: the weights of the rows of x that mix into one
     chosen: tl.constexpr = 1,
 ) -> None:
+    wait_for_inputs(pdl)
     rows = tl.load(count) * each
     if tl.program_id(0) * height >= rows:
         return
@@ -110,7 +114,9 @@ def convolve(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
+    pdl: tl.constexpr,
 ) -> None:
+    wait_for_inputs(pdl)
     rows = tl.load(count)
     if tl.program_id(0) * height >= rows:
         return

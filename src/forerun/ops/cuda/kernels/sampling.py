@@ -6,6 +6,18 @@
 import triton
 import triton.language as tl
 
+from forerun.ops.cuda.kernels.scores import (
+    STAGES,
+    best_of_lanes,
+    bound_of_best,
+    cutoff,
+    ids_of,
+    narrowed,
+    raised,
+    weight_from,
+    write_best,
+)
+
 # The fields of a job. A list is given by its place in the same array. `forerun.sampling.Rule` describes the rule.
 _ROW = tl.constexpr(0)
 _TEMPERATURE = tl.constexpr(1)
@@ -25,7 +37,6 @@ _LIKELIEST = tl.constexpr(19)
 JOB = tl.constexpr(20)
 
 MOST_WALKED = 1024  # nodes in a tree
-_NO_TOKEN = tl.constexpr(2**30)
 
 
 @triton.jit
@@ -71,14 +82,19 @@ def _fill(
     words: tl.tensor,
     vocabulary: tl.constexpr,
     block: tl.constexpr,
-) -> None:
-    for first in range(0, vocabulary, block):
+) -> tl.tensor:
+    """Returns the best score of each lane."""
+    best = tl.full((block,), float("-inf"), tl.float32)
+    for first in tl.range(0, vocabulary, block, num_stages=STAGES):
         token = first + tl.arange(0, block)
-        word = tl.where(words > 0, tl.load(allowed + token // 32, token // 32 < words, 0), -1)
-        tl.store(
-            scores + token, tl.load(logits + token, (token < vocabulary) & (word >> token % 32 & 1 != 0), float("-inf"))
-        )
+        values = tl.where(token < vocabulary, tl.load(logits + token, token < vocabulary), float("-inf"))
+        if words > 0:
+            word = tl.load(allowed + token // 32, token // 32 < words, 0)
+            values = tl.where(word >> token % 32 & 1 != 0, values, float("-inf"))
+        tl.store(scores + token, values)
+        best = raised(best, values)
     tl.debug_barrier()
+    return best
 
 
 @triton.jit
@@ -103,117 +119,56 @@ def _penalise(
 
 
 @triton.jit
-def _peak(scores: tl.tensor, vocabulary: tl.constexpr, block: tl.constexpr) -> tl.tensor:
-    """The highest score. NaN counts as infinity."""
-    best = tl.full((block,), float("-inf"), tl.float32)
-    for first in range(0, vocabulary, block):
-        values = tl.load(scores + first + tl.arange(0, block))
-        best = tl.maximum(best, tl.where(values == values, values, float("inf")))
-    return tl.max(best, 0)
-
-
-@triton.jit
-def _weight_from(
-    scores: tl.tensor,
-    bar: tl.tensor,
-    peak: tl.tensor,
-    coldness: tl.tensor,
+def _prepare(
+    row: tl.tuple,
+    logits: tl.tensor,
+    jobs: tl.tensor,
+    job: tl.tensor,
     vocabulary: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """Of the tokens at the bar or above it. With a coldness of 0, each weighs 1."""
-    sums = tl.full((block,), 0, tl.float32)
-    for first in range(0, vocabulary, block):
-        values = tl.load(scores + first + tl.arange(0, block))
-        sums += tl.where((values >= bar) & (values > float("-inf")), tl.exp((values - peak) * coldness), 0.0)
-    return tl.sum(sums, 0)
+    """Writes the scores after the mask and the penalties, and returns the best of each lane."""
+    lanes = _fill(row[0], logits, jobs + tl.load(job + _ALLOWED), tl.load(job + _ALLOWED + 1), vocabulary, block)
+    if tl.load(job + _REPEATED + 1) + tl.load(job + _OFFSETS + 2) > 0:
+        _penalise(row[0], jobs, job, vocabulary, block)
+        lanes = best_of_lanes(row, block)
+    return lanes
 
 
 @triton.jit
-def _flip_negative(bits: tl.tensor) -> tl.tensor:
-    """Between floats and integers that sort like them."""
-    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-
-
-@triton.jit
-def _cutoff(
-    scores: tl.tensor,
-    floor: tl.tensor,
+def _filter(
+    row: tl.tuple,
+    job: tl.tensor,
+    lanes: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
-    needed: tl.tensor,
     vocabulary: tl.constexpr,
     block: tl.constexpr,
-) -> tl.tensor:
-    """The highest bar that keeps this much weight, by bisection. Tied tokens stay or go together."""
-    enough = _flip_negative(floor.to(tl.int32, bitcast=True)).to(tl.int64)
-    too_high = _flip_negative(peak.to(tl.int32, bitcast=True)).to(tl.int64) + 1
-    while too_high - enough > 1:
-        middle = enough + (too_high - enough) // 2
-        bar = _flip_negative(middle.to(tl.int32)).to(tl.float32, bitcast=True)
-        keeps = _weight_from(scores, bar, peak, coldness, vocabulary, block) >= needed
-        enough = tl.where(keeps, middle, enough)
-        too_high = tl.where(keeps, too_high, middle)
-    return _flip_negative(enough.to(tl.int32)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _floor(
-    scores: tl.tensor, job: tl.tensor, peak: tl.tensor, vocabulary: tl.constexpr, block: tl.constexpr
-) -> tl.tensor:
-    """The lowest score that top-k, top-p and min-p keep."""
-    floor = tl.full((), float("-inf"), tl.float32)
-    top_k = tl.load(job + _TOP_K)
+) -> tuple[tl.tuple, tl.tensor]:
+    """The lowest score that top-k, top-p and min-p keep, and a row that has at least the tokens that reach it."""
+    top_k, top_p, coldness = tl.load(job + _TOP_K), _number(job + _TOP_P), _number(job + _COLDNESS)
+    least = peak + _number(job + _LEAST_MARGIN)
+    floor, total = least, peak * 0
     if top_k > 0:
-        floor = _cutoff(scores, floor, peak, peak * 0, top_k.to(tl.float32), vocabulary, block)
-    top_p = _number(job + _TOP_P)
+        floor = bound_of_best(lanes, top_k)
+    elif top_p < 1:
+        total = weight_from(row, total - float("inf"), peak, coldness, block)
+        # All tokens below this together weigh half of what top-p leaves out, at most.
+        floor = tl.maximum(peak + tl.log((1 - top_p) * total / (2 * vocabulary)) / coldness, least)
+    if floor > float("-inf"):
+        row = narrowed(row, floor, block)
+    if top_k > 0:
+        floor = cutoff(row, floor, peak, peak * 0, top_k.to(tl.float32), block)
+        total = weight_from(row, floor, peak, coldness, block)
     if top_p < 1:
-        coldness = _number(job + _COLDNESS)
-        needed = top_p * _weight_from(scores, floor, peak, coldness, vocabulary, block)
-        floor = _cutoff(scores, floor, peak, coldness, needed, vocabulary, block)
-    return tl.maximum(floor, peak + _number(job + _LEAST_MARGIN))
-
-
-@triton.jit
-def _top(
-    scores: tl.tensor,
-    record: tl.tensor,
-    count: tl.tensor,
-    room: tl.tensor,
-    peak: tl.tensor,
-    log_total: tl.tensor,
-    vocabulary: tl.constexpr,
-    block: tl.constexpr,
-) -> tl.tensor:
-    """Writes `room` ids, best first and -1 for none, and then their scores less the two shifts. Returns the first."""
-    bar = tl.full((), float("inf"), tl.float32)
-    after = -1
-    pick = -1
-    for place in range(room):
-        found = -1
-        if place < count:
-            best = tl.full((block,), float("-inf"), tl.float32)
-            ids = tl.full((block,), _NO_TOKEN, tl.int32)
-            for first in range(0, vocabulary, block):
-                token = first + tl.arange(0, block)
-                values = tl.load(scores + token)
-                wins = ((values < bar) | ((values == bar) & (token > after))) & (values > best)
-                best = tl.where(wins, values, best)
-                ids = tl.where(wins, token, ids)
-            bar = tl.max(best, 0)
-            after = tl.min(tl.where(best == bar, ids, _NO_TOKEN), 0)
-            found = tl.where(after < _NO_TOKEN, after, -1)
-        tl.store(record + place, found)
-        tl.store(record + room + place, (bar - peak - log_total).to(tl.int32, bitcast=True))
-        pick = tl.where(place == 0, found, pick)
-    return pick
+        floor = cutoff(row, floor, peak, coldness, top_p * total, block)
+    return row, tl.maximum(floor, least)
 
 
 @triton.jit(do_not_specialize=["stride", "most_ranked", "most_likeliest"], do_not_specialize_on_alignment=["logits"])
 def choose(
     logits: tl.tensor,
     jobs: tl.tensor,
-    scores: tl.tensor,  # [jobs, the vocabulary in whole blocks]
+    scores: tl.tensor,  # [jobs, 2, the vocabulary in whole blocks]: scores, and their ids
     records: tl.tensor,
     stride: tl.tensor,
     most_ranked: tl.tensor,
@@ -224,44 +179,48 @@ def choose(
     number = tl.program_id(0)
     job = jobs + number * JOB
     logits += tl.load(job + _ROW).to(tl.int64) * stride
-    scores += number.to(tl.int64) * ((vocabulary + block - 1) // block * block)
+    padded: tl.constexpr = (vocabulary + block - 1) // block * block
+    scores += number.to(tl.int64) * (2 * padded)
     records += number * (2 * (most_ranked + most_likeliest) + 1)
+    whole = scores, (scores + padded).to(tl.pointer_type(tl.int32)), number * 0 + padded, number >= 0
+    row = whole
     zero = tl.full((), 0, tl.float32)
     ranked = tl.load(job + _RANKED)
     if ranked != 0:
-        _fill(scores, logits, jobs + tl.load(job + _ALLOWED), tl.load(job + _ALLOWED + 1), vocabulary, block)
-        _penalise(scores, jobs, job, vocabulary, block)
-        peak = _peak(scores, vocabulary, block)
+        lanes = _prepare(whole, logits, jobs, job, vocabulary, block)
+        peak = tl.max(lanes, 0)
         is_sound = tl.abs(peak) < float("inf")
         temperature = _number(job + _TEMPERATURE)
-        floor = tl.full((), float("-inf"), tl.float32)
+        floor = zero - float("inf")
         if is_sound & (temperature > 0):
-            floor = _floor(scores, job, peak, vocabulary, block)
+            row, floor = _filter(whole, job, lanes, peak, vocabulary, block)
+        tl.debug_barrier()
+        if ranked < 0:
+            _prepare(whole, logits, jobs, job, vocabulary, block)
+            row = whole
         if (temperature > 0) | (ranked < 0):
-            tl.debug_barrier()
-            for first in range(0, vocabulary, block):
-                token = first + tl.arange(0, block)
-                values = tl.load(scores + token)
+            for first in range(0, row[2], block):
+                place = tl.multiple_of(first, block) + tl.arange(0, block)
+                values = tl.load(scores + place)
                 margins = tl.where(is_sound & (values >= floor), values - peak, float("-inf"))
                 if ranked < 0:
                     values = tl.exp(margins * _number(job + _COLDNESS))
                 else:
-                    values = margins + _gumbel(job, token) * temperature
-                tl.store(scores + token, values)
+                    values = margins + _gumbel(job, ids_of(row, place)) * temperature
+                tl.store(scores + place, values)
             tl.debug_barrier()
         ranked = tl.where(is_sound, ranked, 0)
-    pick = _top(scores, records, ranked, most_ranked, zero, zero, vocabulary, block)
+    pick = write_best(row, records, ranked, most_ranked, zero, zero, block)
 
     scored = tl.load(job + _SCORED)
     if scored != -1:
         tl.debug_barrier()
-        _fill(scores, logits, jobs, number * 0, vocabulary, block)
-        highest = _peak(scores, vocabulary, block)
-        log_total = tl.log(_weight_from(scores, zero - float("inf"), highest, zero + 1, vocabulary, block))
+        highest = tl.max(_fill(scores, logits, jobs, number * 0, vocabulary, block), 0)
+        log_total = tl.log(weight_from(whole, zero - float("inf"), highest, zero + 1, block))
         own = tl.load(logits + tl.where(scored < 0, tl.maximum(pick, 0), scored)) - highest - log_total
         records += 2 * most_ranked
         tl.store(records, own.to(tl.int32, bitcast=True))
-        _top(scores, records + 1, tl.load(job + _LIKELIEST), most_likeliest, highest, log_total, vocabulary, block)
+        write_best(whole, records + 1, tl.load(job + _LIKELIEST), most_likeliest, highest, log_total, block)
 
 
 @triton.jit(do_not_specialize=["width", "path_width"], do_not_specialize_on_alignment=["trees"])
