@@ -155,14 +155,6 @@ def test_attention_has_one_height_and_adds_up_its_weights_only_by_matrix_product
         assert not any("addf" in one for one in reductions)
 
 
-def test_every_kernel_of_a_pass_waits_for_the_one_before_if_it_starts_early(compiled):
-    chip, variants = compiled
-    for name, each in variants.items():
-        for kernel, _ in each:
-            starts_early = chip == 90 and name not in ("choose", "walk")
-            assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == starts_early
-
-
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("chip", CHIPS)
 def test_nvcc_compiles_the_automatons_kernel(chip, tmp_path):

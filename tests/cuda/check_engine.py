@@ -63,7 +63,7 @@ def test_sixteen_bits_are_near_the_cpu_and_only_our_products_claim_to_be_exact(t
 
 @real
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_kernels_that_fill_the_gpu_and_overlap_give_the_same_bits_every_time(tmp_path, quantize):
+def test_kernels_that_fill_the_gpu_give_the_same_bits_every_time(tmp_path, quantize):
     """A race needs launches that take a while, and would show as a bit that moves."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
     sizes |= {"head_dim": 128, "num_hidden_layers": 2, "max_position_embeddings": 4096, "initializer_range": 0.02}

@@ -57,16 +57,11 @@ def _assembly(self, text, constraints, arguments, *_):
         exact = a.astype(np.float64) * b + c
         assert np.array_equal(exact, exact.astype(np.float32), equal_nan=True), "it would be rounded twice here"
         result = _cast(self, Handle(exact.astype(np.float32), tl.float32), tl.bfloat16)
-    elif found := re.fullmatch(r"shr.b32 \$0, \$1, (\d+); lop3.b32 \$0, \$0, (\d+), (\d+), 0x6A;", text):
+    else:
+        found = re.fullmatch(r"shr.b32 \$0, \$1, (\d+); lop3.b32 \$0, \$0, (\d+), (\d+), 0x6A;", text)
         shift, mask, flip = map(np.uint32, found.groups())
         pairs = np.ascontiguousarray(arguments[0].data).view(np.uint32)
         result = Handle((pairs >> shift & mask ^ flip).view(np.uint16), tl.bfloat16)
-    elif text.startswith("griddepcontrol"):  # kernels run one after another here
-        result = self.get_int32(0)
-    else:
-        assert text.startswith("cp.async.bulk.prefetch")
-        _check(arguments[0], arguments[1])
-        result = arguments[1]
     return SimpleNamespace(get_result=lambda _: result)
 
 

@@ -23,8 +23,6 @@ class CudaProgram(Program):
         self._replayer = Replayer(gpu, uses_cublas)
         self._table = self._replayer.table.whole
         self._selected = False
-        has_pdl = gpu.capability >= (9, 0)
-        self._options = {"pdl": has_pdl, "launch_pdl": has_pdl}
         self._scratches: dict[tuple[Any, ...], Tensor] = {}
 
     def buffer(self, rows: int, width: int) -> Tensor:
@@ -230,7 +228,7 @@ class CudaProgram(Program):
         self._replayer.steps.append((step, self._selected))
 
     def _launch(self, kernel: Any, shape: Grid, **arguments: Any) -> None:
-        self._append(Launch(kernel, shape, arguments | self._options))
+        self._append(Launch(kernel, shape, arguments))
 
     def _last(self, kernel: Any, argument: str, buffer: Tensor) -> Launch | None:
         """The launch before this one, if it is of that kernel and on that buffer."""

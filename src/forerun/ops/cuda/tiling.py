@@ -20,7 +20,6 @@ _LEAST_STEPS = 4  # of a split's loop, or its pipeline would never fill
 _BUSY = 1.4  # programs for each processor, to keep enough reads in flight
 _FULL = 0.9  # the same, for tiles that fill a processor each
 _MOST_STAGES = 4
-_AHEAD = 512  # inputs of each output
 _MOST_SUMS = 8192  # in a tile of attention, which keeps them in registers
 
 
@@ -46,7 +45,6 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
     """Tiles of rows vary fastest, so that those which share weights run together."""
     size, most_in_splits = matrix.input_type.itemsize, most_rows_in_splits(gpu, matrix)
     is_roomy = gpu.capability[0] == 9  # its matrix units read shared memory, and spare registers
-    share = TILE_INPUTS.value * (cdiv(matrix.inputs, TILE_INPUTS.value) // splits)
 
     def shape(rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         height = min(max(rows, LEAST_ROWS), _MANY_ROWS * (1 + is_roomy)) if size == 2 else LEAST_ROWS
@@ -55,10 +53,9 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
         depth = TILE_INPUTS.value // (1 + (height > _MANY_ROWS and not matrix.kind))
         stages = min(gpu.shared_bytes // ((breadth + height) * depth * size), _MOST_STAGES)
         in_turn = splits > 1 and rows > most_in_splits
-        ahead = min(share, _AHEAD) if rows <= height and not (experts or matrix.kind) else 0
         grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), experts or (1 if in_turn else splits)
         sizes = {"height": height, "breadth": breadth, "depth": depth, "stages": stages, "num_warps": breadth // 16}
-        return grid, sizes | {"in_turn": in_turn, "ahead": ahead}
+        return grid, sizes | {"in_turn": in_turn}
 
     return shape
 

@@ -25,7 +25,6 @@ from forerun.ops.cuda.kernels.batch import (
     place_in_cache,
     soft_cap,
     stage,
-    wait_for_inputs,
 )
 
 _TAIL_STEP = tl.constexpr(layout.TAIL_STEP)
@@ -171,9 +170,7 @@ def attend_to_bodies(
     block: tl.constexpr,
     keys: tl.constexpr,
     stages: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     kv_head, part = tl.program_id(1), tl.program_id(2)
     cache += kv_head * (PAGE_SLOTS * dim)
     column = tl.arange(0, block)[None, :]
@@ -223,10 +220,8 @@ def attend_to_tails(
     block: tl.constexpr,
     keys: tl.constexpr,
     stages: tl.constexpr,  # of the loop over parts
-    pdl: tl.constexpr,
     staged: tl.tensor = None,
 ) -> None:
-    wait_for_inputs(pdl)
     kv_head = tl.program_id(1)
     cache += kv_head * (PAGE_SLOTS * dim)
     column = tl.arange(0, block)[None, :]

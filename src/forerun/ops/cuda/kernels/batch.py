@@ -24,19 +24,6 @@ END = tl.constexpr(7)  # the slots up to the end of its span
 
 
 @triton.jit
-def launch_dependents() -> None:
-    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def wait_for_inputs(pdl: tl.constexpr) -> None:
-    """Before any return too, since the next kernel waits only for this one."""
-    if pdl:
-        launch_dependents()
-        tl.inline_asm_elementwise("griddepcontrol.wait;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def field(table: tl.tensor, row: tl.tensor, which: tl.constexpr) -> tl.tensor:
     return tl.load(table + _RECORD * (row + 1) + which)
 

@@ -7,17 +7,8 @@ the second factor is. One instruction then serves every count of rows, and adds 
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field, launch_dependents, wait_for_inputs
+from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field
 from forerun.ops.cuda.kernels.quantized import GROUP, dequantize, dequantize_exactly
-
-
-@triton.jit
-def _prefetch(start: tl.tensor, size: tl.constexpr) -> None:
-    """Into the second cache, from each of these addresses."""
-    sizes = tl.full(start.shape, size, tl.int32)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r", [start, sizes], tl.int32, False, 1
-    )
 
 
 @triton.jit
@@ -66,8 +57,6 @@ def multiply(
     breadth: tl.constexpr,  # outputs in a tile
     depth: tl.constexpr,  # inputs that it reads at a time
     stages: tl.constexpr,
-    pdl: tl.constexpr,
-    ahead: tl.constexpr = 0,  # inputs whose weights it fetches while the kernel before still runs
     bias: tl.tensor = None,
     accumulates: tl.constexpr = False,
     splits: tl.constexpr = 1,
@@ -84,18 +73,6 @@ def multiply(
     part = tl.program_id(2)
     first_step = part * steps // splits if others is None else 0
     last_step = (part + 1) * steps // splits if others is None else steps
-    # Places beyond the edges repeat the last one, so that no load in the loop needs a mask.
-    output = tl.program_id(1) * breadth + tl.arange(0, breadth)
-    read = tl.minimum(output, outputs - 1)
-    if pdl and ahead:
-        launch_dependents()
-        bits: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth
-        packed: tl.constexpr = 1 if kind is None else 4 if kind == "int4" else 2
-        starts = (read.to(tl.int64) * steps + first_step)[:, None] * TILE_INPUTS + tl.arange(0, 2)[None, :] * (
-            ahead // 2
-        )
-        _prefetch(weights + starts // packed, ahead // 2 // packed * bits // 8)
-    wait_for_inputs(pdl)
     if others is None:
         rows = tl.load(count)
     else:
@@ -107,6 +84,9 @@ def multiply(
     if first_row >= rows:
         return
 
+    # Places beyond the edges repeat the last one, so that no load in the loop needs a mask.
+    output = tl.program_id(1) * breadth + tl.arange(0, breadth)
+    read = tl.minimum(output, outputs - 1)
     places = first_row + tl.arange(0, height)
     row = tl.minimum(places, rows - 1)
     if others is not None:
@@ -153,9 +133,7 @@ def look_up(
     inputs: tl.constexpr,
     kind: tl.constexpr,
     height: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     rows = tl.load(table)
     row = tl.program_id(0) * height + tl.arange(0, height)
     which: tl.constexpr = POSITION if by_position else TOKEN

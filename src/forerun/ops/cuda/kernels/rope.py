@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import POSITION, SLOT, field, place_in_cache, wait_for_inputs
+from forerun.ops.cuda.kernels.batch import POSITION, SLOT, field, place_in_cache
 
 
 @triton.jit
@@ -15,9 +15,7 @@ def rotations(
     half: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     rows = tl.load(table)
     row = tl.program_id(0) * height + tl.arange(0, height)[:, None]
     column = tl.arange(0, block)[None, :]
@@ -37,7 +35,6 @@ def turn_and_cache(
     dim: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
     turns: tl.tensor = None,  # [rows, 2 * half], for the first `turned` heads
     half: tl.constexpr = 0,
     turned: tl.constexpr = 0,
@@ -45,7 +42,6 @@ def turn_and_cache(
     layers: tl.constexpr = 0,
     kv_heads: tl.constexpr = 0,
 ) -> None:
-    wait_for_inputs(pdl)
     rows = tl.load(table)
     if tl.program_id(0) * height >= rows * heads:
         return

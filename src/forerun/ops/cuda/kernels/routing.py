@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import wait_for_inputs
-
 _VISITS = tl.constexpr(256)  # scanned at a time
 
 
@@ -19,9 +17,7 @@ def route(
     normalises: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     row = tl.program_id(0) * height + tl.arange(0, height)[:, None]
     expert = tl.arange(0, block)[None, :]
     is_row = row < tl.load(count)
@@ -48,9 +44,7 @@ def gather(
     count: tl.tensor,
     chosen: tl.constexpr,
     capacity: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     expert = tl.program_id(0)
     total = tl.load(count) * chosen
     load = 0

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from forerun.ops.cuda.kernels.batch import OUTPUT, field, soft_cap, stage, wait_for_inputs
+from forerun.ops.cuda.kernels.batch import OUTPUT, field, soft_cap, stage
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -19,10 +19,8 @@ def norm(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
     staged: tl.tensor = None,
 ) -> None:
-    wait_for_inputs(pdl)
     vectors = tl.load(count) * heads
     if tl.program_id(0) * height >= vectors:
         return
@@ -53,7 +51,6 @@ def map_rows(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
     staged: tl.tensor = None,
     each: tl.constexpr = 1,  # rows of x for each one that is counted
     first: tl.constexpr = 0,
@@ -64,7 +61,6 @@ def map_rows(
     shares: tl.tensor = None,  # [rows, chosen]: the weights of the rows of x that mix into one
     chosen: tl.constexpr = 1,
 ) -> None:
-    wait_for_inputs(pdl)
     rows = tl.load(count) * each
     if tl.program_id(0) * height >= rows:
         return
@@ -114,9 +110,7 @@ def convolve(
     width: tl.constexpr,
     height: tl.constexpr,
     block: tl.constexpr,
-    pdl: tl.constexpr,
 ) -> None:
-    wait_for_inputs(pdl)
     rows = tl.load(count)
     if tl.program_id(0) * height >= rows:
         return
