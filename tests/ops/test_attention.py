@@ -144,6 +144,14 @@ def test_a_long_prompt_and_a_deep_tree_have_the_bits_of_single_rows(native, kv_h
     assert same_bits(tree[-1:], layer.one_by_one(path[-1:], pages, trunk + depth - 1))
 
 
+@pytest.mark.parametrize(("window", "position"), [(16, 128), (33, 159), (64, 159), (70, 230)])
+def test_no_page_before_a_window_is_read(native, window, position):
+    layer, pages = Layer(native, 1, 1, window=window), list(range(8))
+    qkv, unseen = layer.rows(position + 1), (position + 1 - window) // PAGE_SLOTS
+    expected = layer.attend(qkv, [Span([0] * len(qkv), 0, pages)])[-1:]
+    assert same_bits(layer.one_by_one(qkv[-1:], [PAGES - 1] * unseen + pages[unseen:], position), expected)
+
+
 @pytest.mark.parametrize("node", [3, 75])
 def test_a_draft_token_that_overflows_spoils_no_row_before_it(native, node):
     layer, trunk, nodes = Layer(native, 1, 1), 20, 140

@@ -118,7 +118,7 @@ def _softmax(
     ones = tl.full((keys, _LEAST_COLUMNS), 1, queries.dtype)
     if whole_pages:
         page, next_page = _pages(table + pages, begin, lowest, highest)
-    for start in tl.range(begin, highest, stride, num_stages=stages):
+    for start in tl.range(begin, tl.where(lowest < highest, highest, 0), stride, num_stages=stages):
         position = start + key_number
         if whole_pages:
             first = place_in_cache((page - start // PAGE_SLOTS) * PAGE_SLOTS + start, 0, layers, kv_heads, dim)
