@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.ops import PAGE_SLOTS, Span
-from forerun.ops.cuda.replay import bucket
-from forerun.ops.cuda.table import RECORD, tabulate
+from forerun.ops.cuda.table import RECORD, bucket, tabulate
 from forerun.ops.reference import _Batch
 
 

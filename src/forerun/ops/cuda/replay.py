@@ -13,7 +13,7 @@ from torch import Tensor
 
 from forerun.ops import warmup
 from forerun.ops.base import Span
-from forerun.ops.cuda.table import tabulate
+from forerun.ops.cuda.table import bucket, tabulate
 from forerun.ops.gpu import Gpu, upload, without_collection
 from forerun.ops.tensors import TensorStore
 from forerun.system import usable_cores
@@ -21,11 +21,6 @@ from forerun.system import usable_cores
 _LEAST_TABLE = 16_384
 
 Grid = Callable[[int], tuple[tuple[int, ...], dict[str, Any]]]  # from a bucket to the grid and any further arguments
-
-
-def bucket(rows: int) -> int:
-    """The rows that a pass is launched for. Those beyond its own are padding: our kernels leave them alone."""
-    return rows and 1 << (rows - 1).bit_length()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:

@@ -14,6 +14,11 @@ RECORD = 8  # numbers in the head, and for each row
 TAIL_STEP = 32  # a row's tail starts at a multiple of this, and is longer
 
 
+def bucket(rows: int) -> int:
+    """The rows that a pass is launched for. Those beyond its own are padding: our kernels leave them alone."""
+    return rows and 1 << (rows - 1).bit_length()
+
+
 class Table(NamedTuple):
     numbers: list[int]
     rows: int

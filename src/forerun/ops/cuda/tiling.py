@@ -7,7 +7,8 @@ from triton import cdiv, next_power_of_2
 
 from forerun.ops.base import KVShape
 from forerun.ops.cuda.kernels.batch import TILE_INPUTS
-from forerun.ops.cuda.replay import Grid, bucket
+from forerun.ops.cuda.replay import Grid
+from forerun.ops.cuda.table import bucket
 from forerun.ops.gpu import Gpu
 from forerun.ops.tensors import TensorMatrix
 
