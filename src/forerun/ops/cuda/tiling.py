@@ -37,9 +37,13 @@ def product_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
     return splits
 
 
-def most_rows_in_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
+def _most_rows_in_splits(gpu: Gpu, height: int, tiles_across: int) -> int:
     """More rows keep the GPU busy by themselves, so one program takes a tile's splits in turn."""
-    return 2 * _MANY_ROWS * bucket(cdiv(int(_FULL * gpu.processors), cdiv(matrix.outputs, 2 * LEAST_OUTPUTS))) // 2
+    return height * bucket(cdiv(int(_FULL * gpu.processors), tiles_across)) // 2
+
+
+def most_rows_in_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
+    return _most_rows_in_splits(gpu, 2 * _MANY_ROWS, cdiv(matrix.outputs, 2 * LEAST_OUTPUTS))
 
 
 def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -> Grid:
@@ -93,8 +97,7 @@ class Attention:
         most = LEAST_ROWS if shape.dtype.bytes > 2 else _MANY_ROWS
         self.tail_height = max(LEAST_ROWS // self._members, 1)
         self.body_height = max(min(_MOST_SUMS // self._block, most) // self._members, self.tail_height)
-        # More rows keep the GPU busy by themselves, so one program takes a tile's splits in turn.
-        self.most_rows_in_splits = self.body_height * bucket(cdiv(int(_FULL * gpu.processors), shape.heads)) // 2
+        self.most_rows_in_splits = _most_rows_in_splits(gpu, self.body_height, shape.heads)
 
     def bodies(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         height, parts = self.body_height, self._parts(rows)

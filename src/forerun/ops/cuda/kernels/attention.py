@@ -58,6 +58,19 @@ def _tile(
 
 
 @triton.jit
+def _queries(
+    qkv: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    dim: tl.constexpr,
+) -> tl.tensor:
+    return tl.load(qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column, column < dim, 0.0)
+
+
+@triton.jit
 def _view(table: tl.tensor, tile: tl.tensor, row: tl.tensor, causal: tl.constexpr) -> tl.tuple:
     """Where a tile's keys are. Only a tile of one row reaches into a branch."""
     first = tl.load(tile)
@@ -180,8 +193,7 @@ def attend_to_bodies(
         used = tl.minimum(tl.cdiv(tl.max(tail, 0), keys), splits)
         if part < used:
             view = _view(table, tile, row, causal)
-            found = qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column
-            queries = tl.load(found, column < dim, 0.0).to(cache.dtype.element_ty)
+            queries = _queries(qkv, row, head, column, kv_heads, group, dim).to(cache.dtype.element_ty)
             first_block = tl.min(oldest, 0) // keys
             merged = _nothing(height * members, block)
             for split in range(part, used if parts == 1 else part + 1):
@@ -229,8 +241,7 @@ def attend_to_tails(
         tile = table + tl.load(table + TAIL_TILES + 1) + number
         is_query, row, head, oldest, tail, length = _tile(table, tile, kv_head, window, causal, group, height, members)
         begin = tl.max(tail, 0)  # which all rows of the tile share
-        found = qkv + (row * ((group + 2) * kv_heads) + head)[:, None] * dim + column
-        queries = tl.load(found, column < dim, 0.0).to(cache.dtype.element_ty)
+        queries = _queries(qkv, row, head, column, kv_heads, group, dim).to(cache.dtype.element_ty)
         given = queries, cache, table, _view(table, tile, row, causal), begin, oldest, length, scale
         own = _softmax(*given, cap, layers, kv_heads, dim, keys, keys, 1, False)
 
