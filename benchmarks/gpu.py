@@ -149,7 +149,8 @@ def time_rows(target: Model, contexts: list[int], rounds: int) -> None:
         times = in_turn(2 * rounds, **{str(rows): side(rows, context) for rows in (1, *TREE_ROWS)})
         report(f"After {context} tokens, a pass of 1 row, ms", times["1"])
         for rows in TREE_ROWS:
-            report(f"  a tree of {rows} rows, over that", times[str(rows)], times["1"])
+            aim = "at most 1.25" if (rows, context) == (64, contexts[0]) else ""
+            report(f"  a tree of {rows} rows, over that", times[str(rows)], times["1"], aim)
 
 
 def time_prefill(target: Model, model: Any, prompt: list[int], rounds: int) -> None:
@@ -221,14 +222,14 @@ def main() -> None:
     text = plain.last.tokens
     off = Writer(target, prompt, tokens, Replay(text))
     on = Writer(target, prompt, tokens, [Replay(text), "automaton"], {"automaton": {"threshold": NEVER}})
-    sampled = Writer(target, prompt, tokens, temperature=0.7, top_k=40, top_p=0.9)
+    sampled = Writer(target, prompt, tokens, temperature=0.7, top_p=0.9)
     long = Writer(target, document, tokens)
     speeds = in_turn(rounds, plain=plain, off=off, on=on, sampled=sampled, long=long)
     if backend.exact and not text == plain.last.tokens == off.last.tokens == on.last.tokens:
         raise SystemExit("speculation changed the text")
     report("Plain, tokens a second", speeds["plain"])
     report("Plain, share of the bandwidth", [speed * read / peak for speed in speeds["plain"]], target="at least 0.7")
-    report("Sampling with top-k and top-p, over plain", speeds["sampled"], speeds["plain"])
+    report("Sampling with top-p, over plain", speeds["sampled"], speeds["plain"])
     report(f"After {len(document)} tokens, over plain", speeds["long"], speeds["plain"])
     replayed = f"{ACCEPTANCE:.0%} acceptance and {off.last.stats.tokens_per_pass:.2f} tokens a pass"
     report(f"Replaying at {replayed}, over plain", speeds["off"], speeds["plain"])
