@@ -27,7 +27,7 @@ if(FORERUN_SANITIZE)
 endif()
 
 add_library(runtime STATIC
-  csrc/runtime/attention.cpp csrc/runtime/compression.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp
+  csrc/runtime/attention.cpp csrc/runtime/device.cpp csrc/runtime/gguf_blocks.cpp
   csrc/runtime/moe.cpp csrc/runtime/program.cpp csrc/runtime/recurrent.cpp
   csrc/runtime/recurrent_state.cpp csrc/runtime/sampler.cpp csrc/runtime/thread_pool.cpp csrc/suffix/speculate.cpp
   csrc/suffix/tree.cpp)
@@ -69,12 +69,6 @@ if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   add_kernels(avx512_bw ${AVX512})
   add_kernels(avx512 ${AVX512} -mavx512vnni)
-  set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
-  check_cxx_source_compiles([=[int main() { asm("vdpbf16ps %%zmm0, %%zmm1, %%zmm2" ::: "xmm2"); }]=] HAS_AVX512_BF16)
-  unset(CMAKE_REQUIRED_FLAGS)
-  if(HAS_AVX512_BF16)
-    add_kernels(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
-  endif()
 elseif(PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
   if(APPLE)  # all of its cores have the dot product, and their i8mm is no faster

@@ -65,7 +65,6 @@ LLAMA_CPP |= {f"{name}-unified": [*flags, "--kv-unified"] for name, flags in LLA
 LLAMA_CPP |= {f"{name}-bf16": flags for name, flags in LLAMA_CPP.items()}
 FORERUN = {
     "forerun": ("cpu", "native"),
-    "forerun-bf16": ("cpu:avx512_bf16", "native"),
     "transformers": ("cpu", "transformers"),
 }
 TRANSFORMERS = [f"{dtype}{mode}" for dtype in ("bfloat16", "float32") for mode in ("", "+assistant", "+lookup")]

@@ -13,7 +13,7 @@ from forerun.bench.prompts import read_prompts
 from forerun.cache import BlockTable, KVBudget
 from forerun.loader import open_checkpoint
 from forerun.models import load_model
-from forerun.ops import Span, WeightFormat, devices, open_backend
+from forerun.ops import Span, WeightFormat, open_backend
 from forerun.system import usable_cores
 
 CONTEXT = 512  # llama-perplexity scores the second half of each chunk, but for its last token
@@ -36,8 +36,8 @@ def llama_perplexity(file: Path, *flags: object) -> str:
     return done.stdout + done.stderr
 
 
-def log_probabilities(name: str | Path, kind: str | None, chunks: list[list[int]], device: str = "cpu") -> torch.Tensor:
-    model = load_model(open_checkpoint(name), open_backend(device), kind and WeightFormat(kind))
+def log_probabilities(name: str | Path, kind: str | None, chunks: list[list[int]]) -> torch.Tensor:
+    model = load_model(open_checkpoint(name), open_backend("cpu"), kind and WeightFormat(kind))
     cache, slots = model.new_cache(KVBudget(10**9, "auto")), BlockTable()
     cache.reserve(slots, CONTEXT)
     forward = model.bind(cache, CONTEXT)
@@ -65,8 +65,6 @@ def main() -> None:
     count = int(np.fromfile(base, np.int32, 5)[4])
     chunks = np.fromfile(base, np.int32, count * CONTEXT, offset=20).reshape(count, CONTEXT).tolist()
     wide = log_probabilities(wide_file if files else TARGET, None, chunks)
-    if not files and (device := "cpu:avx512_bf16") in devices():
-        print(f"{device}: {(wide.exp() * (wide - log_probabilities(TARGET, None, chunks, device))).sum(1).mean():.6f}")
     for name, kind, file in cases:
         each = (wide.exp() * (wide - log_probabilities(name, kind, chunks))).sum(1)
         ours, error = each.mean().item(), each.std().item() / len(each) ** 0.5

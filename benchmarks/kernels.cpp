@@ -40,7 +40,7 @@ double seconds(Program& program, const Batch& batch) {
 }
 
 template <class Rate> void print_rates(const char* name, const Rate& rate) {
-  std::printf("%-10s", name);
+  std::printf("%-17s", name);
   for (const int rows : kRows) std::printf("%7.0f", rate(rows) / 1e9);
   std::printf("\n");
   std::fflush(stdout);
@@ -76,10 +76,17 @@ void time_attention(const std::shared_ptr<Device>& device, int context, int head
 
 std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs, int inputs) {
   const auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
+  std::minstd_rand random;
+  if (!has_blocks(format)) {
+    const Format source = is_float(format) ? format : Format::bfloat16;
+    std::vector<uint16_t> halves(size_t(outputs) * inputs * element_bytes(source) / 2);
+    for (uint16_t& half : halves) half = (random() & 0x81ff) | 0x3c00;
+    matrix->fill(0, FloatRows{halves.data(), source, size_t(outputs), size_t(inputs)});
+    return matrix;
+  }
   const BlockDecoder& decoder = block_decoder(format);
   const size_t row_bytes = inputs / layout_of(format).block * decoder.block_bytes;
   std::vector<uint8_t> blocks(outputs * row_bytes), codebook(decoder.codebook_bytes);
-  std::minstd_rand random;
   for (uint8_t& byte : blocks) byte = (random() & 0xab) | 0x10;  // so that any two are a normal float16
   matrix->fill(0, BlockRows(format, blocks.data(), outputs, row_bytes, codebook.data(), codebook.size()));
   return matrix;
@@ -106,15 +113,17 @@ void time_products(const std::shared_ptr<Device>& device, Format format, int out
 int main(int count, char** given) {
   const std::vector<std::string> words(given + 1, given + count);
   const auto number = [&](size_t index, int usual) { return index < words.size() ? std::stoi(words[index]) : usual; };
-  const auto named = [&](const FormatInfo& info) { return info.layout.block && info.name == words[2]; };
+  const auto named = [&](const FormatInfo& info) {
+    return (info.layout.block || !info.quantised) && info.name == words[2];
+  };
   const FormatInfo* format = words.size() > 2 ? std::find_if(kFormats, std::end(kFormats), named) : std::end(kFormats);
   if (words.size() < 2 || (words[1] != "attention" && (words[1] != "products" || format == std::end(kFormats)))) {
-    std::puts("kernel_bench ISA attention [CONTEXT HEADS KV_HEADS DIM]\nkernel_bench ISA products GGUF_TYPE [OUTPUTS "
+    std::puts("kernel_bench ISA attention [CONTEXT HEADS KV_HEADS DIM]\nkernel_bench ISA products FORMAT [OUTPUTS "
               "INPUTS]");
     return 1;
   }
   const auto device = std::make_shared<Device>(words[0] == "best" ? instruction_sets()[0] : words[0], 1);
-  std::printf("%s: billions of multiply-adds a second\n%-10s", device->kernels.name, "rows");
+  std::printf("%s: billions of multiply-adds a second\n%-17s", device->kernels.name, "rows");
   for (const int rows : kRows) std::printf("%7d", rows);
   std::printf("\n");
   if (words[1] == "attention") time_attention(device, number(2, 8192), number(3, 16), number(4, 4), number(5, 128));

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import time
 from pathlib import Path
+from typing import Any
 
 from contenders import BF16_GGUF, DRAFT, GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 from ratios import spread
@@ -20,7 +21,11 @@ from forerun.system import usable_cores
 
 CONTEXT = 128
 PREFILL = 256
-COMPRESSED = "+compressed"  # after the name of a device
+FORMS: dict[str, Any] = {
+    "": {},
+    "compressed": {"compress": True},
+    "floats": {"in_floats": True},
+}  # after a device and +
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
@@ -28,8 +33,9 @@ class BoundPass:
     def __init__(
         self, model: str, device: str, quantize: str | None, context: int = CONTEXT, threads: int | None = None
     ) -> None:
-        backend, kind = open_backend(device.removesuffix(COMPRESSED), threads), quantize and WeightFormat(quantize)
-        self.decoder = load_model(open_checkpoint(model), backend, kind, compress=device.endswith(COMPRESSED))
+        device, _, form = device.partition("+")
+        backend, kind = open_backend(device, threads), quantize and WeightFormat(quantize)
+        self.decoder = load_model(open_checkpoint(model), backend, kind, **FORMS[form])
         cache, self._slots = self.decoder.new_cache(KVBudget(4 * 10**9, "auto")), BlockTable()
         cache.reserve(self._slots, context + CONTEXT)
         self._forward, self._context = self.decoder.bind(cache, CONTEXT), context
@@ -120,7 +126,9 @@ if __name__ == "__main__":
     beside_llama_cpp = {"prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
     parser.add_argument("--model", default=TARGET, help="for rows, threads and first-token")
-    parser.add_argument("--device", default="cpu", help=f"for rows, several may take turns, as in cpu,cpu{COMPRESSED}")
+    parser.add_argument(
+        "--device", default="cpu", help="for rows, several may take turns: cpu,cpu+compressed,cpu+floats"
+    )
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()

@@ -234,7 +234,7 @@ def test_every_instruction_set_is_exact(target, device, quantize):
 
 @pytest.mark.skipif(bool(GPU), reason="a GPU rounds activations to the weights' type; tests/cuda compares it")
 def test_the_torch_backend_agrees_up_to_rounding_and_says_so(target, sibling):
-    expected = LLM(target, "none", kv_dtype="float32").generate(PROMPTS, PARAMS)
+    expected = LLM(target, "none", quantize="none", kv_dtype="float32").generate(PROMPTS, PARAMS)
     got = LLM(target, f"model:{sibling}", "rows:6", device="torch", kv_dtype="float32").generate(PROMPTS, PARAMS)
     for ours, theirs in zip(got, expected, strict=True):
         assert ours.token_ids == theirs.token_ids

@@ -32,11 +32,17 @@ def test_logits_and_greedy_text_agree_with_transformers_in_float32(smollm2, llm)
             torch.tensor([tokens])
         ).logits[0]
     assert expected[len(completion.prompt_token_ids) - 1 : -1].argmax(1).tolist() == completion.token_ids
-    for kv_dtype, tolerance in (("float32", 1e-3), ("auto", 0.1)):
-        cache, slots = llm.session.target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
+
+    def logits(target, kv_dtype):
+        cache, slots = target.new_cache(KVBudget(10**8, kv_dtype)), BlockTable()
         cache.reserve(slots, len(tokens))
-        logits = llm.session.target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
-        assert (torch.from_numpy(logits) - expected).abs().max() < tolerance
+        return torch.from_numpy(
+            target.bind(cache, len(tokens)).run([Span(tokens, 0, slots.pages, outputs=len(tokens))])
+        )
+
+    assert (logits(LLM(smollm2, "none", quantize="none").session.target, "float32") - expected).abs().max() < 1e-3
+    wide, usual = expected.double().log_softmax(1), logits(llm.session.target, "auto").double().log_softmax(1)
+    assert (wide.exp() * (wide - usual)).sum(1).mean() < 1e-5
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

@@ -104,6 +104,10 @@ void bind_operators(nb::module_& module) {
           },
           "rows"_a.noconvert(), "stored"_a, "format"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
           "zeros"_a.noconvert(), WithoutGil())
+      .def(
+          "can_compress",
+          [](Device& self, const RawRows& rows, Format stored) { return can_compress(self, float_rows(rows, stored)); },
+          "rows"_a.noconvert(), "stored"_a, WithoutGil())
       .def("noise", &noise, "key"_a, "position"_a, "tokens"_a, WithoutGil())
       .def(
           "log_probabilities",
@@ -121,15 +125,6 @@ void bind_operators(nb::module_& module) {
             new (self) Matrix(std::move(device), format, outputs, inputs, shared(packed), packed.size());
           },
           "device"_a, "format"_a, "outputs"_a, "inputs"_a, "packed"_a.noconvert())
-      .def_static(
-          "compress",
-          [](std::shared_ptr<Device> device, const std::vector<RawRows>& parts) {
-            std::vector<FloatRows> rows;
-            for (const RawRows& part : parts) rows.push_back(float_rows(part, Format::bfloat16));
-            const nb::gil_scoped_release release;
-            return Matrix::compress(device, rows);
-          },
-          "device"_a, "parts"_a.noconvert())
       .def(
           "point_at", [](Matrix& self, const PackedBytes& packed) { self.point_at(shared(packed), packed.size()); },
           "packed"_a.noconvert())

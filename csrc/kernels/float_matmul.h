@@ -15,14 +15,13 @@ struct FloatTile {
   size_t next_panel;
   const std::byte* ahead;  // what to prefetch
   size_t next_ahead;
-  int ahead_step;  // for each word of activations
+  int ahead_step;  // for each input
 };
 
-// A panel's bytes for one word of activations.
-template <Format format> constexpr int kStepBytes = kTileWidth * (uses_bf16_pairs(format) ? 4 : kBytes<format>);
+// A panel's bytes for one input.
+template <Format format> constexpr int kStepBytes = kTileWidth * kBytes<format>;
 
 template <Format format, int kRows, int kPanels> void matmul_float_tile(const FloatTile& tile) {
-  constexpr Format kRead = uses_bf16_pairs(format) ? Format::float32 : format;
   constexpr int kStep = kStepBytes<format>, kVectors = 2 * kPanels;
   const size_t next_panel = tile.next_panel, next_ahead = tile.next_ahead, ahead_step = 2 * tile.ahead_step;
   const std::byte *weights = tile.weights, *ahead = tile.ahead;
@@ -46,12 +45,10 @@ template <Format format, int kRows, int kPanels> void matmul_float_tile(const Fl
       FORERUN_UNROLLED_FOR (int k = 0; k < 2; ++k, ++x, weights += kStep) {
         Vec w[kVectors];
         FORERUN_UNROLLED_FOR (int p = 0; p < kPanels; ++p)
-          widen_two<kRead>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
+          widen_two<format>(weights + p * next_panel, w[2 * p], w[2 * p + 1]);
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) {
           const Vec activation = splat(x[r * kBlock]);
-          FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v)
-            sums[r][v] = uses_bf16_pairs(format) ? madd_bf16_pairs(w[v], activation, sums[r][v])
-                                                 : madd(w[v], activation, sums[r][v]);
+          FORERUN_UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[r][v] = madd(w[v], activation, sums[r][v]);
         }
       }
     }
@@ -72,7 +69,7 @@ void matmul_float_strip(const MatmulArgs& args, const StripTask& task) {
       return matmul_float_strip<format, kPanels / 2>(args, task);
   const Tiling<format> tiling(args.rows);
   const PackedMatrix& weights = args.weights;
-  const int blocks = ceil_div(activation_words(format, weights.inputs), kBlock);
+  const int blocks = ceil_div(weights.inputs, kBlock);
   const size_t bytes = panel_bytes<format>(weights.inputs);
   const Passes passes(kStripPanels<format> / kPanels * tiling.tiles, task);
   for (int pass = passes.first; pass < passes.end; ++pass) {

@@ -10,7 +10,7 @@ namespace forerun {
 
 // clang-format off
 enum class Format {
-  bfloat16, bfloat16_compressed, float16, float32, int8, int4,
+  bfloat16, float16, float32, int16, int16_compressed, int8, int4,
   q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs, mxfp4,
   iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_m, iq1_s, q2_0, q1_0,
 };
@@ -46,8 +46,8 @@ inline constexpr Levels kIq1Levels = {{-7, 1, 9, 0, -9, -1, 7, 0}};  // -1, 0 or
 
 struct FormatInfo {
   const char* name;
-  int element_bytes;  // before packing, when a quant has a byte to itself
-  bool quantised;
+  int element_bytes;        // before packing, when a quant has a byte to itself
+  bool quantised;           // and its activations are in int8
   BlockLayout layout = {};  // of GGUF's types
 };
 
@@ -55,9 +55,10 @@ struct FormatInfo {
 // clang-format off
 inline constexpr FormatInfo kFormats[] = {
     {"bfloat16", 2, false},
-    {"bfloat16_compressed", 2, false},
     {"float16", 2, false},
     {"float32", 4, false},
+    {"int16", 2, false},
+    {"int16_compressed", 2, false},
     {"int8", 1, true},
     {"int4", 1, true},
     {"Q8_0",    1, true, { 32, 32, 8, 128}},
@@ -87,6 +88,7 @@ inline constexpr FormatInfo kFormats[] = {
 constexpr int kFormatCount = sizeof kFormats / sizeof *kFormats;
 
 constexpr int element_bytes(Format format) { return kFormats[int(format)].element_bytes; }
+constexpr bool is_float(Format format) { return format <= Format::float32; }
 constexpr bool is_quantised(Format format) { return kFormats[int(format)].quantised; }
 constexpr const BlockLayout& layout_of(Format format) { return kFormats[int(format)].layout; }
 constexpr bool has_blocks(Format format) { return layout_of(format).block > 0; }

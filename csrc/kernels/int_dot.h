@@ -11,18 +11,18 @@ namespace forerun::FORERUN_ISA {
 
 constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
 
-#if defined(FORERUN_MULTIPLIES_PAIRS)
-
 using VecI16 = int16_t __attribute__((vector_size(4 * kLanes)));
 
 // Each multiplies neighbours and adds the pair: bytes into halves, and halves into words.
 #if defined(FORERUN_AVX512)
 FORERUN_INLINE VecI16 madd_bytes(VecI32 a, VecI32 b) { return VecI16(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 FORERUN_INLINE VecI32 madd_halves(VecI32 a, VecI32 b) { return VecI32(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
-#else
+#elif defined(FORERUN_AVX2)
 FORERUN_INLINE VecI16 madd_bytes(VecI32 a, VecI32 b) { return VecI16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 FORERUN_INLINE VecI32 madd_halves(VecI32 a, VecI32 b) { return VecI32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 #endif
+
+#if defined(FORERUN_MULTIPLIES_PAIRS)
 
 // The byte multiplier would saturate, so 16-bit halves are multiplied. A half is 256 * odd + even, for two weights,
 // so that even * a + odd * b is half * a + odd * (b - 256 * a). One shift a word is all the unpacking.

@@ -32,14 +32,6 @@ struct PackedMatrix {
   int inputs;
 };
 
-// The start of a panel of compressed bfloat16. The exceptions of all panels follow the last strip.
-struct CompressedHeader {
-  uint8_t high_bytes[16];    // of each code
-  uint32_t first_exception;  // each is a weight's place in its panel << 8 | its high byte, and kNoException ends them
-};
-constexpr uint32_t kNoException = UINT32_MAX;
-constexpr int kMostCompressedInputs = 1 << 18;  // so that a place has 24 bits
-
 // out = x W^T + bias, added to what `out` holds if `accumulate`.
 struct MatmulArgs {
   PackedMatrix weights;
@@ -75,14 +67,13 @@ struct MatmulKernels {
   void (*matmul_strip)(const MatmulArgs&, const StripTask&);
   void (*unpack_row)(const PackedMatrix&, int output, float* out);
 
-  // A float format has only the first of these, one of GGUF's the second, and int8 and int4 the others.
-  void (*pack_float_row)(const PackedMatrix&, int output, const void* source);
+  // Floats and int16 have only the first of these, one of GGUF's the second, and int8 and int4 the others.
+  void (*pack_float_row)(const PackedMatrix&, int output, const void* source, Format source_format);
   void (*pack_block)(const PackedMatrix&, int output, int index, const QuantBlock&);
   void (*pack_quantised_row)(const PackedMatrix&, int output, const QuantisedRow&);
   void (*quantise_row)(const void* source, Format source_format, int inputs, const QuantisedRow& out);
 
-  // Of compressed bfloat16, if the instruction set has it. Returns the end of the exceptions that it has written.
-  uint32_t* (*compress_panel)(const std::byte* panel, int inputs, std::byte* out, uint32_t* exceptions);
+  bool (*can_compress_row)(const void* source, Format source_format, int inputs);  // of int16_compressed
 };
 
 struct Kernels {

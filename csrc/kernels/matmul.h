@@ -1,7 +1,8 @@
 // Matmul for few rows: weights stream from memory once, while a tile of rows sits in registers.
 #pragma once
 
-#include "compressed_matmul.h"
+#include "float_matmul.h"
+#include "int16_matmul.h"
 #include "quantised_matmul.h"
 
 namespace forerun::FORERUN_ISA {
@@ -29,16 +30,23 @@ template <Format format> constexpr MatmulKernels make_matmul_kernels() {
   return kernels;
 }
 
-template <> constexpr MatmulKernels make_matmul_kernels<Format::bfloat16_compressed>() {
-  MatmulKernels kernels = make_matmul_kernels<Format::bfloat16>();
-  kernels.pack_float_row = nullptr;
-#if defined(FORERUN_COMPRESSES)
-  kernels.strip_bytes = compressed_strip_bytes;
-  kernels.matmul_strip = matmul_compressed_strip<>;
-  kernels.unpack_row = unpack_compressed_row;
-  kernels.compress_panel = compress_panel;
-#endif
+template <Format format> constexpr MatmulKernels make_int16_kernels() {
+  MatmulKernels kernels{};
+  kernels.strip_outputs = kInt16Outputs;
+  kernels.strip_bytes = int16_strip_bytes<format>;
+  kernels.activation_row_bytes = int16_activation_bytes;
+  kernels.pack_activations = pack_int16_activations;
+  kernels.most_slices = int16_slices;
+  kernels.matmul_strip = matmul_int16_strip<format>;
+  kernels.unpack_row = unpack_int16_row<format>;
+  kernels.pack_float_row = pack_int16_row<format>;
+  if constexpr (format == Format::int16_compressed) kernels.can_compress_row = can_compress_row;
   return kernels;
+}
+
+template <> constexpr MatmulKernels make_matmul_kernels<Format::int16>() { return make_int16_kernels<Format::int16>(); }
+template <> constexpr MatmulKernels make_matmul_kernels<Format::int16_compressed>() {
+  return make_int16_kernels<Format::int16_compressed>();
 }
 
 // The one dispatch on a matrix's format. It tries each of kFormats, from number n on.

@@ -4,12 +4,11 @@
 // each output is one sequential sum. Both dimensions are padded with zeros. A quantised panel is a list of blocks.
 #pragma once
 
-#include "bf16_pairs.h"
 #include "block_traits.h"
 
 namespace forerun::FORERUN_ISA {
 
-constexpr int kBlock = 16;  // float activations are packed in blocks of this many words
+constexpr int kBlock = 16;  // float activations are packed in blocks of this many
 // With narrow vectors, few rows make too few independent sums to keep up with memory, so they take several panels.
 template <Format format> constexpr int kStripPanels = is_quantised(format) ? 2 : 16 / kLanes;
 
@@ -22,16 +21,15 @@ template <Format format> FORERUN_INLINE int blocks_of(int inputs) {
 }
 
 template <Format format> FORERUN_INLINE size_t panel_bytes(int inputs) {
-  constexpr int kWordBytes = uses_bf16_pairs(format) ? 4 : kBytes<format>;
   if constexpr (is_quantised(format)) return blocks_of<format>(inputs) * sizeof(WeightBlock<format>);
-  else return size_t(ceil_div(activation_words(format, inputs), kBlock)) * kBlock * kTileWidth * kWordBytes;
+  else return size_t(ceil_div(inputs, kBlock)) * kBlock * kTileWidth * kBytes<format>;
 }
 
 template <Format format> size_t strip_bytes(int inputs) { return kStripPanels<format> * panel_bytes<format>(inputs); }
 
 template <Format format> size_t activation_row_bytes(int inputs) {
   if constexpr (is_quantised(format)) return ceil_div(inputs, kQuantGroup) * sizeof(ActivationGroup<format>);
-  else return size_t(ceil_div(activation_words(format, inputs), kBlock)) * kBlock * sizeof(float);
+  else return size_t(ceil_div(inputs, kBlock)) * kBlock * sizeof(float);
 }
 
 template <Format format> FORERUN_INLINE std::byte* panel_of(const PackedMatrix& weights, int output) {
@@ -40,11 +38,10 @@ template <Format format> FORERUN_INLINE std::byte* panel_of(const PackedMatrix& 
 
 // Where a weight in floating point lies in its panel, in bytes.
 template <Format format> FORERUN_INLINE size_t panel_offset(int column, size_t input) {
-  if (uses_bf16_pairs(format)) return ((input / 2 * kTileWidth + column) * 2 + input % 2) * kBytes<format>;
   return (input * kTileWidth + (format == Format::bfloat16 ? interleaved(column) : column)) * kBytes<format>;
 }
 
-template <Format format> void pack_float_row(const PackedMatrix& weights, int output, const void* source) {
+template <Format format> void pack_float_row(const PackedMatrix& weights, int output, const void* source, Format) {
   std::byte* panel = panel_of<format>(weights, output);
   const auto* from = static_cast<const std::byte*>(source);
   for (size_t k = 0, inputs = weights.inputs; k < inputs; ++k, from += kBytes<format>)

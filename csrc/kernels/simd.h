@@ -11,7 +11,7 @@
 
 #if defined(FORERUN_AVX_VNNI)
 #define FORERUN_AVX2
-#elif defined(FORERUN_AVX512_BF16) || defined(FORERUN_AVX512_BW)
+#elif defined(FORERUN_AVX512_BW)
 #define FORERUN_AVX512
 #elif defined(FORERUN_NEON_DOT)
 #define FORERUN_NEON

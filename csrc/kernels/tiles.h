@@ -35,10 +35,8 @@ template <Format format> void pack_activations(const MatmulArgs& args, int row, 
   } else {
     float* to = reinterpret_cast<float*>(packed_x) + (row - first_row) * kBlock;
     auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };
-    for (int first = 0; first < activation_words(format, inputs); first += kBlock, to += height * kBlock)
-      for (int k = 0; k < kBlock; k += kLanes)
-        store(to + k, uses_bf16_pairs(format) ? to_bf16_pairs(from(2 * (first + k)), from(2 * (first + k) + kLanes))
-                                              : from(first + k));
+    for (int first = 0; first < inputs; first += kBlock, to += height * kBlock)
+      for (int k = 0; k < kBlock; k += kLanes) store(to + k, from(first + k));
   }
 }
 

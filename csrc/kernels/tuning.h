@@ -5,14 +5,13 @@
 namespace forerun::FORERUN_ISA {
 
 struct Tuning {
-  int tile_rows;                // of a float product, or queries of attention. Each takes two registers
+  int tile_rows;                // of a product in floats or int16, or queries of attention. Each takes two registers
   int quantised_tile_rows = 6;  // each takes four
   int lone_quantised_tile_rows =
-      6;                            // if it has all rows. A taller tile spills some totals, but may beat two short ones
-  int sharing_tiles = 16;           // the most that take a panel together
-  int chunk_groups = 16;            // of a quantised panel, which stay in the first cache for those tiles
-  int compressed_chunk_blocks = 8;  // the same for compressed bfloat16
-  int prefetch_bytes = 8192;        // ahead in each float panel, when there is one tile
+      6;                      // if it has all rows. A taller tile spills some totals, but may beat two short ones
+  int sharing_tiles = 16;     // the most that take a panel together
+  int chunk_groups = 16;      // of a quantised panel, which stay in the first cache for those tiles
+  int prefetch_bytes = 8192;  // ahead in each float panel, when there is one tile
 };
 
 #if defined(FORERUN_AVX512_BW)

@@ -11,7 +11,6 @@
 namespace forerun {
 
 namespace avx512 { extern const Kernels kernels; }
-namespace avx512_bf16 { extern const Kernels kernels; }
 namespace avx512_bw { extern const Kernels kernels; }
 namespace avx_vnni { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
@@ -36,10 +35,9 @@ struct X86Features {
     avx512 = avx2 && all(saved, 0xe0) && all(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
     avx512_vnni = avx512 && all(more, 1 << 11);
     avx_vnni = avx2 && all(latest, 1 << 4);
-    avx512_bf16 = avx512_vnni && all(latest, 1 << 5);
   }
 
-  bool avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16;
+  bool avx2, avx_vnni, avx512, avx512_vnni;
 };
 #endif
 
@@ -49,9 +47,6 @@ std::vector<const Kernels*> usable_kernels() {
   [[maybe_unused]] const X86Features has;
 #if defined(FORERUN_HAS_AVX512)
   if (has.avx512_vnni) usable.push_back(&avx512::kernels);
-#endif
-#if defined(FORERUN_HAS_AVX512_BF16)
-  if (has.avx512_bf16) usable.push_back(&avx512_bf16::kernels);  // never first, since it rounds more
 #endif
 #if defined(FORERUN_HAS_AVX512_BW)
   if (has.avx512) usable.push_back(&avx512_bw::kernels);

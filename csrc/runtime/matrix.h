@@ -71,7 +71,7 @@ inline void dequantise(const BlockRows& source, float* out) {
 inline size_t groups_of(size_t inputs) { return (inputs + kQuantGroup - 1) / kQuantGroup; }
 
 inline void quantise(Device& device, const FloatRows& source, Format format, const QuantisedRows& out) {
-  require(!is_quantised(source.format) && is_quantised(format) && !has_blocks(format),
+  require(is_float(source.format) && is_quantised(format) && !has_blocks(format),
           "weights are quantised from floats to int8 or int4");
   require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
   require(out.outputs == source.outputs && out.groups == groups_of(source.inputs), "the codes do not fit the weights");
@@ -82,6 +82,20 @@ inline void quantise(Device& device, const FloatRows& source, Format format, con
   });
 }
 
+// Whether int16_compressed would hold the same integers as int16. No other weights may fill such a matrix.
+inline bool can_compress(Device& device, const FloatRows& source) {
+  require(is_float(source.format), "the weights are not floats");
+  require(is_dimension(source.outputs) && is_dimension(source.inputs), "a matrix's sizes are out of range");
+  if (source.format == Format::bfloat16) return true;
+  const auto can_compress_row = device.kernels.matmul(Format::int16_compressed).can_compress_row;
+  std::atomic<bool> can = true;
+  const DeviceLock lock(device);
+  device.pool.parallel_for(int(source.outputs), [&](int output, int) {
+    if (can && !can_compress_row(source.row(output), source.format, int(source.inputs))) can = false;
+  });
+  return can;
+}
+
 // A weight matrix [outputs, inputs], packed for one device's kernels.
 struct Matrix {
   // It starts as zeros, unless `prepacked` holds what an equal matrix has packed.
@@ -89,7 +103,6 @@ struct Matrix {
          std::shared_ptr<std::byte> prepacked = nullptr, size_t prepacked_bytes = 0)
       : device(std::move(owner)), kernels(device->kernels.matmul(format)), memory(std::move(prepacked)) {
     require(is_dimension(outputs) && is_dimension(inputs), "a matrix's sizes are out of range");
-    require(format != Format::bfloat16_compressed, "such a matrix is made only by compressing its weights");
     require(!has_blocks(format) || inputs % layout_of(format).block == 0, "a row is not a whole number of blocks");
     strips = (outputs + kernels.strip_outputs - 1) / kernels.strip_outputs;
     strip_bytes_ = kernels.strip_bytes(inputs);
@@ -103,9 +116,6 @@ struct Matrix {
     }
     packed = {memory.get(), format, outputs, inputs};
   }
-
-  // These bfloat16 weights, one below the other, in fewer bits. Null where that would save little.
-  static std::shared_ptr<Matrix> compress(std::shared_ptr<Device> owner, const std::vector<FloatRows>& parts);
 
   // From now on its weights are whatever these bytes hold. What it held before is lost.
   void point_at(std::shared_ptr<std::byte> other, size_t size) {
@@ -121,10 +131,12 @@ struct Matrix {
 
   // Each sets the outputs from `first` on.
   void fill(int first, const FloatRows& source) {
-    require(kernels.pack_float_row && packed.format == source.format, "the weights are not of the matrix's type");
+    require(kernels.pack_float_row && is_float(source.format) &&
+                (packed.format == source.format || !is_float(packed.format)),
+            "the weights are not of the matrix's type");
     require(source.inputs == size_t(packed.inputs), "the weights are not as wide as the matrix");
     for_outputs(first, source.outputs,
-                [&](int output) { kernels.pack_float_row(packed, output, source.row(output - first)); });
+                [&](int output) { kernels.pack_float_row(packed, output, source.row(output - first), source.format); });
   }
 
   void fill(int first, const QuantisedRows& source) {
@@ -155,9 +167,6 @@ struct Matrix {
   size_t bytes;
 
  private:
-  explicit Matrix(std::shared_ptr<Device> owner)
-      : device(std::move(owner)), kernels(device->kernels.matmul(Format::bfloat16_compressed)) {}
-
   size_t strip_bytes_;
   bool is_in_arena_ = false;
 

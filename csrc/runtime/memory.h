@@ -43,11 +43,6 @@ class Arena {
     return {mapping, mapping.get() + used_ - bytes};
   }
 
-  // Takes back the end of the latest piece, which nothing has written to.
-  void shrink(size_t from, size_t to) {
-    if (!current_.expired()) used_ -= aligned(from) - aligned(to);
-  }
-
  private:
   static size_t aligned(size_t bytes) { return (bytes + sys::kCacheLine - 1) / sys::kCacheLine * sys::kCacheLine; }
 

@@ -24,11 +24,12 @@ def extend_automata(
 
 class Format(enum.Enum):
     bfloat16 = 0
-    bfloat16_compressed = 1
-    float16 = 2
-    float32 = 3
-    int8 = 4
-    int4 = 5
+    float16 = 1
+    float32 = 2
+    int16 = 3
+    int16_compressed = 4
+    int8 = 5
+    int4 = 6
 
 class Activation(enum.Enum):
     silu = 0
@@ -55,6 +56,7 @@ class Device:
     def quantise(
         self, rows: _Bytes, stored: Format, format: Format, codes: _Bytes, scales: _Floats, zeros: _Bytes
     ) -> None: ...
+    def can_compress(self, rows: _Bytes, stored: Format) -> bool: ...
     def noise(self, key: int, position: int, tokens: Sequence[int]) -> list[float]: ...
     def log_probabilities(
         self, logits: _Floats, token: int, count: int
@@ -62,8 +64,6 @@ class Device:
 
 class Matrix:
     def __init__(self, device: Device, format: Format, outputs: int, inputs: int, packed: _Bytes = ...) -> None: ...
-    @staticmethod
-    def compress(device: Device, parts: Sequence[_Bytes]) -> Matrix | None: ...
     @property
     def nbytes(self) -> int: ...
     @property

@@ -162,7 +162,7 @@ def test_a_restored_learner_takes_the_same_steps(learnable, data, tmp_path, meth
 @pytest.mark.slow
 def test_a_head_learns_with_bfloat16_products_too(learnable, data, monkeypatch, method):
     monkeypatch.setattr("forerun.train.head_learner._LEAST_FOR_BFLOAT16", 0)
-    monkeypatch.setattr("forerun.train.head_learner.devices", lambda: ["cpu:avx512_bf16"])
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": True})
     samples, model = samples_in(data, learnable), LLM(learnable, "none").session.target
     learner = HeadRecipe(method, 2, 200).learner(model, samples, 0, CPU)
     losses = [learner.step(1.0) for _ in range(30)]

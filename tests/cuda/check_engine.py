@@ -44,9 +44,9 @@ def assert_close(got, cpu, tolerance):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_kind_of_layer_agrees_with_the_cpu_and_is_exact(tmp_path, family):
     folder = tiny.save(tmp_path, dtype=torch.float32, family=family, num_hidden_layers=2, **FAMILIES[family])
-    plain = LLM(folder, "none", kv_dtype="float32")
+    plain = LLM(folder, "none", quantize="none", kv_dtype="float32")
     expected = plain.generate(PROMPTS, PARAMS)
-    assert_close(expected, LLM(folder, "none", device="cpu", kv_dtype="float32"), 1e-3)
+    assert_close(expected, LLM(folder, "none", device="cpu", quantize="none", kv_dtype="float32"), 1e-3)
     got = plain.with_drafter(Thicket(expected, 1), "rows:8").generate(PROMPTS[::-1], PARAMS)
     assert results(got) == results(expected[::-1])
     assert all(one.stats.exact for one in got)

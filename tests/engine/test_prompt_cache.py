@@ -127,6 +127,7 @@ def test_whatever_could_change_a_bit_is_kept_apart(tmp_path):
         adapted = get_peft_model(tiny.model(), LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False))
         adapted.save_pretrained(tmp_path / name)
     others = [{}, {"quantize": "int8"}, {"kv_dtype": "float32"}, {"lora": tmp_path / "a"}, {"lora": tmp_path / "b"}]
+    others += [{"quantize": "none"}]
     others += [{"params": replace(PARAMS, cache_salt=salt)} for salt in ("a", "b")]
     others += [{"device": "cpu:portable"}] * (open_backend("cpu").name != "cpu:portable")
     for cached in (0, 96):

@@ -31,7 +31,8 @@ def test_a_wide_file_is_its_original_to_the_bit(target, tmp_path, kind):
     assert same_bits(Loaded(file).logits(), Loaded(target).logits())
     assert same_bits(Loaded(file, quantize="int4").logits(), Loaded(target, quantize="int4").logits())
     params = SamplingParams(max_tokens=9, logprobs=1)
-    assert results(LLM(file, "none").chat(HELLO, params)) == results(LLM(target, "none").chat(HELLO, params))
+    original = LLM(target, "none", quantize="none" if kind == "F32" else None)
+    assert results(LLM(file, "none").chat(HELLO, params)) == results(original.chat(HELLO, params))
 
 
 def test_fused_queries_keys_and_values_are_the_same_model(tmp_path):

@@ -15,7 +15,7 @@ MESSAGES = [{"role": "user", "content": "Repeat this line twice: the quick brown
 @pytest.mark.parametrize("name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"])
 def test_it_writes_transformers_text_and_speculation_changes_no_bit(name):
     params, options = SamplingParams(max_tokens=20, temperature=0, logprobs=0), {"enable_thinking": False}
-    llm = LLM(downloaded(name), "none", kv_dtype="float32", model_impl="native")
+    llm = LLM(downloaded(name), "none", quantize="none", kv_dtype="float32", model_impl="native")
     [plain] = llm.chat(MESSAGES, params, chat_template_kwargs=options)
     drafted = llm.with_drafter("suffix", "rows:6").chat(MESSAGES, params, chat_template_kwargs=options)
     assert results(drafted) == results([plain])

@@ -9,11 +9,10 @@ from forerun.models import Tap
 from forerun.ops import devices
 
 from support import tiny
-from support.loaded import TOKENS, Loaded, assert_matches_transformers, reference
+from support.loaded import Loaded, assert_matches_transformers
 from support.operators import same_bits
 from support.systems import load_file
 
-ROUNDING = "cpu:avx512_bf16"
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 VARIANTS = {
     "bfloat16": {},
@@ -46,17 +45,9 @@ def test_logits_match_transformers(tmp_path, variant):
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (variant == "sharded")
 
 
-@pytest.mark.parametrize("device", [device for device in devices() if device != ROUNDING])
+@pytest.mark.parametrize("device", devices())
 def test_on_every_backend(target, device):
     assert_matches_transformers(target, device=device)
-
-
-@pytest.mark.skipif(ROUNDING not in devices(), reason="the processor lacks AVX512-BF16")
-def test_rounded_activations_are_not_the_default_and_err_less_than_transformers_in_bfloat16(target):
-    tokens = torch.tensor([TOKENS])
-    expected, theirs = reference(target)(tokens).logits[0], reference(target).bfloat16()(tokens).logits[0]
-    default, rounded = ((Loaded(target, device).logits() - expected).norm() for device in ("cpu", ROUNDING))
-    assert 10 * default < rounded < (theirs - expected).norm()
 
 
 def test_a_config_in_the_old_style_with_a_byte_order_mark(tmp_path):

@@ -11,7 +11,7 @@ from forerun import LLM, ForerunError, SamplingParams
 from forerun.models import Tap
 from forerun.models.transformers_backend.packed import PackedWeight, packed_copy
 from forerun.models.weight_plan import WeightPlan
-from forerun.ops import devices, open_backend
+from forerun.ops import open_backend
 
 from support import tiny
 from support.loaded import GREEDY, PROMPTS, TOKENS, Loaded, assert_greedy_in_transformers, plain_llm, reference
@@ -215,11 +215,3 @@ def test_a_packed_weight_acts_as_its_tensor_whichever_use_packed_it(first):
     [packed] = packed_copy(module, WeightPlan(open_backend()))._parameters.values()
     for use in (first, *USES):
         torch.testing.assert_close(USES[use](packed, x), USES[use](module[0].float(), x))
-
-
-@pytest.mark.skipif("cpu:avx512_bf16" not in devices(), reason="the processor lacks AVX512-BF16")
-def test_rounded_activations_do_not_fail_the_self_test(tmp_path):
-    folder = tiny.save(tmp_path, num_hidden_layers=12, hidden_size=192, intermediate_size=512, initializer_range=0.05)
-    assert (
-        LLM(folder, "none", device="cpu:avx512_bf16", model_impl="transformers").session.target.speculation == "trees"
-    )

@@ -25,15 +25,7 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
   // Random signs and mantissas, at a size of about 0.1 in each format.
   for (uint16_t& word : words)
     word = format == Format::float16 ? (random() & 0x83ff) | 0x2c00 : (random() & 0x807f) | 0x3d80;
-  const bool is_compressed = format == Format::bfloat16_compressed;
-  const FloatRows floats{words.data(), is_quantised(format) || is_compressed ? Format::bfloat16 : format,
-                         size_t(outputs), size_t(inputs)};
-  if (is_compressed) {
-    for (size_t i = 0; i < words.size(); i += 97) words[i] -= random() % 100 << 7;  // some become exceptions
-    if (const auto matrix = Matrix::compress(device, {floats})) return matrix;
-    require(!device->kernels.matmul(format).compress_panel, "a matrix was not compressed");
-    format = Format::bfloat16;
-  }
+  const FloatRows floats{words.data(), is_float(format) ? format : Format::bfloat16, size_t(outputs), size_t(inputs)};
   auto matrix = std::make_shared<Matrix>(device, format, outputs, inputs);
   if (is_quantised(format)) {
     const size_t groups = groups_of(inputs);
@@ -118,13 +110,13 @@ int main() {
       const Format format = Format(index);
       const auto device = std::make_shared<Device>(name, 3);
       const std::vector<float> expected = logits(portable, format, 1), alone = logits(device, format, 1);
-      // Rounding to int8, to bfloat16 or to an integer cache magnifies the last bit in which instruction sets differ.
-      const bool rounds = is_quantised(format) || (format <= Format::bfloat16_compressed && name == "avx512_bf16");
-      float tolerance = rounds ? 1e-2f : format == Format::float16 ? 1e-3f : 1e-5f;
+      // Rounding activations or a cache to integers magnifies the last bit in which instruction sets differ.
+      float tolerance = is_quantised(format) ? 1e-2f : format == Format::float16 || !is_float(format) ? 1e-3f : 1e-5f;
       if (has_blocks(format)) tolerance = 1e-5f * *std::max_element(expected.begin(), expected.end());
       bool agrees = true, invariant = true;
       for (size_t i = 0; i < alone.size(); ++i) agrees &= std::fabs(alone[i] - expected[i]) < tolerance;
       for (int chunk : {2, 3, 4, 5, 6, 7, 12, 13, kRows}) invariant &= logits(device, format, chunk) == alone;
+      if (format == Format::int16_compressed) agrees &= logits(device, Format::int16, 1) == alone;
       const SamplingRule rule{0.8f, 50, 0.9f, 0.01f, 17, 3, 1.2f, {1, 2}, {3}, {0.5f}};
       agrees &= rank(*device, expected.data(), kVocabulary, rule, 8).first ==
                 rank(*portable, expected.data(), kVocabulary, rule, 8).first;

@@ -2,7 +2,6 @@
 
 import os
 
-import torch
 from torch import Tensor
 
 from forerun.ops import WeightFormat, devices
@@ -83,8 +82,7 @@ def few(everything, *chosen):
 
 def rounded(backend, x, dtype):
     """x as a product of this backend reads it, beside weights of this type."""
-    rounds = backend.gpu or (backend.rounds_to_bfloat16 and dtype == torch.bfloat16)
-    return x.to(dtype).float() if rounds else x
+    return x.to(dtype).float() if backend.gpu else x
 
 
 def exact_devices():

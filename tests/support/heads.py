@@ -106,7 +106,7 @@ def watched(target, drafter, tree="2x2x2", options=None, **arguments):
     """An LLM with no rounding but float32's, and the list of (text, branch, logits) that its head fills."""
     method = drafter.partition(":")[0]
     options = {method: {"quantize": "none"} | (options or {})}
-    llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **arguments)
+    llm = LLM(target, drafter, tree, kv_dtype="float32", drafter_options=options, **{"quantize": "none"} | arguments)
     return llm, watch(llm.session.engine.drafter.sources[method], llm.session.target.spec.vocabulary)
 
 

@@ -18,6 +18,7 @@ GREEDY = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=1)
 class Loaded:
     def __init__(self, folder, device="cpu", implementation="native", quantize=None, **options):
         kind = quantize and WeightFormat(quantize)
+        options = {"in_floats": True} | options  # like its cache, so that float32 is a close oracle
         self.model = load_model(open_checkpoint(folder), open_backend(device), kind, implementation, **options)
         self.cache, slots = self.model.new_cache(KVBudget(10**7, "float32")), BlockTable()
         self.cache.reserve(slots, len(TOKENS))
@@ -39,6 +40,9 @@ def reference(folder):
 def assert_matches_transformers(folder, **options):
     expected = reference(folder)(torch.tensor([TOKENS]), use_cache=False).logits[0]
     torch.testing.assert_close(Loaded(folder, **options).logits(), expected, rtol=1e-4, atol=3e-4)
+    if (usual := Loaded(folder, in_floats=False, **options)).model.plan.in_int16:
+        theirs = reference(folder).bfloat16()(torch.tensor([TOKENS]), use_cache=False).logits[0]
+        assert (usual.logits() - expected).norm() < 0.1 * (theirs - expected).norm()
 
 
 def assert_greedy_in_transformers(model, completions):
@@ -51,4 +55,4 @@ def assert_greedy_in_transformers(model, completions):
 
 
 def plain_llm(folder, **options):
-    return LLM(folder, "none", kv_dtype="float32", **options)
+    return LLM(folder, "none", kv_dtype="float32", **{"quantize": "none"} | options)

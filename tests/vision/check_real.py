@@ -29,7 +29,7 @@ def test_it_writes_transformers_text_and_a_text_model_drafts_it(smollm2):
         asking(PHOTO, "Describe this picture in detail."),
         SamplingParams(max_tokens=64, temperature=0, logprobs=0),
     )
-    llm = LLM(downloaded(NAME), kv_dtype="float32")
+    llm = LLM(downloaded(NAME), quantize="none", kv_dtype="float32")
     [ours] = llm.chat(chat, params)
     words, pixels = AutoTokenizer.from_pretrained(NAME), Idefics3ImageProcessorPil.from_pretrained(NAME)
     text = words.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)

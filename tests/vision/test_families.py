@@ -22,7 +22,7 @@ SIZES = [(61, 45), (1, 1), (3, 200), (199, 1), (32, 32), (33, 32), (640, 481), (
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ids_and_logits_are_those_of_transformers(name):
     folder = vision.saved(name)
-    llm, model = LLM(folder, kv_dtype="float32"), vision.reference(folder)
+    llm, model = LLM(folder, quantize="none", kv_dtype="float32"), vision.reference(folder)
     for conversation in (asking(picture(), "Why?"), SEVERAL):
         given = vision.inputs(name, conversation)
         [ours] = llm.chat(conversation, SamplingParams(max_tokens=12, ignore_eos=True, logprobs=20))

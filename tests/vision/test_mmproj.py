@@ -44,7 +44,8 @@ def mmproj_file(path, name="Tiny", edit=lambda tensors: tensors, **keys):
 
 
 def assert_sees(model, **options):
-    [ours], [theirs] = LLM(model, **options).chat(CHAT, PARAMS), LLM(vision.saved("idefics3")).chat(CHAT, PARAMS)
+    [ours] = LLM(model, **options).chat(CHAT, PARAMS)
+    [theirs] = LLM(vision.saved("idefics3"), quantize="none").chat(CHAT, PARAMS)  # as its files are in F32
     assert (ours.prompt_token_ids, ours.token_ids) == (theirs.prompt_token_ids, theirs.token_ids)
     assert ours.token_logprobs == theirs.token_logprobs
 

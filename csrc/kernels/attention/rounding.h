@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../quantise.h"
-#include "dot.h"
+#include "../row_dot.h"
 
 namespace forerun::FORERUN_ISA {
 

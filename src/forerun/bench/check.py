@@ -153,9 +153,6 @@ def _advice(result: Record, arguments: dict[str, Any], other: str) -> list[str]:
         advice.append("This tree is fixed. --tree auto sizes each one for this machine, and backs off where it loses.")
     if result["compared_greedily"]:
         advice.append("--verify match accepts about as much, and gives the same text for a seed.")
-    if arguments["device"].startswith(("cpu:", "torch")) and arguments["device"] not in (
-        devices()[0],
-        "cpu:avx512_bf16",
-    ):
+    if arguments["device"].startswith(("cpu:", "torch")) and arguments["device"] != devices()[0]:
         advice.append("--device auto uses the fastest kernels.")
     return advice

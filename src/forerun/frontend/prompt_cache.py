@@ -29,7 +29,16 @@ def persist(folder: PromptFolder, target: Model, kv: KVBudget, drafter: str, arg
     stamp, stores = target.checkpoint.stamp(), kv.caches[0].stores
     if not (target.decoder and stores.can_be_saved and stamp):
         raise OptionError("prompt_cache needs a model that runs natively on the CPU, from its files; leave it out")
-    model = build_digest(), stamp, target.spec, target.weight_format, args.quantize, target.backend.name, stores.shapes
+    model = (
+        build_digest(),
+        stamp,
+        target.spec,
+        target.weight_format,
+        args.quantize,
+        target.plan.in_int16,
+        target.backend.name,
+        stores.shapes,
+    )
     for number, cache in enumerate(kv.caches):
         if cache.stores.can_be_saved:
             own = (drafter, args.drafter_options, _stamps(drafter), number, cache.stores.shapes) if number else ()

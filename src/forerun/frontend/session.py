@@ -20,7 +20,7 @@ from forerun.frontend.request import Request, RequestOptions, RequestState, Shar
 from forerun.loader import Checkpoint, open_checkpoint
 from forerun.models import Model, load_model
 from forerun.models.placement import Offload
-from forerun.ops import Backend, KVFormat, WeightFormat, open_backend
+from forerun.ops import Backend, KVFormat, open_backend
 from forerun.ops.memory import memory_errors
 from forerun.outputs import Chunk, Completion
 from forerun.sampling import SamplingParams
@@ -44,9 +44,10 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     corpus = _open_corpus(args, checkpoint)
     replies = corpus.read() if corpus else []
     target = _load_target(checkpoint, config, backend, offload)
-    if args.compress_weights and not (target.plan.compress and target.weight_format == WeightFormat.BFLOAT16):
+    if args.compress_weights and not (target.decoder and target.decoder.weights.is_compressed):
         notice(
-            "compress_weights is ignored: it is for weights in bfloat16, on a CPU with AVX2 or NEON, and "
+            "compress_weights is ignored: it is for a native model's bfloat16 weights, on a CPU with AVX2 or NEON, "
+            "with quantize unset, and "
             f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
         )
     return Session(target, config, defaults, corpus, replies)
@@ -75,7 +76,7 @@ def _load_target(checkpoint: Checkpoint, config: EngineConfig, backend: Backend,
 
     def load(backend: Backend) -> Model:
         with memory_errors():
-            settings = args.model_impl, args.max_model_len, offload, args.compress_weights
+            settings = args.model_impl, args.max_model_len, offload, args.compress_weights, args.quantize == "none"
             return load_model(checkpoint, backend, config.quantize, *settings)
 
     try:

@@ -22,6 +22,7 @@ def load_model(
     max_model_len: int | None = None,
     offload: Offload | None = None,
     compress: bool = False,
+    in_floats: bool = False,
 ) -> Model:
     name, length = checkpoint.name, max_model_len or checkpoint.spec.max_positions
     if (short := checkpoint.spec.short_positions) and short < length:
@@ -29,7 +30,7 @@ def load_model(
             f"the RoPE frequencies of {name} are fixed for {length} tokens; "
             f"max_model_len={short} gives those that transformers uses for shorter texts"
         )
-    plan = WeightPlan.of(checkpoint, backend, quantize, compress)
+    plan = WeightPlan.of(checkpoint, backend, quantize)
     reason = "model_impl is transformers"
     if checkpoint.is_gguf and implementation == "transformers":
         raise OptionError(f"{name} is GGUF, so it runs only natively; leave model_impl as auto")
@@ -38,7 +39,7 @@ def load_model(
             spec = native_spec(checkpoint, length)
             if not backend.has_every_operator and (lacking := _without_gpu_kernels(spec)):
                 raise UnfitForGpuError(f"{name} has {lacking}, for which Forerun has no GPU kernels; use device=cpu")
-            return Decoder(checkpoint, spec, plan, offload)
+            return Decoder(checkpoint, spec, plan if in_floats else plan.with_int16(spec, compress), offload)
         except Unsupported as unsupported:
             reason = str(unsupported)
     if implementation == "native":

@@ -5,25 +5,37 @@ from typing import NamedTuple, cast
 
 from forerun.errors import OptionError
 from forerun.loader import Checkpoint
+from forerun.loader.spec import DecoderSpec
 from forerun.ops import Backend, Matrix
 from forerun.ops.arrays import HostArray
 from forerun.ops.formats import Weight, WeightFormat
+
+_HALVES = {WeightFormat.BFLOAT16, WeightFormat.FLOAT16}
+_THREADS_THAT_WAIT_FOR_MEMORY = 6  # so many multiply a whole tree in the time of reading the weights
 
 
 class WeightPlan(NamedTuple):
     backend: Backend
     convert_to: WeightFormat | None = None  # None keeps each matrix as it is stored
-    compress: bool = False  # bfloat16 that stays so is kept in fewer bits, without loss
+    in_int16: bool = False  # what would stay in 16-bit floats is multiplied in 16-bit integers
+    compress: bool = False  # and those are kept in 12 bits where that loses nothing
 
     @staticmethod
-    def of(checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None, compress: bool) -> "WeightPlan":
+    def of(checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None) -> "WeightPlan":
         """From what the user asked for. A quantised checkpoint is not quantised again."""
         stored = checkpoint.quantization
         if stored and quantize not in (None, stored):
             raise OptionError(f"{checkpoint.name} is already in {stored}; leave quantize unset")
         # GGUF has a type for each tensor. AWQ leaves its tables in 16 bits, and those are converted.
         convert_to = None if stored and stored.is_gguf else stored or quantize
-        return WeightPlan(backend, convert_to, compress and backend.can_compress)
+        return WeightPlan(backend, convert_to)
+
+    def with_int16(self, spec: DecoderSpec, compress: bool) -> "WeightPlan":
+        """Where that is faster, or `compress` needs it. In a mixture, the least rounding tips a router's near ties."""
+        backend = self.backend
+        if not (backend.has_int16 if compress else backend.prefers_int16 and not spec.mixtures):
+            return self
+        return self._replace(in_int16=True, compress=compress or backend.threads >= _THREADS_THAT_WAIT_FOR_MEMORY)
 
     def format_in_memory(self, stored: WeightFormat) -> WeightFormat:
         kind = self.convert_to or stored
@@ -38,10 +50,10 @@ class WeightPlan(NamedTuple):
     @property
     def as_stored(self) -> "WeightPlan":
         """For a router: it is small, and a near tie decides much."""
-        return self._replace(convert_to=None)
+        return WeightPlan(self.backend)
 
     def matrix(self, parts: Sequence[Weight]) -> Matrix:
         """The parts [outputs, inputs], stacked."""
-        if self.compress and not self.convert_to and set(map(WeightFormat.of, parts)) == {WeightFormat.BFLOAT16}:
-            return self.backend.compressed_matrix(cast(Sequence[HostArray], parts)) or self.backend.matrix(parts)
+        if self.in_int16 and not self.convert_to and set(map(WeightFormat.of, parts)) <= _HALVES:
+            return self.backend.int16_matrix(cast(Sequence[HostArray], parts), self.compress)
         return self.backend.matrix(parts, self.convert_to)

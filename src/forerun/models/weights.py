@@ -14,7 +14,7 @@ from forerun.models.weight_loader import Norm, WeightLoader
 from forerun.models.weight_plan import WeightPlan
 from forerun.ops import Matrix
 from forerun.ops.arrays import HostArray, to_float32
-from forerun.ops.cpu import CpuBackend
+from forerun.ops.cpu import CpuBackend, is_compressed
 from forerun.ops.formats import BlockTensor, WeightFormat
 from forerun.ops.offload import open_streamer
 from forerun.ops.offload.streamer import LayerStreamer
@@ -33,6 +33,10 @@ class Weights(NamedTuple):
     format: WeightFormat
     embeddings: tuple[str, str]  # the names of the embedding and the LM head in the checkpoint
     streamer: LayerStreamer | None  # of the last layers, if they are offloaded
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(map(is_compressed, self.layers[0].matrices))
 
 
 def tensor_root(checkpoint: Checkpoint, spec: DecoderSpec) -> str:

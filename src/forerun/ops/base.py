@@ -311,14 +311,14 @@ class Backend(Protocol):
     has_integer_kv: bool = False
     multiplies_gguf: bool = False  # GGUF's blocks stay as they are, and do not become float32
     exposes_bytes: bool = False  # of its pages and its matrices, so that they can be kept in files
-    can_compress: bool = False  # it has `compressed_matrix`
+    has_int16: bool = False  # it has `int16_matrix`
+    prefers_int16: bool = False  # which it multiplies faster than floats
     can_offload: bool = False
     reads_images: bool = False
     has_every_operator: bool = True
     gathers_repeatedly: bool = True  # a program may call `select_outputs` for several buffers
     has_own_memory: bool = False  # which the host cannot read, so transformers' code does not run on it
     is_launch_bound: bool = False  # a small pass costs its launches and not its bytes, so large ones are cheap
-    rounds_to_bfloat16: bool = False  # it rounds the activations that meet bfloat16 weights
 
     @property
     def hardware(self) -> str:
@@ -335,9 +335,9 @@ class Backend(Protocol):
     def matrix(self, parts: Sequence[Weight], kind: WeightFormat | None = None) -> Matrix:
         """Stack weights [outputs, inputs], as they are or in that format. Keeps no reference to them."""
 
-    def compressed_matrix(self, parts: Sequence[HostArray]) -> Matrix | None:
-        """Of bfloat16 weights, without loss. None if that would save too little."""
-        return None
+    def int16_matrix(self, parts: Sequence[HostArray], compress: bool) -> Matrix:
+        """Its products round the activations to 16-bit integers too. Compressing changes none of their bits."""
+        raise TypeError(f"{self.name} has no products in int16")
 
     def asarray(self, array: Array) -> Array:
         """From either library, on the host, to this backend's. It is the same memory where that can be."""

@@ -46,6 +46,10 @@ def parts_of(matrix: Matrix) -> list[_native.Matrix]:
     return matrix.parts if isinstance(matrix, _native.MatrixStack) else [matrix]
 
 
+def is_compressed(matrix: Matrix) -> bool:
+    return isinstance(matrix, _native.Matrix) and matrix.format == _native.Format.int16_compressed
+
+
 class CpuProgram(Program):
     def __init__(self, device: _native.Device, pass_guard: forks.Guard) -> None:
         self._program, self._pass_guard = _native.Program(device), pass_guard
@@ -174,8 +178,7 @@ class CpuBackend(Backend):
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = f"cpu:{instruction_set}"
         self.threads = threads
-        self.rounds_to_bfloat16 = instruction_set == "avx512_bf16"
-        self.can_compress = instruction_set != "portable"
+        self.has_int16, self.prefers_int16 = instruction_set != "portable", instruction_set.startswith("avx")
         self._device, self._pass_guard = _native.Device(instruction_set, threads), forks.Guard()
 
     def matrix(self, parts: Sequence[Weight], kind: WeightFormat | None = None) -> Matrix:
@@ -186,8 +189,15 @@ class CpuBackend(Backend):
         runs = itertools.groupby((self.quantize(part, kind) for part in parts), WeightFormat.of)
         return stack_of([self._one_format(list(run), None) for _, run in runs])
 
-    def compressed_matrix(self, parts: Sequence[HostArray]) -> Matrix | None:
-        return _native.Matrix.compress(self._device, list(map(_raw, parts)))
+    def int16_matrix(self, parts: Sequence[HostArray], compress: bool) -> Matrix:
+        sources = [(_raw(part), _native.Format[WeightFormat.of(part)]) for part in parts]
+        compress = compress and all(self._device.can_compress(*source) for source in sources)
+        kind = _native.Format.int16_compressed if compress else _native.Format.int16
+        matrix, first = _native.Matrix(self._device, kind, sum(map(len, parts)), parts[0].shape[1]), 0
+        for rows, stored in sources:
+            matrix.fill(first, rows, stored)
+            first += len(rows)
+        return matrix
 
     def _one_format(self, parts: Sequence[Weight], kind: WeightFormat | None) -> _native.Matrix:
         formats = {WeightFormat.of(part) for part in parts}

@@ -7,6 +7,7 @@ have one row at a time. On a CPU, so must a product in each format of weights, a
 import contextlib
 import hashlib
 import json
+from collections.abc import Iterator
 from importlib.metadata import version
 
 import numpy as np
@@ -64,16 +65,24 @@ def find_fault(backend: Backend, host: Backend) -> str | None:
             picked = [*backend.rank(expected[0], rule, 1).tokens, *backend.rank(expected[1], SamplingRule(), 1).tokens]
         if picked != [pick, expected[1].argmax()]:
             return "they pick other tokens than the reference does from the same logits"
-    kinds = () if backend.gpu else WeightFormat
-    return next(filter(None, (_product_fault(backend, kind) for kind in kinds)), None)
+    return next(filter(None, (_product_fault(backend, *case) for case in _matrices(backend))), None)
 
 
-def _product_fault(backend: Backend, kind: WeightFormat) -> str | None:
+def _matrices(backend: Backend) -> Iterator[tuple[str, Weight, Matrix]]:
     random = np.random.default_rng(2)
-    x = random.standard_normal((_ROWS, _INPUTS), np.float32)
-    weights = _random_weights(kind, random)
+    for kind in () if backend.gpu else WeightFormat:
+        weights = _random_weights(kind, random)
+        yield kind, weights, backend.matrix([weights])
+    if backend.has_int16:
+        halves = round_to(random.standard_normal((_VOCABULARY, _INPUTS), np.float32), BFLOAT16)
+        yield "int16", halves, backend.int16_matrix([halves], compress=False)
+        yield "compressed", halves, backend.int16_matrix([halves], compress=True)
+
+
+def _product_fault(backend: Backend, kind: str, weights: Weight, matrix: Matrix) -> str | None:
+    x = np.random.default_rng(3).standard_normal((_ROWS, _INPUTS), np.float32)
     out, program = np.empty((_ROWS, _VOCABULARY), np.float32), backend.program()
-    program.linear(x, backend.matrix([weights]), out)
+    program.linear(x, matrix, out)
     expected = x @ to_float32(as_floats(weights)).T
     program.run([Span([0] * _ROWS, 0, [0])])
     if not np.linalg.norm((together := out.copy()) - expected) < _MOST_ERROR * np.linalg.norm(expected):

@@ -141,7 +141,7 @@ def _time_layers(target: Model, shape: KVShape, clock: Clock) -> tuple[float, fl
 
 def _key(target: Model, cache: KVCache) -> str:
     backend, shape = target.backend, (target.spec, *cache.stores.shapes.values())
-    model = type(target).__name__, target.weight_format, target.offloaded_layers, target.plan.compress
+    model = type(target).__name__, target.weight_format, target.offloaded_layers, target.plan[1:]
     return repr((version("forerun"), backend.hardware, backend.name, backend.threads, model, shape))
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from forerun.drafters.heads.files import FORMAT_VERSION
 from forerun.errors import OptionError
 from forerun.models import Model
-from forerun.ops import devices
 from forerun.train.batches import Batch, Batches
 from forerun.train.card import write_head_card
 from forerun.train.layer import WINDOW
@@ -70,7 +69,8 @@ class HeadLearner(Learner):
         self.network = network = METHODS[recipe.method](start).to(device)
         rate = recipe.learning_rate or network.pace * _RATE_TIMES_ROOT_OF_WIDTH / hidden**0.5
         held_out = Batches(samples.shards["held-out"], WINDOW, _HELD_OUT_STRETCHES, 0, device)
-        self._in_bfloat16 = device.type == "cpu" and hidden >= _LEAST_FOR_BFLOAT16 and "cpu:avx512_bf16" in devices()
+        has_bfloat16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        self._in_bfloat16 = has_bfloat16 and hidden >= _LEAST_FOR_BFLOAT16
         dtype = torch.bfloat16 if self._in_bfloat16 else torch.float32
         super().__init__(network, Soap(network.parameters(), rate, _WEIGHT_DECAY, hidden, dtype), batches, held_out)
 

@@ -44,8 +44,8 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
         if device is None and precision in (None, target.weight_format) and not target.offloaded_layers:
             notice("model:self is no narrower than the target, so it gains nothing; leave model.quantize unset")
         if target.decoder and device is None and window is None:
-            plan = target.plan._replace(convert_to=precision)
-            return OwnCopyDrafter(Decoder(checkpoint, target.decoder.spec, plan), context)
+            copy = Decoder(checkpoint, target.decoder.spec, target.plan._replace(convert_to=precision))
+            return OwnCopyDrafter(copy, context)
     else:
         checkpoint = open_checkpoint(argument, context.trusts_code)
         if quantize == "auto" and _waits_for_memory(checkpoint, backend):
@@ -54,7 +54,8 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
             mapping = TokenMapping(target.checkpoint, checkpoint)
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
         raise OptionError(f"{checkpoint.name} is already in {checkpoint.quantization}; leave model.quantize unset")
-    model = load_model(checkpoint, backend, checkpoint.quantization or precision, compress=target.plan.compress)
+    precision, plan = checkpoint.quantization or precision, target.plan
+    model = load_model(checkpoint, backend, precision, compress=plan.compress, in_floats=not plan.in_int16)
     if model.speculation != "trees":
         raise DrafterError(
             f"{checkpoint.name} cannot draft, because it cannot run trees; "

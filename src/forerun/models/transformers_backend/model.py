@@ -60,7 +60,7 @@ class TransformersModel:
             self._caller = Caller(self.module, self.spec)
             try:
                 _fix_rope(self.module, length)
-                test = SelfTest(self._caller, bool(plan.convert_to) or plan.backend.rounds_to_bfloat16)
+                test = SelfTest(self._caller, bool(plan.convert_to))
             except Exception as error:  # the model's own code may raise anything
                 raise ModelError(f"{checkpoint.name} does not run in transformers: {one_line(error)}") from error
             self._choose(test)

@@ -1,4 +1,4 @@
-"""The KL divergence that each format of the KV cache adds to a float32 cache, at the end of a long text."""
+"""The KL divergence that products in int16, and each format of the KV cache, add to float32 at the end of a text."""
 
 import argparse
 from pathlib import Path
@@ -29,18 +29,23 @@ def log_probabilities(model: Model, dtype: str, tokens: list[int]) -> np.ndarray
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="in 16 bits: rounding activations to 8 would magnify any difference")
-    parser.add_argument("dtypes", nargs="*", default=["int16", "int8"])
+    parser.add_argument("cases", nargs="*", default=["products", "int16", "int8"], help="products, or a kv_dtype")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    model = load_model(open_checkpoint(arguments.model), open_backend(arguments.device))
-    tokens = document(arguments.prompts, model.checkpoint.tokenizer, arguments.tokens)
+    checkpoint, backend = open_checkpoint(arguments.model), open_backend(arguments.device)
+    model = load_model(checkpoint, backend, in_floats=True)
+    tokens = document(arguments.prompts, checkpoint.tokenizer, arguments.tokens)
     wide = log_probabilities(model, "float32", tokens)
-    for dtype in arguments.dtypes:
-        each = (np.exp(wide) * (wide - log_probabilities(model, dtype, tokens))).sum(1)
+    for case in arguments.cases:
+        if case == "products":  # compressing has the same bits, and rounds a mixture too
+            narrow = log_probabilities(load_model(checkpoint, backend, compress=True), "float32", tokens)
+        else:
+            narrow = log_probabilities(model, case, tokens)
+        each = (np.exp(wide) * (wide - narrow)).sum(1)
         mean = f"{each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}"
-        print(f"{dtype}, {len(each)} tokens: mean {mean}, median {np.median(each):.2g}", flush=True)
+        print(f"{case}, {len(each)} tokens: mean {mean}, median {np.median(each):.2g}", flush=True)
 
 
 if __name__ == "__main__":

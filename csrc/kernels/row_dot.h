@@ -1,10 +1,10 @@
-// The inner loop of integer attention, for scores and for values alike.
+// The inner loop of integer attention, for scores and for values alike, and of products with 16-bit weights.
 //
-// The cache gives rows of 32 words, and each query gives one word for each row. A lane multiplies the two or four
-// numbers of its word by the query's, and adds them to its sum. Rounding keeps every sum within 32 bits.
+// The cache or the weights give rows of 32 words, and each query gives one word for each row. A lane multiplies the two
+// or four numbers of its word by the query's, and adds them to its sum. Rounding keeps every sum within 32 bits.
 #pragma once
 
-#include "../int_dot.h"
+#include "int_dot.h"
 
 namespace forerun::FORERUN_ISA {
 
