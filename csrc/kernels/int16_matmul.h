@@ -2,6 +2,7 @@
 #pragma once
 
 #include "int16_packing.h"
+#include "prefetcher.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -16,8 +17,28 @@ struct Int16Tile {
   Vec (*totals)[kStripVectors];
 };
 
-template <int kRows> void multiply_int16(const Int16Tile& tile, TwoStreams& streams) {
-  TwoStreams ahead = streams;  // a copy that can stay in registers
+// sums[kRows][2] += one group of compressed weights, times words[kRows][kGroupWords].
+template <int kRows>
+FORERUN_INLINE void dot_compressed(VecI32 (*sums)[2], const std::byte* from, const int32_t* words, FourLines& ahead) {
+  const int32_t* end = words + kGroupWords;
+  asm("" : "+r"(end));  // as in dot_rows
+  do {
+    VecI32 rows[2][4];
+    FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) decompress_four(from + v * sizeof(Vec), rows[v]);
+    FORERUN_UNROLLED_FOR (int step = 0; step < 4; ++step, ++words) {
+      if (step * 2 * sizeof(Vec) % FourLines::kBytes == 0) ahead.advance();
+      const VecI32 vectors[2] = {rows[0][step], rows[1][step]};
+      dot_row<KVFormat::int16, kRows, true>(sums, reinterpret_cast<const std::byte*>(vectors), words);
+    }
+    from += 3 * kRowBytes;
+  } while (words < end);
+}
+
+// How often a tile prefetches, in its work on two vectors of one group.
+constexpr int kGroupAdvances = sizeof(Vec) == 64 ? 8 : 4;
+
+template <int kRows, Format format> void multiply_int16(const Int16Tile& tile, Prefetcher& prefetcher, int step) {
+  Prefetcher ahead = prefetcher;  // a copy that can stay in registers
 #pragma GCC unroll 1
   for (int first = 0; first < kStripVectors; first += 2) {
     const std::byte* weights = tile.weights + first * sizeof(Vec);
@@ -25,8 +46,11 @@ template <int kRows> void multiply_int16(const Int16Tile& tile, TwoStreams& stre
     FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) sums[r][0] = sums[r][1] = VecI32{};
     const int32_t *x = tile.x, *end = x + tile.groups * kRows * kGroupWords;
     do {
-      dot_rows<KVFormat::int16, kRows, true>(sums, weights, x, ahead);
-      weights += kGroupWords * kRowBytes;
+      ahead.skip_to_next();
+      FourLines lines = ahead.take(kGroupAdvances * step, step);
+      if constexpr (format == Format::int16) dot_rows<KVFormat::int16, kRows, true>(sums, weights, x, lines);
+      else dot_compressed<kRows>(sums, weights, x, lines);
+      weights += kInt16GroupBytes<format>;
     } while ((x += kRows * kGroupWords) < end);
     FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
       const Vec scale = widen<Format::bfloat16>(tile.weight_scales + (first + v) * sizeof(VecU16));
@@ -36,13 +60,15 @@ template <int kRows> void multiply_int16(const Int16Tile& tile, TwoStreams& stre
       }
     }
   }
-  streams.at = ahead.at;
+  prefetcher = ahead;
 }
 
-inline void decompress_block(const std::byte* from, int groups, VecI32 (*out)[kStripVectors], TwoStreams& ahead) {
+inline void decompress_block(const std::byte* from, int groups, VecI32 (*out)[kStripVectors], Prefetcher& ahead,
+                             int step) {
   for (auto* end = out + groups * kGroupWords; out < end; out += 4, from += 3 * kRowBytes) {
+    ahead.skip_to_next();
+    ahead.fetch<3 * kRowBytes>(step);
     FORERUN_UNROLLED_FOR (int v = 0; v < kStripVectors; ++v) {
-      if (v % (kStripVectors / 2) == 0) ahead.advance();
       VecI32 rows[4];
       decompress_four(from + v * sizeof(Vec), rows);
       FORERUN_UNROLLED_FOR (int row = 0; row < 4; ++row) out[row][v] = rows[row];
@@ -53,7 +79,8 @@ inline void decompress_block(const std::byte* from, int groups, VecI32 (*out)[kS
 // Tiles [first, end) of rows over a strip. Each block stays in the first cache for all of them.
 template <Format format> void matmul_int16_tiles(const MatmulArgs& args, const StripTask& task, int first, int end) {
   constexpr bool kIsCompressed = format == Format::int16_compressed;
-  constexpr int kBlockBytes = kInt16BlockBytes<format>, kAdvances = kInt16Groups * kGroupWords;  // of a tile
+  constexpr int kBlockBytes = kInt16BlockBytes<format>,
+                kAdvances = kInt16Groups * kGroupAdvances * kStripVectors / 2;  // of a tile
   const Tiling<format> tiling(args.rows);
   const int tiles = end - first, first_row = tiling.first_row(first), rows = tiling.first_row(end) - first_row;
   int starts[kSharingTiles + 1];  // of each tile, counted from first_row
@@ -67,19 +94,21 @@ template <Format format> void matmul_int16_tiles(const MatmulArgs& args, const S
   std::memset(totals, 0, rows * sizeof *totals);
   outputs.prefetch_all(rows, kInt16Outputs);
 
-  // Prefetching keeps an even pace, for which decompressing counts as two rows.
-  const int decompressing_step = kIsCompressed ? kBlockBytes * 2 / (rows + 2) / kAdvances : 0;
-  const int tile_step = ceil_div(kBlockBytes / 2 - decompressing_step * kAdvances / 2, tiles * kAdvances);
+  // A short tile decompresses in registers. For more rows a block is decompressed first, which counts as two rows in
+  // the pace of prefetching.
+  const bool decompresses = kIsCompressed && rows > kDecompressingTileRows;
+  const int decompressing_step = decompresses ? 3 * kRowBytes * 2 / (rows + 2) : 0;
+  const int tile_step = ceil_div(kBlockBytes - decompressing_step * kInt16Groups * kGroupWords / 4, tiles * kAdvances);
+  const int readers = decompresses ? (rows + 2) / 2 : tiles * kStripVectors / 2;
   for (int block = 0; block < blocks; ++block) {
-    const int count = min(kInt16Groups, groups - block * kInt16Groups), later = block + min(2, blocks);
+    const int count = min(kInt16Groups, groups - block * kInt16Groups);
     const std::byte *scales = strip + size_t(block) * kBlockBytes, *weights = scales + kInt16ScaleBytes;
-    TwoStreams ahead{later < blocks ? strip + size_t(later) * kBlockBytes : task.next + (later - blocks) * kBlockBytes,
-                     kBlockBytes / 2, decompressing_step};
-    if constexpr (kIsCompressed) {
-      decompress_block(weights, count, decompressed, ahead);
+    Prefetcher ahead(scales, int16_strip_bytes<format>(args.weights.inputs) - (scales - strip), task.next, kBlockBytes,
+                     readers);
+    if (decompresses) {
+      decompress_block(weights, count, decompressed, ahead, decompressing_step);
       weights = reinterpret_cast<const std::byte*>(decompressed);
     }
-    ahead.step = tile_step;
     for (int number = 0; number < tiles; ++number) {
       const int row = starts[number], height = starts[number + 1] - row;
       const auto* x = reinterpret_cast<const int32_t*>(args.packed_x + (first_row + row) * row_bytes);
@@ -87,7 +116,12 @@ template <Format format> void matmul_int16_tiles(const MatmulArgs& args, const S
       const Int16Tile tile{
           weights, scales,      x + size_t(block) * kInt16Groups * height * kGroupWords, x_scales + block * height,
           count,   totals + row};
-      dispatch_count<kTileRows>(height, [&](auto rows) { multiply_int16<rows.value>(tile, ahead); });
+      if (kIsCompressed && !decompresses)
+        dispatch_count<kDecompressingTileRows>(
+            height, [&](auto rows) { multiply_int16<rows.value, format>(tile, ahead, tile_step); });
+      else
+        dispatch_count<kTileRows>(
+            height, [&](auto rows) { multiply_int16<rows.value, Format::int16>(tile, ahead, tile_step); });
     }
   }
   outputs.write_all(totals[0], rows, kStripVectors);

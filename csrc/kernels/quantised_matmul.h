@@ -1,27 +1,12 @@
 // Matmul with quantised weights. The blocks of an output are added up in order, as floats.
 #pragma once
 
+#include "prefetcher.h"
 #include "tiles.h"
 
 namespace forerun::FORERUN_ISA {
 
 template <Format format> constexpr bool kSharesUnpacking = QuantTraits<format>::kUnpacks || kPairsSteps;
-
-// Prefetches both panels of the next strip at an even pace: memory serves two streams faster than one.
-struct Prefetcher {
-  const std::byte* at;
-  size_t second_panel;
-  int step;  // bytes of each panel, for one tile of one group
-
-  template <int kMostBytes> FORERUN_INLINE void advance() {
-    FORERUN_UNROLLED_FOR (int line = 0; line < kMostBytes; line += kCacheLine)
-      if (line < step) {
-        prefetch(at + line);
-        prefetch(at + second_panel + line);
-      }
-    at += step;
-  }
-};
 
 template <Format format>
 constexpr int kGroupBytes =
@@ -34,6 +19,7 @@ template <class Dot> struct QuantisedTile {
   Vec (*totals)[2];
   typename Dot::Expanded* expanded;
   Prefetcher& ahead;
+  int prefetched;  // bytes, for each group
 
   // Calls accumulate(x, totals, ahead) for each block. Small blocks work on copies, which can stay in registers.
   template <int kRows, class Accumulate> FORERUN_INLINE void run(Accumulate accumulate) const {
@@ -41,10 +27,12 @@ template <class Dot> struct QuantisedTile {
     Vec copies[kRows][2];
     Prefetcher local = ahead;
     FORERUN_UNROLLED_FOR (int i = 0; i < kCopied; ++i) copies[i / 2][i % 2] = totals[i / 2][i % 2];
-    for (auto *from = x, *end = x + groups * kRows; from < end; from += Dot::kGroups * kRows)
+    for (auto *from = x, *end = x + groups * kRows; from < end; from += Dot::kGroups * kRows) {
+      local.skip_to_next();
       accumulate(from, kCopied ? copies : totals, local);
+    }
     FORERUN_UNROLLED_FOR (int i = 0; i < kCopied; ++i) totals[i / 2][i % 2] = copies[i / 2][i % 2];
-    ahead.at = local.at;
+    ahead = local;
   }
 };
 
@@ -74,8 +62,9 @@ template <Format format, bool kExpands> struct PackedBlock {
 template <Format format, int kRows, bool kExpands>
 void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
   PackedBlock<format, kExpands> block{weights, tile.expanded};
+  const int bytes = tile.prefetched;
   tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
-    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kGroupBytes<format> / 2>(); };
+    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.fetch<kGroupBytes<format>>(bytes); };
     DotOf<format>::template accumulate<kRows>(block, x, totals, prefetch);
     ++block.weights;
     block.expanded += kExpands;
@@ -84,8 +73,9 @@ void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock
 
 template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>& tile) {
   const auto* block = tile.expanded;
+  const int bytes = tile.prefetched;
   tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
-    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.advance<kQuantGroup * kTileWidth / 4 + kCacheLine>(); };
+    const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.fetch<kQuantGroup * kTileWidth / 2>(bytes); };
     Dot::template accumulate<kRows, kPairsSteps>(*block++, x, totals, prefetch);
   });
 }
@@ -119,7 +109,7 @@ template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& t
 
 // Tiles [first, end) of rows over one panel, a chunk of groups at a time.
 template <Format format>
-void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, Prefetcher& ahead) {
+void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, const std::byte* next) {
   using Dot = DotOf<format>;
   static_assert(kTuning.chunk_groups % Dot::kGroups == 0);
   const Tiling<format> tiling(args.rows);
@@ -127,10 +117,14 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
   int starts[kSharingTiles + 1];  // of each tile, counted from first_row
   for (int tile = 0; tile <= tiles; ++tile) starts[tile] = tiling.first_row(first + tile) - first_row;
 
-  const int groups = ceil_div(args.weights.inputs, kQuantGroup), chunk = tiles > 1 ? kTuning.chunk_groups : groups;
+  // Many tiles with nothing to unpack are faster if each reads its activations in one run.
+  const bool is_chunked = tiles > 1 && (kSharesUnpacking<format> || tiles <= 4);
+  const int groups = ceil_div(args.weights.inputs, kQuantGroup), chunk = is_chunked ? kTuning.chunk_groups : groups;
   const auto* x = reinterpret_cast<const typename Dot::Activations*>(args.packed_x) + size_t(first_row) * groups;
   const auto* weights =
       reinterpret_cast<const WeightBlock<format>*>(panel_of<format>(args.weights, panel * kTileWidth));
+  Prefetcher ahead(weights, panel_bytes<format>(args.weights.inputs), next, chunk * kGroupBytes<format>, tiles);
+  const int prefetched = ceil_div(kGroupBytes<format>, tiles);
   const Outputs outputs{args, first_row, panel * kTileWidth};
   typename Dot::Expanded expanded[kTuning.chunk_groups / Dot::kGroups];
   Vec totals[kSharingTiles * kQuantisedTileRows][2];
@@ -142,8 +136,13 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
     bool is_expanded = false;
     for (int number = tiles - 1; number >= 0; --number) {
       const int row = starts[number], height = starts[number + 1] - row;
-      const QuantisedTile<Dot> tile{
-          x + size_t(row) * groups + group * height, height, min(chunk, groups - group), totals + row, expanded, ahead};
+      const QuantisedTile<Dot> tile{x + size_t(row) * groups + group * height,
+                                    height,
+                                    min(chunk, groups - group),
+                                    totals + row,
+                                    expanded,
+                                    ahead,
+                                    prefetched};
       if constexpr (kSharesUnpacking<format>) {
         if (is_expanded) {
           multiply_what_was_expanded(tile);
@@ -164,18 +163,13 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
 template <Format format> void matmul_quantised_strip(const MatmulArgs& args, const StripTask& task) {
   const int tiles = Tiling<format>(args.rows).tiles;
   const Passes passes(2 * tiles, task);
-  // Other threads take the slices that follow, so there is nothing to fetch for them.
-  Prefetcher ahead{task.next, panel_bytes<format>(args.weights.inputs),
-                   task.slices == 1 ? ceil_div(kGroupBytes<format>, 2 * tiles) : 0};
-  for (int pass = passes.first, count = 1; pass < passes.end; pass += count) {
-    int panel = pass / tiles, first = pass % tiles;
-    if constexpr (kSharesUnpacking<format>) {
-      count = passes.sharing(pass, tiles);
-    } else if (task.slices == 1) {  // the second panel then finds the tile's activations in the cache
-      panel = pass % 2;
-      first = pass / 2;
-    }
-    matmul_quantised_panel<format>(args, 2 * task.strip + panel, first, first + count, ahead);
+  const auto panel = [&](int pass) { return 2 * task.strip + pass / tiles; };
+  for (int pass = passes.first, count; pass < passes.end; pass += count) {
+    count = passes.sharing(pass, tiles);
+    // Other threads take the slices that follow, so the last pass of a slice fetches nothing new.
+    const std::byte* next = panel_of<format>(args.weights, panel(min(pass + count, passes.end - 1)) * kTileWidth);
+    if (pass + count == passes.end && task.slices == 1) next = task.next;
+    matmul_quantised_panel<format>(args, panel(pass), pass % tiles, pass % tiles + count, next);
   }
 }
 

@@ -52,6 +52,8 @@ template <KVFormat format> FORERUN_INLINE void dot_words(VecI32* sums, const Vec
 
 // Prefetches two streams at an even pace, since memory serves two faster than one.
 struct TwoStreams {
+  static constexpr int kBytes = 2 * kCacheLine;
+
   const std::byte* at;
   ptrdiff_t second;  // its distance from the first
   int step;
@@ -88,13 +90,13 @@ FORERUN_INLINE void dot_row(VecI32 (*sums)[2], const std::byte* cached, const in
 }
 
 // The same for kSteps rows and words[kRows][kSteps], straight into the sums.
-template <KVFormat format, int kRows, bool kIsKeys>
-FORERUN_INLINE void dot_rows(VecI32 (*sums)[2], const std::byte* cached, const int32_t* words, TwoStreams& ahead) {
+template <KVFormat format, int kRows, bool kIsKeys, class Ahead>
+FORERUN_INLINE void dot_rows(VecI32 (*sums)[2], const std::byte* cached, const int32_t* words, Ahead& ahead) {
   const int32_t* end = words + kSteps<format>;
   asm("" : "+r"(end));  // if GCC 12 knows the count, it unrolls this loop too, even against a pragma, and spills sums
   do {
     FORERUN_UNROLLED_FOR (int step = 0; step < 4; ++step, ++words, cached += kRowBytes) {
-      if (step % kStepsForAPrefetch == 0) ahead.advance();
+      if (step * 2 * sizeof(VecI32) % Ahead::kBytes == 0) ahead.advance();
       dot_row<format, kRows, kIsKeys>(sums, cached, words);
     }
   } while (words < end);

@@ -11,7 +11,7 @@ struct Tuning {
       6;                      // if it has all rows. A taller tile spills some totals, but may beat two short ones
   int sharing_tiles = 16;     // the most that take a panel together
   int chunk_groups = 16;      // of a quantised panel, which stay in the first cache for those tiles
-  int prefetch_bytes = 8192;  // ahead in each float panel, when there is one tile
+  int prefetch_bytes = 8192;  // ahead of a product's reading, in plain order
 };
 
 #if defined(FORERUN_AVX512_BW)
@@ -29,6 +29,7 @@ constexpr Tuning kTuning = {5, 4, 4};
 #endif
 
 constexpr int kTileRows = kTuning.tile_rows, kSharingTiles = kTuning.sharing_tiles;
+constexpr int kDecompressingTileRows = kTileRows < 10 ? kTileRows : 10;  // of int16, which takes eight registers more
 constexpr int kQuantisedTileRows = kTuning.quantised_tile_rows;
 constexpr int kLoneQuantisedTileRows = kTuning.lone_quantised_tile_rows;
 

@@ -53,7 +53,7 @@ class Products {
       if (following && thread < threads) {
         const int first = ThreadPool::first_task(following->strips, thread, threads);
         if (task + 1 == ThreadPool::first_task(tasks, thread + 1, threads)) next = following->strip(first);
-        device_.pool.prefetch_when_idle(thread, following->strip(first + 1), following->bytes / threads);
+        device_.pool.prefetch_when_idle(thread, following->strip(first), following->bytes / threads);
       }
       part.matrix->kernels.matmul_strip(part.args, {strip, (task - part.first) % part.slices, part.slices, next});
     });
