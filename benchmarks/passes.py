@@ -21,11 +21,8 @@ from forerun.system import usable_cores
 
 CONTEXT = 128
 PREFILL = 256
-FORMS: dict[str, Any] = {
-    "": {},
-    "compressed": {"compress": True},
-    "floats": {"in_floats": True},
-}  # after a device and +
+# What may follow a device and a plus sign.
+FORMS: dict[str, Any] = {"": {}, "compressed": {"compress": True}, "floats": {"in_floats": True}}
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32)
 
 
@@ -127,7 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
     parser.add_argument("--model", default=TARGET, help="for rows, threads and first-token")
     parser.add_argument(
-        "--device", default="cpu", help="for rows, several may take turns: cpu,cpu+compressed,cpu+floats"
+        "--device", default="cpu", help="for rows, several may take turns: cpu,cpu+floats"
     )
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)

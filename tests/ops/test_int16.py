@@ -127,30 +127,28 @@ def formats(llm):
 @pytest.mark.parametrize(
     ("dtype", "options", "expected"),
     [
-        (torch.bfloat16, {}, Format.int16),
+        (torch.bfloat16, {}, Format.int16_compressed),
         (torch.float16, {}, Format.int16),
         (torch.float32, {}, Format.float32),
-        (torch.bfloat16, {"threads": 6}, Format.int16_compressed),
-        (torch.float16, {"threads": 6}, Format.int16),
-        (torch.bfloat16, {"threads": 6, "quantize": "none"}, Format.bfloat16),
+        (torch.bfloat16, {"quantize": "none"}, Format.bfloat16),
         (torch.bfloat16, {"device": "cpu:portable"}, Format.bfloat16),
     ],
 )
 def test_which_models_run_in_integers(tmp_path, dtype, options, expected):
-    llm = LLM(tiny.save(tmp_path, dtype=dtype), "none", **{"device": "cpu", "threads": 2} | options)
+    llm = LLM(tiny.save(tmp_path, dtype=dtype), "none", **{"device": "cpu"} | options)
     assert formats(llm) == {expected}
 
 
 @pytest.mark.parametrize(("compress_weights", "expected"), [(False, Format.bfloat16), (True, Format.int16_compressed)])
 def test_a_mixture_keeps_to_floats_unless_it_is_compressed(tmp_path, compress_weights, expected):
     folder = tiny.save(tmp_path, **CASES["mixtral"])
-    llm = LLM(folder, "none", device="cpu", threads=6, compress_weights=compress_weights)
+    llm = LLM(folder, "none", device="cpu", compress_weights=compress_weights)
     assert formats(llm) - {Format.bfloat16} == {expected} - {Format.bfloat16}  # routers always do
 
 
 @ON_X86
 @pytest.mark.parametrize("offload", [{}, {"offload": True, "weights_gb": 0.0006}])
-def test_a_compressed_model_gives_the_same_logprobs(tmp_path, notices, offload):
+def test_speculation_on_a_compressed_model_keeps_its_logprobs(tmp_path, notices, offload):
     folder, params = tiny.save(tmp_path, dtype=torch.bfloat16, num_hidden_layers=8), SamplingParams(logprobs=2)
     llm = LLM(folder, "model:self", "chain:3", device="cpu", compress_weights=True, **offload)
     plain = LLM(folder, "none", device="cpu", threads=1)

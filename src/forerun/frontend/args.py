@@ -28,7 +28,7 @@ class EngineArgs:
     tree: PathOrName = option("auto", "auto, rows:N, chain:N, 4x2x2, eagle-25, medusa-63, or a file.")
     verify: str = option("match", "match, rejection or rejection-replacement.", check_choice, choices=VERIFY_RULES)
     quantize: str | None = option(None, "int8 or int4 quantises the target, and changes its text. none keeps floats.")
-    compress_weights: bool = option(False, "Keep bfloat16 weights in 12 bits on a CPU.", check_flag)
+    compress_weights: bool = option(False, "Keep bfloat16 weights in 12 bits on Arm and in a mixture too.", check_flag)
     device: str = option("auto", "auto, cpu[:INSTRUCTION_SET], cuda[:N][:cublas], or torch[:cuda[:N]].")
     threads: int | None = option(None, "By default, the cores that the process may use.")
     drafter_options: Mapping[str, Mapping[str, Any]] | None = option(None, "A setting of one drafting method.")

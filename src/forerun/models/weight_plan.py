@@ -11,14 +11,12 @@ from forerun.ops.arrays import HostArray
 from forerun.ops.formats import Weight, WeightFormat
 
 _HALVES = {WeightFormat.BFLOAT16, WeightFormat.FLOAT16}
-_THREADS_THAT_WAIT_FOR_MEMORY = 6  # so many multiply a whole tree in the time of reading the weights
 
 
 class WeightPlan(NamedTuple):
     backend: Backend
     convert_to: WeightFormat | None = None  # None keeps each matrix as it is stored
-    in_int16: bool = False  # what would stay in 16-bit floats is multiplied in 16-bit integers
-    compress: bool = False  # and those are kept in 12 bits where that loses nothing
+    in_int16: bool = False  # what would stay in 16-bit floats is multiplied in 16-bit integers, compressed if it can be
 
     @staticmethod
     def of(checkpoint: Checkpoint, backend: Backend, quantize: WeightFormat | None) -> "WeightPlan":
@@ -33,9 +31,7 @@ class WeightPlan(NamedTuple):
     def with_int16(self, spec: DecoderSpec, compress: bool) -> "WeightPlan":
         """Where that is faster, or `compress` needs it. In a mixture, the least rounding tips a router's near ties."""
         backend = self.backend
-        if not (backend.has_int16 if compress else backend.prefers_int16 and not spec.mixtures):
-            return self
-        return self._replace(in_int16=True, compress=compress or backend.threads >= _THREADS_THAT_WAIT_FOR_MEMORY)
+        return self._replace(in_int16=backend.has_int16 if compress else backend.prefers_int16 and not spec.mixtures)
 
     def format_in_memory(self, stored: WeightFormat) -> WeightFormat:
         kind = self.convert_to or stored
@@ -55,5 +51,5 @@ class WeightPlan(NamedTuple):
     def matrix(self, parts: Sequence[Weight]) -> Matrix:
         """The parts [outputs, inputs], stacked."""
         if self.in_int16 and not self.convert_to and set(map(WeightFormat.of, parts)) <= _HALVES:
-            return self.backend.int16_matrix(cast(Sequence[HostArray], parts), self.compress)
+            return self.backend.int16_matrix(cast(Sequence[HostArray], parts), compress=True)
         return self.backend.matrix(parts, self.convert_to)

@@ -55,7 +55,7 @@ def build(argument: str, context: DrafterContext, options: ModelOptions) -> Base
     if checkpoint.quantization and quantize not in ("auto", checkpoint.quantization):
         raise OptionError(f"{checkpoint.name} is already in {checkpoint.quantization}; leave model.quantize unset")
     precision, plan = checkpoint.quantization or precision, target.plan
-    model = load_model(checkpoint, backend, precision, compress=plan.compress, in_floats=not plan.in_int16)
+    model = load_model(checkpoint, backend, precision, compress=plan.in_int16, in_floats=not plan.in_int16)
     if model.speculation != "trees":
         raise DrafterError(
             f"{checkpoint.name} cannot draft, because it cannot run trees; "
