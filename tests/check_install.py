@@ -28,7 +28,13 @@ def check(folder, command, what, has_torch=False):
     megabytes = int(run(folder, "du", "-sk", package.parents[3]).split()[0]) * 1024 / 1e6
     assert (package.parent / "torch").exists() == (package.parent / "transformers").exists() == has_torch
     assert has_torch or megabytes <= MOST_MEGABYTES, megabytes
-    for data in ("py.typed", "server/page/chat.html", "server/page/chat.js", "text/chatml-tools.jinja"):
+    for data in (
+        "py.typed",
+        "server/page/chat.html",
+        "server/page/chat.js",
+        "text/chatml-tools.jinja",
+        "drafters/lookup/general_text.txt",
+    ):
         assert (package / data).exists()
     flags = ["--model", MODEL, "--drafter", f"model:{MODEL}", "--tree", "chain:3", "--max-tokens", 20]
     flags += ["--model-impl", "transformers"] if has_torch else []

@@ -100,6 +100,17 @@ def test_the_tree_auto_saves_passes_and_changes_no_bit(
     assert drafted[0].stats.tokens_per_pass > least_tokens_per_pass
 
 
+def test_the_general_text_lets_recycle_draft_a_first_reply(llm):
+    params, accepted = SamplingParams(max_tokens=40, logprobs=1), {}
+    expected = results(llm.chat(CONVERSATIONS[:2], params))
+    for general_text in (None, False):
+        drafted = llm.with_drafter("recycle", "rows:4", drafter_options={"recycle": {"general_text": general_text}})
+        got = drafted.chat(CONVERSATIONS[:2], params)
+        assert results(got) == expected
+        accepted[general_text] = sum(one.stats.accepted for one in got)
+    assert accepted[None] >= accepted[False] + 12
+
+
 @pytest.mark.slow
 def test_every_default_with_a_real_sibling(machine, gpt2):
     llm, prompt = LLM(gpt2), "In 1969, scientists"

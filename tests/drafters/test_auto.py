@@ -218,7 +218,7 @@ def test_only_a_named_draft_model_is_trusted_with_its_code(table, target, siblin
 def test_the_suggestion_is_neither_the_same_model_nor_one_that_failed(table, target, sibling, tmp_path):
     table["general"] = [Known(sibling, **CHEAP)]
     assert LLM(target, "suffix", "rows:2").session.advice.alternative().name == f"suffix+model:{sibling}"
-    assert LLM(target, f"model:{sibling}", "rows:2").session.advice.alternative().name == "suffix"
+    assert LLM(target, f"model:{sibling}", "rows:2").session.advice.alternative().name == "suffix+recycle"
     table["general"] = [Known(str(tmp_path / "missing"), **CHEAP)]
     assert LLM(target, "auto", "rows:2").session.advice.alternative().name == "none"
 

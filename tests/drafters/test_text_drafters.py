@@ -1,10 +1,15 @@
 import gc
+import itertools
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from forerun import LLM, ForerunError, SamplingParams
+from forerun.drafters.lookup.general_text import NGrams
 from forerun.suffix.corpus import Corpus
 
 from support import tiny
@@ -104,6 +109,39 @@ class TestRecycle:
         llm.generate(PROMPT, FRESH)
         assert len(source(llm, "recycle")._memories.unsalted.table) == 50
 
+    @pytest.mark.parametrize("length", [0, 1, 3, 4, 500])
+    def test_a_texts_successors_are_those_that_a_scan_finds(self, length):
+        alphabet = [0, 1, 2**20, 2**21 - 1]
+        text = random.Random(length).choices(alphabet, [8, 4, 2, 1], k=length)
+        ngrams = NGrams(text)
+        for context in (one for size in (1, 2, 3) for one in itertools.product([*alphabet, 7], repeat=size)):
+            counts = Counter(text[at] for at in range(3, length) if tuple(text[at - len(context) : at]) == context)
+            tokens, chances = ngrams.get(context) or ([], [])
+            assert [counts[token] for token in tokens] == sorted(counts.values(), reverse=True)
+            assert list(chances) == sorted(chances, reverse=True)
+            assert sum(chances) < 1
+
+    @pytest.mark.parametrize("general_text", [None, True, False])
+    def test_its_table_starts_from_the_general_text_and_does_so_again_after_a_reset(self, plain, general_text):
+        llm = plain.with_drafter("recycle", "rows:4", drafter_options={"recycle": {"general_text": general_text}})
+        llm.generate(PROMPT, FRESH)
+        llm.reset()
+        context = tuple(plain.tokenizer.encode(" th", add_special_tokens=False))
+        chances, _ = source(llm, "recycle")._memories.unsalted.successors(context)
+        likeliest = sorted(chances, key=chances.get)[-1:]
+        assert plain.tokenizer.decode(likeliest) == ("" if general_text is False else "e")
+
+    def test_a_tokenizer_that_cannot_read_the_general_text_gets_an_empty_table(self, tmp_path, notices):
+        core = Tokenizer(models.WordLevel({f"w{id_}": id_ for id_ in range(tiny.VOCABULARY)}))
+        core.pre_tokenizer = pre_tokenizers.Whitespace()
+        tiny.model().save_pretrained(tmp_path)
+        PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+        llm = LLM(tmp_path, tree="rows:4")
+        [drafted], [expected] = llm.generate("w1 w2", FRESH), llm.with_drafter("none").generate("w1 w2", FRESH)
+        assert drafted.stats.drafter == "suffix+recycle"
+        assert result(drafted) == result(expected)
+        assert any("recycle starts from an empty table" in notice for notice in notices)
+
 
 class TestPrediction:
     @pytest.mark.parametrize("drafter", ["prediction", "automaton", Oracle([])], ids=["alone", "built-in", "user's"])
@@ -178,6 +216,7 @@ class TestCorpus:
         ("suffix", {"suffix": {"max_cached_bytes": "1GB"}}, "max_cached_bytes"),
         ("automaton", {"automaton": {"threshold": 0}}, "automaton.threshold"),
         ("recycle", {"recycle": {"prompt": "no"}}, "recycle.prompt"),
+        ("recycle", {"recycle": {"general_text": "my.txt"}}, "recycle.general_text"),
         ("auto", {"model": {"quantize": "none"}}, "auto did not choose"),
     ],
 )

@@ -419,6 +419,12 @@ def test_other_families_in_memory(tmp_path, family):
     assert torch.equal(model(IDS).logits, other(IDS).logits)
 
 
+def test_the_default_drafter_needs_no_tokenizer():
+    model = accelerate(tiny.model(), tree="rows:4", kv_dtype="float32")
+    assert model.generate(**ONE).tolist() == tiny.model().generate(**ONE).tolist()
+    assert model.generate.prepared.session.drafter_name == "suffix+recycle"
+
+
 def test_what_cannot_be_accelerated_is_named(target, sibling):
     with pytest.raises(ForerunError, match="causal model of transformers, not str"):
         accelerate(target)

@@ -28,6 +28,7 @@ class LoadedCheckpoint(Checkpoint):
         self.generation_config: dict[str, Any] = {}  # `generate` applies it
         self.trusts_code = trusts_code
         self._model, self._tokenizer = model, tokenizer
+        self.has_tokenizer = tokenizer is not None
         self._tensors = model.state_dict()
 
     @cached_property

@@ -77,6 +77,7 @@ class ImageCheckpoint(Checkpoint):
     """A prompt's ids lie above the codes, so no drafter can draft one."""
 
     model_class: ClassVar[str]
+    has_tokenizer = False
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files

@@ -80,9 +80,9 @@ def alternative(target: Target, drafter: str, was_chosen: bool) -> Candidate:
     worthwhile = [one for one in candidates(target) if one.is_worthwhile]
     names = [one.name for one in worthwhile]
     for one in worthwhile[names.index(drafter) if was_chosen and drafter in names else 0 :]:
-        parts = tuple(part for part in one.parts if part != "recycle")  # it adds nothing to suffix that was measured
-        if f"+{parts[-1]}+" not in f"+{drafter}+":
-            return one._replace(parts=parts)
+        telling = one.parts if one == lookups(target) else one.parts[-1:]  # a model is not worth a second try
+        if any(f"+{part}+" not in f"+{drafter}+" for part in telling):
+            return one
     return Candidate(("none",))
 
 

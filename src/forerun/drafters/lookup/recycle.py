@@ -14,16 +14,20 @@ from forerun import tree
 from forerun._native import logit
 from forerun.draft import Budget, DrafterContext, Sequence, Step
 from forerun.drafters.lookup.base import DraftBuilder, LookupDrafter
+from forerun.drafters.lookup.general_text import (
+    LONGEST_CONTEXT,
+    MOST_SUCCESSORS,
+    Context,
+    NGrams,
+    Successors,
+    general_ngrams,
+)
 from forerun.drafters.method import Options
 from forerun.drafters.tenants import Tenants
 from forerun.errors import check_flag, check_integer
 from forerun.ops import Backend, Ranking
 from forerun.tree import ROOT
 
-Context = tuple[int, ...]
-
-_LONGEST_CONTEXT = 3
-_SUCCESSORS = 8
 _NEW_SHARE = 0.4  # of an entry, for each row that updates it
 _LONGER_SHARE = 0.65  # of the estimate, for a longer context over the shorter ones
 _MOST_EXPANSIONS = 16
@@ -34,20 +38,27 @@ _WEIGHTS = (-1.1, 0.35, 0.85, -0.1, 0.4, 0.35)  # as they settle on SmolLM2's re
 class RecycleOptions(Options):
     max_contexts: int = 65536
     prompt: bool = False  # it learns from the prompt's rows too, which costs their logits
+    general_text: bool | None = None  # its table starts from that; by default, if the target has a tokenizer
 
     def check(self, method: str) -> None:
         check_integer("recycle.max_contexts", self.max_contexts, 1)
         check_flag("recycle.prompt", self.prompt)
+        if self.general_text is not None:
+            check_flag("recycle.general_text", self.general_text)
 
 
 def build(argument: str, context: DrafterContext, options: RecycleOptions) -> "RecycleDrafter":
-    return RecycleDrafter(context.target.backend, options.max_contexts, options.prompt)
+    model = context.target.checkpoint
+    is_seeded = model.has_tokenizer if options.general_text is None else options.general_text
+    start = general_ngrams(model) if is_seeded else NGrams([])
+    return RecycleDrafter(context.target.backend, options.max_contexts, options.prompt, start)
 
 
 class _Memory:
-    def __init__(self, max_contexts: int) -> None:
+    def __init__(self, max_contexts: int, start: NGrams) -> None:
         self._max_contexts = max_contexts
-        self.table: OrderedDict[Context, tuple[array[int], array[float]]] = OrderedDict()  # least recent first
+        self._start = start  # for the contexts that the table lacks
+        self.table: OrderedDict[Context, Successors] = OrderedDict()  # least recent first
         # What follows anything, for a context that has never been seen.
         self._usual: defaultdict[int, float] = defaultdict(float)
         self._fallback: dict[int, float] = {}
@@ -59,9 +70,9 @@ class _Memory:
             self._usual[token] += chance
         self._rows += 1
         for length in range(1, len(context) + 1):
-            known = self.table.pop(context[-length:], None)
+            known = self.table.pop(context[-length:], None) or self._start.get(context[-length:])
             chances = _blend(dict(zip(*known, strict=True)), fresh, _NEW_SHARE) if known else fresh
-            best = sorted(chances, key=chances.__getitem__, reverse=True)[:_SUCCESSORS]
+            best = sorted(chances, key=chances.__getitem__, reverse=True)[:MOST_SUCCESSORS]
             self.table[context[-length:]] = array("i", best), array("f", map(chances.__getitem__, best))
         while len(self.table) > self._max_contexts:
             self.table.popitem(last=False)
@@ -70,12 +81,12 @@ class _Memory:
         """Their chances, and the length of the longest context that is known."""
         chances: dict[int, float] = {}
         matched = 0
-        for length in range(1, min(len(context), _LONGEST_CONTEXT) + 1):
-            if known := self.table.get(context[-length:]):
+        for length in range(1, min(len(context), LONGEST_CONTEXT) + 1):
+            if known := self.table.get(context[-length:]) or self._start.get(context[-length:]):
                 own = dict(zip(*known, strict=True))
                 chances, matched = _blend(chances, own, _LONGER_SHARE) if chances else own, length
         if not matched and self._rows > 1.2 * self._fallback_rows:
-            commonest = heapq.nlargest(_SUCCESSORS, self._usual, key=self._usual.__getitem__)
+            commonest = heapq.nlargest(MOST_SUCCESSORS, self._usual, key=self._usual.__getitem__)
             self._fallback, self._fallback_rows = (
                 {token: self._usual[token] / self._rows for token in commonest},
                 self._rows,
@@ -84,12 +95,12 @@ class _Memory:
 
 
 class RecycleDrafter(LookupDrafter):
-    def __init__(self, backend: Backend, max_contexts: int, from_prompt: bool) -> None:
+    def __init__(self, backend: Backend, max_contexts: int, from_prompt: bool, start: NGrams) -> None:
         super().__init__(_WEIGHTS)
         self.wants_prompt_logits = from_prompt
         self._backend = backend
         self._max_contexts = max_contexts
-        self._memories = Tenants(lambda: _Memory(max_contexts))
+        self._memories = Tenants(lambda: _Memory(max_contexts, start))
 
     def forget(self) -> None:
         self._memories.clear()
@@ -103,14 +114,14 @@ class RecycleDrafter(LookupDrafter):
         for advance in step.advances:
             tokens, draft, memory = advance.seq.tokens, advance.draft, self._memories.of(advance.seq)
             if self.wants_prompt_logits:
-                for row, best in enumerate(self._backend.likeliest(advance.prompt_logits, _SUCCESSORS)):
+                for row, best in enumerate(self._backend.likeliest(advance.prompt_logits, MOST_SUCCESSORS)):
                     memory.remember(_context(tokens, advance.start + row + 1), best)
-            if likeliest := self._backend.likeliest(advance.logits, _SUCCESSORS):
+            if likeliest := self._backend.likeliest(advance.logits, MOST_SUCCESSORS):
                 recent = _context(tokens, advance.start + len(advance.kept) - len(advance.path))
                 branches = tree.branches(draft.tokens, draft.parents)
                 # Rows of the real text go last, so that they count for most.
                 for node in sorted(branches, key=lambda node: node == ROOT or node in advance.path):
-                    memory.remember((recent + branches[node])[-_LONGEST_CONTEXT:], likeliest[node - ROOT])
+                    memory.remember((recent + branches[node])[-LONGEST_CONTEXT:], likeliest[node - ROOT])
 
     def add_nodes(self, seq: Sequence, budget: Budget, builder: DraftBuilder) -> None:
         recent = _context(seq.tokens, len(seq.tokens))
@@ -143,7 +154,7 @@ class RecycleDrafter(LookupDrafter):
 
 
 def _context(tokens: abc.Sequence[int], end: int) -> Context:
-    return tuple(tokens[max(end - _LONGEST_CONTEXT, 0) : end])
+    return tuple(tokens[max(end - LONGEST_CONTEXT, 0) : end])
 
 
 def _blend(old: dict[int, float], new: dict[int, float], share: float) -> dict[int, float]:
