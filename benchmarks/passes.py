@@ -123,9 +123,7 @@ if __name__ == "__main__":
     beside_llama_cpp = {"prefill": time_prefill, "draft-step": time_draft_step}
     parser.add_argument("what", choices=[*of_any_model, *beside_llama_cpp])
     parser.add_argument("--model", default=TARGET, help="for rows, threads and first-token")
-    parser.add_argument(
-        "--device", default="cpu", help="for rows, several may take turns: cpu,cpu+floats"
-    )
+    parser.add_argument("--device", default="cpu", help="for rows, several may take turns: cpu,cpu+floats")
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
