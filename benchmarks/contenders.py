@@ -5,6 +5,7 @@ All get the same prompt tokens, threads, length and temperature, and time their 
 
 import functools
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import openvino_peer
 import torch
 from documents import document
 from transformers import AutoModelForCausalLM
@@ -81,7 +83,7 @@ def label_of(name: str) -> str:
 
 
 def open_contender(name: str, task: Task, resources: ExitStack) -> Contender:
-    """`name` is one of FORERUN or drop-in with /DRAFTER, llama.cpp/SETTING, transformers/SETTING, or LABEL=COMMAND."""
+    """`name` is one of FORERUN or drop-in with /DRAFTER, a peer with /SETTING, or LABEL=COMMAND."""
     if command := server_command(name):
         return functools.partial(_ask_llama_cpp, start_server(command, resources, task=task), task)
     engine, _, setting = name.partition("/")
@@ -98,6 +100,10 @@ def open_contender(name: str, task: Task, resources: ExitStack) -> Contender:
         return functools.partial(_ask_llama_cpp, start_llama_cpp(setting, resources, task=task), task)
     if engine == "transformers" and setting in TRANSFORMERS:
         return functools.partial(_ask_transformers, setting, max_tokens)
+    if engine == "openvino" and re.fullmatch(openvino_peer.SETTINGS, setting):
+        if task.temperature:
+            raise SystemExit(f"{name} is measured only greedily")
+        return functools.partial(_ask_openvino, openvino_peer.OpenVino(setting), max_tokens)
     raise SystemExit(f"there is no contender {name}; see --help")
 
 
@@ -214,6 +220,11 @@ def _ask_llama_cpp(address: str, task: Task, messages: Messages) -> Completion:
     )
     tokens = reply.get("tokens") or _tokenizer(task.file).encode(reply["content"], add_special_tokens=False)
     return _completion(prompt, tokens, stats, task.file)
+
+
+def _ask_openvino(peer: openvino_peer.OpenVino, max_tokens: int, messages: Messages) -> Completion:
+    prompt = _prompt_tokens(messages)
+    return _completion(prompt, *peer.generate(prompt, max_tokens))
 
 
 @functools.cache

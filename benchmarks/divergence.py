@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import openvino_peer
 import torch
 from contenders import GGUF, LLAMA_CPP_BIN, PEERS, TARGET
 
@@ -45,12 +46,19 @@ def log_probabilities(name: str | Path, kind: str | None, chunks: list[list[int]
     return torch.cat([torch.from_numpy(forward.run([span])).log_softmax(1) for span in spans])
 
 
+def divergence(wide: torch.Tensor, narrow: torch.Tensor) -> tuple[float, float]:
+    """The mean and its standard error, from log probabilities [tokens, vocabulary]."""
+    each = (wide.exp() * (wide - narrow)).sum(1)
+    return each.mean().item(), each.std().item() / len(each) ** 0.5
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=Path, required=True, help="the text is these prompts, joined")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--chunks", type=int, default=4)
     parser.add_argument("--files", type=Path, nargs="+", help="GGUF files that both engines run: the first in 16 bits")
+    parser.add_argument("--openvino", action="store_true", help="also its exported weights, from Forerun's 16 bits")
     arguments = parser.parse_args()
     wide_file, *files = arguments.files or [PEERS / GGUF[None]]
     # Forerun's model and its quantize, and llama.cpp's file.
@@ -66,15 +74,17 @@ def main() -> None:
     chunks = np.fromfile(base, np.int32, count * CONTEXT, offset=20).reshape(count, CONTEXT).tolist()
     wide = log_probabilities(wide_file if files else TARGET, None, chunks)
     for name, kind, file in cases:
-        each = (wide.exp() * (wide - log_probabilities(name, kind, chunks))).sum(1)
-        ours, error = each.mean().item(), each.std().item() / len(each) ** 0.5
+        ours, error = divergence(wide, log_probabilities(name, kind, chunks))
         report = llama_perplexity(file, "--kl-divergence-base", base, "--kl-divergence")
         [(theirs, their_error)] = re.findall(r"Mean\s+KLD:\s+([0-9.]+)\s+±\s+([0-9.]+)", report)
         print(
-            f"{kind or file.name}, {len(each)} tokens: Forerun {ours:.6f} ± {error:.6f}, "
+            f"{kind or file.name}, {len(wide)} tokens: Forerun {ours:.6f} ± {error:.6f}, "
             f"llama.cpp {theirs} ± {their_error}, ratio {ours / float(theirs):.2f}",
             flush=True,
         )
+    if arguments.openvino:
+        logits = torch.from_numpy(openvino_peer.logits([chunk[:-1] for chunk in chunks]))[:, CONTEXT // 2 :]
+        print("OpenVINO {:.6f} ± {:.6f}".format(*divergence(wide, logits.flatten(0, 1).log_softmax(1))))
 
 
 if __name__ == "__main__":

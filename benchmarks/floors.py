@@ -106,7 +106,9 @@ class Meter:
         # Assumed, from the integers that one instruction multiplies in each lane.
         has_vnni = backend.name not in ("cpu:avx2", "cpu:avx512_bw")
         kind = self.model.weight_format
-        speed = peak * (1 if not kind.is_quantized else 4 if has_vnni or kind.bytes_per_weight < 1 else 2)
+        speed = peak * (2 if self.model.plan.in_int16 else 1)
+        if kind.is_quantized:
+            speed = peak * (4 if has_vnni or kind.bytes_per_weight < 1 else 2)
         for [span], seconds in self.passes:
             flush.sum()
             began = time.perf_counter()

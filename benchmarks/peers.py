@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from contenders import FORERUN, LLAMA_CPP, TRANSFORMERS, Task, label_of, open_contender
+from contenders import FORERUN, LLAMA_CPP, SHORT, TRANSFORMERS, Task, label_of, open_contender
 from ratios import spread
 
 from forerun import system
@@ -24,6 +24,7 @@ def print_prefill(records: list[Record], names: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     settings = f"{{{','.join(FORERUN)},drop-in}}/DRAFTER, llama.cpp/{{{','.join(LLAMA_CPP)}}}"
+    settings += ", openvino/{plain,draftN,lookupN} on its own weights"
     settings += (
         f", transformers/{{{','.join(TRANSFORMERS)}}}, or LABEL='PROGRAM FLAGS' for any server like llama-server"
     )
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, help="by default, the built-in set")
     parser.add_argument("--end", type=int, help="stop before this prompt")
     parser.add_argument("--every", type=int, default=1, help="use every Nth prompt")
+    parser.add_argument("--short", action="store_true", help=f"and of those, the ones of at most {SHORT} characters")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--quantize", choices=("int8", "int4"))
     parser.add_argument("--temperature", type=float, default=0.0)
@@ -39,6 +41,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     prompts = read_prompts(arguments.prompts, end=arguments.end)[:: arguments.every]
+    if arguments.short:
+        prompts = [prompt for prompt in prompts if len(prompt.turns[0]) <= SHORT]
     task = Task(arguments.max_tokens, arguments.quantize, arguments.temperature, arguments.model)
     with ExitStack() as resources:
         contenders = {label_of(name): open_contender(name, task, resources) for name in arguments.contenders}
