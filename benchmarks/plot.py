@@ -1,4 +1,4 @@
-"""Draws the README's plot from runs that peers.py saved, each of a peer and then Forerun."""
+"""Draws the README's plot from runs that peers.py saved, each of some peers and then Forerun."""
 
 import argparse
 import json
@@ -20,12 +20,12 @@ def main() -> None:
     options = parser.parse_args()
     files = dict(run.rsplit("=", 1) for run in options.runs)
     summaries = (summarise(json.loads(Path(file).read_text())) for file in files.values())
-    theirs, ours = zip(*([row for row in rows if row["scope"] == "all"][:2] for rows in summaries), strict=True)
+    speeds_of = [[row["tokens_per_second"] for row in rows if row["scope"] == "all"] for rows in summaries]
+    theirs, ours = [max(speeds[:-1]) for speeds in speeds_of], [speeds[-1] for speeds in speeds_of]
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(7, 0.8 + 0.42 * len(files)), layout="constrained")
         axes, places = figure.add_subplot(), range(len(files))
-        for name, rows, shift, colour in (("Forerun", ours, -0.2, "#1f6feb"), (options.peer, theirs, 0.2, "#9aa4ae")):
-            speeds = [row["tokens_per_second"] for row in rows]
+        for name, speeds, shift, colour in (("Forerun", ours, -0.2, "#1f6feb"), (options.peer, theirs, 0.2, "#9aa4ae")):
             bars = axes.barh([place + shift for place in places], speeds, 0.4, label=name, color=colour)
             axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=9)
         axes.set_yticks(places, list(files))

@@ -4,6 +4,10 @@
 // reads fastest in plain order.
 #pragma once
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "simd.h"
 #include "tuning.h"
 
@@ -11,7 +15,12 @@ namespace forerun::FORERUN_ISA {
 
 inline bool prefers_several_pages() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  static const bool is_intel = [] {  // not every compiler's runtime has __builtin_cpu_is
+    unsigned vendor = 0, unused;
+    __get_cpuid(0, &unused, &vendor, &unused, &unused);
+    return vendor == signature_INTEL_ebx;
+  }();
+  return is_intel;
 #else
   return false;
 #endif

@@ -425,6 +425,12 @@ def test_the_default_drafter_needs_no_tokenizer():
     assert model.generate.prepared.session.drafter_name == "suffix+recycle"
 
 
+def test_recycle_reads_the_general_text_with_the_tokenizer_that_is_saved_with_the_model(target):
+    recycle = accelerated(target, "recycle").generate.prepared.session.engine.drafter.sources["recycle"]
+    chances, _ = recycle._memories.unsalted.successors(tuple(tiny.tokenizer().encode(" th")))
+    assert tiny.tokenizer().decode(max(chances, key=chances.get)) == "e"
+
+
 def test_what_cannot_be_accelerated_is_named(target, sibling):
     with pytest.raises(ForerunError, match="causal model of transformers, not str"):
         accelerate(target)

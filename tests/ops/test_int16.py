@@ -164,4 +164,4 @@ def test_speculation_on_a_compressed_model_keeps_its_logprobs(tmp_path, notices,
 )
 def test_it_says_when_nothing_is_compressed(tmp_path, notices, options):
     LLM(tiny.save(tmp_path, dtype=torch.bfloat16), "none", compress_weights=True, **options)
-    assert len([one for one in notices if one.startswith("compress_weights is ignored")]) == 1
+    assert len([one for one in notices if one.startswith("compress_weights saves no memory")]) == 1

@@ -19,10 +19,11 @@ SEVERAL = [
 SIZES = [(61, 45), (1, 1), (3, 200), (199, 1), (32, 32), (33, 32), (640, 481), (81, 80), (1000, 37)]
 
 
+@pytest.mark.parametrize(("quantize", "rounding"), [("none", 1e-3), (None, 2e-2)], ids=["floats", "default"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_ids_and_logits_are_those_of_transformers(name):
+def test_ids_and_logits_are_those_of_transformers(name, quantize, rounding):
     folder = vision.saved(name)
-    llm, model = LLM(folder, quantize="none", kv_dtype="float32"), vision.reference(folder)
+    llm, model = LLM(folder, quantize=quantize, kv_dtype="float32"), vision.reference(folder)
     for conversation in (asking(picture(), "Why?"), SEVERAL):
         given = vision.inputs(name, conversation)
         [ours] = llm.chat(conversation, SamplingParams(max_tokens=12, ignore_eos=True, logprobs=20))
@@ -30,7 +31,7 @@ def test_ids_and_logits_are_those_of_transformers(name):
         expected = vision.logits_after(model, given, ours.token_ids[:-1]).log_softmax(1)
         assert ours.token_ids == expected.argmax(1).tolist()
         for top, row in zip(ours.top_logprobs, expected, strict=True):
-            torch.testing.assert_close(torch.tensor(list(top.values())), row[list(top)], rtol=0, atol=1e-3)
+            torch.testing.assert_close(torch.tensor(list(top.values())), row[list(top)], rtol=0, atol=rounding)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3", "gemma4-e2b"])

@@ -28,16 +28,22 @@ class LoadedCheckpoint(Checkpoint):
         self.generation_config: dict[str, Any] = {}  # `generate` applies it
         self.trusts_code = trusts_code
         self._model, self._tokenizer = model, tokenizer
-        self.has_tokenizer = tokenizer is not None
         self._tensors = model.state_dict()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Only a draft model and a corpus need it."""
+        """Only drafters need it."""
         try:
             return self._tokenizer or SavedCheckpoint(self._model.name_or_path, self.trusts_code).tokenizer
         except ForerunError as error:
             raise ModelError(f"pass accelerate the tokenizer of {self.name}, since {one_line(error)}") from error
+
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        try:
+            return self.tokenizer is not None
+        except ModelError:
+            return False
 
     def own_code(self) -> str | None:
         is_stock = type(self._model).__module__.startswith("transformers.models.")

@@ -77,7 +77,6 @@ class ImageCheckpoint(Checkpoint):
     """A prompt's ids lie above the codes, so no drafter can draft one."""
 
     model_class: ClassVar[str]
-    has_tokenizer = False
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self._files = files.name, files
@@ -120,6 +119,10 @@ class ImageCheckpoint(Checkpoint):
     @property
     def tokenizer(self) -> Tokenizer:
         raise ModelError(f"{self.name} writes image codes, and this drafter needs text")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return False
 
     def own_code(self) -> str | None:
         return "it draws pictures"

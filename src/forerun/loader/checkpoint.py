@@ -69,7 +69,6 @@ class Checkpoint(Tensors):
     files: ModelFiles | None = None
     trusts_code = False
     is_gguf = False
-    has_tokenizer = True  # at hand; if not, `tokenizer` may search for one, or fail
     keeps_module = False  # whether what `module` gives stays in memory, beside a packed copy
     expert_format: WeightFormat | None = None  # if its config says that the experts alone are quantised
     infill_tokens: Mapping[str, int] = {}  # that its files name, by llama.cpp's keys: pre, suf, mid, pad, rep and sep
@@ -87,6 +86,11 @@ class Checkpoint(Tensors):
     @property
     @abstractmethod
     def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """A model that is given only token ids can do without."""
+        return True
 
     @property
     def original_name(self) -> str:
