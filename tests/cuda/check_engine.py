@@ -82,10 +82,13 @@ def test_kernels_that_fill_the_gpu_give_the_same_bits_every_time(tmp_path, quant
 @real
 @pytest.mark.parametrize("method", ["medusa", "eagle3", "dspark", "mtp"])
 def test_a_head_that_learnt_on_the_gpu_drafts_there(plain, method):
-    params = replace(PARAMS, max_tokens=100)
-    got = plain.with_drafter(heads.trained(method, "--device", "cuda"), "rows:6").generate(PROMPTS, params)
-    assert results(got) == results(plain.generate(PROMPTS, params))
-    assert sum(one.stats.accepted for one in got) >= 20
+    """A random target is hard to learn, so the bar is set by a head that learnt as long on the CPU."""
+    params, accepted = replace(PARAMS, max_tokens=100), []
+    for flags in (("--device", "cuda"), ()):
+        got = plain.with_drafter(heads.trained(method, *flags), "rows:6").generate(PROMPTS, params)
+        assert results(got) == results(plain.generate(PROMPTS, params))
+        accepted.append(sum(one.stats.accepted for one in got))
+    assert accepted[0] >= accepted[1] / 2 > 0
 
 
 @pytest.fixture
