@@ -19,7 +19,8 @@ SEVERAL = [
 SIZES = [(61, 45), (1, 1), (3, 200), (199, 1), (32, 32), (33, 32), (640, 481), (81, 80), (1000, 37)]
 
 
-@pytest.mark.parametrize(("quantize", "rounding"), [("none", 1e-3), (None, 2e-2)], ids=["floats", "default"])
+# The default's integers round a few hundred times as coarsely as floats, and the random Qwen3.5 magnifies both.
+@pytest.mark.parametrize(("quantize", "rounding"), [("none", 1e-3), (None, 0.1)], ids=["floats", "default"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_ids_and_logits_are_those_of_transformers(name, quantize, rounding):
     folder = vision.saved(name)

@@ -46,9 +46,8 @@ def load_session(args: EngineArgs, checkpoint: Checkpoint | None = None) -> "Ses
     target = _load_target(checkpoint, config, backend, offload)
     if args.compress_weights and not (target.decoder and target.decoder.weights.is_compressed):
         notice(
-            "compress_weights saves no memory: it is for a native model's bfloat16 weights, on a CPU with AVX2 or NEON, "
-            "with quantize unset, and "
-            f"{checkpoint.name} is in {target.weight_format} on {target.backend.name}"
+            "compress_weights saves no memory: it is for a native model's bfloat16 weights, on a CPU with AVX2 or "
+            f"NEON, with quantize unset, and {checkpoint.name} is in {target.weight_format} on {target.backend.name}"
         )
     return Session(target, config, defaults, corpus, replies)
 

@@ -1,7 +1,7 @@
 """What follows each short context in a general text, from which Token Recycling's table starts.
 
-The text is model-written: SmolLM3-3B's greedy replies, of up to 128 tokens, to about 400 prompts from GSM8K's training set
-and from GPTeacher. It is kept as text so that it serves every tokenizer.
+The text is model-written: SmolLM3-3B's greedy replies, of up to 128 tokens, to about 400 prompts from GSM8K's training
+set and from GPTeacher. It is kept as text so that it serves every tokenizer.
 """
 
 import functools
