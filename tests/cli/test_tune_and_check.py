@@ -160,4 +160,4 @@ def test_check_fails_different_output_and_shows_where(forerun, target, sibling, 
 
 def test_tune_names_another_drafter_when_nothing_is_accepted(forerun, target, tmp_path):
     flags = "--drafter", "prediction", "--end", 1, "--max-tokens", 8, "--out", tmp_path / "tree.json"
-    assert "try --drafter suffix, or more" in forerun("tune", "--model", target, *flags)[2]
+    assert "try --drafter suffix+recycle, or more" in forerun("tune", "--model", target, *flags)[2]

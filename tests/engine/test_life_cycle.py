@@ -186,7 +186,7 @@ def test_a_drafter_that_wins_nothing_is_reported_once(plain, expected, notices):
     stats = llm.generate(PROMPTS, PARAMS)[0].stats
     assert (stats.drafter, stats.verify, stats.accepted, stats.target_passes) == ("Oracle", "match", 0, 59)
     llm.generate(PROMPTS, PARAMS)
-    assert notices == ["the drafter Oracle had 0 tokens accepted in 177 passes; try the drafter suffix"]
+    assert notices == ["the drafter Oracle had 0 tokens accepted in 177 passes; try the drafter suffix+recycle"]
 
 
 @pytest.mark.parametrize(

@@ -145,7 +145,7 @@ def test_check_judges_a_drafter_that_auto_rests(machine, target, sibling, capsys
     result = json.loads(capsys.readouterr().out)
     assert result["offered_by_depth"][0] >= result["passes"] - 2
     assert result["speedup"] < 1.05
-    assert "of the time. Try --drafter suffix." in " ".join(result["advice"])
+    assert "of the time. Try --drafter suffix+recycle." in " ".join(result["advice"])
 
 
 def test_a_slow_boastful_drafter_is_rested_and_comes_back_when_it_is_right(machine, target):
