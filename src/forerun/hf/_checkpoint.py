@@ -38,13 +38,6 @@ class LoadedCheckpoint(Checkpoint):
         except ForerunError as error:
             raise ModelError(f"pass accelerate the tokenizer of {self.name}, since {one_line(error)}") from error
 
-    @cached_property
-    def has_tokenizer(self) -> bool:
-        try:
-            return self.tokenizer is not None
-        except ModelError:
-            return False
-
     def own_code(self) -> str | None:
         is_stock = type(self._model).__module__.startswith("transformers.models.")
         return None if is_stock else f"its class {type(self._model).__name__} is not one of transformers' own"

@@ -120,10 +120,6 @@ class ImageCheckpoint(Checkpoint):
     def tokenizer(self) -> Tokenizer:
         raise ModelError(f"{self.name} writes image codes, and this drafter needs text")
 
-    @property
-    def has_tokenizer(self) -> bool:
-        return False
-
     def own_code(self) -> str | None:
         return "it draws pictures"
 

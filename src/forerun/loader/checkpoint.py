@@ -90,7 +90,10 @@ class Checkpoint(Tensors):
     @property
     def has_tokenizer(self) -> bool:
         """A model that is given only token ids can do without."""
-        return True
+        try:
+            return self.tokenizer is not None
+        except ModelError:
+            return False
 
     @property
     def original_name(self) -> str:
