@@ -110,15 +110,13 @@ def test_a_module_drafts_as_its_original(converted, case):
 
 
 def test_real_weights_give_the_reply_of_their_original(root, smollm2, monkeypatch):
-
     monkeypatch.setenv("OLLAMA_MODELS", str(root / "store"))
     folder = shutil.copytree(open_checkpoint(smollm2).files.folder, root / "real")
     (folder / "Modelfile").write_text("FROM .\n")
     done = create(root / "store", folder)
     assert done.returncode == 0, done.stderr[-3000:]
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    ours, theirs = (
-        LLM(name).chat(question, SamplingParams(max_tokens=9, logprobs=1)) for name in ("ollama:real", smollm2)
-    )
+    greedy = SamplingParams(max_tokens=9, logprobs=1, temperature=0, repetition_penalty=1)  # not Ollama's defaults
+    ours, theirs = (LLM(name).chat(question, greedy) for name in ("ollama:real", smollm2))
     assert results(ours) == results(theirs)
     assert "Paris" in ours[0].text

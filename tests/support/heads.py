@@ -25,7 +25,7 @@ from support.systems import load_file
 from support.workers import made_once
 
 # With so few tokens to choose from, even a random head is accepted at some depths and rejected at others.
-NARROW = SamplingParams(max_tokens=14, logit_bias={4: 100, 8: 100, 12: 100}, repetition_penalty=1.01)
+NARROW = SamplingParams(max_tokens=14, temperature=0, logit_bias={4: 100, 8: 100, 12: 100}, repetition_penalty=1.01)
 
 
 @contextlib.contextmanager

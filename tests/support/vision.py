@@ -308,7 +308,7 @@ def assert_same_replies(converted, original):
     conversation = asking("First ", picture(37, 91, 1), " and then", picture(200, 33, 2), "Why?")
     params, options = (
         SamplingParams(max_tokens=8, ignore_eos=True, logprobs=10, temperature=0, repetition_penalty=1),
-        {"kv_dtype": "float32", "image_max_tokens": 60},
+        {"quantize": "none", "kv_dtype": "float32", "image_max_tokens": 60},
     )
     [ours], [theirs] = (LLM(one, **options).chat(conversation, params) for one in (converted, original))
     assert ours.prompt_token_ids == theirs.prompt_token_ids
