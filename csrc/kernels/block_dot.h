@@ -5,6 +5,7 @@
 #pragma once
 
 #include "dot_steps.h"
+#include "winograd.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -12,6 +13,13 @@ enum class Offset {
   none,
   min,         // a weight is level * scale + offset
   zero_point,  // a weight is (level - offset) * scale
+};
+
+// How the integers are multiplied.
+enum class Steps {
+  single,
+  paired,    // the weights have been through pair_steps
+  winograd,  // those of even steps have kWinogradBias
 };
 
 // A block has kGroups groups. If it has several, it has one scale, and they have integer factors. A group has kParts
@@ -35,6 +43,7 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
     struct {
       VecI32 bytes[kQuantGroup / 4][2];
       Vec factors[kParts][2], offsets[kParts][2];
+      VecI32 terms[2];  // for Winograd's inner product
     } groups[kGroups];
     Vec scales[2];
 
@@ -43,15 +52,25 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
     FORERUN_INLINE Vec factor_of(int g, int part, int v) const { return groups[g].factors[part][v]; }
     FORERUN_INLINE Vec offset_of(int g, int part, int v) const { return groups[g].offsets[part][v]; }
     FORERUN_INLINE Vec scale_of(int v) const { return scales[v]; }
+    // The outputs' terms in Winograd's inner product. `made` is unused, so the compiler leaves out its making.
+    FORERUN_INLINE VecI32 term_of(int g, int v, VecI32 /* made */) const { return groups[g].terms[v]; }
   };
 
+  // `row` is counted within its tile.
+  static FORERUN_INLINE void correct_for_winograd(Activations& x, int row) {
+    VecI32 words{};
+    std::memcpy(&words, x.words, sizeof x.words);
+    x.parts[0].correction -=
+        sum_of_terms<kQuantGroup / 4>(winograd_row_terms<KVFormat::int8>(words, is_winograd_row(row)));
+  }
+
   // totals[kRows][2] += x[kGroups][kRows] . the block, which has the methods of Expanded.
-  template <int kRows, bool kIsPaired = false, class Block, class BeforeGroup>
+  template <int kRows, Steps kHow, class Block, class BeforeGroup>
   static FORERUN_INLINE void accumulate(const Block& block, const Activations* x, Vec (*totals)[2],
                                         BeforeGroup before_group) {
     if constexpr (kGroups == 1) {
       before_group();
-      add_lone_group<kRows, kIsPaired>(block, x, totals);
+      add_lone_group<kRows, kHow>(block, x, totals);
     } else {
       Vec unscaled[kRows][2];
       const Vec zero = opaque(Vec{});  // or GCC clears the array with a string instruction, which costs a tenth
@@ -59,27 +78,46 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
 #pragma GCC unroll 1
       for (int g = 0; g < kGroups; ++g) {
         before_group();
-        add_group<kRows, kIsPaired>(block, g, x + g * kRows, unscaled);
+        add_group<kRows, kHow>(block, g, x + g * kRows, unscaled);
       }
       add_block<kRows>(block, x, unscaled, totals);
     }
   }
 
  private:
-  template <int kRows, bool kIsPaired, class Block>
+  template <int kRows, Steps kHow, class Block>
   static FORERUN_INLINE void dot_part(const Block& block, int g, int part, const Activations* x, VecI32 (*sums)[2]) {
     FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
-      sums[r][0] = sums[r][1] = VecI32{} + (kHasBias ? x[r].parts[part].correction : 0);
-    dot_steps<kIsNarrow, kRows, kSteps, kIsPaired>(
-        sums, [&](int step, int v) FORERUN_INLINE_LAMBDA { return block.bytes_of(g, part * kSteps + step, v); },
-        [&](int r, int step) FORERUN_INLINE_LAMBDA { return x[r].words[part * kSteps + step]; });
+      sums[r][0] = sums[r][1] = VecI32{} + (kHasBias || kHow == Steps::winograd ? x[r].parts[part].correction : 0);
+    if constexpr (kHow == Steps::winograd) dot_by_winograd<kRows>(block, g, x, sums);
+    else
+      dot_steps<kIsNarrow, kRows, kSteps, kHow == Steps::paired>(
+          sums, [&](int step, int v) FORERUN_INLINE_LAMBDA { return block.bytes_of(g, part * kSteps + step, v); },
+          [&](int r, int step) FORERUN_INLINE_LAMBDA { return x[r].words[part * kSteps + step]; });
   }
 
-  template <int kRows, bool kIsPaired, class Block>
+  template <int kRows, class Block>
+  static FORERUN_INLINE void dot_by_winograd(const Block& block, int g, const Activations* x, VecI32 (*sums)[2]) {
+    static_assert(kParts == 1 && kIsNarrow);
+    VecI32 terms[2] = {};
+    FORERUN_UNROLLED_FOR (int step = 0; step < kSteps; step += 2) {
+      VecI32 w[2][2];
+      FORERUN_UNROLLED_FOR (int i = 0; i < 4; ++i) w[i / 2][i % 2] = block.bytes_of(g, step + i / 2, i % 2);
+      dot_words<KVFormat::int8>(terms, w[0], w[1]);
+      dot_two_words<KVFormat::int8, kRows>(sums, w, [&](int r) FORERUN_INLINE_LAMBDA { return x[r].words[step]; });
+    }
+    FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
+      const VecI32 term = block.term_of(g, v, terms[v]);
+      FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r)
+        if (is_winograd_row(r)) sums[r][v] -= term;
+    }
+  }
+
+  template <int kRows, Steps kHow, class Block>
   static FORERUN_INLINE void add_lone_group(const Block& block, const Activations* x, Vec (*totals)[2]) {
     static_assert(kParts == 1);
     VecI32 sums[kRows][2];
-    dot_part<kRows, kIsPaired>(block, 0, 0, x, sums);
+    dot_part<kRows, kHow>(block, 0, 0, x, sums);
     FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
       const Vec scale = block.scale_of(v);
       Vec offset{};
@@ -94,12 +132,12 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
   }
 
   // All but the block's scale and the offsets.
-  template <int kRows, bool kIsPaired, class Block>
+  template <int kRows, Steps kHow, class Block>
   static FORERUN_INLINE void add_group(const Block& block, int g, const Activations* x, Vec (*unscaled)[2]) {
     FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) {
       VecI32 sums[kRows][2];
       Vec products[kRows][2];
-      dot_part<kRows, kIsPaired>(block, g, part, x, sums);
+      dot_part<kRows, kHow>(block, g, part, x, sums);
       FORERUN_UNROLLED_FOR (int v = 0; v < 2; ++v) {
         const Vec factors = block.factor_of(g, part, v);
         FORERUN_UNROLLED_FOR (int r = 0; r < kRows; ++r) products[r][v] = times_factors<kIsNarrow>(sums[r][v], factors);

@@ -102,7 +102,8 @@ template <Format format> struct QuantTraits {
   }
 
   static FORERUN_INLINE void pack_activations(const Group& group, typename Dot::Activations& out) {
-    const auto sums = group.quantise<kParts>(out.scale = group.absmax_scale(), 0, -127, 127, out.words);
+    constexpr float kLimit = activation_limit(format);
+    const auto sums = group.quantise<kParts>(out.scale = group.absmax_scale(kLimit), 0, -kLimit, kLimit, out.words);
     FORERUN_UNROLLED_FOR (int part = 0; part < kParts; ++part) {
       out.parts[part].correction = kIsNarrow ? narrow_correction(sums.of[part], kBias) : int8_correction(sums.of[part]);
       if constexpr (kLayout.has_min) out.parts[part].sum = out.scale * reduce_sum(sums.of[part]);

@@ -17,8 +17,9 @@ constexpr int kInt16Outputs = kRowBytes / 4;  // of a strip
 constexpr int kGroupWords = kQuantGroup / 2;
 constexpr int kInt16Groups = 8;  // in a block. A row's last block may have fewer
 constexpr int kInt16ScaleBytes = 2 * kInt16Outputs;
-// The product of the norms is below 2^31, even after rounding has added 8 to each.
-constexpr float kWeightNorm = 32768, kActivationNorm = 65000, kWeightLimit = 256 * 64, kActivationLimit = 32767;
+// The product of the norms is below 2^31, even after rounding has added 8 to each. A weight plus an activation fits
+// 16 bits, for Winograd's inner product.
+constexpr float kWeightNorm = 32768, kActivationNorm = 65000, kWeightLimit = 256 * 64, kActivationLimit = 16383;
 constexpr ByteTable kPowers = {{1, 2, 4, 8, 16, 32, 64, 0, 255, 254, 252, 248, 240, 224, 192, 0}};
 
 template <Format format> constexpr int kInt16GroupBytes = (format == Format::int16 ? 16 : 12) * kRowBytes;
@@ -29,10 +30,15 @@ template <Format format> size_t int16_strip_bytes(int inputs) {
   return ceil_div(groups, kInt16Groups) * kInt16ScaleBytes + groups * kInt16GroupBytes<format>;
 }
 
+struct Int16Scale {
+  float scale;
+  uint32_t start;  // of the sums, if the row is one of Winograd's: its term, negated
+};
+
 // A tile has words [groups, rows, kGroupWords], and then scales [blocks, rows].
 inline size_t int16_activation_bytes(int inputs) {
   const size_t groups = ceil_div(inputs, kQuantGroup);
-  return 4 * (groups * kGroupWords + ceil_div(groups, kInt16Groups));
+  return 4 * groups * kGroupWords + ceil_div(groups, kInt16Groups) * sizeof(Int16Scale);
 }
 
 // One block of a row, as floats.
@@ -84,13 +90,18 @@ inline void pack_int16_activations(const MatmulArgs& args, int row, const float*
   const int inputs = args.weights.inputs, tile = tiling.tile_of(row);
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
   auto* words = reinterpret_cast<int32_t*>(args.packed_x + first_row * int16_activation_bytes(inputs));
-  int32_t* scales = words + size_t(ceil_div(inputs, kQuantGroup)) * height * kGroupWords + (row - first_row);
+  auto* scales = reinterpret_cast<Int16Scale*>(words + size_t(ceil_div(inputs, kQuantGroup)) * height * kGroupWords);
+  scales += row - first_row;
   words += (row - first_row) * kGroupWords;
   for (int first = 0; first < inputs; first += kInt16Groups * kQuantGroup, scales += height) {
     const Int16Block block(x, Format::float32, first, inputs);
     const float scale = block.least_scale(kActivationLimit, kActivationNorm);
-    write(scales, scale);
-    for (int g = 0; g < block.groups; ++g, words += height * kGroupWords) block.round(g, scale, words, kAsInteger);
+    VecU32 terms{};
+    for (int g = 0; g < block.groups; ++g, words += height * kGroupWords) {
+      block.round(g, scale, words, kAsInteger);
+      if constexpr (kHasWinograd) terms += winograd_row_terms<KVFormat::int16>(read<VecI32>(words));
+    }
+    write(scales, Int16Scale{scale, 0 - sum_of_terms(terms)});
   }
 }
 
@@ -147,6 +158,12 @@ FORERUN_INLINE void decompress_four(const std::byte* from, VecI32* rows) {
   decompress_two(read<VecU32>(from + kRowBytes), codes >> 4, rows[2], rows[3]);
 }
 
+template <Format format> FORERUN_INLINE void read_four(const std::byte* from, VecI32* rows) {
+  if constexpr (format == Format::int16_compressed) decompress_four(from, rows);
+  else
+    FORERUN_UNROLLED_FOR (int row = 0; row < 4; ++row) rows[row] = read<VecI32>(from + row * kRowBytes);
+}
+
 template <Format format> void unpack_int16_row(const PackedMatrix& weights, int output, float* out) {
   const std::byte* strip = int16_strip_of<format>(weights, output);
   const int column = output % kInt16Outputs, lane = column % kLanes;
@@ -155,9 +172,7 @@ template <Format format> void unpack_int16_row(const PackedMatrix& weights, int 
     const std::byte* from = block + kInt16ScaleBytes + 4 * (column - lane) +
                             first % (kInt16Groups * kQuantGroup) * kInt16GroupBytes<format> / kQuantGroup;
     VecI32 rows[4];
-    if constexpr (format == Format::int16_compressed) decompress_four(from, rows);
-    else
-      FORERUN_UNROLLED_FOR (int row = 0; row < 4; ++row) rows[row] = read<VecI32>(from + row * kRowBytes);
+    read_four<format>(from, rows);
     const float scale = widen_one<Format::bfloat16>(block + 2 * column);
     for (int k = 0; k < min(8, weights.inputs - first); ++k)
       out[first + k] = int16_t(rows[k / 2][lane] >> k % 2 * 16) * scale;

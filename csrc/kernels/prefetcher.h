@@ -4,27 +4,11 @@
 // reads fastest in plain order.
 #pragma once
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 #include "simd.h"
 #include "tuning.h"
+#include "vendor.h"
 
 namespace forerun::FORERUN_ISA {
-
-inline bool prefers_several_pages() {
-#if defined(__x86_64__)
-  static const bool is_intel = [] {  // not every compiler's runtime has __builtin_cpu_is
-    unsigned vendor = 0, unused;
-    __get_cpuid(0, &unused, &vendor, &unused, &unused);
-    return vendor == signature_INTEL_ebx;
-  }();
-  return is_intel;
-#else
-  return false;
-#endif
-}
 
 // Fetches four cache lines at a time.
 struct FourLines {
@@ -43,7 +27,7 @@ class Prefetcher {
  public:
   // Each `chunk` of bytes has several readers in turn, so the first needs it early. After `bytes` comes `next`.
   Prefetcher(const void* weights, size_t bytes, const void* next, int chunk, int readers)
-      : shift_(prefers_several_pages() ? 2 : 0),
+      : shift_(vendor() == Vendor::intel ? 2 : 0),
         mask_(shift_ ? kPage - 1 : 0),
         stride_(shift_ ? kPage : kCacheLine),
         at_(uintptr_t(weights) + (shift_ ? 4 * kPage : kTuning.prefetch_bytes) + chunk - chunk / readers),

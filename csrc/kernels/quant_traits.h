@@ -136,7 +136,9 @@ template <> struct QuantTraits<Format::int4> {
   }
 
   static FORERUN_INLINE void pack_activations(const Group& group, Dot::Activations& out) {
-    out.parts[0].sum = -reduce_sum(group.quantise(out.scale = group.absmax_scale(), 0, -127, 127, out.words).of[0]);
+    constexpr float kLimit = activation_limit(Format::int4);
+    const auto sums = group.quantise(out.scale = group.absmax_scale(kLimit), 0, -kLimit, kLimit, out.words);
+    out.parts[0] = {0, -reduce_sum(sums.of[0])};
   }
 
   static FORERUN_INLINE VecI32 bytes_of(const Weights& weights, int, int step, int v) {

@@ -40,8 +40,8 @@ struct Group {
     return reduce_max(result) + reduce_sum(nan_if_not_finite);
   }
 
-  FORERUN_INLINE float absmax_scale() const {
-    return max_of([](Vec x) { return abs(x); }) / 127;
+  FORERUN_INLINE float absmax_scale(float limit = 127) const {
+    return max_of([](Vec x) { return abs(x); }) / limit;
   }
 
   // Of the quants in each of kParts equal parts of the group, by their byte within a word.

@@ -37,13 +37,14 @@ template <class Dot> struct QuantisedTile {
 };
 
 // Unpacks a block as it is read. If kExpands, all that is read is also left in `expanded`.
-template <Format format, bool kExpands> struct PackedBlock {
+template <Format format, bool kExpands, bool kIsWinograd> struct PackedBlock {
   using Traits = QuantTraits<format>;
   const WeightBlock<format>* weights;
   typename Traits::Dot::Expanded* expanded;
 
   FORERUN_INLINE VecI32 bytes_of(int g, int step, int v) const {
-    return keep(Traits::bytes_of(*weights, g, step, v), expanded->groups[g].bytes[step][v]);
+    const uint32_t bias = kIsWinograd && step % 2 == 0 ? kWinogradBias : 0;
+    return keep(VecI32(VecU32(Traits::bytes_of(*weights, g, step, v)) | bias), expanded->groups[g].bytes[step][v]);
   }
   FORERUN_INLINE Vec factor_of(int g, int part, int v) const {
     return keep(Traits::factor_of(*weights, g, part, v), expanded->groups[g].factors[part][v]);
@@ -52,6 +53,7 @@ template <Format format, bool kExpands> struct PackedBlock {
     return keep(Traits::offset_of(*weights, g, part, v), expanded->groups[g].offsets[part][v]);
   }
   FORERUN_INLINE Vec scale_of(int v) const { return keep(Traits::scale_of(*weights, v), expanded->scales[v]); }
+  FORERUN_INLINE VecI32 term_of(int g, int v, VecI32 made) const { return keep(made, expanded->groups[g].terms[v]); }
 
   template <class T> static FORERUN_INLINE T keep(T value, T& place) {
     if constexpr (kExpands) place = value;
@@ -59,40 +61,44 @@ template <Format format, bool kExpands> struct PackedBlock {
   }
 };
 
-template <Format format, int kRows, bool kExpands>
+template <Format format, int kRows, bool kExpands, bool kIsWinograd>
 void multiply_packed(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
-  PackedBlock<format, kExpands> block{weights, tile.expanded};
+  PackedBlock<format, kExpands, kIsWinograd> block{weights, tile.expanded};
   const int bytes = tile.prefetched;
   tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
     const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.fetch<kGroupBytes<format>>(bytes); };
-    DotOf<format>::template accumulate<kRows>(block, x, totals, prefetch);
+    DotOf<format>::template accumulate<kRows, kIsWinograd ? Steps::winograd : Steps::single>(block, x, totals,
+                                                                                             prefetch);
     ++block.weights;
     block.expanded += kExpands;
   });
 }
 
-template <class Dot, int kRows> void multiply_expanded(const QuantisedTile<Dot>& tile) {
+template <class Dot, int kRows, bool kIsWinograd> void multiply_expanded(const QuantisedTile<Dot>& tile) {
+  constexpr Steps kHow = kIsWinograd ? Steps::winograd : kPairsSteps ? Steps::paired : Steps::single;
   const auto* block = tile.expanded;
   const int bytes = tile.prefetched;
   tile.template run<kRows>([&](auto* x, Vec(*totals)[2], Prefetcher& ahead) FORERUN_INLINE_LAMBDA {
     const auto prefetch = [&]() FORERUN_INLINE_LAMBDA { ahead.fetch<kQuantGroup * kTileWidth / 2>(bytes); };
-    Dot::template accumulate<kRows, kPairsSteps>(*block++, x, totals, prefetch);
+    Dot::template accumulate<kRows, kHow>(*block++, x, totals, prefetch);
   });
 }
 
 // Each of these three takes a tile of any height that can reach it.
 
-template <Format format>
+template <Format format, bool kIsWinograd>
 void multiply_alone(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
-  dispatch_count<kLoneQuantisedTileRows>(tile.rows,
-                                         [&](auto rows) { multiply_packed<format, rows.value, false>(tile, weights); });
+  dispatch_count<kIsWinograd ? kQuantisedTileRows : kLoneQuantisedTileRows>(tile.rows, [&](auto rows) {
+    if constexpr (!kIsWinograd || rows.value >= kLeastSharingRows)
+      multiply_packed<format, rows.value, false, kIsWinograd>(tile, weights);
+  });
 }
 
 // It also leaves the weights in `tile.expanded`, for the other tiles.
-template <Format format>
+template <Format format, bool kIsWinograd>
 void multiply_and_expand(const QuantisedTile<DotOf<format>>& tile, const WeightBlock<format>* weights) {
   dispatch_count<kQuantisedTileRows>(tile.rows, [&](auto rows) {
-    if constexpr (rows.value > kLeastSharingRows) multiply_packed<format, rows.value, true>(tile, weights);
+    if constexpr (rows.value > kLeastSharingRows) multiply_packed<format, rows.value, true, kIsWinograd>(tile, weights);
   });
   if constexpr (kPairsSteps)
     for (int block = 0; block < tile.groups / QuantTraits<format>::kGroups; ++block)
@@ -101,14 +107,14 @@ void multiply_and_expand(const QuantisedTile<DotOf<format>>& tile, const WeightB
           for (int v = 0; v < 2; ++v) pair_steps(group.bytes[step][v], group.bytes[step + 1][v]);
 }
 
-template <class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& tile) {
+template <bool kIsWinograd, class Dot> void multiply_what_was_expanded(const QuantisedTile<Dot>& tile) {
   dispatch_count<kQuantisedTileRows>(tile.rows, [&](auto rows) {
-    if constexpr (rows.value >= kLeastSharingRows) multiply_expanded<Dot, rows.value>(tile);
+    if constexpr (rows.value >= kLeastSharingRows) multiply_expanded<Dot, rows.value, kIsWinograd>(tile);
   });
 }
 
 // Tiles [first, end) of rows over one panel, a chunk of groups at a time.
-template <Format format>
+template <Format format, bool kIsWinograd>
 void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int end, const std::byte* next) {
   using Dot = DotOf<format>;
   static_assert(kTuning.chunk_groups % Dot::kGroups == 0);
@@ -145,16 +151,16 @@ void matmul_quantised_panel(const MatmulArgs& args, int panel, int first, int en
                                     prefetched};
       if constexpr (kSharesUnpacking<format>) {
         if (is_expanded) {
-          multiply_what_was_expanded(tile);
+          multiply_what_was_expanded<kIsWinograd>(tile);
           continue;
         }
         if (number > 0 && height > kLeastSharingRows) {
-          multiply_and_expand<format>(tile, weights);
+          multiply_and_expand<format, kIsWinograd>(tile, weights);
           is_expanded = true;
           continue;
         }
       }
-      multiply_alone<format>(tile, weights);
+      multiply_alone<format, kIsWinograd>(tile, weights);
     }
   }
   outputs.write_all(totals[0], rows, 2);
@@ -164,12 +170,15 @@ template <Format format> void matmul_quantised_strip(const MatmulArgs& args, con
   const int tiles = Tiling<format>(args.rows).tiles;
   const Passes passes(2 * tiles, task);
   const auto panel = [&](int pass) { return 2 * task.strip + pass / tiles; };
+  const auto multiply = uses_winograd<format>(args.rows)
+                            ? matmul_quantised_panel<format, least_winograd_rows(format) != 0>
+                            : matmul_quantised_panel<format, false>;
   for (int pass = passes.first, count; pass < passes.end; pass += count) {
     count = passes.sharing(pass, tiles);
     // Other threads take the slices that follow, so the last pass of a slice fetches nothing new.
     const std::byte* next = panel_of<format>(args.weights, panel(min(pass + count, passes.end - 1)) * kTileWidth);
     if (pass + count == passes.end && task.slices == 1) next = task.next;
-    matmul_quantised_panel<format>(args, panel(pass), pass % tiles, pass % tiles + count, next);
+    multiply(args, panel(pass), pass % tiles, pass % tiles + count, next);
   }
 }
 

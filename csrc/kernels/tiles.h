@@ -2,6 +2,7 @@
 #pragma once
 
 #include "packing.h"
+#include "winograd.h"
 
 namespace forerun::FORERUN_ISA {
 
@@ -13,6 +14,8 @@ template <Format format> struct Tiling {
 
   explicit Tiling(int rows) : rows(rows), tiles(ceil_div(rows, tallest(rows))) {}
   static int tallest(int rows) {
+    if (format == Format::int16 || format == Format::int16_compressed)
+      if (prefers_winograd()) return kTuning.winograd_tile_rows;
     return !is_quantised(format)            ? kTileRows
            : rows <= kLoneQuantisedTileRows ? kLoneQuantisedTileRows
                                             : kQuantisedTileRows;
@@ -30,8 +33,12 @@ template <Format format> void pack_activations(const MatmulArgs& args, int row, 
   std::byte* packed_x = args.packed_x + first_row * activation_row_bytes<format>(inputs);
   if constexpr (is_quantised(format)) {
     auto* to = reinterpret_cast<ActivationGroup<format>*>(packed_x) + (row - first_row);
-    for (int first = 0; first < inputs; first += kQuantGroup, to += height)
+    const bool is_winograd = uses_winograd<format>(args.rows);
+    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
       QuantTraits<format>::pack_activations(Group(x, Format::float32, first, inputs), *to);
+      if constexpr (least_winograd_rows(format) > 0)
+        if (is_winograd) DotOf<format>::correct_for_winograd(*to, row - first_row);
+    }
   } else {
     float* to = reinterpret_cast<float*>(packed_x) + (row - first_row) * kBlock;
     auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };

@@ -8,16 +8,17 @@ struct Tuning {
   int tile_rows;                // of a product in floats or int16, or queries of attention. Each takes two registers
   int quantised_tile_rows = 6;  // each takes four
   int lone_quantised_tile_rows =
-      6;                      // if it has all rows. A taller tile spills some totals, but may beat two short ones
-  int sharing_tiles = 16;     // the most that take a panel together
-  int chunk_groups = 16;      // of a quantised panel, which stay in the first cache for those tiles
-  int prefetch_bytes = 8192;  // ahead of a product's reading, in plain order
+      6;                       // if it has all rows. A taller tile spills some totals, but may beat two short ones
+  int sharing_tiles = 16;      // the most that take a panel together
+  int chunk_groups = 16;       // of a quantised panel, which stay in the first cache for those tiles
+  int prefetch_bytes = 8192;   // ahead of a product's reading, in plain order
+  int winograd_tile_rows = 0;  // of int16 on AMD's processors, if Winograd's inner product gains there
 };
 
 #if defined(FORERUN_AVX512_BW)
 constexpr Tuning kTuning = {14};
 #elif defined(FORERUN_AVX512)
-constexpr Tuning kTuning = {14, 6, 8};
+constexpr Tuning kTuning = {14, 6, 8, 16, 16, 8192, 12};
 #elif defined(FORERUN_AVX_VNNI)
 constexpr Tuning kTuning = {6};
 #elif defined(FORERUN_AVX2)

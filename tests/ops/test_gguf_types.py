@@ -45,17 +45,22 @@ def test_every_weight_keeps_its_bits(backend, kind):
     assert same_bits(apply(backend, lambda program, out: program.embed(table, out), 768, spans), expected)
 
 
+def largest_activation(kind):
+    return 112.0 if kind in ("Q4_0", "Q4_1", "Q4_K") else 127.0
+
+
 def powers_of_two(random, count):
     return random.choice([-0.5, 0.25, 1], count)
 
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_a_product_reads_each_weight_exactly_at_every_height(cpu, kind):
-    """An activation of 127 is not rounded, and with these scales neither is its product with a weight."""
+    """The largest activation is not rounded, and with these scales neither is its product with a weight."""
     tensor, weights = case(kind, 67, 512, powers_of_two)
-    matrix, x, first = cpu.matrix([tensor]), 127 * torch.eye(512), 0
+    matrix, x, first = cpu.matrix([tensor]), largest_activation(kind) * torch.eye(512), 0
+    expected = largest_activation(kind) * weights.T
     for rows in [*HEIGHTS, 512 - sum(HEIGHTS)]:
-        assert torch.equal(product(cpu, x[first : first + rows], matrix, 67), 127 * weights.T[first : first + rows])
+        assert torch.equal(product(cpu, x[first : first + rows], matrix, 67), expected[first : first + rows])
         first += rows
 
 
@@ -68,9 +73,9 @@ def test_sums_of_the_largest_weights_do_not_saturate(cpu, kind):
     with np.errstate(invalid="ignore"):
         weights = torch.from_numpy(values_of(kind, blocks)).double()
     blocks, weights = blocks[(usable := weights.abs().amax(1).lt(1e30)).numpy()], weights[usable]
-    x = torch.where(weights < 0, -127.0, 127.0)
+    x = torch.where(weights < 0, -1, 1) * largest_activation(kind)
     got = product(cpu, x, cpu.matrix([BlockTensor(kind, blocks)]), len(blocks)).diagonal()
-    torch.testing.assert_close(got.double(), 127 * weights.abs().sum(1), rtol=1e-5, atol=0)
+    torch.testing.assert_close(got.double(), largest_activation(kind) * weights.abs().sum(1), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -83,7 +88,7 @@ def test_a_row_has_the_same_bits_in_every_batch_and_agrees_with_float64(cpu, kin
     for rows in HEIGHTS:
         assert same_bits(product(cpu, x[-rows:], matrix, 67, bias), alone[-rows:]), rows
     groups = x.unflatten(1, (-1, 32))
-    step = groups.abs().amax(2, keepdim=True) / 127
+    step = groups.abs().amax(2, keepdim=True) / largest_activation(kind)
     expected = ((groups * (1 / step)).round() * step).flatten(1).double() @ weights.double().T + bias
     assert (alone - expected).norm() < 1e-6 * expected.norm()
 

@@ -66,7 +66,9 @@ def test_int8_errs_less_than_the_scale_that_just_spans_a_group(size):
 def test_int4_sums_do_not_saturate(backend, sign, code, zero):
     codes, zeros = np.full((3, 64), code, np.uint8), np.full((3, 2), zero, np.uint8)
     matrix = backend.matrix([QuantizedTensor(WeightFormat.INT4, 64, codes, np.ones((3, 2), np.float32), zeros)])
-    assert product(backend, torch.full((2, 64), sign * 127.0), matrix, 3).eq(sign * 127 * (code - zero) * 64).all()
+    for rows in (2, 12):
+        got = product(backend, torch.full((rows, 64), sign * 112.0), matrix, 3)
+        assert got.eq(sign * 112 * (code - zero) * 64).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])

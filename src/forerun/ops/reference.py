@@ -47,18 +47,19 @@ from forerun.tree import ROOT
 _DECODED_AT_ONCE = 2**23  # weights; few enough to fit in the share of a GPU's memory that loading leaves free
 
 
-def _round_to_int8(x: Tensor) -> Tensor:
+def _round_to_int8(x: Tensor, kind: WeightFormat) -> Tensor:
     """x as it reads back from int8 groups, each scaled to its largest magnitude."""
     width = x.shape[1]
     groups = functional.pad(x, (0, -width % GROUP)).reshape(len(x), -1, GROUP)
-    scales = groups.abs().amax(-1, keepdim=True) / 127
+    limit = 127 - 15 if kind == WeightFormat.INT4 else 127  # csrc/kernels/winograd.h has the reason
+    scales = groups.abs().amax(-1, keepdim=True) / limit
     return ((groups * torch.where(scales > 1e-30, scales.reciprocal(), 0)).round() * scales).flatten(1)[:, :width]
 
 
 def _times(x: Tensor, matrix: TensorMatrix) -> Tensor:
     """Each device rounds the activations as its own kernels do."""
     if x.device.type == "cpu":
-        return functional.linear(_round_to_int8(x) if matrix.kind else x, matrix.dense().float())
+        return functional.linear(_round_to_int8(x, matrix.kind) if matrix.kind else x, matrix.dense().float())
     x, step = x.to(matrix.input_type), max(_DECODED_AT_ONCE // matrix.inputs, 1) if matrix.kind else matrix.outputs
     strips = (matrix.dense(slice(row, row + step)).to(x.dtype).T for row in range(0, matrix.outputs, step))
     widening: dict[str, Any] = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
