@@ -32,20 +32,27 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["products", "int16", "int8"], help="products, or a kv_dtype")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=8000)
+    parser.add_argument("--texts", type=int, default=1, help="that start at different articles")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     checkpoint, backend = open_checkpoint(arguments.model), open_backend(arguments.device)
     model = load_model(checkpoint, backend, in_floats=True)
-    tokens = document(arguments.prompts, checkpoint.tokenizer, arguments.tokens)
-    wide = log_probabilities(model, "float32", tokens)
+    starts = (number / arguments.texts for number in range(arguments.texts))
+    texts = [document(arguments.prompts, checkpoint.tokenizer, arguments.tokens, start=start) for start in starts]
+    wides = [log_probabilities(model, "float32", tokens) for tokens in texts]
     for case in arguments.cases:
-        if case == "products":  # compressing has the same bits, and rounds a mixture too
-            narrow = log_probabilities(load_model(checkpoint, backend, compress=True), "float32", tokens)
-        else:
-            narrow = log_probabilities(model, case, tokens)
-        each = (np.exp(wide) * (wide - narrow)).sum(1)
+        # Compressing has the same bits, and rounds a mixture too.
+        narrow, dtype = (
+            (load_model(checkpoint, backend, compress=True), "float32") if case == "products" else (model, case)
+        )
+        pairs = zip(wides, texts, strict=True)
+        each = np.concatenate(
+            [(np.exp(wide) * (wide - log_probabilities(narrow, dtype, text))).sum(1) for wide, text in pairs]
+        )
         mean = f"{each.mean():.2g} ± {each.std() / len(each) ** 0.5:.1g}"
-        print(f"{case}, {len(each)} tokens: mean {mean}, median {np.median(each):.2g}", flush=True)
+        print(
+            f"{case}, {len(each)} tokens: mean {mean}, median {np.median(each):.2g}, most {each.max():.2g}", flush=True
+        )
 
 
 if __name__ == "__main__":

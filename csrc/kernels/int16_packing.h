@@ -19,7 +19,8 @@ constexpr int kInt16Groups = 8;  // in a block. A row's last block may have fewe
 constexpr int kInt16ScaleBytes = 2 * kInt16Outputs;
 // The product of the norms is below 2^31, even after rounding has added 8 to each. A weight plus an activation fits
 // 16 bits, for Winograd's inner product.
-constexpr float kWeightNorm = 32768, kActivationNorm = 65000, kWeightLimit = 256 * 64, kActivationLimit = 16383;
+constexpr float kWeightNorm = 32768, kActivationNorm = 65000, kWeightLimit = 256 * 32,
+                kActivationLimit = 32767 - kWeightLimit;
 constexpr ByteTable kPowers = {{1, 2, 4, 8, 16, 32, 64, 0, 255, 254, 252, 248, 240, 224, 192, 0}};
 
 template <Format format> constexpr int kInt16GroupBytes = (format == Format::int16 ? 16 : 12) * kRowBytes;

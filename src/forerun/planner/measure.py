@@ -33,7 +33,7 @@ _STRIDE = 97
 _CONTEXT, _LAYERS, _ATTENTION_ROWS = 1024, 8, 6
 _BEYOND_CACHES, _LONGEST_CONTEXT = 100_000_000, 8192  # bytes; tokens
 _GPU_SCALE = 4  # times the context, to outweigh the launches
-_VERSION = 7  # rises whenever the kernels or the method change the figures
+_VERSION = 8  # rises whenever the kernels or the method change the figures
 _MAX_AGE = 30 * 24 * 3600
 _MAX_DRIFT = 2.5  # if one row has become this many times dearer or cheaper, it is another machine
 
