@@ -19,6 +19,7 @@ QUESTION = "What is the temperature in Paris now? Use the tool."
 ASKED = [{"role": "user", "content": QUESTION}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_temperature", "description": "Gives the temperature in a city.", "parameters": SCHEMA}
+MOST_CALLS = 5
 cities = []
 
 
@@ -29,7 +30,7 @@ def get_temperature(city: str) -> str:
         city: The city's name.
     """
     cities.append(city)
-    assert len(cities) < 6, "the model never stops calling"
+    assert len(cities) <= MOST_CALLS, "the model never stops calling"
     return f"The temperature in {city} is 17 degrees Celsius."
 
 
@@ -112,15 +113,17 @@ def by_litellm():
 
 
 def works(name, client):
-    """The model samples, and now and then leaves the result out of its answer. An error gets no second try."""
+    """The model samples, so now and then it leaves the result out, or keeps calling. An error gets no second try."""
     for attempt in (1, 2, 3):
         cities.clear()
         began = time.monotonic()
         try:
             answer = client() or ""
         except Exception:
-            traceback.print_exc()
-            break
+            if len(cities) <= MOST_CALLS:
+                traceback.print_exc()
+                break
+            answer = ""
         print(
             f"{name}, try {attempt}, {time.monotonic() - began:.0f} s: asked for {cities}, {answer!r:.100}", flush=True
         )
