@@ -26,7 +26,7 @@ class DrafterAdvice:
         chances = self._passes - self._engine.saturated_passes
         if self._may_warn and chances >= _PASSES_TO_JUDGE and self._accepted < _USELESS_ACCEPTANCE * chances:
             self._may_warn, other = False, self.alternative()
-            result = f"had {self._accepted} tokens accepted in {self._passes} passes"
+            result = f"had {self._accepted} token{'s' * (self._accepted != 1)} accepted in {self._passes} passes"
             notice(f"the drafter {self._drafter} {result}; try the drafter {other.name}{other.needs}")
 
     def alternative(self) -> auto.Candidate:
