@@ -81,6 +81,7 @@ FORERUN_INLINE Vec splat(float x) { return x - Vec{}; }
 FORERUN_INLINE Vec to_floats(VecI32 x) { return __builtin_convertvector(x, Vec); }
 FORERUN_INLINE Vec abs(Vec x) { return Vec(VecU32(x) & 0x7fffffffu); }
 FORERUN_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+FORERUN_INLINE void prefetch_for_writing(const void* address) { __builtin_prefetch(address, 1); }
 
 // The same vector, of which the compiler then knows nothing.
 FORERUN_INLINE Vec opaque(Vec x) {

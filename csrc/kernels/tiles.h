@@ -69,11 +69,11 @@ struct Outputs {
   const MatmulArgs& args;
   int first_row, first_output;
 
-  // Each row's outputs lie in cache lines of their own, which were evicted long ago.
+  // Each row's outputs lie in cache lines of their own, which were evicted long ago, or read by another core.
   FORERUN_INLINE void prefetch_all(int rows, int columns) const {
     for (int row = first_row; row < first_row + rows; ++row)
       for (int column = 0; column < columns; column += kCacheLine / 4)
-        prefetch(args.out + size_t(row) * args.out_stride + first_output + column);
+        prefetch_for_writing(args.out + size_t(row) * args.out_stride + first_output + column);
   }
 
   // `results` is [rows, vectors]. Inlined in every tile, this would be most of the code.

@@ -87,11 +87,14 @@ void ThreadPool::run_tasks(int thread) {
     std::atomic<uint64_t>& queue = queues_[(thread + offset) % used].range;
     uint64_t range = queue.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
-      const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t(1) << 32);
+      // Taking tasks waits for this thread's writes, so it takes a third of its own at once. It steals one at a time.
+      const uint32_t front = uint32_t(range), end = uint32_t(range >> 32);
+      const uint32_t count = offset == 0 ? std::max((end - front) / 3, 1u) : 1, first = offset == 0 ? front : end - 1;
+      const uint64_t rest = offset == 0 ? range + count : range - (uint64_t(1) << 32);
       if (!queue.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
       // The loop cannot end while we hold one of its tasks, so task_ is the right one.
-      invoke_(task_, int(offset == 0 ? uint32_t(range) : rest >> 32), thread);
-      ++finished;
+      for (uint32_t index = first; index < first + count; ++index) invoke_(task_, int(index), thread);
+      finished += count;
       range = queue.load(std::memory_order_relaxed);
     }
   }
