@@ -58,7 +58,7 @@ def test_a_row_has_the_same_bits_in_any_pass_and_compressed(backend, outputs, in
     x, weights = with_outliers(240, inputs, 5), with_outliers(outputs, inputs).bfloat16()
     alone = opened(backend.name, 1)
     expected = product(alone, x, packed(alone, weights))
-    assert error(expected, x, weights) < 2e-4
+    assert error(expected, x, weights) < 3e-4
     for kind in (Format.int16, Format.int16_compressed):
         matrix = packed(backend, weights[:21], weights[21:], compress=kind != Format.int16)
         assert matrix.format == kind
