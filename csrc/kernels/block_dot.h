@@ -23,7 +23,7 @@ enum class Steps {
 };
 
 // A block has kGroups groups. If it has several, it has one scale, and they have integer factors. A group has kParts
-// parts, each with a scale or a factor of its own. Sums start from a correction if the weights have a bias.
+// parts, each with a scale or a factor of its own. Sums start from a correction if they have anything to cancel.
 template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHasBias> struct BlockDot {
   static constexpr int kGroups = kGroupCount;
   static constexpr int kSteps = kQuantGroup / 4 / kParts;  // in a part
@@ -33,7 +33,7 @@ template <bool kIsNarrow, int kGroupCount, int kParts, Offset kOffset, bool kHas
     int32_t words[kQuantGroup / 4][kIsNarrow ? 1 : kInt8Steps];
     float scale;
     struct {
-      int32_t correction;  // cancels the weights' bias
+      int32_t correction;  // cancels the weights' bias, and in Winograd's inner product the row's term
       float sum;           // of the rounded activations, for the offset: scaled for a min, negated for a zero point
     } parts[kParts];
   };

@@ -141,8 +141,8 @@ template <Format format> void matmul_int16_tiles(const MatmulArgs& args, const S
   std::memset(totals, 0, rows * sizeof *totals);
   outputs.prefetch_all(rows, kInt16Outputs);
 
-  // A short tile reads the weights as they are. For more rows a block is prepared first, which counts as two rows in
-  // the pace of prefetching.
+  // Many rows share the decompressing of a block, and its terms in Winograd's inner product. Preparing those counts as
+  // two rows in the pace of prefetching.
   const bool is_winograd = uses_winograd<format>(rows);
   const bool prepares = is_winograd || (kIsCompressed && rows > kDecompressingTileRows);
   const int preparing_step = prepares ? prepared.kFourRowBytes * 2 / (rows + 2) : 0;

@@ -12,7 +12,7 @@ struct Tuning {
   int sharing_tiles = 16;      // the most that take a panel together
   int chunk_groups = 16;       // of a quantised panel, which stay in the first cache for those tiles
   int prefetch_bytes = 8192;   // ahead of a product's reading, in plain order
-  int winograd_tile_rows = 0;  // of int16 on AMD's processors, if Winograd's inner product gains there
+  int winograd_tile_rows = 0;  // of int16 on AMD's processors, in place of tile_rows. 0 turns winograd.h off
 };
 
 #if defined(FORERUN_AVX512_BW)

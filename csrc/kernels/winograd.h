@@ -2,7 +2,7 @@
 //
 //   x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
 //
-// The last two terms belong to a row and to an output alone, so each is made once and shared. In integers the sum is
+// x0 x1 is the row's term and w0 w1 is the output's. Each is made once and shared. In integers the sum is
 // the same, even if it wraps on the way. A Zen core has four vector pipes, of which two multiply, and keeps them all
 // busy if two rows of three go this way. Intel's have two pipes of 512 bits, and would lose.
 //
@@ -15,14 +15,16 @@
 namespace forerun::FORERUN_ISA {
 
 constexpr bool kHasWinograd = kTuning.winograd_tile_rows > 0;
+static_assert(!kHasWinograd || (kLanes == 16 && kInt8Steps == 1 && kTuning.winograd_tile_rows <= kTileRows));
 
 // Whether each weight is a number from 0 to 15, which leaves room in a byte for an activation.
 constexpr bool has_nibbles(Format format) {
   return format == Format::int4 || (layout_of(format).bits == 4 && !layout_of(format).table);
 }
+// It holds on every processor, so that the bits do not depend on which way is taken.
 constexpr float activation_limit(Format format) { return has_nibbles(format) ? 127 - 15 : 127; }
 
-// A product of fewer rows waits for memory. It is 0 for a format that never goes this way.
+// The fewest rows that go this way, or 0 if none do. Fewer would only wait for memory.
 constexpr int least_winograd_rows(Format format) {
   return !kHasWinograd                        ? 0
          : has_nibbles(format)                ? kLoneQuantisedTileRows + 1
@@ -57,7 +59,8 @@ template <int kWords = kLanes> FORERUN_INLINE uint32_t sum_of_terms(VecU32 x) {
   return sum;
 }
 
-// sums[kRows][2] += w[2][2] times the two words that words_of(row) points to. Winograd's rows also gain both terms.
+// sums[kRows][2] += w[2][2] times the two words that words_of(row) points to. Winograd's rows also get x0 x1 + w0 w1,
+// which the caller subtracts.
 template <KVFormat format, int kRows, class Words>
 FORERUN_INLINE void dot_two_words(VecI32 (*sums)[2], const VecI32 (*w)[2], Words words_of) {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Vec))));

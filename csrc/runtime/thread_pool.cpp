@@ -11,7 +11,8 @@ namespace {
 // Long enough to bridge the Python between two passes, and short enough to leave an idle core alone.
 constexpr auto kSpinTime = std::chrono::milliseconds(1);
 constexpr int kSpinsBeforeYield = 512;
-constexpr int kNeighbours = 8;  // queues that a worker looks at; all looking at all would take quadratic time
+constexpr int kNeighbours = 8;      // queues that a worker looks at; all looking at all would take quadratic time
+constexpr uint32_t kMostTaken = 4;  // tasks at once, which nobody can then steal
 
 }  // namespace
 
@@ -87,9 +88,10 @@ void ThreadPool::run_tasks(int thread) {
     std::atomic<uint64_t>& queue = queues_[(thread + offset) % used].range;
     uint64_t range = queue.load(std::memory_order_relaxed);
     while (uint32_t(range) < range >> 32) {
-      // Taking tasks waits for this thread's writes, so it takes a third of its own at once. It steals one at a time.
+      // Taking tasks waits for this thread's writes, so it takes a few of its own at once. It steals one at a time.
       const uint32_t front = uint32_t(range), end = uint32_t(range >> 32);
-      const uint32_t count = offset == 0 ? std::max((end - front) / 3, 1u) : 1, first = offset == 0 ? front : end - 1;
+      const uint32_t count = offset == 0 ? std::clamp((end - front) / 3, 1u, kMostTaken) : 1,
+                     first = offset == 0 ? front : end - 1;
       const uint64_t rest = offset == 0 ? range + count : range - (uint64_t(1) << 32);
       if (!queue.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
       // The loop cannot end while we hold one of its tasks, so task_ is the right one.

@@ -82,14 +82,15 @@ def test_no_sum_overflows_where_the_signs_all_agree(backend, compress, width):
     assert error(product(backend, x, packed(backend, weights.bfloat16(), compress=compress)), x, weights) < 3e-4
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("largest", [1 - 2**-8, 1 - 2**-20])  # the second rounds up to the limit
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_weight_plus_the_largest_activation_fits_16_bits(backend, compress, dtype, sign):
+def test_the_largest_weight_plus_the_largest_activation_fits_16_bits(backend, compress, largest, sign):
     """Winograd's inner product adds each activation to the weight that is two inputs away."""
     weights, x = torch.zeros(32, 256), torch.zeros(24, 256)
-    weights[:, 0], weights[:, 2], x[:, 0], x[:, 2] = sign * (1 - torch.finfo(dtype).eps / 2), 0.1, 0.1, sign
-    matrix = packed(backend, weights.to(dtype), compress=compress)
-    assert same_bits(product(backend, x, matrix), product(backend, x[:1], matrix).expand(24, -1))
+    weights[:, 0], weights[:, 2], x[:, 0], x[:, 2] = sign * largest, 0.125, 0.1, sign
+    alone = opened(backend.name, 1)  # more threads would each take too few rows
+    matrix = packed(alone, weights, compress=compress)
+    assert same_bits(product(alone, x, matrix), product(alone, x[:1], matrix).expand(24, -1))
 
 
 @pytest.mark.parametrize(("size", "other"), [(1e-20, 1), (1, 1e-20), (1e30, 1e-20), (1e-20, 1e30), (1e15, 1e15)])
