@@ -32,8 +32,8 @@ _CALLS = [
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": CALL["id"], "content": "3"},
 ]
-# Each is a conversation, and arguments of apply_chat_template.
 IS_OLDEST = transformers.__version__.startswith("5.17.")
+# Each is a conversation, and arguments of apply_chat_template.
 CONVERSATIONS = [
     ([_USER], {}),
     ([_USER], {"add_generation_prompt": True}),

@@ -22,6 +22,7 @@ from forerun import LLM, SamplingParams
 
 from support import families, heads, originals, tiny, vocabularies
 from support.families import CASES
+from support.oracles import IS_OLDEST
 
 _scratch = tempfile.TemporaryDirectory()
 
@@ -146,6 +147,8 @@ def tokenizer(name):
 
 
 def image_processor(name, **settings):
+    if IS_OLDEST and name == "idefics3":
+        pytest.skip("this transformers needs torchvision for the family's pixels")
     one = FAMILIES[name]
     return getattr(transformers, f"{one.processor}ImageProcessorPil")(**one.settings | settings)
 
@@ -169,6 +172,8 @@ def reference(folder):
 
 def inputs(name, conversation, words=None, **settings):
     """As transformers' processor makes them. Most need torchvision to be built, so its steps are called one by one."""
+    if IS_OLDEST and name.startswith("gemma4"):
+        pytest.skip("this transformers needs torchvision to import the family's processor")
     one, words, processor = FAMILIES[name], words or tokenizer(name), image_processor(name, **settings)
     parts = [part for message in conversation if isinstance(message["content"], list) for part in message["content"]]
     bitmaps = [part["image"] for part in parts if part["type"] == "image"]

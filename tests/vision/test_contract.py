@@ -12,6 +12,7 @@ from forerun.engine import encoder_cache
 
 from support import heads, originals, own_drafters, tiny, vision
 from support.families import CASES
+from support.oracles import IS_OLDEST
 from support.scripted import Oracle, Thicket, assert_idle, results
 from support.vision import FAMILIES, asking, picture
 from support.workers import made_once
@@ -132,6 +133,7 @@ def test_a_draft_model_reads_the_conversation_without_its_pictures(tmp_path, has
     assert words.decode(read).replace("\n", "").startswith("user: Look here<end>assistant:")
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="this transformers cannot run one module alone")
 def test_a_module_has_the_positions_of_its_target(tmp_path):
     """Its logits are those of transformers' layer, given the target's states and their M-RoPE positions."""
     folder, model = vision.save("qwen3_5", tmp_path), vision.reference(vision.saved("qwen3_5"))

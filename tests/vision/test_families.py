@@ -9,6 +9,7 @@ from forerun.loader import open_checkpoint
 from forerun.vision.images import Image
 
 from support import vision
+from support.oracles import IS_OLDEST
 from support.vision import FAMILIES, asking, picture
 
 SEVERAL = [
@@ -35,6 +36,7 @@ def test_ids_and_logits_are_those_of_transformers(name, quantize, rounding):
             torch.testing.assert_close(torch.tensor(list(top.values())), row[list(top)], rtol=0, atol=rounding)
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="this transformers takes a side of 1 or 3 pixels for the colours")
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3", "gemma4-e2b"])
 def test_pixels_are_those_of_transformers(name):
     spec = open_checkpoint(vision.saved(name)).vision.spec
