@@ -57,6 +57,7 @@ elseif(CMAKE_OSX_ARCHITECTURES)
   set(PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
 endif()
 if(PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_options(runtime PRIVATE -mprfchw)  # processors that lack it ignore it
   add_kernels(avx2 -mavx2 -mfma -mf16c -mprfchw)
   # The instruction itself is tried, since some compilers take the flag with an assembler that lacks it.
   include(CheckCXXSourceCompiles)

@@ -86,15 +86,16 @@ constexpr auto kAsByteAndCode = [](Vec x) FORERUN_INLINE_LAMBDA {
   return kAsInteger(Vec(VecU32(abs(x)) - (power << 23))) | VecI32((power | VecU32(x) >> 31 << 3) << 8);
 };
 
-inline void pack_int16_activations(const MatmulArgs& args, int row, const float* x) {
+inline void pack_int16_activations(const MatmulArgs& args, int row, const float* x, Columns columns) {
+  static_assert(Columns::kStep == kInt16Groups * kQuantGroup);
   const Tiling<Format::int16> tiling(args.rows);
   const int inputs = args.weights.inputs, tile = tiling.tile_of(row);
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
   auto* words = reinterpret_cast<int32_t*>(args.packed_x + first_row * int16_activation_bytes(inputs));
   auto* scales = reinterpret_cast<Int16Scale*>(words + size_t(ceil_div(inputs, kQuantGroup)) * height * kGroupWords);
-  scales += row - first_row;
-  words += (row - first_row) * kGroupWords;
-  for (int first = 0; first < inputs; first += kInt16Groups * kQuantGroup, scales += height) {
+  scales += size_t(columns.first / Columns::kStep) * height + (row - first_row);
+  words += (size_t(columns.first / kQuantGroup) * height + (row - first_row)) * kGroupWords;
+  for (int first = columns.first; first < columns.end; first += Columns::kStep, scales += height) {
     const Int16Block block(x, Format::float32, first, inputs);
     const float scale = block.least_scale(kActivationLimit, kActivationNorm);
     VecU32 terms{};

@@ -43,6 +43,12 @@ struct MatmulArgs {
   bool accumulate;
 };
 
+// Some inputs of a product. They start at a multiple of kStep, and end at one or with the row.
+struct Columns {
+  static constexpr int kStep = 256;
+  int first, end;
+};
+
 // One task of a product. Where threads outnumber strips, each strip is cut into slices by panels and tiles of rows.
 struct StripTask {
   int strip, slice, slices;
@@ -62,7 +68,7 @@ struct MatmulKernels {
   int strip_outputs;  // a strip is the outputs that one task computes, unless it is cut into slices
   size_t (*strip_bytes)(int inputs);
   size_t (*activation_row_bytes)(int inputs);
-  void (*pack_activations)(const MatmulArgs&, int row, const float* x);
+  void (*pack_activations)(const MatmulArgs&, int row, const float* x, Columns);  // x is the whole row
   int (*most_slices)(int rows);  // that a strip has work for: one for each panel and tile of rows
   void (*matmul_strip)(const MatmulArgs&, const StripTask&);
   void (*unpack_row)(const PackedMatrix&, int output, float* out);

@@ -26,23 +26,24 @@ template <Format format> struct Tiling {
 };
 
 // A tile's rows are interleaved block by block, so that one pointer walks them all.
-template <Format format> void pack_activations(const MatmulArgs& args, int row, const float* x) {
+template <Format format> void pack_activations(const MatmulArgs& args, int row, const float* x, Columns columns) {
   const Tiling<format> tiling(args.rows);
   const int inputs = args.weights.inputs, tile = tiling.tile_of(row);
   const int first_row = tiling.first_row(tile), height = tiling.height(tile);
   std::byte* packed_x = args.packed_x + first_row * activation_row_bytes<format>(inputs);
   if constexpr (is_quantised(format)) {
     auto* to = reinterpret_cast<ActivationGroup<format>*>(packed_x) + (row - first_row);
+    to += size_t(columns.first / kQuantGroup) * height;
     const bool is_winograd = uses_winograd<format>(args.rows);
-    for (int first = 0; first < inputs; first += kQuantGroup, to += height) {
+    for (int first = columns.first; first < columns.end; first += kQuantGroup, to += height) {
       QuantTraits<format>::pack_activations(Group(x, Format::float32, first, inputs), *to);
       if constexpr (least_winograd_rows(format) > 0)
         if (is_winograd) DotOf<format>::correct_for_winograd(*to, row - first_row);
     }
   } else {
-    float* to = reinterpret_cast<float*>(packed_x) + (row - first_row) * kBlock;
+    float* to = reinterpret_cast<float*>(packed_x) + size_t(columns.first) * height + (row - first_row) * kBlock;
     auto from = [&](int input) { return input < inputs ? load(x + input, inputs - input) : Vec{}; };
-    for (int first = 0; first < inputs; first += kBlock, to += height * kBlock)
+    for (int first = columns.first; first < columns.end; first += kBlock, to += height * kBlock)
       for (int k = 0; k < kBlock; k += kLanes) store(to + k, from(first + k));
   }
 }

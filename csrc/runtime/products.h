@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-// Several matrix products that share one parallel loop over their rows, and one over their strips.
+// Several matrix products with equally many inputs. They share one parallel loop over x, and one over their strips.
 class Products {
  public:
   explicit Products(Device& device) : device_(device) {}
@@ -24,10 +24,11 @@ class Products {
       bias = bias ? bias + matrix->packed.outputs : nullptr;
     }
     rows_ += rows;
-    widest_ = std::max(widest_, weights.inputs);
+    inputs_ = weights.inputs;
   }
 
-  // input(n) gives row n of x, where the rows of all products are numbered in turn. Afterwards there are no products.
+  // input(n, columns) gives row n of x, of which those columns must be ready. The rows of all products are numbered
+  // in turn. Afterwards there are no products.
   // The threads end by prefetching their first strips of `following`, and go on with it while they are idle.
   template <class Input> void run(const Input& input, const MatrixStack* following = nullptr) {
     std::byte* packed_x = device_.scratch.reserve<std::byte>(bytes_);
@@ -39,12 +40,7 @@ class Products {
       part.slices = std::min(slices, part.matrix->kernels.most_slices(part.args.rows));
       tasks += part.matrix->strips * part.slices;
     }
-    device_.for_rows(rows_, widest_, [&](int row) {
-      const Product& product = holding(products_, row);
-      const float* x = input(row);
-      for (int i = product.first_part; i < product.first_part + product.parts; ++i)
-        parts_[i].matrix->kernels.pack_activations(parts_[i].args, row - product.first, x);
-    });
+    pack(input);
     device_.pool.parallel_for(tasks, work_, [&](int task, int thread) {
       const Part& part = holding(parts_, task);
       const int strip = (task - part.first) / part.slices;
@@ -64,12 +60,12 @@ class Products {
     products_.clear();
     parts_.clear();
     rows_ = strips_ = 0;
-    widest_ = 1;
     bytes_ = work_ = 0;
   }
 
  private:
   static constexpr int kRowsForARead = 4;  // multiplying these takes about as long as reading the weights
+  static constexpr int kPackedInATask = 2048, kLeastPackedRows = 16;
 
   struct Product {
     int first;  // row
@@ -87,10 +83,30 @@ class Products {
     return std::partition_point(items.begin(), items.end(), [&](const Item& item) { return item.first <= index; })[-1];
   }
 
+  // A tile's packed rows share cache lines, so threads divide the columns unless each can have many rows.
+  template <class Input> void pack(const Input& input) {
+    const int steps = (inputs_ + Columns::kStep - 1) / Columns::kStep;
+    const int tasks =
+        int(std::clamp<int64_t>(int64_t(rows_) * inputs_ / kPackedInATask, 1, 2 * device_.pool.threads()));
+    const int runs = std::clamp(rows_ / kLeastPackedRows, 1, tasks), cuts = std::min(tasks / runs, steps);
+    const auto start = ThreadPool::first_task;
+    device_.pool.parallel_for(runs * cuts, [&](int task, int) {
+      const int run = task / cuts, cut = task % cuts;
+      const Columns columns{start(steps, cut, cuts) * Columns::kStep,
+                            std::min(start(steps, cut + 1, cuts) * Columns::kStep, inputs_)};
+      for (int row = start(rows_, run, runs); row < start(rows_, run + 1, runs); ++row) {
+        const Product& product = holding(products_, row);
+        const float* x = input(row, columns);
+        for (int i = product.first_part; i < product.first_part + product.parts; ++i)
+          parts_[i].matrix->kernels.pack_activations(parts_[i].args, row - product.first, x, columns);
+      }
+    });
+  }
+
   Device& device_;
   std::vector<Product> products_;
   std::vector<Part> parts_;
-  int rows_ = 0, strips_ = 0, widest_ = 1;
+  int rows_ = 0, strips_ = 0, inputs_ = 0;
   size_t bytes_ = 0, work_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <cstring>
+#include <utility>
 
 #include "elementary.h"
 
@@ -11,6 +12,7 @@ void Program::record(std::initializer_list<const Buffer*> row_buffers, Operator 
   int& limit = selected_ ? max_outputs_ : max_rows_;
   for (const Buffer* buffer : row_buffers) limit = std::min(limit, buffer->rows);
   operators_.push_back({std::move(run), selected_, pauses_});
+  last_gate_.reset();
 }
 
 void Program::run(const Batch& batch, int segment) {
@@ -78,9 +80,19 @@ void Program::linear(Buffer x, MatrixStack weights, Buffer out, std::optional<Bu
   require(x.width == weights.inputs && out.width == weights.outputs, "linear: the buffers do not fit the matrix");
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
   linears_.push_back(std::move(weights));
-  record({&x, &out}, [this, x, next = linears_.size(), out, bias, accumulate](const Batch&, int rows) {
+  // A gate that has just written x runs as x is packed, which saves a loop and keeps its results in one core.
+  std::optional<Gate> gate = std::exchange(last_gate_, std::nullopt);
+  if (gate && gate->out.data == x.data && gate->out.stride == x.stride && gate->out.width == x.width &&
+      operators_.back().segment == pauses_)
+    operators_.pop_back();
+  else gate.reset();
+  record({&x, &out}, [this, x, gate, next = linears_.size(), out, bias, accumulate](const Batch&, int rows) {
+    const auto input = [&](int row, Columns columns) {
+      if (gate) gate->run(device_->kernels, row, columns);
+      return x.row(row);
+    };
     products_.add(linears_[next - 1], rows, bias ? bias->data : nullptr, accumulate, out.data, out.stride);
-    products_.run([&](int row) { return x.row(row); }, &linears_[next % linears_.size()]);
+    products_.run(input, &linears_[next % linears_.size()]);
   });
 }
 
@@ -97,9 +109,9 @@ void Program::linear_heads(Buffer x, std::vector<MatrixStack> weights, Buffer ou
   record({&x, &out}, [=](const Batch&, int rows) {
     for (int head = 0; head < heads; ++head)
       products_.add(weights[head], rows, nullptr, false, out.data + head * to + copied, out.stride);
-    products_.run([&](int index) {
+    products_.run([&](int index, Columns columns) {
       const int head = index / rows, row = index % rows;
-      std::copy_n(x.row(row) + head * from, copied, out.row(row) + head * to);
+      if (columns.first == 0) std::copy_n(x.row(row) + head * from, copied, out.row(row) + head * to);
       return x.row(row) + head * from + skipped;
     });
   });
@@ -195,11 +207,11 @@ void Program::convolve(Buffer x, Buffer kernel, Buffer shifts, int block, Buffer
 
 void Program::gate(Buffer gate_and_up, Activation activation, Buffer out) {
   require(gate_and_up.width == 2 * out.width, "gate: the input must be twice as wide as the output");
-  record({&gate_and_up, &out}, [this, x = gate_and_up, activation, out](const Batch&, int rows) {
-    device_->for_rows(rows, x.width, [&](int row) {
-      device_->kernels.gated_activation(activation, x.row(row), x.row(row) + out.width, out.width, out.row(row));
-    });
+  const Gate gate{gate_and_up, activation, out};
+  record({&gate_and_up, &out}, [this, gate](const Batch&, int rows) {
+    device_->for_rows(rows, gate.x.width, [&](int row) { gate.run(device_->kernels, row, {0, gate.out.width}); });
   });
+  last_gate_ = gate;
 }
 
 void Program::activate(Buffer x, Activation activation, Buffer out) {

@@ -83,6 +83,17 @@ class Program {
     bool on_outputs;
     int segment;
   };
+  struct Gate {
+    Buffer x;
+    Activation activation;
+    Buffer out;
+
+    void run(const Kernels& kernels, int row, Columns columns) const {
+      const float* gate = x.row(row) + columns.first;
+      kernels.gated_activation(activation, gate, gate + out.width, columns.end - columns.first,
+                               out.row(row) + columns.first);
+    }
+  };
 
   void record(std::initializer_list<const Buffer*> row_buffers, Operator run);
   void use_cache(const KVStore& store, int layer);
@@ -93,6 +104,7 @@ class Program {
   Products products_;
   std::vector<RecordedOperator> operators_;
   std::vector<MatrixStack> linears_;  // the weights of each `linear`, so that one can prefetch the next
+  std::optional<Gate> last_gate_;     // if it is the last of the operators
   int pauses_ = 0;
   std::optional<StateShape> state_shape_;  // if it has recurrent layers
   int experts_read_ = 0;                   // by the last run, summed over layers

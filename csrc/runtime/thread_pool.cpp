@@ -62,6 +62,9 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(int count, int used, const void* task, Invoke invoke) {
+  // Other cores hold these lines, and stores would fetch them one after another.
+  for (int thread = 0; thread < used; ++thread) __builtin_prefetch(&queues_[thread], 1);
+  __builtin_prefetch(&unfinished_, 1);
   task_ = task;
   invoke_ = invoke;
   unfinished_.store(count, std::memory_order_relaxed);

@@ -108,9 +108,35 @@ def test_so_has_a_row_of_a_long_product_in_a_large_batch(native, kind):
         assert same_bits(product(native, x[-rows:], matrix, 20), together[-rows:]), rows
 
 
+@pytest.mark.parametrize(("dtype", "kind"), FORMATS)
+def test_threads_that_divide_the_columns_of_a_gate_and_its_product_change_no_bit(native, dtype, kind):
+    both, weights = randn(35, 2 * 2100), randn(9, 2100, seed=1).to(dtype)
+    single, many = opened(native.name, threads=1), opened(native.name, threads=7)
+    gated = apply(single, lambda program, out: program.gate(both, "silu", out), 2100, flat(35))
+    expected = product(single, gated, single.matrix([weights], kind), 9)
+    assert (expected - gated @ weights.float().T).norm() < (0.15 if kind else 0.01) * expected.norm()
+    program, inner, out = many.program(), torch.zeros(35, 2100), torch.zeros(35, 9)
+    program.gate(both, "silu", inner)
+    program.linear(inner, many.matrix([weights], kind), out)
+    for rows in few([1, 5, 35], 1):
+        program.run(flat(rows))
+        assert same_bits(inner[:rows], gated[:rows]), rows
+        assert same_bits(out[:rows], expected[:rows]), rows
+
+
+@pytest.mark.skipif(not GPU, reason="only a GPU has such tiles")
+def test_nor_do_the_larger_tiles_of_a_matrix_with_many_outputs(native):
+    outputs, inputs = (520, 130) if INTERPRETED else (20_000, 1030)
+    x, weights = randn(520, inputs), randn(outputs, inputs, seed=1).bfloat16()
+    together = product(native, x, matrix := native.matrix([weights]), outputs)
+    assert (together - x @ weights.float().T).norm() < 0.01 * together.norm()
+    for count in few([1, 64, 128, 200], 1):
+        assert same_bits(product(native, x[-count:], matrix, outputs), together[-count:]), count
+
+
 @pytest.mark.skipif(not GPU, reason="only a GPU cuts a sum by its inputs")
 @pytest.mark.parametrize("kind", [None, *KINDS])
-def test_and_where_so_many_rows_fill_a_gpu_that_it_takes_a_sums_parts_in_turn(native, kind):
+def test_nor_do_so_many_rows_that_a_gpu_takes_a_sums_parts_in_turn(native, kind):
     rows, outputs = (300, 130) if INTERPRETED else (1100, 2100)
     x, weights = randn(rows, 1030), randn(outputs, 1030, seed=1).bfloat16()
     together = product(native, x, matrix := native.matrix([weights], kind), outputs)
