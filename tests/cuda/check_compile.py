@@ -60,6 +60,15 @@ def launch_a_layer(backend, dtype, kind, heads, dim, kv_dtype, sizes):
         program.run([span(rows)])
 
 
+def launch_a_broad_product(backend):
+    program = backend.program()
+    program.linear(
+        program.buffer(ROWS, 512), zeros(backend, (20_000, 512), torch.bfloat16), program.buffer(ROWS, 20_000)
+    )
+    for rows in (1, 64, 128, ROWS):
+        program.run([span(rows)])
+
+
 def launch_the_rest(backend):
     program = backend.program()
     x, logits, out, narrow = (program.buffer(ROWS, width) for width in (768, 128, 768, 512))
@@ -109,6 +118,7 @@ def compiled(request):
         for kind, dim in (("int8", 64), ("int4", 256)):
             launch_a_layer(backend, torch.bfloat16, kind, 16, dim, "float16", (1, 128))
         launch_a_layer(backend, torch.float32, None, 56, 96, "float32", (1,))
+        launch_a_broad_product(backend)
         launch_the_rest(backend)
     return chip, {name: list(each.values()) for name, each in variants.items()}
 
@@ -137,6 +147,14 @@ def test_a_product_uses_one_matrix_instruction_at_every_height_and_reads_ahead(c
                 assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx), "no pipeline of 16-byte reads"
             heights.add(arguments["height"])
     assert heights >= {16, 32, 64}
+
+
+def test_a_kernel_that_may_start_early_awaits_its_inputs(compiled):
+    chip, variants = compiled
+    for name, each in variants.items():
+        for kernel, _ in each:
+            starts_early = chip == 90 and name not in ("choose", "walk")
+            assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]) == starts_early, name
 
 
 def test_sampling_has_one_compiled_form_whatever_the_batch(compiled):

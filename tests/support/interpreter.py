@@ -14,12 +14,14 @@ os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 import numpy as np
 import torch
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 from support.pretend_gpu import PretendGpu
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 _bounds = []
+_launch = SimpleNamespace(table=None, is_early=False, has_waited=False)  # for the rules in kernels/overlap.py
 
 
 def _floats(handle):
@@ -69,6 +71,20 @@ def _check(pointers, mask):
     if (addresses := pointers.data[mask.data.astype(bool, copy=False)]).size:
         low, high = int(addresses.min()), int(addresses.max())
         assert any(start <= low and high < end for start, end in _bounds), "an address is outside its tensor"
+        assert not _launch.is_early or _launch.table[0] <= low <= high < _launch.table[1], "it has not awaited that"
+
+
+def _start_program(self, *index, start=Builder.set_grid_idx):
+    _launch.is_early = _launch.table is not None
+    start(self, *index)
+
+
+def _wait():
+    _launch.is_early, _launch.has_waited = False, True
+
+
+def _start_next():
+    assert not _launch.is_early, "the next kernel could overtake the last one"
 
 
 def _load(self, pointers, mask, other, *more, load=Builder.create_masked_load):
@@ -94,7 +110,12 @@ def _run(self, *args, run=interpreter.InterpretedFunction.run, **arguments):
             reaches_far = arguments.get("others") is not None
             storages = list(gpu.storages.values()) if reaches_far else [one.untyped_storage() for one in tensors]
             _bounds[:] = [(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in storages]
+            _launch.table, _launch.has_waited = None, False
+            if arguments.get("launch_pdl"):
+                table = arguments.get("table", arguments.get("count")).untyped_storage()
+                _launch.table = (0, 0) if reaches_far else (table.data_ptr(), table.data_ptr() + table.nbytes())
             run(self, *args, **arguments)
+            assert _launch.has_waited or _launch.table is None, "no program awaited the last kernel"
 
     gpu.launches += 1
     gpu.queue(work, tensors)
@@ -111,6 +132,9 @@ def _patch_once(function, patch=interpreter._patch_lang):
 
 Builder.cast_impl, Builder.create_dot, Builder.binary_op = _cast, _dot, _binary
 Builder.create_masked_load, Builder.create_masked_store, Builder.create_inline_asm = _load, _store, _assembly
+Builder.set_grid_idx = _start_program
+tl.target_info.current_target = lambda: GPUTarget("cuda", 90, 32)
+tl.extra.cuda.gdc_wait, tl.extra.cuda.gdc_launch_dependents = _wait, _start_next
 Builder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
 interpreter.InterpretedFunction.run, interpreter._patch_lang = _run, _patch_once
 interpreter.GridExecutor._init_args_hst = lambda self, args, arguments: (args, arguments)

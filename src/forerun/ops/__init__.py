@@ -150,8 +150,8 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
         raise OptionError(f"device {device!r} needs an Ampere GPU or a later one, and not a {gpu.name}; use cpu")
     if is_torch:
         notice_once(
-            f"running on the {gpu.name} with PyTorch's operators, which are exact only up to rounding. This path has "
-            "not yet been run on a GPU by Forerun's tests. device=cuda has the exact kernels, and cpu the tested ones"
+            f"running on the {gpu.name} with PyTorch's operators, which are exact only up to rounding; "
+            "device=cuda has the exact kernels"
         )
         from forerun.ops.reference import TorchGpuBackend
 
@@ -161,5 +161,4 @@ def _open_gpu(device: str, number: int, is_torch: bool, uses_cublas: bool, host:
 
     from forerun.ops.cuda.backend import CudaBackend
 
-    notice_once("the Triton kernels have not yet been run on a GPU by Forerun's tests; `make gpu-check` does that")
     return CudaBackend(host, gpu, uses_cublas)

@@ -15,6 +15,7 @@ from forerun.ops.formats import GROUP, QuantizedTensor, Weight, WeightFormat
 from forerun.ops.gpu import upload
 from forerun.ops.memory import out_of_gpu_memory
 
+_TILE_GROUPS = 4
 _LEAST_PAGES = 64
 _GROWTH = 1.25
 
@@ -26,8 +27,9 @@ class TensorMatrix:
     outputs: int
     inputs: int
     kind: WeightFormat | None
-    # The weights [outputs, padded inputs], or the codes, scales and zeros. Codes are packed in words of 16 bits: one
-    # has the same input of two neighbouring groups, or four for int4, the first in its low bits.
+    # The weights [outputs, padded inputs], or the codes, scales and zeros. Each of those is [tiles of inputs, outputs,
+    # ...], so that a GPU reads a tile from one place. Codes are packed in words of 16 bits: one has the same input of
+    # two neighbouring groups, or four for int4, the first in its low bits.
     tensors: list[Tensor]
 
     @staticmethod
@@ -45,7 +47,8 @@ class TensorMatrix:
             return TensorMatrix(outputs, inputs, None, [join([to_torch(one) for one in parts], padded)])
         kind = coded[0].format
         shifts = _shifts(kind)
-        groups = -(-padded // (GROUP * len(shifts))) * len(shifts)
+        tiles = -(-padded // (GROUP * _TILE_GROUPS))
+        groups = tiles * _TILE_GROUPS
         codes = join([to_torch(part.codes) for part in coded], groups * GROUP)
         scales = join(
             [to_torch(part.scales).to(torch.bfloat16 if kind == "int8" else torch.float16) for part in coded], groups
@@ -53,7 +56,8 @@ class TensorMatrix:
         zeros = join([to_torch(part.zeros) for part in coded], groups)
         neighbours = codes.view(outputs, -1, len(shifts), GROUP).unbind(2)
         words = functools.reduce(or_, (one.short() << shift for one, shift in zip(neighbours, shifts, strict=True)))
-        return TensorMatrix(outputs, inputs, kind, [words.flatten(1), scales, zeros])
+        tiled = [one.view(outputs, tiles, -1).transpose(0, 1).contiguous() for one in (words, scales, zeros)]
+        return TensorMatrix(outputs, inputs, kind, tiled)
 
     @property
     def input_type(self) -> torch.dtype:
@@ -61,13 +65,12 @@ class TensorMatrix:
         return torch.bfloat16 if self.kind else self.tensors[0].dtype
 
     def dense(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        weights, *rest = (tensor[rows] for tensor in self.tensors)
-        if self.kind:
-            (scales, zeros), shifts = rest, _shifts(self.kind)
-            words = weights.view(len(weights), weights.shape[1] // GROUP, GROUP)
-            codes = torch.stack([words >> shift & 2**shifts.step - 1 for shift in shifts], 2).flatten(1, 2)
-            weights = ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)
-        return weights[:, : self.inputs]
+        if not self.kind:
+            return self.tensors[0][rows][:, : self.inputs]
+        words, scales, zeros = (tensor[:, rows].transpose(0, 1).flatten(1) for tensor in self.tensors)
+        words, shifts = words.unflatten(1, (words.shape[1] // GROUP, GROUP)), _shifts(self.kind)
+        codes = torch.stack([words >> shift & 2**shifts.step - 1 for shift in shifts], 2).flatten(1, 2)
+        return ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)[:, : self.inputs]
 
 
 def _shifts(kind: WeightFormat) -> range:

@@ -3,6 +3,8 @@
 Whatever sets the order of a sum depends on the operator's sizes and on the GPU, and never on the count of rows.
 """
 
+import math
+
 from triton import cdiv, next_power_of_2
 
 from forerun.ops.base import KVShape
@@ -18,9 +20,9 @@ _MANY_ROWS = 64
 _NUMBERS = 2048  # in a tile of a row-wise kernel, unless one row has more
 _MOST_SPLITS = 8
 _LEAST_STEPS = 4  # of a split's loop, or its pipeline would never fill
-_BUSY = 1.4  # programs for each processor, to keep enough reads in flight
+_BUSY = 0.7  # programs for each processor, to keep enough reads in flight
 _FULL = 0.9  # the same, for tiles that fill a processor each
-_MOST_STAGES = 4
+_LEAST_STAGES, _USUAL_STAGES, _MOST_STAGES = 3, 4, 6  # tiles that a loop reads ahead
 _MOST_SUMS = 8192  # in a tile of attention, which keeps them in registers
 
 
@@ -31,7 +33,7 @@ def padded(inputs: int) -> int:
 def product_splits(gpu: Gpu, matrix: TensorMatrix) -> int:
     """A matrix with few outputs is also cut along its inputs, so that every processor has weights to read."""
     tiles, steps, splits = cdiv(matrix.outputs, LEAST_OUTPUTS), cdiv(matrix.inputs, TILE_INPUTS.value), 1
-    busy = _BUSY * gpu.processors * (2 if matrix.kind else 1)
+    busy = _BUSY * gpu.processors * (4 if matrix.kind else 1)
     while tiles * splits < busy and 2 * splits <= min(_MOST_SPLITS, steps // _LEAST_STEPS):
         splits *= 2
     return splits
@@ -50,17 +52,25 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
     """Tiles of rows vary fastest, so that those which share weights run together."""
     size, most_in_splits = matrix.input_type.itemsize, most_rows_in_splits(gpu, matrix)
     is_roomy = gpu.capability[0] == 9  # its matrix units read shared memory, and spare registers
+    tallest = _MANY_ROWS * (1 + is_roomy) if size == 2 else LEAST_ROWS
+    is_broad = not matrix.kind and size == 2 and matrix.outputs > 2 * gpu.processors * LEAST_OUTPUTS
 
     def shape(rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
-        height = min(max(rows, LEAST_ROWS), _MANY_ROWS * (1 + is_roomy)) if size == 2 else LEAST_ROWS
+        height = min(max(rows, LEAST_ROWS), tallest)
+        if is_roomy and is_broad and rows >= 4 * tallest:
+            height *= 2
         # Every tile reads all of its rows' inputs, so many rows want more outputs to share them.
-        breadth = LEAST_OUTPUTS * (1 + (is_roomy and height > _MANY_ROWS))
-        depth = TILE_INPUTS.value // (1 + (height > _MANY_ROWS and not matrix.kind))
-        stages = min(gpu.shared_bytes // ((breadth + height) * depth * size), _MOST_STAGES)
+        breadth = LEAST_OUTPUTS * (1 + (is_roomy and (is_broad or rows > tallest > _MANY_ROWS)))
+        depth = TILE_INPUTS.value // (1 + (min(height, breadth) > _MANY_ROWS and not matrix.kind))
         in_turn = splits > 1 and rows > most_in_splits
         grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), experts or (1 if in_turn else splits)
-        sizes = {"height": height, "breadth": breadth, "depth": depth, "stages": stages, "num_warps": breadth // 16}
-        return grid, sizes | {"in_turn": in_turn}
+        stages = gpu.shared_bytes // ((breadth + height) * depth * size)
+        if rows > tallest or matrix.kind:
+            stages = min(stages, _LEAST_STAGES if matrix.kind else _USUAL_STAGES)
+        elif math.prod(grid) > gpu.processors and stages >= 2 * _LEAST_STAGES:  # two programs share a processor
+            stages //= 2
+        sizes = {"height": height, "breadth": breadth, "depth": depth, "stages": min(stages, _MOST_STAGES)}
+        return grid, sizes | {"num_warps": breadth // 16, "in_turn": in_turn}
 
     return shape
 
@@ -102,16 +112,17 @@ class Attention:
     def bodies(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         height, parts = self.body_height, self._parts(rows)
         tiles = max(cdiv(rows, height) + 1, cdiv(2 * self._gpu.processors, self._kv_heads * parts))
-        # Two programs share a processor, and each keeps its queries and a little more beside the stages.
-        stages = min(max(self._gpu.shared_bytes // (2 * self._stage_bytes) - 1, 2), 3)
+        # With several tiles, two programs share a processor. Each keeps its queries and a little more too.
+        stages = min(max(self._gpu.shared_bytes // ((1 + (rows > height)) * self._stage_bytes) - 1, 2), 3)
         stages = stages if (stages + 1) * self._stage_bytes <= self._gpu.shared_bytes else 1
         grid = min(tiles, rows), self._kv_heads, parts
         return grid, self._sizes(rows) | {"height": height, "splits": self.splits, "stages": stages}
 
     def tails(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         grid = min(rows, cdiv(8 * self._gpu.processors, self._kv_heads)), self._kv_heads
-        stages = _MOST_STAGES if self._block * self._members * self.tail_height <= _MOST_SUMS // 2 else 1
-        return grid, self._sizes(rows) | {"height": self.tail_height, "stages": stages}
+        is_small = self._block * self._members * self.tail_height <= _MOST_SUMS // 4
+        warps = 2 if is_small and math.prod(grid) > 2 * self._gpu.processors else 4  # more programs then fit at once
+        return grid, self._sizes(rows) | {"height": self.tail_height, "num_warps": warps}
 
     def _parts(self, rows: int) -> int:
         return self.splits if rows <= self.most_rows_in_splits else 1

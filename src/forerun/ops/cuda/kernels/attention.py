@@ -26,6 +26,7 @@ from forerun.ops.cuda.kernels.batch import (
     soft_cap,
     stage,
 )
+from forerun.ops.cuda.kernels.overlap import await_inputs
 
 _TAIL_STEP = tl.constexpr(layout.TAIL_STEP)
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -193,6 +194,7 @@ def attend_to_bodies(
         used = tl.minimum(tl.cdiv(tl.max(tail, 0), keys), splits)
         if part < used:
             view = _view(table, tile, row, causal)
+            await_inputs()
             queries = _queries(qkv, row, head, column, kv_heads, group, dim).to(cache.dtype.element_ty)
             first_block = tl.min(oldest, 0) // keys
             merged = _nothing(height * members, block)
@@ -208,6 +210,7 @@ def attend_to_bodies(
             tl.store(softmaxes + 2 * place, merged[0], is_query)
             tl.store(softmaxes + 2 * place + 1, merged[1], is_query)
             tl.store(weighted + place[:, None] * dim + column, merged[2], is_query[:, None] & (column < dim))
+    await_inputs()  # a short text has no body
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -231,7 +234,6 @@ def attend_to_tails(
     members: tl.constexpr,
     block: tl.constexpr,
     keys: tl.constexpr,
-    stages: tl.constexpr,  # of the loop over parts
     staged: tl.tensor = None,
 ) -> None:
     kv_head = tl.program_id(1)
@@ -241,14 +243,16 @@ def attend_to_tails(
         tile = table + tl.load(table + TAIL_TILES + 1) + number
         is_query, row, head, oldest, tail, length = _tile(table, tile, kv_head, window, causal, group, height, members)
         begin = tl.max(tail, 0)  # which all rows of the tile share
+        view = _view(table, tile, row, causal)
+        await_inputs()
         queries = _queries(qkv, row, head, column, kv_heads, group, dim).to(cache.dtype.element_ty)
-        given = queries, cache, table, _view(table, tile, row, causal), begin, oldest, length, scale
+        given = queries, cache, table, view, begin, oldest, length, scale
         own = _softmax(*given, cap, layers, kv_heads, dim, keys, keys, 1, False)
 
         mask = is_query[:, None] & (column < dim)
         vector = row.to(tl.int64) * (kv_heads * group) + head
         merged = _nothing(height * members, block)
-        for part in tl.range(tl.minimum(tl.cdiv(begin, keys), parts), num_stages=stages):
+        for part in range(tl.minimum(tl.cdiv(begin, keys), parts)):
             place = vector * parts + part
             sums = tl.load(weighted + place[:, None] * dim + column, mask, 0.0)
             merged = _merge(merged, (tl.load(softmaxes + 2 * place), tl.load(softmaxes + 2 * place + 1), sums))

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from forerun.ops.cuda.kernels.batch import POSITION, TILE_INPUTS, TOKEN, field
+from forerun.ops.cuda.kernels.overlap import await_inputs
 from forerun.ops.cuda.kernels.quantized import GROUP, dequantize, dequantize_exactly
 
 
@@ -21,22 +22,23 @@ def _sum(
     first: tl.tensor,
     last: tl.tensor,
     steps: tl.constexpr,
+    outputs: tl.constexpr,
     kind: tl.constexpr,
     depth: tl.constexpr,
     stages: tl.constexpr,
 ) -> tl.tensor:
     """[breadth, height], over the inputs of these steps."""
     sums = tl.full((output.shape[0], x.shape[1]), 0, tl.float32)
-    tiles = output.to(tl.int64)[:, None] * steps
+    output = output.to(tl.int64)[:, None]
     if kind is None:
-        weights += tiles * TILE_INPUTS + tl.arange(0, depth)[None, :]
+        weights += output * (steps * TILE_INPUTS) + tl.arange(0, depth)[None, :]
         x += tl.arange(0, depth)[:, None]
         for start in tl.range(first * TILE_INPUTS, last * TILE_INPUTS, depth, num_stages=stages):
             sums = tl.dot(tl.load(weights + start), tl.load(x + start), sums, input_precision="ieee")
     else:
         x += tl.arange(0, GROUP)[:, None]
         for step in tl.range(first, last, num_stages=stages):
-            groups = dequantize(weights, scales, zeros, tiles + step, kind)
+            groups = dequantize(weights, scales, zeros, output + step * outputs, kind)
             for group in tl.static_range(TILE_INPUTS // GROUP):
                 sums = tl.dot(groups[group], tl.load(x + step * TILE_INPUTS + group * GROUP), sums)
     return sums
@@ -75,7 +77,9 @@ def multiply(
     last_step = (part + 1) * steps // splits if others is None else steps
     if others is None:
         rows = tl.load(count)
+        await_inputs()
     else:
+        await_inputs()
         rows = tl.load(count + part)
         weights += tl.multiple_of(tl.load(others + 3 * part), 16)
         if kind is not None:
@@ -92,13 +96,13 @@ def multiply(
     if others is not None:
         row = tl.load(visits + part * capacity + row)
     x += (row // share)[None, :] * (steps * TILE_INPUTS)
-    sums = _sum(x, weights, scales, zeros, read, first_step, last_step, steps, kind, depth, stages)
+    sums = _sum(x, weights, scales, zeros, read, first_step, last_step, steps, outputs, kind, depth, stages)
 
     mask = (output < outputs)[:, None] & (places < rows)[None, :]
     if in_turn:
         for split in range(1, splits):
             first, last = split * steps // splits, (split + 1) * steps // splits
-            sums += _sum(x, weights, scales, zeros, read, first, last, steps, kind, depth, stages)
+            sums += _sum(x, weights, scales, zeros, read, first, last, steps, outputs, kind, depth, stages)
     elif splits > 1:
         # Whichever split arrives last adds them all up, in the order of their numbers.
         partials += row[None, :] * (splits * outputs) + output[:, None]
@@ -135,14 +139,16 @@ def look_up(
     height: tl.constexpr,
 ) -> None:
     rows = tl.load(table)
+    await_inputs()
     row = tl.program_id(0) * height + tl.arange(0, height)
     which: tl.constexpr = POSITION if by_position else TOKEN
     steps: tl.constexpr = (inputs + TILE_INPUTS - 1) // TILE_INPUTS
     entry = tl.minimum(field(table, tl.minimum(row, rows - 1), which), outputs - 1)
-    column = tl.program_id(1) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
-    place = entry.to(tl.int64)[:, None] * (steps * TILE_INPUTS) + column
+    entry, within = entry.to(tl.int64)[:, None], tl.arange(0, TILE_INPUTS)[None, :]
+    column = tl.program_id(1) * TILE_INPUTS + within
     if kind is None:
-        values = tl.load(weights + place).to(tl.float32)
+        values = tl.load(weights + entry * (steps * TILE_INPUTS) + column).to(tl.float32)
     else:
+        place = (tl.program_id(1) * outputs + entry) * TILE_INPUTS + within
         values = dequantize_exactly(weights, scales, zeros, place, kind)
     tl.store(out + row[:, None] * inputs + column, values * scale, (row < rows)[:, None] & (column < inputs))

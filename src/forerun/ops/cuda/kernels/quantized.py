@@ -78,7 +78,7 @@ def dequantize(words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, tile: tl.t
 def dequantize_exactly(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, place: tl.tensor, kind: tl.constexpr
 ) -> tl.tensor:
-    """The weights at these places of the padded matrix, in float32."""
+    """The weights at these places of [tiles, outputs, TILE_INPUTS], in float32."""
     bits: tl.constexpr = 4 if kind == "int4" else 8
     group = place // GROUP
     word = tl.load(words + group // (16 // bits) * GROUP + place % GROUP)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from forerun.ops.cuda.kernels.batch import POSITION, SLOT, field, place_in_cache
+from forerun.ops.cuda.kernels.overlap import await_inputs
 
 
 @triton.jit
@@ -17,6 +18,7 @@ def rotations(
     block: tl.constexpr,
 ) -> None:
     rows = tl.load(table)
+    await_inputs()
     row = tl.program_id(0) * height + tl.arange(0, height)[:, None]
     column = tl.arange(0, block)[None, :]
     position = field(table, tl.minimum(row, rows - 1), POSITION)
@@ -43,6 +45,7 @@ def turn_and_cache(
     kv_heads: tl.constexpr = 0,
 ) -> None:
     rows = tl.load(table)
+    await_inputs()
     if tl.program_id(0) * height >= rows * heads:
         return
     vector = tl.program_id(0) * height + tl.arange(0, height)[:, None]

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from forerun.ops.cuda.kernels.overlap import await_inputs
+
 _VISITS = tl.constexpr(256)  # scanned at a time
 
 
@@ -18,6 +20,7 @@ def route(
     height: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0) * height + tl.arange(0, height)[:, None]
     expert = tl.arange(0, block)[None, :]
     is_row = row < tl.load(count)
@@ -45,6 +48,7 @@ def gather(
     chosen: tl.constexpr,
     capacity: tl.constexpr,
 ) -> None:
+    await_inputs()
     expert = tl.program_id(0)
     total = tl.load(count) * chosen
     load = 0

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from forerun.ops.cuda.kernels.batch import OUTPUT, field, soft_cap, stage
+from forerun.ops.cuda.kernels.overlap import await_inputs
 
 
 @triton.jit(do_not_specialize_on_alignment=["count"])
@@ -22,6 +23,7 @@ def norm(
     staged: tl.tensor = None,
 ) -> None:
     vectors = tl.load(count) * heads
+    await_inputs()
     if tl.program_id(0) * height >= vectors:
         return
     vector = tl.program_id(0) * height + tl.arange(0, height)[:, None]
@@ -62,6 +64,7 @@ def map_rows(
     chosen: tl.constexpr = 1,
 ) -> None:
     rows = tl.load(count) * each
+    await_inputs()
     if tl.program_id(0) * height >= rows:
         return
     row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
@@ -112,6 +115,7 @@ def convolve(
     block: tl.constexpr,
 ) -> None:
     rows = tl.load(count)
+    await_inputs()
     if tl.program_id(0) * height >= rows:
         return
     row = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)[:, None]
