@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -101,10 +102,14 @@ def compiled(request):
         if not warmup:
             variants[self.__name__][kernel.hash] = kernel, arguments
 
+    def is_on_ours():
+        """The first GPU, on which a thread starts, is the other chip."""
+        return threading.get_ident() in PretendGpu.active.threads_on_it
+
     driver = SimpleNamespace(
         get_current_device=lambda: chip,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", chip, 32),
+        get_current_target=lambda: GPUTarget("cuda", chip if is_on_ours() else 170 - chip, 32),
     )
     processors, shared_bytes = CHIPS[chip]
     with (
@@ -117,7 +122,7 @@ def compiled(request):
         launch_a_layer(backend, torch.bfloat16, None, 32, 128, "float16", (1, 32, 64, 128, ROWS))
         for kind, dim in (("int8", 64), ("int4", 256)):
             launch_a_layer(backend, torch.bfloat16, kind, 16, dim, "float16", (1, 128))
-        launch_a_layer(backend, torch.float32, None, 56, 96, "float32", (1,))
+        launch_a_layer(backend, torch.float32, None, 56, 96, "float32", (1, 64))
         launch_a_broad_product(backend)
         launch_the_rest(backend)
     return chip, {name: list(each.values()) for name, each in variants.items()}

@@ -161,10 +161,10 @@ def test_bits_do_not_depend_on_the_callers_floating_point_mode(native):
 
 @pytest.mark.parametrize(("dtype", "kind"), FORMATS)
 def test_embedding_reads_the_weights_back(backend, reference, dtype, kind):
-    table, spans = randn(70, 67).to(dtype), [Span([69, 0, 17, 32, 17], 0, [0])]
+    table, spans = randn(70, 303).to(dtype), [Span([69, 0, 17, 32, 17], 0, [0])]
     stored = opened("cpu").quantize(table, kind)
     got, expected = (
-        apply(b, lambda program, out, b=b: program.embed(b.matrix([stored]), out), 67, spans)
+        apply(b, lambda program, out, b=b: program.embed(b.matrix([stored]), out), 303, spans)
         for b in (backend, reference)
     )
     assert torch.equal(got, expected)

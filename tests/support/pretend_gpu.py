@@ -7,6 +7,7 @@ arguments of that time. A copy on a side stream arrives only when it is awaited,
 import contextlib
 import gc
 import itertools
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -82,7 +83,7 @@ class PretendGpu(TorchFunctionMode):
         super().__init__()
         self.memory, self.ticks, self.storages = memory, itertools.count(), weakref.WeakValueDictionary()
         self.main = self.current = _Stream(self)
-        self.capturing, self.pinned = None, set()
+        self.capturing, self.pinned, self.threads_on_it = None, set(), {threading.get_ident()}
         self.transfers_back = self.captures = self.replays = self.launches = self.streamed_bytes = 0
         self.properties = SimpleNamespace(
             name="pretend GPU",
@@ -201,6 +202,7 @@ class PretendGpu(TorchFunctionMode):
             device_count=lambda: 1,
             get_device_properties=lambda number: self.properties,
             device=contextlib.nullcontext,
+            set_device=lambda device: self.threads_on_it.add(threading.get_ident()),
             Stream=lambda device: _Stream(self),
             default_stream=lambda device: self.main,
             current_stream=lambda device: self.current,

@@ -67,6 +67,10 @@ class Gpu:
                 yield
             callers.wait_stream(self._stream)
 
+    def make_current(self) -> None:
+        """For a thread of our own, which would start on the first GPU."""
+        cuda.set_device(self.device)
+
     def free_memory(self) -> int:
         cached = cuda.memory_reserved(self.device) - cuda.memory_allocated(self.device)
         return int(cuda.mem_get_info(self.device)[0] + cached)

@@ -15,7 +15,7 @@ from forerun.ops.formats import GROUP, QuantizedTensor, Weight, WeightFormat
 from forerun.ops.gpu import upload
 from forerun.ops.memory import out_of_gpu_memory
 
-_TILE_GROUPS = 4
+_TILE_GROUPS = 4  # as the kernels' `dequantize` reads them
 _LEAST_PAGES = 64
 _GROWTH = 1.25
 
@@ -34,7 +34,7 @@ class TensorMatrix:
 
     @staticmethod
     def stack(parts: Sequence[Weight], device: torch.device, multiple: int = 1) -> "TensorMatrix":
-        """All parts are quantised, or none. The inputs are padded with zeros to a `multiple`."""
+        """All parts are quantised, or none. The inputs are padded with zeros to a `multiple`, or to whole tiles."""
         outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
         padded = inputs + -inputs % multiple
 

@@ -228,9 +228,8 @@ class CudaProgram(Program):
         self._replayer.steps.append((step, self._selected))
 
     def _launch(self, kernel: Any, shape: Grid, **arguments: Any) -> None:
-        self._append(
-            Launch(kernel, shape, arguments | {"launch_pdl": self._gpu.capability >= (9, 0)})
-        )  # see overlap.py
+        overlaps = self._gpu.capability >= (9, 0)  # as kernels/overlap.py describes
+        self._append(Launch(kernel, shape, arguments | {"launch_pdl": overlaps}))
 
     def _last(self, kernel: Any, argument: str, buffer: Tensor) -> Launch | None:
         """The launch before this one, if it is of that kernel and on that buffer."""

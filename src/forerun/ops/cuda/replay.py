@@ -101,8 +101,9 @@ class Replayer:
 
     def _compile(self, buckets: tuple[int, int]) -> None:
         """On all cores, since each kernel that is not in Triton's cache takes about a second."""
+        pool = ThreadPoolExecutor(usable_cores(), initializer=self._gpu.make_current)  # a kernel asks for its chip
         # Some versions of Python cannot parse in several threads if the collector runs meanwhile.
-        with without_collection(), ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
+        with without_collection(), pool, triton.AsyncCompileMode(pool):
             for step, on_outputs in self.steps:
                 if isinstance(step, Launch) and buckets[on_outputs]:
                     step(buckets[on_outputs], only_compiles=True)

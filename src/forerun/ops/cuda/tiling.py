@@ -22,7 +22,7 @@ _MOST_SPLITS = 8
 _LEAST_STEPS = 4  # of a split's loop, or its pipeline would never fill
 _BUSY = 0.7  # programs for each processor, to keep enough reads in flight
 _FULL = 0.9  # the same, for tiles that fill a processor each
-_LEAST_STAGES, _USUAL_STAGES, _MOST_STAGES = 3, 4, 6  # tiles that a loop reads ahead
+_FEW_STAGES, _USUAL_STAGES, _MOST_STAGES = 3, 4, 6  # tiles that a loop reads ahead
 _MOST_SUMS = 8192  # in a tile of attention, which keeps them in registers
 
 
@@ -53,6 +53,7 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
     size, most_in_splits = matrix.input_type.itemsize, most_rows_in_splits(gpu, matrix)
     is_roomy = gpu.capability[0] == 9  # its matrix units read shared memory, and spare registers
     tallest = _MANY_ROWS * (1 + is_roomy) if size == 2 else LEAST_ROWS
+    # Such a matrix keeps every processor busy even in larger tiles, which read the inputs less often.
     is_broad = not matrix.kind and size == 2 and matrix.outputs > 2 * gpu.processors * LEAST_OUTPUTS
 
     def shape(rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
@@ -66,9 +67,9 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
         in_turn = splits > 1 and rows > most_in_splits
         grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), experts or (1 if in_turn else splits)
         stages = gpu.shared_bytes // ((breadth + height) * depth * size)
-        if rows > tallest or matrix.kind:
-            stages = min(stages, _LEAST_STAGES if matrix.kind else _USUAL_STAGES)
-        elif math.prod(grid) > gpu.processors and stages >= 2 * _LEAST_STAGES:  # two programs share a processor
+        if rows > tallest or matrix.kind:  # these wait for arithmetic, and not for memory
+            stages = min(stages, _FEW_STAGES if matrix.kind else _USUAL_STAGES)
+        elif math.prod(grid) > gpu.processors and stages >= 2 * _FEW_STAGES:  # two programs share a processor
             stages //= 2
         sizes = {"height": height, "breadth": breadth, "depth": depth, "stages": min(stages, _MOST_STAGES)}
         return grid, sizes | {"num_warps": breadth // 16, "in_turn": in_turn}
@@ -121,7 +122,8 @@ class Attention:
 
     def tails(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         grid = min(rows, cdiv(8 * self._gpu.processors, self._kv_heads)), self._kv_heads
-        is_small = self._block * self._members * self.tail_height <= _MOST_SUMS // 4
+        queries = self._members * self.tail_height  # of which many would have another instruction in fewer warps
+        is_small = queries == LEAST_ROWS and queries * self._block <= _MOST_SUMS // 4
         warps = 2 if is_small and math.prod(grid) > 2 * self._gpu.processors else 4  # more programs then fit at once
         return grid, self._sizes(rows) | {"height": self.tail_height, "num_warps": warps}
 
