@@ -168,7 +168,39 @@ def mix_by_sigmoids(backend, x):
     return in_place(backend, x, lambda p, out: p.mix_experts(x, x[:, :6], experts, out))
 
 
-@pytest.mark.parametrize("operator", [scale_by_position, on_some_columns, linear_heads, mix_by_sigmoids])
+def with_inputs_that_threads_divide(backend, x):
+    def record(program, out):
+        program.linear_heads(wide, [backend.matrix([one]) for one in randn(2, 10, 600, seed=1) / 25], out[:, :30])
+        program.mix_experts(x[:, :172], x[:, :2], Experts(first, second, Routing(2, 1, True), "silu"), out[:, 30:])
+
+    wide = x.repeat(1, 6)
+    first, second = (
+        [backend.matrix([one]) for one in randn(2, *shape, seed=2) / 20] for shape in ((1400, 172), (172, 700))
+    )
+    return in_place(backend, x, record)
+
+
+def with_products_of_other_columns_than_a_gates(backend, x):
+    def record(program, out):
+        for inputs, outputs in ((slice(0, 60), slice(100, 150)), (slice(50, 150), slice(150, 200))):
+            program.gate(x[:, :200] / inputs.stop * 100, "silu", out[:, :100])
+            weights = randn(50, inputs.stop - inputs.start, seed=1) / 8
+            program.linear(out[:, inputs], backend.matrix([weights]), out[:, outputs])
+
+    return in_place(backend, x, record)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        scale_by_position,
+        on_some_columns,
+        linear_heads,
+        mix_by_sigmoids,
+        with_inputs_that_threads_divide,
+        with_products_of_other_columns_than_a_gates,
+    ],
+)
 def test_operators_that_only_a_cpu_has(native, reference, operator):
     x = randn(30, 202)
     if native.gpu:
