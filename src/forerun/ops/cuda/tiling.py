@@ -61,8 +61,7 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
         if is_roomy and is_broad and rows >= 4 * tallest:
             height *= 2
         # Every tile reads all of its rows' inputs, so many rows want more outputs to share them.
-        is_tall = height > _MANY_ROWS and (rows > tallest or bool(matrix.kind))
-        breadth = LEAST_OUTPUTS * (1 + (is_roomy and (is_broad or is_tall)))
+        breadth = LEAST_OUTPUTS * (1 + (is_roomy and (is_broad or rows > tallest > _MANY_ROWS)))
         depth = TILE_INPUTS.value // (1 + (min(height, breadth) > _MANY_ROWS and not matrix.kind))
         in_turn = splits > 1 and rows > most_in_splits
         grid = cdiv(rows, height), cdiv(matrix.outputs, breadth), experts or (1 if in_turn else splits)
