@@ -68,7 +68,7 @@ class TensorMatrix:
         if not self.kind:
             return self.tensors[0][rows][:, : self.inputs]
         words, scales, zeros = (tensor[:, rows].transpose(0, 1).flatten(1) for tensor in self.tensors)
-        words, shifts = words.unflatten(1, (words.shape[1] // GROUP, GROUP)), _shifts(self.kind)
+        words, shifts = torch.unflatten(words, 1, (words.shape[1] // GROUP, GROUP)), _shifts(self.kind)
         codes = torch.stack([words >> shift & 2**shifts.step - 1 for shift in shifts], 2).flatten(1, 2)
         return ((codes.float() - zeros[..., None]) * scales[..., None]).flatten(1)[:, : self.inputs]
 
