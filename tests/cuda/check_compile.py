@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from forerun.ops import Experts, KVFormat, KVShape, Routing, Span, Walk, WeightFormat, open_backend
 from forerun.ops.arrays import to_numpy
+from forerun.ops.cuda import tiling
 from forerun.ops.cuda.kernels import attention, product, rope, routing, rowwise, sampling
 from forerun.sampling import SamplingRule
 
@@ -92,7 +93,7 @@ def launch_the_rest(backend):
 
 
 @pytest.fixture(scope="module", params=CHIPS, ids="sm_{}".format)
-def compiled(request):
+def compiled(request, tmp_path_factory):
     """The chip, and each kernel's variants with the arguments that they were made for."""
     chip, variants, run = request.param, defaultdict(dict), JITFunction.run
 
@@ -116,6 +117,7 @@ def compiled(request):
         pytest.MonkeyPatch.context() as patch,
         PretendGpu(10**10, processors, (chip // 10, 0), shared_bytes).installed(),
     ):
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         patch.setattr(JITFunction, "run", compile_only)
         patch.setattr(triton.runtime.driver, "_active", driver)
         backend = open_backend("cuda")
@@ -176,6 +178,12 @@ def test_attention_has_one_height_and_adds_up_its_weights_only_by_matrix_product
         reductions = re.findall(r'"tt.reduce".*?tt.reduce.return', kernel.asm["ttir"], re.DOTALL)
         assert reductions
         assert not any("addf" in one for one in reductions)
+
+
+def test_a_tail_of_many_queries_has_the_same_warps_for_any_rows():
+    gpu = SimpleNamespace(processors=CHIPS[90][0], shared_bytes=CHIPS[90][1])
+    tiles = tiling.Attention(gpu, KVShape(1, 1, 32, KVFormat.FLOAT16), 64)
+    assert {tiles.tails(rows)[1]["num_warps"] for rows in (1, 64, 1024)} == {4}
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -101,7 +101,8 @@ class Replayer:
 
     def _compile(self, buckets: tuple[int, int]) -> None:
         """On all cores, since each kernel that is not in Triton's cache takes about a second."""
-        pool = ThreadPoolExecutor(usable_cores(), initializer=self._gpu.make_current)  # a kernel asks for its chip
+        # A kernel's code depends on the capability of the compiling thread's current GPU.
+        pool = ThreadPoolExecutor(usable_cores(), initializer=self._gpu.make_current)
         # Some versions of Python cannot parse in several threads if the collector runs meanwhile.
         with without_collection(), pool, triton.AsyncCompileMode(pool):
             for step, on_outputs in self.steps:

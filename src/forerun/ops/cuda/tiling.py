@@ -53,7 +53,7 @@ def product(gpu: Gpu, matrix: TensorMatrix, splits: int = 1, experts: int = 0) -
     size, most_in_splits = matrix.input_type.itemsize, most_rows_in_splits(gpu, matrix)
     is_roomy = gpu.capability[0] == 9  # its matrix units read shared memory, and spare registers
     tallest = _MANY_ROWS * (1 + is_roomy) if size == 2 else LEAST_ROWS
-    # Such a matrix keeps every processor busy even in larger tiles, which read the inputs less often.
+    # A matrix with many outputs keeps every processor busy even in larger tiles, which read the inputs less often.
     is_broad = not matrix.kind and size == 2 and matrix.outputs > 2 * gpu.processors * LEAST_OUTPUTS
 
     def shape(rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
@@ -121,7 +121,8 @@ class Attention:
 
     def tails(self, rows: int) -> tuple[tuple[int, ...], dict[str, int]]:
         grid = min(rows, cdiv(8 * self._gpu.processors, self._kv_heads)), self._kv_heads
-        queries = self._members * self.tail_height  # of which many would have another instruction in fewer warps
+        # In a taller tile, the count of warps could change the matrix instruction, and so the bits.
+        queries = self._members * self.tail_height
         is_small = queries == LEAST_ROWS and queries * self._block <= _MOST_SUMS // 4
         warps = 2 if is_small and math.prod(grid) > 2 * self._gpu.processors else 4  # more programs then fit at once
         return grid, self._sizes(rows) | {"height": self.tail_height, "num_warps": warps}
