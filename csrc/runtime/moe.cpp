@@ -104,43 +104,43 @@ void Program::mix_experts(Buffer x, Buffer router_logits, Experts experts, Buffe
   require(router_logits.width == experts.routing.experts, "mix_experts: each expert needs a logit and two matrices");
   require(x.width == out.width, "mix_experts: the widths differ");
   check(experts, device_, x.width);
-  record({&x, &router_logits, &out},
-         [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
-           const Kernels& kernels = device_->kernels;
-           const int count = experts.routing.experts, chosen = experts.routing.chosen, inner = experts.down[0].inputs;
-           require(is_dimension(1LL * rows * chosen), "mix_experts: the batch is too large");
-           const int visits = rows * chosen;
-           std::vector<Choice> choices(visits);
-           Router router(kernels, experts);
-           for (int row = 0; row < rows; ++row) router.choose(router_logits.row(row), &choices[row * chosen]);
+  auto mix = [this, x, router_logits, experts = std::move(experts), out](const Batch&, int rows) {
+    const Kernels& kernels = device_->kernels;
+    const int count = experts.routing.experts, chosen = experts.routing.chosen, inner = experts.down[0].inputs;
+    require(is_dimension(1LL * rows * chosen), "mix_experts: the batch is too large");
+    const int visits = rows * chosen;
+    std::vector<Choice> choices(visits);
+    Router router(kernels, experts);
+    for (int row = 0; row < rows; ++row) router.choose(router_logits.row(row), &choices[row * chosen]);
 
-           std::vector<int> starts(count + 1), visitors(visits);  // each expert's first visit, and each visit's row
-           for (const Choice& choice : choices) ++starts[choice.expert];
-           experts_read_ += count + 1 - int(std::count(starts.begin(), starts.end(), 0));
-           std::partial_sum(starts.begin(), starts.end(), starts.begin());
-           for (int i = visits - 1; i >= 0; --i) visitors[choices[i].visit = --starts[choices[i].expert]] = i / chosen;
+    std::vector<int> starts(count + 1), visitors(visits);  // each expert's first visit, and each visit's row
+    for (const Choice& choice : choices) ++starts[choice.expert];
+    experts_read_ += count + 1 - int(std::count(starts.begin(), starts.end(), 0));
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int i = visits - 1; i >= 0; --i) visitors[choices[i].visit = --starts[choices[i].expert]] = i / chosen;
 
-           float* memory = device_->expert_scratch.reserve<float>(size_t(visits) * (2 * inner + x.width));
-           const Buffer both{memory, visits, 2 * inner, nullptr}, results{both.row(visits), visits, x.width, nullptr};
-           const auto add_products = [&](const auto& matrices, const std::optional<Buffer>& biases, const Buffer& to) {
-             for (int expert = 0; expert < count; ++expert)
-               if (const int load = starts[expert + 1] - starts[expert])
-                 products_.add(matrices[expert], load, biases ? biases->row(expert) : nullptr, false,
-                               to.row(starts[expert]), to.stride);
-           };
-           add_products(experts.gate_and_up, experts.gate_and_up_bias, both);
-           products_.run([&](int visit, Columns) { return x.row(visitors[visit]); });
-           add_products(experts.down, experts.down_bias, results);
-           products_.run([&](int visit, Columns columns) {
-             float* gate = both.row(visit) + columns.first;
-             kernels.gated_activation(experts.activation, gate, gate + inner, columns.end - columns.first, gate);
-             return both.row(visit);
-           });
-           device_->for_rows(rows, x.width, [&](int row) {
-             for (int i = row * chosen; i < (row + 1) * chosen; ++i)
-               kernels.add_scaled(results.row(choices[i].visit), choices[i].weight, x.width, out.row(row));
-           });
-         });
+    float* memory = device_->expert_scratch.reserve<float>(size_t(visits) * (2 * inner + x.width));
+    const Buffer both{memory, visits, 2 * inner, nullptr}, results{both.row(visits), visits, x.width, nullptr};
+    const auto add_products = [&](const auto& matrices, const std::optional<Buffer>& biases, const Buffer& to) {
+      for (int expert = 0; expert < count; ++expert)
+        if (const int load = starts[expert + 1] - starts[expert])
+          products_.add(matrices[expert], load, biases ? biases->row(expert) : nullptr, false, to.row(starts[expert]),
+                        to.stride);
+    };
+    add_products(experts.gate_and_up, experts.gate_and_up_bias, both);
+    products_.run([&](int visit, Columns) { return x.row(visitors[visit]); });
+    add_products(experts.down, experts.down_bias, results);
+    const Gate gate{both, experts.activation, {memory, visits, inner, nullptr, both.stride}};  // in place
+    products_.run([&](int visit, Columns columns) {
+      gate.run(kernels, visit, columns);
+      return both.row(visit);
+    });
+    device_->for_rows(rows, x.width, [&](int row) {
+      for (int i = row * chosen; i < (row + 1) * chosen; ++i)
+        kernels.add_scaled(results.row(choices[i].visit), choices[i].weight, x.width, out.row(row));
+    });
+  };
+  record({&x, &router_logits, &out}, std::move(mix));
 }
 
 }  // namespace forerun

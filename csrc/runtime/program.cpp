@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <cstring>
-#include <utility>
 
 #include "elementary.h"
 
@@ -81,7 +80,7 @@ void Program::linear(Buffer x, MatrixStack weights, Buffer out, std::optional<Bu
   require(!bias || bias->width == out.width, "linear: the bias is not as wide as the output");
   linears_.push_back(std::move(weights));
   // A gate that has just written x runs as x is packed, which saves a loop and keeps its results in one core.
-  std::optional<Gate> gate = std::exchange(last_gate_, std::nullopt);
+  std::optional<Gate> gate = last_gate_;
   if (gate && gate->out.data == x.data && gate->out.stride == x.stride && gate->out.width == x.width &&
       operators_.back().segment == pauses_)
     operators_.pop_back();
